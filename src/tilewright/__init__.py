@@ -1,0 +1,1 @@
+"""Convolution and matrix-multiply kernels, generated for the problem in hand."""

@@ -1,0 +1,1 @@
+"""Immutable expressions and statements, with their simplifier, prover and printer."""

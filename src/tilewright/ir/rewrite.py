@@ -1,0 +1,122 @@
+"""Rebuilding expressions. A rebuilt node goes through its constructor, so it is simplified."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+from tilewright.ir import arith, values
+from tilewright.ir.expr import (
+    Advance,
+    Binary,
+    Bitcast,
+    Broadcast,
+    Buffer,
+    Cast,
+    Const,
+    Expr,
+    Fma,
+    Index,
+    Product,
+    Select,
+    Shuffle,
+    Slot,
+    Sum,
+    Unary,
+    Var,
+)
+
+
+def rebuild(node: Expr, operands: Sequence[Expr]) -> Expr:
+    """`node` with other operands."""
+    if all(new is old for new, old in zip(operands, node.operands, strict=True)):
+        return node
+    match node:
+        case Sum(terms, constant):
+            weights = [weight for _, weight in terms]
+            return arith.weighted_sum(zip(operands, weights, strict=True), constant)
+        case Binary(op):
+            return values.binary(op, *operands)
+        case Product():
+            return arith.as_index(arith.product(operands))
+        case Unary(function):
+            return values.unary(function, *operands)
+        case Fma():
+            return values.fma(*operands)
+        case Select():
+            return values.select(*operands)
+        case Cast(_, target):
+            return values.cast(operands[0], target)
+        case Bitcast(_, target):
+            return values.bitcast(operands[0], target)
+        case Broadcast(_, lanes):
+            return values.broadcast(operands[0], lanes)
+        case Shuffle():
+            return values.shuffle(*operands)
+        case Advance():
+            return values.advance(*operands)
+    raise AssertionError(f"{type(node).__name__} has no operands")
+
+
+def rewriter(rule: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
+    """A function that applies `rule` to every node, operands first, and remembers its answers."""
+    done: dict[Expr, Expr] = {}
+
+    def visit(node: Expr) -> Expr:
+        if node not in done:
+            done[node] = rule(rebuild(node, [visit(operand) for operand in node.operands]))
+        return done[node]
+
+    return visit
+
+
+def substituter(bindings: Mapping[Var, Index] | Mapping[Expr, Index]) -> Callable[[Expr], Expr]:
+    """A function that replaces the given variables or slots, all at once."""
+    done: dict[Expr, Expr] = {
+        leaf: value if isinstance(value, Expr) else values.constant(value, leaf.type)
+        for leaf, value in bindings.items()
+    }
+    leaves: set[Var | Buffer] = {leaf for node in bindings for leaf in node.free}
+
+    def visit(node: Expr) -> Expr:
+        if leaves.isdisjoint(node.free):
+            return node
+        if node not in done:
+            done[node] = rebuild(node, [visit(operand) for operand in node.operands])
+        return done[node]
+
+    return visit
+
+
+def substitute(value: Index, bindings: Mapping[Var, Index] | Mapping[Expr, Index]) -> Expr:
+    return substituter(bindings)(value if isinstance(value, Expr) else arith.as_index(value))
+
+
+def nodes_of(roots: Iterable[Expr]) -> Iterator[Expr]:
+    """Every distinct node under the roots, operands before their users."""
+    seen: set[Expr] = set()
+
+    def visit(node: Expr) -> Iterator[Expr]:
+        if node not in seen:
+            seen.add(node)
+            for operand in node.operands:
+                yield from visit(operand)
+            yield node
+
+    for root in roots:
+        yield from visit(root)
+
+
+def is_leaf(node: Expr) -> bool:
+    return isinstance(node, Const | Var | Slot) or not node.operands
+
+
+def split_linear(value: Index, var: Expr) -> tuple[Index, Expr] | None:
+    """`step, rest` with `value = step * var + rest`; None if the step depends on `var`."""
+    terms, constant = arith.terms_of(value)
+    steps: list[tuple[Index, int]] = []
+    for atom in [atom for atom in terms if not var.free.isdisjoint(atom.free)]:
+        cofactor = arith.cancel(atom, var)
+        if cofactor is None or not var.free.isdisjoint(cofactor.free):
+            return None
+        steps.append((cofactor, terms.pop(atom)))
+    return arith.plain(arith.weighted_sum(steps)), arith.from_terms(terms, constant)

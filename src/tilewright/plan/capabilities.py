@@ -1,0 +1,146 @@
+"""What a target can do, as data. The planner and the schedules ask this, never a vendor's name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from tilewright.ir.stmt import Action, BlockShape
+from tilewright.ir.types import Type
+from tilewright.tensor.fragment import SUBGROUP, FragmentLayout
+
+
+@dataclass(frozen=True)
+class LinearRules:
+    """1D messages. A scattered slot is aligned to its own size."""
+
+    slot_bytes: int  # the most that one address of a scattered message moves; 0 is one element
+    slots: int  # addresses in a scattered message
+    block_bytes: int = 0  # the most that a block message moves; 0 if there are none
+    block_load_alignment: int = 0  # in bytes; 0 is the element's
+    block_store_alignment: int = 0
+    block_lane_masks: bool = False  # a block may be masked lane by lane
+    payload_bytes: int = 512
+    header_bytes_per_slot: int = 0  # not 0: messages take their addresses from a header
+
+
+@dataclass(frozen=True)
+class Block2DRules:
+    """2D messages between a surface in global memory and registers."""
+
+    shapes: tuple[tuple[Action, BlockShape], ...]
+    payload_bytes: int = 2048
+    base_alignment: int = 64
+    pitch_alignment: int = 16
+    min_width_bytes: int = 64
+    width_alignment: int = 4  # also of x, in bytes
+    max_extent: int = 2**24  # of width in bytes and of height; the pitch stays below it
+
+
+@dataclass(frozen=True)
+class GatherLimits:
+    """For a tensor map that walks positions over some number of middle axes."""
+
+    corner: int  # corners lie in [-corner, corner)
+    shift: int  # shifts lie in [0, shift)
+
+
+@dataclass(frozen=True)
+class BoxRules:
+    """Asynchronous N-D copies between a tensor map and staging memory."""
+
+    max_rank: int = 5
+    max_side: int = 256
+    max_step: int = 8
+    alignment: int = 16  # of the base, the strides, and a box's first byte and row
+    staging_alignment: int = 128
+    max_stride_bytes: int = 2**40
+    max_gather_rows: int = 1024
+    gather: tuple[GatherLimits, ...] = ()  # for 1, 2, ... middle axes
+
+
+@dataclass(frozen=True)
+class MultiplyInstruction:
+    """`sums[m, n] += a[m, k] * b[k, n]`, with the layouts fixing which lane holds what.
+
+    An operand without a layout is read from staging memory through a descriptor. An instruction
+    without a spelling is each lane's own fused multiply-adds. `clocks` is for one processor
+    that runs nothing else.
+    """
+
+    name: str
+    a_type: Type
+    b_type: Type
+    sum_type: Type
+    k: int
+    sums: FragmentLayout
+    a: FragmentLayout | None
+    b: FragmentLayout | None
+    clocks: float
+    spelling: str = ""
+    reduced_precision: bool = False  # multiplies float32 as TF32
+    transposes: bool = False  # a descriptor may have m or n, and not k, contiguous
+
+    @property
+    def m(self) -> int:
+        return self.sums.tile.extent("m")
+
+    @property
+    def n(self) -> int:
+        return self.sums.tile.extent("n")
+
+    @property
+    def subgroups(self) -> int:
+        """The size of the team that issues it together."""
+        return self.sums.count(SUBGROUP)
+
+    @property
+    def asynchronous(self) -> bool:
+        return self.b is None
+
+    @property
+    def family(self) -> str:
+        return self.name.partition(".")[0]
+
+
+@dataclass(frozen=True)
+class Rates:
+    """The figures of the cost model."""
+
+    processors: int
+    clock_ghz: float
+    memory_bytes_per_clock: float  # for the whole device
+    cache_bytes_per_clock: float  # into one processor, from the level below its own
+    near_cache_bytes: int  # a processor's first level
+    far_cache_bytes: int  # the next level
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """A target's table. A processor (a core, an SM, an Xe core) runs whole groups."""
+
+    name: str
+    lanes: int
+    register_bytes: int  # one register, over all lanes
+    registers: int  # the most that one subgroup can use
+    processor_registers: int  # shared by a processor's subgroups
+    subgroups: int  # the most in one group
+    staging_bytes: int  # the most for one group
+    cache_line_bytes: int
+    linear: LinearRules
+    multiplies: tuple[MultiplyInstruction, ...]
+    rates: Rates
+    block_2d: Block2DRules | None = None
+    box: BoxRules | None = None
+    async_copy_bytes: tuple[int, ...] = ()
+    matrix_moves: frozenset[Action] = frozenset()
+    signals: bool = False  # barriers with phases and byte counts, and with them roles
+    register_budgets: bool = False  # a role can give its registers to another
+    prefetches: bool = False  # a pipeline prefetches into the cache instead of staging
+    zero_page_bytes: int = 0  # a uniform masked load may be pointed at this many zeros instead
+    # Transcendental functions that the emitter has; a pass expands the others for float32.
+    functions: frozenset[str] = frozenset()
+
+    @cached_property
+    def instructions(self) -> dict[str, MultiplyInstruction]:
+        return {instruction.name: instruction for instruction in self.multiplies}

@@ -1,0 +1,1 @@
+"""Operations as views, and the descriptors that name them."""

@@ -1,0 +1,93 @@
+"""What every operation comes down to: contractions and maps over views."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from typing import TypeAlias
+
+from tilewright.ir.expr import Expr, Var
+from tilewright.ir.kernel import Workspace
+from tilewright.ir.types import Type
+from tilewright.tensor.tile import Tile
+from tilewright.tensor.view import View
+
+# Builds the IR of one element from its inputs'. The schedule converts it to the result's type.
+Elementwise: TypeAlias = Callable[..., Expr]
+
+
+def unchanged(value: Expr) -> Expr:
+    return value
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """`c = epilogue(sum over k of a * b, *operands)`.
+
+    The four tiles name disjoint dimensions, outermost first, none of them empty. `a` has no
+    dimension of `n`, and `b` none of `m`. A view may lack any dimension along which it is
+    constant, except that `a` and `b` have all of `k`, and `c` all of the others. A masked element
+    of `c` is not stored. `a` and `b` are converted to `product_type` as they are loaded; the sum
+    has `sum_type`, and operands reach the epilogue in their own types.
+    """
+
+    batch: Tile
+    m: Tile
+    n: Tile
+    k: Tile
+    a: View
+    b: View
+    c: View
+    product_type: Type
+    sum_type: Type
+    operands: tuple[View, ...] = ()
+    epilogue: Elementwise = unchanged
+    reduced_precision: bool = False  # float32 may be multiplied as TF32
+
+
+class Combine(Enum):
+    SUM = "sum"
+    MAX = "max"
+    MIN = "min"
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """`output = epilogue(combine over k of source, *operands)`, combined in `sum_type`."""
+
+    sizes: Tile
+    k: Tile
+    source: View
+    output: View
+    combine: Combine
+    sum_type: Type
+    operands: tuple[View, ...] = ()
+    epilogue: Elementwise = unchanged
+
+
+@dataclass(frozen=True)
+class Map:
+    """`output = function(*inputs)` at each point of `sizes`; inputs come in their own types.
+
+    Where the output's layout is blocked, its padding is set to zero.
+    """
+
+    sizes: Tile
+    inputs: tuple[View, ...]
+    output: View
+    function: Elementwise = unchanged
+
+
+Step: TypeAlias = Contraction | Reduction | Map
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Steps that run in order. Their views point into `arrays` and `workspaces`."""
+
+    steps: tuple[Step, ...]
+    arrays: tuple[Var, ...]
+    scalars: tuple[Var, ...] = ()
+    sizes: tuple[Var, ...] = ()
+    workspaces: tuple[Workspace, ...] = ()

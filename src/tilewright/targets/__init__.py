@@ -1,0 +1,1 @@
+"""One folder for each machine: a capability table, an emitter and a launcher."""

@@ -1,0 +1,1 @@
+"""Tiles, layouts, grids, views and masks: the algebra of where elements are."""

@@ -1,0 +1,81 @@
+"""The part of a view that tiling leaves alone: the map from its dimensions to a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from tilewright.ir import arith
+from tilewright.ir.expr import Expr, Index, Var
+from tilewright.ir.rewrite import split_linear, substituter
+from tilewright.tensor.layout import Layout
+from tilewright.tensor.mask import Mask
+from tilewright.tensor.tile import Coord, Tile, index_of
+
+
+@dataclass(frozen=True, eq=False)
+class Indexing:
+    """`axes` gives each axis of a tensor of `shape` as an expression of `index_of` variables.
+
+    `sizes` has the view's dimensions. A fused dimension counts through its `parts`, and `axes`
+    and `masks` stay written over those parts, so that a planner can still see them. `masks` has
+    only the tests that can fail for a point inside `sizes`.
+    """
+
+    layout: Layout
+    shape: Tile
+    axes: Mapping[str, Expr]
+    masks: tuple[Mask, ...]
+    sizes: Tile
+    parts: Mapping[str, Tile] = field(default_factory=dict)
+
+    def parts_of(self, dim: str) -> Tile:
+        return self.parts.get(dim) or Tile({dim: self.sizes[dim]})
+
+    @cached_property
+    def over_dims(self) -> Callable[[Expr], Expr]:
+        """Rewrites an expression of parts as one of the view's dimensions."""
+        digits: dict[Var, Index] = {}
+        for dim, parts in self.parts.items():
+            digits |= {index_of(p): x for p, x in parts.unravel(index_of(dim)).items()}
+        return substituter(digits)
+
+    @cached_property
+    def offset_over_parts(self) -> Expr:
+        return arith.as_index(self.layout.offset(Coord(self.axes)))
+
+    @cached_property
+    def offset(self) -> Expr:
+        """In elements. Parts that are contiguous in memory cost no division."""
+        rest, total = self.offset_over_parts, arith.as_index(0)
+        for dim, parts in self.parts.items():
+            sizes: dict[str, Index] = {}
+            steps: dict[str, Index] = {}
+            inner = None
+            for part in reversed([part for part in parts if parts[part] != 1]):
+                linear = split_linear(rest, index_of(part))
+                if linear and inner and linear[0] == arith.plain(steps[inner] * sizes[inner]):
+                    sizes[inner] = sizes[inner] * parts[part]
+                else:
+                    inner = part if linear else None
+                    sizes[part], steps[part] = parts[part], linear[0] if linear else 0
+                rest = linear[1] if linear else rest
+            for part, digit in Tile(reversed(sizes.items())).unravel(index_of(dim)).items():
+                total += digit * steps[part]
+        return self.over_dims(total + rest)
+
+    @cached_property
+    def masks_over_dims(self) -> tuple[Mask, ...]:
+        return tuple(mask.mapped(self.over_dims) for mask in self.masks)
+
+    def direct_axis(self, dim: str) -> str | None:
+        """The tensor axis that is this dimension and nothing else."""
+        return next((a for a, x in self.axes.items() if self.over_dims(x) is index_of(dim)), None)
+
+    def readable_size(self, dim: str) -> Index:
+        """The size with the zero padding that a blocked layout holds after it."""
+        axis = self.direct_axis(dim)
+        if axis is None or self.shape[axis] != self.sizes[dim]:
+            return self.sizes[dim]
+        return self.layout.tile[axis]

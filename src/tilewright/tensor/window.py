@@ -1,0 +1,52 @@
+"""Staging overlapping windows: copy their bounding box once, and read each window from it.
+
+Four windows of 3 at stride 2 have 12 elements but touch only 9 positions. The box is those 9,
+and window element `(m, k)` is at `2*m + k` in it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from tilewright.ir import arith
+from tilewright.ir.expr import Index
+from tilewright.tensor.tile import Coord, Tile, index_of
+from tilewright.tensor.view import View
+
+
+@dataclass(frozen=True)
+class Window:
+    """`box` is a view over the tensor's own axes; `axes` places the tile's elements in it."""
+
+    box: View
+    extents: Tile
+    axes: dict[str, Index]
+
+    def read_from(self, staged: View) -> View:
+        """The original tile, given the identity view of a copy of the box."""
+        return staged.compose(self.extents, **self.axes)
+
+
+def bounding_window(view: View) -> Window | None:
+    """None if a step is not constant, or if the view has a mask that is no bound of an axis."""
+    indexing = view.indexing
+    if any(indexing.axes.get(mask.name) is not mask.value for mask in indexing.masks):
+        return None
+    moving = Tile((dim, extent) for dim, extent in view.extents.items() if extent != 1)
+    extents: dict[str, Index] = {}
+    lowest: dict[str, Index] = {}
+    axes: dict[str, Index] = {}
+    for axis in indexing.axes:
+        steps = {dim: view.step(axis, dim) for dim in moving}
+        if not all(isinstance(step, int) for step in steps.values()):
+            return None
+        reaches = [int(step or 0) * (moving.extent(dim) - 1) for dim, step in steps.items()]
+        extents[axis] = 1 + sum(map(abs, reaches))
+        lowest[axis] = sum(reach for reach in reaches if reach < 0)
+        moves = ((index_of(dim), int(step or 0)) for dim, step in steps.items())
+        axes[axis] = arith.weighted_sum(moves) - lowest[axis]
+    whole = View.of(view.name, view.pointer, indexing.layout, indexing.shape)
+    box = whole.tile(extents, view.position(Coord()) + Coord(lowest))
+    # A box may start outside the tensor, so its grain proves nothing.
+    unproved = Tile(dict.fromkeys(extents, 0))
+    return Window(replace(box, fill=view.fill, grain=unproved), moving, axes)
