@@ -1,0 +1,187 @@
+"""benchdnn's problem descriptors, read into plain shapes.
+
+`mb1ic3oc16_ih8kh3sh2ph1` is a convolution of x (1, 3, 8, 8) with w (16, 3, 3, 3) at stride 2. Its
+result is (1, 16, 4, 4) and its padding (1, 0) on each axis: the end is padded only as far as the
+last output reads. `7x32x16:1x16x8` is a matmul whose right operand is broadcast over the batch.
+"""
+
+import math
+import re
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, Self
+
+from tilewright.errors import ArgumentError
+
+Shape = tuple[int, ...]
+Operation = Literal["conv", "conv_transpose", "matmul"]
+
+_MAX_ELEMENTS = 2**56  # so that a byte offset fits in 64 bits whatever the type
+_AXIS_FIELDS = "iokspd"
+_KEYS = {"g", "mb", "ic", "oc"} | {field + axis for field in _AXIS_FIELDS for axis in "dhw"}
+_ENTRY = re.compile(r"([a-z]+)([0-9]{1,18})?_?")
+_SIZES = r"[0-9]{1,18}(?:x[0-9]{1,18})+"
+_MATMUL = re.compile(rf"({_SIZES}):({_SIZES})(?::({_SIZES}))?_?")
+
+
+@dataclass(frozen=True)
+class Case:
+    """One problem's sizes, in PyTorch's order. A matmul is `y = x @ w`, and has no window."""
+
+    name: str
+    op: Operation
+    x_shape: Shape
+    w_shape: Shape
+    y_shape: Shape
+    stride: Shape = ()
+    padding: tuple[tuple[int, int], ...] = ()
+    dilation: Shape = ()
+    groups: int = 1
+
+    def __post_init__(self) -> None:
+        for shape in (self.x_shape, self.w_shape, self.y_shape):
+            if math.prod(shape) > _MAX_ELEMENTS:
+                raise ArgumentError(f"an array of shape {shape} is too large to address")
+
+    @property
+    def flops(self) -> int:
+        """Twice the number of products, those with padding included; gradients have as many."""
+        if self.op == "matmul":
+            return 2 * math.prod(self.y_shape) * self.x_shape[-1]
+        one_per_window = self.y_shape if self.op == "conv" else self.x_shape
+        return 2 * math.prod(one_per_window) * math.prod(self.w_shape[1:])
+
+    def with_batch(self, size: int) -> Self:
+        """This convolution at another batch size. As in benchdnn, 0 and matmuls change nothing."""
+        if size == 0 or self.op == "matmul":
+            return self
+        return replace(self, x_shape=(size, *self.x_shape[1:]), y_shape=(size, *self.y_shape[1:]))
+
+
+def parse_descriptor(text: str, *, transposed: bool = False) -> Case:
+    """Read a convolution or a matmul. A descriptor cannot say that it is `transposed`."""
+    sizes, _, name = text.partition("n")  # no key has an n in it
+    name = name.strip('"') or sizes
+    try:
+        if sizes[:1].isdigit() or ":" in sizes:
+            return _parse_matmul(name, sizes)
+        return _parse_convolution(name, sizes, transposed)
+    except ArgumentError as error:
+        raise ArgumentError(f"bad problem {text!r}: {error}") from None
+
+
+def matmul_case(name: str, left: Shape, right: Shape) -> Case:
+    """The product of two operands of one rank, whose batch axes broadcast."""
+    if len(left) != len(right) or len(left) < 2:
+        raise ArgumentError("both operands need the same number of axes, at least two")
+    if min(left + right) < 1:
+        raise ArgumentError("sizes must be at least 1")
+    if left[-1] != right[-2]:
+        raise ArgumentError(f"K is {left[-1]} on the left but {right[-2]} on the right")
+    batches = list(zip(left[:-2], right[:-2], strict=True))
+    if any(a != b and 1 not in (a, b) for a, b in batches):
+        raise ArgumentError(f"batches {left[:-2]} and {right[:-2]} do not broadcast")
+    return Case(name, "matmul", left, right, (*map(max, batches), left[-2], right[-1]))
+
+
+def _parse_matmul(name: str, text: str) -> Case:
+    match = _MATMUL.fullmatch(text)
+    if not match:
+        raise ArgumentError("a matmul is written MxK:KxN, such as 128x768:768x3072")
+    left, right, *stated = (tuple(map(int, part.split("x"))) for part in match.groups() if part)
+    case = matmul_case(name, left, right)
+    if stated and stated[0] != case.y_shape:
+        raise ArgumentError(f"the result is {case.y_shape}, not {stated[0]}")
+    return case
+
+
+class _Axis(NamedTuple):
+    input: int
+    output: int
+    kernel: int
+    stride: int
+    padding: tuple[int, int]
+    dilation: int
+
+
+def _parse_convolution(name: str, text: str, transposed: bool) -> Case:
+    values = {"g": 1, "mb": 2} | _read_entries(text)
+    groups, batch, inputs, outputs = (_positive(values, key) for key in ("g", "mb", "ic", "oc"))
+    if inputs % groups or outputs % groups:
+        raise ArgumentError(f"ic{inputs} and oc{outputs} must both be multiples of g{groups}")
+    axes = [_resolve_axis(values, letter, transposed) for letter in _axis_letters(values)]
+    channels = (inputs, outputs // groups) if transposed else (outputs, inputs // groups)
+    return Case(
+        name,
+        "conv_transpose" if transposed else "conv",
+        x_shape=(batch, inputs, *(axis.input for axis in axes)),
+        w_shape=(*channels, *(axis.kernel for axis in axes)),
+        y_shape=(batch, outputs, *(axis.output for axis in axes)),
+        stride=tuple(axis.stride for axis in axes),
+        padding=tuple(axis.padding for axis in axes),
+        dilation=tuple(axis.dilation for axis in axes),
+        groups=groups,
+    )
+
+
+def _read_entries(text: str) -> dict[str, int]:
+    values = {}
+    position = 0
+    while position < len(text):
+        match = _ENTRY.match(text, position)
+        if not match:
+            raise ArgumentError(f"expected a key such as ic or kh at {text[position:]!r}")
+        key, digits = match.groups()
+        if key not in _KEYS:
+            raise ArgumentError(f"unknown key {key!r} (a problem looks like mb1ic64ih56oc64kh3ph1)")
+        if digits is None:
+            raise ArgumentError(f"{key} needs a whole number, not negative, after it")
+        values[key] = int(digits)
+        position = match.end()
+    return values
+
+
+def _positive(values: dict[str, int], key: str) -> int:
+    if key not in values:
+        raise ArgumentError(f"{key} is missing")
+    if values[key] == 0:
+        raise ArgumentError(f"{key} must be at least 1")
+    return values[key]
+
+
+def _axis_letters(values: dict[str, int]) -> str:
+    """Whose keys each spatial axis reads: `h` alone is a square and `d` alone is a cube."""
+    in_use = "".join(
+        axis
+        for axis in "dhw"
+        if values.get("s" + axis, 1) != 1 or any(values.get(field + axis) for field in "iokpd")
+    )
+    letters = {"w": "w", "h": "hh", "hw": "hw", "d": "ddd", "dhw": "dhw"}
+    if in_use not in letters:
+        found = " and ".join(in_use) or "none"
+        raise ArgumentError(f"the spatial axes must be w, h, hw, d or dhw; found {found}")
+    return letters[in_use]
+
+
+def _resolve_axis(values: dict[str, int], letter: str, transposed: bool) -> _Axis:
+    size, kernel = _positive(values, "i" + letter), _positive(values, "k" + letter)
+    stride = _positive({"s" + letter: 1} | values, "s" + letter)
+    dilation = values.get("d" + letter, 0) + 1  # benchdnn counts the gaps between taps
+    extent = (kernel - 1) * dilation + 1
+    output, before = values.get("o" + letter), values.get("p" + letter)
+    if not output:
+        before = before or 0
+        if transposed:
+            output = (size - 1) * stride + extent - 2 * before
+        else:
+            output = _divide_toward_zero(size - extent + 2 * before, stride) + 1
+        if output < 1:
+            raise ArgumentError(f"no output is left along {letter}: o{letter} would be {output}")
+    windows, covered = (size, output) if transposed else (output, size)
+    both_ends = (windows - 1) * stride + extent - covered
+    if before is None:
+        before = _divide_toward_zero(both_ends, 2)
+    return _Axis(size, output, kernel, stride, (before, both_ends - before), dilation)
+
+
+def _divide_toward_zero(numerator: int, denominator: int) -> int:
+    return numerator // denominator if numerator >= 0 else -(-numerator // denominator)
