@@ -1,0 +1,149 @@
+"""A task as a call of the public interface: which function, on what arrays, with what keywords."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tilewright as tw
+from tilewright.bench import reference
+from tilewright.bench.arrays import Array, is_integer, numpy_dtype, to_float64
+from tilewright.bench.contract import Verdict, check
+from tilewright.problems.batch import TYPE_NAMES, Task
+from tilewright.problems.descriptor import Case, Shape
+
+# With fewer results than this, their own size is too noisy a measure of the terms that made them.
+_FEW_RESULTS = 32
+
+
+@dataclass(frozen=True)
+class Operand:
+    shape: Shape
+    dtype: str
+    strides: Shape  # in elements; always dense
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def size_bytes(self) -> int:
+        return self.size * numpy_dtype(self.dtype).itemsize
+
+
+@dataclass(frozen=True)
+class Call:
+    function: str  # the same name in `tilewright` and in `reference`
+    inputs: tuple[Operand, ...]
+    result: Operand
+    geometry: dict[str, Any]
+    terms: int  # how many products go into one result, on average
+    takes_result_shape: bool = False
+    converts_result: bool = False  # whether `out_dtype` has to be passed
+
+    @property
+    def size_bytes(self) -> int:
+        """The least memory traffic: every array once."""
+        return sum(operand.size_bytes for operand in (*self.inputs, self.result))
+
+    @property
+    def operation(self) -> Callable[..., Array]:
+        operation: Callable[..., Array] = getattr(tw, self.function)
+        return operation
+
+    def arguments(self, arrays: Sequence[Array]) -> tuple[Any, ...]:
+        return (*arrays, self.result.shape) if self.takes_result_shape else tuple(arrays)
+
+    def keywords(self, target: str, dtype_named: Callable[[str], Any]) -> dict[str, Any]:
+        conversion = {"out_dtype": dtype_named(self.result.dtype)} if self.converts_result else {}
+        return {**self.geometry, **conversion, "target": target}
+
+
+class Expectation:
+    """The float64 result of a call on some arrays, to hold other results against."""
+
+    def __init__(self, call: Call, arrays: Sequence[Array]) -> None:
+        compute = getattr(reference, call.function)
+        self._coarse_products = call.inputs[0].dtype.startswith("float8")
+        self._want = compute(*call.arguments(arrays), **call.geometry)
+        self._magnitudes = None
+        if call.result.size < _FEW_RESULTS:
+            absolute = [abs(to_float64(array)) for array in arrays]
+            self._magnitudes = compute(*call.arguments(absolute), **call.geometry)
+
+    def judge(self, got: Array) -> Verdict:
+        return check(
+            got, self._want, magnitudes=self._magnitudes, coarse_products=self._coarse_products
+        )
+
+
+def call_for(task: Task) -> Call:
+    case = task.case
+    names = [TYPE_NAMES[name] for name in task.types.split(":")]
+    x, w, y = _operands(task, names * 3 if len(names) == 1 else names)
+    function, inputs, result = {
+        ("matmul", "fwd"): ("matmul", (x, w), y),
+        ("conv", "fwd"): ("conv", (x, w), y),
+        ("conv", "bwd_d"): ("conv_backward_data", (y, w), x),
+        ("conv", "bwd_w"): ("conv_backward_weights", (y, x), w),
+        # A transposed convolution is a data gradient, so x and y change places in its gradients.
+        ("conv_transpose", "fwd"): ("conv_transpose", (x, w), y),
+        ("conv_transpose", "bwd_d"): ("conv", (y, w), x),
+        ("conv_transpose", "bwd_w"): ("conv_backward_weights", (x, y), w),
+    }[case.op, task.direction]
+    usual_type = _usual_result_type(inputs[0].dtype)
+    if len(names) == 1:
+        result = replace(result, dtype=usual_type)
+    channels = case.y_shape[-1 if case.op == "matmul" else 1]
+    bias = (Operand((channels,), usual_type, (1,)),) if task.bias else ()
+    return Call(
+        function,
+        (*inputs, *bias),
+        result,
+        _geometry(case, function),
+        terms=max(1, case.flops // (2 * result.size)),
+        takes_result_shape=function.startswith("conv_backward"),
+        converts_result=result.dtype != usual_type,
+    )
+
+
+def _usual_result_type(input_type: str) -> str:
+    if is_integer(input_type):
+        return "int32"
+    return "float32" if input_type.startswith("float8") else input_type
+
+
+def _operands(task: Task, dtypes: Sequence[str]) -> list[Operand]:
+    """x, w and y. The layout moves channels innermost or, in a matmul, the K axis of w."""
+    case = task.case
+    innermost_axes = (-1, -1, -1)
+    if task.layout == "last":
+        innermost_axes = (-1, -2, -1) if case.op == "matmul" else (1, 1, 1)
+    shapes = (case.x_shape, case.w_shape, case.y_shape)
+    return [
+        Operand(shape, dtype, _dense_strides(shape, axis % len(shape)))
+        for shape, dtype, axis in zip(shapes, dtypes, innermost_axes, strict=True)
+    ]
+
+
+def _dense_strides(shape: Shape, innermost: int) -> Shape:
+    order = [*(axis for axis in range(len(shape)) if axis != innermost), innermost]
+    return tuple(
+        math.prod(shape[inner] for inner in order[order.index(axis) + 1 :])
+        for axis in range(len(shape))
+    )
+
+
+def _geometry(case: Case, function: str) -> dict[str, Any]:
+    if function == "matmul":
+        return {}
+    geometry: dict[str, Any] = {
+        "stride": case.stride,
+        "padding": case.padding,
+        "dilation": case.dilation,
+        "groups": case.groups,
+    }
+    if function == "conv_transpose":  # cropping the end by a negative amount extends it
+        geometry["padding"] = tuple((before, max(after, 0)) for before, after in case.padding)
+        geometry["output_padding"] = tuple(max(-after, 0) for _, after in case.padding)
+    return geometry
