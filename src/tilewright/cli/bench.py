@@ -1,0 +1,177 @@
+"""`tilewright bench`: a suite beside the installed peers and the roofline."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from fnmatch import fnmatchcase
+from typing import Annotated
+
+import typer
+
+from tilewright.bench.comparison import Benchmark, Comparison, Mean, summarise
+from tilewright.bench.devices import has_cuda_device, has_torch, is_simulated
+from tilewright.bench.suite import Entry, load_suite
+from tilewright.cli import options, output
+from tilewright.errors import ArgumentError
+from tilewright.problems.batch import parse_layouts
+
+
+def bench(
+    suite: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[SUITE|FILE]",
+            help="cpu, gpu, or a JSON-lines file of problems. By default, the target's suite.",
+        ),
+    ] = None,
+    family: Annotated[
+        str | None, typer.Option(metavar="F", help="Only these families, such as dense,matmul.")
+    ] = None,
+    name: Annotated[
+        str | None,
+        typer.Option(metavar="PATTERN", help="Only problems with these names, such as 'resnet*'."),
+    ] = None,
+    layout: Annotated[
+        str, typer.Option(metavar="first|last|both", help=options.LAYOUT_HELP)
+    ] = "both",
+    target: Annotated[
+        str | None,
+        typer.Option(
+            metavar="T",
+            callback=options.checked_target,
+            help="By default the suite's, or else cuda if there is a GPU and cpu if not.",
+        ),
+    ] = None,
+    as_json: options.Json = False,
+) -> int:
+    """Check and time a suite beside the installed peers and the roofline.
+
+    A speedup is the peer's time over ours. CPUs run float32, and GPUs bfloat16.
+    """
+    layouts = parse_layouts(layout)
+    target = target or _default_target(suite)
+    if is_simulated(target):
+        raise ArgumentError(f"{target} is simulated, so its times mean nothing; use tilewright run")
+    entries = load_suite(suite or ("gpu" if target.startswith("cuda") else "cpu"))
+    entries = _selected(entries, family, name)
+    benchmark = Benchmark(target, layouts)
+
+    table = None if as_json else _start_table(benchmark, entries)
+    comparisons = []
+    with output.progress_bar("Measuring", len(entries)) as advance:
+        for entry in entries:
+            comparisons.append(benchmark.compare(entry))
+            if table:
+                _add_rows(table, comparisons[-1])
+            advance()
+
+    means = summarise(comparisons, layouts)
+    if as_json:
+        output.print_json(_document(benchmark, comparisons, means))
+    else:
+        _print_means(means)
+    return output.exit_status(outcome for c in comparisons for outcome in c.ours.values())
+
+
+def _default_target(suite: str | None) -> str:
+    on_gpu = suite == "gpu" or (suite != "cpu" and has_torch() and has_cuda_device())
+    return "cuda" if on_gpu else "cpu"
+
+
+def _selected(entries: list[Entry], families: str | None, patterns: str | None) -> list[Entry]:
+    if families is not None:
+        known, wanted = dict.fromkeys(entry.family for entry in entries), families.split(",")
+        if unknown := [family for family in wanted if family not in known]:
+            raise ArgumentError(f"unknown family {unknown[0]!r}; this suite has {', '.join(known)}")
+        entries = [entry for entry in entries if entry.family in wanted]
+    if patterns is not None:
+        wanted = patterns.split(",")
+        entries = [e for e in entries if any(fnmatchcase(e.case.name, p) for p in wanted)]
+        if not entries:
+            raise ArgumentError(f"no problem's name matches {patterns!r}")
+    return entries
+
+
+def _start_table(benchmark: Benchmark, entries: Sequence[Entry]) -> output.Table:
+    threads = f", {benchmark.threads} threads" if benchmark.threads else ""
+    print(f"{benchmark.target} on {benchmark.device.name}{threads}, {benchmark.types}")
+    print(f"peers: {benchmark.peers.description}")
+    print(f"roofline: {benchmark.roofline.description}\n")
+    return output.Table(
+        [
+            output.left_aligned("problem", (entry.case.name for entry in entries)),
+            ("layout", "<6"),
+            ("error", ">7"),
+            ("ours us", ">9"),
+            ("peer us", ">9"),
+            ("speedup", ">7"),
+            ("roofline", ">8"),
+            ("schedule", ""),
+        ]
+    )
+
+
+def _add_rows(table: output.Table, comparison: Comparison) -> None:
+    for layout, outcome in comparison.ours.items():
+        table.add(
+            comparison.entry.case.name,
+            layout,
+            output.number(outcome.relative_error, ".1e"),
+            output.number(outcome.seconds, ".1f", 1e6),
+            output.number(comparison.peer_time(layout), ".1f", 1e6),
+            output.number(comparison.speedup(layout), ".2f"),
+            output.number(comparison.share_of_roofline(layout), ".0%"),
+            output.remark(outcome),
+        )
+
+
+def _print_means(means: Sequence[Mean]) -> None:
+    print()
+    table = output.Table(
+        [
+            output.left_aligned("geometric mean", (mean.family for mean in means)),
+            ("layout", "<6"),
+            ("speedup", ">7"),
+            ("roofline", ">8"),
+            ("problems", ""),
+        ]
+    )
+    for mean in means:
+        counted = str(mean.problems)
+        if mean.compared < mean.problems:
+            counted += f" ({mean.timed} timed, {mean.compared} beside a peer)"
+        table.add(
+            mean.family,
+            mean.layout,
+            output.number(mean.speedup, ".2f"),
+            output.number(mean.share_of_roofline, ".0%"),
+            counted,
+        )
+
+
+def _document(
+    benchmark: Benchmark, comparisons: Sequence[Comparison], means: Sequence[Mean]
+) -> dict[str, object]:
+    results = [
+        {
+            "name": comparison.entry.case.name,
+            "family": comparison.entry.family,
+            "layout": layout,
+            **asdict(outcome),
+            "peer": comparison.peer,
+            "peer_seconds": comparison.peer_time(layout),
+            "floor_seconds": comparison.floor_seconds,
+            "speedup": comparison.speedup(layout),
+        }
+        for comparison in comparisons
+        for layout, outcome in comparison.ours.items()
+    ]
+    return {
+        "target": benchmark.target,
+        "device": benchmark.device.name,
+        "threads": benchmark.threads,
+        "types": benchmark.types,
+        "peers": benchmark.peers.description,
+        "roofline": benchmark.roofline.description,
+        "results": results,
+        "means": [asdict(mean) for mean in means],
+    }

@@ -1,0 +1,59 @@
+"""The flags that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+from tilewright.errors import ArgumentError
+from tilewright.problems.batch import TYPE_NAMES, Options
+from tilewright.runtime.machines import TARGET_NAMES
+
+LAYOUT_HELP = "Channels first or last; for matmul, B row-major (first) or transposed (last)."
+
+
+def checked_target(name: str | None) -> str | None:
+    if name is not None and name not in TARGET_NAMES:
+        raise ArgumentError(f"unknown target {name!r}; use {', '.join(TARGET_NAMES)}")
+    return name
+
+
+Problem = Annotated[str, typer.Argument(metavar="PROBLEM", help="A benchdnn descriptor.")]
+Deconv = Annotated[bool, typer.Option("--deconv", help="Convolutions are transposed.")]
+Direction = Annotated[
+    str,
+    typer.Option(
+        "--dir",
+        metavar="fwd|bwd_d|bwd_w",
+        help="Forward (fwd_b adds a bias), the data gradient, or the weight gradient.",
+    ),
+]
+Types = Annotated[
+    str,
+    typer.Option(
+        "--dt", metavar="TYPE", help=f"{', '.join(TYPE_NAMES)}; or x:w:y, such as u8:s8:s32."
+    ),
+]
+Layout = Annotated[
+    str | None,
+    typer.Option(
+        metavar="first|last|both", help=f"{LAYOUT_HELP} By default, channels last and B row-major."
+    ),
+]
+BatchSize = Annotated[
+    str, typer.Option("--mb", metavar="N", help="Replaces a convolution's batch size, unless 0.")
+]
+Target = Annotated[
+    str, typer.Option(metavar="T", callback=checked_target, help=f"{', '.join(TARGET_NAMES)}.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document in place of a table.")]
+
+
+def options_from(
+    deconv: bool, direction: str, types: str, layout: str | None, batch_size: str
+) -> Options:
+    """The flags, read exactly as a batch file's options are."""
+    options = Options(transposed=deconv)
+    for name, text in {"dir": direction, "dt": types, "layout": layout, "mb": batch_size}.items():
+        if text is not None:
+            options = options.updated(name, text)
+    return options
