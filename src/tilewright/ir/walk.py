@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -10,66 +10,71 @@ from tilewright.ir.expr import Expr
 from tilewright.ir.stmt import Block, Descriptor, Header2D, Stmt
 
 _BLOCK_FIELDS = ("body", "otherwise")
-_DEFINING_FIELDS = ("var", "index")
+_SKIPPED_FIELDS = frozenset({*_BLOCK_FIELDS, "var", "index"})  # the last two are definitions
+_COMPOUND = (tuple, Descriptor, Header2D)
 S = TypeVar("S", bound=Stmt)
 
 
 def blocks_of(stmt: Stmt) -> list[Block]:
-    return [getattr(stmt, name) for name in _BLOCK_FIELDS if hasattr(stmt, name)]
+    fields = vars(stmt)
+    return [fields[name] for name in _BLOCK_FIELDS if name in fields] if "body" in fields else []
 
 
 def map_blocks(stmt: S, change: Callable[[Block], Block]) -> S:
-    changed = {name: change(getattr(stmt, name)) for name in _BLOCK_FIELDS if hasattr(stmt, name)}
-    return replace(stmt, **changed) if changed else stmt
+    fields = vars(stmt)
+    if "body" not in fields:
+        return stmt
+    return replace(stmt, **{name: change(fields[name]) for name in _BLOCK_FIELDS if name in fields})
 
 
-def statements_of(block: Block) -> Iterator[Stmt]:
+def statements_of(block: Block) -> list[Stmt]:
     """Every statement, each before those inside it."""
+    found = []
     for stmt in block:
-        yield stmt
+        found.append(stmt)
         for inner in blocks_of(stmt):
-            yield from statements_of(inner)
+            found += statements_of(inner)
+    return found
 
 
 def transform(block: Block, rule: Callable[[Stmt], Iterable[Stmt]]) -> Block:
     """Replaces each statement by what `rule` returns for it, inner statements first."""
-    return tuple(
-        new for stmt in block for new in rule(map_blocks(stmt, lambda b: transform(b, rule)))
-    )
 
+    def visit(inner: Block) -> Block:
+        return tuple([new for stmt in inner for new in rule(map_blocks(stmt, visit))])
 
-def _own_fields(stmt: Stmt) -> Iterator[tuple[str, Any]]:
-    skipped = _BLOCK_FIELDS + _DEFINING_FIELDS
-    return ((name, value) for name, value in vars(stmt).items() if name not in skipped)
-
-
-def _expressions_in(value: object) -> Iterator[Expr]:
-    if isinstance(value, Expr):
-        yield value
-    elif isinstance(value, tuple):
-        yield from (item for item in value if isinstance(item, Expr))
-    elif isinstance(value, Descriptor | Header2D):
-        yield from _expressions_in(tuple(vars(value).values()))
+    return visit(block)
 
 
 def expressions_of(stmt: Stmt) -> list[Expr]:
     """The expressions that the statement itself mentions, the slots that it writes included."""
-    return [expr for _, value in _own_fields(stmt) for expr in _expressions_in(value)]
+    found: list[Expr] = []
+    for name, value in vars(stmt).items():
+        if name in _SKIPPED_FIELDS:
+            continue
+        if isinstance(value, Expr):
+            found.append(value)
+        elif isinstance(value, _COMPOUND):
+            items = value if isinstance(value, tuple) else vars(value).values()
+            found += [item for item in items if isinstance(item, Expr)]
+    return found
 
 
 def _map_field(value: Any, change: Callable[[Expr], Expr]) -> Any:
     if isinstance(value, Expr):
         return change(value)
+    if not isinstance(value, _COMPOUND):
+        return value
     if isinstance(value, tuple):
-        return tuple(_map_field(item, change) for item in value)
-    if isinstance(value, Descriptor | Header2D):
-        return replace(value, **{k: _map_field(v, change) for k, v in vars(value).items()})
-    return value
+        return tuple([_map_field(item, change) for item in value])
+    return replace(value, **{k: _map_field(v, change) for k, v in vars(value).items()})
 
 
 def map_expressions(stmt: S, change: Callable[[Expr], Expr]) -> S:
     """The statement with `change` applied to each of its `expressions_of`."""
-    return replace(stmt, **{name: _map_field(value, change) for name, value in _own_fields(stmt)})
+    old = vars(stmt)
+    new = {k: v if k in _SKIPPED_FIELDS else _map_field(v, change) for k, v in old.items()}
+    return stmt if new == old else type(stmt)(**new)
 
 
 def map_all_expressions(block: Block, change: Callable[[Expr], Expr]) -> Block:
