@@ -1,0 +1,1 @@
+"""Passes: each maps a kernel to one with the same results. `pipeline` gives their order."""

@@ -1,0 +1,115 @@
+"""Elementary float32 functions as branch-free arithmetic, each within 3 ulp.
+
+Each reduces its argument to a short interval and evaluates a polynomial there. The coefficients,
+lowest degree first, are minimax fits for the relative error of the result, rounded to float32 one
+at a time with the rest refitted. Every clamp is a select that lets NaN through.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+
+from tilewright.ir.expr import Expr, Function, Op
+from tilewright.ir.types import F32, F64, S32
+from tilewright.ir.values import binary, bitcast, cast, constant, equal, fma, select, unary
+
+# (exp(r) - 1 - r) / r^2, for |r| <= log(2) / 2
+_EXP = (0.49999994, 0.16666521, 0.041668266, 0.008368676, 0.0013820743)
+# (log(1 + f) - f) / f^2, for sqrt(1/2) <= 1 + f <= sqrt(2)
+_LOG = (
+    *(-0.49999988, 0.33333325, -0.25001603, 0.20002007, -0.16608667),
+    *(0.14180936, -0.13245289, 0.12910962, -0.07624563),
+)
+# (sin(r) - r) / r^3 in r^2, for |r| <= pi / 2
+_SIN = (-0.1666666, 0.008333069, -0.00019809778, 2.6061027e-06)
+# (tanh(a) - a) / a^3 in a^2, for a <= 0.625
+_TANH = (-0.33333284, 0.13331486, -0.053743172, 0.020649709, -0.005716203)
+# (erf(a) - a) / a in a^2, for a <= 1
+_ERF = (0.12837917, -0.37612626, 0.11283579, -0.026853347, 0.005187162, -7.997853e-4, 7.806903e-5)
+# log(1 - erf(a)) in a - 1, for 1 <= a <= 4
+_ERFC = (-1.8496056, -2.638963, -0.8431683, -0.041282956, 0.009495929, -0.0015195302, 1.0214942e-4)
+
+_LOG2_HIGH = 0.693359375  # so short that its product with an exponent is exact
+_LOG2_LOW = math.log(2) - _LOG2_HIGH
+_PI_LOW = 1.2246467991473532e-16  # what float64 leaves out of pi
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+_ROUNDER_BITS = 0x4B400000
+_SQRT_HALF_BITS = 0x3F3504F3
+_FRACTION_BITS = 23
+
+
+def _polynomial(x: Expr, coefficients: tuple[float, ...]) -> Expr:
+    highest: Expr = constant(coefficients[-1], F32)
+    return reduce(lambda value, c: fma(value, x, c), reversed(coefficients[:-1]), highest)
+
+
+def _odd_polynomial(x: Expr, coefficients: tuple[float, ...]) -> Expr:
+    square = x * x
+    return fma(_polynomial(square, coefficients) * square, x, x)
+
+
+def _clamp(x: Expr, low: float, high: float) -> Expr:
+    return select(x < low, low, select(x > high, high, x))
+
+
+def _times_sign(value: Expr, x: Expr) -> Expr:
+    return bitcast(bitcast(value, S32) ^ (bitcast(x, S32) & -(2**31)), F32)
+
+
+def _power_of_two(exponent: Expr) -> Expr:
+    return bitcast(binary(Op.SHL, exponent + 127, _FRACTION_BITS), F32)
+
+
+def _exp_parts(x: Expr) -> tuple[Expr, Expr]:
+    """`exp(x)` as a number near 1 and an exponent of 2."""
+    rounded = fma(x, 1 / math.log(2), _ROUNDER)
+    n = rounded - _ROUNDER
+    r = fma(n, -_LOG2_LOW, fma(n, -_LOG2_HIGH, x))
+    return _polynomial(r, (1.0, 1.0, *_EXP)), bitcast(rounded, S32) - _ROUNDER_BITS
+
+
+def _moderate_exp(x: Expr) -> Expr:
+    """For results that neither overflow nor underflow."""
+    fraction, exponent = _exp_parts(x)
+    return fraction * _power_of_two(exponent)
+
+
+def exp(x: Expr) -> Expr:
+    fraction, exponent = _exp_parts(_clamp(x, -104.0, 89.0))
+    half = binary(Op.SHR, exponent, 1)  # two factors reach the denormals and infinity
+    return fraction * _power_of_two(half) * _power_of_two(exponent - half)
+
+
+def log(x: Expr) -> Expr:
+    is_denormal = x < 2.0**-126
+    bits = bitcast(select(is_denormal, x * 2.0**_FRACTION_BITS, x), S32)
+    exponent = binary(Op.SHR, bits - _SQRT_HALF_BITS, _FRACTION_BITS)
+    f = bitcast(bits - binary(Op.SHL, exponent, _FRACTION_BITS), F32) - 1
+    n = cast(exponent, F32) - select(is_denormal, float(_FRACTION_BITS), 0.0)
+    result = fma(n, _LOG2_HIGH, fma(n, _LOG2_LOW, fma(_polynomial(f, _LOG) * f, f, f)))
+    special = select(equal(x, 0), -math.inf, select(x < 0, math.nan, x))
+    return select((x > 0) & (x < math.inf), result, special)
+
+
+def sin(x: Expr) -> Expr:
+    """Accurate to beyond 1e9; far beyond, it only stays bounded."""
+    wide = cast(unary(Function.ABS, x), F64)
+    n = unary(Function.ROUND, wide * (1 / math.pi))
+    r = cast(fma(n, -_PI_LOW, fma(n, -math.pi, wide)), F32)
+    is_even = equal(unary(Function.ROUND, n * 0.5), n * 0.5)
+    value = _odd_polynomial(_clamp(r, -math.pi / 2, math.pi / 2), _SIN)
+    return _times_sign(select(is_even, value, -value), x)
+
+
+def tanh(x: Expr) -> Expr:
+    a = unary(Function.ABS, x)
+    far = 1 - 2 / (_moderate_exp(select(a > 10, 20.0, a + a)) + 1)
+    return _times_sign(select(a < 0.625, _odd_polynomial(a, _TANH), far), x)
+
+
+def erf(x: Expr) -> Expr:
+    a = unary(Function.ABS, x)
+    near = fma(_polynomial(a * a, _ERF), a, a)
+    far = 1 - _moderate_exp(_polynomial(select(a > 4, 3.0, a - 1), _ERFC))
+    return _times_sign(select(a < 1, near, far), x)
