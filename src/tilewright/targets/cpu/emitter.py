@@ -1,0 +1,85 @@
+"""A program as one LLVM module: a function for each kernel, and `launch`, which runs them all."""
+
+from __future__ import annotations
+
+import re
+
+from tilewright.errors import KernelError
+from tilewright.ir.expr import Var
+from tilewright.ir.kernel import Program
+from tilewright.ir.types import F64, Kind
+from tilewright.targets.cpu import dealing
+from tilewright.targets.cpu.arguments import WORD_BYTES, Arguments
+from tilewright.targets.cpu.expressions import ZEROS, Expressions
+from tilewright.targets.cpu.isa import InstructionSet
+from tilewright.targets.cpu.representation import element_of
+from tilewright.targets.cpu.ssa import FunctionWriter, Value, constant, constants
+from tilewright.targets.cpu.statements import Statements
+
+ENTRY = "launch"
+
+_BLOCK = Value("%arguments", "ptr")
+_FIRST_GROUP, _END_GROUP = Value("%first", "i64"), Value("%end", "i64")
+
+
+def _read_word(code: FunctionWriter, word: int, element: str) -> Value:
+    pointer = code.advance(_BLOCK, word * WORD_BYTES)
+    return code.define(f"load {element}, {pointer}, align 1", element)
+
+
+def _read_parameter(evaluate: Expressions, parameter: Var, word: int) -> Value:
+    code, type_ = evaluate.code, parameter.type.scalar
+    if type_.kind is Kind.FLOAT:
+        return evaluate.casts.convert(_read_word(code, word, "double"), F64, type_)
+    return _read_word(code, word, element_of(type_))
+
+
+def _write_kernel(arguments: Arguments, number: int, isa: InstructionSet) -> Expressions:
+    """The body of a function that runs a range of groups, of which there is at least one."""
+    kernel = arguments.program.kernels[number]
+    if kernel.subgroups != 1 or kernel.lanes != isa.table.lanes:
+        raise KernelError(
+            f"{isa.name} runs one subgroup of {isa.table.lanes} lanes, "
+            f"but {kernel.name} has {kernel.subgroups} of {kernel.lanes}"
+        )
+    evaluate = Expressions(FunctionWriter(), isa, kernel)
+    evaluate.variables[kernel.lane] = constants(range(kernel.lanes), "i32")
+    evaluate.variables[kernel.subgroup] = constant(0, "i64")
+    for parameter in dict.fromkeys([*kernel.parameters, *(entry.var for entry in kernel.derived)]):
+        word = arguments.word(number, parameter)
+        evaluate.variables[parameter] = _read_parameter(evaluate, parameter, word)
+    Statements(evaluate).count(
+        kernel.group, _FIRST_GROUP, _END_GROUP, constant(1, "i64"), kernel.body, may_be_empty=False
+    )
+    return evaluate
+
+
+def emit(program: Program, isa: InstructionSet) -> str:
+    arguments, launch = Arguments(program), FunctionWriter()
+    functions: list[str] = []
+    declarations: dict[str, str] = {}
+    zero_bytes = 0
+    for number, kernel in enumerate(program.kernels):
+        written = _write_kernel(arguments, number, isa)
+        name = f"@kernel{number}.{re.sub(r'[^A-Za-z0-9_]', '_', kernel.name)}"
+        parameters = f"{_BLOCK}, ptr noalias %staging, {_FIRST_GROUP}, {_END_GROUP}"
+        functions.append(written.code.text(f"internal void {name}({parameters}) #0"))
+        declarations |= written.code.declarations
+        zero_bytes = max(zero_bytes, written.zero_bytes)
+        groups = _read_word(launch, arguments.groups_word(number), "i64")
+        launch.write(f"call void @deal(ptr {name}, {_BLOCK}, {groups})")
+    # Without these, LLVM splits a 512-bit vector in two.
+    width = isa.table.register_bytes * 8
+    attributes = f'nounwind "prefer-vector-width"="{width}" "min-legal-vector-width"="{width}"'
+    sections = [
+        f"; {isa.name}",
+        *functions,
+        launch.text(f"void @{ENTRY}({_BLOCK}) #0"),
+        dealing.SOURCE,
+        f"{ZEROS.text} = internal global [{zero_bytes} x i8] zeroinitializer, align 64"
+        if zero_bytes
+        else "",
+        "\n".join(declarations.values()),
+        f"attributes #0 = {{ {attributes} }}\n",
+    ]
+    return "\n\n".join(filter(None, sections))

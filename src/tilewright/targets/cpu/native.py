@@ -1,0 +1,91 @@
+"""LLVM text to an object file, and an object file to code in this process.
+
+No optimisation passes run before code generation: ours have done that work, in far less time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from tilewright.errors import DeviceError
+from tilewright.targets.cpu import host
+from tilewright.targets.cpu.isa import InstructionSet
+
+
+@cache
+def _llvm() -> Any:
+    from llvmlite import binding  # slow to import, and GPU users never need it
+
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return binding
+
+
+def _triple(isa: InstructionSet) -> str:
+    if isa.architecture == host.architecture():
+        return str(_llvm().get_process_triple())
+    return f"{isa.architecture}-unknown-linux-gnu"
+
+
+def _machine(isa: InstructionSet, triple: str) -> Any:
+    try:
+        target = _llvm().Target.from_triple(triple)
+    except RuntimeError as error:
+        raise DeviceError(f"this build of llvmlite cannot generate code for {triple}") from error
+    return target.create_target_machine(cpu=isa.level, features=isa.tuning, opt=2, jit=True)
+
+
+@contextmanager
+def _parsed(source: str, isa: InstructionSet, triple: str | None) -> Iterator[tuple[Any, Any]]:
+    """A machine and a module. The context is their own, so that nothing of them outlives this."""
+    llvm, triple = _llvm(), triple or _triple(isa)
+    with _machine(isa, triple) as machine, llvm.create_context() as context:
+        header = f'target datalayout = "{machine.target_data}"\ntarget triple = "{triple}"\n'
+        with llvm.parse_assembly(header + source, context) as module:
+            module.verify()  # code generation would abort the process instead
+            yield machine, module
+
+
+def compile_object(source: str, isa: InstructionSet, triple: str | None = None) -> bytes:
+    """For this system, unless LLVM's `triple` names another."""
+    with _parsed(source, isa, triple) as (machine, module):
+        return bytes(machine.emit_object(module))
+
+
+def compile_assembly(source: str, isa: InstructionSet) -> str:
+    with _parsed(source, isa, None) as (machine, module):
+        return str(machine.emit_assembly(module))
+
+
+def require_runnable(isa: InstructionSet) -> None:
+    if reason := host.why_cannot_run(isa):
+        raise DeviceError(f"cannot run {isa.name} code: {reason}")
+
+
+class Library:
+    """A loaded object file. Its code is freed with it."""
+
+    def __init__(
+        self, object_code: bytes, isa: InstructionSet, imports: Mapping[str, int] | None = None
+    ) -> None:
+        require_runnable(isa)
+        llvm = _llvm()
+        try:
+            llvm.check_jit_execution()
+        except OSError as error:
+            raise DeviceError(f"cannot run compiled code: {error.strerror}") from error
+        for name, address in (imports or {}).items():
+            llvm.add_symbol(name, address)
+        empty = llvm.parse_assembly("", llvm.get_global_context())
+        self._engine = llvm.create_mcjit_compiler(empty, _machine(isa, _triple(isa)))
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_code))
+        self._engine.finalize_object()
+
+    def address(self, name: str) -> int:
+        address = int(self._engine.get_function_address(name))
+        if not address:
+            raise DeviceError(f"the object file has no function {name}")
+        return address

@@ -1,0 +1,150 @@
+"""Every group runs exactly once: on our pool, on PyTorch's threads, after a fork, and at once.
+
+What a process has loaded decides whose threads are used, so those tests start new processes.
+"""
+
+import importlib.util
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.cpu.kernels import GROUP, OUT, A, B, Machine, addresses, move
+from tilewright.errors import ArgumentError, ArgumentTypeError
+from tilewright.ir import values
+from tilewright.ir.expr import Buffer, size_symbol
+from tilewright.ir.kernel import Program
+from tilewright.ir.stmt import Action, Alloc, Set
+from tilewright.ir.types import S32
+from tilewright.targets.cpu import threads
+from tilewright.targets.cpu.target import CpuTarget
+
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+needs_torch_openmp = pytest.mark.skipif(
+    sys.platform != "linux" or not importlib.util.find_spec("torch"),
+    reason="needs PyTorch on Linux",
+)
+
+
+class Census:
+    """Counts how often each group has run."""
+
+    def __init__(self):
+        machine, count, one = Machine(CpuTarget()), size_symbol("count"), Buffer("one", S32, 1)
+        mask = machine.lane < 1
+        add = move(Action.ATOMIC_ADD, one.slots, OUT, GROUP * 4, is_block=False, mask=mask)
+        body = [Alloc(one), Set(one.slots[0], values.constant(1, S32)), add]
+        kernel = machine.kernel(body, count, (count,))
+        self.run = machine.target.load(Program((A, B, OUT), (kernel, kernel), (count,)))
+
+    def check(self):
+        for groups in (1, 2, 3, 7, 100, 100003) * 5:
+            visits = np.zeros(groups + 1, np.int32)
+            self.run(addresses(visits, visits, visits), (groups,))
+            assert (visits[:-1] == 2).all()
+            assert visits[-1] == 0
+
+    def check_from_many_threads(self):
+        with ThreadPoolExecutor(4) as callers:
+            for call in [callers.submit(self.check) for _ in range(8)]:
+                call.result()
+
+    def check_in_child(self):
+        child = os.fork()
+        if child == 0:
+            status = 1
+            try:
+                self.check()
+                status = 0 if threads._process.pool else 2
+            finally:
+                os._exit(status)
+        assert os.waitpid(child, 0)[1] == 0
+
+
+def output_of(script: str, **environment: str) -> str:
+    preamble = "from tests.cpu.test_threads import Census, threads\n"
+    result = subprocess.run(
+        [sys.executable, "-c", preamble + script],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=300,
+        check=False,
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()
+
+
+@pytest.fixture
+def _restores_count():
+    before = threads.get_num_threads()
+    yield
+    threads.set_num_threads(before)
+
+
+@pytest.mark.usefixtures("_restores_count")
+def test_any_count_runs_each_group_once_and_shows_in_the_table():
+    census = Census()
+    for count in (1, 5, 2):
+        threads.set_num_threads(count)
+        census.check()
+        assert CpuTarget().capabilities.rates.processors == threads.get_num_threads() == count
+
+
+@pytest.mark.parametrize(
+    ("count", "error"), [(0, ArgumentError), (10**6, ArgumentError), (2.0, ArgumentTypeError)]
+)
+def test_a_bad_count_is_refused(count, error):
+    with pytest.raises(error, match="thread count"):
+        threads.set_num_threads(count)
+
+
+@pytest.mark.parametrize(("setting", "count"), [("3", 3), ("4,2", 4), ("", 7), ("many", 7)])
+def test_the_default_honours_the_environment(monkeypatch, setting, count):
+    monkeypatch.setenv("OMP_NUM_THREADS", setting)
+    monkeypatch.setattr(threads.host, "usable_cores", lambda: 7)
+    monkeypatch.setattr(threads._process, "threads", 0)
+    assert threads.get_num_threads() == count
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs affinity masks")
+def test_the_default_honours_the_affinity_mask():
+    script = """
+import os
+os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+print(threads.get_num_threads())
+"""
+    assert output_of(script, OMP_NUM_THREADS="") == "1"
+
+
+@needs_fork
+def test_our_pool_serves_many_callers_and_a_forked_child():
+    script = """
+census = Census()
+census.check_from_many_threads()
+census.check_in_child()
+census.check()
+print(threads._process.pool is not None)
+"""
+    assert output_of(script, OMP_NUM_THREADS="3") == "True"
+
+
+@needs_torch_openmp
+def test_openmp_takes_over_when_torch_comes_and_is_left_behind_by_a_fork():
+    script = """
+census = Census()
+census.check()
+import torch
+torch.ones(1 << 20).sum()
+threads._process.pool = None
+census.check()
+census.check_from_many_threads()
+census.check_in_child()
+print(threads._process.pool is None)
+"""
+    assert output_of(script, OMP_NUM_THREADS="2") == "True"
