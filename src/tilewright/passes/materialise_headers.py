@@ -12,14 +12,14 @@ from tilewright.ir.expr import ZERO, Advance, Buffer, Expr, Slot
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.stmt import Alloc, Block, Header2D, Send, Send2D, Set, Stmt
 from tilewright.ir.types import INDEX
-from tilewright.ir.walk import transform
+from tilewright.ir.walk import statements_of, transform
 from tilewright.passes.analysis import Names
 from tilewright.plan.capabilities import Capabilities
 
 
 def materialise_headers(kernel: Kernel, capabilities: Capabilities) -> Kernel:
     has_1d_headers = capabilities.linear.header_bytes_per_slot > 0
-    if not has_1d_headers and capabilities.block_2d is None:
+    if not has_1d_headers and not any(isinstance(s, Send2D) for s in statements_of(kernel.body)):
         return kernel
     names = Names.of(kernel)
 
@@ -31,7 +31,8 @@ def materialise_headers(kernel: Kernel, capabilities: Capabilities) -> Kernel:
         if isinstance(stmt, Send2D) and stmt.header is None:
             return _with_2d_header(stmt, new_header(7, 1))
         if isinstance(stmt, Send) and stmt.header is None and has_1d_headers:
-            return _with_1d_header(stmt, new_header(1, 1 if stmt.is_block else kernel.lanes))
+            is_uniform = stmt.is_block or any(slot.type.lanes == 1 for slot in stmt.written)
+            return _with_1d_header(stmt, new_header(1, 1 if is_uniform else kernel.lanes))
         return (stmt,)
 
     return replace(kernel, body=transform(kernel.body, visit))

@@ -60,11 +60,15 @@ class _Value:
         if not self.operands:
             return node
         operands = [operand.expression() for operand in self.operands]
+        if isinstance(node, Var):  # a `Let` that the kernel already had
+            return operands[0]
+        if operands == [operand.node for operand in self.operands]:
+            return node
         if isinstance(node, Binary):  # already simplified, and an `AND` must keep its grouping
             return Binary(node.op, *operands)
         if self.is_regrouped:
             return values.binary(Op.MUL if isinstance(node, Product) else Op.ADD, *operands)
-        return rebuild(node, operands) if node.operands else operands[0]
+        return rebuild(node, operands)
 
 
 @dataclass(slots=True)
