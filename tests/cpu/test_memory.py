@@ -11,8 +11,8 @@ import pytest
 from tests.cpu.kernels import GROUP, OUT, A, B, load, move, store
 from tilewright.ir import values
 from tilewright.ir.arith import as_index
-from tilewright.ir.expr import TRUE, ZERO, Address, Buffer, Zeros
-from tilewright.ir.stmt import Action, Alloc, Barrier, Send, Set
+from tilewright.ir.expr import TRUE, ZERO, Address, Buffer, Zeros, variable
+from tilewright.ir.stmt import Action, Alloc, Barrier, Let, Send, Set
 from tilewright.ir.types import F32, F64, INDEX, S16, S32, Space
 
 GROUPS, ROW = 20, 128
@@ -104,6 +104,21 @@ def test_masked_lanes_touch_nothing_past_the_end(machine, type_, is_block):
         store(held.slots, A, offset, **options),
     ]
     np.testing.assert_array_equal(machine.run(body, data, data, data, 4), np.arange(size) * 2)
+
+
+@pytest.mark.parametrize("live", [1, 2, 3])
+def test_a_mask_with_a_false_half_holds_for_data_that_fills_two_registers(machine, live):
+    held, mask = machine.registers("held", F64), (machine.lane < live) & (GROUP > 0)
+    named = variable("mask", mask.type)
+    body = [
+        Let(named, mask),
+        Alloc(held),
+        load(held.slots, A, mask=named),
+        store(held.slots, OUT, GROUP * held.bytes),
+    ]
+    a = np.ones(machine.lanes)
+    out = machine.run(body, a, a, np.full((2, machine.lanes), 9.0), 2)
+    assert out.sum(axis=1).tolist() == [0, live]
 
 
 def test_a_gather_reaches_beyond_32_bits(machine):

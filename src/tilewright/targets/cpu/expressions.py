@@ -140,7 +140,7 @@ class Expressions:
         if kind is Kind.INDEX:
             return self.indices.binary(node, a, b)
         if kind is Kind.BOOL:
-            return self._logic(op, a, b)
+            return self.logic(op, a, b)
         if kind is not Kind.FLOAT:
             return self._integer_binary(op, a, b, "s" if kind is Kind.SIGNED else "u")
         if op in _FLOAT_OPCODES:
@@ -149,7 +149,7 @@ class Expressions:
             return self.code.compare(_FLOAT_PREDICATES[op], a, b)
         return self._float_extreme(node, a, b)
 
-    def _logic(self, op: Op, a: Value, b: Value) -> Value:
+    def logic(self, op: Op, a: Value, b: Value) -> Value:
         if truths := fold(_LOGIC[op], (a, b)):
             return constants(truths, "i1")
         return self.code.binary(op.name.lower(), a, b)
@@ -179,7 +179,7 @@ class Expressions:
     def _unary(self, function: Function, x: Value) -> Value:
         code = self.code
         if function is Function.NOT:
-            return self._logic(Op.XOR, x, constant(True, "i1"))
+            return self.logic(Op.XOR, x, constant(True, "i1"))
         if function is Function.NEG:
             return code.pure(f"fneg {x}", x.element, x.lanes)
         if function in _FLOAT_INTRINSICS:

@@ -16,7 +16,6 @@ from tilewright.ir.expr import Advance, Op
 from tilewright.ir.stmt import Action, Send
 from tilewright.ir.types import Kind
 from tilewright.targets.cpu.expressions import Expressions
-from tilewright.targets.cpu.indices import fold
 from tilewright.targets.cpu.representation import element_holding, element_of
 from tilewright.targets.cpu.ssa import Value, bits_of, constant, constants, type_name
 
@@ -86,12 +85,8 @@ class Memory:
             self._when(guard, lambda: self._write_slots(send, places, mask))
 
     def _all(self, tests: Sequence[Value]) -> Value:
-        def both(a: Value, b: Value) -> Value:
-            truths = fold(min, (a, b))
-            return constants(truths, "i1") if truths else self.code.binary("and", a, b)
-
         needed = [test for test in tests if test != _ALWAYS]
-        return reduce(both, needed) if needed else _ALWAYS
+        return reduce(partial(self.evaluate.logic, Op.AND), needed) if needed else _ALWAYS
 
     def _when(self, condition: Value, action: Callable[[], None]) -> None:
         def arm() -> list[Value]:
@@ -159,6 +154,19 @@ class Memory:
     def _as_bits(self, mask: Value) -> Value:
         return self.code.pure(f"bitcast {mask} to i{mask.lanes}", f"i{mask.lanes}")
 
+    def _mask_operand(self, places: _Places, mask: Value) -> Value:
+        """Hidden from LLVM if the data fills two registers.
+
+        When LLVM 22 finds late that one half of a mask is false, it loads that half unmasked.
+        """
+        code, mask = self.code, self.code.spread(mask, self.lanes)
+        if mask.known or places.size_bytes * self.lanes <= self.isa.table.register_bytes:
+            return mask
+        bits = self._as_bits(mask)
+        hidden = code.pure(f'call i64 asm "", "=r,0"({code.resize(bits, "i64")})', "i64")
+        back = f"bitcast {code.resize(hidden, bits.element)} to {mask.type}"
+        return code.pure(back, "i1", self.lanes)
+
     # Loads
 
     def _load_slots(self, send: Send, elements: list[_Places], guard: Value, mask: Value) -> None:
@@ -168,13 +176,11 @@ class Memory:
         if send.fill is not None:
             fill = self._stored_form(self.evaluate(send.fill), element)
         for slot, places in zip(send.slots, elements, strict=True):
-            if mask != _ALWAYS or not (guard == _ALWAYS or places.is_dense or places.is_uniform):
-                x = self._load_masked(places, self._all([guard, mask]), fill)
-            elif guard == _ALWAYS:
-                x = self._load(places)
-            else:
-                x = self._load(self._or_zeros(places, elements[0], guard))
+            if guard != _ALWAYS and (places.is_dense or places.is_uniform):
+                x = self._load_masked(self._or_zeros(places, elements[0], guard), mask, fill)
                 x = x if is_zero_filled else code.select(guard, x, fill)
+            else:
+                x = self._load_masked(places, self._all([guard, mask]), fill)
             if slot.type.kind is Kind.BOOL:
                 x = code.compare("ne", x, 0)
             elif slot.type.kind is Kind.INDEX:
@@ -203,7 +209,9 @@ class Memory:
 
     def _load_masked(self, places: _Places, mask: Value, fill: Value) -> Value:
         code = self.code
-        if places.is_uniform and mask.lanes > 1:
+        if mask == _ALWAYS:
+            return self._load(places)
+        if places.is_uniform:
             wanted = code.compare("ne", self._as_bits(mask), 0)
             return code.select(mask, self._load(self._or_zeros(places, places, wanted)), fill)
         masked = partial(self._call_masked_load, places, mask, fill)
@@ -215,7 +223,7 @@ class Memory:
 
     def _call_masked_load(self, places: _Places, mask: Value, fill: Value) -> Value:
         code = self.code
-        mask, fill = code.spread(mask, self.lanes), code.spread(fill, self.lanes)
+        mask, fill = self._mask_operand(places, mask), code.spread(fill, self.lanes)
         verb = "load" if places.is_dense else "gather"
         where = self._pointer(places) if places.is_dense else self._pointers(places)
         name = f"llvm.masked.{verb}.{fill.suffix}.{where.suffix}"
@@ -281,7 +289,7 @@ class Memory:
 
     def _call_masked_store(self, places: _Places, x: Value, mask: Value) -> list[Value]:
         code = self.code
-        x, mask = code.spread(x, self.lanes), code.spread(mask, self.lanes)
+        x, mask = code.spread(x, self.lanes), self._mask_operand(places, mask)
         verb = "store" if places.is_dense else "scatter"
         where = self._pointer(places) if places.is_dense else self._pointers(places)
         name = f"llvm.masked.{verb}.{x.suffix}.{where.suffix}"
