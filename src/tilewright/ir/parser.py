@@ -11,6 +11,7 @@ from tilewright.ir import values
 from tilewright.ir.arith import as_index
 from tilewright.ir.expr import Expr, Op, Var
 from tilewright.ir.requirements import Requirements
+from tilewright.ir.types import BOOL
 
 _OPERATORS: dict[type[ast.AST], Op] = {
     ast.Add: Op.ADD,
@@ -52,4 +53,7 @@ def parse_requirements(text: str, symbols: Mapping[str, Var]) -> Requirements:
         trees = [ast.parse(part.strip(), mode="eval") for part in text.split(";") if part.strip()]
     except SyntaxError as error:
         raise KernelError(f"cannot read the requirements {text!r}: {error.msg}") from None
-    return Requirements(_convert(tree.body, symbols) for tree in trees)
+    facts = [_convert(tree.body, symbols) for tree in trees]
+    if any(fact.type is not BOOL for fact in facts):
+        raise KernelError(f"the requirements {text!r} are not all true or false")
+    return Requirements(facts)

@@ -45,7 +45,8 @@ def constant(value: float, type_: Type) -> Const:
         return Const(float(value), type_.scalar)
     if type_.kind is Kind.BOOL:
         return TRUE if value else FALSE
-    if not type_.is_integer or value != int(value):
+    fits = type_.kind is Kind.INDEX or type_.limits[0] <= value <= type_.limits[1]
+    if not type_.is_integer or not fits or value != int(value):
         raise KernelError(f"{value} is not a value of type {type_}")
     return Const(int(value), type_.scalar)
 
@@ -157,6 +158,8 @@ def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
     if condition.type.kind is not Kind.BOOL:
         raise KernelError(f"select needs a boolean condition, not {condition.type}")
     a, b = _alike("select", if_true, if_false)
+    if len({x.type.lanes for x in (condition, a, b)} - {1}) > 1:
+        raise KernelError(f"select cannot mix {condition.type}, {a.type} and {b.type}")
     if isinstance(condition, Const) or a is b:
         return a if a is b or condition else b
     return Select(condition, a, b)

@@ -125,7 +125,10 @@ def exact_split(layout: Layout, grid: Grid, tile: Tile | None = None) -> Split |
     piece = split_tile(layout, grid.size) if tile is None else tile
     if piece is None or piece.elements * grid.size != layout.tile.elements:
         return None
-    distributed = layout.partition(piece)[1].blocks
+    try:
+        distributed = layout.partition(piece)[1].blocks
+    except KernelError:
+        return None
     dealer, origin, steps = Dealer(grid), Coord(), dict(piece)
     for block in distributed:
         left = int(block.size)

@@ -36,6 +36,17 @@ class Block:
         return inner, Block(self.dim, arith.plain(self.size // inner_size), inner.span)
 
 
+def _fused(blocks: Iterable[Block]) -> tuple[Block, ...]:
+    """With contiguous neighbours of one dimension made into one block."""
+    fused: list[Block] = []
+    for block in blocks:
+        if fused and fused[-1].dim == block.dim and fused[-1].span == block.stride:
+            fused[-1] = replace(fused[-1], size=arith.plain(fused[-1].size * block.size))
+        else:
+            fused.append(block)
+    return tuple(fused)
+
+
 @dataclass(frozen=True)
 class Layout:
     """`blocks` are innermost first, and a dimension may own several."""
@@ -60,7 +71,7 @@ class Layout:
             stride = arith.as_index(strides[dim])
             return max(stride.high, -stride.low)
 
-        dims = sorted(list(sizes)[::-1], key=distance)
+        dims = sorted(sizes, key=distance, reverse=True)[::-1]
         return Layout(type_, tuple(Block(dim, sizes[dim], strides[dim]) for dim in dims))
 
     def blocks_of(self, dim: str) -> list[Block]:
@@ -76,7 +87,7 @@ class Layout:
         """A dimension's outermost block never wraps."""
         total = self.base if with_base else 0
         for dim, position in coord.items():
-            blocks = self.blocks_of(dim)
+            blocks = _fused(self.blocks_of(dim))
             for count, block in enumerate(blocks, 1):
                 if block.stride is None:
                     raise KernelError(f"{self} has no known stride along {dim}")
@@ -98,14 +109,7 @@ class Layout:
 
     def normalised(self) -> Layout:
         """The same function, without size-1 blocks and with contiguous blocks fused."""
-        blocks: list[Block] = []
-        for block in self.blocks:
-            last = blocks[-1] if blocks else None
-            if last and last.dim == block.dim and last.span == block.stride:
-                blocks[-1] = replace(last, size=arith.plain(last.size * block.size))
-            elif block.size != 1:
-                blocks.append(block)
-        return replace(self, blocks=tuple(blocks))
+        return replace(self, blocks=_fused(block for block in self.blocks if block.size != 1))
 
     def matches(self, other: Layout, with_base: bool = True) -> bool:
         theirs = other if with_base else replace(other, base=self.base)

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 
 from tilewright.errors import KernelError
 from tilewright.ir import arith, values
-from tilewright.ir.expr import TRUE, Expr, Index, Var, variable
+from tilewright.ir.expr import FALSE, TRUE, Expr, Index, Var, variable
 from tilewright.ir.requirements import Requirements
 from tilewright.ir.rewrite import split_linear, substitute, substituter
 from tilewright.ir.types import Space, Type
@@ -152,14 +152,15 @@ class View:
         """
         start = Coord(origin or {}).only(self.sizes)
         cut = Tile({**dict.fromkeys(start, 1), **extents}).only(self.sizes)
-        first = {
-            dim: extent if start[dim] % extent == 0 else 0
-            for dim, extent in cut.items()
-            if dim not in self.grain
-        }
-        return replace(
-            self, extents=self.extents | cut, origin=self.origin + start, grain=self.grain | first
-        )
+        grain = self.grain | {d: self._grain_after(d, start[d], n) for d, n in cut.items()}
+        return replace(self, extents=self.extents | cut, origin=self.origin + start, grain=grain)
+
+    def _grain_after(self, dim: str, start: Index, extent: Index) -> Index:
+        aligned, outer = start % extent == 0, self.extents[dim]
+        if dim not in self.grain:
+            return extent if aligned else 0
+        inside = (aligned and outer % extent == 0) or arith.less(outer, start + extent) is FALSE
+        return self.grain[dim] if inside else 0
 
     def sub(self, region: Region) -> View:
         return self.tile(Tile(dict.fromkeys(self.sizes, 1)) | region.tile, region.origin)
