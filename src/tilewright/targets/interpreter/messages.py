@@ -124,7 +124,7 @@ def compile_send(send: Send, context: Context) -> Step:
     def store(subgroup: Subgroup) -> None:
         active, at = locate(subgroup)
         if len(active):
-            together = uniform_address and not send.is_block and len(active) == len(lanes)
+            together = len(active) == len(lanes) and (at == at[0]).all()
             data = subgroup.registers.read_bytes(send.slots)[active]
             port.write(subgroup, at, EVERY_LANE if together else active[:, None], data)
 
