@@ -94,14 +94,17 @@ class Requirements:
         }
 
     def _over_variables(self, value: Expr) -> Expr:
-        return substitute(value, {x: v for x, v in self._tightened.items() if isinstance(x, Var)})
+        # Facts that contradict each other leave a stand-in no value, so nothing is built on it.
+        usable = {x: v for x, v in self._tightened.items() if v.low <= v.high}
+        return substitute(value, {x: v for x, v in usable.items() if isinstance(x, Var)})
 
     def _over_products(self, value: Expr) -> Expr:
         def replace(node: Expr) -> Expr:
             for known, stand_in in self._tightened.items():
                 if isinstance(known, Var) or node.type.kind is not Kind.INDEX:
                     continue
-                if (rest := arith.cancel(node, known)) is not None:
+                rest = arith.cancel(node, known)
+                if rest is not None and stand_in.low <= stand_in.high:
                     return rest * stand_in
             return node
 
@@ -185,19 +188,26 @@ class Prover:
     def relied_on(self) -> Requirements:
         return Requirements(self._relied_on).reduced()
 
-    def _note(self, value: Expr) -> None:
+    def fork(self, may_assume: bool = True) -> Prover:
+        """A copy for one attempt, to be kept only if that succeeds."""
+        other = Prover(self.known, self._assumable if may_assume else frozenset())
+        other._relied_on = list(self._relied_on)
+        return other
+
+    def rely_on(self, value: Expr) -> None:
+        """Records every known fact about the sizes in the value."""
         self._relied_on += [fact for fact in self.known if not fact.free.isdisjoint(value.free)]
 
     def simplify(self, value: Expr) -> Expr:
         result = self.known.simplify(value)
         if result is not value:
-            self._note(value)
+            self.rely_on(value)
         return result
 
     def proves(self, claim: Expr) -> bool:
         proved = self.known.proves(claim)
         if proved:
-            self._note(claim)
+            self.rely_on(claim)
         return proved
 
     def requires(self, claim: Expr) -> bool:
@@ -212,3 +222,16 @@ class Prover:
         self.known = extended
         self._relied_on.append(claim)
         return True
+
+    def requires_multiple(self, value: Index, divisor: int) -> bool:
+        """That `divisor` divides the value, term by term, so that only sizes are constrained."""
+        terms, constant = arith.terms_of(value)
+        for atom, factor in terms.items():
+            factors = arith.factors_of(atom)
+            sizes = [x for x in factors if x.free <= self._assumable]
+            others = math.prod(x.multiple for x in factors if x not in sizes)
+            proved = self.proves(arith.equal(factor * atom % divisor, 0))
+            assumed = arith.equal(factor * others * arith.monomial(sizes) % divisor, 0)
+            if not proved and not self.requires(assumed):
+                return False
+        return constant % divisor == 0

@@ -20,10 +20,10 @@ def divisors(n: int) -> list[int]:
 
 def restride(layout: Layout, position: int, stride: int) -> Layout:
     """Gives one block a new stride, and scales the blocks outside it alike."""
-    old = int(layout.blocks[position].stride or 0)
+    old = int(layout.blocks[position].known_stride)
     if not old or (old % stride and stride % old):
         raise KernelError(f"neither of the strides {old} and {stride} divides the other")
-    scaled = [replace(b, stride=int(b.stride or 0) * stride // old) for b in layout.blocks]
+    scaled = [replace(b, stride=int(b.known_stride) * stride // old) for b in layout.blocks]
     return replace(layout, blocks=layout.blocks[:position] + tuple(scaled[position:]))
 
 

@@ -63,7 +63,7 @@ class FragmentLayout:
         """From a register image that is dealt to the lanes in turn, `unit` elements at a time."""
         digits: list[Digit] = []
         for block in image.blocks:
-            size, stride = int(block.size), int(block.stride or 0)
+            size, stride = int(block.size), int(block.known_stride)
             for level, end, scale in (
                 (SLOT, unit, 1),
                 (LANE, unit * lanes, unit),

@@ -69,6 +69,13 @@ class Indexing:
     def masks_over_dims(self) -> tuple[Mask, ...]:
         return tuple(mask.mapped(self.over_dims) for mask in self.masks)
 
+    def stride_of(self, part: str) -> Index:
+        """How far the offset moves for the first step of a part, or of an unfused dimension."""
+        offset = self.offset_over_parts
+        at_zero = {index_of(p): 0 for dim in self.sizes for p in self.parts_of(dim)}
+        moved = substituter({**at_zero, index_of(part): 1})(offset)
+        return arith.plain(moved - substituter(at_zero)(offset))
+
     def direct_axis(self, dim: str) -> str | None:
         """The tensor axis that is this dimension and nothing else."""
         return next((a for a, x in self.axes.items() if self.over_dims(x) is index_of(dim)), None)

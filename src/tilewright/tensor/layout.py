@@ -25,6 +25,12 @@ class Block:
     stride: Index | None
 
     @property
+    def known_stride(self) -> Index:
+        if self.stride is None:
+            raise KernelError(f"the block {self.size}{self.dim} has no known stride")
+        return self.stride
+
+    @property
     def span(self) -> Index | None:
         """The stride of a block that follows this one densely."""
         return None if self.stride is None else arith.plain(self.size * self.stride)

@@ -1,0 +1,59 @@
+"""Copies between global and staging memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+from tilewright.builder.access import Loading, request, store_planned
+from tilewright.builder.fragment import convert
+from tilewright.builder.kernel import Builder
+from tilewright.ir.expr import Expr
+from tilewright.ir.stmt import Action, CopyAsync, CopyBox
+from tilewright.plan.box import BoxPlan
+from tilewright.plan.copy import LinearCopy, plan_copy
+from tilewright.tensor.grid import Grid
+from tilewright.tensor.view import View
+
+
+def plan(
+    k: Builder, action: Action, view: View, staged: View, grid: Grid, loose: Collection[str] = ()
+) -> BoxPlan | LinearCopy:
+    asked = replace(request(k, action, view), loose=frozenset(loose))
+    # A box load completes on a signal, and only a kernel with loaders keeps signals.
+    caps = k.caps if k.loaders or action is Action.STORE else replace(k.caps, box=None)
+    chosen = plan_copy(asked, staged, grid, caps)
+    k.requirements |= chosen.requirements
+    k.note(chosen, *(f"  {view.name}: {refusal}" for refusal in chosen.refusals))
+    return chosen
+
+
+def copy_boxes(k: Builder, boxes: BoxPlan, staged: View, signal: Expr | None = None) -> None:
+    """To be run by one subgroup."""
+    name = k.tensor_map(boxes.request.view.name, boxes.tensor_map)
+    for box in boxes.messages:
+        where = staged.pointer + box.staging_offset_bytes
+        k.emit(CopyBox(boxes.request.action, name, box.coordinates, where, signal, box.shifts))
+
+
+def start_copy(k: Builder, copy: LinearCopy, when: Expr) -> Callable[[], None]:
+    """Issues a copy's reads, and returns what emits its writes: other work can go in between."""
+    loads = copy.in_global.request.action is Action.LOAD
+    source, target = (copy.in_global, copy.in_staging)[:: 1 if loads else -1]
+    if copy.asynchronous:
+        with k.guarded(when & copy.guard):
+            for read, write in zip(source.messages, target.messages, strict=True):
+                where = target.request.view.pointer + write.offset_bytes
+                pointer = source.request.view.pointer
+                k.emit(CopyAsync(where, pointer, read.offset_bytes, source.lane_bytes, read.mask))
+        return lambda: None
+    with k.unnoted():
+        loading = Loading(k, source)
+    with k.guarded(when & copy.guard):
+        fragment = loading.whole()
+
+    def finish() -> None:
+        with k.guarded(when & copy.guard), k.unnoted():
+            store_planned(k, target, convert(k, fragment, target.request.view.type))
+
+    return finish

@@ -1,0 +1,132 @@
+"""Fragments: tiles in registers, and what can be done to them without touching memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import reduce as fold
+
+from tilewright.builder.kernel import Builder
+from tilewright.errors import KernelError
+from tilewright.ir import values
+from tilewright.ir.expr import Expr, Slot
+from tilewright.ir.rewrite import substitute
+from tilewright.ir.types import Type
+from tilewright.plan.reduce import plan_reduce
+from tilewright.plan.reorder import Move, Route, plan_reorder
+from tilewright.tensor.fragment import FragmentLayout
+from tilewright.tensor.tile import Coord, Region, Tile
+from tilewright.tensor.view import View
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """`slots` gives the register for each slot of the layout; several may share one."""
+
+    layout: FragmentLayout
+    slots: Mapping[int, Slot]
+
+    @property
+    def type(self) -> Type:
+        return self.slots[0].type.scalar
+
+    def at(self, coord: Coord) -> Slot:
+        return self.slots[self.layout.slot_at[coord]]
+
+    def part(self, region: Region) -> Fragment:
+        """The same registers, for a region that every lane has a like share of."""
+        layout = self.layout.inner(region.tile)
+        return Fragment(
+            layout, {s: self.at(region.origin + c) for s, c in layout.slot_coords.items()}
+        )
+
+
+def allocate(k: Builder, name: str, layout: FragmentLayout, type_: Type) -> Fragment:
+    return Fragment(layout, dict(enumerate(k.registers(name, type_, layout.slots).slots)))
+
+
+def _holding(k: Builder, name: str, layout: FragmentLayout, new: Mapping[int, Expr]) -> Fragment:
+    result = allocate(k, name, layout, new[0].type.scalar)
+    for slot, value in new.items():
+        k.assign(result.slots[slot], value)
+    return result
+
+
+def filled(k: Builder, name: str, layout: FragmentLayout, value: Expr) -> Fragment:
+    return _holding(k, name, layout, dict.fromkeys(layout.slot_coords, value))
+
+
+def zeros(k: Builder, name: str, layout: FragmentLayout, type_: Type) -> Fragment:
+    return filled(k, name, layout, values.constant(0, type_))
+
+
+def tests(k: Builder, view: View, layout: FragmentLayout) -> Fragment:
+    """Whether each element of the view exists."""
+    place = layout.place(k.lane, k.worker)[0]
+    exists = {slot: view.test(coord + place) for slot, coord in layout.slot_coords.items()}
+    return _holding(k, "exists", layout, exists)
+
+
+def map_elements(
+    k: Builder, function: Callable[..., Expr], *inputs: Fragment, into: Fragment | None = None
+) -> Fragment:
+    """The function of each element, in the first input's layout. The others are broadcast."""
+    layout = (into or inputs[0]).layout
+    aligned = [reorder(k, fragment, layout) for fragment in inputs]
+    new = {slot: function(*(f.slots[slot] for f in aligned)) for slot in layout.slot_coords}
+    if into is None:
+        return _holding(k, "mapped", layout, new)
+    for slot, value in new.items():
+        k.assign(into.slots[slot], value)
+    return into
+
+
+def convert(k: Builder, fragment: Fragment, type_: Type) -> Fragment:
+    if fragment.type is type_:
+        return fragment
+    return map_elements(k, lambda x: values.cast(x, type_), fragment)
+
+
+def _shuffled(k: Builder, source: Fragment, move: Move) -> Expr:
+    wanted = sorted({int(substitute(move.slot, {k.lane: n})) for n in range(k.caps.lanes)})
+    first, *others = ((slot, values.shuffle(source.slots[slot], move.lane)) for slot in wanted)
+    value = first[1]
+    for slot, other in others:
+        value = values.select(values.equal(move.slot, slot), other, value)
+    return value
+
+
+def reorder(
+    k: Builder, source: Fragment, layout: FragmentLayout, into: Fragment | None = None
+) -> Fragment:
+    """The same elements in another layout, and in `into`'s registers and type if it is given."""
+    if into is not None:
+        return map_elements(k, lambda x: values.cast(x, into.type), source, into=into)
+    if source.layout == layout:
+        return source
+    if source.layout.tile != layout.tile.only(source.layout.tile):
+        raise KernelError(f"cannot lay out a fragment of {source.layout.tile} as {layout.tile}")
+    plan = plan_reorder(source.layout, layout, k.lane)
+    if plan.route is Route.FREE:
+        return Fragment(layout, {s: source.slots[int(m.slot)] for s, m in plan.moves.items()})
+    if plan.route is Route.STAGED:
+        raise KernelError(f"going from {source.layout} to {layout} needs `access.exchange`")
+    moved = {slot: _shuffled(k, source, move) for slot, move in plan.moves.items()}
+    return _holding(k, "shuffled", layout, moved)
+
+
+def reduce(
+    k: Builder, source: Fragment, dims: Collection[str], combine: Callable[[Expr, Expr], Expr]
+) -> Fragment:
+    plan = plan_reduce(source.layout, dims)
+    own = {s: fold(combine, list[Expr](source.slots[i] for i in group)) for s, group in plan.slots.items()}
+    result = _holding(k, "reduced", plan.layout, own)
+    for distance in plan.butterfly:
+        for slot in plan.slots:
+            mine = result.slots[slot]
+            k.assign(mine, combine(mine, values.shuffle(mine, k.lane ^ distance)))
+    return result
+
+
+def pieces(tile: Tile, piece: Tile) -> list[Region]:
+    return [Region(piece, origin) for origin in tile.origins(piece)]

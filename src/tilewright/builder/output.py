@@ -1,0 +1,102 @@
+"""Storing a team's tile piece by piece, through staging memory where that widens the writes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tilewright.builder import copy
+from tilewright.builder.access import request, store
+from tilewright.builder.fragment import Fragment, convert, pieces
+from tilewright.builder.kernel import Builder
+from tilewright.ir import arith
+from tilewright.ir.expr import TRUE
+from tilewright.ir.stmt import Action, Commit, Fence, FenceKind, Queue, Wait
+from tilewright.ir.types import Type
+from tilewright.plan.access import plan_access
+from tilewright.plan.box import BoxPlan
+from tilewright.plan.copy import contiguous_dim, stage_tile
+from tilewright.tensor.algebra import divisors
+from tilewright.tensor.fragment import SLOT, SUBGROUP, FragmentLayout
+from tilewright.tensor.grid import Grid
+from tilewright.tensor.tile import Region, Tile
+from tilewright.tensor.view import SWIZZLE_LINE_BYTES, SWIZZLE_PIECE_BYTES, View
+
+_PIECE_SIDE = 64
+
+
+@dataclass(frozen=True)
+class OutputStaging:
+    """Each team has `buffers` buffers of one `piece`, and uses them in turn."""
+
+    piece: Tile
+    buffers: int
+
+    def size_bytes(self, type_: Type, teams: int) -> int:
+        piece_bytes = arith.round_up(int(self.piece.elements) * type_.bytes, 8 * SWIZZLE_LINE_BYTES)
+        return piece_bytes * self.buffers * teams
+
+
+def choose_piece(layout: FragmentLayout, type_: Type) -> Tile:
+    """Up to 64 a side, or less for wide types, and never less than the lanes cover."""
+    piece = {}
+    for dim, extent in layout.tile.items():
+        digits = layout.digits_of(dim)
+        repeats = digits[-1].size if digits[-1].level is SLOT else 1
+        sides = [int(extent) // repeats * n for n in divisors(repeats)]
+        most = min(_PIECE_SIDE, SWIZZLE_LINE_BYTES // type_.bytes)
+        even = [side for side in sides if side <= most and side % SWIZZLE_PIECE_BYTES == 0]
+        piece[dim] = max(even or [side for side in sides if side <= most] or sides[:1])
+    return Tile(piece)
+
+
+def _worth_staging(k: Builder, view: View, layout: FragmentLayout) -> bool:
+    if not k.caps.async_copy_bytes or contiguous_dim(view) is None:
+        return False
+    direct = plan_access(request(k, Action.STORE, view, layout), k.caps)
+    return direct.lane_bytes < SWIZZLE_PIECE_BYTES
+
+
+def store_in_pieces(
+    k: Builder,
+    view: View,
+    layout: FragmentLayout,
+    produce: Callable[[Region], Fragment],
+    staging: OutputStaging | None = None,
+) -> None:
+    """Stores the fragments that `produce` makes for the pieces of a team's tile."""
+    staging = staging or OutputStaging(choose_piece(layout, view.type), 1)
+    regions = pieces(layout.tile, staging.piece)
+    if not _worth_staging(k, view.sub(regions[0]), layout.inner(staging.piece)):
+        for region in regions:
+            store(k, view.sub(region), produce(region))
+        return
+    size = layout.count(SUBGROUP)
+    tile = stage_tile(view.sub(regions[0]).extents, view.type, contiguous_dim(view) or "")
+    buffers = max(n for n in divisors(len(regions)) if n <= staging.buffers)
+    team_bytes = tile.size_bytes * buffers
+    memory = k.staging("output", team_bytes * (k.workers // size), tile.alignment)
+    member = k.worker % size
+    leads, boxed = arith.equal(member, 0), False
+    for number, region in enumerate(regions):
+        where = memory + (k.worker // size * team_bytes + number % buffers * tile.size_bytes)
+        staged = tile.at("output", where)
+        plan = copy.plan(k, Action.STORE, view.sub(region), staged, Grid.of([size], [member]))
+        fragment = convert(k, produce(region), view.type)
+        boxed |= isinstance(plan, BoxPlan)
+        if k.caps.box is not None:
+            k.emit(Wait(Queue.BOX_STORE, buffers - 1))
+        k.barrier(size)
+        store(k, staged, fragment)
+        if isinstance(plan, BoxPlan):
+            k.emit(Fence(FenceKind.PROXY))
+        k.barrier(size)
+        if isinstance(plan, BoxPlan):
+            with k.guarded(leads):
+                copy.copy_boxes(k, plan, staged)
+        else:
+            copy.start_copy(k, plan, TRUE)()
+        if k.caps.box is not None:
+            k.emit(Commit(Queue.BOX_STORE))
+    if boxed:
+        k.ending.append(Wait(Queue.BOX_STORE, 0))

@@ -1,0 +1,121 @@
+"""Copies between global and staging memory, and the layout that a staged tile gets."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from tilewright.ir.expr import Expr
+from tilewright.ir.requirements import Requirements
+from tilewright.ir.stmt import Action
+from tilewright.ir.types import Type
+from tilewright.plan.access import plan_access
+from tilewright.plan.box import BoxPlan, plan_box
+from tilewright.plan.capabilities import Capabilities
+from tilewright.plan.request import AccessPlan, MessageKind, Refused, Request
+from tilewright.tensor.grid import Grid, best_split
+from tilewright.tensor.layout import Layout
+from tilewright.tensor.tile import Tile
+from tilewright.tensor.view import SWIZZLE_LINE_BYTES, SWIZZLE_PIECE_BYTES, View
+
+SWIZZLE_ROWS = 8
+
+
+@dataclass(frozen=True)
+class StagedTile:
+    """Rows along `row_dim` of up to 128 bytes, swizzled so that columns meet no bank conflict."""
+
+    layout: Layout
+    shape: Tile
+    swizzle_bytes: int
+
+    @property
+    def alignment(self) -> int:
+        return max(SWIZZLE_ROWS * self.swizzle_bytes, SWIZZLE_LINE_BYTES)
+
+    @property
+    def size_bytes(self) -> int:
+        return self.layout.size_bytes(self.alignment)
+
+    def at(self, name: str, pointer: Expr) -> View:
+        view = View.of(name, pointer, self.layout, self.shape)
+        return replace(view, swizzle_bytes=self.swizzle_bytes)
+
+
+def contiguous_dim(view: View) -> str | None:
+    """The dimension along which neighbours are, at least mostly, adjacent in memory."""
+    for dim, extent in view.extents.items():
+        parts = view.indexing.parts_of(dim)
+        inner = [part for part in parts if parts[part] != 1][-1:]
+        if extent != 1 and any(view.indexing.stride_of(part) in (1, -1) for part in inner):
+            return dim
+    return None
+
+
+def stage_tile(extents: Tile, type_: Type, row_dim: str, grain: int = 0) -> StagedTile:
+    """A row's length divides `grain`, so that a reader may start at any multiple of that."""
+    shape = Tile((dim, extent) for dim, extent in extents.items() if extent != 1 or dim == row_dim)
+    length = shape.extent(row_dim)
+    row = math.gcd(length, grain, SWIZZLE_LINE_BYTES // type_.bytes)
+    swizzles = row * type_.bytes > SWIZZLE_PIECE_BYTES
+    row = row if swizzles else length
+    blocks = [(row_dim, length // row), *shape.without([row_dim]).items(), (row_dim, row)]
+    return StagedTile(Layout.dense(type_, blocks), shape, row * type_.bytes * swizzles)
+
+
+@dataclass(frozen=True)
+class LinearCopy:
+    """Each subgroup for which `guard` holds moves its share, by messages that pair up if the copy
+    is `asynchronous`, and otherwise through its registers."""
+
+    in_global: AccessPlan
+    in_staging: AccessPlan
+    guard: Expr
+    asynchronous: bool
+    refusals: tuple[Refused, ...]
+
+    @property
+    def requirements(self) -> Requirements:
+        return self.in_global.requirements
+
+    def __str__(self) -> str:
+        how = "asynchronous copies" if self.asynchronous else "through registers"
+        return f"{self.in_global} for each subgroup, {how}"
+
+
+def _plan_linear_copy(
+    request: Request, staged: View, grid: Grid, caps: Capabilities, refusals: list[Refused]
+) -> LinearCopy:
+    view, loads = request.view, request.action is Action.LOAD
+    # A source whose neighbours are adjacent only in places is still best read in that order.
+    order = [*view.extents.without([first := contiguous_dim(view) or ""]), first]
+    split = best_split(Layout.dense(view.type, view.extents.only(order)).normalised(), grid)
+    in_global = plan_access(replace(request, view=view.sub(split.region)), caps)
+    share = Request(
+        Action.STORE if loads else Action.LOAD,
+        staged.sub(split.region),
+        request.lane,
+        layout=in_global.layout,
+        kind=MessageKind.SCATTERED,
+    )
+    in_staging = plan_access(share, caps)
+    paired = [m.slots for m in in_global.messages] == [m.slots for m in in_staging.messages]
+    as_it_is = view.type is staged.type and view.fill is None
+    asynchronous = loads and paired and as_it_is and in_global.lane_bytes in caps.async_copy_bytes
+    if loads and caps.async_copy_bytes and not asynchronous:
+        least = min(caps.async_copy_bytes)
+        refusals.append(Refused("asynchronous copy", f"aligned runs of {least} bytes, unconverted"))
+    return LinearCopy(in_global, in_staging, split.grid.is_member, asynchronous, tuple(refusals))
+
+
+def plan_copy(
+    request: Request, staged: View, grid: Grid, caps: Capabilities
+) -> BoxPlan | LinearCopy:
+    """The grid's subgroups load the request's view into `staged`, or store it from there."""
+    refusals = []
+    if caps.box is not None:
+        try:
+            return plan_box(request, staged, caps.box)
+        except Refused as refusal:
+            refusals.append(refusal)
+    return _plan_linear_copy(request, staged, grid, caps, refusals)

@@ -1,0 +1,77 @@
+"""A group's tile of a matrix product, shared out among teams that each repeat one instruction."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from tilewright.ir.expr import Expr
+from tilewright.ir.types import Type
+from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
+from tilewright.plan.request import Refused
+from tilewright.tensor.fragment import FragmentLayout
+from tilewright.tensor.grid import Grid, exact_split
+from tilewright.tensor.layout import Layout
+from tilewright.tensor.tile import Region, Tile
+
+
+@dataclass(frozen=True)
+class MultiplyPlan:
+    """`tile` has `m`, `n` and the `k` of one step; `teams` cuts it along `m` and `n`."""
+
+    instruction: MultiplyInstruction
+    tile: Tile
+    teams: Tile
+
+    @cached_property
+    def team_tile(self) -> Tile:
+        return Tile((dim, self.tile[dim] // self.teams[dim]) for dim in "mn")
+
+    @cached_property
+    def sums(self) -> FragmentLayout:
+        return self.instruction.sums.covering(self.team_tile)
+
+    @property
+    def subgroups(self) -> int:
+        return int(self.teams.elements) * self.instruction.subgroups
+
+    def team_region(self, team: Expr) -> Region:
+        whole = Layout.dense(self.instruction.sum_type, self.tile.only("mn"))
+        split = exact_split(whole, Grid.of([int(self.teams.elements)], [team]), self.team_tile)
+        assert split is not None
+        return split.region
+
+    def __str__(self) -> str:
+        return f"multiply {self.tile}: {self.instruction.name} by teams {self.teams}"
+
+
+def usable_instructions(
+    caps: Capabilities, product_type: Type, sum_type: Type, reduced_precision: bool = False
+) -> list[MultiplyInstruction]:
+    """Those that take this type, and the plain multiply-add to which any type can be widened."""
+    return [
+        instruction
+        for instruction in caps.multiplies
+        if instruction.sum_type is sum_type
+        and instruction.a_type in (product_type, sum_type)
+        and (not instruction.reduced_precision or (reduced_precision and product_type is sum_type))
+    ]
+
+
+def plan_multiply(
+    instructions: list[MultiplyInstruction], tile: Tile, teams: Tile | None = None
+) -> MultiplyPlan:
+    """By the fastest of the instructions that divide each team's part of the tile."""
+    teams = teams or Tile()
+    fitting = [
+        i
+        for i in instructions
+        if all(
+            tile.extent(d) % (teams.extent(d) * n) == 0
+            for d, n in zip("mnk", (i.m, i.n, i.k), strict=True)
+        )
+    ]
+    if not fitting:
+        raise Refused("multiply", f"an instruction that divides {tile} among teams {teams}")
+    best = max(fitting, key=lambda i: (i.m * i.n * i.k / i.clocks, i.n))
+    return MultiplyPlan(best, tile, teams)

@@ -1,0 +1,1 @@
+"""A few kernel shapes, written with the builder, and the cost model that picks among them."""

@@ -1,0 +1,70 @@
+"""A program being put together, and a schedule's offer to add to it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from tilewright.ir import arith
+from tilewright.ir.expr import Expr, Index, Var, variable
+from tilewright.ir.kernel import Kernel, Workspace
+from tilewright.ir.requirements import Requirements
+from tilewright.ir.rewrite import substitute
+from tilewright.ir.types import Space, pointer_type
+from tilewright.plan.capabilities import Capabilities
+from tilewright.tensor.layout import Layout
+from tilewright.tensor.view import View
+
+WORKSPACE_ALIGNMENT = 64
+_TYPICAL_SIZE = 256
+
+
+def typical(size: Index) -> int:
+    """What the cost model takes a size to be, where it is known only at launch."""
+    if isinstance(size, int):
+        return size
+    return int(substitute(size, {v: _TYPICAL_SIZE for v in size.free if isinstance(v, Var)}))
+
+
+def tensor_bytes(view: View) -> int:
+    """What the view can touch of its tensor."""
+    elements = min(typical(view.indexing.shape.elements), typical(view.sizes.elements))
+    return elements * view.type.bytes
+
+
+@dataclass
+class Assembly:
+    """`constants` are the pointers whose contents never change, so that repacking them is free."""
+
+    caps: Capabilities
+    known: Requirements = field(default_factory=Requirements)
+    constants: frozenset[Var] = frozenset()
+    kernels: list[Kernel] = field(default_factory=list)
+    workspaces: list[Workspace] = field(default_factory=list)
+
+    def fork(self) -> Assembly:
+        return replace(self, kernels=list(self.kernels), workspaces=list(self.workspaces))
+
+    def is_constant(self, view: View) -> bool:
+        return view.pointer.free <= self.constants
+
+    def workspace(self, name: str, layout: Layout) -> Expr:
+        pointer = variable(
+            f"{name}_{len(self.workspaces)}",
+            pointer_type(Space.GLOBAL),
+            multiple=WORKSPACE_ALIGNMENT,
+        )
+        elements = arith.product(x for b in layout.blocks[-1:] for x in (b.size, b.known_stride))
+        self.workspaces.append(
+            Workspace(pointer, arith.as_index(elements * layout.type.bytes))
+        )
+        return pointer
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One way to run a step. `build` adds its kernels, or raises `Refused`."""
+
+    label: str
+    clocks: float
+    build: Callable[[Assembly], None]

@@ -1,0 +1,117 @@
+"""A contraction as a batch of matrix products, which is all that a multiplying schedule sees."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from tilewright.builder.access import load
+from tilewright.builder.fragment import Fragment, map_elements
+from tilewright.builder.kernel import Builder
+from tilewright.ir import arith, values
+from tilewright.ir.expr import Index
+from tilewright.problems.operations import Contraction, Elementwise, unchanged
+from tilewright.schedules.assembly import typical
+from tilewright.schedules.order import significant
+from tilewright.tensor.tile import Coord, Region, Tile
+from tilewright.tensor.view import View
+
+SPLIT = "split"
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """The dimensions to fuse as rows, columns and the inner sum. The others become loops."""
+
+    m: Tile
+    n: Tile
+    k: Tile
+    swapped: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The typical m, n and k of the matrices."""
+        m, n, k = (typical(parts.elements) for parts in (self.m, self.n, self.k))
+        return (n, m, k) if self.swapped else (m, n, k)
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """`c[m, n] = epilogue(sum over outer_k and k of a[m, k] * b[k, n])` for each of `batch`."""
+
+    batch: Tile
+    outer_k: Tile
+    sizes: Tile
+    a: View
+    b: View
+    c: View
+    operands: tuple[View, ...]
+    epilogue: Elementwise
+
+    def steps(self, tile_k: int, splits: int = 1, split: Index = 0) -> tuple[Tile, Index]:
+        """The loops of one split of the sum, and the first of its steps along `k`."""
+        total = arith.ceil_div(self.sizes["k"], tile_k)
+        each = arith.ceil_div(total, splits)
+        count = each if splits == 1 else values.minimum(each, total - split * each)
+        return self.outer_k | {"k": count}, split * each
+
+    def finished(
+        self, k: Builder, region: Region, sums: Fragment, omit: Collection[str] = ()
+    ) -> Fragment:
+        """The epilogue of the sums of this region of `c`."""
+        if self.epilogue is unchanged:
+            return sums
+        operands = [load(k, view.sub(region), sums.layout, omit) for view in self.operands]
+        return map_elements(k, self.epilogue, sums, *operands)
+
+
+def part_name(dim: str) -> str:
+    """A problem's own m, n and k make way for the fused ones."""
+    return f"{dim}_part" if dim in ("m", "n", "k") else dim
+
+
+def _as_parts(sizes: Tile) -> Tile:
+    return Tile((part_name(dim), size) for dim, size in sizes.items())
+
+
+def fuse_groups(view: View, groups: Mapping[str, Tile]) -> View:
+    view = view.rename({dim: part_name(dim) for dim in view.sizes})
+    for name, parts in groups.items():
+        view = view.fuse(name, _as_parts(parts))
+    return view
+
+
+def as_matrices(problem: Contraction, grouping: Grouping) -> Matrices:
+    rows, columns = ("n", "m") if grouping.swapped else ("m", "n")
+    groups = {rows: grouping.m, columns: grouping.n, "k": grouping.k}
+
+    def fused(view: View, must_have: Tile | None = None) -> View:
+        if must_have and any(dim not in view.sizes for dim in must_have):
+            view = view.compose(view.sizes | must_have)
+        return fuse_groups(view, groups)
+
+    a, b = fused(problem.a, grouping.m | grouping.k), fused(problem.b, grouping.n | grouping.k)
+    return Matrices(
+        _as_parts(problem.batch | problem.m.without(grouping.m) | problem.n.without(grouping.n)),
+        _as_parts(problem.k.without(grouping.k)),
+        Tile((name, parts.elements) for name, parts in groups.items()),
+        *((b, a) if grouping.swapped else (a, b)),
+        fused(problem.c),
+        tuple(map(fused, problem.operands)),
+        problem.epilogue,
+    )
+
+
+def loop_counts(problem: Contraction, grouping: Grouping) -> tuple[int, int]:
+    """How many matrix products there are, and how many outer steps each sum has."""
+    outside = problem.batch | problem.m.without(grouping.m) | problem.n.without(grouping.n)
+    return typical(outside.elements), typical(problem.k.without(grouping.k).elements)
+
+
+def innermost(parts: Tile) -> Tile:
+    """The last part that is not of size 1."""
+    return parts.only(list(significant(parts) or parts)[-1:])
+
+
+def tile_origin(place: Coord, tile: Tile) -> Coord:
+    return Coord((dim, position * tile[dim]) for dim, position in place.items())

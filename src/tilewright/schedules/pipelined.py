@@ -1,0 +1,123 @@
+"""The GPU contraction: a group multiplies one tile at a time, fed by a pipeline.
+
+Nothing here names an instruction. On Hopper the builder makes it TMA and `wgmma` with loader
+warps; on sm80, `cp.async` and `mma.sync`; on Xe, prefetches, 2D loads and DPAS.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from tilewright.builder.fragment import Fragment
+from tilewright.builder.kernel import Builder
+from tilewright.builder.multiply import (
+    multiply,
+    multiplying_kernel,
+    new_sums,
+    operand_feed,
+    team_region,
+)
+from tilewright.builder.output import OutputStaging, choose_piece, store_in_pieces
+from tilewright.builder.pipeline import Feed, pipeline
+from tilewright.ir import arith, values
+from tilewright.ir.expr import Expr, Index
+from tilewright.ir.kernel import Kernel
+from tilewright.plan.multiply import MultiplyPlan
+from tilewright.schedules.assembly import Assembly, typical
+from tilewright.schedules.matrices import SPLIT, Matrices, tile_origin
+from tilewright.tensor.algebra import divisors
+from tilewright.tensor.tile import Coord, Region, Tile
+
+_WIDEST_BAND = 12
+_LOADER_REGISTERS = 40
+_REGISTERS_BESIDE_SUMS = 48
+
+
+@dataclass(frozen=True)
+class Pipelined:
+    plan: MultiplyPlan
+    depth: int
+    output_buffers: int = 1
+    splits: int = 1
+    resident_groups: int = 1
+
+
+def _tile_order(form: Matrices, tile: Tile, splits: int) -> tuple[Tile, str]:
+    """Neighbouring groups take a band of the shorter side, and so share tiles in the cache."""
+    counts = {dim: arith.ceil_div(form.sizes[dim], tile[dim]) for dim in "mn"}
+    short, long = sorted("nm", key=lambda dim: typical(form.sizes[dim]))
+    whole = counts[short]
+    bands = [n for n in divisors(whole) if 3 < n <= _WIDEST_BAND] if isinstance(whole, int) else []
+    band: Index = max(bands) if bands else whole
+    order = {SPLIT: splits, "band": whole // band, long: counts[long], short: band}
+    return form.batch | order, short
+
+
+def start_kernel(name: str, assembly: Assembly, config: Pipelined, tiles: Index) -> Builder:
+    """With loaders, groups stay for many tiles: the next one loads while this one is stored."""
+    caps, plan = assembly.caps, config.plan
+    seats = caps.rates.processors * config.resident_groups
+    groups = values.minimum(tiles, seats) if plan.instruction.asynchronous else tiles
+    k = multiplying_kernel(f"{name}/{plan.instruction.family}", caps, plan, groups, assembly.known)
+    k.resident_groups = config.resident_groups
+    k.note(f"{tiles} tiles, {config.depth} stages, {config.splits} splits of the sum")
+    return k
+
+
+def share_registers(k: Builder, plan: MultiplyPlan) -> None:
+    """Loaders that only issue boxes hand their registers to workers that are short of them."""
+    if k.roles is None or k.roles.active_loaders > 1 or not k.caps.register_budgets:
+        return
+    subgroups = k.workers + k.loaders
+    even = k.caps.processor_registers // (subgroups * k.resident_groups) // 8 * 8
+    if plan.sums.slots + _REGISTERS_BESIDE_SUMS > even:
+        spare = even * subgroups - _LOADER_REGISTERS * k.loaders
+        most = min(spare // k.workers, k.caps.registers) // 8 * 8
+        k.roles = replace(k.roles, loader_registers=_LOADER_REGISTERS, worker_registers=most)
+
+
+@contextmanager
+def each_tile(k: Builder, tiles: Index) -> Iterator[Expr]:
+    if k.groups == tiles:
+        yield k.group
+        return
+    with k.loop("tile", tiles, k.group, k.groups) as number:
+        yield number
+
+
+def store_sums(
+    k: Builder, form: Matrices, config: Pipelined, origin: Coord, sums: Fragment
+) -> None:
+    team = team_region(k, config.plan)
+    start = origin + team.origin
+
+    def produce(piece: Region) -> Fragment:
+        return form.finished(k, Region(piece.tile, start + piece.origin), sums.part(piece))
+
+    staging = OutputStaging(choose_piece(sums.layout, form.c.type), config.output_buffers)
+    store_in_pieces(k, form.c.tile(team.tile, start), sums.layout, produce, staging)
+
+
+def build_kernel(assembly: Assembly, form: Matrices, config: Pipelined) -> Kernel:
+    plan, tile = config.plan, config.plan.tile
+    order, banded = _tile_order(form, tile, config.splits)
+    k = start_kernel("pipelined", assembly, config, order.elements)
+    with each_tile(k, order.elements) as number:
+        place = order.unravel(number)
+        place += Coord({banded: place["band"] * order[banded]})
+        origin = tile_origin(place, tile)
+        steps, first = form.steps(tile.extent("k"), config.splits, place[SPLIT])
+
+        def feeds(step: Coord) -> list[Feed]:
+            at = origin | step | {"k": (first + step["k"]) * tile["k"]}
+            operands = ((form.a, "m"), (form.b, "n"))
+            return [operand_feed(plan, view.tile(tile, at), dim) for view, dim in operands]
+
+        sums = new_sums(k, plan)
+        with pipeline(k, steps, feeds, config.depth) as (_, (a, b)):
+            multiply(k, plan, sums, a, b)
+        store_sums(k, form, config, origin, sums)
+    share_registers(k, plan)
+    return k.finish()

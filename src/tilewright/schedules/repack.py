@@ -1,0 +1,73 @@
+"""Copying an operand into a layout that a faster plan can read."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.ir import arith
+from tilewright.ir.types import Type
+from tilewright.problems.operations import Map
+from tilewright.schedules import lanewise
+from tilewright.schedules.assembly import Assembly, tensor_bytes, typical
+from tilewright.tensor.layout import Block, Layout
+from tilewright.tensor.tile import Tile
+from tilewright.tensor.view import View
+
+LAUNCH_CLOCKS = 3500
+_PITCH_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Repack:
+    """`copy` fills a workspace, after which `view` stands for the operand."""
+
+    view: View
+    copy: Map
+
+    def add_to(self, assembly: Assembly) -> None:
+        lanewise.add_map(assembly, self.copy)
+
+
+def repack_clocks(assembly: Assembly, view: View) -> float:
+    if assembly.is_constant(view):
+        return 0
+    rates = assembly.caps.rates
+    return LAUNCH_CLOCKS + 2.5 * tensor_bytes(view) / rates.memory_bytes_per_clock
+
+
+def with_contiguous_axis(assembly: Assembly, view: View, axis: str, type_: Type) -> Repack:
+    """The same tensor with `axis` innermost, and its rows on multiples of 16 bytes."""
+    indexing = view.indexing
+    shape = indexing.shape
+    strides = {block.dim: abs(typical(block.known_stride)) for block in indexing.layout.blocks}
+    others = sorted(shape.without([axis]), key=lambda name: strides.get(name, 0))
+    unit = _PITCH_BYTES // type_.bytes
+    blocks = [Block(axis, shape[axis], 1)]
+    stride = arith.ceil_div(shape[axis], unit) * unit
+    for name in others:
+        blocks.append(Block(name, shape[name], stride))
+        stride = arith.plain(stride * shape[name])
+    layout = Layout(type_, tuple(blocks))
+    name = f"packed_{view.name}"
+    pointer = assembly.workspace(name, layout)
+    source = View.of(view.name, view.pointer, indexing.layout, shape)
+    copy = Map(shape, (source,), View.of(name, pointer, layout, shape))
+    return Repack(view.stored_as(name, pointer, layout), copy)
+
+
+def into_panels(
+    assembly: Assembly, view: View, dim: str, width: int, reduction: Tile, type_: Type
+) -> Repack:
+    """The view itself, as panels of `width` along `dim`, each holding a whole sum in order."""
+    sizes = view.sizes
+    outer = sizes.without([dim, *reduction])
+    blocks = [
+        *outer.items(),
+        (dim, arith.ceil_div(sizes[dim], width)),
+        *reduction.items(),
+        (dim, width),
+    ]
+    layout = Layout.dense(type_, blocks)
+    name = f"packed_{view.name}"
+    packed = View.of(name, assembly.workspace(name, layout), layout, sizes)
+    return Repack(packed, Map(sizes, (view,), packed))

@@ -1,0 +1,63 @@
+"""From a problem to a program: each step takes the schedule that the cost model finds cheapest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from tilewright.ir.expr import Var
+from tilewright.ir.kernel import Program
+from tilewright.ir.requirements import Requirements
+from tilewright.plan.capabilities import Capabilities
+from tilewright.plan.request import Refused
+from tilewright.problems.operations import Contraction, Map, Problem
+from tilewright.schedules import lanewise, pipelined_model, tiled_model
+from tilewright.schedules.assembly import Assembly, Choice
+from tilewright.schedules.repack import LAUNCH_CLOCKS
+
+
+def choices(assembly: Assembly, step: Contraction) -> list[Choice]:
+    """Cheapest first. The plain schedule takes anything, so there is always one."""
+    caps = assembly.caps
+    model = tiled_model if caps.subgroups == 1 else pipelined_model
+    clocks = lanewise.contraction_clocks(caps, step)
+    if caps.subgroups > 1:
+        clocks += LAUNCH_CLOCKS
+    plain = Choice(lanewise.NAME, clocks, partial(lanewise.add_sum, step=step))
+    return sorted([*model.choices(assembly, step), plain], key=lambda choice: choice.clocks)
+
+
+def _first_that_builds(assembly: Assembly, offers: Sequence[Choice]) -> Assembly:
+    for choice in offers[:-1]:
+        attempt = assembly.fork()
+        try:
+            choice.build(attempt)
+        except Refused:
+            continue
+        return attempt
+    offers[-1].build(assembly)
+    return assembly
+
+
+def build_program(
+    problem: Problem,
+    capabilities: Capabilities,
+    constants: frozenset[Var] = frozenset(),
+    known: Requirements | None = None,
+    shortlist: Callable[[list[Choice]], Sequence[Choice]] = list,
+) -> Program:
+    """`known` are facts about the sizes that are symbols. `shortlist` overrides the cost model."""
+    assembly = Assembly(capabilities, known or Requirements(), constants)
+    assembly.workspaces += problem.workspaces
+    for step in problem.steps:
+        if isinstance(step, Contraction):
+            assembly = _first_that_builds(assembly, shortlist(choices(assembly, step)))
+        elif isinstance(step, Map):
+            lanewise.add_map(assembly, step)
+            written = {w.pointer for w in assembly.workspaces} & step.output.pointer.free
+            if step.inputs and all(map(assembly.is_constant, step.inputs)):
+                assembly.constants |= written
+        else:
+            lanewise.add_sum(assembly, step)
+    kernels, workspaces = tuple(assembly.kernels), tuple(assembly.workspaces)
+    return Program(problem.arrays, kernels, problem.sizes, problem.scalars, workspaces)

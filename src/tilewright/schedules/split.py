@@ -1,0 +1,44 @@
+"""Splitting a long sum: partial sums go to a workspace, and a second kernel adds them in order."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TypeVar
+
+from tilewright.problems.operations import Combine, Contraction, Reduction, unchanged
+from tilewright.schedules.assembly import Assembly
+from tilewright.schedules.matrices import SPLIT
+from tilewright.schedules.order import in_memory_order
+from tilewright.tensor.layout import Layout
+from tilewright.tensor.tile import Tile
+from tilewright.tensor.view import View
+
+# Rounding errors grow with the length of a running sum; this keeps float32's within its bound.
+LONGEST_SUM = 2**14
+
+Summing = TypeVar("Summing", bound=Contraction | Reduction)
+
+
+def split_counts(steps: int, length: int, tiles: int, processors: int) -> list[int]:
+    """Counts worth trying for a sum of `length` terms in `steps` steps. No split is empty."""
+    least = -(-length // LONGEST_SUM)
+    filling = [processors * waves // (tiles * part) for waves, part in ((1, 1), (1, 2), (2, 1))]
+    wanted = {min(steps, max(least, count)) for count in (1, *filling)}
+    return sorted({-(-steps // -(-steps // count)) for count in wanted})
+
+
+def with_partial_sums(assembly: Assembly, step: Summing, splits: int) -> tuple[Summing, Reduction]:
+    """The step, writing bare sums to a result that also has `SPLIT`, and what finishes it."""
+    if isinstance(step, Contraction):
+        sizes, result, combine = step.batch | step.m | step.n, step.c, Combine.SUM
+    else:
+        sizes, result, combine = step.sizes, step.output, step.combine
+    count = Tile({SPLIT: splits})
+    layout = Layout.dense(step.sum_type, count | in_memory_order(result, sizes))
+    sums = View.of("partial", assembly.workspace("partial", layout), layout, count | sizes)
+    finish = Reduction(
+        sizes, count, sums, result, combine, step.sum_type, step.operands, step.epilogue
+    )
+    if isinstance(step, Contraction):
+        return replace(step, c=sums, operands=(), epilogue=unchanged), finish
+    return replace(step, output=sums, operands=(), epilogue=unchanged), finish

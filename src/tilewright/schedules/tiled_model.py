@@ -1,0 +1,171 @@
+"""The register tiles that the CPU contraction could take, and what each would cost."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
+from tilewright.plan.multiply import MultiplyPlan, usable_instructions
+from tilewright.problems.operations import Contraction
+from tilewright.schedules import lanewise
+from tilewright.schedules.assembly import Assembly, Choice, tensor_bytes, typical
+from tilewright.schedules.matrices import Grouping, as_matrices, innermost, loop_counts
+from tilewright.schedules.order import contiguous_run, distance, is_masked
+from tilewright.schedules.repack import LAUNCH_CLOCKS, into_panels, with_contiguous_axis
+from tilewright.schedules.split import split_counts, with_partial_sums
+from tilewright.schedules.tiled import Tiled, build_kernel
+from tilewright.tensor.algebra import divisors
+from tilewright.tensor.tile import Tile
+
+_FMA_LATENCY_CLOCKS = 4
+_LOADS_PER_CLOCK = 2
+_MOST_ROWS = 8  # each needs an address register of its own
+_MOST_UNROLLED = 4
+_COPY_CLOCKS_PER_ELEMENT = 1.0
+
+
+@dataclass(frozen=True)
+class _Form:
+    """`packs` copies the vector operand into panels. `turns` names the axis that a copy of the
+    broadcast operand is to have contiguous."""
+
+    grouping: Grouping
+    packs: bool
+    turns: str | None = None
+
+
+def _inner_sum(problem: Contraction, swapped: bool, packs: bool) -> Tile:
+    """The longest end of the sum that both operands step through evenly, with no mask."""
+    rows, columns = (problem.b, problem.a) if swapped else (problem.a, problem.b)
+    run = contiguous_run(rows, problem.k)
+    if packs and run and list(run)[-1] in innermost(problem.k):
+        return run
+    unmasked = [d for d in problem.k if not (is_masked(rows, d) or is_masked(columns, d))]
+    return innermost(problem.k.only(unmasked) or problem.k)
+
+
+def _forms(problem: Contraction) -> Iterator[_Form]:
+    for swapped in (False, True):
+        rows, columns = (problem.n, problem.m) if swapped else (problem.m, problem.n)
+        broadcast, vector = (problem.b, problem.a) if swapped else (problem.a, problem.b)
+        direct = contiguous_run(vector, columns, through_masks=True)
+        options = [(direct, False)] if direct else []
+        # Packing a view of overlapping windows would multiply its size.
+        if typical(vector.sizes.elements) <= 2 * typical(vector.indexing.shape.elements):
+            options.append((innermost(columns), True))
+        for parts, packs in options:
+            m, n = (parts, rows) if swapped else (rows, parts)
+            form = _Form(Grouping(m, n, _inner_sum(problem, swapped, packs), swapped), packs)
+            yield form
+            inner = list(form.grouping.k)[-1]
+            if distance(broadcast, inner) > 1 and (axis := broadcast.indexing.direct_axis(inner)):
+                yield replace(form, turns=axis)
+
+
+def _band(caps: Capabilities, rows: int, columns: int, row_bytes: float, panel_bytes: float) -> int:
+    """Rows few enough to stay in the cache, and a thread's share as square as can be."""
+    rates = caps.rates
+    share = max(1.0, rows * columns / rates.processors)
+    fitting = rates.far_cache_bytes / 2 / row_bytes
+    wanted = min(fitting, (share * panel_bytes / row_bytes) ** 0.5)
+    if columns * panel_bytes <= rates.far_cache_bytes / 2:
+        wanted = min(wanted, 4)
+    bands = max(1, round(rows / max(1.0, wanted)))
+    return -(-rows // bands)
+
+
+def _build(problem: Contraction, form: _Form, config: Tiled, assembly: Assembly) -> None:
+    plan, grouping = config.plan, form.grouping
+    broadcast, vector = (problem.b, problem.a) if grouping.swapped else (problem.a, problem.b)
+    type_ = plan.instruction.a_type
+    if form.turns:
+        turned = with_contiguous_axis(assembly, broadcast, form.turns, type_)
+        turned.add_to(assembly)
+        broadcast = turned.view
+    if form.packs:
+        (dim,) = grouping.m if grouping.swapped else grouping.n
+        order = problem.k.without(grouping.k) | grouping.k
+        vector = vector.compose(vector.sizes | (problem.m | problem.n).only([dim]))
+        packed = into_panels(assembly, vector, dim, plan.tile.extent("n"), order, type_)
+        packed.add_to(assembly)
+        vector = packed.view
+    a, b = (vector, broadcast) if grouping.swapped else (broadcast, vector)
+    problem, finish = replace(problem, a=a, b=b), None
+    if config.splits > 1:
+        problem, finish = with_partial_sums(assembly, problem, config.splits)
+    assembly.kernels.append(build_kernel(assembly, as_matrices(problem, grouping), config))
+    if finish:
+        lanewise.add_sum(assembly, finish)
+
+
+def _choices(
+    assembly: Assembly, problem: Contraction, form: _Form, fma: MultiplyInstruction
+) -> Iterator[Choice]:
+    caps, grouping = assembly.caps, form.grouping
+    rates, size = caps.rates, fma.a_type.bytes
+    broadcast, vector = (problem.b, problem.a) if grouping.swapped else (problem.a, problem.b)
+    m, n, inner = grouping.shape
+    products, outer = loop_counts(problem, grouping)
+    length, last = inner * outer, list(grouping.k)[-1]
+    can_split = isinstance(grouping.k.elements, int)
+    unroll = max(d for d in divisors(inner) if d <= _MOST_UNROLLED) if can_split else 1
+    copied = [v for v, copies in ((vector, form.packs), (broadcast, form.turns)) if copies]
+    copy_clocks = sum(
+        LAUNCH_CLOCKS + tensor_bytes(v) / v.type.bytes * _COPY_CLOCKS_PER_ELEMENT / rates.processors
+        for v in copied
+        if not assembly.is_constant(v)
+    )
+    row_step = 1 if form.turns else distance(broadcast, last)
+    # Beyond the zero page, a masked row needs a branch for every element.
+    branches = broadcast.indexing.masks and (
+        is_masked(broadcast, last) or row_step * inner * size > caps.zero_page_bytes
+    )
+    row_clocks = (
+        1 / _LOADS_PER_CLOCK + 1.5 * bool(branches) + 0.5 * (broadcast.type is not fma.a_type)
+    )
+    vector_clocks = 1 / _LOADS_PER_CLOCK if form.packs else 1 + bool(vector.indexing.masks)
+    columns_of_c = list(grouping.m if grouping.swapped else grouping.n)[-1]
+    store_clocks = 2 if distance(problem.c, columns_of_c) == 1 else 2 * caps.lanes
+    registers = caps.registers * caps.register_bytes // (caps.lanes * size)
+    for rows, vectors in itertools.product(range(1, _MOST_ROWS + 1), range(1, 9)):
+        if (rows + 1) * vectors + 1 > registers or rows > m or (vectors - 1) * fma.n >= n:
+            continue
+        width = vectors * fma.n
+        panel_bytes = length * width * size
+        feed = rates.cache_bytes_per_clock / (1 if panel_bytes < rates.far_cache_bytes * 0.7 else 3)
+        work = max(rows * vectors * fma.clocks, _FMA_LATENCY_CLOCKS)
+        loads = rows * row_clocks + vectors * vector_clocks
+        step = max(work, loads, width * size / feed) + 0.1 * (loads + width * size / feed)
+        step += (row_step > 1) * 0.1 * work + (not form.packs) * 0.1 * work
+        counts = -(-m // rows), -(-n // width)
+        tiles = products * counts[0] * counts[1]
+        row_bytes = rows * min(length * size, tensor_bytes(broadcast) / (products * m) * 2)
+        band = _band(caps, *counts, row_bytes, panel_bytes)
+        plan = MultiplyPlan(fma, Tile(m=rows, n=width, k=unroll), Tile())
+        for splits in (
+            split_counts(inner // unroll, length, tiles, rates.processors) if can_split else [1]
+        ):
+            each = (
+                length / splits * step
+                + outer * (10 + 2 * rows)
+                + rows * vectors * store_clocks
+                + 40
+            )
+            clocks = -(-tiles * splits // rates.processors) * each + copy_clocks
+            clocks += (splits > 1) * (LAUNCH_CLOCKS + splits * products * m * n / caps.lanes)
+            label = f"{rows}x{width}, k{unroll}, band {band}, {splits} splits"
+            label += (
+                ", swapped" * grouping.swapped
+                + ", packed" * form.packs
+                + ", turned" * bool(form.turns)
+            )
+            yield Choice(label, clocks, partial(_build, problem, form, Tiled(plan, band, splits)))
+
+
+def choices(assembly: Assembly, problem: Contraction) -> Iterator[Choice]:
+    for fma in usable_instructions(assembly.caps, problem.product_type, problem.sum_type):
+        for form in _forms(problem):
+            yield from _choices(assembly, problem, form, fma)

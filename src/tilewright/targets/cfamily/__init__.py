@@ -1,0 +1,1 @@
+"""The printer that C-like kernel languages share."""

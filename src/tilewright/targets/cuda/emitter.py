@@ -1,0 +1,185 @@
+"""A lowered kernel as CUDA C++."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from tilewright.errors import KernelError
+from tilewright.ir import stmt as s
+from tilewright.ir.expr import Cast, Expr, Slot
+from tilewright.ir.kernel import Kernel, Program
+from tilewright.ir.stmt import FenceKind, Queue
+from tilewright.ir.types import BF16, F16, F32
+from tilewright.plan.capabilities import Capabilities
+from tilewright.targets.cfamily.statements import StatementPrinter, indented
+from tilewright.targets.cuda import memory
+from tilewright.targets.cuda.registers import Asm, braced, pack, unpack
+from tilewright.targets.cuda.scalars import HELPERS, CudaExpressions
+
+_COMMITS = {
+    Queue.COPY: "cp.async.commit_group;",
+    Queue.BOX_STORE: "cp.async.bulk.commit_group;",
+    Queue.MULTIPLY: "wgmma.commit_group.sync.aligned;",
+}
+_WAITS = {
+    Queue.COPY: "cp.async.wait_group",
+    Queue.BOX_STORE: "cp.async.bulk.wait_group.read",
+    Queue.MULTIPLY: "wgmma.wait_group.sync.aligned",
+}
+_FENCES = {
+    FenceKind.PROXY: "fence.proxy.async.shared::cta;",
+    FenceKind.MULTIPLY: "wgmma.fence.sync.aligned;",
+}
+
+
+def _narrowed_pair(run: Sequence[s.Set]) -> tuple[Cast, Cast] | None:
+    """Two floats that one instruction can narrow."""
+    match [stmt.value for stmt in run[:2]]:
+        case [Cast(a, target) as low, Cast(b) as high] if target in (F16, BF16):
+            alike = high.target is target and a.type.scalar is b.type.scalar is F32
+            return (low, high) if alike and run[0].slot.buffer not in b.free else None
+    return None
+
+
+class _CudaStatements(StatementPrinter):
+    def __init__(self, kernel: Kernel, caps: Capabilities) -> None:
+        self._printer = CudaExpressions(kernel.staging_offsets)
+        super().__init__(self._printer)
+        self._caps = caps
+        self._maps = {tensor_map.name: tensor_map for tensor_map in kernel.tensor_maps}
+
+    def assignments(self, run: list[s.Set]) -> Iterator[str]:
+        while run:
+            if pair := _narrowed_pair(run):
+                low, high = pair
+                both = f"to_{low.target}x2({self.text(low.operand)}, {self.text(high.operand)})"
+                halves = unpack(self._printer, ["w"], [run[0].slot, run[1].slot])
+                yield f"{{ unsigned w = {both}; {' '.join(halves)} }}"
+                run = run[2:]
+            else:
+                yield from super().assignments(run[:1])
+                run = run[1:]
+
+    def _sums(self, asm: Asm, slots: Iterable[Slot]) -> list[str]:
+        return [asm.output("+f" if x.type.scalar is F32 else "+r", self.text(x)) for x in slots]
+
+    def _multiplies(self, run: Sequence[s.Multiply]) -> str:
+        """One statement for them all: NVRTC takes ten times longer over one each."""
+        asm, lines = Asm(), []
+        sums = [braced(self._sums(asm, multiply.sums)) for multiply in run]
+        for multiply, own in zip(run, sums, strict=True):
+            fields = {"sums": own}
+            for name, operand in (("a", multiply.a), ("b", multiply.b)):
+                if isinstance(operand, s.Descriptor):
+                    low = asm.input("r", self.text(operand.low))
+                    lines.append(f"mov.b64 {name}, {{{low}, {operand.high:#x}}};")
+                    fields |= {name: name, f"turn_{name}": str(int(operand.transposed))}
+                else:
+                    fields[name] = braced([asm.input("r", w) for w in pack(self._printer, operand)])
+            lines.append(self._caps.instructions[multiply.instruction].spelling.format(**fields))
+        reads_memory = isinstance(run[0].b, s.Descriptor)
+        return asm.statement("{.reg .b64 a, b;", *lines, "}", touches_memory=reads_memory)
+
+    def _pinning(self, instruction: str, slots: Sequence[Slot]) -> str:
+        """Naming the registers keeps the compiler from moving their uses across it."""
+        asm = Asm()
+        self._sums(asm, slots)
+        return asm.statement(instruction)
+
+    def _on_signal(self, instruction: str, signal: Expr, count: int | None = None) -> str:
+        asm = Asm()
+        operands = f"[{asm.input('r', self.text(signal))}]" + (f", {count}" if count else "")
+        return asm.statement(f"mbarrier.{instruction} {operands};")
+
+    def _instruction(self, stmt: s.Stmt) -> Iterator[str]:
+        match stmt:
+            case s.Send():
+                yield from memory.print_send(self._printer, stmt)
+            case s.MoveMatrices():
+                yield from memory.print_matrices(self._printer, stmt)
+            case s.CopyAsync():
+                yield memory.print_async_copy(self._printer, stmt)
+            case s.CopyBox():
+                yield memory.print_box(self._printer, stmt, self._maps)
+            case s.Commit(queue):
+                yield Asm().statement(_COMMITS[queue])
+            case s.Wait(queue, pending, ready):
+                yield self._pinning(f"{_WAITS[queue]} {pending};", ready)
+            case s.Fence(kind, slots):
+                yield self._pinning(_FENCES[kind], slots)
+            case s.Barrier(_, 1):
+                yield "__syncwarp();"
+            case s.Barrier(number, subgroups):
+                asm = Asm()
+                yield asm.statement(
+                    f"bar.sync {asm.input('r', self.text(number))}, {subgroups * 32};"
+                )
+            case s.InitSignal(signal, arrivals):
+                yield self._on_signal("init.shared::cta.b64", signal, arrivals)
+            case s.Arrive(signal, size):
+                name = f"arrive{'.expect_tx' * bool(size)}.shared::cta.b64 _,"
+                yield self._on_signal(name, signal, size)
+            case s.ArriveWhenCopied(signal):
+                asm = Asm()
+                where = asm.input("r", self.text(signal))
+                yield asm.statement(f"cp.async.mbarrier.arrive.noinc.shared::cta.b64 [{where}];")
+            case s.AwaitSignal(signal, parity):
+                yield f"await_signal({self.text(signal)}, {self.text(parity)});"
+            case s.SetRegisterBudget(count, grows):
+                way = "inc" if grows else "dec"
+                yield Asm().statement(f"setmaxnreg.{way}.sync.aligned.u32 {count};")
+            case _:
+                raise KernelError(f"{self._caps.name} has no {type(stmt).__name__}")
+
+    def instructions(self, run: list[s.Stmt]) -> Iterator[str]:
+        if isinstance(run[0], s.Multiply):
+            multiplies = [stmt for stmt in run if isinstance(stmt, s.Multiply)]
+            together = self._caps.instructions[run[0].instruction].asynchronous
+            yield from map(
+                self._multiplies, [multiplies] if together else [[m] for m in multiplies]
+            )
+            return
+        lines = [line for stmt in run for line in self._instruction(stmt)]
+        if isinstance(run[0], s.InitSignal):
+            lines.append(Asm().statement("fence.mbarrier_init.release.cluster;"))
+        if isinstance(run[0], s.InitSignal | s.Arrive | s.CopyBox):
+            lines = ["if (elected()) {", *indented(lines), "}"]
+        yield from lines
+
+
+def entry_name(kernel: Kernel, position: int) -> str:
+    return f"{kernel.name}_{position}"
+
+
+def _kernel_lines(kernel: Kernel, name: str, caps: Capabilities) -> Iterator[str]:
+    printer = _CudaStatements(kernel, caps)
+    scalars = printer.expressions
+    parameters = [f"{scalars.type_of(p)} {scalars.text(p)}" for p in kernel.parameters]
+    parameters += [f"const __grid_constant__ TensorMap {m.name}" for m in kernel.tensor_maps]
+    bounds = f"__launch_bounds__({kernel.subgroups * kernel.lanes}, {kernel.resident_groups})"
+    yield f'extern "C" __global__ void {bounds} {name}({", ".join(parameters)}) {{'
+    yield "  const unsigned staging = __cvta_generic_to_shared(shared_memory);"
+    yield f"  const int {scalars.text(kernel.group)} = blockIdx.x;"
+    yield f"  const int {scalars.text(kernel.lane)} = threadIdx.x % 32;"
+    # The shuffle tells the compiler that the value is the same in every lane.
+    yield f"  const int {scalars.text(kernel.subgroup)} = __shfl_sync(~0U, threadIdx.x / 32, 0);"
+    for tensor_map in kernel.tensor_maps:
+        asm = Asm()
+        fetch = asm.statement(f"prefetch.tensormap [{asm.input('l', f'&{tensor_map.name}')}];")
+        yield f"  if (threadIdx.x == {32 * (kernel.subgroups - 1)}) {fetch}"
+    yield from indented(printer.lines(kernel.body))
+    yield "}"
+
+
+def emit_program(program: Program, caps: Capabilities) -> str:
+    code = "\n\n".join(
+        "\n".join(_kernel_lines(kernel, entry_name(kernel, position), caps))
+        for position, kernel in enumerate(program.kernels)
+    )
+    for name, definition in reversed(HELPERS.items()):
+        if f"{name}(" in code:
+            code = f"static __device__ __forceinline__ {definition}\n{code}"
+    return (
+        "struct __align__(64) TensorMap { unsigned long long opaque[16]; };\n"
+        f"extern __shared__ __align__(1024) char shared_memory[];\n{code}\n"
+    )

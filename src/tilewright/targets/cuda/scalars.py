@@ -1,0 +1,151 @@
+"""Scalar expressions in CUDA C++, with no headers: NVRTC then needs no toolkit."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from tilewright.ir import expr as e
+from tilewright.ir.expr import Buffer, Function, Op
+from tilewright.ir.types import F32, F64, S32, S64, U64, Kind, Type
+from tilewright.targets.cfamily.expressions import ExpressionPrinter
+
+_TYPE_NAMES = {
+    "bool": "bool",
+    "s8": "signed char",
+    "s16": "short",
+    "s32": "int",
+    "s64": "long long",
+    "u32": "unsigned",
+    "u64": "unsigned long long",
+    "f32": "float",
+    "f64": "double",
+    "global*": "char*",
+    "staging*": "unsigned",
+    **dict.fromkeys(("u8", "e4m3", "e5m2"), "unsigned char"),
+    **dict.fromkeys(("u16", "f16", "bf16"), "unsigned short"),
+}
+_LIBRARY_NAMES = {Function.ABS: "fabs", Function.ROUND: "rint"}
+
+
+def _one_instruction(result: str, name: str, parameters: str, ptx: str, operands: str) -> str:
+    constraint = {"float": "f", "unsigned": "r", "unsigned short": "h"}[result]
+    return (
+        f"{result} {name}({parameters}) "
+        f'{{ {result} r; asm("{ptx};" : "={constraint}"(r) : {operands}); return r; }}'
+    )
+
+
+def _to_float8(name: str, mantissa_bits: int, bias: int, largest: float) -> str:
+    dropped = 23 - mantissa_bits
+    return (
+        f"unsigned char to_{name}(float x) {{ float a = fminf(fabsf(x), {largest}f);"
+        f" unsigned b = __float_as_uint(a), normal = (b + {2 ** (dropped - 1) - 1}"
+        f" + (b >> {dropped} & 1) >> {dropped}) - {127 - bias << mantissa_bits},"
+        f" tiny = __float2uint_rn(a * {2.0 ** (bias - 1 + mantissa_bits)}f);"
+        f" return __float_as_uint(x) >> 24 & 128"
+        f" | (x != x ? 127 : a < {2.0 ** (1 - bias)}f ? tiny : normal); }}"
+    )
+
+
+# Device functions, each after those that it calls. A kernel gets the ones that it mentions.
+HELPERS = {
+    "from_bf16": "float from_bf16(unsigned x) { return __uint_as_float(x << 16); }",
+    "from_f16": _one_instruction(
+        "float", "from_f16", "unsigned short x", "cvt.f32.f16 %0, %1", '"h"(x)'
+    ),
+    "from_e5m2": "float from_e5m2(unsigned x) { return from_f16(x << 8); }",
+    "from_e4m3": "float from_e4m3(unsigned x) { return from_f16("
+    "(x & 127) == 127 ? 0x7e00 : (x & 128) << 8 | (x & 127) << 7) * 256.0f; }",
+    **{
+        f"to_{t}": _one_instruction(
+            "unsigned short", f"to_{t}", "float x", f"cvt.rn.{t}.f32 %0, %1", '"f"(x)'
+        )
+        for t in ("f16", "bf16")
+    },
+    **{
+        f"to_{t}x2": _one_instruction(
+            "unsigned",
+            f"to_{t}x2",
+            "float low, float high",
+            f"cvt.rn.{t}x2.f32 %0, %1, %2",
+            '"f"(high), "f"(low)',
+        )
+        for t in ("f16", "bf16")
+    },
+    "to_e4m3": _to_float8("e4m3", 3, 7, 448.0),
+    "to_e5m2": _to_float8("e5m2", 2, 15, 57344.0),
+    # Rounding to odd lets a second, narrower rounding give what a single one would.
+    "to_odd": "float to_odd(double x) { float f = __double2float_rz(x);"
+    " return __uint_as_float(__float_as_uint(f) | (f != x)); }",
+    **{
+        f"{op}_f32": _one_instruction(
+            "float", f"{op}_f32", "float a, float b", f"{op}.NaN.f32 %0, %1, %2", '"f"(a), "f"(b)'
+        )
+        for op in ("min", "max")
+    },
+    "min_f64": "double min_f64(double a, double b) { return a != a || a < b ? a : b; }",
+    "max_f64": "double max_f64(double a, double b) { return a != a || a > b ? a : b; }",
+    "elected": 'bool elected() { unsigned r; asm volatile("{.reg .pred p;'
+    ' elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(r)); return r; }',
+    "await_signal": "void await_signal(unsigned signal, unsigned parity) { asm volatile("
+    '"{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;'
+    ' @!p bra again;}" :: "r"(signal), "r"(parity) : "memory"); }',
+}
+
+
+class CudaExpressions(ExpressionPrinter):
+    type_names = _TYPE_NAMES
+
+    def __init__(self, staging_offsets: Mapping[Buffer, int]) -> None:
+        self._staging_offsets = staging_offsets
+
+    def address_of(self, buffer: Buffer) -> str:
+        return f"(staging + {self._staging_offsets[buffer]})"
+
+    def call(self, node: e.Unary | e.Binary | e.Fma | e.Shuffle, operands: list[str]) -> str:
+        single = "f" * (node.type.scalar is F32)
+        listed = ", ".join(operands)
+        match node:
+            case e.Shuffle():
+                return f"({self.type_of(node)})__shfl_sync(0xffffffff, {listed})"
+            case e.Binary(Op.MIN | Op.MAX as op):
+                return f"{op.value}_{node.type.name}({listed})"
+            case e.Unary(function):
+                return f"{_LIBRARY_NAMES.get(function, function.value)}{single}({listed})"
+        return f"fma{single}({listed})"
+
+    def _to_integer(self, text: str, source: Type, target: Type) -> str:
+        low, high = target.limits
+        if source.kind is Kind.FLOAT:
+            if target is U64:
+                return f"({text} == {text} ? __double2ull_rn({text}) : 0)"
+            if source is F32 and target.limits[1] <= S32.limits[1]:
+                return self.convert(f"__float2int_rn({text})", S32, target)
+            return self.convert(f"({text} == {text} ? __double2ll_rn({text}) : 0)", S64, target)
+        name = _TYPE_NAMES[(source if source.bits >= 32 else S32).name]
+        if source.kind is not Kind.BOOL and source.limits[0] < low:
+            text = f"max(({name})({text}), ({name})({low}LL))"
+        if source.kind is not Kind.BOOL and source.limits[1] > high:
+            text = f"min(({name})({text}), ({name})({high}ULL))"
+        return self._as(target, text)
+
+    def convert(self, text: str, source: Type, target: Type) -> str:
+        if source is target:
+            return text
+        if source.kind is Kind.FLOAT and source.bits < 32:
+            return self.convert(f"from_{source}({text})", F32, target)
+        if target.kind is Kind.BOOL:
+            return f"({text} != 0)"
+        if target.is_integer:
+            return self._to_integer(text, source, target)
+        if target in (F32, F64):
+            return self._as(target, text)
+        exact_in_single = source is F32 or source.bits < 32
+        return f"to_{target}({text if exact_in_single else f'to_odd({text})'})"
+
+    def reinterpret(self, text: str, source: Type, target: Type) -> str:
+        names = {F32: ("__float_as_uint", "__uint_as_float")}
+        names[F64] = ("__double_as_longlong", "__longlong_as_double")
+        if source in names:
+            text = f"{names[source][0]}({text})"
+        return f"{names[target][1]}({text})" if target in names else self._as(target, text)

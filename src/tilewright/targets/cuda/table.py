@@ -1,0 +1,121 @@
+"""What sm80 and sm90 can do. The layouts are those of the PTX ISA's fragment figures."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilewright.ir.stmt import Action
+from tilewright.ir.types import BF16, F16, F32, F64, S8, S32, Type
+from tilewright.plan.capabilities import (
+    BoxRules,
+    Capabilities,
+    GatherLimits,
+    LinearRules,
+    MultiplyInstruction,
+    Rates,
+)
+from tilewright.tensor.fragment import COPIES, LANE, SLOT, SUBGROUP, FragmentLayout
+
+_SUMS_16X8 = FragmentLayout.of(("n", 2, SLOT), ("n", 4, LANE), ("m", 8, LANE), ("m", 2, SLOT))
+# Type of the operands: type of the sums, and PTX's name for the operands.
+_TENSOR_TYPES = {BF16: (F32, "bf16"), F16: (F32, "f16"), F32: (F32, "tf32"), S8: (S32, "s8")}
+_REDUCTION_BYTES = 32
+
+
+def _mma(type_: Type, clocks: float) -> MultiplyInstruction:
+    sum_type, name = _TENSOR_TYPES[type_]
+    k, word = _REDUCTION_BYTES // type_.bytes, 4 // type_.bytes
+    along_k = (("k", word, SLOT), ("k", 4, LANE))
+    return MultiplyInstruction(
+        f"mma.m16n8k{k}.{name}",
+        type_,
+        type_,
+        sum_type,
+        k,
+        _SUMS_16X8,
+        FragmentLayout.of(*along_k, ("m", 8, LANE), ("m", 2, SLOT), ("k", 2, SLOT)),
+        FragmentLayout.of(*along_k, ("n", 8, LANE), ("k", 2, SLOT)),
+        clocks,
+        f"mma.sync.aligned.m16n8k{k}.row.col.{sum_type}.{name}.{name}.{sum_type}"
+        " {sums}, {a}, {b}, {sums};",
+        reduced_precision=type_ is F32,
+    )
+
+
+def _wgmma(type_: Type, n: int) -> MultiplyInstruction:
+    sum_type, name = _TENSOR_TYPES[type_]
+    k, transposes = _REDUCTION_BYTES // type_.bytes, type_.bits == 16
+    options = ", 1, 1" * (sum_type is F32) + ", {turn_a}, {turn_b}" * transposes
+    return MultiplyInstruction(
+        f"wgmma.m64n{n}k{k}.{name}",
+        type_,
+        type_,
+        sum_type,
+        k,
+        _SUMS_16X8.repeated("m", 4, SUBGROUP).repeated("n", n // 8),
+        None,
+        None,
+        max(n / 2, 16 + n / 4),  # the tensor cores, or the reading of both operands
+        f"wgmma.mma_async.sync.aligned.m64n{n}k{k}.{sum_type}.{name}.{name}"
+        f" {{sums}}, {{a}}, {{b}}, 1{options};",
+        reduced_precision=type_ is F32,
+        transposes=transposes,
+    )
+
+
+def _fma(type_: Type, per_clock: int) -> MultiplyInstruction:
+    """Each lane has 16 bytes of each operand, and so reads staging memory at full width."""
+    side = 16 // type_.bytes
+    m, n = (("m", side, SLOT), ("m", 4, LANE)), (("n", side, SLOT), ("n", 8, LANE))
+    return MultiplyInstruction(
+        f"fma.{type_}",
+        type_,
+        type_,
+        type_,
+        1,
+        FragmentLayout.of(*n, *m),
+        FragmentLayout.of((COPIES, 8, LANE), *m),
+        FragmentLayout.of(*n, (COPIES, 4, LANE)),
+        32 * side * side / per_clock,
+    )
+
+
+SM80 = Capabilities(
+    "cuda-sm80",
+    lanes=32,
+    register_bytes=128,
+    registers=255,
+    processor_registers=2048,
+    subgroups=32,
+    staging_bytes=99 * 1024,  # what every later chip has too
+    cache_line_bytes=128,
+    linear=LinearRules(slot_bytes=16, slots=32),
+    multiplies=(
+        *(_mma(type_, 2) for type_ in _TENSOR_TYPES),
+        _fma(F32, 64),
+        _fma(F64, 32),
+        _fma(S32, 64),
+    ),
+    rates=Rates(108, 1.41, 1100, 40, 192 * 1024, 40 * 2**20),
+    async_copy_bytes=(4, 8, 16),
+    matrix_moves=frozenset({Action.LOAD}),
+    functions=frozenset({"exp", "log", "sin", "tanh", "erf"}),
+)
+
+SM90 = replace(
+    SM80,
+    name="cuda-sm90",
+    staging_bytes=227 * 1024,
+    multiplies=(
+        *(_wgmma(type_, n) for type_ in _TENSOR_TYPES for n in (8, *range(16, 257, 16))),
+        *(_mma(type_, 0.8) for type_ in _TENSOR_TYPES),
+        _fma(F32, 128),
+        _fma(F64, 64),
+        _fma(S32, 64),
+    ),
+    rates=Rates(132, 1.7, 1750, 48, 256 * 1024, 50 * 2**20),
+    box=BoxRules(gather=(GatherLimits(2**15, 2**16), GatherLimits(128, 256), GatherLimits(16, 32))),
+    matrix_moves=frozenset({Action.LOAD, Action.STORE}),
+    signals=True,
+    register_budgets=True,
+)

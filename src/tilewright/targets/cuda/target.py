@@ -1,0 +1,50 @@
+"""The CUDA target: a device's table, its source, and its executables."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilewright.errors import DeviceError
+from tilewright.ir.kernel import Program
+from tilewright.plan.capabilities import Capabilities
+from tilewright.targets.cuda.driver import Compiled, compile_source, open_device
+from tilewright.targets.cuda.emitter import emit_program
+from tilewright.targets.cuda.launcher import CudaExecutable
+from tilewright.targets.cuda.table import SM80, SM90
+
+_HOPPER, _OLDEST = 90, 80
+
+
+class CudaTarget:
+    """Without a device it can emit and compile, but not load. `table` replaces the usual one."""
+
+    def __init__(
+        self, name: str = "cuda", device: int | None = None, table: Capabilities | None = None
+    ) -> None:
+        self._device = None if device is None else open_device(device)
+        named = _OLDEST if name == SM80.name else _HOPPER
+        found = self._device.compute_capability if self._device else named
+        # Hopper's own instructions exist on no other generation.
+        if found < _OLDEST or (name == SM90.name and found != _HOPPER):
+            raise DeviceError(f"target {name} cannot run on this GPU, which is sm{found}")
+        self._architecture = f"sm_{found}{'a' * (found == _HOPPER)}"
+        self._table = table or (SM90 if found == named == _HOPPER else SM80)
+        if self._device:
+            rates = replace(self._table.rates, processors=self._device.processors)
+            self._table = replace(self._table, rates=rates)
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return self._table
+
+    def source(self, program: Program) -> str:
+        return emit_program(program, self._table)
+
+    def compile(self, program: Program) -> Compiled:
+        return compile_source(self.source(program), self._architecture)
+
+    def load(self, program: Program, extents: Sequence[tuple[int, int]] = ()) -> CudaExecutable:
+        if self._device is None:
+            raise DeviceError("a CUDA kernel needs arrays on a GPU to run")
+        return CudaExecutable(program, self.compile(program).cubin, self._device)

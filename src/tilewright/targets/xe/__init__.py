@@ -1,0 +1,1 @@
+"""Intel Xe GPUs: capability tables, which the interpreter can run."""
