@@ -1,0 +1,1 @@
+"""The public functions: their signatures, their argument checks and their messages."""

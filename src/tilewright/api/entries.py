@@ -1,0 +1,61 @@
+"""From a checked call to the entry that serves every call with its signature."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from tilewright.api.binding import OUT, Binding
+from tilewright.runtime.arrays import Array
+from tilewright.runtime.compiling import Recipe, build
+from tilewright.runtime.composites import Tensor
+from tilewright.runtime.launching import Launcher, Overlaps, Place, Prepared
+
+
+class Entry(NamedTuple):
+    run: Callable[[list[int], list[float], Array], Array]
+    overlaps: Callable[[Sequence[int]], list[str]] | None  # for a call with `out`
+    claim: Callable[[Array], None]
+
+
+def new_entry(binding: Binding, recipe: Recipe, place: Place, prepared: Prepared) -> Entry:
+    new, framework = binding.new_result, place.framework
+    deliver = framework.deliverer(place.device)
+    allocate = overlaps = None
+    if new is None:
+        overlaps, deliver = _overlaps(binding).find, None
+        _claimer(binding)(binding.values[OUT])
+    else:
+        facts = new.facts
+        allocate = framework.allocator(facts.shape, facts.strides, facts.type, place.device)
+        if new.blocked:
+            deliver = _wrapper(deliver, *new.blocked)
+    built = build(recipe, binding.machine, binding.extents_bytes)
+    addresses = {binding.pointer(n): binding.facts[n].address for n in binding.constant_arrays}
+    numbers = {binding.scalar(n): binding.numbers[n] for n in binding.constant_numbers}
+    fixed = [
+        *addresses.values(),
+        *prepared.addresses(built.preparations, place, addresses, numbers),
+    ]
+    launcher = Launcher(built.main, place, allocate, deliver, fixed, list(numbers.values()))
+    return Entry(launcher.run, overlaps, _claimer(binding) if new is None else framework.claim)
+
+
+def _claimer(binding: Binding) -> Callable[[Array], None]:
+    claim = binding.frameworks[OUT].claim
+    return (lambda out: claim(out.buffer)) if isinstance(binding.values[OUT], Tensor) else claim
+
+
+def _wrapper(
+    deliver: Callable[[Array], Array] | None, layout: str, shape: tuple[int, ...]
+) -> Callable[[Array], Tensor]:
+    return lambda buffer: Tensor(deliver(buffer) if deliver else buffer, layout, shape)
+
+
+def _overlaps(binding: Binding) -> Overlaps:
+    names = binding.array_names
+    inputs = {name: binding.facts[name] for name in names[: names.index(OUT)]}
+    out = binding.tensor(OUT)
+    operands = {name: binding.tensor(name) for name in inputs if name.startswith("operands")}
+    in_place = [name for name, x in operands.items() if (x.axes, x.type) == (out.axes, out.type)]
+    return Overlaps(inputs, binding.facts[OUT], in_place)

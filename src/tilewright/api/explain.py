@@ -1,0 +1,126 @@
+"""The plan of a call, for people."""
+
+from __future__ import annotations
+
+import html
+import inspect
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+from tilewright.api.binding import OUT
+from tilewright.api.dispatch import checked_operands, usable
+from tilewright.api.layers import Layer
+from tilewright.api.operations import DISPATCHERS
+from tilewright.api.tracing import trace
+from tilewright.errors import ArgumentTypeError
+from tilewright.ir.kernel import Kernel, Program
+from tilewright.problems.printer import format_problem
+from tilewright.runtime.compiling import Recipe, split_preparations
+from tilewright.runtime.machines import Machine
+from tilewright.runtime.tables import BUILD_LOCK
+
+
+class Explanation:
+    """Print it for the problem as views, and for each kernel's schedule, plans and launch."""
+
+    def __init__(self, recipe: Recipe, machine: Machine) -> None:
+        self._recipe, self._machine = recipe, machine
+        self._program = recipe.program(machine)
+
+    @property
+    def schedule(self) -> str:
+        """The short name of the main kernel's schedule."""
+        from tilewright.schedules import lanewise
+
+        # The plain schedule also makes the copies before a contraction, and the sums after one.
+        kernels = self._program.kernels
+        main = [kernel for kernel in kernels if kernel.name != lanewise.NAME] or kernels
+        return main[-1].notes[0] if main else "nothing to launch"
+
+    @cached_property
+    def source(self) -> str:
+        """The code that the target compiles."""
+        with BUILD_LOCK:
+            return self._machine.target.source(self._lowered)
+
+    @cached_property
+    def passes(self) -> str:
+        """The IR after each pass."""
+        from tilewright.passes.pipeline import format_trace, lower_program
+
+        steps: list[Any] = []
+        with BUILD_LOCK:
+            lower_program(self._program, self._machine.target.capabilities, steps)
+            return format_trace(steps)
+
+    @cached_property
+    def _lowered(self) -> Program:
+        from tilewright.passes.pipeline import lower_program
+
+        return lower_program(self._program, self._machine.target.capabilities)
+
+    def _lines(self) -> Iterator[str]:
+        program = self._lowered
+        *preparations, main = split_preparations(program, self._recipe)
+        yield f"target {self._machine.target.capabilities.name}"
+        yield format_problem(self._recipe.problem)
+        for preparation in preparations:
+            yield from _kernel_lines(preparation.kernels[0], ", run once for the layer")
+        for kernel in main.kernels:
+            yield from _kernel_lines(kernel, "")
+        yield from (f"workspace {w.pointer}: {w.size_bytes} bytes" for w in program.workspaces)
+        yield f"requirements: {', '.join(map(str, program.requirements)) or 'none'}"
+
+    def __repr__(self) -> str:
+        with BUILD_LOCK:
+            return "\n".join(self._lines())
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(str(self))}</pre>"
+
+
+def _kernel_lines(kernel: Kernel, remark: str) -> Iterator[str]:
+    yield (
+        f"kernel {kernel.name}: {kernel.groups} groups x {kernel.subgroups} subgroups x "
+        f"{kernel.lanes} lanes, {kernel.staging_bytes} bytes of staging{remark}"
+    )
+    yield from (f"  {note}" for note in kernel.notes)
+
+
+def explain(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """The plan for `operation(*args, **kwargs)`, which is not run.
+
+    `operation` is a function such as `tw.conv`, or a layer. A `target=` need not be present on
+    this machine. The result prints as text, and has `.schedule`, `.source` and `.passes`.
+    """
+    if isinstance(operation, Layer):
+        dispatcher, epilogue = operation._dispatcher, operation._epilogue
+        target = kwargs.pop("target", dispatcher.settings[-1])
+        given = _arguments_by_name(operation, args, kwargs)
+        settings, inputs = (*dispatcher.settings[:-1], target), [given["x"]]
+    elif inspect.isfunction(operation) and operation in DISPATCHERS:
+        dispatcher, given = DISPATCHERS[operation], _arguments_by_name(operation, args, kwargs)
+        settings = tuple(given[name] for name in dispatcher.operation.setting_names)
+        inputs, epilogue = [given[name] for name in dispatcher.operation.inputs], given["epilogue"]
+    else:
+        raise ArgumentTypeError(
+            f"explain takes an operation such as tw.conv, or a layer, not {operation!r}"
+        )
+    operands = checked_operands(given["operands"])
+    formula = None if epilogue is None else trace(epilogue, len(operands))[0]
+    values = usable(dispatcher.named(inputs, operands, given[OUT]))
+    with BUILD_LOCK:
+        binding, recipe = dispatcher.bind(settings, values, formula, to_run=False)
+        return Explanation(recipe, binding.machine)
+
+
+def _arguments_by_name(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    try:
+        bound = inspect.signature(function).bind(*args, **kwargs)
+    except TypeError as error:
+        raise ArgumentTypeError(str(error)) from None
+    bound.apply_defaults()
+    return bound.arguments

@@ -1,0 +1,130 @@
+"""Operations with fixed weights, which are copied once and packed once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tilewright.api import options
+from tilewright.api.binding import Binding
+from tilewright.api.dispatch import Dispatcher, Operation, usable
+from tilewright.api.operations import CONV, CONV_TRANSPOSE, MATMUL
+from tilewright.api.options import DType, Padding, PerAxis
+from tilewright.api.tracing import Epilogue, check_epilogue
+from tilewright.runtime.arguments import framework_for, map_arrays
+from tilewright.runtime.arrays import Array
+from tilewright.runtime.tables import BUILD_LOCK
+
+
+def _snapshot(name: str, array: Array) -> Array:
+    """A copy that is ready for any stream."""
+    framework = framework_for(array, name)
+    duplicate, device = framework.copy(array), framework.facts(array, name).device
+    if device is not None and not framework.is_capturing(device):
+        framework.settle(device)
+    return duplicate
+
+
+class Layer:
+    """What the layers share."""
+
+    def __init__(
+        self,
+        operation: Operation,
+        weights: Mapping[str, Any],
+        settings: tuple[Any, ...],
+        epilogue: Epilogue | None,
+    ) -> None:
+        check_epilogue(epilogue)
+        settings, weights = options.frozen(settings), usable(weights)
+        count = len(operation.options)
+        assert operation.check_weights
+        with BUILD_LOCK:
+            binding = Binding(weights, {}, None, options.common(*settings[count:]), to_run=False)
+            operation.check_weights(binding, *settings[:count])
+        constants = {name: map_arrays(name, x, _snapshot) for name, x in weights.items()}
+        self._dispatcher = Dispatcher(operation, constants, settings)
+        self._epilogue = epilogue
+
+    def __call__(self, x: Array, operands: Sequence[Array] = (), out: Array | None = None) -> Array:
+        """The result for `x`, with `operands` for the epilogue, written to `out` if given."""
+        return self._dispatcher.call((), (x,), self._epilogue, operands, out)
+
+    # A copy or a pickle takes the weights, but no address and no compiled code.
+    def __getstate__(self) -> tuple[Any, ...]:
+        dispatcher = self._dispatcher
+        return dispatcher.operation, dispatcher.constants, dispatcher.settings, self._epilogue
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        Layer.__init__(self, *state)
+
+
+class Conv(Layer):
+    """`conv` with its own packed copy of `w` and `bias`: call it as `layer(x, operands, out)`.
+
+    Later changes to `w` and `bias` do not reach the layer. The arguments are those of `conv`.
+    """
+
+    def __init__(
+        self,
+        w: Array,
+        bias: Array | None = None,
+        *,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        padding_mode: str = "zeros",
+        channels_last: bool = False,
+        epilogue: Epilogue | None = None,
+        out_dtype: DType = None,
+        precision: str | None = None,
+        deterministic: bool = True,
+        target: str | None = None,
+    ) -> None:
+        own = (stride, padding, dilation, groups, padding_mode, channels_last)
+        settings = (*own, out_dtype, precision, deterministic, target)
+        super().__init__(CONV, {"w": w, "bias": bias}, settings, epilogue)
+
+
+class ConvTranspose(Layer):
+    """`conv_transpose` with its own packed copy of `w` and `bias`. See `Conv`."""
+
+    def __init__(
+        self,
+        w: Array,
+        bias: Array | None = None,
+        *,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        output_padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        channels_last: bool = False,
+        epilogue: Epilogue | None = None,
+        out_dtype: DType = None,
+        precision: str | None = None,
+        deterministic: bool = True,
+        target: str | None = None,
+    ) -> None:
+        own = (stride, padding, output_padding, dilation, groups, channels_last)
+        settings = (*own, out_dtype, precision, deterministic, target)
+        super().__init__(CONV_TRANSPOSE, {"w": w, "bias": bias}, settings, epilogue)
+
+
+class Matmul(Layer):
+    """`matmul` with its own packed copy of `b`, which is `(K, N)`, and `bias`. See `Conv`."""
+
+    def __init__(
+        self,
+        b: Array,
+        bias: Array | None = None,
+        *,
+        epilogue: Epilogue | None = None,
+        out_dtype: DType = None,
+        precision: str | None = None,
+        deterministic: bool = True,
+        target: str | None = None,
+    ) -> None:
+        settings = (out_dtype, precision, deterministic, target)
+        super().__init__(MATMUL, {"b": b, "bias": bias}, settings, epilogue)

@@ -1,0 +1,181 @@
+"""Tracing an epilogue: running it on values that record what is done to them.
+
+This happens on every call, since only running the function shows which floats it captures now.
+So a value is small and knows no IR, and a trace gives just a formula and a list of numbers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+
+from tilewright.errors import ArgumentError, ArgumentTypeError, TilewrightError
+from tilewright.problems.formula import Formula
+
+Epilogue: TypeAlias = Callable[..., Any]
+Term: TypeAlias = "Value | float"
+
+_MAX_REPEATED_EXPONENT = 64
+_INTEGER_LIMIT = 2**63
+
+
+def _operator(name: str, swapped: bool = False) -> Callable[[Value, Term], Value]:
+    if swapped:
+        return lambda self, other: Value(name, (as_value(other), self))
+    return lambda self, other: Value(name, (self, as_value(other)))
+
+
+class Value:
+    """One element inside an epilogue. Use arithmetic, comparisons and tilewright's functions."""
+
+    __slots__ = ("_fields", "_name")
+    __array_ufunc__ = None  # so that a NumPy scalar on the left leaves the operator to this class
+
+    def __init__(self, name: str, fields: tuple[Any, ...]) -> None:
+        self._name, self._fields = name, fields
+
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", swapped=True)
+    __le__, __ge__ = _operator("le"), _operator("le", swapped=True)
+    __and__ = __rand__ = _operator("and")
+    __or__ = __ror__ = _operator("or")
+    __xor__ = __rxor__ = _operator("xor")
+    __eq__ = _operator("eq")  # type: ignore[assignment]
+    __ne__ = _operator("ne")  # type: ignore[assignment]
+    __hash__ = None  # type: ignore[assignment]
+
+    def __floordiv__(self, other: Term) -> Value:
+        return Value("floor", (self / other,))
+
+    def __rfloordiv__(self, other: Term) -> Value:
+        return as_value(other) // self
+
+    def __mod__(self, other: Term) -> Value:
+        return self - self // other * other
+
+    def __rmod__(self, other: Term) -> Value:
+        return as_value(other) % self
+
+    def __pow__(self, exponent: Term) -> Value:
+        """A whole exponent multiplies, and so allows a negative base."""
+        if isinstance(exponent, int | float | np.integer | np.floating):
+            if exponent == 0.5:
+                return Value("sqrt", (self,))
+            if abs(exponent) <= _MAX_REPEATED_EXPONENT and exponent == int(exponent):
+                power = self if exponent else as_value(1)
+                for _ in range(abs(int(exponent)) - 1):
+                    power = power * self
+                return 1 / power if exponent < 0 else power
+        return Value("exp", (Value("log", (self,)) * exponent,))
+
+    def __rpow__(self, base: Term) -> Value:
+        return as_value(base) ** self
+
+    def __neg__(self) -> Value:
+        return Value("neg", (self,))
+
+    def __pos__(self) -> Value:
+        return self
+
+    def __abs__(self) -> Value:
+        return Value("abs", (self,))
+
+    def __round__(self) -> Value:
+        return Value("round", (self,))
+
+    def __invert__(self) -> Value:
+        return Value("not", (self,))
+
+    def __bool__(self) -> NoReturn:
+        raise ArgumentTypeError(
+            "an epilogue is traced, so it cannot branch on a value with if, and, or, min or max: "
+            "use tw.where, & and |, tw.minimum and tw.maximum"
+        )
+
+    def __float__(self) -> NoReturn:
+        raise ArgumentTypeError(
+            "an epilogue is traced, so its values are not Python numbers: "
+            "use tw.exp, tw.sqrt and the like in place of the math module"
+        )
+
+    __int__ = __index__ = __float__
+
+    def __repr__(self) -> str:
+        return f"<traced {self._name}>"
+
+
+def as_value(term: object) -> Value:
+    if type(term) is Value:
+        return term
+    if isinstance(term, int | np.integer | np.bool_) and abs(int(term)) < _INTEGER_LIMIT:
+        return Value("integer", (int(term),))
+    if isinstance(term, float | int | np.floating):
+        return Value("number", (float(term),))
+    if hasattr(term, "shape"):
+        raise ArgumentTypeError(
+            "only an epilogue's own arguments and numbers can be used in it and with tw.relu and "
+            "the like: pass an array through operands=(...)"
+        )
+    raise ArgumentTypeError(f"an epilogue works on values and numbers, not {type(term).__name__}")
+
+
+# The traces of functions that capture nothing and take no operand.
+_FIXED: dict[int, tuple[Formula, tuple[float, ...]]] = {}
+
+
+def trace_once(epilogue: Epilogue) -> None:
+    """For a function that lives as long as the process."""
+    formula, numbers = trace(epilogue, 0)
+    _FIXED[id(epilogue)] = formula, tuple(numbers)
+
+
+def trace(epilogue: Epilogue, operands: int) -> tuple[Formula, list[float]]:
+    if not operands and (fixed := _FIXED.get(id(epilogue))):
+        return fixed[0], list(fixed[1])
+    try:
+        result = epilogue(*[Value("input", (position,)) for position in range(operands + 1)])
+    except TilewrightError:
+        raise
+    except (TypeError, AttributeError) as error:
+        check_epilogue(epilogue)
+        raise ArgumentTypeError(
+            f"epilogue could not be traced on the sum and {operands} operands (it may use "
+            f"arithmetic, comparisons and tilewright's functions): {error}"
+        ) from error
+    if result is None or isinstance(result, tuple | list):
+        raise ArgumentTypeError(f"epilogue must return one value, not {type(result).__name__}")
+    instructions: list[tuple[Any, ...]] = []
+    numbers: list[float] = []
+    try:
+        _record(as_value(result), instructions, numbers, {})
+    except RecursionError:
+        raise ArgumentError("epilogue is too long a chain of operations") from None
+    return tuple(instructions), numbers
+
+
+def check_epilogue(epilogue: object) -> None:
+    if epilogue is not None and not callable(epilogue):
+        raise ArgumentTypeError(f"epilogue must be a function such as tw.relu, not {epilogue!r}")
+
+
+def _record(
+    value: Value, instructions: list[tuple[Any, ...]], numbers: list[float], seen: dict[int, int]
+) -> int:
+    """The position of the value's instruction, which is added after those that it needs."""
+    position = seen.get(id(value))
+    if position is None:
+        name, fields = value._name, value._fields
+        if name == "number":
+            instructions.append((name, len(numbers)))
+            numbers.append(fields[0])
+        elif name in ("input", "integer"):
+            instructions.append((name, fields[0]))
+        else:
+            instructions.append((name, *[_record(x, instructions, numbers, seen) for x in fields]))
+        position = seen[id(value)] = len(instructions) - 1
+    return position

@@ -1,0 +1,112 @@
+"""From loop nests and the arrays that they index to a problem.
+
+Every convolution and matrix product says only how its loops index three tensors. Types,
+quantisation, the epilogue, blocked results and empty arrays are dealt with once, here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from tilewright.ir import values
+from tilewright.ir.expr import Const, Expr, Var
+from tilewright.ir.types import F32, Type
+from tilewright.problems.access import Access
+from tilewright.problems.factors import Factor, product_type, ready_to_multiply, sum_type
+from tilewright.problems.formula import convert
+from tilewright.problems.operations import Contraction, Elementwise, Map, Problem
+from tilewright.problems.result import Result
+from tilewright.problems.steps import Steps, fill
+from tilewright.problems.stored import Stored
+from tilewright.tensor.tile import Tile
+
+
+@dataclass(frozen=True)
+class Nest:
+    """The loops of one contraction, and how they index its tensors."""
+
+    batch: Tile
+    m: Tile
+    n: Tile
+    k: Tile
+    a: Access
+    b: Access
+    c: Access
+
+
+def contract(
+    nests: Sequence[Nest],
+    a: Factor,
+    b: Factor,
+    result: Result,
+    reduced_precision: bool = False,
+    fill_gaps: Callable[[Result, Const], Map] | None = None,
+) -> Problem:
+    """`fill_gaps` gives the step for the outputs that no nest writes, from the sum's zero."""
+    steps = Steps()
+    scalars = (*(p for f in (a, b) for p in f.parameters if isinstance(p, Var)), *result.numbers)
+    if result.output.is_empty:
+        return steps.problem(scalars)
+    if a.values.is_empty or b.values.is_empty:
+        nests = ()
+    a, a_scale = _split_scale(a, [(nest.a, nest.k) for nest in nests])
+    b, b_scale = _split_scale(b, [(nest.b, nest.k) for nest in nests])
+    product = product_type(a, b, result.output.type)
+    total = sum_type(product)
+    zero = values.constant(0, total)
+    if not nests:
+        steps.add(fill(result, zero, Access.elementwise(result.output.name, result.output)))
+        return steps.problem(scalars)
+    left, right = ready_to_multiply(a, product, steps), ready_to_multiply(b, product, steps)
+    with steps.unblocked(result) as plain:
+        if fill_gaps:
+            steps.add(fill_gaps(plain, zero))
+        epilogue = _scaled_epilogue(plain, total, [s for s in (a_scale, b_scale) if s is not None])
+        for nest in nests:
+            scales = ((nest.a, a_scale), (nest.b, b_scale))
+            scale_views = (by.broadcast_view(s) for by, s in scales if isinstance(s, Stored))
+            contraction = Contraction(
+                batch=nest.batch,
+                m=nest.m,
+                n=nest.n,
+                k=nest.k,
+                a=nest.a.view(left),
+                b=nest.b.view(right),
+                c=nest.c.view(plain.output),
+                product_type=product,
+                sum_type=total,
+                operands=(*plain.input_views(nest.c), *scale_views),
+                epilogue=epilogue,
+                reduced_precision=reduced_precision and product is F32,
+            )
+            steps.add(contraction)
+    return steps.problem(scalars)
+
+
+def _split_scale(
+    factor: Factor, uses: Sequence[tuple[Access, Tile]]
+) -> tuple[Factor, Stored | Var | None]:
+    """The factor without its scale, and that scale, if it can wait until after the sum."""
+    scale = factor.scale
+    if isinstance(scale, Stored) and any(
+        dim in k for access, k in uses for dim in access.broadcast_view(scale).sizes
+    ):
+        return factor, None
+    return replace(factor, scale=None), scale
+
+
+def _scaled_epilogue(result: Result, total: Type, scales: Sequence[Stored | Var]) -> Elementwise:
+    """The result's epilogue, taking the scales that are tensors after its own inputs."""
+    epilogue, real, count = result.epilogue(total), result.real_type(total), len(result.inputs)
+    if not scales:
+        return epilogue
+
+    def finish(value: Expr, *loaded: Expr) -> Expr:
+        pending = iter(loaded[count:])
+        value = convert(value, real)
+        for scale in scales:
+            value = value * convert(next(pending) if isinstance(scale, Stored) else scale, real)
+        return epilogue(value, *loaded[:count])
+
+    return finish

@@ -1,0 +1,121 @@
+"""The two inputs of a contraction: their types, and the arithmetic that quantisation asks for.
+
+A scale that is constant along the sum multiplies the finished sum, so 8-bit products stay exact.
+Any other arithmetic is done first, into a workspace, where padding then reads as a real zero.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from tilewright.ir.expr import Expr, Var
+from tilewright.ir.types import F16, F32, F64, S4, S8, S16, S32, Kind, Type
+from tilewright.problems.access import Access
+from tilewright.problems.formula import convert
+from tilewright.problems.operations import Map
+from tilewright.problems.steps import Steps
+from tilewright.problems.stored import Stored
+from tilewright.tensor.tile import index_of
+
+Parameter: TypeAlias = Stored | Var | None
+
+
+@dataclass(frozen=True)
+class Factor:
+    """`(values - zero_point) * scale`. Parameters that are tensors have the rank of `values`."""
+
+    values: Stored
+    scale: Parameter = None
+    zero_point: Parameter = None
+    whole_zero_point: bool = True  # if it is a scalar, it is an integer in the values' range
+    group_size: int = 1  # of the last axis but one, which shares a scale and a zero point
+    nibble: Type | None = None  # each byte of `values` holds one of these in its low half
+
+    @property
+    def parameters(self) -> Iterator[Stored | Var]:
+        return (p for p in (self.scale, self.zero_point) if p is not None)
+
+    @property
+    def tensors(self) -> list[Stored]:
+        return [self.values, *(p for p in self.parameters if isinstance(p, Stored))]
+
+    @property
+    def is_integral(self) -> bool:
+        """Whether `values - zero_point` is an integer."""
+        return self.values.type.is_integer and self.whole_zero_point
+
+    def mapped(self, change: Callable[[Stored], Stored]) -> Factor:
+        scale, zero_point = (
+            change(p) if isinstance(p, Stored) else p for p in (self.scale, self.zero_point)
+        )
+        return replace(self, values=change(self.values), scale=scale, zero_point=zero_point)
+
+    def arranged(self, order: Sequence[int | None]) -> Factor:
+        return self.mapped(lambda tensor: tensor.arranged(order))
+
+
+def product_type(a: Factor, b: Factor, output_type: Type) -> Type:
+    """For factors that have only the scales which must be applied before the sum."""
+    types = {a.values.type, b.values.type}
+    wide = [type_ for type_ in types if type_.kind is Kind.FLOAT and type_.bits > 8]
+    rounds = any(
+        f.scale is not None or (f.zero_point is not None and not _has_narrow_difference(f))
+        for f in (a, b)
+    )
+    if wide:
+        # Rounding a dequantised value to 16 bits is hidden only by an output as coarse.
+        return F32 if rounds and wide[0].bits < min(32, output_type.bits) else wide[0]
+    if a.is_integral and b.is_integral and a.scale is None and b.scale is None:
+        return S8 if types == {S8} and a.zero_point is None and b.zero_point is None else S32
+    return F32 if rounds else F16
+
+
+def sum_type(product: Type) -> Type:
+    return S32 if product.is_integer else F64 if product is F64 else F32
+
+
+def _has_narrow_difference(factor: Factor) -> bool:
+    """Whether `values - zero_point` is an integer that every 16-bit type holds exactly."""
+    zero_point = factor.zero_point
+    return factor.is_integral and not (isinstance(zero_point, Stored) and zero_point.type.bits > 8)
+
+
+def ready_to_multiply(factor: Factor, product: Type, steps: Steps) -> Stored:
+    """The factor's values, or a workspace that a new step fills with what they stand for."""
+    values = factor.values
+    plain = factor.scale is None and factor.zero_point is None and factor.nibble is None
+    converts_on_load = product.is_integer or (product is F16 and not values.type.is_integer)
+    if plain and (values.type is product or converts_on_load):
+        return values
+    stored_type = S16 if product is S32 and _has_narrow_difference(factor) else product
+    prepared = steps.workspace(f"{values.name}_dequantised", values, stored_type)
+    access = Access.elementwise(prepared.name, prepared)
+    inputs = [replace(access, role=values.name).view(values)]
+    if factor.group_size > 1:
+        k = access.axes[-2]
+        shared = replace(access, moves={k: index_of(k) // factor.group_size})
+    else:
+        shared = access
+    inputs += map(shared.broadcast_view, factor.tensors[1:])
+    function = _dequantiser(factor, sum_type(product))
+    steps.add(Map(access.loops, tuple(inputs), access.view(prepared), function))
+    return prepared
+
+
+def _dequantiser(factor: Factor, type_: Type) -> Callable[..., Expr]:
+    def dequantise(value: Expr, *loaded: Expr) -> Expr:
+        pending = iter(loaded)
+        scale, zero_point = (
+            next(pending) if isinstance(p, Stored) else p for p in (factor.scale, factor.zero_point)
+        )
+        if factor.nibble is not None:
+            value = convert(value, S32) & 15
+            value = (value ^ 8) - 8 if factor.nibble is S4 else value
+        value = convert(value, type_)
+        if zero_point is not None:
+            value = value - convert(zero_point, type_)
+        return value if scale is None else value * convert(scale, type_)
+
+    return dequantise

@@ -1,0 +1,28 @@
+"""Problems as text for people."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tilewright.problems.operations import Contraction, Map, Problem, Reduction, Step
+from tilewright.problems.steps import views_of
+
+
+def format_problem(problem: Problem) -> str:
+    return "\n".join(line for step in problem.steps for line in _lines(step)) or "an empty result"
+
+
+def _lines(step: Step) -> Iterator[str]:
+    match step:
+        case Contraction():
+            yield (
+                f"contraction of {step.product_type} into {step.sum_type}: "
+                f"batch ({step.batch}), m ({step.m}), n ({step.n}), k ({step.k})"
+            )
+        case Reduction():
+            yield f"{step.combine.value} in {step.sum_type} over ({step.k}) for each ({step.sizes})"
+        case Map():
+            yield f"map over ({step.sizes})"
+    for view in views_of(step):
+        tests = [f"0 <= {mask.name} < {mask.bound}" for mask in view.indexing.masks]
+        yield f"  {view}" + (f", where {', '.join(tests)}" if tests else "")

@@ -1,0 +1,1 @@
+"""Arrays in and out, machines, compiled programs and their launches."""

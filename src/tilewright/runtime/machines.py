@@ -1,0 +1,145 @@
+"""From a target's name and the arrays' device to a target. Nothing is imported until it is used."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import platform
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING
+
+from tilewright.errors import ArgumentError, ArgumentTypeError
+from tilewright.runtime.arrays import HOST, Device
+
+if TYPE_CHECKING:
+    from tilewright.ir.kernel import Program
+    from tilewright.plan.capabilities import Capabilities
+    from tilewright.targets.base import Executable, Target
+
+TARGET_NAMES = (
+    *("cpu", "cpu-avx2", "cpu-avx512", "cpu-neon"),
+    *("cuda", "cuda-sm80", "cuda-sm90"),
+    *("interpreter", "xe-sim", "xe-pvc", "xe-bmg", "xe-dg2"),
+)
+_PACKAGES = ("tilewright", "numpy", "ml_dtypes", "llvmlite", "torch")
+
+
+@dataclass(frozen=True)
+class Machine:
+    target: Target
+    key: Hashable  # equal for machines that compile a problem to the same executable
+
+    @property
+    def useful_alignment_bytes(self) -> int:
+        """The most that any of the target's memory instructions asks of an address."""
+        table = self.target.capabilities
+        linear = table.linear
+        return max(
+            linear.slot_bytes,
+            linear.block_load_alignment,
+            linear.block_store_alignment,
+            table.block_2d.base_alignment if table.block_2d else 0,
+            table.box.alignment if table.box else 0,
+            *table.async_copy_bytes,
+        )
+
+
+@dataclass(frozen=True)
+class _PlanOnlyTarget:
+    """An Intel GPU: kernels can be planned and lowered for it."""
+
+    name: str
+    capabilities: Capabilities
+
+    def source(self, program: Program) -> str:
+        raise ArgumentError(f"target {self.name!r} has no source to show: Xe has no emitter yet")
+
+    def load(self, program: Program, extents: Sequence[tuple[int, int]] = ()) -> Executable:
+        raise ArgumentError(
+            f"target {self.name!r} cannot run, as Xe has no emitter yet: use target='xe-sim'"
+        )
+
+
+def check_target(target: object) -> None:
+    if isinstance(target, str):
+        if target not in TARGET_NAMES:
+            raise ArgumentError(f"target {target!r} is not one of {', '.join(TARGET_NAMES)}")
+    elif target is not None and not hasattr(target, "capabilities"):
+        raise ArgumentTypeError(f"target must be a name such as 'cpu', not {target!r}")
+
+
+def machine_for(target: str | Target | None, device: Device | None, to_run: bool) -> Machine:
+    """`device` is where the arrays are. Unless `to_run`, the target need not be that device's."""
+    check_target(target)
+    if target is not None and not isinstance(target, str):
+        return Machine(target, id(target))
+    place = device or HOST
+    name = target or place.kind
+    needed = "cuda" if name.startswith("cuda") else "cpu"
+    if to_run and needed != place.kind:
+        raise ArgumentError(f"target {name!r} needs {needed} arrays, but these are on {place}")
+    if needed == "cuda":
+        return _named(name, place.number if place.kind == "cuda" else None)
+    if name.startswith("cpu"):
+        from tilewright.targets.cpu.threads import get_num_threads
+
+        return _named(name, threads=get_num_threads())
+    return _named(name)
+
+
+@cache
+def _named(name: str, gpu: int | None = None, threads: int = 0) -> Machine:
+    return Machine(_target(name, gpu), (name, gpu, threads))
+
+
+def _target(name: str, gpu: int | None) -> Target:
+    if name.startswith("cpu"):
+        from tilewright.targets.cpu.target import CpuTarget
+
+        return CpuTarget(name)
+    if name.startswith("cuda"):
+        from tilewright.targets.cuda.target import CudaTarget
+
+        return CudaTarget(name, gpu)
+    from tilewright.targets.cuda.table import SM90
+    from tilewright.targets.interpreter.target import InterpreterTarget
+    from tilewright.targets.xe.table import BMG, DG2, PVC
+
+    if name in ("interpreter", "xe-sim"):
+        return InterpreterTarget(SM90 if name == "interpreter" else PVC)
+    return _PlanOnlyTarget(name, {"xe-pvc": PVC, "xe-bmg": BMG, "xe-dg2": DG2}[name])
+
+
+def wait_for(device: Device) -> None:
+    """Waits for a GPU's default stream."""
+    from tilewright.targets.cuda.driver import checked, cuda, open_device
+
+    checked(cuda().cuCtxPushCurrent(open_device(device.number).context))
+    try:
+        checked(cuda().cuStreamSynchronize(0))
+    finally:
+        cuda().cuCtxPopCurrent()
+
+
+def describe() -> list[tuple[str, str]]:
+    """The devices and versions found, as labelled rows."""
+    from tilewright.targets.cpu.host import processor_name
+    from tilewright.targets.cpu.threads import get_num_threads
+    from tilewright.targets.cuda import driver
+
+    return [
+        *((package, _version_of(package)) for package in _PACKAGES),
+        ("python", platform.python_version()),
+        ("processor", processor_name()),
+        ("cpu target", machine_for("cpu", HOST, to_run=False).target.capabilities.name),
+        ("cpu threads", str(get_num_threads())),
+        *driver.describe(),
+    ]
+
+
+def _version_of(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
