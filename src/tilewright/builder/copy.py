@@ -44,8 +44,8 @@ def start_copy(k: Builder, copy: LinearCopy, when: Expr) -> Callable[[], None]:
         with k.guarded(when & copy.guard):
             for read, write in zip(source.messages, target.messages, strict=True):
                 where = target.request.view.pointer + write.offset_bytes
-                pointer = source.request.view.pointer
-                k.emit(CopyAsync(where, pointer, read.offset_bytes, source.lane_bytes, read.mask))
+                origin = (source.request.view.pointer, read.offset_bytes)
+                k.emit(CopyAsync(where, *origin, source.lane_bytes, read.mask, write.mask))
         return lambda: None
     with k.unnoted():
         loading = Loading(k, source)

@@ -119,7 +119,10 @@ def reduce(
     k: Builder, source: Fragment, dims: Collection[str], combine: Callable[[Expr, Expr], Expr]
 ) -> Fragment:
     plan = plan_reduce(source.layout, dims)
-    own = {s: fold(combine, list[Expr](source.slots[i] for i in group)) for s, group in plan.slots.items()}
+    own = {
+        s: fold(combine, list[Expr](source.slots[i] for i in group))
+        for s, group in plan.slots.items()
+    }
     result = _holding(k, "reduced", plan.layout, own)
     for distance in plan.butterfly:
         for slot in plan.slots:

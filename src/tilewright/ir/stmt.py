@@ -252,7 +252,7 @@ class MoveMatrices(Stmt):
 class CopyAsync(Stmt):
     """Each lane starts a copy from global to staging memory, on `Queue.COPY`.
 
-    A lane whose mask fails reads nothing and writes zeros.
+    A lane whose mask fails reads nothing and writes zeros; one that is not `active` does nothing.
     """
 
     destination: Expr
@@ -260,6 +260,7 @@ class CopyAsync(Stmt):
     offset: Expr
     size_bytes: int
     mask: Expr = TRUE
+    active: Expr = TRUE
 
 
 @dataclass(frozen=True)

@@ -185,7 +185,12 @@ def _plan_gather(request: Request, staged: View, rules: BoxRules) -> BoxPlan:
         for _, name, step, _ in walked
     ]
     # The outermost axis only counts whole sweeps of the others, and ends the walk.
-    sweeps = bool(walked) and walked[-1][2] == 1 and walked[-1][3] == 0 and axes[-1].size == parts[walked[-1][0]]
+    sweeps = (
+        bool(walked)
+        and walked[-1][2] == 1
+        and walked[-1][3] == 0
+        and axes[-1].size == parts[walked[-1][0]]
+    )
     middle = walked[:-1] if sweeps else walked
     axes += [] if sweeps else [Axis(0, 1, 0, True)]
     if not 1 <= len(middle) <= len(rules.gather):

@@ -16,6 +16,7 @@ from tilewright.tensor.layout import Layout
 from tilewright.tensor.view import View
 
 WORKSPACE_ALIGNMENT = 64
+LAUNCH_CLOCKS = 3500  # of each kernel, before its first result and after its last
 _TYPICAL_SIZE = 256
 
 
@@ -55,9 +56,7 @@ class Assembly:
             multiple=WORKSPACE_ALIGNMENT,
         )
         elements = arith.product(x for b in layout.blocks[-1:] for x in (b.size, b.known_stride))
-        self.workspaces.append(
-            Workspace(pointer, arith.as_index(elements * layout.type.bytes))
-        )
+        self.workspaces.append(Workspace(pointer, arith.as_index(elements * layout.type.bytes)))
         return pointer
 
 

@@ -23,7 +23,7 @@ from tilewright.ir.types import Kind, Type
 from tilewright.plan.access import plan_access
 from tilewright.plan.capabilities import Capabilities
 from tilewright.problems.operations import Combine, Contraction, Map, Reduction, unchanged
-from tilewright.schedules.assembly import Assembly, typical
+from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly, typical
 from tilewright.schedules.matrices import SPLIT, fuse_groups, part_name, tile_origin
 from tilewright.schedules.order import (
     contiguous_run,
@@ -40,8 +40,10 @@ from tilewright.tensor.view import View
 
 NAME = "plain"
 _SUBGROUPS = 4
+_BUSY_SUBGROUPS = 16  # on each processor, to hide the latency of memory
 _ROWS = 4  # independent results for each lane, to hide latency
 _TRANSPOSED_SIDE = 32
+_GPU_STEP_CLOCKS = 400
 _COMBINERS: dict[Combine, Callable[[Expr, Expr], Expr]] = {
     Combine.SUM: lambda a, b: a + b,
     Combine.MAX: values.maximum,
@@ -88,8 +90,10 @@ def _tiling(caps: Capabilities, sizes: Tile, output: View, sources: Sequence[Vie
     full = caps.lanes * max(1, caps.linear.slot_bytes // widest)
     # A block's lanes must all lie along one dimension, even if some then idle.
     n = caps.lanes if caps.linear.block_lane_masks else _snug(width, full)
-    m = _snug(height, max(1, full // n) * _ROWS)
-    return _Tiling(groups, Tile(m=m, n=n * _snug(-(-width // n), max(1, full * _ROWS // (m * n)))))
+    busy = caps.rates.processors * min(caps.subgroups, _BUSY_SUBGROUPS)
+    elements = full * max(1, min(_ROWS, width * height // (full * busy)))
+    m = _snug(height, max(1, elements // n))
+    return _Tiling(groups, Tile(m=m, n=n * _snug(-(-width // n), max(1, elements // (m * n)))))
 
 
 @contextmanager
@@ -186,7 +190,11 @@ def _sum_tiling(caps: Capabilities, step: Contraction | Reduction) -> _Tiling:
 def _split_count(caps: Capabilities, tiling: _Tiling, length: int) -> int:
     """Enough subgroups to fill the device, each with a sum that is worth its start."""
     steps = -(-length // tiling.tile.extent("k"))
-    wanted = caps.rates.processors * min(caps.subgroups, 16) // typical(tiling.counts.elements)
+    wanted = (
+        caps.rates.processors
+        * min(caps.subgroups, _BUSY_SUBGROUPS)
+        // typical(tiling.counts.elements)
+    )
     count = max(1, min(wanted, steps // 64), -(-steps // LONGEST_SUM))
     return -(-steps // -(-steps // count))
 
@@ -240,19 +248,16 @@ def add_sum(assembly: Assembly, step: Contraction | Reduction) -> None:
 
 def contraction_clocks(caps: Capabilities, step: Contraction) -> float:
     """Each product costs two loads and their addresses; a gather costs more."""
-    sizes = step.batch | step.m | step.n
-    tiling = _sum_tiling(caps, step)
-    along = "k" if tiling.tile["k"] != 1 else "n"
+    tiling, on_cpu = _sum_tiling(caps, step), caps.subgroups == 1
+    along, length = "k" if tiling.tile["k"] != 1 else "n", typical(step.k.elements)
     inner = list(significant(tiling.groups[along]))[-1:]
     gathers = sum(distance(view, dim) > 1 for view in (step.a, step.b) for dim in inner)
-    busy = (
-        min(caps.lanes, typical(tiling.groups[along].elements))
-        if caps.subgroups == 1
-        else caps.lanes
-    )
-    rounds = typical(sizes.elements) * typical(step.k.elements) / busy
-    return (
-        rounds
-        * (1.5 + gathers * (caps.lanes / 2 if caps.subgroups == 1 else 1))
-        / caps.rates.processors
-    )
+    busy = min(caps.lanes, typical(tiling.groups[along].elements)) if on_cpu else caps.lanes
+    rounds = typical((step.batch | step.m | step.n).elements) * length / busy
+    clocks = rounds * (1.5 + gathers * (caps.lanes / 2 if on_cpu else 1)) / caps.rates.processors
+    if on_cpu:
+        return clocks
+    # A GPU subgroup waits for each step's loads.
+    splits = _split_count(caps, tiling, length)
+    steps = length / tiling.tile.extent("k") / splits
+    return LAUNCH_CLOCKS * min(splits, 2) + max(clocks, steps * _GPU_STEP_CLOCKS)

@@ -12,15 +12,15 @@ from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import MultiplyPlan, usable_instructions
 from tilewright.problems.operations import Contraction
 from tilewright.schedules import lanewise
-from tilewright.schedules.assembly import Assembly, Choice, tensor_bytes, typical
+from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly, Choice, tensor_bytes, typical
 from tilewright.schedules.matrices import as_matrices, loop_counts
 from tilewright.schedules.operand_forms import Form, operand_forms, repacked
 from tilewright.schedules.pipelined import Pipelined, build_kernel
-from tilewright.schedules.repack import LAUNCH_CLOCKS
 from tilewright.schedules.split import split_counts, with_partial_sums
 from tilewright.tensor.tile import Tile
 
 _MEMORY_LATENCY_CLOCKS = 1100
+_STAGING_BYTES_PER_CLOCK = 128
 _TILE_CLOCKS = 500
 _STORE_BYTES_PER_CLOCK = 48
 _SLOW_CLOCKS_PER_ELEMENT = 0.15
@@ -59,9 +59,14 @@ class Shape:
     def multiply_clocks(self, tile_k: int) -> float:
         i = self.instruction
         clocks = self.m * self.n * tile_k / (i.m * i.n * i.k) * i.clocks
+        if i.asynchronous:
+            # Operands are read from the staging memory that the next ones are being written to.
+            reads = self.m * self.n / (i.m * i.n) * (i.m + i.n)
+            staging = (reads + self.m + self.n) * tile_k * i.a_type.bytes / _STAGING_BYTES_PER_CLOCK
+            return max(clocks, staging) + 0.05 * staging
         # Operands that pass through registers are read by every team that needs them.
         read_bytes = self.teams * (self.team_m + self.team_n) * tile_k * i.a_type.bytes
-        return clocks if i.asynchronous else clocks + read_bytes / 256 + 30
+        return clocks + read_bytes / (2 * _STAGING_BYTES_PER_CLOCK) + 30
 
     def __str__(self) -> str:
         teams = f"{self.teams_m}x{self.teams_n} teams of {self.team_m}x{self.team_n}"

@@ -8,12 +8,11 @@ from tilewright.ir import arith
 from tilewright.ir.types import Type
 from tilewright.problems.operations import Map
 from tilewright.schedules import lanewise
-from tilewright.schedules.assembly import Assembly, tensor_bytes, typical
+from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly, tensor_bytes, typical
 from tilewright.tensor.layout import Block, Layout
 from tilewright.tensor.tile import Tile
 from tilewright.tensor.view import View
 
-LAUNCH_CLOCKS = 3500
 _PITCH_BYTES = 16
 
 

@@ -13,7 +13,6 @@ from tilewright.plan.request import Refused
 from tilewright.problems.operations import Contraction, Map, Problem
 from tilewright.schedules import lanewise, pipelined_model, tiled_model
 from tilewright.schedules.assembly import Assembly, Choice
-from tilewright.schedules.repack import LAUNCH_CLOCKS
 
 
 def choices(assembly: Assembly, step: Contraction) -> list[Choice]:
@@ -21,8 +20,6 @@ def choices(assembly: Assembly, step: Contraction) -> list[Choice]:
     caps = assembly.caps
     model = tiled_model if caps.subgroups == 1 else pipelined_model
     clocks = lanewise.contraction_clocks(caps, step)
-    if caps.subgroups > 1:
-        clocks += LAUNCH_CLOCKS
     plain = Choice(lanewise.NAME, clocks, partial(lanewise.add_sum, step=step))
     return sorted([*model.choices(assembly, step), plain], key=lambda choice: choice.clocks)
 

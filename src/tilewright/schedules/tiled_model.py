@@ -11,10 +11,10 @@ from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import MultiplyPlan, usable_instructions
 from tilewright.problems.operations import Contraction
 from tilewright.schedules import lanewise
-from tilewright.schedules.assembly import Assembly, Choice, tensor_bytes, typical
+from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly, Choice, tensor_bytes, typical
 from tilewright.schedules.matrices import Grouping, as_matrices, innermost, loop_counts
 from tilewright.schedules.order import contiguous_run, distance, is_masked
-from tilewright.schedules.repack import LAUNCH_CLOCKS, into_panels, with_contiguous_axis
+from tilewright.schedules.repack import into_panels, with_contiguous_axis
 from tilewright.schedules.split import split_counts, with_partial_sums
 from tilewright.schedules.tiled import Tiled, build_kernel
 from tilewright.tensor.algebra import divisors

@@ -43,9 +43,9 @@ class StatementPrinter(ABC):
         index, stop = self.text(loop.index), f"{self.text(loop.index)}stop"
         wide = is_wide(loop.stop + loop.step) or is_wide(loop.start)
         type_ = self.expressions.type_names[S64.name] if wide else "int"
-        if sum(1 for _ in statements_of(loop.body)) > _UNROLLABLE_STATEMENTS or any(
-            isinstance(stmt, s.AwaitSignal) for stmt in loop.body
-        ):
+        inside = statements_of(loop.body)
+        waits = any(isinstance(stmt, s.AwaitSignal | s.Barrier) for stmt in inside)
+        if waits or len(inside) > _UNROLLABLE_STATEMENTS:
             yield "#pragma unroll 1"
         start = f"{type_} {index} = {self.text(loop.start)}, {stop} = {self.text(loop.stop)}"
         head = f"for ({start}; {index} < {stop}; {index} += {self.text(loop.step)})"

@@ -61,7 +61,10 @@ class _Launch:
     ) -> None:
         bound = dict(zip(program.sizes, sizes, strict=True))
         known = bound | kernel.derive(bound)
-        pointers: list[Expr] = [*program.arrays, *(workspace.pointer for workspace in program.workspaces)]
+        pointers: list[Expr] = [
+            *program.arrays,
+            *(workspace.pointer for workspace in program.workspaces),
+        ]
         groups = int(substitute(kernel.groups, bound))
         if groups > _MAX_GROUPS:
             raise DeviceError(f"the kernel needs {groups} blocks, and CUDA allows {_MAX_GROUPS}")

@@ -97,7 +97,8 @@ def print_async_copy(printer: CudaExpressions, copy: s.CopyAsync) -> str:
     )
     if copy.mask is not TRUE:
         operands += f", {asm.input('r', f'{mask} ? {size} : 0')}"
-    return asm.statement(f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global {operands};")
+    instruction = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global {operands};"
+    return _guard(printer, copy.active) + asm.statement(instruction)
 
 
 def print_box(printer: CudaExpressions, box: s.CopyBox, maps: Mapping[str, TensorMap]) -> str:

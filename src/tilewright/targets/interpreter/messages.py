@@ -175,23 +175,24 @@ def compile_copy_async(copy: CopyAsync, context: Context) -> Step:
     require_space(copy.destination, Space.STAGING)
     require_space(copy.pointer, Space.GLOBAL)
     source, mask = _address(context, copy.pointer, copy.offset), context.vector(copy.mask)
-    destination = context.vector(copy.destination)
+    destination, takes_part = context.vector(copy.destination), context.vector(copy.active)
     reach, lanes = context.placement.reach(copy.destination), np.arange(context.lanes)[:, None]
 
     def run(subgroup: Subgroup) -> None:
         group, who = subgroup.group, subgroup.knowledge
-        active = mask(subgroup)
-        starts, targets = source(subgroup)[active], destination(subgroup)
+        active = takes_part(subgroup)
+        reads = mask(subgroup)[active]
+        starts, targets = source(subgroup)[active][reads], destination(subgroup)[active]
         require_aligned(starts, size, "the source")
         require_aligned(targets, size, "the destination")
         read, written = bytes_at(starts, size), bytes_at(targets, size)
         group.memory.check(read)
         stamp = who.agent(Work.COPY), who.issue(Work.COPY)
-        group.staging.note_write(who, stamp, written, reach, lanes)
+        group.staging.note_write(who, stamp, written, reach, lanes[active])
 
         def land() -> None:
             group.staging.data[written] = 0
-            group.staging.data[written[active]] = group.memory.read(read)
+            group.staging.data[written[reads]] = group.memory.read(read)
 
         subgroup.defer(Work.COPY, land)
 
