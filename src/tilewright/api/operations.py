@@ -237,7 +237,8 @@ def reorder(
 
     `layout` lists the axes from outermost to innermost, as `"nhwc"`, `"ohwi"` or `"acdb"` do. An
     axis in upper case is blocked, as in `"nChw16c"`. Where the framework's strides cannot express
-    the layout the result is a `Tensor`, whose padding is zero. The keywords are those of `conv`.
+    the layout the result is a `Tensor`, whose padding is zero. The keywords are those of `conv`;
+    an `out` keeps its own layout.
     """
     settings = (layout, out_dtype, precision, deterministic, target)
     return _reorder.call(settings, (x,), epilogue, operands, out)

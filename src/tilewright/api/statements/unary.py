@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tilewright.api import options
-from tilewright.api.binding import OUT, Binding, shape_of
+from tilewright.api.binding import Binding, shape_of
 from tilewright.errors import ArgumentError, ArgumentTypeError
 from tilewright.ir.types import BOOL, F32, S32
 from tilewright.problems import reduction
@@ -55,12 +55,4 @@ def reorder(binding: Binding, layout: Any) -> Recipe:
         result = binding.result(shape, x.type, order=order)
     else:
         result = binding.result(shape, x.type, layout=tag)
-    if binding.values[OUT] is not None and not x.is_empty:
-        expected = Stored.laid_out(OUT, x.pointer, wanted, shape)
-        if _blocks(result.output) != _blocks(expected):
-            raise ArgumentError(f"out is not in the layout {tag!r}")
     return binding.recipe(reordering.reorder, x, result)
-
-
-def _blocks(tensor: Stored) -> list[list[object]]:
-    return [[block for block in axis.blocks if block[0] != 1] for axis in tensor.axes]

@@ -1,0 +1,142 @@
+"""Tracing and fusing epilogues."""
+
+import math
+import types
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests.api.support import CALLS, draw, erf, every_device, every_operation, on, to_numpy, wide
+from tilewright.bench.contract import assert_close
+
+GAIN = 2.0
+
+
+def gelu_tanh(x):
+    return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
+FUNCTIONS = {
+    "relu": (tw.relu, lambda x: np.maximum(x, 0)),
+    "leaky_relu": (tw.leaky_relu, lambda x: np.where(x < 0, 0.01 * x, x)),
+    "gelu": (tw.gelu, lambda x: 0.5 * x * (1 + erf(x / math.sqrt(2)))),
+    "gelu_tanh": (lambda x: tw.gelu(x, approximate="tanh"), gelu_tanh),
+    "logistic": (lambda x: tw.silu(x) + tw.sigmoid(x), lambda x: (x + 1) / (1 + np.exp(-x))),
+    "bounded": (
+        lambda x: tw.tanh(x) + 2 * tw.sin(x) + 4 * tw.erf(x),
+        lambda x: np.tanh(x) + 2 * np.sin(x) + 4 * erf(x),
+    ),
+    "growth": (
+        lambda x: tw.exp(x) + tw.log(tw.abs(x)) - tw.sqrt(abs(x)),
+        lambda x: np.exp(x) + np.log(abs(x)) - np.sqrt(abs(x)),
+    ),
+    "limits": (
+        lambda x: tw.clip(tw.round(x * 4), -3, 2.5) + tw.minimum(x, 0) * tw.maximum(-x, 1),
+        lambda x: np.clip(np.round(x * 4), -3, 2.5) + np.minimum(x, 0) * np.maximum(-x, 1),
+    ),
+    "comparisons": (
+        lambda x: tw.where((x > 0) & ~(x >= 1) | (x <= -1), 1 - x, x < -0.5) + (x != x * 1),
+        lambda x: np.where((x > 0) & ~(x >= 1) | (x <= -1), 1 - x, x < -0.5) + (x != x * 1),
+    ),
+    "powers": (lambda x: x**3 + abs(x) ** 1.5 + 2**x + (x * x + 1) ** -1.0 + x // 2 + x % 2,) * 2,
+}
+
+
+@every_device
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_functions(name, device):
+    traced, plain = FUNCTIONS[name]
+    x = draw((70,))
+    x[0] = np.nan
+    assert_close(to_numpy(tw.reorder(on(device, x), "a", epilogue=traced)), plain(wide(x)))
+
+
+@every_device
+@pytest.mark.parametrize("name", ["gelu", "growth"])
+def test_float64_stays_float64(name, device):
+    traced, plain = FUNCTIONS[name]
+    x = draw((70,), "float64")
+    got = tw.reorder(on(device, x), "a", epilogue=lambda y: traced(y * 0.1))
+    assert_close(to_numpy(got), plain(x * 0.1))
+
+
+@every_device
+@every_operation
+def test_operands_of_any_type_broadcast(call, device):
+    arrays = call.draw()
+    y = call.expect(arrays)
+    operands = (
+        draw(y.shape, "float16"),
+        draw((y.shape[-2], 1), "int8"),
+        draw(y.shape[-1:]) > 0,
+        draw((), "float64"),
+    )
+    got = call.run(
+        arrays,
+        device,
+        epilogue=lambda y, skip, row, keep, gain: tw.where(keep, tw.relu(y + skip), row * gain),
+        operands=[on(device, operand) for operand in operands],
+    )
+    skip, row, keep, gain = map(wide, operands)
+    assert_close(to_numpy(got), np.where(keep, np.maximum(y + skip, 0), row * gain))
+
+
+def test_integer_epilogues_are_exact():
+    a, b = np.full((2, 2048), 127, np.int8), np.full((2048, 3), 127, np.int8)
+    got = tw.matmul(a, b, np.array([1, 3, -(2**26)], np.int32), epilogue=lambda y: tw.relu(y) + 2)
+    assert got.tolist() == [[2048 * 127**2 + 3, 2048 * 127**2 + 5, 2]] * 2
+
+
+def test_captured_floats_are_read_on_every_call_and_compile_nothing(monkeypatch):
+    call, settings, shift = CALLS["matmul"], types.SimpleNamespace(slope=0.5), 1.0
+    arrays = call.draw()
+    y = call.expect(arrays)
+
+    def epilogue(y):
+        return tw.leaky_relu(y * GAIN + shift, settings.slope)
+
+    layer = tw.Matmul(arrays[1][0], epilogue=epilogue)
+    layer(arrays[0])
+    call.run(arrays, epilogue=epilogue)
+    compiled = tw.cache_info().compiled
+    for gain, shift, settings.slope in ((3.0, 0.0, 0.25), (1.0, np.float32(-2), 1.0)):
+        monkeypatch.setitem(globals(), "GAIN", gain)
+        z = y * gain + shift
+        want = np.where(z < 0, z * settings.slope, z)
+        assert_close(call.run(arrays, epilogue=epilogue), want)
+        assert_close(layer(arrays[0])[0], want[0])
+    assert tw.cache_info().compiled == compiled
+
+
+def test_a_new_function_with_the_same_structure_compiles_nothing():
+    x = draw((5,))
+    tw.reorder(x, "a", epilogue=lambda y: 2.0 * y)
+    compiled = tw.cache_info().compiled
+    assert (tw.reorder(x, "a", epilogue=lambda z: np.float32(4) * z) == 4 * x).all()
+    assert tw.cache_info().compiled == compiled
+
+
+def test_an_epilogue_may_ignore_the_sum():
+    assert (tw.reorder(draw((5,)), "a", epilogue=lambda y: 1.5) == 1.5).all()
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "message"),
+    [
+        (lambda y: max(0, y), "tw.where"),
+        (lambda y: max(y, 0), "tw.maximum"),
+        (math.exp, "tw.exp"),
+        (np.exp, "could not be traced"),
+        (lambda y: y.sum(), "could not be traced"),
+        (lambda y: y * np.ones(5), "operands="),
+        (lambda y: np.ones(5) * y, "operands="),
+        (lambda y, skip: y + skip, "0 operands"),
+        (lambda y: None, "must return one value"),
+        (lambda y: y + 1j, "complex"),
+        ("relu", "must be a function"),
+    ],
+)
+def test_what_cannot_be_traced_is_explained(epilogue, message):
+    with pytest.raises(tw.ArgumentTypeError, match=message):
+        tw.reorder(draw((5,)), "a", epilogue=epilogue)
