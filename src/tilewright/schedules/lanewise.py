@@ -74,7 +74,7 @@ def _snug(size: int, most: int) -> int:
 
 def _tiling(caps: Capabilities, sizes: Tile, output: View, sources: Sequence[View]) -> _Tiling:
     dims = list(in_memory_order(output, sizes))
-    columns = dims[-1:]
+    columns = (dims or list(sizes))[-1:]
     for outer in reversed(dims[:-1]):
         views = [output, *sources]
         if any(is_masked(v, d) for v in views for d in (outer, columns[0])):

@@ -47,7 +47,7 @@ def build_kernel(assembly: Assembly, form: Matrices, config: Tiled) -> Kernel:
         at = origin | step | {"k": (first + step["k"]) * tile["k"]}
         return [Feed(form.a.tile(tile, at)), Feed(form.b.tile(tile, at))]
 
-    with k.guarded(row < rows):
+    with k.guarded(arith.less(row, rows)):
         sums = new_sums(k, plan)
         with pipeline(k, steps, feeds) as (_, (a, b)):
             multiply(k, plan, sums, a, b)
