@@ -50,8 +50,9 @@ class Assembly:
         return view.pointer.free <= self.constants
 
     def workspace(self, name: str, layout: Layout) -> Expr:
+        # The builder's own names end in a number, so this one must not.
         pointer = variable(
-            f"{name}_{len(self.workspaces)}",
+            f"{name}_{len(self.workspaces)}_ptr",
             pointer_type(Space.GLOBAL),
             multiple=WORKSPACE_ALIGNMENT,
         )

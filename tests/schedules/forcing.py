@@ -1,0 +1,65 @@
+"""Overriding the cost model: any choice that it offers must give the right result."""
+
+import re
+from dataclasses import replace
+from functools import partial
+
+from tilewright.passes.pipeline import lower_program
+from tilewright.schedules.select import build_program
+from tilewright.targets.cuda.table import SM80, SM90
+from tilewright.targets.xe.table import PVC
+
+TABLES = {"sm90": SM90, "sm90-no-boxes": replace(SM90, box=None), "sm80": SM80, "pvc": PVC}
+_MOST_ATTEMPTS = 6
+# These are on offer for nearly every problem, and would crowd out the kinds that seldom are.
+_COMMON_WEIGHTS = {("plain",): 0.06, ("mma",): 0.2}
+
+
+def with_processors(table, count):
+    """With few processors, a persistent group takes several tiles even of a small problem."""
+    return replace(table, rates=replace(table.rates, processors=count))
+
+
+def keywords(label):
+    """The words of a choice's label, without its numbers; `splits` only if the sum is split."""
+    return tuple(re.findall(r"[a-z]{3,}(?: [ab]\b)?", re.sub(r"\b1 splits", "", label)))
+
+
+class RandomChoice:
+    """A shortlist in which a kind of choice is no likelier for coming in many tiles.
+
+    With a `keyword`, only choices that have it are taken. `taken` lists the labels that built.
+    """
+
+    def __init__(self, chance, keyword=None):
+        self._chance, self._keyword, self.taken = chance, keyword, []
+
+    def __call__(self, choices):
+        kinds = {}
+        for choice in choices:
+            if self._keyword in (None, *keywords(choice.label)):
+                kinds.setdefault(keywords(choice.label), []).append(choice)
+        groups = [kinds[kind] for kind in sorted(kinds)]
+        weights = [_COMMON_WEIGHTS.get(kind[:1], 1) for kind in sorted(kinds)]
+        drawn = self._chance.choices(groups, weights, k=_MOST_ATTEMPTS) if groups else []
+        # The cheaper a choice is, the likelier users are to get it.
+        picks = [group[int(len(group) * self._chance.random() ** 2)] for group in drawn]
+        last_resort = [c for c in choices if "plain" in keywords(c.label)][:1]
+        return [replace(c, build=partial(self._build, c)) for c in picks + last_resort]
+
+    def _build(self, choice, assembly):
+        choice.build(assembly)
+        self.taken.append(choice.label)
+
+    def took(self, keyword):
+        return any(keyword in keywords(label) for label in self.taken)
+
+
+def cheapest_with(*words):
+    """A shortlist of the choices that have all these keywords; one of them has to build."""
+    return lambda choices: [c for c in choices if set(words) <= set(keywords(c.label))]
+
+
+def lowered(case, table, shortlist=list, known=None):
+    program = build_program(case.problem, table, known=known, shortlist=shortlist)
+    return lower_program(program, table)

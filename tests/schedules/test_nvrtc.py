@@ -1,0 +1,92 @@
+"""What the schedules write compiles for NVIDIA GPUs. None is needed."""
+
+import itertools
+from dataclasses import replace
+from random import Random
+
+import pytest
+
+from tests.schedules.cases import Tensor, dense_matmul
+from tests.schedules.forcing import TABLES, RandomChoice, cheapest_with, lowered
+from tests.schedules.fuzzing import draw_trial
+from tilewright.ir import types
+from tilewright.ir.expr import variable
+from tilewright.ir.types import BF16, F16, F32, F64, S8, S32, S64
+from tilewright.passes.pipeline import lower_program
+from tilewright.problems.reorder import reorder
+from tilewright.problems.result import Result
+from tilewright.schedules.select import build_program
+from tilewright.targets.cuda.target import CudaTarget
+
+pytest.importorskip("cuda.bindings.nvrtc")
+
+STORED_TYPES = [t for t in types.ELEMENT_TYPES.values() if t.bits >= 8 and t.numpy_name]
+FUNCTIONS = {
+    1: "neg abs round relu floor sqrt exp log sin tanh erf sigmoid silu gelu gelu_tanh not",
+    2: "add sub mul div lt le eq ne minimum maximum leaky_relu and or xor",
+    3: "where",
+}
+
+
+def assert_compiles(program, table):
+    assert CudaTarget(table.name, None, table).compile(program).cubin.startswith(b"\x7fELF")
+
+
+def reordering(table, results):
+    """One program, with a kernel for each pair of a source and its result."""
+    problems = [reorder(x.stored, result) for x, result in results]
+    whole = replace(
+        problems[0],
+        steps=tuple(step for problem in problems for step in problem.steps),
+        arrays=tuple(dict.fromkeys(array for problem in problems for array in problem.arrays)),
+    )
+    return lower_program(build_program(whole, table), table)
+
+
+@pytest.mark.parametrize("seed", range(100, 103))
+@pytest.mark.parametrize("machine", ["sm90", "sm90-no-boxes", "sm80"])
+def test_a_random_choice_compiles(machine, seed):
+    trial = draw_trial(machine, seed)
+    assert_compiles(trial.program(), trial.table)
+
+
+@pytest.mark.parametrize("type_", [BF16, F16, F32, F64, S8], ids=str)
+@pytest.mark.parametrize(("machine", "family"), [("sm90", "wgmma"), ("sm80", "mma")])
+def test_each_multiply_instruction_compiles(machine, family, type_):
+    case = replace(dense_matmul(type_, 64, 32, 64, b_order=(1, 0)), reduced_precision=type_ is F32)
+    choice = RandomChoice(Random(0), "fma" if type_ is F64 else family)
+    assert_compiles(lowered(case, TABLES[machine], choice), TABLES[machine])
+    assert not choice.took("plain")
+
+
+def test_a_workspace_is_not_hidden_by_the_registers_that_read_it():
+    """Both are named for the view, and both are numbered."""
+    shortlist = cheapest_with("repack b", "splits")
+    program = lowered(dense_matmul(BF16, 16, 17, 64), TABLES["sm80"], shortlist)
+    assert len(program.workspaces) == 2
+    assert_compiles(program, TABLES["sm80"])
+
+
+@pytest.mark.parametrize("machine", ["sm90", "sm80"])
+def test_conversions_to_and_from_every_type_compile(machine):
+    pairs = [p for t in STORED_TYPES for hub in (F32, S32) for p in ((t, hub), (hub, t))]
+    results = [
+        (Tensor(f"x_{a}", a, (64,)), Result(Tensor(f"y_{b}", b, (64,)).stored))
+        for a, b in dict.fromkeys([*pairs, *itertools.pairwise(STORED_TYPES)])
+    ]
+    assert_compiles(reordering(TABLES[machine], results), TABLES[machine])
+
+
+@pytest.mark.parametrize("type_", [F32, F64, S32, S64], ids=str)
+@pytest.mark.parametrize("machine", ["sm90", "sm80"])
+def test_every_epilogue_function_compiles(machine, type_):
+    """The result is the sum of them all, so that none is dead."""
+    formula = [("input", 0), ("input", 1), ("number", 0), ("integer", 3), ("add", 2, 3)]
+    for arity, names in FUNCTIONS.items():
+        for name in names.split():
+            last = len(formula) - 1
+            formula += [(name, *(0, 1, 1)[:arity]), ("add", last, last + 1)]
+    x, y, skip = (Tensor(name, type_, (32,)) for name in ("x", "y", "skip"))
+    number = variable("number", F64 if type_ is F64 else F32)
+    result = Result(y.stored, None, (skip.stored,), tuple(formula), (number,))
+    assert_compiles(reordering(TABLES[machine], [(x, result)]), TABLES[machine])

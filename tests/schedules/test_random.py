@@ -1,0 +1,58 @@
+"""Random problems by random choices of schedule, on every machine, against float64."""
+
+import itertools
+from dataclasses import replace
+from random import Random
+
+import pytest
+
+from tests.schedules.cases import Tensor, dense_convolution, dense_matmul
+from tests.schedules.forcing import TABLES, RandomChoice, keywords, lowered, with_processors
+from tests.schedules.fuzzing import run_trial, target_for
+from tests.schedules.running import assert_right
+from tilewright.ir.types import BF16, F32
+from tilewright.schedules.assembly import Assembly
+from tilewright.schedules.select import choices
+from tilewright.targets.cpu.target import CpuTarget
+
+SEEDS = {"cpu": 40, "sm90": 14, "sm90-no-boxes": 6, "sm80": 6, "pvc": 6}
+KINDS = {
+    "cpu": {"plain", "swapped", "splits", "packed", "turned"},
+    "sm90": {"plain", "swapped", "splits", "repack", "wgmma", "mma", "fma"},
+    "sm80": {"plain", "swapped", "splits", "repack", "mma", "fma"},
+    "pvc": {"plain", "swapped", "splits", "repack", "dpas", "fma"},
+}
+
+
+@pytest.mark.parametrize(
+    ("machine", "seed"), [(name, seed) for name, count in SEEDS.items() for seed in range(count)]
+)
+def test_a_random_choice_is_right(machine, seed):
+    run_trial(machine, seed)
+
+
+def layers(type_):
+    """Small, and yet between them open to every kind of choice."""
+    residual = Tensor("skip", type_, (24, 40))
+    yield replace(dense_matmul(type_, 24, 40, 128), skip=residual)
+    yield dense_matmul(F32, 9, 20, 24, b_order=(1, 0))
+    yield dense_convolution(type_, 1, 16, 7, 16, order=())
+    yield dense_convolution(type_, 1, 64, 8, 32)
+    yield dense_convolution(type_, 2, 64, 16, 64)
+
+
+@pytest.mark.parametrize("machine", KINDS)
+def test_every_kind_on_offer_is_right(machine):
+    """A new kind of choice is tested here as soon as its label has a new word."""
+    on_cpu, tested = machine == "cpu", set()
+    whole = CpuTarget().capabilities if on_cpu else TABLES[machine]
+    counts = (2, 64)  # several tiles for a group, and processors left idle without a split
+    for case, count in itertools.product(layers(F32 if on_cpu else BF16), counts):
+        table = with_processors(whole, count)
+        offers = choices(Assembly(table), case.problem.steps[0])
+        for word in sorted({word for choice in offers for word in keywords(choice.label)}):
+            if word not in tested:
+                choice = RandomChoice(Random(word), word)
+                assert_right(case, lowered(case, table, choice), target_for(machine, table))
+                tested.update(keywords(choice.taken[0]))
+    assert {word.split()[0] for word in tested} >= KINDS[machine]
