@@ -5,6 +5,7 @@ import pytest
 
 import tilewright as tw
 from tests.api.support import draw, every_device, every_operation, on, to_numpy
+from tilewright.bench import reference
 from tilewright.bench.contract import assert_close
 
 
@@ -65,6 +66,26 @@ def test_every_operation_writes_a_blocked_tensor_in_place(call, device):
     out = blocked(skip, device)
     call.run(arrays, device, epilogue=lambda y, skip: y + skip + 1, operands=(out,), out=out)
     assert_close(to_numpy(out.buffer), by_hand(y + skip + 1, 4))
+
+
+def test_one_channel_is_not_spread_over_its_block():
+    out = tw.Tensor(np.full(8, np.nan, np.float32), "aB4b", (2, 1))
+    tw.matmul(np.ones((2, 3), np.float32), np.ones((3, 1), np.float32), out=out)
+    assert out.buffer.tolist() == [3, 0, 0, 0] * 2
+
+
+def test_a_layer_keeps_no_workspace_that_its_calls_write():
+    x, w, bias = draw((1, 2, 4)), draw((2, 3, 1)), draw((3,))
+    layer, out = tw.ConvTranspose(w, bias, stride=2), blocked(draw((1, 3, 7)), "cpu")
+    assert "unblocked" in str(plan := tw.explain(layer, x, out=out))
+    assert not any("store unblocked" in part for part in once_only(plan))
+    assert_close(
+        layer(x, out=out).buffer, by_hand(reference.conv_transpose(x, w, bias, stride=2), 4)
+    )
+
+
+def once_only(explanation):
+    return [part for part in str(explanation).split("\nkernel ") if "run once" in part]
 
 
 @pytest.mark.parametrize("layout", ["nhwc", "nCw", "ncw8c", "abb", "nCw8b", ""])

@@ -91,6 +91,18 @@ def test_a_repeated_call_is_a_hit_wherever_its_arrays_lie():
     assert tw.cache_info() == (first.compiled, 0, first.hits + 3)
 
 
+def test_a_repeated_call_is_not_checked_again(monkeypatch):
+    torch = pytest.importorskip("torch")
+    x, w, y = torch.zeros(1, 2, 5), torch.ones(3, 2, 2), torch.ones(1, 3, 4)
+    calls = [
+        lambda: tw.conv_backward_data(y, w, x.shape, padding=[[0, 0]]),
+        lambda: tw.conv_backward_data(y, w, x.shape, out=x),
+    ]
+    wanted = [call().clone() for call in calls]
+    monkeypatch.delattr(dispatch.Dispatcher, "_call_slowly")
+    assert all(call().equal(want) for call, want in zip(calls, wanted, strict=True))
+
+
 def test_the_table_of_signatures_is_bounded(monkeypatch):
     monkeypatch.setattr(dispatch, "MAX_SIGNATURES", 3)
     layer = tw.Matmul(B)

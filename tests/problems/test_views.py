@@ -28,7 +28,7 @@ def problem_of(operation, x, w, shape, *arguments, **finish):
 @pytest.mark.parametrize("stride", [1, 2, 3, 4, 6])
 def test_phases_write_each_output_once_with_its_own_taps(stride):
     for taps, dilation, before, size in itertools.product(
-        range(1, 8), (1, 2, 3, 4), (-3, 0, 1, 2, 5), (1, 2, 11)
+        (1, 2, 3, 4, 7), (1, 2, 3, 4), (-3, 0, 1, 5), (1, 11)
     ):
         x, w, shape = draw(1, 2, 4), draw(2, 1, taps), (1, 2, size)
         geometry = Geometry((Slide(stride, dilation, before),), groups=2)

@@ -97,6 +97,8 @@ class Dispatcher:
                 claim(out)
             COUNTS.hits += 1
             return run(addresses, numbers, out)
+        if list in map(type, settings):
+            return self.call(options.frozen(settings), inputs, epilogue, operands, out)
         return self._call_slowly(
             settings, self.named(inputs, operands, out), formula, numbers[:captured]
         )
@@ -127,7 +129,9 @@ class Dispatcher:
         captured: list[float],
     ) -> Array:
         """Makes the arguments usable, builds what is missing, and copies what `out` overlaps."""
-        settings, values = options.frozen(settings), usable(given)
+        values = usable(given)
+        if _hashable(settings) is not settings:
+            settings = options.frozen(settings)
         while True:
             addresses: list[int] = []
             numbers = list(captured)

@@ -66,7 +66,8 @@ class Steps:
         dense = self.workspace("unblocked", output, output.type)
         yield replace(result, output=dense)
         access = Access.elementwise(output.name, output)
-        self.add(Map(access.loops, (access.broadcast_view(dense),), access.view(output)))
+        source = replace(access, role=dense.name).view(dense)
+        self.add(Map(access.loops, (source,), access.view(output)))
 
     def problem(self, scalars: tuple[Var, ...] = ()) -> Problem:
         views = [view for step in self._steps for view in views_of(step)]
