@@ -7,6 +7,7 @@ Workers compile side by side and then take turns on the device. Every result is 
 
 import argparse
 import fnmatch
+import itertools
 import json
 import multiprocessing
 import re
@@ -43,6 +44,15 @@ def contender(call, device, program, executable, inputs):
     return Contender(run, inputs)
 
 
+def taking_turns(choices):
+    """The best of each kind of schedule, then the second best, and so on."""
+    kinds = {}
+    for choice in choices:
+        if choice.clocks < 2.5 * choices[0].clocks:
+            kinds.setdefault(choice.label.split()[0], []).append(choice)
+    return [choice for turn in itertools.zip_longest(*kinds.values()) for choice in turn if choice]
+
+
 def measure(job):
     options, task, ranks = job
     call, device = call_for(task), device_for(options.target)
@@ -58,12 +68,12 @@ def measure(job):
         row = {"name": task.case.name, "layout": task.layout, "dir": task.direction, "rank": rank}
 
         def only(choices, rank=rank, row=row):
-            matching = [c for c in choices if re.search(options.label, c.label)]
+            matching = taking_turns([c for c in choices if re.search(options.label, c.label)])
             row.update(label=matching[rank].label, clocks=round(matching[rank].clocks))
             return [matching[rank]]
 
         try:
-            program = build_program(plan._recipe.problem(), target.capabilities, shortlist=only)
+            program = build_program(plan._recipe.problem, target.capabilities, shortlist=only)
             program = lower_program(program, target.capabilities)
             built.append((row, program, target.load(program)))
         except (IndexError, tw.TilewrightError) as error:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache
 
@@ -19,6 +19,7 @@ from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.copy import contiguous_dim, stage_tile
 from tilewright.plan.descriptor import plan_descriptor
 from tilewright.plan.multiply import MultiplyPlan
+from tilewright.plan.request import Request
 from tilewright.tensor.fragment import FragmentLayout
 from tilewright.tensor.tile import Coord, Region, Tile
 from tilewright.tensor.view import View
@@ -54,23 +55,27 @@ def operand_feed(plan: MultiplyPlan, view: View, dim: str) -> Feed:
     instruction = plan.instruction
     turns = instruction.transposes or not instruction.asynchronous
     row_dim = dim if turns and contiguous_dim(view) == dim else "k"
-    grain = instruction.sums.tile.extent(dim) * (row_dim == dim and instruction.asynchronous)
+    grain = instruction.sums.tile.extent(dim) * instruction.asynchronous
     type_ = instruction.a_type if dim == "m" else instruction.b_type
-    staged = stage_tile(plan.tile.only([dim, "k"]), type_, row_dim, grain)
+    extents = view.extents.without([dim, "k"]) | view.extents.only([dim, "k"])
+    staged = stage_tile(extents, type_, row_dim, grain if row_dim == dim else plan.tile.extent("k"))
     # Rows past the end only reach sums that are never stored.
     return Feed(view, staged, loose=frozenset([dim]))
 
 
-def _start_loading(
-    k: Builder, view: View, layout: FragmentLayout, omit: frozenset[str]
-) -> tuple[Loading, Fragment]:
+def operand_request(load: Request) -> Request:
+    """Rows past the end only reach sums that are never stored."""
+    return replace(load, reduction="k", loose=frozenset("mn"))
+
+
+def _start_loading(k: Builder, view: View, layout: FragmentLayout) -> tuple[Loading, Fragment]:
     own = layout.projected(view.sizes)
-    asked = replace(request(k, Action.LOAD, view, own), reduction="k", omit=omit)
+    asked = operand_request(request(k, Action.LOAD, view, own))
     loading = Loading(k, plan_access(asked, k.caps))
     return loading, reorder(k, loading.fragment, layout)
 
 
-def _operand(k: Builder, plan: MultiplyPlan, view: View, dim: str, omit: frozenset[str]) -> Operand:
+def _operand(k: Builder, plan: MultiplyPlan, view: View, dim: str) -> Operand:
     instruction = plan.instruction
     layout, type_ = (
         (instruction.a, instruction.a_type) if dim == "m" else (instruction.b, instruction.b_type)
@@ -78,7 +83,7 @@ def _operand(k: Builder, plan: MultiplyPlan, view: View, dim: str, omit: frozens
     if layout is None:
         return plan_descriptor(view, dim, instruction).at
     whole = layout.covering(Tile({dim: plan.team_tile[dim], "k": plan.tile["k"]}))
-    loading, fragment = _start_loading(k, view, whole, omit)
+    loading, fragment = _start_loading(k, view, whole)
 
     @cache
     def registers(at: Coord) -> tuple[Slot, ...]:
@@ -103,22 +108,11 @@ def _lane_products(plan: MultiplyPlan) -> list[tuple[int, int, int]]:
     ]
 
 
-def multiply(
-    k: Builder,
-    plan: MultiplyPlan,
-    sums: Fragment,
-    a: View,
-    b: View,
-    omit: frozenset[str] = frozenset(),
-) -> None:
-    """An asynchronous multiply is left in flight, and only the one before it is waited for."""
+def _issue(k: Builder, plan: MultiplyPlan, sums: Fragment, a: View, b: View) -> None:
     instruction, region = plan.instruction, team_region(k, plan)
-    a_at = _operand(k, plan, a.tile(region.tile, region.origin), "m", omit)
-    b_at = _operand(k, plan, b.tile(region.tile, region.origin), "n", omit)
+    a_at = _operand(k, plan, a.tile(region.tile, region.origin), "m")
+    b_at = _operand(k, plan, b.tile(region.tile, region.origin), "n")
     products = [] if instruction.spelling else _lane_products(plan)
-    all_sums = tuple(sums.slots[slot] for slot in sums.layout.slot_coords)
-    if instruction.asynchronous:
-        k.emit(Fence(FenceKind.MULTIPLY, all_sums))
     steps = Tile(k=plan.tile["k"]) | plan.team_tile
     for at in steps.origins(instruction.sums.tile | {"k": instruction.k}):
         own = tuple(sums.at(at.without("k") + c) for c in instruction.sums.slot_coords.values())
@@ -130,9 +124,24 @@ def multiply(
             assert isinstance(right, tuple)
             product: Expr = values.fma(left[i], right[j], own[slot])
             k.assign(own[slot], product)
-    if instruction.asynchronous:
+
+
+def multiply_all(
+    k: Builder, plan: MultiplyPlan, sums: Fragment, pairs: Iterable[tuple[View, View]]
+) -> None:
+    """Asynchronous multiplies are left in flight, and only those before them are waited for."""
+    all_sums = tuple(sums.slots[slot] for slot in sums.layout.slot_coords)
+    if plan.instruction.asynchronous:
+        k.emit(Fence(FenceKind.MULTIPLY, all_sums))
+    for a, b in pairs:
+        _issue(k, plan, sums, a, b)
+    if plan.instruction.asynchronous:
         k.emit(Commit(Queue.MULTIPLY))
         k.emit(Wait(Queue.MULTIPLY, 1))
         k.in_flight |= dict.fromkeys(all_sums)
         for release in k.releases:
             release()
+
+
+def multiply(k: Builder, plan: MultiplyPlan, sums: Fragment, a: View, b: View) -> None:
+    multiply_all(k, plan, sums, [(a, b)])

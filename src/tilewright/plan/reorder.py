@@ -34,7 +34,7 @@ def _same_at(level: Level, source: FragmentLayout, target: FragmentLayout) -> bo
     numbers = range(max(source.count(level), target.count(level)))
     placed = ((source.decode(level, n), target.decode(level, n)) for n in numbers)
     return all(
-        not wanted or (held and have.without([COPIES]) == want.only(source.tile))
+        not wanted or (held and have.only(source.tile) == want.only(source.tile))
         for (have, held), (want, wanted) in placed
     )
 

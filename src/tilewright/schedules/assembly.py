@@ -12,6 +12,7 @@ from tilewright.ir.requirements import Requirements
 from tilewright.ir.rewrite import substitute
 from tilewright.ir.types import Space, pointer_type
 from tilewright.plan.capabilities import Capabilities
+from tilewright.problems.operations import Contraction
 from tilewright.tensor.layout import Layout
 from tilewright.tensor.view import View
 
@@ -31,6 +32,16 @@ def tensor_bytes(view: View) -> int:
     """What the view can touch of its tensor."""
     elements = min(typical(view.indexing.shape.elements), typical(view.sizes.elements))
     return elements * view.type.bytes
+
+
+def memory_clocks(caps: Capabilities, problem: Contraction) -> float:
+    views = (problem.a, problem.b, problem.c, *problem.operands)
+    return sum(map(tensor_bytes, views)) / caps.rates.memory_bytes_per_clock
+
+
+def overlapped(work_clocks: float, memory: float) -> float:
+    """A whole kernel's time: arithmetic and memory traffic overlap, but never perfectly."""
+    return LAUNCH_CLOCKS + max(work_clocks, memory) + 0.2 * min(work_clocks, memory)
 
 
 @dataclass

@@ -23,7 +23,13 @@ from tilewright.ir.types import Kind, Type
 from tilewright.plan.access import plan_access
 from tilewright.plan.capabilities import Capabilities
 from tilewright.problems.operations import Combine, Contraction, Map, Reduction, unchanged
-from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly, typical
+from tilewright.schedules.assembly import (
+    LAUNCH_CLOCKS,
+    Assembly,
+    memory_clocks,
+    overlapped,
+    typical,
+)
 from tilewright.schedules.matrices import SPLIT, fuse_groups, part_name, tile_origin
 from tilewright.schedules.order import (
     contiguous_run,
@@ -260,4 +266,5 @@ def contraction_clocks(caps: Capabilities, step: Contraction) -> float:
     # A GPU subgroup waits for each step's loads.
     splits = _split_count(caps, tiling, length)
     steps = length / tiling.tile.extent("k") / splits
-    return LAUNCH_CLOCKS * min(splits, 2) + max(clocks, steps * _GPU_STEP_CLOCKS)
+    work = max(2 * clocks, steps * _GPU_STEP_CLOCKS)
+    return LAUNCH_CLOCKS * (splits > 1) + overlapped(work, memory_clocks(caps, step))

@@ -42,6 +42,10 @@ class Form:
     repacked: tuple[tuple[int, str], ...] = ()
     repack_clocks: float = 0
 
+    def __str__(self) -> str:
+        repacks = "".join(f", repack {'ab'[side]}" for side, _ in self.repacked)
+        return f"k{self.tile_k}{', swapped' * self.grouping.swapped}{repacks}"
+
 
 def _group(parts: Tile, *views: View) -> Tile:
     """A contiguous run stays a dimension of its own; otherwise everything is fused."""

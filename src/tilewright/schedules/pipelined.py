@@ -55,10 +55,12 @@ def _tile_order(form: Matrices, tile: Tile, splits: int) -> tuple[Tile, str]:
     return form.batch | order, short
 
 
-def start_kernel(name: str, assembly: Assembly, config: Pipelined, tiles: Index) -> Builder:
+def start_kernel(
+    name: str, assembly: Assembly, config: Pipelined, tiles: Index, multiple: int = 1
+) -> Builder:
     """With loaders, groups stay for many tiles: the next one loads while this one is stored."""
     caps, plan = assembly.caps, config.plan
-    seats = caps.rates.processors * config.resident_groups
+    seats = caps.rates.processors * config.resident_groups // multiple * multiple
     groups = values.minimum(tiles, seats) if plan.instruction.asynchronous else tiles
     k = multiplying_kernel(f"{name}/{plan.instruction.family}", caps, plan, groups, assembly.known)
     k.resident_groups = config.resident_groups

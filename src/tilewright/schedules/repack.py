@@ -54,6 +54,12 @@ def with_contiguous_axis(assembly: Assembly, view: View, axis: str, type_: Type)
     return Repack(view.stored_as(name, pointer, layout), copy)
 
 
+def _copied(assembly: Assembly, view: View, layout: Layout) -> Repack:
+    name = f"packed_{view.name}"
+    packed = View.of(name, assembly.workspace(name, layout), layout, view.sizes)
+    return Repack(packed, Map(view.sizes, (view,), packed))
+
+
 def into_panels(
     assembly: Assembly, view: View, dim: str, width: int, reduction: Tile, type_: Type
 ) -> Repack:
@@ -66,7 +72,9 @@ def into_panels(
         *reduction.items(),
         (dim, width),
     ]
-    layout = Layout.dense(type_, blocks)
-    name = f"packed_{view.name}"
-    packed = View.of(name, assembly.workspace(name, layout), layout, sizes)
-    return Repack(packed, Map(sizes, (view,), packed))
+    return _copied(assembly, view, Layout.dense(type_, blocks))
+
+
+def in_order(assembly: Assembly, view: View, order: Tile, type_: Type) -> Repack:
+    """The view itself, dense, with its dimensions in this order."""
+    return _copied(assembly, view, Layout.dense(type_, order))

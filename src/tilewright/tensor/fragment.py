@@ -5,7 +5,8 @@ tensor-core sums, `n` is 2 slots then 4 lanes, and `m` is 8 lanes then 2 slots:
 
     FragmentLayout.of(("n", 2, SLOT), ("n", 4, LANE), ("m", 8, LANE), ("m", 2, SLOT))
 
-A digit of the dimension `COPIES` replicates. A slot or lane that no digits reach is padding.
+A digit of the dimension `COPIES` replicates. One of `OWN` says that each lane has a whole tile of
+its own, at an origin that differs by lane. A slot or lane that no digits reach is padding.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from tilewright.tensor.layout import Layout
 from tilewright.tensor.tile import Coord, Tile
 
 COPIES = "_"
+OWN = "*"
 
 
 class Level(Enum):
@@ -88,7 +90,7 @@ class FragmentLayout:
 
     @cached_property
     def tile(self) -> Tile:
-        dims = dict.fromkeys(d.dim for d in reversed(self.digits) if d.dim != COPIES)
+        dims = dict.fromkeys(d.dim for d in reversed(self.digits) if d.dim not in (COPIES, OWN))
         return Tile((dim, math.prod(d.size for d in self.digits_of(dim))) for dim in dims)
 
     def digits_of(self, dim: str) -> list[Digit]:
@@ -117,6 +119,21 @@ class FragmentLayout:
 
     def renamed(self, names: Mapping[str, str]) -> FragmentLayout:
         return FragmentLayout(tuple(replace(d, dim=names.get(d.dim, d.dim)) for d in self.digits))
+
+    def unfused(self, dim: str, parts: Tile) -> FragmentLayout:
+        """The same registers, with `dim` counted as these parts, outermost first."""
+        left = [(part, parts.extent(part)) for part in parts if parts[part] != 1]
+        digits = [digit for digit in self.digits if digit.dim != dim]
+        for digit in self.digits_of(dim):
+            while digit.size > 1:
+                part, room = left.pop()
+                size = math.gcd(room, digit.size)
+                if size not in (room, digit.size):
+                    raise KernelError(f"{parts} cuts the digits of {self} unevenly")
+                digits.append(replace(digit, dim=part, size=size))
+                left += [(part, room // size)] * (room > size)
+                digit = replace(digit, size=digit.size // size, stride=digit.stride * size)
+        return FragmentLayout(tuple(digits))
 
     def _with_dense_slots(self, digits: list[Digit]) -> FragmentLayout:
         stride = 1

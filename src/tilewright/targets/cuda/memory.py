@@ -30,18 +30,18 @@ def _vector(operands: list[str]) -> str:
 
 
 def _load(printer: CudaExpressions, send: s.Send, address: str) -> Iterator[str]:
-    c_type, suffix = _ACCESSES[send.count * send.type.bytes]
-    count = word_count(send.type, send.count)
-    words = [f"w.{field}" for field in "xyzw"[:count]] if count > 1 else ["w"]
+    """A predicate, and never a branch, so that the loads of a tile can all be in flight."""
+    count, asm = word_count(send.type, send.count), Asm()
+    words = [f"w[{i}]" for i in range(count)]
     fill = ["0"] * count if send.fill is None else pack(printer, [send.fill] * send.count)
-    if send.pointer.type.space is Space.STAGING:
-        asm = Asm()
-        targets = _vector([asm.output("=r", word) for word in words])
-        read = asm.statement(f"ld.shared.{suffix} {targets}, [{asm.input('r', address)}];")
-    else:
-        read = f"w = *(const {c_type}*){address};"
-    yield f"{{ {c_type if count > 1 else 'unsigned'} w = {braced(fill)};"
-    yield f"  {_guard(printer, send.mask)}{read}"
+    staged, masked = send.pointer.type.space is Space.STAGING, send.mask is not TRUE
+    targets = _vector([asm.output("+r" if masked else "=r", word) for word in words])
+    form = f"{'shared' if staged else 'global'}.{_ACCESSES[send.count * send.type.bytes][1]}"
+    read = f"ld.{form} {targets}, [{asm.input('r' if staged else 'l', address)}];"
+    if masked:
+        test = asm.input("r", f"(int){printer.text(send.mask)}")
+        read = f"{{.reg .pred p; setp.ne.u32 p, {test}, 0; @p {read}}}"
+    yield f"{{ unsigned w[{count}] = {braced(fill)}; {asm.statement(read)}"
     yield f"  {' '.join(unpack(printer, words, send.slots))} }}"
 
 

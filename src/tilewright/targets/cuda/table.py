@@ -113,7 +113,7 @@ SM90 = replace(
         _fma(F64, 64),
         _fma(S32, 64),
     ),
-    rates=Rates(132, 1.7, 1750, 60, 256 * 1024, 50 * 2**20),
+    rates=Rates(132, 1.7, 1750, 72, 256 * 1024, 50 * 2**20),
     box=BoxRules(gather=(GatherLimits(2**15, 2**16), GatherLimits(128, 256), GatherLimits(16, 32))),
     matrix_moves=frozenset({Action.LOAD, Action.STORE}),
     signals=True,

@@ -1,0 +1,86 @@
+"""What it takes to load a small tile of a view, in plain numbers: the cost model asks it often."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+
+from tilewright.ir import arith
+from tilewright.ir.rewrite import split_linear
+from tilewright.schedules.assembly import typical
+from tilewright.tensor.tile import index_of
+from tilewright.tensor.view import View
+
+
+@lru_cache(maxsize=4096)
+def _distinct(moves: tuple[tuple[int, int], ...]) -> int:
+    """How many positions these `(step, count)` moves reach together."""
+    reached = {0}
+    for step, count in moves:
+        reached = {position + step * i for position in reached for i in range(count)}
+    return len(reached)
+
+
+class Footprint:
+    """`is_even` is false if some dimension does not move the tensor by constant steps."""
+
+    def __init__(self, view: View) -> None:
+        indexing = view.indexing
+        self.element_bytes, self.is_masked, self.is_even = (
+            view.type.bytes,
+            bool(indexing.masks),
+            True,
+        )
+        self.strides = {dim: typical(indexing.stride_of(dim)) for dim in view.sizes}
+        self._steps: dict[str, dict[str, int]] = {}
+        for axis, position in indexing.axes.items():
+            moves = {
+                d: split_linear(position, index_of(d)) for d in view.sizes if view.sizes[d] != 1
+            }
+            self.is_even &= all(
+                move is not None and isinstance(move[0], int) for move in moves.values()
+            )
+            self._steps[axis] = {
+                d: typical(move[0]) for d, move in moves.items() if move and move[0] != 0
+            }
+        blocks = indexing.layout.normalised().blocks
+        inner = next((block for block in blocks if block.stride == 1), None)
+        self.axis = inner.dim if inner else next(iter(indexing.axes), "")
+        lengths = [b.size if b is inner else b.known_stride for b in blocks]
+        alignment = view.pointer.multiple // self.element_bytes if inner else 1
+        self._alignment = math.gcd(alignment, *(arith.as_index(n).multiple for n in lengths))
+        self._start = arith.terms_of(indexing.axes.get(self.axis, 0))[1]
+
+    def elements(self, tile: Mapping[str, int]) -> int:
+        return math.prod(self._along(axis, tile) for axis in self._steps)
+
+    def _along(self, axis: str, tile: Mapping[str, int]) -> int:
+        moves = [(step, tile[dim]) for dim, step in self._steps[axis].items() if tile[dim] > 1]
+        return _distinct(tuple(moves)) if len(moves) > 1 else moves[0][1] if moves else 1
+
+    def loads(
+        self, tile: Mapping[str, int], counts: Mapping[str, int], most: int
+    ) -> tuple[int, int]:
+        """How many loads of at most `most` elements the tile takes, and their width."""
+        steps = self._steps.get(self.axis, {})
+        span = 1 + sum(abs(step) * (tile[dim] - 1) for dim, step in steps.items())
+        first = self._start + sum(min(0, step * (tile[dim] - 1)) for dim, step in steps.items())
+        jumps = (step * tile[dim] for dim, step in steps.items() if counts[dim] > 1)
+        width = math.gcd(self._alignment, most, *jumps)
+        while width > span:
+            width //= 2
+        along = self._along(self.axis, tile) if steps else 1
+        vectors = min(along, -(-(span + first % width) // width))
+        return self.elements(tile) // along * vectors, width
+
+    def spread(self, lanes: Sequence[tuple[str, int, int]], line_bytes: int) -> tuple[int, int]:
+        """The cache lines and the addresses that one load meets.
+
+        `lanes` has, innermost first, a dimension, the step between lanes along it, and their count.
+        """
+        offsets = {0}
+        for dim, step, count in lanes:
+            if jump := self.strides.get(dim, 0) * step * self.element_bytes:
+                offsets = {offset + jump * i for offset in offsets for i in range(count)}
+        return len({offset // line_bytes for offset in offsets}), len(offsets)

@@ -1,0 +1,143 @@
+"""The sliding contraction, for products too thin for a matrix instruction.
+
+A lane keeps a small tile of results, over any of the problem's dimensions, and takes a small tile
+of the sum at each step. Where windows overlap it loads their bounding box once: 8 results of 3
+taps need 10 elements, not 24. On a GPU every lane has a tile of its own; on a CPU the lanes lie
+along one dimension of a shared tile.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from tilewright.builder.access import Loading, load, request, store
+from tilewright.builder.fragment import Fragment, map_elements, zeros
+from tilewright.builder.kernel import Builder
+from tilewright.builder.nest import nest
+from tilewright.ir import arith, values
+from tilewright.ir.expr import Expr, Index
+from tilewright.ir.kernel import Kernel
+from tilewright.ir.stmt import Action
+from tilewright.plan.access import plan_access
+from tilewright.plan.request import Refused
+from tilewright.problems.operations import Contraction
+from tilewright.schedules.assembly import Assembly
+from tilewright.schedules.matrices import SPLIT, tile_origin
+from tilewright.tensor.fragment import COPIES, LANE, OWN, FragmentLayout
+from tilewright.tensor.tile import Coord, Region, Tile, index_of
+from tilewright.tensor.view import View
+from tilewright.tensor.window import bounding_window
+
+NAME = "sliding"
+SUBGROUPS = 4
+
+
+@dataclass(frozen=True)
+class Sliding:
+    """`tile` is one lane's. `spread` counts the tiles that go to different lanes, outermost first;
+    a dimension of the sum that is among them makes partial sums.
+
+    `vectors` gives, for `a` and `b`, an axis and how many of its elements one load should take.
+    """
+
+    tile: Tile
+    spread: Tile
+    vectors: tuple[tuple[str, int], ...]
+    lane_dim: str | None = None
+    resident_groups: int = 1
+
+
+def _aligned(box: View, axis: str, width: int) -> tuple[View, int]:
+    """The box grown to whole vectors, and how far its start has moved back."""
+    back = arith.terms_of(box.origin[axis])[1] % width
+    extent = arith.round_up(box.extents.extent(axis) + back, width)
+    origin = box.origin + Coord({axis: -back})
+    return replace(box, extents=box.extents | {axis: extent}, origin=origin), back
+
+
+def _layout(k: Builder, tile: Tile, lane_dim: str | None) -> FragmentLayout:
+    if k.caps.subgroups > 1:
+        lane_dim = OWN
+    return FragmentLayout.of((lane_dim or COPIES, k.caps.lanes, LANE)).covering(tile)
+
+
+class _Operand:
+    """The registers that hold a tile's bounding box, loaded as they are first needed."""
+
+    def __init__(
+        self, k: Builder, view: View, vector: tuple[str, int], lane_dim: str | None
+    ) -> None:
+        window = bounding_window(view)
+        if window is None:
+            raise Refused(NAME, f"{view.name} to move by constant steps")
+        box, back = _aligned(window.box, *vector)
+        lane_axis = view.indexing.direct_axis(lane_dim) if lane_dim in view.sizes else None
+        layout = _layout(k, box.extents, lane_axis)
+        self._loading = Loading(k, plan_access(request(k, Action.LOAD, box, layout), k.caps))
+        # Slots are numbered densely over the box, so a step along a dimension is a fixed stride.
+        slot_of = {axis: layout.slot_at.get(Coord({axis: 1}), 0) for axis in window.axes}
+        if lane_axis:
+            slot_of[lane_axis] = layout.slot_at.get(Coord({lane_axis: k.caps.lanes}), 0)
+        slot = arith.weighted_sum((x, slot_of[axis]) for axis, x in window.axes.items())
+        terms, self._first = arith.terms_of(slot + back * slot_of.get(vector[0], 0))
+        self._strides = {dim: terms.get(index_of(dim), 0) for dim in window.extents}
+
+    def slot(self, point: Coord) -> int:
+        return self._first + sum(int(point[dim]) * n for dim, n in self._strides.items())
+
+    def value(self, slot: int) -> Expr:
+        register = self._loading.fragment.slots[slot]
+        self._loading.need([register])
+        return register
+
+
+def _step(
+    k: Builder, problem: Contraction, config: Sliding, tile: Tile, at: Coord, sums: Fragment
+) -> None:
+    a, b = (
+        _Operand(k, view.tile(tile, at), vector, config.lane_dim)
+        for view, vector in zip((problem.a, problem.b), config.vectors, strict=True)
+    )
+    lanes = Tile({config.lane_dim: k.caps.lanes} if config.lane_dim else {})
+    products = [
+        (
+            a.slot(point),
+            b.slot(point),
+            sums.at(Coord((d, point[d] * lanes[d]) for d in sums.layout.tile)),
+        )
+        for point in config.tile.origins()
+    ]
+    # Using up the larger operand element by element keeps only the smaller one in registers.
+    larger = max((0, 1), key=lambda side: len({product[side] for product in products}))
+    for i, j, total in sorted(products, key=lambda product: (product[0], product[1])[larger]):
+        left, right = (values.cast(x, problem.sum_type) for x in (a.value(i), b.value(j)))
+        k.assign(total, values.fma(left, right, total))
+
+
+def build_kernel(assembly: Assembly, problem: Contraction, config: Sliding) -> Kernel:
+    caps, tile, count = assembly.caps, config.tile, config.spread.elements
+    if config.lane_dim:
+        tile |= {config.lane_dim: tile[config.lane_dim] * caps.lanes}
+        k = Builder(NAME, caps, count, known=assembly.known)
+        number: Index = k.group
+    else:
+        lanes = SUBGROUPS * caps.lanes
+        k = Builder(NAME, caps, arith.ceil_div(count, lanes), SUBGROUPS, known=assembly.known)
+        number = k.group * lanes + k.worker * caps.lanes + k.lane
+    k.resident_groups = config.resident_groups
+    k.note(f"each lane has {config.tile}")
+    # Lanes past the end repeat the last tile's work, and store nothing.
+    place = config.spread.unravel(values.minimum(number, count - 1))
+    origin = Coord(dict.fromkeys(tile, 0)) | tile_origin(place, tile)
+    split: Index = 0
+    for dim, size in config.spread.only(problem.k).items():
+        split = split * size + place[dim]
+    region = Region(tile.without(problem.k), origin | {SPLIT: split})
+    sums = zeros(k, "sums", _layout(k, region.tile, config.lane_dim), problem.sum_type)
+    loops = Tile((dim, size // tile[dim]) for dim, size in problem.k.without(config.spread).items())
+    with nest(k, loops) as step:
+        _step(k, problem, config, tile, origin | tile_origin(step, tile), sums)
+    operands = [load(k, view.sub(region), sums.layout) for view in problem.operands]
+    result = problem.c.where("surplus", arith.as_index(number), count).sub(region)
+    store(k, result, map_elements(k, problem.epilogue, sums, *operands))
+    return k.finish()

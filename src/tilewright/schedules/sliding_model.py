@@ -1,0 +1,250 @@
+"""Finding the sliding schedule's tile. Any dimension can take any extent, so there are too many
+tiles to list: the search changes one extent at a time for as long as the estimate falls."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import TypeAlias
+
+from tilewright.problems.operations import Contraction
+from tilewright.schedules import lanewise
+from tilewright.schedules.assembly import (
+    LAUNCH_CLOCKS,
+    Assembly,
+    Choice,
+    memory_clocks,
+    overlapped,
+    tensor_bytes,
+)
+from tilewright.schedules.footprint import Footprint
+from tilewright.schedules.order import in_memory_order, significant
+from tilewright.schedules.repack import Repack, in_order, repack_clocks
+from tilewright.schedules.sliding import NAME, SUBGROUPS, Sliding, build_kernel
+from tilewright.schedules.split import LONGEST_SUM, with_partial_sums
+from tilewright.tensor.algebra import divisors
+from tilewright.tensor.tile import Tile
+
+_EXTENTS = (1, 2, 3, 4, 6, 7, 8, 12, 14, 16)
+_LONGEST_STEP = 32
+_MOST_PRODUCTS = 1200  # in one step; the compile time grows with them
+_SMALL_BYTES = 2**21
+_ISSUES_PER_CLOCK = 4
+_LATENCY_CLOCKS = 500
+_SPARE_REGISTERS = 36
+_IN_FLIGHT = 40  # registers for loads that have been issued early
+_OFFERS = 12
+
+# For each dimension: its extent, negated for a dimension of the sum that is spread over lanes.
+Extents: TypeAlias = tuple[int, ...]
+
+
+def _packed_b(assembly: Assembly, problem: Contraction) -> Repack:
+    """Ready to multiply, and in the order of the results, as neighbouring lanes will want it."""
+    results = in_memory_order(problem.c, problem.batch | problem.n)
+    order = problem.b.sizes.without(results) | problem.b.sizes.only(results)
+    return in_order(assembly, problem.b, order, problem.sum_type)
+
+
+class _Search:
+    def __init__(self, assembly: Assembly, problem: Contraction, lane_dim: str | None) -> None:
+        self._caps, self._problem, self._lane_dim = assembly.caps, problem, lane_dim
+        everything = problem.batch | problem.m | problem.n | problem.k
+        # Neighbouring lanes follow the largest tensor through memory.
+        largest = max((problem.c, problem.a, problem.b), key=tensor_bytes)
+        self._sizes = {dim: int(size) for dim, size in in_memory_order(largest, everything).items()}
+        self._all_dims = list(everything)
+        if lane_dim:
+            self._sizes[lane_dim] = -(-self._sizes[lane_dim] // self._caps.lanes)
+        self._operands = Footprint(problem.a), Footprint(problem.b)
+        self._cached = [
+            tensor_bytes(v) < self._caps.rates.near_cache_bytes for v in (problem.a, problem.b)
+        ]
+        self._result = Footprint(problem.c)
+        self._sum_registers = problem.sum_type.bytes // 4
+        self.costs: dict[Extents, float] = {}
+
+    def _options(self, dim: str) -> list[int]:
+        size = self._sizes[dim]
+        if dim not in self._problem.k:
+            return [n for n in _EXTENTS if n < size] + [size] * (size <= _EXTENTS[-1])
+        steps = [n for n in divisors(size) if n <= _LONGEST_STEP]
+        return steps + [-n for n in steps if n < size]
+
+    def config(self, extents: Extents) -> Sliding:
+        tile, counts, spread = self._split(extents)
+        vectors = tuple((f.axis, self._loads(f, tile, counts)[1]) for f in self._operands)
+        whole = Tile(dict.fromkeys(self._all_dims, 1)) | tile
+        groups = self._caps.processor_registers // (
+            SUBGROUPS * (self._registers(tile) + _IN_FLIGHT)
+        )
+        return Sliding(whole, Tile(spread), vectors, self._lane_dim, max(1, min(groups, 8)))
+
+    def _split(self, extents: Extents) -> tuple[dict[str, int], dict[str, int], dict[str, int]]:
+        signed = dict(zip(self._sizes, extents, strict=True))
+        tile = {dim: abs(extent) for dim, extent in signed.items()}
+        counts = {dim: -(-size // tile[dim]) for dim, size in self._sizes.items()}
+        spread = {d: n for d, n in counts.items() if signed[d] < 0 or d not in self._problem.k}
+        return tile, counts, spread
+
+    def _loads(
+        self, footprint: Footprint, tile: dict[str, int], counts: dict[str, int]
+    ) -> tuple[int, int]:
+        most = max(1, self._caps.linear.slot_bytes // footprint.element_bytes)
+        return footprint.loads(tile, counts, most)
+
+    def _registers(self, tile: dict[str, int]) -> int:
+        live = self._result.elements(tile) + min(f.elements(tile) for f in self._operands)
+        return live * self._sum_registers + (1 if self._lane_dim else _SPARE_REGISTERS)
+
+    def _cpu_clocks(self, tile: dict[str, int], steps: int, tiles: int) -> float:
+        sums, lanes = self._result.elements(tile), self._caps.lanes
+        loads = sum(
+            f.elements(tile)
+            * (1 + f.is_masked)
+            * (lanes if abs(f.strides.get(self._lane_dim or "", 0)) > 1 else 1)
+            for f in self._operands
+        )
+        products = math.prod(tile.values())
+        step = max(products / 2, 4 * products / sums, loads / 2) + 0.1 * loads + 4
+        stores = sums * (2 if self._result.strides[self._lane_dim or ""] == 1 else 2 * lanes)
+        return -(-tiles // self._caps.rates.processors) * (steps * step + stores + 30)
+
+    def _gpu_clocks(
+        self, tile: dict[str, int], counts: dict[str, int], spread: dict[str, int], steps: int
+    ) -> float:
+        caps, lanes, left = self._caps, [], self._caps.lanes
+        for dim, count in reversed(spread.items()):
+            lanes.append((dim, tile[dim], min(left, count)))
+            left = -(-left // count)
+        issues, lines, far_bytes = math.prod(tile.values()) * self._sum_registers + 8.0, 0.0, 0.0
+        for footprint, cached in zip(self._operands, self._cached, strict=True):
+            (loads, width), elements = (
+                self._loads(footprint, tile, counts),
+                footprint.elements(tile),
+            )
+            touched, addresses = footprint.spread(lanes, caps.cache_line_bytes)
+            issues += loads * (1.5 + 2 * footprint.is_masked) + elements * (
+                footprint.element_bytes < 4
+            )
+            lines += loads * max(touched, width * footprint.element_bytes / 8)
+            far_bytes += (not cached) * addresses * elements * footprint.element_bytes
+        stores = self._loads(self._result, tile, counts)[0]
+        store_lines = 2 * stores * self._result.spread(lanes, caps.cache_line_bytes)[0]
+        once = 80 + 2 * self._result.elements(tile) + 3 * stores
+        limits = (
+            (steps * issues + once) / _ISSUES_PER_CLOCK,
+            steps * lines + store_lines,
+            steps * far_bytes / caps.rates.cache_bytes_per_clock,
+        )
+        subgroups = math.prod(spread.values()) / caps.lanes / caps.rates.processors
+        resident = min(32, caps.processor_registers // (self._registers(tile) + _IN_FLIGHT))
+        waiting = math.ceil(subgroups / resident) * (steps * (_LATENCY_CLOCKS + issues) + 2 * once)
+        working = (
+            math.ceil(subgroups / SUBGROUPS) * SUBGROUPS * (0.85 * max(limits) + 0.15 * sum(limits))
+        )
+        return max(working, waiting) + 0.25 * min(working, waiting)
+
+    def _clocks(self, extents: Extents) -> float:
+        tile, counts, spread = self._split(extents)
+        most_registers = self._caps.registers if self._lane_dim else self._caps.registers * 2 // 3
+        if math.prod(tile.values()) > _MOST_PRODUCTS or self._registers(tile) > most_registers:
+            return math.inf
+        tiles = math.prod(spread.values())
+        steps = math.prod(counts.values()) // tiles
+        if self._lane_dim:
+            clocks = self._cpu_clocks(tile, steps, tiles)
+        else:
+            clocks = self._gpu_clocks(tile, counts, spread, steps)
+        sums = self._result.elements(tile)
+        if any(dim in self._problem.k for dim in spread):
+            partial_bytes = tiles * sums * self._problem.sum_type.bytes
+            clocks += (
+                2 * LAUNCH_CLOCKS + 2 * partial_bytes / self._caps.rates.memory_bytes_per_clock
+            )
+        return clocks * max(1, steps * math.prod(tile.values()) / sums / LONGEST_SUM) ** 2
+
+    def cost(self, extents: Extents) -> float:
+        if extents not in self.costs:
+            self.costs[extents] = self._clocks(extents)
+        return self.costs[extents]
+
+    def descend(self, extents: Extents) -> None:
+        options = [self._options(dim) for dim in self._sizes]
+        while True:
+            near = [
+                (*extents[:i], n, *extents[i + 1 :]) for i, ns in enumerate(options) for n in ns
+            ]
+            best = min(near, key=self.cost, default=extents)
+            if self.cost(best) >= self.cost(extents):
+                return
+            extents = best
+
+    def starts(self) -> Iterator[Extents]:
+        """A window pays only with its positions and its taps both in the tile, so try them so."""
+        problem, sizes = self._problem, self._sizes
+        groups = (
+            [dim for dim in reversed(list(dims)) if dim in sizes] for dims in (problem.m, problem.k)
+        )
+        rows, terms = groups
+        contiguous = [dim for dim in list(sizes)[-1:] if dim not in problem.k]
+        for depth, width in itertools.product((1, 2), (1, 2, 4)):
+            wanted = dict.fromkeys(contiguous, width) | dict.fromkeys(rows[:depth], 8 // depth)
+            wanted |= dict.fromkeys(terms[:depth], _LONGEST_STEP)
+            fitting = ([n for n in self._options(d) if 0 < n <= wanted.get(d, 1)] for d in sizes)
+            yield tuple(map(max, fitting))
+
+
+def _build(problem: Contraction, packs: bool, config: Sliding, assembly: Assembly) -> None:
+    if packs:
+        packed = _packed_b(assembly, problem)
+        packed.add_to(assembly)
+        problem = replace(problem, b=packed.view)
+    finish = None
+    if config.spread.only(problem.k):
+        splits = int(config.spread.only(problem.k).elements)
+        problem, finish = with_partial_sums(assembly, problem, splits)
+    assembly.kernels.append(build_kernel(assembly, problem, config))
+    if finish:
+        lanewise.add_sum(assembly, finish)
+
+
+def _lane_dims(assembly: Assembly, problem: Contraction) -> list[str | None]:
+    if assembly.caps.subgroups > 1:
+        return [None]
+    views = (problem.a, problem.b, problem.c)
+    return [
+        dim
+        for dim in significant(problem.batch)
+        if all(dim not in view.sizes or view.indexing.direct_axis(dim) for view in views)
+    ]
+
+
+def choices(assembly: Assembly, problem: Contraction, to_beat: float) -> Iterator[Choice]:
+    caps = assembly.caps
+    products = (problem.batch | problem.m | problem.n | problem.k).elements
+    on_gpu = caps.subgroups > 1
+    rate = caps.rates.processors * caps.lanes * (_ISSUES_PER_CLOCK if on_gpu else 2)
+    if not isinstance(products, int) or products / rate * 1.2 > to_beat:
+        return
+    if not all(Footprint(view).is_even for view in (problem.a, problem.b, problem.c)):
+        return
+    small = tensor_bytes(problem.b) < min(_SMALL_BYTES, tensor_bytes(problem.c))
+    for lane_dim, packs in itertools.product(
+        _lane_dims(assembly, problem), (False, True)[: 1 + small]
+    ):
+        seen = replace(problem, b=_packed_b(assembly.fork(), problem).view) if packs else problem
+        search = _Search(assembly, seen, lane_dim)
+        for start in search.starts():
+            search.descend(start)
+        for extents in sorted(search.costs, key=search.cost)[:_OFFERS]:
+            if search.cost(extents) < math.inf:
+                config = search.config(extents)
+                clocks = overlapped(search.cost(extents), memory_clocks(caps, problem) * on_gpu)
+                clocks += packs * repack_clocks(assembly, problem.b)
+                label = f"{NAME} {significant(config.tile)}{', packed' * packs}"
+                label += "".join(f", spread {dim}" for dim in config.spread.only(problem.k))
+                yield Choice(label, clocks, partial(_build, problem, packs, config))
