@@ -22,7 +22,7 @@ def with_processors(table, count):
 
 def keywords(label):
     """The words of a choice's label, without its numbers; `splits` only if the sum is split."""
-    return tuple(re.findall(r"[a-z]{3,}(?: [ab]\b)?", re.sub(r"\b1 splits", "", label)))
+    return tuple(re.findall(r"[a-z]{3,}(?: [ab]\b)?", re.sub(r"\b1 splits|teams", "", label)))
 
 
 class RandomChoice:

@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 
-from tests.schedules.cases import Tensor, dense_matmul
+from tests.schedules.cases import Tensor, dense_matmul, reduce_case
 from tests.schedules.forcing import TABLES, RandomChoice, cheapest_with, lowered
 from tests.schedules.fuzzing import draw_trial
 from tilewright.ir import types
@@ -65,6 +65,13 @@ def test_a_workspace_is_not_hidden_by_the_registers_that_read_it():
     program = lowered(dense_matmul(BF16, 16, 17, 64), TABLES["sm80"], shortlist)
     assert len(program.workspaces) == 2
     assert_compiles(program, TABLES["sm80"])
+
+
+@pytest.mark.parametrize("type_", [BF16, F16, F32, F64, S8], ids=str)
+@pytest.mark.parametrize("combine", ["max", "min"])
+def test_the_fill_value_of_an_extreme_compiles(combine, type_):
+    case = reduce_case(Tensor("x", type_, (3, 45)), Tensor("y", type_, (3,)), (1,), combine)
+    assert_compiles(lowered(case, TABLES["sm80"]), TABLES["sm80"])
 
 
 @pytest.mark.parametrize("machine", ["sm90", "sm80"])

@@ -109,3 +109,9 @@ def test_a2_quirk_a_fact_that_contradicts_the_known_ones_is_not_assumed(known, c
     prover = Prover(facts(known), sizes)
     assert not prover.requires(fact)
     assert prover.known == facts(known)
+
+
+def test_a2_a_divisor_stays_positive_when_facts_simplify_its_expression():
+    tiles = (oc + 63) // 64
+    value = (iw % tiles * 16 + oc) % 16 + iw // tiles
+    assert facts("oc % 16 == 0").simplify(value) is iw // tiles

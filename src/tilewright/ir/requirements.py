@@ -24,7 +24,7 @@ from tilewright.ir.expr import (
     Var,
     variable,
 )
-from tilewright.ir.rewrite import rewriter, substitute, substituter
+from tilewright.ir.rewrite import nodes_of, rewriter, substitute, substituter
 from tilewright.ir.types import INDEX, Kind
 from tilewright.ir.values import split_on
 
@@ -117,6 +117,12 @@ class Requirements:
         back: dict[Expr, Index] = {
             v: v.low if v.low == v.high else x for x, v in self._tightened.items()
         }
+        # A divisor is put back as it was: a simpler one may be positive only given the facts.
+        for node in nodes_of([value]):
+            divides = isinstance(node, Binary) and node.op in (Op.DIV, Op.MOD)
+            if divides and node.type.kind is Kind.INDEX and node.operands[1].operands:
+                tightened = self._over_variables(node.operands[1])
+                back |= {tightened: node.operands[1]} if tightened.operands else {}
         return substituter(back)(self._over_variables(value))
 
     def multiple(self, value: Index) -> int:

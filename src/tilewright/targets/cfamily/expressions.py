@@ -57,6 +57,9 @@ class ExpressionPrinter(ABC):
         """The suffix keeps a name clear of the language's own."""
         return f"{leaf.name}_"
 
+    def declaration(self, buffer: Buffer) -> str:
+        return f"{self.type_of(buffer)} {self.name_of(buffer)}[{buffer.count}];"
+
     def _as(self, type_: Type, text: str) -> str:
         return f"({self.type_names[type_.name]})({text})"
 
@@ -73,7 +76,8 @@ class ExpressionPrinter(ABC):
         if type_.is_integer:
             return self._as(type_, f"{int(value) % 2**type_.bits:#x}U")
         if type_.bits < 32:
-            return "0" if str(value) == "0.0" else self.convert(repr(value), F64, type_)
+            exact = self._constant(e.Const(value, F64))
+            return "0" if str(value) == "0.0" else self.convert(exact, F64, type_)
         with np.errstate(over="ignore"):
             rounded = np.array(value, type_.numpy_name)
         if math.isfinite(rounded):

@@ -1,0 +1,72 @@
+"""One program for many sizes, with and without facts about them."""
+
+from random import Random
+
+import pytest
+
+from tests.schedules.cases import dense_convolution, dense_matmul
+from tests.schedules.forcing import TABLES, RandomChoice, lowered, with_processors
+from tests.schedules.fuzzing import target_for
+from tests.schedules.running import assert_right
+from tilewright.errors import ExecutionError
+from tilewright.ir.expr import size_symbol
+from tilewright.ir.requirements import Requirements
+from tilewright.ir.types import BF16, F32
+from tilewright.ir.values import equal
+from tilewright.targets.cpu.target import CpuTarget
+
+SYMBOLS = rows, columns, terms, images = tuple(map(size_symbol, ("m", "n", "k", "mb")))
+FACTS = Requirements([equal(columns % 16, 0), equal(terms % 16, 0), terms < 1025, columns < 1025])
+ALIGNED = [(1, 16, 16, 1), (9, 48, 80, 2), (5, 32, 16, 3)]
+RAGGED = [(1, 1, 1, 1), (9, 37, 21, 2), (4, 16, 32, 1)]
+OPERATIONS = {
+    "matmul": lambda type_: dense_matmul(type_, rows * images, columns, terms),
+    "convolution": lambda type_: dense_convolution(type_, images, terms, rows, columns),
+}
+
+
+def build(machine, operation, known, keyword):
+    table = with_processors(CpuTarget().capabilities if machine == "cpu" else TABLES[machine], 2)
+    case = OPERATIONS[operation](F32 if machine == "cpu" else BF16)
+    choice = RandomChoice(Random(0), keyword)
+    program = lowered(case, table, choice, known)
+    assert choice.took(keyword)
+
+    def run(sizes):
+        bound = dict(zip(SYMBOLS, sizes, strict=True))
+        return assert_right(case, program, target_for(machine, table), sizes=bound)
+
+    return program, run
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize(
+    ("machine", "keyword"),
+    [("cpu", "plain"), ("cpu", "band"), ("cpu", "packed"), ("sm90", "mma"), ("sm90", "repack b")],
+)
+def test_without_facts_a_program_takes_any_sizes(machine, keyword, operation):
+    program, run = build(machine, operation, None, keyword)
+    assert not program.requirements
+    for sizes in RAGGED:
+        run(sizes)
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize(("machine", "keyword"), [("cpu", "band"), ("sm90", "wgmma")])
+def test_a_program_requires_the_facts_that_it_relied_on(machine, keyword, operation):
+    program, run = build(machine, operation, FACTS, keyword)
+    assert FACTS.implies(program.requirements)
+    for sizes in ALIGNED:
+        run(sizes)
+    # Sizes that break the facts, but not the requirements, must work too.
+    for sizes in RAGGED:
+        if program.requirements.first_failure(dict(zip(SYMBOLS, sizes, strict=True))) is None:
+            run(sizes)
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_facts_earn_box_copies_and_are_checked(operation):
+    _, run = build("sm90", operation, FACTS, "wgmma")
+    assert run(ALIGNED[1]).counts["CopyBox"]
+    with pytest.raises(ExecutionError, match="break the requirement"):
+        run(RAGGED[1])
