@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tilewright.errors import KernelError
 from tilewright.ir import arith, values
@@ -20,6 +22,7 @@ from tilewright.tensor.tile import Tile
 
 _PLAN = "2D block"
 _WORD_BITS = 32
+_REDUCTION_BITS = 256
 
 
 def _power_of_two_above(n: int) -> int:
@@ -57,6 +60,8 @@ def _shapes(request: Request, rules: Block2DRules, x: str, y: str) -> Iterator[B
     packs_rows = request.reduction == y and view.type.bits < _WORD_BITS
     transforms = [Transform.VNNI] * packs_rows + [Transform.PLAIN]
     transforms += [Transform.TRANSPOSE] * (request.layout is not None)
+    # A packed block that ended inside a multiply's operand would split its registers.
+    reduction_block = math.gcd(view.extents.extent(y), _REDUCTION_BITS // view.type.bits)
     for transform in transforms:
         bits = _WORD_BITS if transform is Transform.TRANSPOSE else view.type.bits
         fitting = [
@@ -65,6 +70,7 @@ def _shapes(request: Request, rules: Block2DRules, x: str, y: str) -> Iterator[B
             if (action, shape.transform, shape.bits) == (request.action, transform, bits)
             and view.extents.extent(x) * view.type.bits % (shape.count * shape.width * bits) == 0
             and view.extents.extent(y) % shape.height == 0
+            and (transform is not Transform.VNNI or shape.height % reduction_block == 0)
         ]
         yield from sorted(fitting, key=lambda s: (s.width, s.height, s.count), reverse=True)
 
@@ -97,6 +103,18 @@ def _check_surface(
             raise Refused(_PLAN, need)
 
 
+def _from_first_row(rows: Axis) -> tuple[Axis, Index]:
+    """The same rows with a start and a size that their step divides, and the elements skipped.
+
+    Every second row from -1, of 7, is every second from -2 of the 6 that follow row 0.
+    """
+    skipped = rows.start % rows.step
+    size = arith.ceil_div(rows.size - skipped, rows.step) * rows.step
+    return replace(
+        rows, start=rows.start // rows.step * rows.step, size=size
+    ), skipped * rows.stride
+
+
 def plan_block_2d(request: Request, caps: Capabilities) -> AccessPlan:
     view, rules, prover = request.view, caps.block_2d, request.prover()
     if rules is None or view.space is not Space.GLOBAL:
@@ -107,7 +125,11 @@ def plan_block_2d(request: Request, caps: Capabilities) -> AccessPlan:
         raise Refused(_PLAN, "a tile of two dimensions, one of them contiguous")
     x, y = order
     columns, rows, size = surface.moving[x], surface.moving[y], view.type.bytes
-    offset = arith.as_index(sum((a.start * a.stride for a in surface.fixed), surface.offset) * size)
+    base = surface.offset
+    if y in request.loose and arith.as_index(rows.size).low >= rows.step > 1:
+        rows, skipped = _from_first_row(rows)
+        base += skipped
+    offset = arith.as_index(sum((a.start * a.stride for a in surface.fixed), base) * size)
     _check_surface(request, rules, prover, columns, rows, offset)
     mask = values.all_of(arith.within(a.start, a.size) for a in surface.fixed if a.can_fail)
 
