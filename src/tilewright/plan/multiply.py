@@ -61,7 +61,8 @@ def usable_instructions(
 def plan_multiply(
     instructions: list[MultiplyInstruction], tile: Tile, teams: Tile | None = None
 ) -> MultiplyPlan:
-    """By the fastest of the instructions that divide each team's part of the tile."""
+    """By the fastest instruction that divides each team's part. An asynchronous one comes first,
+    because it also spares the loading of its operands."""
     teams = teams or Tile()
     fitting = [
         i
@@ -73,5 +74,5 @@ def plan_multiply(
     ]
     if not fitting:
         raise Refused("multiply", f"an instruction that divides {tile} among teams {teams}")
-    best = max(fitting, key=lambda i: (i.m * i.n * i.k / i.clocks, i.n))
+    best = max(fitting, key=lambda i: (i.asynchronous, i.m * i.n * i.k / i.clocks, i.n))
     return MultiplyPlan(best, tile, teams)
