@@ -61,7 +61,6 @@ def add(y, operand):
         ({"precision": "fast"}, ValueError, r"precision must be 'tf32'"),
         ({"target": "tpu"}, ValueError, r"target 'tpu' is not one of"),
         ({"target": "cuda"}, ValueError, r"target 'cuda' needs cuda arrays, but these are on cpu"),
-        ({"target": "xe-pvc"}, ValueError, r"xe-sim"),
     ],
 )
 def test_conv(changed, error, message):

@@ -148,12 +148,8 @@ def test_explain_needs_no_device(target):
     explanation = tw.explain(layer, x, target=target)
     assert "0 <= iw < 8" in str(explanation)
     assert "== input" in explanation.passes
-    if target in ("xe-pvc", "xe-bmg", "xe-dg2"):
-        with pytest.raises(tw.ArgumentError, match="no emitter"):
-            _ = explanation.source
-    else:
-        marker = {"cpu": "define", "cuda": "__global__"}.get(target.partition("-")[0], "kernel")
-        assert marker in explanation.source
+    marker = {"cpu": "define", "cuda": "__global__"}.get(target.partition("-")[0], "kernel")
+    assert marker in explanation.source
 
 
 def test_describe_names_the_version_and_the_threads():

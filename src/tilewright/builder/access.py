@@ -105,7 +105,9 @@ def store(
 
 
 def prefetch(k: Builder, view: View) -> None:
-    plan = plan_access(request(k, Action.PREFETCH, view), k.caps)
+    # Fetching too much does no harm, so no dimension has to end exactly.
+    asked = replace(request(k, Action.PREFETCH, view), loose=frozenset(view.sizes))
+    plan = plan_access(asked, k.caps)
     if plan.kind is not MessageKind.BLOCK_2D:
         by_lines = replace(plan.request, kind=MessageKind.COMPRESSED_PREFETCH)
         lines = plan_access(by_lines, k.caps, downgrade=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.metadata
 import platform
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
@@ -13,14 +13,12 @@ from tilewright.errors import ArgumentError, ArgumentTypeError
 from tilewright.runtime.arrays import HOST, Device
 
 if TYPE_CHECKING:
-    from tilewright.ir.kernel import Program
-    from tilewright.plan.capabilities import Capabilities
-    from tilewright.targets.base import Executable, Target
+    from tilewright.targets.base import Target
 
 TARGET_NAMES = (
     *("cpu", "cpu-avx2", "cpu-avx512", "cpu-neon"),
     *("cuda", "cuda-sm80", "cuda-sm90"),
-    *("interpreter", "xe-sim", "xe-pvc", "xe-bmg", "xe-dg2"),
+    *("interpreter", "xe-sim", "xe", "xe-pvc", "xe-bmg", "xe-dg2"),
 )
 _PACKAGES = ("tilewright", "numpy", "ml_dtypes", "llvmlite", "torch")
 
@@ -45,28 +43,17 @@ class Machine:
         )
 
 
-@dataclass(frozen=True)
-class _PlanOnlyTarget:
-    """An Intel GPU: kernels can be planned and lowered for it."""
-
-    name: str
-    capabilities: Capabilities
-
-    def source(self, program: Program) -> str:
-        raise ArgumentError(f"target {self.name!r} has no source to show: Xe has no emitter yet")
-
-    def load(self, program: Program, extents: Sequence[tuple[int, int]] = ()) -> Executable:
-        raise ArgumentError(
-            f"target {self.name!r} cannot run, as Xe has no emitter yet: use target='xe-sim'"
-        )
-
-
 def check_target(target: object) -> None:
     if isinstance(target, str):
         if target not in TARGET_NAMES:
             raise ArgumentError(f"target {target!r} is not one of {', '.join(TARGET_NAMES)}")
     elif target is not None and not hasattr(target, "capabilities"):
         raise ArgumentTypeError(f"target must be a name such as 'cpu', not {target!r}")
+
+
+def is_xe(name: str) -> bool:
+    """Whether the target runs through OpenCL, which takes host arrays as well as its own."""
+    return name.startswith("xe") and name != "xe-sim"
 
 
 def machine_for(target: str | Target | None, device: Device | None, to_run: bool) -> Machine:
@@ -76,6 +63,8 @@ def machine_for(target: str | Target | None, device: Device | None, to_run: bool
         return Machine(target, id(target))
     place = device or HOST
     name = target or place.kind
+    if place.kind == "xe" and is_xe(name):
+        return _named(name, place.number)
     needed = "cuda" if name.startswith("cuda") else "cpu"
     if to_run and needed != place.kind:
         raise ArgumentError(f"target {name!r} needs {needed} arrays, but these are on {place}")
@@ -102,13 +91,19 @@ def _target(name: str, gpu: int | None) -> Target:
         from tilewright.targets.cuda.target import CudaTarget
 
         return CudaTarget(name, gpu)
+    if is_xe(name):
+        from tilewright.targets.xe.target import XeTarget
+
+        if gpu is None:
+            return XeTarget(name)
+        from tilewright.runtime.frameworks.pyopencl import queue_numbered
+
+        return XeTarget(name, queue_numbered(gpu))
     from tilewright.targets.cuda.table import SM90
     from tilewright.targets.interpreter.target import InterpreterTarget
-    from tilewright.targets.xe.table import BMG, DG2, PVC
+    from tilewright.targets.xe.table import PVC
 
-    if name in ("interpreter", "xe-sim"):
-        return InterpreterTarget(SM90 if name == "interpreter" else PVC)
-    return _PlanOnlyTarget(name, {"xe-pvc": PVC, "xe-bmg": BMG, "xe-dg2": DG2}[name])
+    return InterpreterTarget(SM90 if name == "interpreter" else PVC)
 
 
 def wait_for(device: Device) -> None:
@@ -127,6 +122,7 @@ def describe() -> list[tuple[str, str]]:
     from tilewright.targets.cpu.host import processor_name
     from tilewright.targets.cpu.threads import get_num_threads
     from tilewright.targets.cuda import driver
+    from tilewright.targets.xe import devices
 
     return [
         *((package, _version_of(package)) for package in _PACKAGES),
@@ -135,6 +131,7 @@ def describe() -> list[tuple[str, str]]:
         ("cpu target", machine_for("cpu", HOST, to_run=False).target.capabilities.name),
         ("cpu threads", str(get_num_threads())),
         *driver.describe(),
+        *devices.describe(),
     ]
 
 

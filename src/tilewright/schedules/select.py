@@ -11,17 +11,26 @@ from tilewright.ir.requirements import Requirements
 from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.request import Refused
 from tilewright.problems.operations import Contraction, Map, Problem
-from tilewright.schedules import lanewise, pipelined_model, tiled_model
+from tilewright.schedules import (
+    lanewise,
+    pipelined_model,
+    prefetched_model,
+    sliding_model,
+    tiled_model,
+)
 from tilewright.schedules.assembly import Assembly, Choice
 
 
 def choices(assembly: Assembly, step: Contraction) -> list[Choice]:
     """Cheapest first. The plain schedule takes anything, so there is always one."""
     caps = assembly.caps
-    model = tiled_model if caps.subgroups == 1 else pipelined_model
+    gpu_model = prefetched_model if caps.prefetches else pipelined_model
+    model = tiled_model if caps.subgroups == 1 else gpu_model
     clocks = lanewise.contraction_clocks(caps, step)
     plain = Choice(lanewise.NAME, clocks, partial(lanewise.add_sum, step=step))
-    return sorted([*model.choices(assembly, step), plain], key=lambda choice: choice.clocks)
+    offers = [*model.choices(assembly, step), plain]
+    offers += sliding_model.choices(assembly, step, min(offer.clocks for offer in offers))
+    return sorted(offers, key=lambda choice: choice.clocks)
 
 
 def _first_that_builds(assembly: Assembly, offers: Sequence[Choice]) -> Assembly:

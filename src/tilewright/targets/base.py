@@ -35,5 +35,5 @@ class Target(Protocol):
         """Compiles a lowered program.
 
         `extents` gives, for each array and workspace, the bytes that belong to it as a half-open
-        range relative to its address. Only the interpreter looks at them.
+        range relative to its address. They are for targets that check or copy host arrays.
         """

@@ -29,6 +29,10 @@ def framework_of(array: object) -> Framework | None:
         from tilewright.runtime.frameworks.jax import JAX
 
         return JAX
+    if _is_instance(array, "pyopencl.array", "Array"):
+        from tilewright.runtime.frameworks.pyopencl import PYOPENCL
+
+        return PYOPENCL
     return None
 
 

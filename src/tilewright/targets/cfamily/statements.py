@@ -56,8 +56,7 @@ class StatementPrinter(ABC):
             case s.Let(var, value):
                 yield f"{self.expressions.type_of(var)} {self.text(var)} = {self.text(value)};"
             case s.Alloc(buffer) if buffer.space is Space.REGISTER:
-                name = self.expressions.name_of(buffer)
-                yield f"{self.expressions.type_of(buffer)} {name}[{buffer.count}];"
+                yield self.expressions.declaration(buffer)
             case s.For():
                 yield from self._loop(stmt)
             case s.While(condition, body):

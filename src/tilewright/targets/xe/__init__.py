@@ -1,1 +1,1 @@
-"""Intel Xe GPUs: capability tables, which the interpreter can run."""
+"""Intel Xe GPUs: capability tables, an OpenCL C emitter, and a launcher through pyopencl."""
