@@ -10,8 +10,11 @@ import fnmatch
 import itertools
 import json
 import multiprocessing
+import os
 import re
 import sys
+import traceback
+from dataclasses import replace
 
 import tilewright as tw
 from tilewright.bench.calls import Expectation, call_for
@@ -23,6 +26,7 @@ from tilewright.problems.batch import Task
 from tilewright.runtime.arrays import Placeholder
 from tilewright.schedules.select import build_program
 
+QUIET_SECONDS = 25
 TURN = multiprocessing.get_context("fork").Lock()
 
 
@@ -64,6 +68,9 @@ def measure(job):
     if isinstance(device, Cuda):
         target = type(target)(options.target, 0)
     rows, built = [], []
+    ambiguous = task.case.op != "matmul" and call.inputs[0].shape[1] == 1
+    if ambiguous or task.direction == "bwd_w":  # the result is C-contiguous
+        call = replace(call, result=call_for(replace(task, layout="first")).result)
     for rank in ranks:
         row = {"name": task.case.name, "layout": task.layout, "dir": task.direction, "rank": rank}
 
@@ -89,6 +96,21 @@ def measure(job):
         del timings, expected, inputs, runs
         device.release_memory()
     return [row for row in rows if "label" in row]
+
+
+def measure_or_leave(job):
+    """A kernel's fault ruins its process, so the worker makes way for a new one."""
+    try:
+        return measure(job)
+    except Exception:
+        print(
+            job[1].case.name,
+            job[1].direction,
+            traceback.format_exc(-2),
+            file=sys.stderr,
+            flush=True,
+        )
+        os._exit(1)
 
 
 def main():
@@ -120,7 +142,9 @@ def main():
     import torch  # noqa: F401 (once, before the workers fork)
 
     with multiprocessing.get_context("fork").Pool(options.jobs) as pool:
-        for rows in pool.imap_unordered(measure, jobs):
+        results = pool.imap_unordered(measure_or_leave, jobs)
+        for _ in jobs:
+            rows = results.next(timeout=QUIET_SECONDS)
             sys.stdout.writelines(json.dumps(row) + "\n" for row in rows)
             sys.stdout.flush()
 

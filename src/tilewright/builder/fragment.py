@@ -132,4 +132,8 @@ def reduce(
 
 
 def pieces(tile: Tile, piece: Tile) -> list[Region]:
-    return [Region(piece, origin) for origin in tile.origins(piece)]
+    """The last along each dimension may be shorter."""
+    return [
+        Region(Tile((d, min(piece.extent(d), int(n - at[d]))) for d, n in tile.items()), at)
+        for at in tile.origins(piece)
+    ]

@@ -16,7 +16,6 @@ from tilewright.ir.types import Type
 from tilewright.plan.access import plan_access
 from tilewright.plan.box import BoxPlan
 from tilewright.plan.copy import contiguous_dim, stage_tile
-from tilewright.tensor.algebra import divisors
 from tilewright.tensor.fragment import SLOT, SUBGROUP, FragmentLayout
 from tilewright.tensor.grid import Grid
 from tilewright.tensor.tile import Region, Tile
@@ -32,21 +31,15 @@ class OutputStaging:
     piece: Tile
     buffers: int
 
-    def size_bytes(self, type_: Type, teams: int) -> int:
-        piece_bytes = arith.round_up(int(self.piece.elements) * type_.bytes, 8 * SWIZZLE_LINE_BYTES)
-        return piece_bytes * self.buffers * teams
-
 
 def choose_piece(layout: FragmentLayout, type_: Type) -> Tile:
     """Up to 64 a side, or less for wide types, and never less than the lanes cover."""
     piece = {}
     for dim, extent in layout.tile.items():
-        digits = layout.digits_of(dim)
-        repeats = digits[-1].size if digits[-1].level is SLOT else 1
-        sides = [int(extent) // repeats * n for n in divisors(repeats)]
-        most = min(_PIECE_SIDE, SWIZZLE_LINE_BYTES // type_.bytes)
-        even = [side for side in sides if side <= most and side % SWIZZLE_PIECE_BYTES == 0]
-        piece[dim] = max(even or [side for side in sides if side <= most] or sides[:1])
+        top = layout.digits_of(dim)[-1]
+        least = int(extent) // (top.size if top.level is SLOT else 1)
+        most = min(_PIECE_SIDE, SWIZZLE_LINE_BYTES // type_.bytes, int(extent))
+        piece[dim] = max(least, most // least * least)
     return Tile(piece)
 
 
@@ -71,28 +64,32 @@ def store_in_pieces(
         for region in regions:
             store(k, view.sub(region), produce(region))
         return
-    size = layout.count(SUBGROUP)
-    tile = stage_tile(view.sub(regions[0]).extents, view.type, contiguous_dim(view) or "")
-    buffers = max(n for n in divisors(len(regions)) if n <= staging.buffers)
-    team_bytes = tile.size_bytes * buffers
-    memory = k.staging("output", team_bytes * (k.workers // size), tile.alignment)
-    member = k.worker % size
-    leads, boxed = arith.equal(member, 0), False
-    for number, region in enumerate(regions):
-        where = memory + (k.worker // size * team_bytes + number % buffers * tile.size_bytes)
-        staged = tile.at("output", where)
+    size, row_dim = layout.count(SUBGROUP), contiguous_dim(view) or ""
+    tiles = [stage_tile(view.sub(region).extents, view.type, row_dim) for region in regions]
+    alignment = max(tile.alignment for tile in tiles)
+    piece_bytes = arith.round_up(tiles[0].size_bytes, alignment)
+    buffers = min(staging.buffers, len(regions))
+    memory = k.staging("output", piece_bytes * buffers * (k.workers // size), alignment)
+    member, boxed = k.worker % size, False
+    for number, (region, tile) in enumerate(zip(regions, tiles, strict=True)):
+        buffer = k.worker // size * buffers + number % buffers
+        staged = tile.at("output", memory + buffer * piece_bytes)
         plan = copy.plan(k, Action.STORE, view.sub(region), staged, Grid.of([size], [member]))
         fragment = convert(k, produce(region), view.type)
         boxed |= isinstance(plan, BoxPlan)
         if k.caps.box is not None:
-            k.emit(Wait(Queue.BOX_STORE, buffers - 1))
+            # The stores since this buffer's last one, perhaps in the previous tile, may go on.
+            since = (
+                buffers - 1 if number >= buffers else (len(regions) - 1 - number) % buffers + number
+            )
+            k.emit(Wait(Queue.BOX_STORE, since))
         k.barrier(size)
         store(k, staged, fragment)
         if isinstance(plan, BoxPlan):
             k.emit(Fence(FenceKind.PROXY))
         k.barrier(size)
         if isinstance(plan, BoxPlan):
-            with k.guarded(leads):
+            with k.guarded(arith.equal(member, 0)):
                 copy.copy_boxes(k, plan, staged)
         else:
             copy.start_copy(k, plan, TRUE)()

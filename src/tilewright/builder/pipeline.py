@@ -191,13 +191,15 @@ def _with_own_copies(k: Builder, counts: Tile, feeds: Feeds, depth: int) -> Iter
     slots = _Slots(k, tiles, depth)
     with k.loop("step", counts.elements + depth - 1) as step:
         # Once everyone is here, the last step's slot is free and this step's has landed.
-        k.emit(Wait(Queue.COPY, depth - 2))
+        if k.caps.async_copy_bytes:
+            k.emit(Wait(Queue.COPY, depth - 2))
         k.barrier()
         grid = Grid.of([k.workers], [k.worker])
         plans = _plan_copies(k, tiles, slots.views(step % depth), grid)
         more = step < counts.elements
         finishes = [copy.start_copy(k, p, more) for p in plans if isinstance(p, LinearCopy)]
-        k.emit(Commit(Queue.COPY))
+        if k.caps.async_copy_bytes:
+            k.emit(Commit(Queue.COPY))
         with k.when(step >= depth - 1):
             yield current.position, slots.views((step + 1) % depth)
             current.advance()
@@ -229,12 +231,15 @@ def _in_place(k: Builder, counts: Tile, feeds: Feeds) -> Iterator[Step]:
 
 
 def pipeline(
-    k: Builder, counts: Tile, feeds: Feeds, depth: int = 2
+    k: Builder, counts: Tile, feeds: Feeds, depth: int = 2, staged: bool = False
 ) -> AbstractContextManager[Step]:
-    """Loops over `counts`, giving the position and its tiles. `depth` is at least 2."""
+    """Loops over `counts`, giving the position and its tiles. `depth` is at least 2.
+
+    `staged` asks for staging memory even where tiles can reach it only through registers.
+    """
     if k.loaders:
         return _with_loaders(k, counts, feeds, depth)
-    if k.caps.async_copy_bytes:
+    if k.caps.async_copy_bytes or staged:
         return _with_own_copies(k, counts, feeds, depth)
     if k.caps.prefetches:
         return _with_prefetches(k, counts, feeds, depth)

@@ -88,6 +88,8 @@ def _tensor_map(
         axes[0].size * size, rules.alignment
     ):
         raise Refused(_BOX, f"rows that are multiples of {rules.alignment} bytes")
+    if request.action is Action.STORE and any(arith.as_index(a.start).low < 0 for a in axes):
+        raise Refused(_BOX, "a store to start inside the tensor")
     strides = [rules.alignment if axis.size == 1 else axis.stride * size for axis in axes[1:]]
     for stride in strides:
         in_range = arith.within(stride - 1, rules.max_stride_bytes - 1)

@@ -17,8 +17,10 @@ SIGNAL_BYTES = 1024
 _STAGING_BYTES_PER_CLOCK = 128
 _SHORTEST_FULL_RATE_ROW_BYTES = 96
 _WAIT_CLOCKS = 30
-_TILE_CLOCKS = 500
-_STORE_BYTES_PER_CLOCK = 48
+_TILE_CLOCKS = 300
+_PIECE_SIDE = 64
+_PIECE_CLOCKS = 150
+_STORE_BYTES_PER_CLOCK = 64
 _LONGEST_SIDE = 256
 
 
@@ -68,7 +70,7 @@ def shapes(caps: Capabilities, instructions: list[MultiplyInstruction]) -> Itera
             if i.asynchronous:
                 most = 96 if shape.teams > 2 else 160
             else:
-                most = 128 if caps.prefetches else 64
+                most = 64
             if sum_registers <= most and max(shape.m, shape.n) <= _LONGEST_SIDE:
                 yield shape
 
@@ -100,4 +102,6 @@ def step_clocks(
 
 
 def store_clocks(shape: Shape, type_: Type) -> float:
-    return _TILE_CLOCKS + shape.m * shape.n * type_.bytes / _STORE_BYTES_PER_CLOCK
+    pieces = -(-shape.team_m // _PIECE_SIDE) * -(-shape.team_n // _PIECE_SIDE)
+    moved = shape.m * shape.n * type_.bytes / _STORE_BYTES_PER_CLOCK
+    return _TILE_CLOCKS + pieces * _PIECE_CLOCKS + moved

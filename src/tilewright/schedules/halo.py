@@ -22,8 +22,6 @@ from tilewright.plan.request import Refused
 from tilewright.schedules.assembly import Assembly
 from tilewright.schedules.matrices import Matrices, tile_origin
 from tilewright.schedules.pipelined import Pipelined, each_tile, share_registers, start_kernel
-from tilewright.tensor.algebra import largest_inner_tile
-from tilewright.tensor.layout import Layout
 from tilewright.tensor.tile import Coord, Region, Tile
 from tilewright.tensor.view import View
 from tilewright.tensor.window import Window, bounding_window
@@ -87,7 +85,10 @@ def _store(k: Builder, form: Matrices, config: Halo, origin: Coord, sums: Fragme
     rows, team = config.rows, team_region(k, config.base.plan)
 
     def as_box(tile: Tile) -> Tile:
-        box = largest_inner_tile(Layout.dense(sums.type, config.box), tile.extent(rows))
+        box, left = config.box, tile.extent(rows)
+        for dim in reversed(list(box)):
+            box |= {dim: min(box.extent(dim), left)}
+            left //= box.extent(dim)
         return tile.without([rows]) | box
 
     start = origin + team.origin.without([rows]) + config.box.unravel(team.origin[rows])

@@ -136,11 +136,12 @@ def add_map(assembly: Assembly, original: Map) -> None:
     tiling = _tiling(caps, step.sizes, step.output, step.inputs)
     across = contiguous_run(step.inputs[0], tiling.groups["m"]) if step.inputs else Tile()
     sides = (across.elements, tiling.groups["n"].elements)
-    transposes = bool(caps.async_copy_bytes) and min(map(typical, sides)) >= _TRANSPOSED_SIDE // 2
+    transposes = caps.subgroups > 1 and min(map(typical, sides)) >= _TRANSPOSED_SIDE // 2
     # An input that is only broadcast along the rows has nothing to transpose.
     transposes = transposes and any(dim in step.inputs[0].sizes for dim in tiling.groups["n"])
     if transposes:
-        tiling = replace(tiling, tile=Tile(m=_TRANSPOSED_SIDE, n=_TRANSPOSED_SIDE))
+        side = min(_TRANSPOSED_SIDE, caps.lanes)
+        tiling = replace(tiling, tile=Tile(m=side, n=side))
     with _each_tile(assembly, tiling.counts, tiling.tile) as (k, at):
         output, *inputs = (
             tiling.fused(v).tile(tiling.tile, at) for v in (step.output, *step.inputs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.builder.access import load
 from tilewright.builder.fragment import Fragment, map_elements
@@ -13,7 +13,7 @@ from tilewright.ir.expr import Index
 from tilewright.problems.operations import Contraction, Elementwise, unchanged
 from tilewright.schedules.assembly import typical
 from tilewright.schedules.order import significant
-from tilewright.tensor.tile import Coord, Region, Tile
+from tilewright.tensor.tile import Coord, Region, Tile, index_of
 from tilewright.tensor.view import View
 
 SPLIT = "split"
@@ -100,6 +100,18 @@ def as_matrices(problem: Contraction, grouping: Grouping) -> Matrices:
         tuple(map(fused, problem.operands)),
         problem.epilogue,
     )
+
+
+def with_widest_columns(problem: Contraction) -> Contraction:
+    """A batch dimension along which `a` does not move is only more columns for it to meet."""
+    indexing = problem.a.indexing
+    used = [*indexing.axes.values(), *(mask.value for mask in indexing.masks)]
+    idle = [d for d in significant(problem.batch) if all(index_of(d) not in x.free for x in used)]
+    if not idle:
+        return problem
+    a = problem.a.compose(problem.a.sizes.without(idle))
+    n = problem.batch.only(idle) | problem.n
+    return replace(problem, batch=problem.batch.without(idle), n=n, a=a)
 
 
 def loop_counts(problem: Contraction, grouping: Grouping) -> tuple[int, int]:

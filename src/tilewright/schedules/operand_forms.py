@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tilewright.builder.multiply import operand_feed
@@ -10,17 +11,16 @@ from tilewright.ir.expr import variable
 from tilewright.ir.stmt import Action
 from tilewright.ir.types import INDEX, Space, pointer_type
 from tilewright.plan.access import plan_access
-from tilewright.plan.box import BoxPlan
+from tilewright.plan.box import plan_box
 from tilewright.plan.capabilities import MultiplyInstruction
-from tilewright.plan.copy import plan_copy
 from tilewright.plan.multiply import MultiplyPlan
-from tilewright.plan.request import MessageKind, Request
+from tilewright.plan.request import MessageKind, Refused, Request
+from tilewright.plan.run import prove_run
 from tilewright.problems.operations import Contraction
 from tilewright.schedules.assembly import Assembly, typical
 from tilewright.schedules.matrices import Grouping, Matrices, as_matrices, innermost
 from tilewright.schedules.order import contiguous_run, distance, significant
 from tilewright.schedules.repack import Repack, repack_clocks, with_contiguous_axis
-from tilewright.tensor.grid import Grid
 from tilewright.tensor.tile import Coord, Tile
 from tilewright.tensor.view import SWIZZLE_PIECE_BYTES, View
 
@@ -47,10 +47,10 @@ class Form:
         return f"k{self.tile_k}{', swapped' * self.grouping.swapped}{repacks}"
 
 
-def _group(parts: Tile, *views: View) -> Tile:
+def _group(parts: Tile, *views: View, shortest: int = _SHORTEST_RUN) -> Tile:
     """A contiguous run stays a dimension of its own; otherwise everything is fused."""
     runs = (contiguous_run(view, parts) for view in views)
-    return next((run for run in runs if typical(run.elements) >= _SHORTEST_RUN), parts)
+    return next((run for run in runs if typical(run.elements) >= shortest), parts)
 
 
 def _is_fast(assembly: Assembly, form: Matrices, dim: str, plan: MultiplyPlan) -> bool:
@@ -66,17 +66,22 @@ def _is_fast(assembly: Assembly, form: Matrices, dim: str, plan: MultiplyPlan) -
         kind = plan_access(request, caps).kind
         return kind is MessageKind.BLOCK_2D or (kind is MessageKind.BLOCK and not caps.block_2d)
     memory = variable("staging", pointer_type(Space.STAGING), multiple=feed.staging.alignment)
-    copy = plan_copy(
-        request, feed.staging.at("probe", memory), Grid.of([1], [arith.as_index(0)]), caps
-    )
-    return isinstance(copy, BoxPlan) or (
-        copy.asynchronous and copy.in_global.lane_bytes == SWIZZLE_PIECE_BYTES
+    with suppress(Refused):
+        if caps.box is not None and plan_box(request, feed.staging.at("probe", memory), caps.box):
+            return True
+    row_dim, type_ = feed.staging.layout.blocks[0].dim, feed.staging.layout.type
+    run = Tile({row_dim: SWIZZLE_PIECE_BYTES // type_.bytes})
+    return view.type is type_ and bool(
+        prove_run(request, run, SWIZZLE_PIECE_BYTES, request.prover())
     )
 
 
 def _best_form(assembly: Assembly, problem: Contraction, instruction: MultiplyInstruction) -> Form:
     a, b = problem.a, problem.b
-    natural = Grouping(_group(problem.m, a), _group(problem.n, b), _group(problem.k, a, b))
+    # One aligned piece of the sum is enough for an asynchronous instruction to be worth its zeros.
+    shortest = SWIZZLE_PIECE_BYTES // a.type.bytes if instruction.asynchronous else _SHORTEST_RUN
+    terms = _group(problem.k, a, b, shortest=shortest)
+    natural = Grouping(_group(problem.m, a), _group(problem.n, b), terms)
     groupings = [natural]
     if assembly.caps.block_2d and typical(innermost(natural.m).elements) >= instruction.m:
         groupings.append(replace(natural, m=innermost(natural.m)))

@@ -25,8 +25,9 @@ from tilewright.ir import arith, values
 from tilewright.ir.expr import Expr, Index
 from tilewright.ir.kernel import Kernel
 from tilewright.plan.multiply import MultiplyPlan
-from tilewright.schedules.assembly import Assembly, typical
+from tilewright.schedules.assembly import Assembly, tensor_bytes, typical
 from tilewright.schedules.matrices import SPLIT, Matrices, tile_origin
+from tilewright.schedules.order import distance
 from tilewright.tensor.algebra import divisors
 from tilewright.tensor.tile import Coord, Region, Tile
 
@@ -42,6 +43,7 @@ class Pipelined:
     output_buffers: int = 1
     splits: int = 1
     resident_groups: int = 1
+    staged: bool = False  # even on a target that would prefetch
 
 
 def _tile_order(form: Matrices, tile: Tile, splits: int) -> tuple[Tile, str]:
@@ -51,8 +53,12 @@ def _tile_order(form: Matrices, tile: Tile, splits: int) -> tuple[Tile, str]:
     whole = counts[short]
     bands = [n for n in divisors(whole) if 3 < n <= _WIDEST_BAND] if isinstance(whole, int) else []
     band: Index = max(bands) if bands else whole
-    order = {SPLIT: splits, "band": whole // band, long: counts[long], short: band}
-    return form.batch | order, short
+    # Products that interleave in the largest tensor, as groups and phases do, run side by side.
+    largest = max((form.a, form.b, form.c), key=tensor_bytes)
+    sweep = typical(largest.indexing.shape.elements) // _WIDEST_BAND
+    inner = Tile((d, n) for d, n in form.batch.items() if distance(largest, d) * typical(n) < sweep)
+    order = {SPLIT: splits, "band": whole // band, long: counts[long], **inner, short: band}
+    return form.batch.without(inner) | order, short
 
 
 def start_kernel(
@@ -118,7 +124,7 @@ def build_kernel(assembly: Assembly, form: Matrices, config: Pipelined) -> Kerne
             return [operand_feed(plan, view.tile(tile, at), dim) for view, dim in operands]
 
         sums = new_sums(k, plan)
-        with pipeline(k, steps, feeds, config.depth) as (_, (a, b)):
+        with pipeline(k, steps, feeds, config.depth, config.staged) as (_, (a, b)):
             multiply(k, plan, sums, a, b)
         store_sums(k, form, config, origin, sums)
     share_registers(k, plan)

@@ -28,7 +28,7 @@ from tilewright.schedules.group_shapes import (
     step_clocks,
     store_clocks,
 )
-from tilewright.schedules.matrices import as_matrices, loop_counts
+from tilewright.schedules.matrices import as_matrices, loop_counts, with_widest_columns
 from tilewright.schedules.operand_forms import Form, operand_forms, repacked
 from tilewright.schedules.pipelined import Pipelined, build_kernel
 from tilewright.schedules.split import split_counts, with_partial_sums
@@ -115,7 +115,7 @@ def instruction_families(
 
 
 def choices(assembly: Assembly, problem: Contraction) -> Iterator[Choice]:
-    caps = assembly.caps
+    caps, problem = assembly.caps, with_widest_columns(problem)
     for family in instruction_families(caps, problem):
         options = list(shapes(caps, family))
         forms = operand_forms(assembly, problem, family[-1])

@@ -151,6 +151,10 @@ class _Search:
     def _clocks(self, extents: Extents) -> float:
         tile, counts, spread = self._split(extents)
         most_registers = self._caps.registers if self._lane_dim else self._caps.registers * 2 // 3
+        # Where messages take their addresses from headers, those take registers too (A11).
+        if header_bytes := self._caps.linear.header_bytes_per_slot:
+            loads = sum(self._loads(f, tile, counts)[0] for f in self._operands)
+            most_registers -= loads * header_bytes // 4
         if math.prod(tile.values()) > _MOST_PRODUCTS or self._registers(tile) > most_registers:
             return math.inf
         tiles = math.prod(spread.values())

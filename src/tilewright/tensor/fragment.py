@@ -155,8 +155,8 @@ class FragmentLayout:
         left = {dim: tile.extent(dim) for dim in self.tile}
         kept = []
         for digit in self.digits:
-            size = digit.size if digit.dim == COPIES else math.gcd(left[digit.dim], digit.size)
-            if size != digit.size and (digit.level is not SLOT or size != left[digit.dim]):
+            size = digit.size if digit.dim == COPIES else min(left[digit.dim], digit.size)
+            if left.get(digit.dim, size) % size or (size != digit.size and digit.level is not SLOT):
                 raise KernelError(f"the tile {tile} cuts the lanes or digits of {self} unevenly")
             left[digit.dim] = left.get(digit.dim, size) // size
             kept += [replace(digit, size=size)] * (size > 1)

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 
 from tilewright.errors import KernelError
 from tilewright.ir import arith, values
-from tilewright.ir.expr import FALSE, TRUE, Expr, Index, Var, variable
+from tilewright.ir.expr import FALSE, TRUE, UNBOUNDED, Expr, Index, Var, variable
 from tilewright.ir.requirements import Requirements
 from tilewright.ir.rewrite import split_linear, substitute, substituter
 from tilewright.ir.types import Space, Type
@@ -261,22 +261,21 @@ class View:
                 block = next(filter(None, even), Block(dim, left, None))
                 blocks.append(block)
                 below, left = below * int(block.size), left // int(block.size)
-        return Layout(self.type, _by_stride(blocks), arith.plain(self.offset(Coord())))
+        return Layout(self.type, self._by_stride(blocks), arith.plain(self.offset(Coord())))
+
+    def _by_stride(self, blocks: list[Block]) -> tuple[Block, ...]:
+        """An unknown stride counts as its first step. A dimension's blocks keep their order."""
+        start = self.offset(Coord(), with_origin=False)
+        below, keys, keyed = Tile(), dict[str, int](), []
+        for block in blocks:
+            step = self.offset(Coord({block.dim: below[block.dim]}), with_origin=False) - start
+            keys[block.dim] = max(keys.get(block.dim, 0), max(step.high, -step.low) or UNBOUNDED)
+            keyed.append((keys[block.dim], block))
+            below |= {block.dim: below[block.dim] * block.size}
+        return tuple(block for _, block in sorted(keyed, key=lambda pair: pair[0]))
 
     def __repr__(self) -> str:
         axes = ", ".join(
             f"{axis}={x}".replace("_idx", "") for axis, x in self.indexing.axes.items()
         )
         return f"{self.name}[{axes}]: {self.type} {self.indexing.layout}"
-
-
-def _by_stride(blocks: list[Block]) -> tuple[Block, ...]:
-    """Ascending strides, but with each dimension's own blocks kept in their order."""
-    keys: dict[str, float] = {}
-    keyed = []
-    for block in blocks:
-        stride = abs(block.stride) if isinstance(block.stride, int) else None
-        distance = 2.0**62 if block.stride is None else stride or 2.0**61
-        keys[block.dim] = max(keys.get(block.dim, 0), distance)
-        keyed.append((keys[block.dim], block))
-    return tuple(block for _, block in sorted(keyed, key=lambda pair: pair[0]))
