@@ -79,7 +79,7 @@ def _block(printer: OpenClExpressions, send: Send, lanes: int) -> Iterator[str]:
     pointer, suffix = _pointer(printer, send, word), vector_type(_BLOCK_SUFFIXES[bits], length)
     starts = {at: f"{pointer} + {at * lanes}" for at in range(0, send.count, length)}
     if send.action is Action.PREFETCH:
-        yield f"{guard}prefetch({pointer}, {send.count * lanes});"
+        yield f"{guard}prefetch({pointer} + get_sub_group_local_id() * {send.count}, 1);"
     elif send.action is Action.STORE:
         words = pack(printer, send.slots, bits)
         for at, start in starts.items():
