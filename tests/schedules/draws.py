@@ -26,6 +26,7 @@ class _Drawer:
     def __init__(self, chance, type_, scale):
         self.chance, self.type, self.scale = chance, type_, scale
         self.aligned = chance.random() < 0.6
+        self.unstrided = chance.random() < 0.4  # overlapping windows have schedules of their own
         self.result_type = S32 if type_ is S8 else chance.choice([type_] * 4 + [F32])
         self.products = 0
 
@@ -73,6 +74,7 @@ class _Drawer:
         chance = self.chance
         most = round((70, 16, 7)[rank - 1] * self.scale ** (1 / rank))
         taps, stride = chance.choice([1, 1, 2, 3, 3, 3, 3, 5]), chance.choice([1, 1, 1, 1, 2, 2, 3])
+        stride = 1 if self.unstrided else stride
         dilation = chance.choice([1] * 5 + [2, 3])
         reach = (taps - 1) * dilation + 1
         padding = chance.choice([0, reach // 2, reach // 2, chance.randint(0, reach)])

@@ -12,7 +12,7 @@ from tilewright.targets.xe.table import PVC
 TABLES = {"sm90": SM90, "sm90-no-boxes": replace(SM90, box=None), "sm80": SM80, "pvc": PVC}
 _MOST_ATTEMPTS = 6
 # These are on offer for nearly every problem, and would crowd out the kinds that seldom are.
-_COMMON_WEIGHTS = {("plain",): 0.06, ("mma",): 0.2}
+_COMMON_WEIGHTS = {("plain",): 0.04, ("sliding",): 0.2, ("mma",): 0.3}
 
 
 def with_processors(table, count):
@@ -40,7 +40,8 @@ class RandomChoice:
             if self._keyword in (None, *keywords(choice.label)):
                 kinds.setdefault(keywords(choice.label), []).append(choice)
         groups = [kinds[kind] for kind in sorted(kinds)]
-        weights = [_COMMON_WEIGHTS.get(kind[:1], 1) for kind in sorted(kinds)]
+        families = [kind[:1] for kind in sorted(kinds)]
+        weights = [_COMMON_WEIGHTS.get(family, 1) / families.count(family) for family in families]
         drawn = self._chance.choices(groups, weights, k=_MOST_ATTEMPTS) if groups else []
         # The cheaper a choice is, the likelier users are to get it.
         picks = [group[int(len(group) * self._chance.random() ** 2)] for group in drawn]
