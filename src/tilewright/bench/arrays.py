@@ -14,8 +14,17 @@ def library_of(array: Array) -> Any:
     return np if isinstance(array, np.ndarray | np.generic) else sys.modules["torch"]
 
 
+def computable(array: Array) -> Array:
+    """A pyopencl array as NumPy's, which has the arithmetic to check it; others as they are."""
+    if not type(array).__module__.startswith("pyopencl"):
+        return array
+    order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
+    return array.transpose(order).get().transpose(np.argsort(order))
+
+
 def to_float64(array: Array) -> Array:
-    """The same values as float64, on the same device."""
+    """The same values as float64, on the same device if that is PyTorch's."""
+    array = computable(array)
     return np.asarray(array, np.float64) if library_of(array) is np else array.double()
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import tilewright as tw
 from tilewright.bench import reference
-from tilewright.bench.arrays import Array, is_integer, numpy_dtype, to_float64
+from tilewright.bench.arrays import Array, computable, is_integer, numpy_dtype, to_float64
 from tilewright.bench.contract import Verdict, check
 from tilewright.problems.batch import TYPE_NAMES, Task
 from tilewright.problems.descriptor import Case, Shape
@@ -63,7 +63,7 @@ class Expectation:
     """The float64 result of a call on some arrays, to hold other results against."""
 
     def __init__(self, call: Call, arrays: Sequence[Array]) -> None:
-        compute = getattr(reference, call.function)
+        compute, arrays = getattr(reference, call.function), list(map(computable, arrays))
         self._coarse_products = call.inputs[0].dtype.startswith("float8")
         self._want = compute(*call.arguments(arrays), **call.geometry)
         self._magnitudes = None

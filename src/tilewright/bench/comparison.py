@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tilewright.bench.arrays import Array
 from tilewright.bench.calls import Expectation, call_for
-from tilewright.bench.devices import Cuda, device_for
+from tilewright.bench.devices import Cuda, OpenCl, device_for
 from tilewright.bench.outcome import Outcome
 from tilewright.bench.peers import peers_for
 from tilewright.bench.roofline import roofline_for
@@ -65,7 +65,7 @@ class Benchmark:
     def __init__(self, target: str, layouts: Sequence[MemoryOrder]) -> None:
         self.target, self.layouts = target, layouts
         self.device = device_for(target)
-        on_gpu = isinstance(self.device, Cuda)
+        on_gpu = isinstance(self.device, Cuda | OpenCl)
         self.threads = None if on_gpu else pin_threads()
         self.types = "bf16" if on_gpu else "f32"
         self.peers = peers_for(self.device)

@@ -1,4 +1,4 @@
-"""Where a run's arrays live: NumPy on the host, or PyTorch on a CUDA device."""
+"""Where a run's arrays live: NumPy on the host, PyTorch on a CUDA device, or pyopencl on Xe."""
 
 import ctypes
 import importlib.util
@@ -14,6 +14,7 @@ import numpy as np
 from tilewright.bench.arrays import Array, is_integer, numpy_dtype
 from tilewright.bench.calls import Call, Operand
 from tilewright.errors import DeviceError
+from tilewright.runtime.machines import is_xe
 
 _CACHE_LINE_BYTES = 64
 
@@ -138,7 +139,34 @@ class Cuda(Device):
         return {"device": "cuda", "generator": self._torch.Generator("cuda").manual_seed(seed)}
 
 
+class OpenCl(Host):
+    """Values are drawn on the host and copied over once, so that times leave the copies out."""
+
+    def __init__(self) -> None:
+        from tilewright.targets.xe import devices
+
+        self._queue = devices.default_queue()
+        self._name = devices.label_of(self._queue.device)
+        self.is_emulated = devices.is_emulated(self._queue.device)
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def laid_out(self, values: Array, operand: Operand) -> Array:
+        import pyopencl.array
+
+        order = np.argsort(operand.strides, kind="stable")[::-1].tolist()
+        dense = np.ascontiguousarray(values.transpose(order), numpy_dtype(operand.dtype))
+        return pyopencl.array.to_device(self._queue, dense).transpose(np.argsort(order).tolist())
+
+    def synchronize(self) -> None:
+        self._queue.finish()
+
+
 def device_for(target: str) -> Device:
+    if is_xe(target):
+        return OpenCl()
     return Cuda() if target.startswith("cuda") else Host()
 
 

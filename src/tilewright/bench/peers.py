@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.bench.arrays import Array
-from tilewright.bench.devices import Cuda, Device, has_torch
+from tilewright.bench.devices import Cuda, Device, OpenCl, has_torch
 from tilewright.bench.timing import Contender
 from tilewright.problems.descriptor import Case
 
@@ -40,7 +40,22 @@ class Peers(ABC):
 def peers_for(device: Device) -> Peers:
     if isinstance(device, Cuda):
         return _Nvidia()
+    if isinstance(device, OpenCl):
+        return _Nobody()
     return _OneDnn() if has_torch() else _NumPy()
+
+
+class _Nobody(Peers):
+    description = "none on this device"
+
+    def name(self, case: Case) -> str | None:
+        return None
+
+    def prepacks(self, case: Case) -> bool:
+        return False
+
+    def contender(self, case: Case, x: Array, w: Array) -> Contender:
+        raise LookupError(f"no peer runs {case.name} on this device")
 
 
 class _NumPy(Peers):

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import tilewright as tw
 from tilewright.bench.arrays import Array
-from tilewright.bench.devices import Cuda, Device, has_torch
+from tilewright.bench.devices import Cuda, Device, OpenCl, has_torch
 
 _BLOCK_SECONDS = 0.025
 _HOST_ROUNDS = 9
@@ -56,7 +56,7 @@ def time_side_by_side(
             Timing(statistics.median(times), graph.results[0])
             for graph, times in zip(graphs, samples, strict=True)
         ]
-    blocks = [_Block(contender) for contender in contenders]
+    blocks = [_Enqueued(c, device) if isinstance(device, OpenCl) else _Block(c) for c in contenders]
     samples = _take_turns([block.run for block in blocks], _HOST_ROUNDS, _HOST_BUDGET_SECONDS)
     return [Timing(min(times), block.result) for block, times in zip(blocks, samples, strict=True)]
 
@@ -113,6 +113,24 @@ class _Block:
             now = time.perf_counter()
             times.append(now - start)
         return statistics.median(times)
+
+
+class _Enqueued(_Block):
+    """Calls that only enqueue their work, back to back and waited for together."""
+
+    def __init__(self, contender: Contender, device: Device) -> None:
+        super().__init__(contender)
+        self._device, self._calls = device, 1
+
+    def run(self) -> float:
+        self._device.synchronize()
+        start = time.perf_counter()
+        for _ in range(self._calls):
+            self.result = self._contender()
+        self._device.synchronize()
+        seconds = (time.perf_counter() - start) / self._calls
+        self._calls = math.ceil(_BLOCK_SECONDS / seconds)
+        return seconds
 
 
 class _Graph:

@@ -51,7 +51,7 @@ def bench(
     target = target or _default_target(suite)
     if is_simulated(target):
         raise ArgumentError(f"{target} is simulated, so its times mean nothing; use tilewright run")
-    entries = load_suite(suite or ("gpu" if target.startswith("cuda") else "cpu"))
+    entries = load_suite(suite or ("gpu" if target.startswith(("cuda", "xe")) else "cpu"))
     entries = _selected(entries, family, name)
     benchmark = Benchmark(target, layouts)
 
