@@ -4,23 +4,23 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from enum import Enum
 
 from tilewright.builder.multiply import operand_feed
 from tilewright.ir import arith
 from tilewright.ir.expr import variable
 from tilewright.ir.stmt import Action
 from tilewright.ir.types import INDEX, Space, pointer_type
-from tilewright.plan.access import plan_access
 from tilewright.plan.box import plan_box
 from tilewright.plan.capabilities import MultiplyInstruction
 from tilewright.plan.multiply import MultiplyPlan
-from tilewright.plan.request import MessageKind, Refused, Request
+from tilewright.plan.request import Refused, Request
 from tilewright.plan.run import prove_run
 from tilewright.problems.operations import Contraction
 from tilewright.schedules.assembly import Assembly, typical
 from tilewright.schedules.matrices import Grouping, Matrices, as_matrices, innermost
 from tilewright.schedules.order import contiguous_run, distance, significant
-from tilewright.schedules.repack import Repack, repack_clocks, with_contiguous_axis
+from tilewright.schedules.repack import Repack, in_order, repack_clocks, with_contiguous_axis
 from tilewright.tensor.tile import Coord, Tile
 from tilewright.tensor.view import SWIZZLE_PIECE_BYTES, View
 
@@ -29,18 +29,40 @@ _PROBE_SIDE = 64
 _STEP_OVERHEAD_BYTES = 32
 
 
+class Fetch(Enum):
+    """How an operand's tiles reach staging memory. The value is its cost beside a box's."""
+
+    BOX = 1.0
+    GATHER = 1.2
+    RUNS = 1.5
+    ELEMENTS = 1.6  # and issue slots, which are counted apart
+
+
+@dataclass(frozen=True)
+class Supply:
+    """`turned` says that the operand's rows in memory do not lie along the sum."""
+
+    fetch: Fetch
+    turned: bool
+
+
 @dataclass(frozen=True)
 class Form:
-    """`slow` says, for the problem's `a` and `b`, whether it moves element by element.
+    """`supplies` are those of the problem's `a` and `b`.
 
-    `repacked` maps an operand, 0 or 1, to the axis that is to become its contiguous one.
+    `repacked` maps an operand, 0 or 1, to the axis that is to become its contiguous one; with no
+    axis, the view itself is copied in the order in which it is read.
     """
 
     grouping: Grouping
     tile_k: int
-    slow: tuple[bool, bool]
+    supplies: tuple[Supply, Supply]
     repacked: tuple[tuple[int, str], ...] = ()
     repack_clocks: float = 0
+
+    @property
+    def slow(self) -> tuple[bool, ...]:
+        return tuple(supply.fetch is Fetch.ELEMENTS for supply in self.supplies)
 
     def __str__(self) -> str:
         repacks = "".join(f", repack {'ab'[side]}" for side, _ in self.repacked)
@@ -53,7 +75,7 @@ def _group(parts: Tile, *views: View, shortest: int = _SHORTEST_RUN) -> Tile:
     return next((run for run in runs if typical(run.elements) >= shortest), parts)
 
 
-def _is_fast(assembly: Assembly, form: Matrices, dim: str, plan: MultiplyPlan) -> bool:
+def _supply(assembly: Assembly, form: Matrices, dim: str, plan: MultiplyPlan) -> Supply:
     caps = assembly.caps
     view = form.a if dim == "m" else form.b
     tile = plan.tile.only([dim, "k"])
@@ -62,45 +84,46 @@ def _is_fast(assembly: Assembly, form: Matrices, dim: str, plan: MultiplyPlan) -
     feed = operand_feed(plan, view.tile(tile, at), dim)
     lane = variable("lane", INDEX.with_lanes(caps.lanes), 0, caps.lanes - 1)
     request = Request(Action.LOAD, feed.view, lane, known=assembly.known, loose=feed.loose)
-    if not caps.async_copy_bytes:
-        kind = plan_access(request, caps).kind
-        return kind is MessageKind.BLOCK_2D or (kind is MessageKind.BLOCK and not caps.block_2d)
     memory = variable("staging", pointer_type(Space.STAGING), multiple=feed.staging.alignment)
-    with suppress(Refused):
-        if caps.box is not None and plan_box(request, feed.staging.at("probe", memory), caps.box):
-            return True
     row_dim, type_ = feed.staging.layout.blocks[0].dim, feed.staging.layout.type
+    if caps.box is not None and plan.instruction.asynchronous:
+        with suppress(Refused):
+            gather = plan_box(request, feed.staging.at("probe", memory), caps.box).tensor_map.gather
+            return Supply(Fetch.GATHER if gather else Fetch.BOX, row_dim == dim)
     run = Tile({row_dim: SWIZZLE_PIECE_BYTES // type_.bytes})
-    return view.type is type_ and bool(
-        prove_run(request, run, SWIZZLE_PIECE_BYTES, request.prover())
-    )
+    runs = view.type is type_ and prove_run(request, run, SWIZZLE_PIECE_BYTES, request.prover())
+    return Supply(Fetch.RUNS if runs else Fetch.ELEMENTS, row_dim == dim)
 
 
-def _best_form(assembly: Assembly, problem: Contraction, instruction: MultiplyInstruction) -> Form:
+def _groupings(problem: Contraction, instruction: MultiplyInstruction) -> list[Grouping]:
     a, b = problem.a, problem.b
     # One aligned piece of the sum is enough for an asynchronous instruction to be worth its zeros.
     shortest = SWIZZLE_PIECE_BYTES // a.type.bytes if instruction.asynchronous else _SHORTEST_RUN
-    terms = _group(problem.k, a, b, shortest=shortest)
-    natural = Grouping(_group(problem.m, a), _group(problem.n, b), terms)
-    groupings = [natural]
-    if assembly.caps.block_2d and typical(innermost(natural.m).elements) >= instruction.m:
-        groupings.append(replace(natural, m=innermost(natural.m)))
-    size, length = instruction.a_type.bytes, natural.shape[2]
-    row_bytes = (128, 64, 32) if instruction.asynchronous else (64, 32)
-    steps = sorted(
-        (n // size for n in row_bytes),
-        key=lambda step: -(-length // step) * (step * size + _STEP_OVERHEAD_BYTES),
-    )
+    terms, columns = _group(problem.k, a, b, shortest=shortest), _group(problem.n, b)
+    # Columns that leave out the result's contiguous dimension would scatter its stores.
+    if innermost(columns) != innermost(problem.n):
+        columns = problem.n
+    natural = Grouping(_group(problem.m, a), columns, terms)
+    inner = innermost(terms)
+    narrower = inner != terms and typical(inner.elements) >= 2 * _SHORTEST_RUN
+    return [natural] + [replace(natural, k=inner)] * narrower
+
+
+def _best_form(assembly: Assembly, problem: Contraction, instruction: MultiplyInstruction) -> Form:
+    size = instruction.a_type.bytes
+    steps = [n // size for n in ((128, 64, 32) if instruction.asynchronous else (64, 32))]
     forms = []
-    for grouping in groupings:
-        matrices = as_matrices(problem, grouping)
-        for step in (
-            steps[:1] + [step for step in steps[1:] if length % step == 0 < length % steps[0]][:1]
-        ):
+    for grouping in _groupings(problem, instruction):
+        matrices, length = as_matrices(problem, grouping), grouping.shape[2]
+        best, *others = sorted(
+            steps, key=lambda n: -(-length // n) * (n * size + _STEP_OVERHEAD_BYTES)
+        )
+        whole = [step for step in others if length % step == 0 < length % best]
+        for step in (best, *whole[:1]):
             plan = MultiplyPlan(instruction, Tile(m=_PROBE_SIDE, n=_PROBE_SIDE, k=step), Tile())
-            a_fast, b_fast = (_is_fast(assembly, matrices, dim, plan) for dim in "mn")
-            forms.append(Form(grouping, step, (not a_fast, not b_fast)))
-            if a_fast and b_fast:
+            a, b = (_supply(assembly, matrices, dim, plan) for dim in "mn")
+            forms.append(Form(grouping, step, (a, b)))
+            if {a.fetch, b.fetch} <= {Fetch.BOX, Fetch.GATHER}:
                 return forms[-1]
     return min(forms, key=lambda form: sum(form.slow))
 
@@ -128,7 +151,14 @@ def repacked(
 ) -> tuple[Contraction, list[Repack]]:
     operands, repacks = [problem.a, problem.b], []
     for side, axis in form.repacked:
-        repacks.append(with_contiguous_axis(assembly, operands[side], axis, instruction.a_type))
+        view, type_ = operands[side], instruction.a_type
+        if axis:
+            # Groups join the channels in one axis, which a gathering copy needs.
+            beside = list(problem.batch) if view.indexing.masks else []
+            repacks.append(with_contiguous_axis(assembly, view, axis, type_, beside))
+        else:
+            order = problem.batch | (problem.m, problem.n)[side] | problem.k
+            repacks.append(in_order(assembly, view, view.sizes.only(order), type_))
         operands[side] = repacks[-1].view
     return replace(problem, a=operands[0], b=operands[1]), repacks
 
@@ -144,6 +174,8 @@ def operand_forms(
         sides = [s for s in (1, 0) if last.slow[s] and s not in dict(last.repacked)]
         views, own = (problem.a, problem.b), (problem.m, problem.n)
         axes = [(s, _axis_to_pack(views[s], own[s], problem.k, must_be_k)) for s in sides]
+        if 1 in sides and len(significant(problem.n)) > 1 and not problem.b.indexing.masks:
+            axes[0] = (1, "")
         possible = [(side, axis) for side, axis in axes if axis is not None]
         if not possible:
             break

@@ -62,6 +62,10 @@ class _Form:
     store: Cost
     copies: tuple[Cost, Cost] | None = None
 
+    @property
+    def is_2d(self) -> bool:
+        return self.a.is_2d and self.b.is_2d
+
 
 @dataclass(frozen=True)
 class _Shape:
@@ -142,8 +146,10 @@ class _Forms:
         return answer
 
     def of(self, problem: Contraction) -> list[_Form]:
+        """Only those that 2D messages feed, if there are any: the hardware is built for them."""
         groupings = _groupings(self._assembly.caps, problem, self._instruction)
-        return [form for grouping in groupings for form in self._grouped(problem, grouping)]
+        forms = [form for grouping in groupings for form in self._grouped(problem, grouping)]
+        return [form for form in forms if form.is_2d] or forms
 
     def _grouped(self, problem: Contraction, grouping: Grouping) -> Iterator[_Form]:
         """Staging is worth trying only where 2D messages cannot be had."""
@@ -181,7 +187,7 @@ def _axis_to_pack(view: View, candidates: list[Tile]) -> str | None:
 
 def _repackings(problem: Contraction, forms: list[_Form]) -> Iterator[Repacks]:
     """None if both operands already have 2D plans; otherwise each operand, and both."""
-    if any(form.a.is_2d and form.b.is_2d for form in forms):
+    if forms[0].is_2d:
         return
     # The operand that is spread across the lanes may lie either way, but the other only along k.
     swapped = forms[0].grouping.swapped

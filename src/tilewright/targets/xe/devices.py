@@ -20,7 +20,7 @@ from tilewright.targets.xe.table import BMG, DG2, PVC
 STAND_INS = Path(__file__).with_name("stand_ins.h")
 _HOW_TO_INSTALL = (
     "For an Intel Arc or Data Center GPU, install Intel's compute runtime (intel-opencl-icd). "
-    "To emulate one on the CPU, install intel-opencl-rt from conda-forge; "
+    "To emulate one on the CPU, install PoCL 7.1 or later (pocl-cpu on conda-forge); "
     "or use target='xe-sim', which needs nothing."
 )
 _MATRIX_EXTENSION = "cl_intel_subgroup_matrix_multiply_accumulate"
