@@ -13,8 +13,9 @@ from typing import NamedTuple
 from tilewright.errors import KernelError
 from tilewright.ir.expr import Var
 from tilewright.ir.kernel import Program
-from tilewright.ir.rewrite import substitute
+from tilewright.targets.host_program import HostProgram, evaluate, named_sizes, with_derived
 
+ENTRY = "launch"  # the function that takes the block
 WORD_BYTES = 8
 
 
@@ -34,10 +35,11 @@ class Team(NamedTuple):
 
 
 class Arguments:
+    """Where a kernel finds its values."""
+
     def __init__(self, program: Program) -> None:
         self.program = program
         pointers = [*program.arrays, *(workspace.pointer for workspace in program.workspaces)]
-        self.addresses_and_scalars = struct.Struct(f"{len(pointers)}Q{len(program.scalars)}d")
         shared = [*pointers, *program.scalars, *program.sizes]
         self._shared_words = {var.name: at for at, var in enumerate(shared, len(Team._fields))}
         self._group_words = [len(Team._fields) + len(shared)]
@@ -56,15 +58,14 @@ class Arguments:
             raise KernelError(f"the program has no value for {parameter} of {kernel.name}")
         return self._shared_words[parameter.name]
 
-    def pack_sizes(self, sizes: Sequence[int]) -> tuple[bytes, int]:
-        """All the words that follow from the sizes, and the most groups of any kernel."""
-        given = dict(zip(self.program.sizes, sizes, strict=True))
-        by_name = {var.name: size for var, size in given.items()}
-        words, most_groups = list(sizes), 0
-        for kernel in self.program.kernels:
-            bindings = given | {p: by_name[p.name] for p in kernel.parameters if p.name in by_name}
-            derived = kernel.derive(bindings)
-            groups = int(substitute(kernel.groups, bindings | derived))
-            words += [groups, *(derived[entry.var] for entry in kernel.derived)]
-            most_groups = max(most_groups, groups)
-        return struct.pack(f"{len(words)}q", *words), most_groups
+
+def pack_sizes(program: HostProgram, sizes: Sequence[int]) -> tuple[bytes, int]:
+    """All the words that follow from the sizes, and the most groups of any kernel."""
+    given = named_sizes(program, sizes)
+    words, most_groups = list(sizes), 0
+    for launch in program["launches"]:
+        values = with_derived(launch, given)
+        groups = evaluate(launch["groups"], values)
+        words += [groups, *(values[name] for name in launch["derived"])]
+        most_groups = max(most_groups, groups)
+    return struct.pack(f"{len(words)}q", *words), most_groups

@@ -9,14 +9,12 @@ from tilewright.ir.expr import Var
 from tilewright.ir.kernel import Program
 from tilewright.ir.types import F64, Kind
 from tilewright.targets.cpu import dealing
-from tilewright.targets.cpu.arguments import WORD_BYTES, Arguments
+from tilewright.targets.cpu.arguments import ENTRY, WORD_BYTES, Arguments
 from tilewright.targets.cpu.expressions import ZEROS, Expressions
 from tilewright.targets.cpu.isa import InstructionSet
 from tilewright.targets.cpu.representation import element_of
 from tilewright.targets.cpu.ssa import FunctionWriter, Value, constant, constants
 from tilewright.targets.cpu.statements import Statements
-
-ENTRY = "launch"
 
 _BLOCK = Value("%arguments", "ptr")
 _FIRST_GROUP, _END_GROUP = Value("%first", "i64"), Value("%end", "i64")

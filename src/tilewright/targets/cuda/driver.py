@@ -72,6 +72,15 @@ def _nvrtc() -> Any:
     return nvrtc
 
 
+def compiler_version() -> str:
+    return ".".join(map(str, _nvrtc().nvrtcVersion()[1:]))
+
+
+def entry_name(kernel_name: str, position: int) -> str:
+    """What a program's kernel is called in its module."""
+    return f"{kernel_name}_{position}"
+
+
 @dataclass(frozen=True)
 class Compiled:
     """`log` is ptxas's report of registers and spills."""
@@ -105,7 +114,7 @@ def describe() -> list[tuple[str, str]]:
     """What was found, or why not."""
     rows = []
     try:
-        rows.append(("NVRTC", ".".join(map(str, _nvrtc().nvrtcVersion()[1:]))))
+        rows.append(("NVRTC", compiler_version()))
         for ordinal in range(checked(cuda().cuDeviceGetCount())):
             device = open_device(ordinal)
             found = f"{device.name}, sm{device.compute_capability}, {device.processors} SMs"

@@ -13,6 +13,7 @@ from tilewright.ir.types import BF16, F16, F32
 from tilewright.plan.capabilities import Capabilities
 from tilewright.targets.cfamily.statements import StatementPrinter, indented
 from tilewright.targets.cuda import memory
+from tilewright.targets.cuda.driver import entry_name
 from tilewright.targets.cuda.registers import Asm, braced, pack, unpack
 from tilewright.targets.cuda.scalars import HELPERS, CudaExpressions
 
@@ -147,10 +148,6 @@ class _CudaStatements(StatementPrinter):
         yield from lines
 
 
-def entry_name(kernel: Kernel, position: int) -> str:
-    return f"{kernel.name}_{position}"
-
-
 def _kernel_lines(kernel: Kernel, name: str, caps: Capabilities) -> Iterator[str]:
     printer = _CudaStatements(kernel, caps)
     scalars = printer.expressions
@@ -173,7 +170,7 @@ def _kernel_lines(kernel: Kernel, name: str, caps: Capabilities) -> Iterator[str
 
 def emit_program(program: Program, caps: Capabilities) -> str:
     code = "\n\n".join(
-        "\n".join(_kernel_lines(kernel, entry_name(kernel, position), caps))
+        "\n".join(_kernel_lines(kernel, entry_name(kernel.name, position), caps))
         for position, kernel in enumerate(program.kernels)
     )
     for name, definition in reversed(HELPERS.items()):

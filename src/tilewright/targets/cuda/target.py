@@ -8,15 +8,17 @@ from dataclasses import replace
 from tilewright.errors import DeviceError
 from tilewright.ir.kernel import Program
 from tilewright.plan.capabilities import Capabilities
-from tilewright.targets.cuda.driver import Compiled, compile_source, open_device
-from tilewright.targets.cuda.emitter import emit_program
+from tilewright.targets.compiled import NativeTarget
+from tilewright.targets.cuda.driver import Compiled, compile_source, compiler_version, open_device
 from tilewright.targets.cuda.launcher import CudaExecutable
 from tilewright.targets.cuda.table import SM80, SM90
+from tilewright.targets.host_program import HostProgram
+from tilewright.targets.hosting import host_program_of
 
 _HOPPER, _OLDEST = 90, 80
 
 
-class CudaTarget:
+class CudaTarget(NativeTarget):
     """Without a device it can emit and compile, but not load. `table` replaces the usual one."""
 
     def __init__(
@@ -38,13 +40,26 @@ class CudaTarget:
     def capabilities(self) -> Capabilities:
         return self._table
 
+    @property
+    def toolchain(self) -> str:
+        return f"{self._architecture}, NVRTC {compiler_version()}"
+
     def source(self, program: Program) -> str:
+        # Code from the disk cache needs no emitter.
+        from tilewright.targets.cuda.emitter import emit_program
+
         return emit_program(program, self._table)
 
     def compile(self, program: Program) -> Compiled:
         return compile_source(self.source(program), self._architecture)
 
-    def load(self, program: Program, extents: Sequence[tuple[int, int]] = ()) -> CudaExecutable:
+    def code_of(self, source: str) -> bytes:
+        return compile_source(source, self._architecture).cubin
+
+    def load_code(self, program: HostProgram, code: bytes) -> CudaExecutable:
         if self._device is None:
             raise DeviceError("a CUDA kernel needs arrays on a GPU to run")
-        return CudaExecutable(program, self.compile(program).cubin, self._device)
+        return CudaExecutable(program, code, self._device)
+
+    def load(self, program: Program, extents: Sequence[tuple[int, int]] = ()) -> CudaExecutable:
+        return self.load_code(host_program_of(program), self.compile(program).cubin)
