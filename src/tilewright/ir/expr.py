@@ -257,6 +257,7 @@ class Var(Expr):
     name: str
     type: Type
     bounds: tuple[int, int, int]
+    example: int | None = None  # a value of a size, for cost models
 
     def __post_init__(self) -> None:
         self._describe(self.type, (), self.name, self.bounds, self)

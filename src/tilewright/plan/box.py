@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from tilewright.ir import arith
-from tilewright.ir.expr import Expr, Index
+from tilewright.ir.expr import Binary, Expr, Index, Op
 from tilewright.ir.requirements import Prover, Requirements
 from tilewright.ir.rewrite import split_linear
 from tilewright.ir.stmt import Action, Gather, TensorMap
@@ -171,6 +171,19 @@ def _channel_axis(request: Request, prover: Prover, dim: str, walked: set[str]) 
     return joined[0]
 
 
+def _upper_corner(tight: Index, step: int, prover: Prover) -> Expr:
+    """A corner less than a step beyond the tight one ends the same walk, and may be a constant."""
+    corner = arith.as_index(tight)
+    if corner.high - corner.low < step:
+        return arith.as_index(corner.high)
+    for fact in prover.known:
+        match fact:
+            case Binary(Op.WITHIN, slack, limit) if limit.high <= step:
+                if not (corner + slack).free and prover.proves(fact):
+                    return corner + slack
+    return corner
+
+
 def _plan_gather(request: Request, staged: View, rules: BoxRules) -> BoxPlan:
     view, indexing, prover = request.view, request.view.indexing, request.prover()
     limits = dict.fromkeys(view.extents, rules.max_side)
@@ -200,7 +213,7 @@ def _plan_gather(request: Request, staged: View, rules: BoxRules) -> BoxPlan:
     reach = rules.gather[len(middle) - 1]
     lower = tuple(rest.low for *_, rest in middle)
     upper = [
-        arith.as_index(rest.low + step * (parts[part] - 1) - indexing.shape[name] + 1)
+        _upper_corner(rest.low + step * (parts[part] - 1) - indexing.shape[name] + 1, step, prover)
         for part, name, step, rest in middle
     ]
     corners = [*map(arith.as_index, lower), *upper]

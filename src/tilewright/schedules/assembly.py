@@ -25,7 +25,9 @@ def typical(size: Index) -> int:
     """What the cost model takes a size to be, where it is known only at launch."""
     if isinstance(size, int):
         return size
-    return int(substitute(size, {v: _TYPICAL_SIZE for v in size.free if isinstance(v, Var)}))
+    symbols = (v for v in size.free if isinstance(v, Var))
+    examples = {v: _TYPICAL_SIZE if v.example is None else v.example for v in symbols}
+    return int(substitute(size, examples))
 
 
 def tensor_bytes(view: View) -> int:
