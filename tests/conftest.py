@@ -1,7 +1,9 @@
-"""What every test shares: the `gpu` marker, outside inputs, and Hypothesis's settings."""
+"""What every test shares: the `gpu` marker, caches, outside inputs, and Hypothesis's settings."""
 
 import importlib.util
+import itertools
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
@@ -34,6 +36,23 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     if needing_gpu and not _has_gpu():
         for item in needing_gpu:
             item.add_marker(pytest.mark.skip(reason="needs PyTorch with a CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _cache_folders(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Iterator[Path]]:
+    """Keeps fixtures of wider scope out of the user's cache too."""
+    root = tmp_path_factory.mktemp("caches")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TILEWRIGHT_CACHE_DIR", str(root / "fixtures"))
+        yield (root / str(number) for number in itertools.count())
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(_cache_folders: Iterator[Path]) -> Iterator[Path]:
+    """Each test has a disk cache of its own, so that none can see what another has patched."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TILEWRIGHT_CACHE_DIR", str(folder := next(_cache_folders)))
+        yield folder
 
 
 @pytest.fixture(scope="session")

@@ -88,7 +88,7 @@ def test_a_repeated_call_is_a_hit_wherever_its_arrays_lie():
     assert first.compiled > before.compiled
     for stride in (3, [3], np.int64(3)):
         assert (tw.conv(laid_out(x, "offset"), w.copy(), stride=stride) == want).all()
-    assert tw.cache_info() == (first.compiled, 0, first.hits + 3)
+    assert tw.cache_info() == (first.compiled, first.loaded, first.hits + 3)
 
 
 def test_a_repeated_call_is_not_checked_again(monkeypatch):
@@ -104,7 +104,7 @@ def test_a_repeated_call_is_not_checked_again(monkeypatch):
 
 
 def test_the_table_of_signatures_is_bounded(monkeypatch):
-    monkeypatch.setattr(dispatch, "MAX_SIGNATURES", 3)
+    monkeypatch.setattr(dispatch, "MAX_LAYER_SIGNATURES", 3)
     layer = tw.Matmul(B)
     for batch in range(8):
         assert layer(np.zeros((batch, 0, 19), np.float32)).shape == (batch, 0, 21)

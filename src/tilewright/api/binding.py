@@ -29,10 +29,10 @@ from tilewright.runtime.arrays import (
     dense_strides,
     storage_type,
 )
-from tilewright.runtime.compiling import Recipe
 from tilewright.runtime.composites import Quantized, Tensor
 from tilewright.runtime.frameworks.base import Framework
 from tilewright.runtime.machines import machine_for
+from tilewright.runtime.recipes import Recipe, Stretch
 
 OUT = "out"
 
@@ -111,7 +111,7 @@ class Binding:
         return device
 
     def pointer(self, name: str) -> Var:
-        facts = self._result_facts if name == OUT else self.facts[name]
+        facts = self.result_facts if name == OUT else self.facts[name]
         alignment = facts.alignment_bytes(self.machine.useful_alignment_bytes)
         return pointer_to(_identifier(name), alignment)
 
@@ -119,7 +119,7 @@ class Binding:
         return variable(_identifier(name), self._number_type)
 
     @property
-    def _result_facts(self) -> ArrayFacts:
+    def result_facts(self) -> ArrayFacts:
         return self.new_result.facts if self.new_result else self.facts[OUT]
 
     @property
@@ -225,11 +225,13 @@ class Binding:
         return [name for name in self._constant_names if name in self.numbers]
 
     @property
-    def extents_bytes(self) -> dict[Var, tuple[int, int]]:
-        facts = {**self.facts, OUT: self._result_facts}
-        return {self.pointer(name): facts[name].extent_bytes for name in self.array_names}
+    def extents_bytes(self) -> dict[str, tuple[int, int]]:
+        facts = {**self.facts, OUT: self.result_facts}
+        return {self.pointer(name).name: facts[name].extent_bytes for name in self.array_names}
 
-    def recipe(self, make: Callable[..., Problem], *arguments: Hashable) -> Recipe:
+    def recipe(
+        self, make: Callable[..., Problem], *arguments: Hashable, stretches: Sequence[Stretch] = ()
+    ) -> Recipe:
         constants = [*map(self.pointer, self.constant_arrays)]
         constants += map(self.scalar, self.constant_numbers)
         return Recipe(
@@ -238,4 +240,5 @@ class Binding:
             tuple(map(self.pointer, self.array_names)),
             (*self._epilogue_scalars, *map(self.scalar, self.numbers)),
             frozenset(constants),
+            tuple(stretches),
         )

@@ -17,8 +17,8 @@ class CacheInfo(NamedTuple):
 
 def cache_info() -> CacheInfo:
     """This process's counts of kernels `compiled` and `loaded` from disk, and of calls that
-    found their kernels ready (`hits`). There is no disk cache yet, so none is loaded."""
-    return CacheInfo(COUNTS.compiled, 0, COUNTS.hits)
+    found their kernels ready (`hits`)."""
+    return CacheInfo(COUNTS.compiled, COUNTS.loaded, COUNTS.hits)
 
 
 def set_num_threads(n: int) -> None:

@@ -19,12 +19,16 @@ from tilewright.problems.formula import Formula
 from tilewright.runtime import arguments
 from tilewright.runtime.arguments import READERS, map_arrays
 from tilewright.runtime.arrays import HOST, Array
-from tilewright.runtime.compiling import Recipe
+from tilewright.runtime.families import Families
 from tilewright.runtime.frameworks import dlpack
 from tilewright.runtime.launching import Place, Prepared
+from tilewright.runtime.recipes import Recipe
 from tilewright.runtime.tables import BUILD_LOCK, COUNTS, remember
 
 MAX_SIGNATURES = 4096
+MAX_LAYER_SIGNATURES = 256
+# So many shapes get kernels of their own. A function's calls may come from many layers.
+SPECIALISED_SHAPES, SPECIALISED_LAYER_SHAPES = 8, 2
 
 
 @dataclass(frozen=True)
@@ -62,11 +66,14 @@ class Dispatcher:
         operation: Operation,
         constants: Mapping[str, Any] | None = None,
         settings: tuple[Any, ...] = (),
+        dynamic: tuple[int, ...] = (),
     ) -> None:
         self.operation = operation
         self.constants = constants or {}
         self.settings = settings
         self.table: dict[Hashable, Entry] = {}
+        shapes = SPECIALISED_LAYER_SHAPES if constants else SPECIALISED_SHAPES
+        self.families = Families(shapes, dynamic)
         self._prepared = Prepared()
         with BUILD_LOCK:
             _DISPATCHERS.add(self)
@@ -102,6 +109,19 @@ class Dispatcher:
         return self._call_slowly(
             settings, self.named(inputs, operands, out), formula, numbers[:captured]
         )
+
+    def call_on(self, x: Any, formula: Formula | None, captured: tuple[float, ...]) -> Array:
+        """`call` for a layer with no operands, no `out`, and an epilogue that is traced already."""
+        addresses: list[int] = []
+        numbers = [*captured]
+        try:
+            run = self.table[formula, (), READERS[type(x)](x, addresses, numbers), None].run
+        except Exception:
+            run = None
+        if run is None:
+            return self._call_slowly((), self.named((x,), (), None), formula, [*captured])
+        COUNTS.hits += 1
+        return run(addresses, numbers, None)
 
     def named(self, inputs: Sequence[Any], operands: Sequence[Array], out: Array) -> dict[str, Any]:
         values = dict(zip(self.operation.inputs, inputs, strict=False))
@@ -167,12 +187,14 @@ class Dispatcher:
             capturing = place.framework.is_capturing(place.device)
             prepared = self._prepared.fork() if capturing else self._prepared
             before = len(prepared)
-            entry = new_entry(binding, recipe, place, prepared)
+            build, sizes = self.families.serve(recipe, binding.machine)
+            entry = new_entry(binding, build, sizes, place, prepared)
             if len(prepared) > before:
                 if capturing:
                     return entry, prepared
                 place.framework.settle(place.device)
-            return remember(self.table, key, entry, MAX_SIGNATURES), prepared
+            limit = MAX_LAYER_SIGNATURES if self.constants else MAX_SIGNATURES
+            return remember(self.table, key, entry, limit), prepared
 
 
 def checked_operands(operands: object) -> tuple[Array, ...]:

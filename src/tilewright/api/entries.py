@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from tilewright.api.binding import OUT, Binding
 from tilewright.runtime.arrays import Array
-from tilewright.runtime.compiling import Recipe, build
 from tilewright.runtime.composites import Tensor
-from tilewright.runtime.launching import Launcher, Overlaps, Place, Prepared
+from tilewright.runtime.launching import Overlaps, Place, Prepared, Run, runner
+from tilewright.runtime.stages import Build
 
 
 class Entry(NamedTuple):
-    run: Callable[[list[int], list[float], Array], Array]
+    run: Run
     overlaps: Callable[[Sequence[int]], list[str]] | None  # for a call with `out`
     claim: Callable[[Array], None]
 
 
-def new_entry(binding: Binding, recipe: Recipe, place: Place, prepared: Prepared) -> Entry:
+def new_entry(
+    binding: Binding, build: Build, sizes: Mapping[str, int], place: Place, prepared: Prepared
+) -> Entry:
     new, framework = binding.new_result, place.framework
     deliver = framework.deliverer(place.device)
     allocate = overlaps = None
@@ -30,15 +32,22 @@ def new_entry(binding: Binding, recipe: Recipe, place: Place, prepared: Prepared
         allocate = framework.allocator(facts.shape, facts.strides, facts.type, place.device)
         if new.blocked:
             deliver = _wrapper(deliver, *new.blocked)
-    built = build(recipe, binding.machine, binding.extents_bytes)
-    addresses = {binding.pointer(n): binding.facts[n].address for n in binding.constant_arrays}
-    numbers = {binding.scalar(n): binding.numbers[n] for n in binding.constant_numbers}
-    fixed = [
-        *addresses.values(),
-        *prepared.addresses(built.preparations, place, addresses, numbers),
-    ]
-    launcher = Launcher(built.main, place, allocate, deliver, fixed, list(numbers.values()))
-    return Entry(launcher.run, overlaps, _claimer(binding) if new is None else framework.claim)
+    fixed = fixed_arguments(binding, build, place, prepared)
+    launch = build.main.bind(sizes, build.extents(binding.extents_bytes))
+    allocate_workspaces = place.workspace_allocator(build.main.host["workspaces"], sizes)
+    run = runner(launch, place.stream, allocate, allocate_workspaces, deliver, *fixed)
+    return Entry(run, overlaps, _claimer(binding) if new is None else framework.claim)
+
+
+def fixed_arguments(
+    binding: Binding, build: Build, place: Place, prepared: Prepared
+) -> tuple[list[int], list[float]]:
+    """The addresses and numbers of a layer's constants, and of what is prepared from them."""
+    addresses = {binding.pointer(n).name: binding.facts[n].address for n in binding.constant_arrays}
+    numbers = {binding.scalar(n).name: binding.numbers[n] for n in binding.constant_numbers}
+    extents = build.extents(binding.extents_bytes)
+    filled = prepared.addresses(build, place, binding.machine.key, addresses, numbers, extents)
+    return [*addresses.values(), *filled], list(numbers.values())
 
 
 def _claimer(binding: Binding) -> Callable[[Array], None]:

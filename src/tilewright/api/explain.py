@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import html
-import inspect
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
-from tilewright.api.binding import OUT
-from tilewright.api.dispatch import checked_operands, usable
-from tilewright.api.layers import Layer
-from tilewright.api.operations import DISPATCHERS
-from tilewright.api.tracing import trace
-from tilewright.errors import ArgumentTypeError
+from tilewright.api.named_calls import named_call
 from tilewright.ir.kernel import Kernel, Program
 from tilewright.problems.printer import format_problem
-from tilewright.runtime.compiling import Recipe, split_preparations
+from tilewright.runtime.compiling import split_preparations
 from tilewright.runtime.machines import Machine
+from tilewright.runtime.recipes import Recipe, preferring
 from tilewright.runtime.tables import BUILD_LOCK
+from tilewright.runtime.tuning_file import labels_for
 
 
 class Explanation:
@@ -26,7 +22,8 @@ class Explanation:
 
     def __init__(self, recipe: Recipe, machine: Machine) -> None:
         self._recipe, self._machine = recipe, machine
-        self._program = recipe.program(machine)
+        self._tuned = labels_for(recipe, machine)
+        self._program = recipe.program(machine, preferring(self._tuned))
 
     @property
     def schedule(self) -> str:
@@ -65,6 +62,8 @@ class Explanation:
         *preparations, main = split_preparations(program, self._recipe)
         yield f"target {self._machine.target.capabilities.name}"
         yield format_problem(self._recipe.problem)
+        yield from (f"size {size}: from {size.low} to {size.high}" for size in program.sizes)
+        yield from (f"tuning prefers {label}" for label in self._tuned)
         for preparation in preparations:
             yield from _kernel_lines(preparation.kernels[0], ", run once for the layer")
         for kernel in main.kernels:
@@ -94,33 +93,7 @@ def explain(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expl
     `operation` is a function such as `tw.conv`, or a layer. A `target=` need not be present on
     this machine. The result prints as text, and has `.schedule`, `.source` and `.passes`.
     """
-    if isinstance(operation, Layer):
-        dispatcher, epilogue = operation._dispatcher, operation._epilogue
-        target = kwargs.pop("target", dispatcher.settings[-1])
-        given = _arguments_by_name(operation, args, kwargs)
-        settings, inputs = (*dispatcher.settings[:-1], target), [given["x"]]
-    elif inspect.isfunction(operation) and operation in DISPATCHERS:
-        dispatcher, given = DISPATCHERS[operation], _arguments_by_name(operation, args, kwargs)
-        settings = tuple(given[name] for name in dispatcher.operation.setting_names)
-        inputs, epilogue = [given[name] for name in dispatcher.operation.inputs], given["epilogue"]
-    else:
-        raise ArgumentTypeError(
-            f"explain takes an operation such as tw.conv, or a layer, not {operation!r}"
-        )
-    operands = checked_operands(given["operands"])
-    formula = None if epilogue is None else trace(epilogue, len(operands))[0]
-    values = usable(dispatcher.named(inputs, operands, given[OUT]))
     with BUILD_LOCK:
-        binding, recipe = dispatcher.bind(settings, values, formula, to_run=False)
-        return Explanation(recipe, binding.machine)
-
-
-def _arguments_by_name(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> dict[str, Any]:
-    try:
-        bound = inspect.signature(function).bind(*args, **kwargs)
-    except TypeError as error:
-        raise ArgumentTypeError(str(error)) from None
-    bound.apply_defaults()
-    return bound.arguments
+        call = named_call("explain", operation, args, kwargs, to_run=False)
+        machine = call.binding.machine
+        return Explanation(call.dispatcher.families.foresee(call.recipe, machine), machine)

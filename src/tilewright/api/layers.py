@@ -10,7 +10,7 @@ from tilewright.api.binding import Binding
 from tilewright.api.dispatch import Dispatcher, Operation, usable
 from tilewright.api.operations import CONV, CONV_TRANSPOSE, MATMUL
 from tilewright.api.options import DType, Padding, PerAxis
-from tilewright.api.tracing import Epilogue, check_epilogue
+from tilewright.api.tracing import Epilogue, check_epilogue, fixed_trace
 from tilewright.runtime.arguments import framework_for, map_arrays
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.tables import BUILD_LOCK
@@ -34,6 +34,7 @@ class Layer:
         weights: Mapping[str, Any],
         settings: tuple[Any, ...],
         epilogue: Epilogue | None,
+        dynamic: Sequence[int],
     ) -> None:
         check_epilogue(epilogue)
         settings, weights = options.frozen(settings), usable(weights)
@@ -42,18 +43,23 @@ class Layer:
         with BUILD_LOCK:
             binding = Binding(weights, {}, None, options.common(*settings[count:]), to_run=False)
             operation.check_weights(binding, *settings[:count])
+        self._dynamic = options.axes("dynamic", dynamic)
         constants = {name: map_arrays(name, x, _snapshot) for name, x in weights.items()}
-        self._dispatcher = Dispatcher(operation, constants, settings)
-        self._epilogue = epilogue
+        self._dispatcher = Dispatcher(operation, constants, settings, self._dynamic)
+        self._epilogue, self._trace = epilogue, fixed_trace(epilogue)
 
     def __call__(self, x: Array, operands: Sequence[Array] = (), out: Array | None = None) -> Array:
         """The result for `x`, with `operands` for the epilogue, written to `out` if given."""
+        if out is None and self._trace and type(operands) is tuple and not operands:
+            formula, captured = self._trace
+            return self._dispatcher.call_on(x, formula, captured)
         return self._dispatcher.call((), (x,), self._epilogue, operands, out)
 
     # A copy or a pickle takes the weights, but no address and no compiled code.
     def __getstate__(self) -> tuple[Any, ...]:
         dispatcher = self._dispatcher
-        return dispatcher.operation, dispatcher.constants, dispatcher.settings, self._epilogue
+        own = self._epilogue, self._dynamic
+        return dispatcher.operation, dispatcher.constants, dispatcher.settings, *own
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         Layer.__init__(self, *state)
@@ -63,6 +69,10 @@ class Conv(Layer):
     """`conv` with its own packed copy of `w` and `bias`: call it as `layer(x, operands, out)`.
 
     Later changes to `w` and `bias` do not reach the layer. The arguments are those of `conv`.
+
+    The first two shapes of `x` get kernels of their own, and later ones share general kernels.
+    `dynamic` names the axes of `x` that will vary, such as `(0, 2, 3)`, so that kernels are general
+    from the first call.
     """
 
     def __init__(
@@ -81,10 +91,11 @@ class Conv(Layer):
         precision: str | None = None,
         deterministic: bool = True,
         target: str | None = None,
+        dynamic: Sequence[int] = (),
     ) -> None:
         own = (stride, padding, dilation, groups, padding_mode, channels_last)
         settings = (*own, out_dtype, precision, deterministic, target)
-        super().__init__(CONV, {"w": w, "bias": bias}, settings, epilogue)
+        super().__init__(CONV, {"w": w, "bias": bias}, settings, epilogue, dynamic)
 
 
 class ConvTranspose(Layer):
@@ -106,10 +117,11 @@ class ConvTranspose(Layer):
         precision: str | None = None,
         deterministic: bool = True,
         target: str | None = None,
+        dynamic: Sequence[int] = (),
     ) -> None:
         own = (stride, padding, output_padding, dilation, groups, channels_last)
         settings = (*own, out_dtype, precision, deterministic, target)
-        super().__init__(CONV_TRANSPOSE, {"w": w, "bias": bias}, settings, epilogue)
+        super().__init__(CONV_TRANSPOSE, {"w": w, "bias": bias}, settings, epilogue, dynamic)
 
 
 class Matmul(Layer):
@@ -125,6 +137,7 @@ class Matmul(Layer):
         precision: str | None = None,
         deterministic: bool = True,
         target: str | None = None,
+        dynamic: Sequence[int] = (),
     ) -> None:
         settings = (out_dtype, precision, deterministic, target)
-        super().__init__(MATMUL, {"b": b, "bias": bias}, settings, epilogue)
+        super().__init__(MATMUL, {"b": b, "bias": bias}, settings, epilogue, dynamic)

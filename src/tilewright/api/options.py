@@ -100,6 +100,13 @@ def integers_per_axis(name: str, value: Any, rank: int, least: int) -> Shape:
     return tuple(integer(name, entry, least) for entry in one_per_axis(name, value, rank))
 
 
+def axes(name: str, value: Any) -> Shape:
+    value = frozen(value)
+    if not isinstance(value, tuple):
+        raise ArgumentTypeError(f"{name} must be a sequence of axes, such as (0,), not {value!r}")
+    return tuple(integer(f"each axis in {name}", axis) for axis in value)
+
+
 def shape(name: str, value: Any) -> Shape:
     if not isinstance(value, tuple):
         raise ArgumentTypeError(f"{name} must be a sequence of sizes, not {value!r}")

@@ -31,6 +31,7 @@ from tilewright.api.operations import (
     reduce,
     reorder,
 )
+from tilewright.api.tune import tune
 from tilewright.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -80,5 +81,6 @@ __all__ = [
     "sin",
     "sqrt",
     "tanh",
+    "tune",
     "where",
 ]

@@ -134,6 +134,11 @@ def trace_once(epilogue: Epilogue) -> None:
     _FIXED[id(epilogue)] = formula, tuple(numbers)
 
 
+def fixed_trace(epilogue: Epilogue | None) -> tuple[Formula | None, tuple[float, ...]] | None:
+    """The trace with no operands, if it is the same on every call."""
+    return (None, ()) if epilogue is None else _FIXED.get(id(epilogue))
+
+
 def trace(epilogue: Epilogue, operands: int) -> tuple[Formula, list[float]]:
     if not operands and (fixed := _FIXED.get(id(epilogue))):
         return fixed[0], list(fixed[1])

@@ -48,6 +48,12 @@ class Window:
             )
         return Slide(self.stride, self.dilation, before, mode), outputs
 
+    @property
+    def input_offset(self) -> int:
+        """The shortest input that gives `n` outputs has `stride * n` elements, and this many."""
+        reach = 1 if self.padding is None else self.span - sum(self.padding)
+        return reach - self.stride
+
     def transposed(self, size: int, extra: int) -> tuple[Slide, int]:
         """Likewise, with `extra` of output padding."""
         if self.padding is None:

@@ -1,4 +1,4 @@
-"""From a problem to executables, once for each problem and machine.
+"""From a recipe to its build: found in memory, read from the disk cache, or compiled.
 
 Where some arrays are constant, a kernel that only rewrites them into a workspace is split off as
 a preparation. Its owner runs that once and passes the result to the rest as one more array.
@@ -6,94 +6,80 @@ a preparation. Its owner runs that once and passes the result to the rest as one
 
 from __future__ import annotations
 
+import hashlib
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import TYPE_CHECKING
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
-from tilewright.ir.expr import Var
 from tilewright.ir.kernel import Program, Workspace
-from tilewright.ir.printer import format_program
-from tilewright.problems.operations import Problem
 from tilewright.problems.steps import views_of
+from tilewright.runtime import stored_builds
 from tilewright.runtime.machines import Machine
+from tilewright.runtime.recipes import Recipe, preferring
+from tilewright.runtime.stages import Build, NativeStage, ProgramStage
 from tilewright.runtime.tables import COUNTS, remember
-
-if TYPE_CHECKING:
-    from tilewright.targets.base import Executable
+from tilewright.targets.compiled import NativeTarget
+from tilewright.targets.hosting import host_program_of
 
 MAX_BUILDS = 1024
 
-
-@dataclass(frozen=True)
-class Recipe:
-    """A problem that has not been made yet. Unlike a problem, it compares by value."""
-
-    make: Callable[..., Problem]
-    arguments: tuple[Hashable, ...]
-    arrays: tuple[Var, ...]  # in the order in which a call gives their addresses
-    scalars: tuple[Var, ...]
-    constants: frozenset[Var]  # those of the arrays and scalars that never change
-
-    @cached_property
-    def problem(self) -> Problem:
-        return replace(self.make(*self.arguments), arrays=self.arrays, scalars=self.scalars)
-
-    def program(self, machine: Machine) -> Program:
-        """As the schedules write it, before any pass."""
-        from tilewright.schedules.select import build_program
-
-        constant_arrays = self.constants.intersection(self.arrays)
-        return build_program(self.problem, machine.target.capabilities, constant_arrays)
-
-
-@dataclass(frozen=True)
-class Stage:
-    """A lowered program, compiled when it is first needed."""
-
-    program: Program
-    machine: Machine
-    extents: Mapping[Var, tuple[int, int]]
-
-    @cached_property
-    def executable(self) -> Executable:
-        program = self.program
-        pointers = (*program.arrays, *(workspace.pointer for workspace in program.workspaces))
-        executable = self.machine.target.load(program, [self.extents[p] for p in pointers])
-        COUNTS.compiled += len(program.kernels)
-        return executable
-
-    @cached_property
-    def text(self) -> str:
-        return format_program(self.program)
-
-
-@dataclass(frozen=True)
-class Build:
-    """Each preparation has one kernel. Its workspaces, in order, end the arrays of `main`."""
-
-    preparations: tuple[Stage, ...]
-    main: Stage
-
-
 _BUILDS: dict[Hashable, Build] = {}
+# Builds for different shapes often pack their weights alike.
+_PREPARATIONS: dict[Hashable, NativeStage] = {}
 
 
-def build(recipe: Recipe, machine: Machine, extents: Mapping[Var, tuple[int, int]]) -> Build:
-    """The caller holds the build lock. `extents` are the bytes around each array's address."""
-    key = (recipe, machine.key)
+def build(recipe: Recipe, machine: Machine, labels: tuple[str, ...] = ()) -> Build:
+    """`labels` are those of tuned schedules. The caller holds the build lock."""
+    key = (recipe, machine.key, labels)
     if key in _BUILDS:
         COUNTS.hits += 1
         return _BUILDS[key]
+    if machine.native:
+        built = Build.of(_native_stages(recipe, machine, machine.native, labels))
+    else:
+        parts = lowered_parts(recipe.program(machine, preferring(labels)), recipe, machine)
+        built = Build.of([ProgramStage(part, digest_of(part), machine.target) for part in parts])
+    return remember(_BUILDS, key, built, MAX_BUILDS)
+
+
+def _native_stages(
+    recipe: Recipe, machine: Machine, target: NativeTarget, labels: Sequence[str]
+) -> list[NativeStage]:
+    disk_key = stored_builds.key_of(recipe, labels, target)
+    if stages := stored_builds.load(disk_key, target):
+        COUNTS.loaded += sum(len(stage.host["launches"]) for stage in stages)
+        return stages
+    program = recipe.program(machine, preferring(labels))
+    *preparations, main = lowered_parts(program, recipe, machine)
+    stages = []
+    for part in preparations:
+        key = (digest := digest_of(part), machine.key)
+        if key not in _PREPARATIONS:
+            remember(_PREPARATIONS, key, _compiled(part, digest, target), MAX_BUILDS)
+        stages.append(_PREPARATIONS[key])
+    stages.append(_compiled(main, "", target))
+    if program.kernels:
+        stored_builds.save(disk_key, stages)
+    return stages
+
+
+def _compiled(program: Program, digest: str, target: NativeTarget) -> NativeStage:
+    code = target.code_of(target.source(program)) if program.kernels else b""
+    COUNTS.compiled += len(program.kernels)
+    return NativeStage(host_program_of(program), digest, code, target)
+
+
+def digest_of(program: Program) -> str:
+    from tilewright.ir.printer import format_program
+
+    alignments = [pointer.multiple for pointer in program.arrays]
+    return hashlib.sha256(f"{alignments}{format_program(program)}".encode()).hexdigest()
+
+
+def lowered_parts(program: Program, recipe: Recipe, machine: Machine) -> list[Program]:
     from tilewright.passes.pipeline import lower_program
 
-    program = lower_program(recipe.program(machine), machine.target.capabilities)
-    extents = {**extents, **{w.pointer: (0, int(w.size_bytes)) for w in program.workspaces}}
-    *preparations, main = (
-        Stage(part, machine, extents) for part in split_preparations(program, recipe)
-    )
-    return remember(_BUILDS, key, Build(tuple(preparations), main), MAX_BUILDS)
+    return split_preparations(lower_program(program, machine.target.capabilities), recipe)
 
 
 def split_preparations(program: Program, recipe: Recipe) -> list[Program]:

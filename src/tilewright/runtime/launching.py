@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
-from tilewright.ir import arith
-from tilewright.ir.expr import Var
-from tilewright.ir.kernel import Workspace
 from tilewright.ir.types import U8
 from tilewright.runtime.arrays import ALIGNMENT_BYTES, Array, ArrayFacts, Device
-from tilewright.runtime.compiling import Stage
 from tilewright.runtime.frameworks.base import Allocator, Framework
+from tilewright.runtime.stages import Build, Extents
+from tilewright.targets.compiled import Bound
+from tilewright.targets.host_program import Workspace, evaluate
+
+# Takes the addresses and numbers that change from call to call, and `out`. Returns the result.
+Run: TypeAlias = Callable[[list[int], list[float], Array], Array]
+WorkspaceAllocator: TypeAlias = Callable[[], tuple[Array, list[int]]]
 
 
 @dataclass(frozen=True)
@@ -21,15 +25,22 @@ class Place:
     framework: Framework
     device: Device
 
+    @property
+    def stream(self) -> Callable[[], int]:
+        return self.framework.stream(self.device) or int  # `int()` is 0, the default stream
+
     def workspace_allocator(
-        self, workspaces: Sequence[Workspace]
-    ) -> Callable[[], tuple[Array, list[int]]]:
+        self, workspaces: Sequence[Workspace], sizes: Mapping[str, int]
+    ) -> WorkspaceAllocator | None:
         """Gives one allocation for them all, to hold while they are used, and their addresses."""
-        alignment = max(ALIGNMENT_BYTES, *(workspace.pointer.multiple for workspace in workspaces))
+        if not workspaces:
+            return None
+        alignment = max(ALIGNMENT_BYTES, *(space["alignment_bytes"] for space in workspaces))
         offsets, end = [], 0
         for workspace in workspaces:
             offsets.append(end)
-            end += arith.round_up(int(workspace.size_bytes), alignment)
+            end += evaluate(workspace["size_bytes"], sizes)
+            end += -end % alignment
         size_bytes = end + alignment - ALIGNMENT_BYTES
         allocate_bytes = self.framework.allocator((size_bytes,), (1,), U8, self.device)
 
@@ -41,40 +52,30 @@ class Place:
         return allocate
 
 
-class Launcher:
-    """Runs a stage. A call gives the first addresses and numbers; the rest never change."""
+def runner(
+    launch: Bound,
+    stream: Callable[[], int],
+    allocate_result: Allocator | None,
+    allocate_workspaces: WorkspaceAllocator | None,
+    deliver: Callable[[Array], Array] | None,
+    fixed_addresses: list[int],
+    fixed_numbers: list[float],
+) -> Run:
+    """A call gives the first addresses and numbers; the rest never change."""
 
-    def __init__(
-        self,
-        stage: Stage,
-        place: Place,
-        allocate_result: Allocator | None,
-        deliver: Callable[[Array], Array] | None,
-        fixed_addresses: Sequence[int] = (),
-        fixed_numbers: Sequence[float] = (),
-    ) -> None:
-        program = stage.program
-        self._executable = stage.executable if program.kernels else None
-        self._allocate_result = allocate_result
-        self._allocate_workspaces = (
-            place.workspace_allocator(program.workspaces) if program.workspaces else None
-        )
-        self._stream = place.framework.stream(place.device)
-        self._deliver = deliver
-        self._fixed_addresses, self._fixed_numbers = list(fixed_addresses), list(fixed_numbers)
-
-    def run(self, addresses: list[int], numbers: list[float], result: Array) -> Array:
-        if self._allocate_result:
-            result, address = self._allocate_result()
+    def run(addresses: list[int], numbers: list[float], result: Array) -> Array:
+        if allocate_result:
+            result, address = allocate_result()
             addresses.append(address)
-        addresses += self._fixed_addresses
-        numbers += self._fixed_numbers
-        if self._allocate_workspaces:
-            _held, starts = self._allocate_workspaces()
+        addresses += fixed_addresses
+        numbers += fixed_numbers
+        if allocate_workspaces:
+            _held, starts = allocate_workspaces()
             addresses += starts
-        if self._executable is not None:
-            self._executable(addresses, (), numbers, self._stream() if self._stream else 0)
-        return self._deliver(result) if self._deliver else result
+        launch(addresses, numbers, stream())
+        return deliver(result) if deliver else result
+
+    return run
 
 
 class Overlaps:
@@ -120,24 +121,26 @@ class Prepared:
 
     def addresses(
         self,
-        preparations: Sequence[Stage],
+        build: Build,
         place: Place,
-        addresses: Mapping[Var, int],
-        numbers: Mapping[Var, float],
+        machine_key: Hashable,
+        addresses: Mapping[str, int],
+        numbers: Mapping[str, float],
+        extents: Extents,
     ) -> list[int]:
         """The addresses of the preparations' workspaces, which are filled if they are new."""
         known, found = dict(addresses), []
-        for stage in preparations:
-            program = stage.program
-            sources = [known[pointer] for pointer in program.arrays]
-            key = (stage.text, stage.machine.key, *sources)
+        for stage in build.preparations:
+            sources, workspaces = [known[x] for x in stage.host["arrays"]], stage.host["workspaces"]
+            key = (stage.digest, machine_key, *sources)
             if key not in self._filled:
-                memory, starts = place.workspace_allocator(program.workspaces)()
-                stream = place.framework.stream(place.device)
-                scalars = [numbers[scalar] for scalar in program.scalars]
-                stage.executable([*sources, *starts], (), scalars, stream() if stream else 0)
+                allocate = place.workspace_allocator(workspaces, {})
+                assert allocate
+                memory, starts = allocate()
+                scalars = [numbers[name] for name in stage.host["scalars"]]
+                stage.bind({}, extents)([*sources, *starts], scalars, place.stream())
                 self._filled[key] = memory, starts
             starts = self._filled[key][1]
-            known.update(zip((w.pointer for w in program.workspaces), starts, strict=True))
+            known.update(zip((space["name"] for space in workspaces), starts, strict=True))
             found += starts
         return found

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import platform
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING
 
 from tilewright.errors import ArgumentError, ArgumentTypeError
 from tilewright.runtime.arrays import HOST, Device
+from tilewright.targets.compiled import NativeTarget
 
 if TYPE_CHECKING:
     from tilewright.targets.base import Target
@@ -23,10 +23,24 @@ TARGET_NAMES = (
 _PACKAGES = ("tilewright", "numpy", "ml_dtypes", "llvmlite", "torch")
 
 
+class Untuned(str):
+    """A target's name, for calls that are to ignore the tuning file."""
+
+
 @dataclass(frozen=True)
 class Machine:
+    """A `Target` object may be anything, so it is never `native`, and nothing of it is stored."""
+
     target: Target
     key: Hashable  # equal for machines that compile a problem to the same executable
+    native: NativeTarget | None = None  # the target again, if its code can be stored and tuned
+    follows_tuning: bool = False
+
+    @property
+    def kind(self) -> str:
+        """Machines of one kind share their tuning."""
+        table = self.target.capabilities
+        return f"{table.name} x {table.rates.processors}"
 
     @property
     def useful_alignment_bytes(self) -> int:
@@ -61,6 +75,8 @@ def machine_for(target: str | Target | None, device: Device | None, to_run: bool
     check_target(target)
     if target is not None and not isinstance(target, str):
         return Machine(target, id(target))
+    if isinstance(target, Untuned):
+        return replace(machine_for(str(target), device, to_run), follows_tuning=False)
     place = device or HOST
     name = target or place.kind
     if place.kind == "xe" and is_xe(name):
@@ -79,7 +95,9 @@ def machine_for(target: str | Target | None, device: Device | None, to_run: bool
 
 @cache
 def _named(name: str, gpu: int | None = None, threads: int = 0) -> Machine:
-    return Machine(_target(name, gpu), (name, gpu, threads))
+    target = _target(name, gpu)
+    native = target if isinstance(target, NativeTarget) else None
+    return Machine(target, (name, gpu, threads), native, follows_tuning=native is not None)
 
 
 def _target(name: str, gpu: int | None) -> Target:
@@ -136,6 +154,8 @@ def describe() -> list[tuple[str, str]]:
 
 
 def _version_of(package: str) -> str:
+    import importlib.metadata  # slow to import
+
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:

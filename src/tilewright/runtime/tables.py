@@ -16,6 +16,7 @@ BUILD_LOCK = threading.RLock()
 @dataclass(slots=True)
 class Counts:
     compiled: int = 0
+    loaded: int = 0
     hits: int = 0
 
 

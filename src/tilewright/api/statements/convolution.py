@@ -18,7 +18,7 @@ from tilewright.problems.operations import Problem
 from tilewright.problems.result import Result
 from tilewright.problems.stored import Stored, distance
 from tilewright.runtime.arrays import Shape
-from tilewright.runtime.compiling import Recipe
+from tilewright.runtime.recipes import Recipe, Stretch
 
 
 class _Activations:
@@ -54,6 +54,20 @@ class _Activations:
         order = self._last_order if not self._is_last and _is_channels_last(like) else None
         result = self._binding.result(self.callers_shape(shape), type_, bias, order)
         return result.arranged(self._to_logical)
+
+    def stretches(self, rules: Sequence[tuple[int, int]], transposed: bool) -> list[Stretch]:
+        """The batch, and the spatial axes, of which `rules` has each one's stride and offset."""
+        spatial = (
+            Stretch(axis, self._to_logical[axis], stride, offset, transposed, is_spatial=True)
+            for axis, (stride, offset) in enumerate(rules, 2)
+        )
+        return [Stretch(0, 0), *spatial]
+
+    def transposed_stretches(self, x: Factor, result: Result, geometry: Geometry) -> list[Stretch]:
+        strides = (int(slide.stride) for slide in geometry.slides)
+        columns = zip(strides, shape_of(x.values)[2:], shape_of(result.output)[2:], strict=True)
+        rules = [(stride, outputs - stride * inputs) for stride, inputs, outputs in columns]
+        return self.stretches(rules, transposed=True)
 
 
 def _is_channels_last(x: Stored) -> bool:
@@ -110,7 +124,13 @@ class _Weights:
         shape = (int(x.values.shape[0]), self.outputs, *sizes)
         type_ = factors.result_type(binding, x=x, w=self.w)
         result = self.activations.result(shape, type_, x.values)
-        return binding.recipe(make, x, self.w, result, geometry, binding.common.reduced_precision)
+        if make is convolution.transposed:
+            stretches = self.activations.transposed_stretches(x, result, geometry)
+        else:
+            rules = [(axis.stride, axis.input_offset) for axis in self.axes]
+            stretches = self.activations.stretches(rules, transposed=False)
+        arguments = x, self.w, result, geometry, binding.common.reduced_precision
+        return binding.recipe(make, *arguments, stretches=stretches)
 
 
 def _weights(binding: Binding, transposed: bool, *window_options: Any) -> _Weights:
@@ -188,8 +208,9 @@ def conv_backward_data(binding: Binding, x_shape: Any, *window_options: Any) -> 
     )
     type_ = factors.result_type(binding, grad_y=grad_y, w=w)
     result = activations.result(activations.logical_shape("x_shape", x_shape), type_, grad_y.values)
-    reduced = binding.common.reduced_precision
-    return binding.recipe(convolution.transposed, grad_y, w, result, geometry, reduced)
+    arguments = grad_y, w, result, geometry, binding.common.reduced_precision
+    stretches = activations.transposed_stretches(grad_y, result, geometry)
+    return binding.recipe(convolution.transposed, *arguments, stretches=stretches)
 
 
 def conv_backward_weights(binding: Binding, w_shape: Any, *window_options: Any) -> Recipe:

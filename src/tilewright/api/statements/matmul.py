@@ -9,7 +9,7 @@ from tilewright.api.binding import Binding, check_broadcasts, shape_of
 from tilewright.errors import ArgumentError
 from tilewright.problems import matmul as problems
 from tilewright.runtime.arrays import Shape
-from tilewright.runtime.compiling import Recipe
+from tilewright.runtime.recipes import Recipe, Stretch
 
 
 def matmul_weights(binding: Binding) -> None:
@@ -28,7 +28,10 @@ def matmul(binding: Binding) -> Recipe:
     if bias is not None:
         check_broadcasts("bias", shape_of(bias), "the result", shape)
     result = binding.result(shape, factors.result_type(binding, a=a, b=b), bias)
-    return binding.recipe(problems.matmul, a, b, result, binding.common.reduced_precision)
+    # Against one matrix, every axis of `a` but the last only counts rows.
+    rows = range(a.values.rank - 1 if b.values.rank == 2 else 0)
+    arguments = a, b, result, binding.common.reduced_precision
+    return binding.recipe(problems.matmul, *arguments, stretches=[Stretch(i, i) for i in rows])
 
 
 def _product_shape(a: Shape, b: Shape) -> Shape:

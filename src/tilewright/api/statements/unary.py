@@ -13,7 +13,7 @@ from tilewright.problems import reorder as reordering
 from tilewright.problems.dimensions import anonymous
 from tilewright.problems.operations import Combine
 from tilewright.problems.stored import Stored
-from tilewright.runtime.compiling import Recipe
+from tilewright.runtime.recipes import Recipe
 
 
 def _source(binding: Binding) -> Stored:

@@ -1,0 +1,98 @@
+"""The schedules that a search tries: the cost model's choice, then the best of each kind."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from typing import TypeAlias
+
+from tilewright.ir.kernel import Program
+from tilewright.plan.request import Refused
+from tilewright.runtime.compiling import digest_of, lowered_parts
+from tilewright.runtime.machines import Machine
+from tilewright.runtime.recipes import Recipe
+from tilewright.runtime.stages import Build, NativeStage
+from tilewright.runtime.tables import BUILD_LOCK, COUNTS
+from tilewright.schedules.assembly import Assembly, Choice
+from tilewright.targets.compiled import NativeTarget
+from tilewright.targets.hosting import host_program_of
+
+Labels: TypeAlias = tuple[str, ...]
+
+_PROMISING = 2.5  # times the cheapest choice's clocks
+_BATCH = 16  # compiled together, and then timed with no compiler running
+
+
+def diverse_labels(choices: list[Choice]) -> list[str]:
+    """From choices that are cheapest first. Promising kinds take turns, and the rest follow."""
+    kinds: dict[str, list[str]] = {}
+    for choice in choices:
+        if choice.clocks <= _PROMISING * choices[0].clocks:
+            kinds.setdefault(choice.label.split()[0], []).append(choice.label)
+    turns = (label for turn in itertools.zip_longest(*kinds.values()) for label in turn if label)
+    return list(dict.fromkeys([*turns, *(choice.label for choice in choices)]))
+
+
+class _Pick:
+    """A shortlist of each contraction's label of that rank, or with no rank, of all its choices."""
+
+    def __init__(self, rank: int | None) -> None:
+        self._rank = rank
+        self.taken: list[str] = []
+        self.most_labels = 0
+
+    def __call__(self, choices: list[Choice]) -> list[Choice]:
+        labels = diverse_labels(choices)
+        self.most_labels = max(self.most_labels, len(labels))
+        if self._rank is not None and self._rank < len(labels):
+            choices = [choice for choice in choices if choice.label == labels[self._rank]]
+        return [replace(choice, build=partial(self._build, choice)) for choice in choices]
+
+    def _build(self, choice: Choice, assembly: Assembly) -> None:
+        choice.build(assembly)
+        self.taken.append(choice.label)
+
+
+def _planned(recipe: Recipe, machine: Machine) -> Iterator[tuple[Labels, Program]]:
+    untuned = _Pick(None)
+    program = recipe.program(machine, untuned)
+    tried = {tuple(untuned.taken)}
+    yield tuple(untuned.taken), program
+    for pick in map(_Pick, range(1, untuned.most_labels)):
+        try:
+            program = recipe.program(machine, pick)
+        except Refused:
+            continue
+        if (labels := tuple(pick.taken)) not in tried:
+            tried.add(labels)
+            yield labels, program
+
+
+def candidates(
+    recipe: Recipe, machine: Machine, target: NativeTarget, count: int
+) -> Iterator[tuple[Labels, Build]]:
+    """The first is the cost model's. Threads compile while this one plans the next."""
+    planned = itertools.islice(_planned(recipe, machine), count)
+    pool = ThreadPoolExecutor(min(_BATCH, os.cpu_count() or 1))
+    try:
+        while True:
+            batch = []
+            with BUILD_LOCK:
+                for labels, program in itertools.islice(planned, _BATCH):
+                    parts = lowered_parts(program, recipe, machine)
+                    described = [(host_program_of(part), digest_of(part)) for part in parts]
+                    codes = [pool.submit(target.code_of, target.source(part)) for part in parts]
+                    batch.append((labels, list(zip(described, codes, strict=True))))
+                    COUNTS.compiled += len(program.kernels)
+            if not batch:
+                return
+            yield from [
+                (labels, Build.of([NativeStage(*x, code.result(), target) for x, code in stages]))
+                for labels, stages in batch
+            ]
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,219 @@
+"""One recipe for many shapes: a call's recipe, with symbols for the sizes that vary.
+
+Strides follow from the sizes wherever the example is dense, so that the planner still sees which
+axes are contiguous. `x` of shape (1, 8, 5) and strides (40, 5, 1), with its last axis varying, gets
+the shape (1, 8, size2) and the strides (8*size2, size2, 1).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tilewright.ir import arith
+from tilewright.ir.expr import MAX_SIZE, TRUE, Expr, Index, Var
+from tilewright.ir.types import INDEX
+from tilewright.problems.stored import Axis, Stored, distance
+from tilewright.runtime.arrays import Shape
+from tilewright.runtime.recipes import Recipe, Stretch
+from tilewright.targets.host_program import Term, evaluate
+from tilewright.targets.hosting import term_of
+
+# Bounds on the symbols keep indices in 32 bits. Each axis may outgrow the examples this much.
+_LEAST_GROWTH, _MOST_GROWTH = 4, 64
+# A schedule that was chosen for a small example would be slow on a far larger shape.
+_MOST_VOLUME_GROWTH = 64
+_PIECE_BYTES = 16  # a GPU's copies want rows that are multiples of this
+
+
+class Shapes(NamedTuple):
+    """Of a call's first input and of its result."""
+
+    source: Shape
+    result: Shape
+
+    @staticmethod
+    def of(recipe: Recipe) -> Shapes:
+        source, _, result, *_ = recipe.arguments
+        return Shapes(tuple(map(int, source.values.shape)), tuple(map(int, result.output.shape)))
+
+    @property
+    def volume(self) -> int:
+        return max(map(math.prod, self))
+
+    def named(self, stretches: Sequence[Stretch]) -> dict[str, int]:
+        """The values of all the symbols that these axes could have."""
+        values = {}
+        for axis, _, stride, offset, *_ in stretches:
+            size, outputs = self.source[axis], self.result[axis]
+            values[f"size{axis}"], values[f"outputs{axis}"] = size, outputs
+            values[f"leftover{axis}"] = size - stride * outputs - offset
+        return values
+
+
+def map_tensors(recipe: Recipe, change: Callable[[Stored, bool], Stored]) -> Recipe:
+    """Changes all tensors but the weights. `change` is told whether one goes with the result."""
+    source, weights, result, *options = recipe.arguments
+    source = source.mapped(lambda tensor: change(tensor, False))
+    result = replace(
+        result,
+        output=change(result.output, True),
+        bias=result.bias and change(result.bias, True),
+        operands=tuple(change(operand, True) for operand in result.operands),
+    )
+    return replace(recipe, arguments=(source, weights, result, *options))
+
+
+def tensors_of(recipe: Recipe) -> list[Stored]:
+    source, _, result, *_ = recipe.arguments
+    return [*source.tensors, result.output, *result.inputs]
+
+
+def without_axes(recipe: Recipe) -> Recipe:
+    """What must be the same for all the calls that one kernel serves."""
+    return map_tensors(recipe, lambda tensor, _: replace(tensor, axes=(Axis(0, ()),) * tensor.rank))
+
+
+class General:
+    """A recipe over symbols, made like `example`, for the shapes `seen` and a range around them.
+
+    If `assumes_alignment`, plans may rely on the alignment of rows where all those shapes have it.
+    """
+
+    def __init__(
+        self,
+        example: Recipe,
+        varying: Collection[int],
+        seen: Sequence[Shapes],
+        assumes_alignment: bool,
+    ) -> None:
+        self._stretches = [stretch for stretch in example.stretches if stretch.axis in varying]
+        self._fixed = without_axes(example)
+        largest = max(seen, key=lambda shapes: shapes.volume)
+        self._most_volume = largest.volume * _MOST_VOLUME_GROWTH
+        growth = (MAX_SIZE / largest.volume) ** (1 / len(self._stretches))
+        growth = min(max(growth, _LEAST_GROWTH), _MOST_GROWTH)
+        values = [shapes.named(self._stretches) for shapes in seen]
+        highs = {name: int(growth * max(each[name] for each in values)) for name in values[0]}
+        symbols = _Symbols(example, largest.named(self._stretches), highs)
+        for stretch in self._stretches:
+            symbols.add(stretch)
+        recipe = map_tensors(example, symbols.stretched)
+        facts = [*symbols.facts, *(_alignments(recipe, values) if assumes_alignment else ())]
+        self.recipe = replace(recipe, sizes=tuple(symbols.made), facts=tuple(dict.fromkeys(facts)))
+        self._axes: list[tuple[Term, Term]] = [
+            (_term(axis.size), _term(axis.blocks[0][1])) for axis in _axes_of(recipe)
+        ]
+
+    def sizes_for(self, call: Recipe) -> dict[str, int] | None:
+        """The values of the symbols that make this recipe the call's, if there are any."""
+        shapes = Shapes.of(call)
+        if shapes.volume > self._most_volume or without_axes(call) != self._fixed:
+            return None
+        given = [(int(axis.size), int(axis.blocks[0][1])) for axis in _axes_of(call)]
+        pairs = list(zip(self._axes, given, strict=True))
+        # The stride of an axis of size 1 is never used, so there the example's will do.
+        values = {symbol.name: symbol.example or 0 for symbol in self.recipe.sizes}
+        values |= {name: step for (_, name), (n, step) in pairs if isinstance(name, str) and n > 1}
+        values |= shapes.named(self._stretches)
+        in_range = all(
+            symbol.low <= values[symbol.name] <= symbol.high
+            and values[symbol.name] % symbol.multiple == 0
+            for symbol in self.recipe.sizes
+        )
+        fits = in_range and all(
+            evaluate(size, values) == n and (n == 1 or evaluate(stride, values) == step)
+            for (size, stride), (n, step) in pairs
+        )
+        return values if fits else None
+
+
+class _Symbols:
+    def __init__(self, call: Recipe, examples: Mapping[str, int], highs: Mapping[str, int]) -> None:
+        self._shapes, self._examples, self._highs = Shapes.of(call), examples, highs
+        self._sizes: dict[int, tuple[Index, Index]] = {}  # of the source and the result, by axis
+        self.made: list[Var] = []
+        self.facts: list[Expr] = []
+
+    def _symbol(self, name: str, low: int, high: int, example: int, multiple: int = 1) -> Var:
+        self.made.append(Var(name, INDEX, (low, high, multiple), min(max(example, low), high)))
+        return self.made[-1]
+
+    def _size(self, name: str, low: int = 1) -> Var:
+        high = min(self._highs[name], MAX_SIZE)
+        return self._symbol(name, max(low, 1), max(low, high), self._examples[name])
+
+    def add(self, stretch: Stretch) -> None:
+        """Sums with negative terms have loose bounds once multiplied, so they are avoided."""
+        axis, _, stride, offset, transposed, _ = stretch
+        source: Index
+        result: Index
+        if transposed or (stride, offset) == (1, 0):
+            source = self._size(f"size{axis}", low=-((offset - 1) // stride))
+            result = stride * source + offset
+        elif offset >= 0:
+            result = self._size(f"outputs{axis}")
+            name = f"leftover{axis}"
+            leftover = self._symbol(name, 0, stride - 1, self._examples[name]) if stride > 1 else 0
+            source = stride * result + offset + leftover
+        else:
+            source, result = self._size(f"size{axis}"), self._size(f"outputs{axis}")
+            self.facts.append(arith.within(source - stride * result - offset, stride))
+        self._sizes[axis] = source, result
+
+    def stretched(self, tensor: Stored, goes_with_result: bool) -> Stored:
+        full = self._shapes[goes_with_result]
+        missing = len(full) - tensor.rank  # a tensor that broadcasts may lack leading axes
+        sizes = list(tensor.shape)
+        for axis, pair in self._sizes.items():
+            if axis >= missing and (sizes[axis - missing] != 1 or tensor.shape == full):
+                sizes[axis - missing] = pair[goes_with_result]
+        if tuple(sizes) == tensor.shape:
+            return tensor
+        strides = self._strides(tensor, sizes)
+        return Stored.strided(tensor.name, tensor.pointer, tensor.type, sizes, strides)
+
+    def _strides(self, tensor: Stored, sizes: Sequence[Index]) -> list[Index]:
+        steps = [int(axis.blocks[0][1]) for axis in tensor.axes]
+        strides: list[Index] = list(steps)
+        span: Index = 1
+        example_span, is_sum = 1, False
+        for axis in sorted(range(tensor.rank), key=lambda axis: (steps[axis], -axis)):
+            step = steps[axis]
+            if step <= 0:
+                continue
+            if step == example_span and not is_sum:
+                strides[axis] = span
+            elif not isinstance(span, int):
+                piece = _PIECE_BYTES // tensor.type.bytes
+                multiple = piece if step % piece == 0 else 1
+                if step == example_span:  # one symbol is cheaper than a product of sums
+                    multiple, high = span.multiple, span.high
+                else:
+                    high = max(step, distance(span)) * _LEAST_GROWTH
+                name = f"{tensor.name}_stride{axis}"
+                strides[axis] = self._symbol(name, multiple, high, step, multiple)
+            span = arith.plain(strides[axis] * sizes[axis])
+            example_span = step * int(tensor.shape[axis])
+            is_sum = len(arith.as_index(sizes[axis]).free) > 1
+        return strides
+
+
+def _alignments(recipe: Recipe, seen: Sequence[Mapping[str, int]]) -> Iterator[Expr]:
+    for tensor in tensors_of(recipe):
+        for axis in tensor.axes:
+            stride = arith.as_index(axis.blocks[0][1])
+            fact = arith.equal(stride * tensor.type.bytes % _PIECE_BYTES, 0)
+            is_open = fact is not TRUE and all(leaf.name in seen[0] for leaf in fact.free)
+            if is_open and all(evaluate(term_of(fact), values) for values in seen):
+                yield fact
+
+
+def _axes_of(recipe: Recipe) -> list[Axis]:
+    return [axis for tensor in tensors_of(recipe) for axis in tensor.axes]
+
+
+def _term(index: Index) -> Term:
+    return term_of(arith.as_index(index))

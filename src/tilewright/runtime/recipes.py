@@ -1,0 +1,72 @@
+"""A problem that has not been made yet, and so can be compared, looked up and generalised."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from tilewright.ir.expr import Expr, Var
+from tilewright.ir.kernel import Program
+from tilewright.ir.requirements import Requirements
+from tilewright.problems.operations import Problem
+from tilewright.runtime.machines import Machine
+
+if TYPE_CHECKING:
+    from tilewright.schedules.assembly import Choice
+
+Shortlist: TypeAlias = "Callable[[list[Choice]], Sequence[Choice]]"
+
+
+class Stretch(NamedTuple):
+    """An axis of the first input and of the result, whose size may change from call to call.
+
+    The input's size is from `stride * outputs + offset` to `stride - 1` more. If `transposed`, the
+    result's is exactly `stride * inputs + offset`.
+    """
+
+    axis: int
+    callers_axis: int
+    stride: int = 1
+    offset: int = 0
+    transposed: bool = False
+    is_spatial: bool = False
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """With `stretches`, the arguments begin with two `Factor`s and a `Result`."""
+
+    make: Callable[..., Problem]
+    arguments: tuple[Any, ...]
+    arrays: tuple[Var, ...]  # in the order in which a call gives their addresses
+    scalars: tuple[Var, ...]
+    constants: frozenset[Var]  # those of the arrays and scalars that never change
+    stretches: tuple[Stretch, ...] = field(default=(), compare=False)
+    sizes: tuple[Var, ...] = ()  # the symbols in the arguments
+    facts: tuple[Expr, ...] = ()  # about those, which plans may rely on
+
+    @cached_property
+    def problem(self) -> Problem:
+        problem = self.make(*self.arguments)
+        return replace(problem, arrays=self.arrays, scalars=self.scalars, sizes=self.sizes)
+
+    def program(self, machine: Machine, shortlist: Shortlist = list) -> Program:
+        """As the schedules write it, before any pass."""
+        from tilewright.schedules.select import build_program
+
+        constant_arrays, known = self.constants.intersection(self.arrays), Requirements(self.facts)
+        capabilities = machine.target.capabilities
+        return build_program(self.problem, capabilities, constant_arrays, known, shortlist)
+
+
+def preferring(labels: Sequence[str]) -> Shortlist:
+    """One label for each contraction. Where it is not on offer, the cost model chooses."""
+    pending = iter(labels)
+
+    def shortlist(choices: list[Choice]) -> list[Choice]:
+        label = next(pending, None)
+        return [*(choice for choice in choices if choice.label == label), *choices]
+
+    return shortlist
