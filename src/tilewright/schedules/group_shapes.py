@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright.ir.types import Type
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import MultiplyPlan
+from tilewright.schedules.operand_forms import Supply
 from tilewright.tensor.tile import Tile
 
 MEMORY_LATENCY_CLOCKS = 1100
@@ -67,41 +69,47 @@ def shapes(caps: Capabilities, instructions: list[MultiplyInstruction]) -> Itera
         for (down, across), (teams_m, teams_n) in itertools.product(repeats, teams):
             shape = Shape(i, i.m * down, i.n * across, teams_m, teams_n)
             sum_registers = i.sums.slots * down * across * i.sum_type.bytes // 4
-            if i.asynchronous:
-                most = 96 if shape.teams > 2 else 160
-            else:
-                most = 64
+            most = (96 if shape.teams > 2 else 160) if i.asynchronous else 64
             if sum_registers <= most and max(shape.m, shape.n) <= _LONGEST_SIDE:
                 yield shape
 
 
 def step_clocks(
-    caps: Capabilities,
     shape: Shape,
     length: int,
     fetched_bytes: int,
-    row_bytes: int,
+    fetching: float,
     latency: float,
     waits: int = 1,
 ) -> float:
-    """For `length` terms of each sum, whose operands take `fetched_bytes` in rows of that size."""
+    """For `length` terms of each sum, whose operands are `fetched_bytes` in all."""
     i = shape.instruction
     work = shape.m * shape.n * length / (i.m * i.n * i.k) * i.clocks
     if i.asynchronous:
         # Operands are read from the staging memory that the next ones are being written to.
         reads = shape.m * shape.n / (i.m * i.n) * (i.m + i.n) * length * i.a_type.bytes
         staging = (reads + fetched_bytes / 2) / _STAGING_BYTES_PER_CLOCK
-        work = max(work, staging) + 0.05 * staging + waits * _WAIT_CLOCKS / shape.teams
+        work = max(work, staging) + 0.02 * staging + waits * _WAIT_CLOCKS / shape.teams
     else:
         # Operands that pass through registers are read by every team that needs them.
         reads = shape.teams * (shape.team_m + shape.team_n) * length * i.a_type.bytes
         work += reads / (2 * _STAGING_BYTES_PER_CLOCK) + _WAIT_CLOCKS
-    slowdown = max(1, _SHORTEST_FULL_RATE_ROW_BYTES / row_bytes)
-    feed = fetched_bytes * slowdown / caps.rates.cache_bytes_per_clock
-    return max(work, feed, latency) + 0.1 * min(work, feed)
+    return max(work, fetching, latency) + 0.1 * min(work, fetching)
+
+
+def fetch_clocks(
+    caps: Capabilities, supply: Supply, elements: int, side: int, tile_k: int, type_: Type
+) -> float:
+    """For an operand that an instruction takes `side` at a time. Short rows come no faster."""
+    row_bytes = (
+        math.gcd(side, caps.cache_line_bytes // type_.bytes) if supply.turned else tile_k
+    ) * type_.bytes
+    slowdown = supply.fetch.value * max(1, _SHORTEST_FULL_RATE_ROW_BYTES / row_bytes)
+    return elements * type_.bytes * slowdown / caps.rates.cache_bytes_per_clock
 
 
 def store_clocks(shape: Shape, type_: Type) -> float:
     pieces = -(-shape.team_m // _PIECE_SIDE) * -(-shape.team_n // _PIECE_SIDE)
     moved = shape.m * shape.n * type_.bytes / _STORE_BYTES_PER_CLOCK
-    return _TILE_CLOCKS + pieces * _PIECE_CLOCKS + moved
+    # Teams drift apart, so one's multiplies go on under some of another's stores.
+    return (_TILE_CLOCKS + pieces * _PIECE_CLOCKS + moved) * (1 if shape.teams == 1 else 0.75)

@@ -17,12 +17,13 @@ from tilewright.schedules.group_shapes import (
     PIECE_BYTES,
     SIGNAL_BYTES,
     Shape,
+    fetch_clocks,
     step_clocks,
     store_clocks,
 )
 from tilewright.schedules.halo import NAME, Halo, build_kernel
 from tilewright.schedules.matrices import as_matrices
-from tilewright.schedules.operand_forms import Form, repacked
+from tilewright.schedules.operand_forms import Fetch, Form, Supply, repacked
 from tilewright.schedules.order import distance, significant
 from tilewright.schedules.pipelined import Pipelined
 from tilewright.schedules.split import LONGEST_SUM
@@ -84,6 +85,7 @@ def _choices(
     n, chunks = typical(grouping.n.elements), -(-typical(grouping.k.elements) // tile_k)
     if arith.round_up(n, width) > _MOST_WASTE * max(n, _RUN):
         return
+    side = i.m if grouping.swapped else i.n
     all_taps = problem.k.without(grouping.k)
     taps, row_bytes = int(all_taps.elements), tile_k * i.a_type.bytes
     columns = typical((problem.batch | problem.n.without(grouping.n)).elements) * -(-n // width)
@@ -115,10 +117,18 @@ def _choices(
         latency = MEMORY_LATENCY_CLOCKS * max(
             1 / (depth - 1), 0 if keeps else steps / (tap_depth - 1)
         )
-        chunk = step_clocks(caps, shape, taps * tile_k, fetched, row_bytes, latency, steps)
+        weights = fetch_clocks(
+            caps, form.supplies[1], taps * width * tile_k, side, tile_k, i.a_type
+        )
+        boxes = fetch_clocks(
+            caps, Supply(Fetch.BOX, False), math.prod(sides) * tile_k, 1, tile_k, i.a_type
+        )
+        chunk = step_clocks(
+            shape, taps * tile_k, fetched, boxes + weights * (not keeps), latency, steps
+        )
         store = store_clocks(shape, problem.c.type)
         if distance(problem.c, list(reaches)[-1]) == 1 and len(box) > 1:
-            store *= 4  # rows of one run fill half a sector each
+            store *= 3  # rows of one run fill half a sector each
         seats = rates.processors // columns * columns if keeps else rates.processors
         clocks = -(-tiles // seats) * (chunks * chunk + store)
         clocks += (

@@ -48,6 +48,7 @@ NAME = "plain"
 _SUBGROUPS = 4
 _BUSY_SUBGROUPS = 16  # on each processor, to hide the latency of memory
 _ROWS = 4  # independent results for each lane, to hide latency
+_SHORT_RUN = 16
 _TRANSPOSED_SIDE = 32
 _GPU_STEP_CLOCKS = 400
 _COMBINERS: dict[Combine, Callable[[Expr, Expr], Expr]] = {
@@ -82,7 +83,9 @@ def _tiling(caps: Capabilities, sizes: Tile, output: View, sources: Sequence[Vie
     dims = list(in_memory_order(output, sizes))
     columns = (dims or list(sizes))[-1:]
     for outer in reversed(dims[:-1]):
-        views = [output, *sources]
+        # On a GPU, a short run of the result matters more than the sources' even strides.
+        short = caps.subgroups > 1 and typical(sizes.only(columns).elements) < _SHORT_RUN
+        views = [output] if short else [output, *sources]
         if any(is_masked(v, d) for v in views for d in (outer, columns[0])):
             break
         if not continues(views, columns[0], outer, sizes):
@@ -181,6 +184,19 @@ def _sum_parts(step: Contraction | Reduction) -> tuple[Tile, View, list[View], C
     return step.sizes, step.output, [replace(step.source, fill=fill)], step.combine
 
 
+def _with_shared_sums(caps: Capabilities, tiling: _Tiling, step: Reduction) -> _Tiling:
+    """Where results are too few to keep a GPU busy, several lanes take each sum."""
+    busy = caps.rates.processors * _BUSY_SUBGROUPS
+    width, idle = tiling.tile.extent("n"), busy // typical(tiling.counts.elements)
+    wanted = min(idle, typical(step.k.elements) // _ROWS, caps.lanes)
+    if caps.subgroups == 1 or wanted < 2:
+        return tiling
+    lanes = 1 << wanted.bit_length() - 1
+    n = min(width, caps.lanes // lanes * _ROWS)
+    tile = Tile(m=max(1, caps.lanes // lanes // n), n=n, k=lanes)
+    return _Tiling({**tiling.groups, "k": step.k}, tile)
+
+
 def _sum_tiling(caps: Capabilities, step: Contraction | Reduction) -> _Tiling:
     sizes, output, sources, _ = _sum_parts(step)
     tiling = _tiling(caps, sizes, output, sources)
@@ -189,7 +205,7 @@ def _sum_tiling(caps: Capabilities, step: Contraction | Reduction) -> _Tiling:
     columns = list(significant(tiling.groups["n"]))[-1:]
     along_columns = any(distance(view, dim) == 1 for view in sources for dim in columns)
     if run < caps.lanes or (along_columns and typical(tiling.groups["n"].elements) >= caps.lanes):
-        return tiling
+        return _with_shared_sums(caps, tiling, step) if isinstance(step, Reduction) else tiling
     per_lane = max(1, caps.linear.slot_bytes // sources[0].type.bytes)
     width = caps.lanes * _snug(-(-run // caps.lanes), per_lane)
     groups = {"m": sizes, "n": Tile(), "k": step.k.without(terms) | terms}
@@ -216,9 +232,11 @@ def _total(
     if tile["k"] == 1:
         layout = _natural_layout(k, tiling.fused(output).tile(tile, at), tile)
     else:
-        per_lane = tile.extent("k") // k.caps.lanes
-        layout = FragmentLayout().repeated("k", per_lane).repeated("k", k.caps.lanes, LANE)
-        layout = layout.covering(tile)
+        layout, left = FragmentLayout(), k.caps.lanes
+        for dim in "knm":
+            lanes = min(left, tile.extent(dim))
+            layout = layout.repeated(dim, tile.extent(dim) // lanes).repeated(dim, lanes, LANE)
+            left //= lanes
     total = filled(k, "total", layout, _identity(combine, step.sum_type))
     loops, first = step.k, arith.as_index(0)
     if "k" in tiling.groups:

@@ -12,7 +12,7 @@ from tilewright.ir import arith, values
 from tilewright.ir.expr import Index
 from tilewright.problems.operations import Contraction, Elementwise, unchanged
 from tilewright.schedules.assembly import typical
-from tilewright.schedules.order import significant
+from tilewright.schedules.order import in_memory_order, significant
 from tilewright.tensor.tile import Coord, Region, Tile, index_of
 from tilewright.tensor.view import View
 
@@ -111,6 +111,7 @@ def with_widest_columns(problem: Contraction) -> Contraction:
         return problem
     a = problem.a.compose(problem.a.sizes.without(idle))
     n = problem.batch.only(idle) | problem.n
+    n = n.without(order := in_memory_order(problem.c, n)) | order
     return replace(problem, batch=problem.batch.without(idle), n=n, a=a)
 
 

@@ -80,12 +80,21 @@ def _supply(assembly: Assembly, form: Matrices, dim: str, plan: MultiplyPlan) ->
     view = form.a if dim == "m" else form.b
     tile = plan.tile.only([dim, "k"])
     counts = {d: arith.as_index(arith.ceil_div(size, tile[d])) for d, size in view.sizes.items()}
-    at = Coord((d, tile[d] * variable(d, low=0, high=n.high - 1)) for d, n in counts.items())
+    at = Coord(
+        (d, tile[d] * variable(d, low=0, high=n.high - 1) * (n.high > 1)) for d, n in counts.items()
+    )
     feed = operand_feed(plan, view.tile(tile, at), dim)
     lane = variable("lane", INDEX.with_lanes(caps.lanes), 0, caps.lanes - 1)
     request = Request(Action.LOAD, feed.view, lane, known=assembly.known, loose=feed.loose)
     memory = variable("staging", pointer_type(Space.STAGING), multiple=feed.staging.alignment)
     row_dim, type_ = feed.staging.layout.blocks[0].dim, feed.staging.layout.type
+    # A descriptor cannot read rows as short as one piece.
+    if (
+        plan.instruction.asynchronous
+        and row_dim == dim
+        and typical(view.sizes[dim]) < _SHORTEST_RUN
+    ):
+        return Supply(Fetch.ELEMENTS, True)
     if caps.box is not None and plan.instruction.asynchronous:
         with suppress(Refused):
             gather = plan_box(request, feed.staging.at("probe", memory), caps.box).tensor_map.gather
@@ -105,7 +114,8 @@ def _groupings(problem: Contraction, instruction: MultiplyInstruction) -> list[G
         columns = problem.n
     natural = Grouping(_group(problem.m, a), columns, terms)
     inner = innermost(terms)
-    narrower = inner != terms and typical(inner.elements) >= 2 * _SHORTEST_RUN
+    narrower = inner != terms and distance(a, next(iter(inner))) == 1
+    narrower &= typical(inner.elements) >= 2 * _SHORTEST_RUN
     return [natural] + [replace(natural, k=inner)] * narrower
 
 
@@ -132,7 +142,7 @@ def _axis_to_pack(view: View, own: Tile, reduction: Tile, must_be_k: bool) -> st
     """The end of the sum or of the operand's own dimensions, whichever has fewer parts to fuse."""
     options = [
         (
-            parts is not reduction and must_be_k,
+            parts is not reduction and (must_be_k or typical(own.elements) < _SHORTEST_RUN),
             len(significant(parts)),
             distance(view, dim) != 1,
             axis,

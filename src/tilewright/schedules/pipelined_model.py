@@ -24,17 +24,20 @@ from tilewright.schedules.group_shapes import (
     PIECE_BYTES,
     SIGNAL_BYTES,
     Shape,
+    fetch_clocks,
     shapes,
     step_clocks,
     store_clocks,
 )
 from tilewright.schedules.matrices import as_matrices, loop_counts, with_widest_columns
-from tilewright.schedules.operand_forms import Form, operand_forms, repacked
+from tilewright.schedules.operand_forms import Fetch, Form, operand_forms, repacked
+from tilewright.schedules.order import distance, significant
 from tilewright.schedules.pipelined import Pipelined, build_kernel
 from tilewright.schedules.split import split_counts, with_partial_sums
 
 _SLOW_CLOCKS_PER_ELEMENT = 0.15
 _DEEPEST = 8
+_MOST_SUMS_BESIDE_COPIES = 128 * 192
 
 
 def staging_budget(caps: Capabilities, shape: Shape, stage_bytes: int) -> tuple[int, int, int]:
@@ -55,14 +58,18 @@ def _build(
     shape: Shape,
     budget: tuple[int, int, int],
     splits: int,
+    finished: bool,
     assembly: Assembly,
 ) -> None:
     problem, repacks = repacked(assembly, problem, form, shape.instruction)
     for repack in repacks:
         repack.add_to(assembly)
     finish = None
-    if splits > 1:
-        problem, finish = with_partial_sums(assembly, problem, splits)
+    if finished:
+        outside = (
+            problem.batch | problem.m.without(form.grouping.m) | problem.n.without(form.grouping.n)
+        )
+        problem, finish = with_partial_sums(assembly, problem, splits, outside)
     config = Pipelined(shape.plan(form.tile_k), budget[0], budget[1], splits, budget[2])
     assembly.kernels.append(build_kernel(assembly, as_matrices(problem, form.grouping), config))
     if finish:
@@ -76,30 +83,43 @@ def _choices(
     m, n, length = form.grouping.shape
     products, outer_steps = loop_counts(problem, form.grouping)
     slow_m, slow_n = form.slow[::-1] if form.grouping.swapped else form.slow
+    supplies = form.supplies[::-1] if form.grouping.swapped else form.supplies
+    by_runs = any(supply.fetch is Fetch.RUNS for supply in supplies)
+    # Sums go through a workspace, split or not, if the tile's stores would be scattered.
+    tiled = form.grouping.m | form.grouping.n
+    scattered = min((distance(problem.c, dim) for dim in significant(tiled)), default=1) > 2
     steps, sum_bytes = -(-length // tile_k), products * m * n * problem.sum_type.bytes
     memory, all_terms = memory_clocks(caps, problem), typical(problem.k.elements)
     for shape in options:
-        row_bytes = tile_k * shape.instruction.a_type.bytes
-        stage_bytes = (shape.m + shape.n) * row_bytes
+        i = shape.instruction
+        stage_bytes = (shape.m + shape.n) * tile_k * i.a_type.bytes
         depth, _, resident = budget = staging_budget(caps, shape, stage_bytes)
-        if depth < 2:
+        # Loaders that copy by runs need their own registers, and have none to hand over.
+        crowded = by_runs and shape.teams > 1 and shape.m * shape.n > _MOST_SUMS_BESIDE_COPIES
+        if depth < 2 or crowded:
             continue
         tiles = products * -(-m // shape.m) * -(-n // shape.n)
         slow = (slow_m * shape.m + slow_n * shape.n) * tile_k * _SLOW_CLOCKS_PER_ELEMENT
+        sides = (i.m, i.n) if i.asynchronous else (shape.m, shape.n)
+        fetching = sum(
+            fetch_clocks(caps, supply, rows * tile_k, side, tile_k, i.a_type)
+            for supply, rows, side in zip(supplies, (shape.m, shape.n), sides, strict=True)
+        )
         seats = resident * max(1, 8 // (shape.teams * shape.instruction.subgroups))
         counts = split_counts(steps, all_terms, tiles, rates.processors)
         for splits in counts if isinstance(form.grouping.k.elements, int) else [1]:
+            finished = splits > 1 or scattered
             waves = -(-tiles * splits // rates.processors)
             # Groups that share a processor hide each other's waits.
             together = min(waves, seats) if resident > 1 else 1
             latency = MEMORY_LATENCY_CLOCKS / (together * (1 if slow else depth - 1))
-            step = step_clocks(caps, shape, tile_k, stage_bytes, row_bytes, latency - slow) + slow
-            store = store_clocks(shape, problem.c.type if splits == 1 else problem.sum_type)
+            step = step_clocks(shape, tile_k, stage_bytes, fetching, latency - slow) + slow
+            store = store_clocks(shape, problem.sum_type if finished else problem.c.type)
             clocks = waves * (outer_steps * -(-steps // splits) * step + store / together)
             clocks = overlapped(clocks, memory) + form.repack_clocks
-            if splits > 1:
+            if finished:
                 clocks += LAUNCH_CLOCKS + splits * (20 + sum_bytes / rates.memory_bytes_per_clock)
-            build = partial(_build, problem, form, shape, budget, splits)
+            build = partial(_build, problem, form, shape, budget, splits, finished)
             yield Choice(f"{shape}, {splits} splits, {form}", clocks, build)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from tilewright.ir import arith
@@ -34,12 +35,14 @@ def repack_clocks(assembly: Assembly, view: View) -> float:
     return LAUNCH_CLOCKS + 2.5 * tensor_bytes(view) / rates.memory_bytes_per_clock
 
 
-def with_contiguous_axis(assembly: Assembly, view: View, axis: str, type_: Type) -> Repack:
-    """The same tensor with `axis` innermost, and its rows on multiples of 16 bytes."""
+def with_contiguous_axis(
+    assembly: Assembly, view: View, axis: str, type_: Type, beside: Collection[str] = ()
+) -> Repack:
+    """The same tensor with `axis` innermost, `beside` next, and rows on multiples of 16 bytes."""
     indexing = view.indexing
     shape = indexing.shape
     strides = {block.dim: abs(typical(block.known_stride)) for block in indexing.layout.blocks}
-    others = sorted(shape.without([axis]), key=lambda name: strides.get(name, 0))
+    others = sorted(shape.without([axis]), key=lambda a: (a not in beside, strides.get(a, 0)))
     unit = _PITCH_BYTES // type_.bytes
     blocks = [Block(axis, shape[axis], 1)]
     stride = arith.ceil_div(shape[axis], unit) * unit

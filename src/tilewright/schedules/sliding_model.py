@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
+from tilewright.ir import arith
 from tilewright.problems.operations import Contraction
 from tilewright.schedules import lanewise
 from tilewright.schedules.assembly import (
@@ -19,6 +20,7 @@ from tilewright.schedules.assembly import (
     memory_clocks,
     overlapped,
     tensor_bytes,
+    typical,
 )
 from tilewright.schedules.footprint import Footprint
 from tilewright.schedules.order import in_memory_order, significant
@@ -55,10 +57,11 @@ class _Search:
         everything = problem.batch | problem.m | problem.n | problem.k
         # Neighbouring lanes follow the largest tensor through memory.
         largest = max((problem.c, problem.a, problem.b), key=tensor_bytes)
-        self._sizes = {dim: int(size) for dim, size in in_memory_order(largest, everything).items()}
+        self._exact = dict(in_memory_order(largest, everything).items())
         self._all_dims = list(everything)
         if lane_dim:
-            self._sizes[lane_dim] = -(-self._sizes[lane_dim] // self._caps.lanes)
+            self._exact[lane_dim] = arith.ceil_div(self._exact[lane_dim], self._caps.lanes)
+        self._sizes = {dim: typical(size) for dim, size in self._exact.items()}
         self._operands = Footprint(problem.a), Footprint(problem.b)
         self._cached = [
             tensor_bytes(v) < self._caps.rates.near_cache_bytes for v in (problem.a, problem.b)
@@ -81,7 +84,8 @@ class _Search:
         groups = self._caps.processor_registers // (
             SUBGROUPS * (self._registers(tile) + _IN_FLIGHT)
         )
-        return Sliding(whole, Tile(spread), vectors, self._lane_dim, max(1, min(groups, 8)))
+        exact = Tile((dim, arith.ceil_div(self._exact[dim], tile[dim])) for dim in spread)
+        return Sliding(whole, exact, vectors, self._lane_dim, max(1, min(groups, 8)))
 
     def _split(self, extents: Extents) -> tuple[dict[str, int], dict[str, int], dict[str, int]]:
         signed = dict(zip(self._sizes, extents, strict=True))
@@ -229,10 +233,10 @@ def _lane_dims(assembly: Assembly, problem: Contraction) -> list[str | None]:
 
 def choices(assembly: Assembly, problem: Contraction, to_beat: float) -> Iterator[Choice]:
     caps = assembly.caps
-    products = (problem.batch | problem.m | problem.n | problem.k).elements
+    products = typical((problem.batch | problem.m | problem.n | problem.k).elements)
     on_gpu = caps.subgroups > 1
     rate = caps.rates.processors * caps.lanes * (_ISSUES_PER_CLOCK if on_gpu else 2)
-    if not isinstance(products, int) or products / rate * 1.2 > to_beat:
+    if not isinstance(problem.k.elements, int) or products / rate * 1.2 > to_beat:
         return
     if not all(Footprint(view).is_even for view in (problem.a, problem.b, problem.c)):
         return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import TypeVar
 
@@ -27,14 +28,20 @@ def split_counts(steps: int, length: int, tiles: int, processors: int) -> list[i
     return sorted({-(-steps // -(-steps // count)) for count in wanted})
 
 
-def with_partial_sums(assembly: Assembly, step: Summing, splits: int) -> tuple[Summing, Reduction]:
-    """The step, writing bare sums to a result that also has `SPLIT`, and what finishes it."""
+def with_partial_sums(
+    assembly: Assembly, step: Summing, splits: int, outermost: Collection[str] = ()
+) -> tuple[Summing, Reduction]:
+    """The step, writing bare sums to a result that also has `SPLIT`, and what finishes it.
+
+    The sums are in the result's order, but for the `outermost` dimensions.
+    """
     if isinstance(step, Contraction):
         sizes, result, combine = step.batch | step.m | step.n, step.c, Combine.SUM
     else:
         sizes, result, combine = step.sizes, step.output, step.combine
     count = Tile({SPLIT: splits})
-    layout = Layout.dense(step.sum_type, count | in_memory_order(result, sizes))
+    order = count | sizes.only(outermost) | in_memory_order(result, sizes.without(outermost))
+    layout = Layout.dense(step.sum_type, order)
     sums = View.of("partial", assembly.workspace("partial", layout), layout, count | sizes)
     finish = Reduction(
         sizes, count, sums, result, combine, step.sum_type, step.operands, step.epilogue
