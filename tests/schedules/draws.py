@@ -10,7 +10,8 @@ from tests.schedules.cases import Tensor
 from tilewright.ir.types import F32, S8, S32
 
 _OPERATIONS = {
-    "conv": 8,
+    "layer": 4,
+    "conv": 6,
     "conv_transpose": 2,
     "conv_backward_data": 2,
     "conv_backward_weights": 3,
@@ -109,6 +110,21 @@ class _Drawer:
         ]
         case = cases.convolution_case(function, *tensors, stride, padding, dilation, groups)
         return self.finished(case, (case.output.shape[1], *[1] * rank))
+
+    def layer(self):
+        """What networks are mostly made of, and what has the most schedules."""
+        chance, rank = self.chance, self.chance.choice([1, 2, 2, 2, 3])
+        most = round((150, 20, 8)[rank - 1] * self.scale ** (1 / rank))
+        batch, ic, oc = chance.randint(1, 3), *(8 * chance.randint(1, 8 * self.scale) for _ in "io")
+        sizes = [chance.randint(2, most) for _ in range(rank)]
+        taps, ones = [chance.choice([3, 3, 3, 5])] * rank, [1] * rank
+        self.products = math.prod((batch, ic, oc, *sizes, *taps))
+        order = cases.channels_last(rank + 2)
+        x = Tensor("x", self.type, (batch, ic, *sizes), order)
+        w = Tensor("w", self.type, (oc, ic, *taps), order)
+        y = Tensor("y", self.result_type, (batch, oc, *sizes), order)
+        case = cases.convolution_case("conv", x, w, y, ones, [n // 2 for n in taps], ones)
+        return self.finished(case, (oc, *ones))
 
     def _shape(self):
         rank = self.chance.randint(1, 4)
