@@ -155,10 +155,11 @@ class FragmentLayout:
         left = {dim: tile.extent(dim) for dim in self.tile}
         kept = []
         for digit in self.digits:
-            size = digit.size if digit.dim == COPIES else min(left[digit.dim], digit.size)
-            if left.get(digit.dim, size) % size or (size != digit.size and digit.level is not SLOT):
+            wanted = digit.size if digit.dim == COPIES else left[digit.dim]
+            size = min(wanted, digit.size)
+            if wanted % size or (size != digit.size and digit.level is not SLOT):
                 raise KernelError(f"the tile {tile} cuts the lanes or digits of {self} unevenly")
-            left[digit.dim] = left.get(digit.dim, size) // size
+            left[digit.dim] = wanted // size
             kept += [replace(digit, size=size)] * (size > 1)
         return self._with_dense_slots(kept)
 
