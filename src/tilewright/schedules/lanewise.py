@@ -193,6 +193,8 @@ def _with_shared_sums(caps: Capabilities, tiling: _Tiling, step: Reduction) -> _
         return tiling
     lanes = 1 << wanted.bit_length() - 1
     n = min(width, caps.lanes // lanes * _ROWS)
+    if not tiling.groups["m"]:  # with no rows, the lanes that are left over go along the columns
+        n = max(n, caps.lanes // lanes)
     tile = Tile(m=max(1, caps.lanes // lanes // n), n=n, k=lanes)
     return _Tiling({**tiling.groups, "k": step.k}, tile)
 
