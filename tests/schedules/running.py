@@ -68,7 +68,8 @@ def assert_right(case, program, target, launch=on_host, sizes=None):
     want = np.asarray(case.expected(values))
     # A few results are too noisy a measure of the terms that cancelled in them.
     few = np.count_nonzero(want) < 64
-    magnitudes = case.expected({name: abs(x) for name, x in values.items()}) if few else None
+    absolute = {name: abs(x) for name, x in values.items()}
+    magnitudes = np.maximum(abs(want), case.expected(absolute)) if few else None
     verdict = check(arrays[-1], want, magnitudes=magnitudes, coarse_products=case.reduced_precision)
     assert verdict.ok, verdict.violation
     assert all(memory.margins_are_untouched() for memory in memories), "a write outside an array"
