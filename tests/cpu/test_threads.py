@@ -16,9 +16,9 @@ import pytest
 from tests.cpu.kernels import GROUP, OUT, A, B, Machine, addresses, move
 from tilewright.errors import ArgumentError, ArgumentTypeError
 from tilewright.ir import values
-from tilewright.ir.expr import Buffer, size_symbol
+from tilewright.ir.expr import ZERO, Buffer, size_symbol, variable
 from tilewright.ir.kernel import Program
-from tilewright.ir.stmt import Action, Alloc, Set
+from tilewright.ir.stmt import Action, Alloc, For, Set
 from tilewright.ir.types import S32
 from tilewright.targets.cpu import threads
 from tilewright.targets.cpu.target import CpuTarget
@@ -37,7 +37,10 @@ class Census:
         machine, count, one = Machine(CpuTarget()), size_symbol("count"), Buffer("one", S32, 1)
         mask = machine.lane < 1
         add = move(Action.ATOMIC_ADD, one.slots, OUT, GROUP * 4, is_block=False, mask=mask)
-        body = [Alloc(one), Set(one.slots[0], values.constant(1, S32)), add]
+        start = Set(one.slots[0], values.constant(1, S32))
+        # This loop never runs here, but makes even a few groups look worth sharing out.
+        ballast = For(variable("turn"), ZERO, count // 100004, ZERO + 1, (start,))
+        body = [Alloc(one), start, ballast, add]
         kernel = machine.kernel(body, count, (count,))
         self.run = machine.target.load(Program((A, B, OUT), (kernel, kernel), (count,)))
 

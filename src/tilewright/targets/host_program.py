@@ -64,6 +64,7 @@ class Launch(TypedDict):
     name: str
     groups: Term
     threads: int  # in a group
+    most_steps: int  # statements that a subgroup runs, which is a rough measure of its time
     staging_bytes: int
     parameters: dict[str, str]  # the name of each one's type, in order
     derived: dict[str, Term]

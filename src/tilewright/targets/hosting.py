@@ -47,11 +47,25 @@ def _tensor_map(surface: stmt.TensorMap) -> TensorMap:
     )
 
 
+def _most_steps(block: stmt.Block) -> int:
+    steps = len(block)
+    for statement in block:
+        match statement:
+            case stmt.For(_, start, stop, step, body):
+                steps += -(-max(0, (stop - start).high) // max(1, step.low)) * _most_steps(body)
+            case stmt.If(_, taken, otherwise):
+                steps += max(_most_steps(taken), _most_steps(otherwise))
+            case stmt.While() | stmt.Role():
+                return e.UNBOUNDED
+    return min(steps, e.UNBOUNDED)
+
+
 def _launch(kernel: Kernel) -> Launch:
     return Launch(
         name=kernel.name,
         groups=term_of(kernel.groups),
         threads=kernel.subgroups * kernel.lanes,
+        most_steps=_most_steps(kernel.body),
         staging_bytes=kernel.staging_bytes,
         parameters={parameter.name: parameter.type.name for parameter in kernel.parameters},
         derived={

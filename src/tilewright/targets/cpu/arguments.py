@@ -18,6 +18,8 @@ from tilewright.targets.host_program import HostProgram, evaluate, named_sizes, 
 ENTRY = "launch"  # the function that takes the block
 WORD_BYTES = 8
 
+_STEPS_WORTH_A_TEAM = 20_000  # a few microseconds, which is what starting one takes
+
 
 class Team(NamedTuple):
     """The threads that run a call. It has a `pool` of ours, or OpenMP's `thread_number`."""
@@ -60,12 +62,13 @@ class Arguments:
 
 
 def pack_sizes(program: HostProgram, sizes: Sequence[int]) -> tuple[bytes, int]:
-    """All the words that follow from the sizes, and the most groups of any kernel."""
+    """All the words that follow from the sizes, and the most groups that are worth sharing out."""
     given = named_sizes(program, sizes)
     words, most_groups = list(sizes), 0
     for launch in program["launches"]:
         values = with_derived(launch, given)
         groups = evaluate(launch["groups"], values)
         words += [groups, *(values[name] for name in launch["derived"])]
-        most_groups = max(most_groups, groups)
+        if groups * launch["most_steps"] > _STEPS_WORTH_A_TEAM:
+            most_groups = max(most_groups, groups)
     return struct.pack(f"{len(words)}q", *words), most_groups
