@@ -27,6 +27,11 @@ class Operand:
         return math.prod(self.shape)
 
     @property
+    def is_channels_last(self) -> bool:
+        """Unambiguously: one channel, or one point, lies the same in either layout."""
+        return self.strides[1] == 1 and self.shape[1] > 1 and math.prod(self.shape[2:]) > 1
+
+    @property
     def size_bytes(self) -> int:
         return self.size * numpy_dtype(self.dtype).itemsize
 
@@ -40,6 +45,7 @@ class Call:
     terms: int  # how many products go into one result, on average
     takes_result_shape: bool = False
     converts_result: bool = False  # whether `out_dtype` has to be passed
+    needs_out: bool = False  # whether only `out=` gives the result its layout
 
     @property
     def size_bytes(self) -> int:
@@ -96,6 +102,7 @@ def call_for(task: Task) -> Call:
         result = replace(result, dtype=usual_type)
     channels = case.y_shape[-1 if case.op == "matmul" else 1]
     bias = (Operand((channels,), usual_type, (1,)),) if task.bias else ()
+    inherits_layout = function != "conv_backward_weights" and inputs[0].is_channels_last
     return Call(
         function,
         (*inputs, *bias),
@@ -104,6 +111,7 @@ def call_for(task: Task) -> Call:
         terms=max(1, case.flops // (2 * result.size)),
         takes_result_shape=function.startswith("conv_backward"),
         converts_result=result.dtype != usual_type,
+        needs_out=function != "matmul" and result.is_channels_last and not inherits_layout,
     )
 
 

@@ -2,7 +2,8 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tilewright.bench.arrays import Array
 from tilewright.bench.calls import Expectation, call_for
@@ -10,13 +11,18 @@ from tilewright.bench.devices import Cuda, OpenCl, device_for
 from tilewright.bench.outcome import Outcome
 from tilewright.bench.peers import peers_for
 from tilewright.bench.roofline import roofline_for
-from tilewright.bench.runner import Attempt, attempt
+from tilewright.bench.runner import Attempt, attempt, tune_call
 from tilewright.bench.suite import Entry
 from tilewright.bench.timing import pin_threads, time_side_by_side
-from tilewright.problems.batch import MemoryOrder, Task
-from tilewright.problems.descriptor import Case
+from tilewright.problems.batch import Direction, MemoryOrder, Task
+from tilewright.runtime.machines import Untuned
 
 _BOTH_LAYOUTS: tuple[MemoryOrder, ...] = ("first", "last")
+
+
+class _Run(NamedTuple):
+    layout: MemoryOrder
+    is_tuned: bool
 
 
 @dataclass(frozen=True)
@@ -28,17 +34,19 @@ class Comparison:
     peer: str | None
     ours: dict[str, Outcome]
     peer_seconds: dict[str, float]
+    tuned: dict[str, Outcome] = field(default_factory=dict)  # `ours` are never tuned
 
-    def our_time(self, layout: str) -> float | None:
-        times = {name: o.seconds for name, o in self.ours.items() if o.seconds is not None}
+    def our_time(self, layout: str, tuned: bool = False) -> float | None:
+        outcomes = self.tuned if tuned else self.ours
+        times = {name: o.seconds for name, o in outcomes.items() if o.seconds is not None}
         return _time_in(layout, times)
 
     def peer_time(self, layout: str) -> float | None:
         return _time_in(layout, self.peer_seconds)
 
-    def speedup(self, layout: str) -> float | None:
+    def speedup(self, layout: str, tuned: bool = False) -> float | None:
         """The peer's time over ours: above 1, we are faster."""
-        ours, theirs = self.our_time(layout), self.peer_time(layout)
+        ours, theirs = self.our_time(layout, tuned), self.peer_time(layout)
         return theirs / ours if ours and theirs else None
 
     def share_of_roofline(self, layout: str) -> float | None:
@@ -51,19 +59,22 @@ class Mean:
     """Geometric means over a family. The counts show whether any problem had to be left out."""
 
     family: str
+    direction: Direction
     layout: str
     problems: int
     timed: int
     compared: int
     speedup: float | None
     share_of_roofline: float | None
+    tuned_speedup: float | None
+    gain_from_tuning: float | None  # the untuned time over the tuned
 
 
 class Benchmark:
     """Runs entries by the published method: bfloat16 on a GPU, float32 on a CPU."""
 
-    def __init__(self, target: str, layouts: Sequence[MemoryOrder]) -> None:
-        self.target, self.layouts = target, layouts
+    def __init__(self, target: str, layouts: Sequence[MemoryOrder], tunes: bool = False) -> None:
+        self.target, self.layouts, self.tunes = target, layouts, tunes
         self.device = device_for(target)
         on_gpu = isinstance(self.device, Cuda | OpenCl)
         self.threads = None if on_gpu else pin_threads()
@@ -73,69 +84,86 @@ class Benchmark:
 
     def compare(self, entry: Entry) -> Comparison:
         """Never raises for the entry's own trouble, so that every problem is reported."""
-        case = entry.case
-        size_bytes = call_for(Task(case, types=self.types)).size_bytes
+        task = entry.task(self.types)
+        size_bytes = call_for(task).size_bytes
         try:
-            ours, theirs = self._measure(case, size_bytes)
+            outcomes, theirs = self._measure(entry, size_bytes)
         except Exception as error:
-            ours, theirs = dict.fromkeys(self.layouts, Outcome.from_exception(error)), {}
-        floor = self.roofline.floor_seconds(case.flops, size_bytes)
-        return Comparison(entry, floor, self.peers.name(case), ours, theirs)
+            outcomes, theirs = dict.fromkeys(self._runs, Outcome.from_exception(error)), {}
+        ours, tuned = (
+            {str(run.layout): each for run, each in outcomes.items() if run.is_tuned == is_tuned}
+            for is_tuned in (False, True)
+        )
+        floor = self.roofline.floor_seconds(entry.case.flops, size_bytes)
+        return Comparison(entry, floor, self.peers.name(task), ours, theirs, tuned)
 
-    def _measure(self, case: Case, size_bytes: int) -> tuple[dict[str, Outcome], dict[str, float]]:
-        peers = self.peers
+    @property
+    def _runs(self) -> list[_Run]:
+        kinds = (False, True) if self.tunes else (False,)
+        return [_Run(layout, is_tuned) for layout in self.layouts for is_tuned in kinds]
+
+    def _measure(
+        self, entry: Entry, size_bytes: int
+    ) -> tuple[dict[_Run, Outcome], dict[str, float]]:
+        peers, task = self.peers, entry.task(self.types)
         peer_layouts = _BOTH_LAYOUTS if peers.always_in_better_layout else self.layouts
         calls = {
-            layout: call_for(Task(case, types=self.types, layout=layout))
+            layout: call_for(entry.task(self.types, layout))
             for layout in (*self.layouts, *peer_layouts)
         }
         arrays = {layout: self.device.random_inputs(call) for layout, call in calls.items()}
         expectation = Expectation(calls[self.layouts[0]], arrays[self.layouts[0]])
 
-        outcomes: dict[str, Outcome] = {}
-        correct: dict[str, Attempt] = {}
-        for layout in self.layouts:
+        outcomes: dict[_Run, Outcome] = {}
+        correct: dict[_Run, Attempt] = {}
+        device, prepacked = self.device, peers.prepacks(task)
+        for run in self._runs:
+            call, inputs = calls[run.layout], arrays[run.layout]
+            target = self.target if run.is_tuned else Untuned(self.target)
             try:
-                first = attempt(
-                    calls[layout],
-                    arrays[layout],
-                    expectation,
-                    self.target,
-                    self.device,
-                    prepacked=peers.prepacks(case),
-                )
+                if run.is_tuned:
+                    tune_call(call, inputs, target, device, prepacked=prepacked, again=False)
+                first = attempt(call, inputs, expectation, target, device, prepacked=prepacked)
             except Exception as error:
-                outcomes[layout] = Outcome.from_exception(error)
+                outcomes[run] = Outcome.from_exception(error)
                 continue
-            outcomes[layout] = first.outcome
+            outcomes[run] = first.outcome
             if first.outcome.status == "ok":
-                correct[layout] = first
+                correct[run] = first
 
         rivals = {
-            layout: peers.contender(case, *arrays[layout])
+            layout: peers.contender(entry.task(self.types, layout), *arrays[layout])
             for layout in peer_layouts
-            if peers.name(case)
+            if peers.name(task)
         }
         contenders = [*(first.contender for first in correct.values()), *rivals.values()]
         timings = iter(time_side_by_side(contenders, self.device, size_bytes))
-        for name, first in correct.items():
-            outcomes[name] = first.timed(next(timings))
+        for run, first in correct.items():
+            outcomes[run] = first.timed(next(timings))
         theirs: dict[str, float] = {}
         for layout, timing in zip(rivals, timings, strict=True):
-            self._check_peer(case, timing.result, expectation)
+            self._check_peer(task, timing.result, expectation)
             theirs[layout] = timing.seconds
         if theirs and peers.always_in_better_layout:
             theirs = dict.fromkeys(self.layouts, min(theirs.values()))
         return outcomes, theirs
 
-    def _check_peer(self, case: Case, result: Array, expectation: Expectation) -> None:
+    def _check_peer(self, task: Task, result: Array, expectation: Expectation) -> None:
         # Peers do not promise our contract; this only shows that they were given the same problem.
-        error = expectation.judge(self.peers.comparable(case, result)).error
+        error = expectation.judge(self.peers.comparable(task, result)).error
         if error > 0.1:
-            raise RuntimeError(f"{self.peers.name(case)} is off by {error:.2g} from float64")
+            raise RuntimeError(f"{self.peers.name(task)} is off by {error:.2g} from float64")
 
 
 def summarise(comparisons: Sequence[Comparison], layouts: Sequence[str]) -> list[Mean]:
+    """No mean mixes directions."""
+    directions: dict[Direction, list[Comparison]] = {}
+    for comparison in comparisons:
+        directions.setdefault(comparison.entry.direction, []).append(comparison)
+    return [mean for members in directions.values() for mean in _family_means(members, layouts)]
+
+
+def _family_means(comparisons: Sequence[Comparison], layouts: Sequence[str]) -> list[Mean]:
     """Means for each family and, if there are several, for all convolutions and for everything."""
     families: dict[str, list[Comparison]] = {}
     for comparison in comparisons:
@@ -153,8 +181,12 @@ def summarise(comparisons: Sequence[Comparison], layouts: Sequence[str]) -> list
 def _mean(family: str, members: Sequence[Comparison], layout: str) -> Mean:
     speedups = [value for c in members if (value := c.speedup(layout))]
     shares = [value for c in members if (value := c.share_of_roofline(layout))]
-    speedup, share = (statistics.geometric_mean(v) if v else None for v in (speedups, shares))
-    return Mean(family, layout, len(members), len(shares), len(speedups), speedup, share)
+    tuned = [value for c in members if (value := c.speedup(layout, tuned=True))]
+    times = [(c.our_time(layout), c.our_time(layout, tuned=True)) for c in members]
+    gains = [before / after for before, after in times if before and after]
+    means = (statistics.geometric_mean(v) if v else None for v in (speedups, shares, tuned, gains))
+    direction = members[0].entry.direction
+    return Mean(family, direction, layout, len(members), len(shares), len(speedups), *means)
 
 
 def _time_in(layout: str, times: dict[str, float]) -> float | None:

@@ -30,6 +30,10 @@ class Device(ABC):
         """This library's type for a NumPy type name."""
 
     @abstractmethod
+    def empty(self, operand: Operand) -> Array:
+        """A new array of the operand's type and strides."""
+
+    @abstractmethod
     def laid_out(self, values: Array, operand: Operand) -> Array:
         """A new array of the operand's type and strides, holding `values`."""
 
@@ -73,13 +77,16 @@ class Host(Device):
     def dtype_named(self, name: str) -> Any:
         return numpy_dtype(name)
 
-    def laid_out(self, values: Array, operand: Operand) -> Array:
+    def empty(self, operand: Operand) -> Array:
         # Aligned as PyTorch aligns, or times would depend on where malloc happened to put things.
         dtype = numpy_dtype(operand.dtype)
         memory = np.empty(operand.size_bytes + _CACHE_LINE_BYTES, np.uint8)
         offset = -memory.ctypes.data % _CACHE_LINE_BYTES
         strides_bytes = [stride * dtype.itemsize for stride in operand.strides]
-        array: Array = np.ndarray(operand.shape, dtype, memory.data, offset, strides_bytes)
+        return np.ndarray(operand.shape, dtype, memory.data, offset, strides_bytes)
+
+    def laid_out(self, values: Array, operand: Operand) -> Array:
+        array = self.empty(operand)
         array[...] = values
         return array
 
@@ -114,12 +121,12 @@ class Cuda(Device):
     def dtype_named(self, name: str) -> Any:
         return getattr(self._torch, name)
 
-    def laid_out(self, values: Array, operand: Operand) -> Array:
+    def empty(self, operand: Operand) -> Array:
         dtype = self.dtype_named(operand.dtype)
-        array = self._torch.empty_strided(
-            operand.shape, operand.strides, dtype=dtype, device="cuda"
-        )
-        return array.copy_(values)
+        return self._torch.empty_strided(operand.shape, operand.strides, dtype=dtype, device="cuda")
+
+    def laid_out(self, values: Array, operand: Operand) -> Array:
+        return self.empty(operand).copy_(values)
 
     def synchronize(self) -> None:
         self._torch.cuda.synchronize()
@@ -152,6 +159,13 @@ class OpenCl(Host):
     @property
     def name(self) -> str:
         return self._name
+
+    def empty(self, operand: Operand) -> Array:
+        import pyopencl.array
+
+        dtype = numpy_dtype(operand.dtype)
+        strides_bytes = tuple(stride * dtype.itemsize for stride in operand.strides)
+        return pyopencl.array.Array(self._queue, operand.shape, dtype, strides=strides_bytes)
 
     def laid_out(self, values: Array, operand: Operand) -> Array:
         import pyopencl.array

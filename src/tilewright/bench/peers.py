@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from tilewright.bench.arrays import Array
+from tilewright.bench.calls import call_for
 from tilewright.bench.devices import Cuda, Device, OpenCl, has_torch
 from tilewright.bench.timing import Contender
+from tilewright.problems.batch import Task
 from tilewright.problems.descriptor import Case
 
 
@@ -21,20 +23,20 @@ class Peers(ABC):
     always_in_better_layout = False
 
     @abstractmethod
-    def name(self, case: Case) -> str | None:
-        """Who runs this case, if anyone can."""
+    def name(self, task: Task) -> str | None:
+        """Who runs this task, if anyone can."""
 
     @abstractmethod
-    def prepacks(self, case: Case) -> bool:
+    def prepacks(self, task: Task) -> bool:
         """Whether weights are packed before timing starts. That goes for both sides."""
 
     @abstractmethod
-    def contender(self, case: Case, x: Array, w: Array) -> Contender:
-        """The call to time, for a case that has a `name`."""
+    def contender(self, task: Task, *arrays: Array) -> Contender:
+        """The call to time, on the inputs of our own call, for a task that has a `name`."""
 
-    def comparable(self, case: Case, result: Array) -> Array:
+    def comparable(self, task: Task, result: Array) -> Array:
         """A contender's result in the shape and the library of ours."""
-        return result.reshape(case.y_shape)
+        return result.reshape(call_for(task).result.shape)
 
 
 def peers_for(device: Device) -> Peers:
@@ -48,14 +50,14 @@ def peers_for(device: Device) -> Peers:
 class _Nobody(Peers):
     description = "none on this device"
 
-    def name(self, case: Case) -> str | None:
+    def name(self, task: Task) -> str | None:
         return None
 
-    def prepacks(self, case: Case) -> bool:
+    def prepacks(self, task: Task) -> bool:
         return False
 
-    def contender(self, case: Case, x: Array, w: Array) -> Contender:
-        raise LookupError(f"no peer runs {case.name} on this device")
+    def contender(self, task: Task, *arrays: Array) -> Contender:
+        raise LookupError(f"no peer runs {task.case.name} on this device")
 
 
 class _NumPy(Peers):
@@ -64,14 +66,14 @@ class _NumPy(Peers):
         "install PyTorch to compare with oneDNN"
     )
 
-    def name(self, case: Case) -> str | None:
-        return "NumPy" if case.op == "matmul" else None
+    def name(self, task: Task) -> str | None:
+        return "NumPy" if task.case.op == "matmul" else None
 
-    def prepacks(self, case: Case) -> bool:
-        return case.op != "matmul"
+    def prepacks(self, task: Task) -> bool:
+        return task.case.op != "matmul" and task.direction == "fwd"
 
-    def contender(self, case: Case, x: Array, w: Array) -> Contender:
-        return Contender(np.matmul, (x, w))
+    def contender(self, task: Task, *arrays: Array) -> Contender:
+        return Contender(np.matmul, arrays)
 
 
 class _Nvidia(Peers):
@@ -83,13 +85,16 @@ class _Nvidia(Peers):
         cudnn = torch.backends.cudnn.version()
         self.description = f"cuDNN {cudnn} and cuBLAS, through PyTorch {torch.__version__}"
 
-    def name(self, case: Case) -> str | None:
-        return "cuBLAS" if case.op == "matmul" else "cuDNN"
+    def name(self, task: Task) -> str | None:
+        return "cuBLAS" if task.case.op == "matmul" else "cuDNN"
 
-    def prepacks(self, case: Case) -> bool:
+    def prepacks(self, task: Task) -> bool:
         return False
 
-    def contender(self, case: Case, x: Array, w: Array) -> Contender:
+    def contender(self, task: Task, *arrays: Array) -> Contender:
+        if task.direction != "fwd":
+            return _gradient(task, *arrays)
+        case, (x, w) = task.case, arrays
         if case.op == "matmul":
             return Contender(self._torch.matmul, (x, w))
         transposed = case.op == "conv_transpose"
@@ -109,22 +114,27 @@ class _OneDnn(Peers):
         self._has_onednn = bool(torch.backends.mkldnn.is_available())
         self.description = (
             f"oneDNN through PyTorch {torch.__version__}, in its better layout; "
-            "weights are prepacked on both sides, except in batched matmuls"
+            "weights are prepacked on both sides, except in gradients and batched matmuls"
             if self._has_onednn
             else f"PyTorch {torch.__version__} for matmul and none for convolution: it lacks oneDNN"
         )
 
-    def name(self, case: Case) -> str | None:
-        if self.prepacks(case):
+    def name(self, task: Task) -> str | None:
+        if task.case.op != "matmul" or self.prepacks(task):
             return "oneDNN" if self._has_onednn else None
         return "PyTorch"
 
-    def prepacks(self, case: Case) -> bool:
-        return case.op != "matmul" or (self._has_onednn and len(case.w_shape) == 2)
+    def prepacks(self, task: Task) -> bool:
+        if task.case.op == "matmul":
+            return self._has_onednn and len(task.case.w_shape) == 2
+        return task.direction == "fwd"
 
-    def contender(self, case: Case, x: Array, w: Array) -> Contender:
-        x, w = self._torch.from_numpy(x), self._torch.from_numpy(w)
-        if not self.prepacks(case):
+    def contender(self, task: Task, *arrays: Array) -> Contender:
+        tensors = [self._torch.from_numpy(array) for array in arrays]
+        if task.direction != "fwd":
+            return _gradient(task, *tensors)
+        case, (x, w) = task.case, tensors
+        if not self.prepacks(task):
             return Contender(self._torch.matmul, (x, w))
         ops = self._torch.ops.mkldnn
         if case.op == "matmul":
@@ -141,8 +151,30 @@ class _OneDnn(Peers):
             packed = pack(w.contiguous(), *settings, x.shape)
         return Contender(lambda x: run(x, packed, None, *settings, "none", [], ""), (x,))
 
-    def comparable(self, case: Case, result: Array) -> Array:
-        return super().comparable(case, result).numpy()
+    def comparable(self, task: Task, result: Array) -> Array:
+        return super().comparable(task, result).numpy()
+
+
+def _gradient(task: Task, first: Array, second: Array) -> Contender:
+    """One gradient alone, by the operation that autograd calls."""
+    import torch
+
+    # It takes the tensor whose gradient is wanted too, but reads only its shape and layout.
+    result = call_for(task).result
+    unread = _at_least_2d(first.new_empty_strided(result.shape, result.strides))
+    of_data, transposed = task.direction == "bwd_d", task.case.op == "conv_transpose"
+    backward = partial(
+        torch.ops.aten.convolution_backward.default,
+        bias_sizes=None,
+        transposed=transposed,
+        output_mask=[of_data, not of_data, False],
+        **_window(task.case),
+    )
+    first, second = _at_least_2d(first), _at_least_2d(second)
+    if of_data:
+        return Contender(lambda grad_y, w: backward(grad_y, unread, w)[0], (first, second))
+    grad_y_and_x = (second, first) if transposed else (first, second)
+    return Contender(lambda grad_y, x: backward(grad_y, x, unread)[1], grad_y_and_x)
 
 
 def _at_least_2d(tensor: Array) -> Array:

@@ -4,14 +4,17 @@ import contextlib
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import tilewright as tw
+from tilewright.api.tune import CANDIDATES, is_tuned
 from tilewright.bench.arrays import Array, to_float64
 from tilewright.bench.calls import Call, Expectation, call_for
 from tilewright.bench.devices import Device, device_for
 from tilewright.bench.outcome import Outcome
 from tilewright.bench.timing import Contender, Timing, time_side_by_side
 from tilewright.problems.batch import Task
+from tilewright.runtime.tuning_file import Tuning
 
 _LAYERS = {"conv": "Conv", "conv_transpose": "ConvTranspose", "matmul": "Matmul"}
 
@@ -44,20 +47,52 @@ def attempt(
     keywords = call.keywords(target, device.dtype_named)
     device.synchronize()
     start = time.perf_counter()
-    if prepacked:
-        layer = getattr(tw, _LAYERS[call.function])(*arrays[1:], **keywords)
-        contender = Contender(layer, arrays[:1])
-    else:
-        contender = Contender(_bound(call, keywords), arrays)
+    layer = layer_for(call, arrays, **keywords) if prepacked else None
+    function = _with_new_out(layer or _bound(call, keywords), call, device)
+    contender = Contender(function, arrays[:1] if layer else arrays)
     result = contender()
     device.synchronize()
     seconds = time.perf_counter() - start
-    if prepacked:
-        explanation = tw.explain(contender.function, *contender.arrays)
+    out = {"out": result} if call.needs_out else {}
+    if layer:
+        explanation = tw.explain(layer, *contender.arrays, **out)
     else:
-        explanation = tw.explain(call.operation, *call.arguments(arrays), **keywords)
+        explanation = tw.explain(call.operation, *call.arguments(arrays), **keywords, **out)
     outcome = Outcome.from_verdict(expectation.judge(result), explanation.schedule, seconds)
     return Attempt(outcome, contender, result)
+
+
+def has_layer(call: Call) -> bool:
+    return call.function in _LAYERS and (
+        call.function != "matmul" or len(call.inputs[1].shape) == 2
+    )
+
+
+def layer_for(call: Call, arrays: Sequence[Array], **keywords: Any) -> Callable[..., Array]:
+    layer: Callable[..., Array] = getattr(tw, _LAYERS[call.function])(*arrays[1:], **keywords)
+    return layer
+
+
+def tune_call(
+    call: Call,
+    arrays: Sequence[Array],
+    target: str,
+    device: Device,
+    *,
+    prepacked: bool,
+    again: bool,
+    candidates: int = CANDIDATES,
+) -> Tuning | None:
+    """None if the tuning file has the call already, and it is not to be searched `again`."""
+    operation, arguments = call.operation, call.arguments(arrays)
+    keywords = call.keywords(target, device.dtype_named)
+    if prepacked:
+        operation, arguments, keywords = layer_for(call, arrays, **keywords), (arrays[0],), {}
+    if call.needs_out:
+        keywords["out"] = device.empty(call.result)
+    if not again and is_tuned(operation, *arguments, **keywords):
+        return None
+    return tw.tune(operation, *arguments, candidates=candidates, **keywords)
 
 
 def run_task(task: Task, target: str, timed: bool) -> Outcome:
@@ -83,4 +118,13 @@ def _run(call: Call, target: str, device: Device, timed: bool) -> Outcome:
 
 def _bound(call: Call, keywords: dict[str, object]) -> Callable[..., Array]:
     operation = call.operation
-    return lambda *arrays: operation(*call.arguments(arrays), **keywords)
+    return lambda *arrays, **out: operation(*call.arguments(arrays), **keywords, **out)
+
+
+def _with_new_out(
+    function: Callable[..., Array], call: Call, device: Device
+) -> Callable[..., Array]:
+    """A peer allocates each result, so we do too: timing then rotates both sides' outputs."""
+    if not call.needs_out:
+        return function
+    return lambda *arrays: function(*arrays, out=device.empty(call.result))

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from tilewright.errors import ArgumentError
-from tilewright.problems.batch import read_text
+from tilewright.problems.batch import Direction, MemoryOrder, Task, read_text
 from tilewright.problems.descriptor import Case, Operation, Shape, matmul_case
 
 BUILT_IN = {name: Path(__file__).parent / "suites" / f"{name}.jsonl" for name in ("cpu", "gpu")}
@@ -25,6 +25,10 @@ _WINDOW_KEYS = ("stride", "padding", "dilation", "groups")
 class Entry:
     family: str
     case: Case
+    direction: Direction = "fwd"
+
+    def task(self, types: str, layout: MemoryOrder = "last") -> Task:
+        return Task(self.case, self.direction, types, layout)
 
 
 def load_suite(name_or_path: str) -> list[Entry]:

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 import typer
 
 from tilewright.cli.bench import bench
+from tilewright.cli.cache import cache
 from tilewright.cli.info import info
 from tilewright.cli.output import BAD_INPUT, complain
 from tilewright.cli.run import run
 from tilewright.cli.show import emit, explain
+from tilewright.cli.tune import tune
 from tilewright.errors import TilewrightError
 
 app = typer.Typer(
@@ -21,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (run, bench, explain, emit, info):
+for _command in (run, bench, explain, emit, tune, info, cache):
     app.command()(_command)
 
 

@@ -1,7 +1,7 @@
 """`tilewright bench`: a suite beside the installed peers and the roofline."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from fnmatch import fnmatchcase
 from typing import Annotated
 
@@ -12,7 +12,7 @@ from tilewright.bench.devices import has_cuda_device, has_torch, is_simulated
 from tilewright.bench.suite import Entry, load_suite
 from tilewright.cli import options, output
 from tilewright.errors import ArgumentError
-from tilewright.problems.batch import parse_layouts
+from tilewright.problems.batch import Direction, Options, parse_layouts
 
 
 def bench(
@@ -30,6 +30,14 @@ def bench(
         str | None,
         typer.Option(metavar="PATTERN", help="Only problems with these names, such as 'resnet*'."),
     ] = None,
+    direction: Annotated[
+        str,
+        typer.Option(
+            "--dir",
+            metavar="fwd,bwd_d,bwd_w",
+            help="Forward, the data gradient, the weight gradient. Matmuls run only forward.",
+        ),
+    ] = "fwd",
     layout: Annotated[
         str, typer.Option(metavar="first|last|both", help=options.LAYOUT_HELP)
     ] = "both",
@@ -41,19 +49,26 @@ def bench(
             help="By default the suite's, or else cuda if there is a GPU and cpu if not.",
         ),
     ] = None,
+    tuned: Annotated[
+        bool,
+        typer.Option(
+            "--tuned", help="Add tuned times, first tuning what the tuning file does not have."
+        ),
+    ] = False,
     as_json: options.Json = False,
 ) -> int:
     """Check and time a suite beside the installed peers and the roofline.
 
-    A speedup is the peer's time over ours. CPUs run float32, and GPUs bfloat16.
+    A speedup is the peer's time over ours. CPUs run float32, and GPUs bfloat16. Only the
+    columns that --tuned adds use the tuning file.
     """
-    layouts = parse_layouts(layout)
+    layouts, directions = parse_layouts(layout), _directions(direction)
     target = target or _default_target(suite)
     if is_simulated(target):
         raise ArgumentError(f"{target} is simulated, so its times mean nothing; use tilewright run")
     entries = load_suite(suite or ("gpu" if target.startswith(("cuda", "xe")) else "cpu"))
-    entries = _selected(entries, family, name)
-    benchmark = Benchmark(target, layouts)
+    entries = _in_directions(_selected(entries, family, name), directions)
+    benchmark = Benchmark(target, layouts, tuned)
 
     table = None if as_json else _start_table(benchmark, entries)
     comparisons = []
@@ -68,8 +83,9 @@ def bench(
     if as_json:
         output.print_json(_document(benchmark, comparisons, means))
     else:
-        _print_means(means)
-    return output.exit_status(outcome for c in comparisons for outcome in c.ours.values())
+        _print_means(means, tuned)
+    outcomes = (each for c in comparisons for each in (*c.ours.values(), *c.tuned.values()))
+    return output.exit_status(outcomes)
 
 
 def _default_target(suite: str | None) -> str:
@@ -91,6 +107,25 @@ def _selected(entries: list[Entry], families: str | None, patterns: str | None) 
     return entries
 
 
+def _directions(text: str) -> list[Direction]:
+    chosen = dict.fromkeys(Options().updated("dir", text).directions)
+    if any(has_bias for _, has_bias in chosen):
+        raise ArgumentError("bench adds no bias: use --dir fwd, bwd_d or bwd_w")
+    return [direction for direction, _ in chosen]
+
+
+def _in_directions(entries: Sequence[Entry], directions: Sequence[Direction]) -> list[Entry]:
+    directed = [
+        replace(entry, direction=direction)
+        for direction in directions
+        for entry in entries
+        if direction == "fwd" or entry.case.op != "matmul"
+    ]
+    if not directed:
+        raise ArgumentError("these problems are all matmuls, which run only with --dir fwd")
+    return directed
+
+
 def _start_table(benchmark: Benchmark, entries: Sequence[Entry]) -> output.Table:
     threads = f", {benchmark.threads} threads" if benchmark.threads else ""
     print(f"{benchmark.target} on {benchmark.device.name}{threads}, {benchmark.types}")
@@ -99,12 +134,14 @@ def _start_table(benchmark: Benchmark, entries: Sequence[Entry]) -> output.Table
     return output.Table(
         [
             output.left_aligned("problem", (entry.case.name for entry in entries)),
+            ("dir", "<5"),
             ("layout", "<6"),
             ("error", ">7"),
             ("ours us", ">9"),
             ("peer us", ">9"),
             ("speedup", ">7"),
             ("roofline", ">8"),
+            *[("tuned us", ">9"), ("tuned speedup", ">13")] * benchmark.tunes,
             ("schedule", ""),
         ]
     )
@@ -112,26 +149,36 @@ def _start_table(benchmark: Benchmark, entries: Sequence[Entry]) -> output.Table
 
 def _add_rows(table: output.Table, comparison: Comparison) -> None:
     for layout, outcome in comparison.ours.items():
+        tuned_cells, remark = [], output.remark(outcome)
+        if tuned := comparison.tuned.get(layout):
+            speedup = comparison.speedup(layout, tuned=True)
+            tuned_cells = [output.number(tuned.seconds, ".1f", 1e6), output.number(speedup, ".2f")]
+            if output.remark(tuned) != remark:
+                remark = f"{remark.rstrip()}, tuned {output.remark(tuned)}"
         table.add(
             comparison.entry.case.name,
+            comparison.entry.direction,
             layout,
             output.number(outcome.relative_error, ".1e"),
             output.number(outcome.seconds, ".1f", 1e6),
             output.number(comparison.peer_time(layout), ".1f", 1e6),
             output.number(comparison.speedup(layout), ".2f"),
             output.number(comparison.share_of_roofline(layout), ".0%"),
-            output.remark(outcome),
+            *tuned_cells,
+            remark,
         )
 
 
-def _print_means(means: Sequence[Mean]) -> None:
+def _print_means(means: Sequence[Mean], tuned: bool) -> None:
     print()
     table = output.Table(
         [
             output.left_aligned("geometric mean", (mean.family for mean in means)),
+            ("dir", "<5"),
             ("layout", "<6"),
             ("speedup", ">7"),
             ("roofline", ">8"),
+            *[("tuned speedup", ">13"), ("gain from tuning", ">16")] * tuned,
             ("problems", ""),
         ]
     )
@@ -141,9 +188,11 @@ def _print_means(means: Sequence[Mean]) -> None:
             counted += f" ({mean.timed} timed, {mean.compared} beside a peer)"
         table.add(
             mean.family,
+            mean.direction,
             mean.layout,
             output.number(mean.speedup, ".2f"),
             output.number(mean.share_of_roofline, ".0%"),
+            *[output.number(x, ".2f") for x in (mean.tuned_speedup, mean.gain_from_tuning)] * tuned,
             counted,
         )
 
@@ -155,12 +204,14 @@ def _document(
         {
             "name": comparison.entry.case.name,
             "family": comparison.entry.family,
+            "direction": comparison.entry.direction,
             "layout": layout,
             **asdict(outcome),
             "peer": comparison.peer,
             "peer_seconds": comparison.peer_time(layout),
             "floor_seconds": comparison.floor_seconds,
             "speedup": comparison.speedup(layout),
+            "tuned": asdict(comparison.tuned[layout]) if comparison.tuned else None,
         }
         for comparison in comparisons
         for layout, outcome in comparison.ours.items()

@@ -1,11 +1,12 @@
 """The flags that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tilewright.errors import ArgumentError
-from tilewright.problems.batch import TYPE_NAMES, Options
+from tilewright.problems.batch import TYPE_NAMES, Options, Task, read_batch
 from tilewright.runtime.machines import TARGET_NAMES
 
 LAYOUT_HELP = "Channels first or last; for matmul, B row-major (first) or transposed (last)."
@@ -18,6 +19,13 @@ def checked_target(name: str | None) -> str | None:
 
 
 Problem = Annotated[str, typer.Argument(metavar="PROBLEM", help="A benchdnn descriptor.")]
+Problems = Annotated[
+    list[str] | None, typer.Argument(metavar="[PROBLEM]...", help="benchdnn descriptors.")
+]
+Batches = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="FILE", help="A benchdnn batch file. May be given more than once."),
+]
 Deconv = Annotated[bool, typer.Option("--deconv", help="Convolutions are transposed.")]
 Direction = Annotated[
     str,
@@ -57,3 +65,11 @@ def options_from(
         if text is not None:
             options = options.updated(name, text)
     return options
+
+
+def tasks_from(problems: Problems, batches: Batches, defaults: Options) -> list[Task]:
+    tasks = [task for problem in problems or () for task in defaults.tasks(problem)]
+    tasks += [task for path in batches or () for task in read_batch(path, defaults)]
+    if not tasks:
+        raise ArgumentError("give a PROBLEM, such as mb1ic64ih56oc64kh3ph1, or --batch FILE")
+    return tasks

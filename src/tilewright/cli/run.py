@@ -17,17 +17,12 @@ from tilewright.bench.runner import run_task
 from tilewright.bench.workers import run_in_workers
 from tilewright.cli import options, output
 from tilewright.errors import ArgumentError
-from tilewright.problems.batch import Task, read_batch
+from tilewright.problems.batch import Task
 
 
 def run(
-    problems: Annotated[
-        list[str] | None, typer.Argument(metavar="[PROBLEM]...", help="benchdnn descriptors.")
-    ] = None,
-    batch: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="FILE", help="A benchdnn batch file. May be given more than once."),
-    ] = None,
+    problems: options.Problems = None,
+    batch: options.Batches = None,
     deconv: options.Deconv = False,
     direction: options.Direction = "fwd",
     types: options.Types = "f32",
@@ -61,10 +56,7 @@ def run(
     the values that a batch file starts from; options in the file replace them.
     """
     defaults = options.options_from(deconv, direction, types, layout, batch_size)
-    tasks = [task for problem in problems or () for task in defaults.tasks(problem)]
-    tasks += [task for path in batch or () for task in read_batch(path, defaults)]
-    if not tasks:
-        raise ArgumentError("give a PROBLEM, such as mb1ic64ih56oc64kh3ph1, or --batch FILE")
+    tasks = options.tasks_from(problems, batch, defaults)
     device_name = device_for(target).name
     timed = not check_only and not is_simulated(target)
     if jobs is None and batch:  # a batch always has workers, so that it outlives a crash

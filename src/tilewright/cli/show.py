@@ -65,4 +65,7 @@ def emit(
 def _explanation(task: Task, target: str) -> Any:
     call = call_for(task)
     arrays = [Placeholder(array.shape, array.dtype, array.strides) for array in call.inputs]
-    return tw.explain(call.operation, *call.arguments(arrays), **call.keywords(target, numpy_dtype))
+    keywords = call.keywords(target, numpy_dtype)
+    if call.needs_out:
+        keywords["out"] = Placeholder(call.result.shape, call.result.dtype, call.result.strides)
+    return tw.explain(call.operation, *call.arguments(arrays), **keywords)
