@@ -6,10 +6,11 @@ oldest that fits serves a call, so the same call always gives the same bits.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from tilewright.errors import ArgumentError
+from tilewright.errors import ArgumentError, KernelError
 from tilewright.runtime.compiling import build
 from tilewright.runtime.general import General, Shapes, tensors_of, without_axes
 from tilewright.runtime.machines import Machine
@@ -63,10 +64,15 @@ class Families:
         if len(family.shapes) >= MAX_MEMBERS:
             return build(recipe, machine), {}
         general, sizes = self._newcomer(family, recipe, machine)
-        built = build(general.recipe if general else recipe, machine)
+        built = None
         if general:
+            # What a schedule cannot prove of symbols, it still can of numbers.
+            with contextlib.suppress(KernelError):
+                built = build(general.recipe, machine)
+        if general and built and accepts(built.main.host, sizes):
             family.general.append((general, built))
         else:
+            built, sizes = build(recipe, machine), {}
             family.specialised.add(recipe)
         family.shapes.append(Shapes.of(recipe))
         return built, sizes

@@ -46,11 +46,18 @@ class Shapes(NamedTuple):
     def named(self, stretches: Sequence[Stretch]) -> dict[str, int]:
         """The values of all the symbols that these axes could have."""
         values = {}
-        for axis, _, stride, offset, *_ in stretches:
+        for stretch in stretches:
+            axis, _, stride, offset, *_ = stretch
             size, outputs = self.source[axis], self.result[axis]
             values[f"size{axis}"], values[f"outputs{axis}"] = size, outputs
             values[f"leftover{axis}"] = size - stride * outputs - offset
+            values[f"excess{axis}"] = size - _least_input(stretch)
         return values
+
+
+def _least_input(stretch: Stretch) -> int:
+    """Of a transposed convolution that has an output in every phase."""
+    return 1 - stretch.offset // stretch.stride
 
 
 def map_tensors(recipe: Recipe, change: Callable[[Stored, bool], Stored]) -> Recipe:
@@ -142,8 +149,8 @@ class _Symbols:
         return self.made[-1]
 
     def _size(self, name: str, low: int = 1) -> Var:
-        high = min(self._highs[name], MAX_SIZE)
-        return self._symbol(name, max(low, 1), max(low, high), self._examples[name])
+        high = min(max(self._highs[name], _LEAST_GROWTH), MAX_SIZE)
+        return self._symbol(name, low, high, self._examples[name])
 
     def add(self, stretch: Stretch) -> None:
         """Sums with negative terms have loose bounds once multiplied, so they are avoided."""
@@ -151,7 +158,10 @@ class _Symbols:
         source: Index
         result: Index
         if transposed or (stride, offset) == (1, 0):
-            source = self._size(f"size{axis}", low=-((offset - 1) // stride))
+            if offset >= 0:
+                source = self._size(f"size{axis}")
+            else:
+                source = self._size(f"excess{axis}", low=0) + _least_input(stretch)
             result = stride * source + offset
         elif offset >= 0:
             result = self._size(f"outputs{axis}")

@@ -6,13 +6,13 @@ import dataclasses
 import hashlib
 import io
 import json
+import os
 from collections.abc import Sequence
 from enum import Enum
 from functools import cache
 from pathlib import Path
 from types import FunctionType
 
-import tilewright
 from tilewright.ir.types import Type
 from tilewright.runtime import disk
 from tilewright.runtime.recipes import Recipe
@@ -20,7 +20,7 @@ from tilewright.runtime.stages import NativeStage
 from tilewright.targets import host_program
 from tilewright.targets.compiled import NativeTarget
 
-_WITHOUT_BEARING_ON_CODE = ("bench", "cli")
+_WITHOUT_BEARING_ON_CODE = {"__pycache__", "bench", "cli"}
 
 
 def key_of(recipe: Recipe, labels: Sequence[str], target: NativeTarget) -> str:
@@ -48,11 +48,12 @@ def save(key: str, stages: Sequence[NativeStage]) -> None:
 
 @cache
 def _source_digest() -> bytes:
-    root, digest = Path(tilewright.__file__).parent, hashlib.sha256(tilewright.__version__.encode())
-    skipped = tuple(str(root / room) for room in _WITHOUT_BEARING_ON_CODE)
-    for name in sorted(map(str, root.rglob("*.py"))):
-        if not name.startswith(skipped):
-            digest.update(Path(name).read_bytes() + b"\0")
+    digest = hashlib.sha256()
+    for folder, rooms, names in os.walk(Path(__file__).parents[1]):
+        rooms[:] = sorted(set(rooms) - _WITHOUT_BEARING_ON_CODE)
+        for name in sorted(names):
+            if name.endswith((".py", ".pyc")):  # a package may be installed as bytecode alone
+                digest.update(Path(folder, name).read_bytes() + b"\0")
     return digest.digest()
 
 

@@ -58,7 +58,7 @@ def labels_for(recipe: Recipe, machine: Machine) -> tuple[str, ...]:
         return ()
     records = _usable_records(path(), status.st_ino, status.st_mtime_ns, status.st_size)
     record = records.get((machine.kind, name_of(recipe))) if records else None
-    return tuple(record["schedules"]) if record else ()
+    return tuple(map(_respaced, record["schedules"])) if record else ()
 
 
 @lru_cache(maxsize=1)
@@ -85,7 +85,7 @@ def read(file: Path) -> _Records:
     if document.get("version") != VERSION:
         raise ArgumentError(
             f"{file} has version {document.get('version')!r}, "
-            f"and this tilewright reads version {VERSION}"
+            f"and this tilewright reads only the number {VERSION} there"
         )
     entries = document.get("entries")
     if not isinstance(entries, list):
@@ -96,7 +96,12 @@ def read(file: Path) -> _Records:
                 f'{file}: entry {number} needs the strings "machine" and "problem", '
                 'and a list of strings, "schedules"'
             )
-    return {(entry["machine"], entry["problem"]): entry for entry in entries}
+    return {(_respaced(entry["machine"]), _respaced(entry["problem"])): entry for entry in entries}
+
+
+def _respaced(text: str) -> str:
+    """Pasting through a browser or a chat changes spaces."""
+    return " ".join(text.split())
 
 
 def _is_entry(entry: Any) -> bool:
