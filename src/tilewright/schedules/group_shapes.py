@@ -10,7 +10,11 @@ from dataclasses import dataclass
 from tilewright.ir.types import Type
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import MultiplyPlan
+from tilewright.problems.operations import Contraction
+from tilewright.schedules.assembly import tensor_bytes
 from tilewright.schedules.operand_forms import Supply
+from tilewright.schedules.order import distance
+from tilewright.tensor.fragment import SLOT
 from tilewright.tensor.tile import Tile
 
 MEMORY_LATENCY_CLOCKS = 1100
@@ -24,6 +28,8 @@ _PIECE_SIDE = 64
 _PIECE_CLOCKS = 150
 _STORE_BYTES_PER_CLOCK = 64
 _LONGEST_SIDE = 256
+_DEEPEST = 8
+_MOST_RESIDENT = 8
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,21 @@ class Shape:
     def teams(self) -> int:
         return self.teams_m * self.teams_n
 
+    @property
+    def sum_registers(self) -> int:
+        i = self.instruction
+        return i.sums.slots * self.team_m * self.team_n // (i.m * i.n) * i.sum_type.bytes // 4
+
+    @property
+    def fits_registers(self) -> bool:
+        asynchronous = 96 if self.teams > 2 else 160
+        return self.sum_registers <= (asynchronous if self.instruction.asynchronous else 64)
+
+    @property
+    def adjacent(self) -> tuple[bool, ...]:
+        """Whether a lane's sums are neighbours along m, and along n."""
+        return tuple(self.instruction.sums.digits_of(dim)[0].level is SLOT for dim in "mn")
+
     def plan(self, tile_k: int) -> MultiplyPlan:
         teams = Tile(m=self.teams_m, n=self.teams_n)
         return MultiplyPlan(self.instruction, Tile(m=self.m, n=self.n, k=tile_k), teams)
@@ -68,10 +89,27 @@ def shapes(caps: Capabilities, instructions: list[MultiplyInstruction]) -> Itera
             teams = [(2, 1), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4), (8, 1)]
         for (down, across), (teams_m, teams_n) in itertools.product(repeats, teams):
             shape = Shape(i, i.m * down, i.n * across, teams_m, teams_n)
-            sum_registers = i.sums.slots * down * across * i.sum_type.bytes // 4
-            most = (96 if shape.teams > 2 else 160) if i.asynchronous else 64
-            if sum_registers <= most and max(shape.m, shape.n) <= _LONGEST_SIDE:
+            if shape.fits_registers and max(shape.m, shape.n) <= _LONGEST_SIDE:
                 yield shape
+
+
+def staging_budget(
+    caps: Capabilities, shape: Shape, stage_bytes: int, slow_elements: int = 0
+) -> tuple[int, int, int]:
+    """The depth of the pipeline, the output buffers of each team, and the resident groups."""
+    if not shape.instruction.asynchronous:
+        output_bytes = shape.teams * min(PIECE_BYTES, shape.sum_registers * caps.register_bytes)
+        depth = min(3, (caps.staging_bytes - output_bytes) // stage_bytes)
+        # An element that goes through a register holds that, and its address, until it is staged.
+        registers = 2 * shape.sum_registers + 40 + 2 * slow_elements // (shape.teams * caps.lanes)
+        by_registers = caps.processor_registers // (shape.teams * min(registers, caps.registers))
+        by_staging = caps.rates.near_cache_bytes * 7 // 8 // (depth * stage_bytes + output_bytes)
+        return depth, 1, max(1, min(by_registers, by_staging, _MOST_RESIDENT))
+    room = caps.staging_bytes - SIGNAL_BYTES - shape.teams * PIECE_BYTES
+    depth = min(_DEEPEST * max(1, 16384 // stage_bytes), room // stage_bytes)
+    if depth > 4 and room - depth * stage_bytes < shape.teams * PIECE_BYTES:
+        depth -= 1
+    return depth, 1 + (room - depth * stage_bytes) // (shape.teams * PIECE_BYTES), 1
 
 
 def step_clocks(
@@ -113,3 +151,9 @@ def store_clocks(shape: Shape, type_: Type) -> float:
     moved = shape.m * shape.n * type_.bytes / _STORE_BYTES_PER_CLOCK
     # Teams drift apart, so one's multiplies go on under some of another's stores.
     return (_TILE_CLOCKS + pieces * _PIECE_CLOCKS + moved) * (1 if shape.teams == 1 else 0.75)
+
+
+def operand_clocks(problem: Contraction, columns: Tile) -> float:
+    """For each sum, to read the epilogue's large operands: in pairs only along the columns."""
+    large = [v for v in problem.operands if tensor_bytes(v) * 8 > tensor_bytes(problem.c)]
+    return sum(0.03 if any(distance(view, dim) == 1 for dim in columns) else 0.12 for view in large)

@@ -22,11 +22,12 @@ from tilewright.plan.request import Refused
 from tilewright.schedules.assembly import Assembly
 from tilewright.schedules.matrices import Matrices, tile_origin
 from tilewright.schedules.pipelined import Pipelined, each_tile, share_registers, start_kernel
-from tilewright.tensor.tile import Coord, Region, Tile
+from tilewright.tensor.tile import Coord, Region, Tile, index_of
 from tilewright.tensor.view import View
 from tilewright.tensor.window import Window, bounding_window
 
 NAME = "halo"
+RUN = 8  # a descriptor reads this many neighbouring positions together
 
 
 @dataclass(frozen=True)
@@ -48,14 +49,29 @@ class Halo:
         return "n" if self.rows == "m" else "m"
 
 
+def tap_steps(view: View, positions: Tile, taps: Tile) -> dict[str, dict[str, int]] | None:
+    """How far each tap moves the axis of each position, if positions all move theirs by one."""
+    found = {}
+    for dim in positions:
+        axes = [name for name, x in view.indexing.axes.items() if index_of(dim) in x.free]
+        steps = [view.step(axis, d) for axis in axes for d in (dim, *taps)]
+        known = [step for step in steps if isinstance(step, int)]
+        if len(axes) != 1 or len(known) != len(steps) or known[0] != 1:
+            return None
+        found[dim] = dict(zip(taps, known[1:], strict=True))
+    return found
+
+
+def window_of(view: View) -> Window:
+    window = bounding_window(view)
+    if window is None:
+        raise Refused("window", f"{view.name} to move by constant steps")
+    return window
+
+
 def _window(form: Matrices, config: Halo, at: Coord) -> Window:
     source = form.a if config.rows == "m" else form.b
-    window = bounding_window(
-        source.tile(config.box | form.outer_k | {"k": config.base.plan.tile["k"]}, at)
-    )
-    if window is None:
-        raise Refused(NAME, f"{source.name} to move by constant steps")
-    return window
+    return window_of(source.tile(config.box | form.outer_k | config.base.plan.tile.only("k"), at))
 
 
 def _weights(form: Matrices, config: Halo, extents: Tile, at: Coord) -> Feed:
@@ -81,25 +97,32 @@ def _each_step(
         yield tile_origin(step, config.taps), staged
 
 
-def _store(k: Builder, form: Matrices, config: Halo, origin: Coord, sums: Fragment) -> None:
-    rows, team = config.rows, team_region(k, config.base.plan)
+def store_boxed(
+    k: Builder,
+    form: Matrices,
+    config: Pipelined,
+    rows: str,
+    whole: Tile,
+    origin: Coord,
+    sums: Fragment,
+) -> None:
+    """Stores sums whose dimension `rows` counts through the box `whole`."""
+    team = team_region(k, config.plan)
 
     def as_box(tile: Tile) -> Tile:
-        box, left = config.box, tile.extent(rows)
+        box, left = whole, tile.extent(rows)
         for dim in reversed(list(box)):
             box |= {dim: min(box.extent(dim), left)}
             left //= box.extent(dim)
         return tile.without([rows]) | box
 
-    start = origin + team.origin.without([rows]) + config.box.unravel(team.origin[rows])
-    boxed = Fragment(sums.layout.unfused(rows, as_box(team.tile).only(config.box)), sums.slots)
+    start = origin + team.origin.without([rows]) + whole.unravel(team.origin[rows])
+    boxed = Fragment(sums.layout.unfused(rows, as_box(team.tile).only(whole)), sums.slots)
 
     def produce(piece: Region) -> Fragment:
         return form.finished(k, Region(piece.tile, start + piece.origin), boxed.part(piece))
 
-    staging = OutputStaging(
-        as_box(choose_piece(sums.layout, form.c.type)), config.base.output_buffers
-    )
+    staging = OutputStaging(as_box(choose_piece(sums.layout, form.c.type)), config.output_buffers)
     store_in_pieces(k, form.c.tile(as_box(team.tile), start), boxed.layout, produce, staging)
 
 
@@ -140,6 +163,6 @@ def build_kernel(assembly: Assembly, form: Matrices, config: Halo) -> Kernel:
                 for tap in config.taps.origins()
             ]
             multiply_all(k, plan, sums, pairs if rows == "m" else [(b, a) for a, b in pairs])
-        _store(k, form, config, origin, sums)
+        store_boxed(k, form, config.base, rows, config.box, origin, sums)
     share_registers(k, plan)
     return k.finish()

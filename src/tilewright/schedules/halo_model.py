@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import partial
 
 from tilewright.ir import arith
-from tilewright.ir.rewrite import split_linear
 from tilewright.plan.capabilities import Capabilities
 from tilewright.problems.operations import Contraction
 from tilewright.schedules.assembly import Assembly, Choice, memory_clocks, overlapped, typical
@@ -18,19 +17,19 @@ from tilewright.schedules.group_shapes import (
     SIGNAL_BYTES,
     Shape,
     fetch_clocks,
+    operand_clocks,
     step_clocks,
     store_clocks,
 )
-from tilewright.schedules.halo import NAME, Halo, build_kernel
+from tilewright.schedules.halo import NAME, RUN, Halo, build_kernel, tap_steps
 from tilewright.schedules.matrices import as_matrices
 from tilewright.schedules.operand_forms import Fetch, Form, Supply, repacked
 from tilewright.schedules.order import distance, significant
 from tilewright.schedules.pipelined import Pipelined
 from tilewright.schedules.split import LONGEST_SUM
 from tilewright.tensor.algebra import divisors
-from tilewright.tensor.tile import Tile, index_of
+from tilewright.tensor.tile import Tile
 
-_RUN = 8  # a descriptor reads this many neighbouring positions together
 _MOST_MULTIPLIES = 256  # in one step; the compile time grows with them
 _STEP_BYTES = 24 * 1024
 _DEEPEST = 4
@@ -39,27 +38,21 @@ _MOST_WASTE = 1.6
 
 def _reaches(problem: Contraction, form: Form) -> dict[str, int] | None:
     """How far the taps overhang each dimension of positions, if all of those step by one."""
-    taps, axes = problem.k.without(form.grouping.k), problem.a.indexing.axes.values()
-    reaches = {}
-    for dim in significant(problem.m):
-        moved = [x for x in axes if index_of(dim) in x.free]
-        steps = [split_linear(x, index_of(d)) for x in moved for d in (dim, *taps)]
-        known = [step[0] for step in steps if step and isinstance(step[0], int)]
-        if len(moved) != 1 or len(known) != len(steps) or known[0] != 1:
-            return None
-        reaches[dim] = sum(
-            abs(s) * (typical(n) - 1) for s, n in zip(known[1:], taps.values(), strict=True)
-        )
+    taps = problem.k.without(form.grouping.k)
+    reaches = {
+        dim: sum(abs(step) * (taps.extent(tap) - 1) for tap, step in moves.items())
+        for dim, moves in (tap_steps(problem.a, significant(problem.m), taps) or {}).items()
+    }
     return reaches if any(reaches.values()) else None
 
 
 def _boxes(dims: list[str], count: int, block: int) -> Iterator[dict[str, int]]:
     """A row; runs down a second dimension; or blocks of those along a third."""
     yield {dims[-1]: count}
-    if len(dims) > 1 and count > _RUN:
-        yield {dims[-2]: count // _RUN, dims[-1]: _RUN}
-    if len(dims) > 2 and count > block > _RUN:
-        yield {dims[-3]: count // block, dims[-2]: block // _RUN, dims[-1]: _RUN}
+    if len(dims) > 1 and count > RUN:
+        yield {dims[-2]: count // RUN, dims[-1]: RUN}
+    if len(dims) > 2 and count > block > RUN:
+        yield {dims[-3]: count // block, dims[-2]: block // RUN, dims[-1]: RUN}
 
 
 def _build(problem: Contraction, form: Form, config: Halo, assembly: Assembly) -> None:
@@ -83,8 +76,9 @@ def _choices(
         ("n", shape.n, shape.m, i.n) if grouping.swapped else ("m", shape.m, shape.n, i.m)
     )
     n, chunks = typical(grouping.n.elements), -(-typical(grouping.k.elements) // tile_k)
-    if arith.round_up(n, width) > _MOST_WASTE * max(n, _RUN):
+    if arith.round_up(n, width) > _MOST_WASTE * max(n, RUN):
         return
+    per_sum = operand_clocks(problem, problem.m if grouping.swapped else problem.n)
     side = i.m if grouping.swapped else i.n
     all_taps = problem.k.without(grouping.k)
     taps, row_bytes = int(all_taps.elements), tile_k * i.a_type.bytes
@@ -98,7 +92,7 @@ def _choices(
     for box in _boxes(list(reaches), count, block):
         tiles = columns * math.prod(-(-typical(problem.m[d]) // box.get(d, 1)) for d in reaches)
         sides = [box.get(dim, 1) + reach for dim, reach in reaches.items()]
-        box_bytes = arith.round_up(math.prod(sides) * row_bytes, _RUN * row_bytes)
+        box_bytes = arith.round_up(math.prod(sides) * row_bytes, RUN * row_bytes)
         if caps.box is None or max(sides) > caps.box.max_side:
             continue
         keeps = columns <= rates.processors and taps * multiplies <= _MOST_MULTIPLIES
@@ -126,7 +120,7 @@ def _choices(
         chunk = step_clocks(
             shape, taps * tile_k, fetched, boxes + weights * (not keeps), latency, steps
         )
-        store = store_clocks(shape, problem.c.type)
+        store = store_clocks(shape, problem.c.type) + count * width * per_sum
         if distance(problem.c, list(reaches)[-1]) == 1 and len(box) > 1:
             store *= 3  # rows of one run fill half a sector each
         seats = rates.processors // columns * columns if keeps else rates.processors

@@ -290,4 +290,5 @@ def contraction_clocks(caps: Capabilities, step: Contraction) -> float:
     splits = _split_count(caps, tiling, length)
     steps = length / tiling.tile.extent("k") / splits
     work = max(2 * clocks, steps * _GPU_STEP_CLOCKS)
-    return LAUNCH_CLOCKS * (splits > 1) + overlapped(work, memory_clocks(caps, step))
+    # Its loads wait in turn at the start and in the epilogue too, so it is no quicker to launch.
+    return LAUNCH_CLOCKS * min(splits, 2) + overlapped(work, memory_clocks(caps, step))

@@ -10,9 +10,8 @@ from functools import partial
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import usable_instructions
 from tilewright.problems.operations import Contraction
-from tilewright.schedules import halo_model, lanewise
+from tilewright.schedules import halo_model, halo_sum_model, lanewise
 from tilewright.schedules.assembly import (
-    LAUNCH_CLOCKS,
     Assembly,
     Choice,
     memory_clocks,
@@ -21,11 +20,11 @@ from tilewright.schedules.assembly import (
 )
 from tilewright.schedules.group_shapes import (
     MEMORY_LATENCY_CLOCKS,
-    PIECE_BYTES,
-    SIGNAL_BYTES,
     Shape,
     fetch_clocks,
+    operand_clocks,
     shapes,
+    staging_budget,
     step_clocks,
     store_clocks,
 )
@@ -33,23 +32,10 @@ from tilewright.schedules.matrices import as_matrices, loop_counts, with_widest_
 from tilewright.schedules.operand_forms import Fetch, Form, operand_forms, repacked
 from tilewright.schedules.order import distance, significant
 from tilewright.schedules.pipelined import Pipelined, build_kernel
-from tilewright.schedules.split import split_counts, with_partial_sums
+from tilewright.schedules.split import finishing_clocks, split_counts, with_partial_sums
 
 _SLOW_CLOCKS_PER_ELEMENT = 0.15
-_DEEPEST = 8
 _MOST_SUMS_BESIDE_COPIES = 128 * 192
-
-
-def staging_budget(caps: Capabilities, shape: Shape, stage_bytes: int) -> tuple[int, int, int]:
-    """The depth of the pipeline, the output buffers of each team, and the resident groups."""
-    if not shape.instruction.asynchronous:
-        room = min(caps.staging_bytes, 100 * 1024) - shape.teams * PIECE_BYTES // 2
-        return min(3, room // stage_bytes), 1, 2
-    room = caps.staging_bytes - SIGNAL_BYTES - shape.teams * PIECE_BYTES
-    depth = min(_DEEPEST * max(1, 16384 // stage_bytes), room // stage_bytes)
-    if depth > 4 and room - depth * stage_bytes < shape.teams * PIECE_BYTES:
-        depth -= 1
-    return depth, 1 + (room - depth * stage_bytes) // (shape.teams * PIECE_BYTES), 1
 
 
 def _build(
@@ -88,37 +74,43 @@ def _choices(
     # Sums go through a workspace, split or not, if the tile's stores would be scattered.
     tiled = form.grouping.m | form.grouping.n
     scattered = min((distance(problem.c, dim) for dim in significant(tiled)), default=1) > 2
-    steps, sum_bytes = -(-length // tile_k), products * m * n * problem.sum_type.bytes
+    steps = -(-length // tile_k)
+    per_sum = operand_clocks(problem, problem.m if form.grouping.swapped else problem.n)
     memory, all_terms = memory_clocks(caps, problem), typical(problem.k.elements)
     for shape in options:
         i = shape.instruction
+        if not i.spelling and shape.adjacent != tuple(supply.turned for supply in supplies):
+            continue
+        slow_elements = (slow_m * shape.m + slow_n * shape.n) * tile_k
         stage_bytes = (shape.m + shape.n) * tile_k * i.a_type.bytes
-        depth, _, resident = budget = staging_budget(caps, shape, stage_bytes)
+        depth, _, resident = budget = staging_budget(caps, shape, stage_bytes, slow_elements)
         # Loaders that copy by runs need their own registers, and have none to hand over.
         crowded = by_runs and shape.teams > 1 and shape.m * shape.n > _MOST_SUMS_BESIDE_COPIES
         if depth < 2 or crowded:
             continue
         tiles = products * -(-m // shape.m) * -(-n // shape.n)
-        slow = (slow_m * shape.m + slow_n * shape.n) * tile_k * _SLOW_CLOCKS_PER_ELEMENT
+        slow = slow_elements * _SLOW_CLOCKS_PER_ELEMENT
         sides = (i.m, i.n) if i.asynchronous else (shape.m, shape.n)
         fetching = sum(
             fetch_clocks(caps, supply, rows * tile_k, side, tile_k, i.a_type)
             for supply, rows, side in zip(supplies, (shape.m, shape.n), sides, strict=True)
         )
-        seats = resident * max(1, 8 // (shape.teams * shape.instruction.subgroups))
-        counts = split_counts(steps, all_terms, tiles, rates.processors)
+        counts = split_counts(steps, all_terms, tiles, rates.processors * resident)
         for splits in counts if isinstance(form.grouping.k.elements, int) else [1]:
             finished = splits > 1 or scattered
             waves = -(-tiles * splits // rates.processors)
             # Groups that share a processor hide each other's waits.
-            together = min(waves, seats) if resident > 1 else 1
+            together = min(waves, resident)
             latency = MEMORY_LATENCY_CLOCKS / (together * (1 if slow else depth - 1))
             step = step_clocks(shape, tile_k, stage_bytes, fetching, latency - slow) + slow
             store = store_clocks(shape, problem.sum_type if finished else problem.c.type)
+            store += shape.m * shape.n * per_sum * (not finished)
+            # Too few subgroups cannot issue back to back.
+            step *= 1 if i.asynchronous else 1 + 2 / (together * shape.teams)
             clocks = waves * (outer_steps * -(-steps // splits) * step + store / together)
             clocks = overlapped(clocks, memory) + form.repack_clocks
             if finished:
-                clocks += LAUNCH_CLOCKS + splits * (20 + sum_bytes / rates.memory_bytes_per_clock)
+                clocks += finishing_clocks(caps, problem, splits)
             build = partial(_build, problem, form, shape, budget, splits, finished)
             yield Choice(f"{shape}, {splits} splits, {form}", clocks, build)
 
@@ -146,5 +138,7 @@ def choices(assembly: Assembly, problem: Contraction) -> Iterator[Choice]:
             yield from _choices(caps, problem, turned, options)
             if family[0].asynchronous:
                 yield from halo_model.choices(assembly, problem, turned, options)
+            if family[0].asynchronous and not swapped:
+                yield from halo_sum_model.choices(assembly, problem, turned, family)
         if usable and usable[0] is forms[0] and family[0].asynchronous:
             return

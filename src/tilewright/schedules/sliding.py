@@ -19,14 +19,13 @@ from tilewright.ir.expr import Expr, Index
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.stmt import Action
 from tilewright.plan.access import plan_access
-from tilewright.plan.request import Refused
 from tilewright.problems.operations import Contraction
 from tilewright.schedules.assembly import Assembly
+from tilewright.schedules.halo import window_of
 from tilewright.schedules.matrices import SPLIT, tile_origin
 from tilewright.tensor.fragment import COPIES, LANE, OWN, FragmentLayout
 from tilewright.tensor.tile import Coord, Region, Tile, index_of
 from tilewright.tensor.view import View
-from tilewright.tensor.window import bounding_window
 
 NAME = "sliding"
 SUBGROUPS = 4
@@ -67,9 +66,7 @@ class _Operand:
     def __init__(
         self, k: Builder, view: View, vector: tuple[str, int], lane_dim: str | None
     ) -> None:
-        window = bounding_window(view)
-        if window is None:
-            raise Refused(NAME, f"{view.name} to move by constant steps")
+        window = window_of(view)
         box, back = _aligned(window.box, *vector)
         lane_axis = view.indexing.direct_axis(lane_dim) if lane_dim in view.sizes else None
         layout = _layout(k, box.extents, lane_axis)

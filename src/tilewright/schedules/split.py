@@ -6,8 +6,9 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import TypeVar
 
+from tilewright.plan.capabilities import Capabilities
 from tilewright.problems.operations import Combine, Contraction, Reduction, unchanged
-from tilewright.schedules.assembly import Assembly
+from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly, typical
 from tilewright.schedules.matrices import SPLIT
 from tilewright.schedules.order import in_memory_order
 from tilewright.tensor.layout import Layout
@@ -26,6 +27,11 @@ def split_counts(steps: int, length: int, tiles: int, processors: int) -> list[i
     filling = [processors * waves // (tiles * part) for waves, part in ((1, 1), (1, 2), (2, 1))]
     wanted = {min(steps, max(least, count)) for count in (1, *filling)}
     return sorted({-(-steps // -(-steps // count)) for count in wanted})
+
+
+def finishing_clocks(caps: Capabilities, problem: Contraction, splits: int) -> float:
+    sum_bytes = typical((problem.batch | problem.m | problem.n).elements) * problem.sum_type.bytes
+    return LAUNCH_CLOCKS + splits * (5 + sum_bytes / caps.rates.memory_bytes_per_clock)
 
 
 def with_partial_sums(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 
 from tilewright.ir.stmt import Action
@@ -63,21 +65,25 @@ def _wgmma(type_: Type, n: int) -> MultiplyInstruction:
     )
 
 
-def _fma(type_: Type, per_clock: int) -> MultiplyInstruction:
-    """Each lane has 16 bytes of each operand, and so reads staging memory at full width."""
+def _fmas(type_: Type, per_clock: int) -> Iterator[MultiplyInstruction]:
+    """A lane has a square of sums. Its rows and its columns are either adjacent, for an operand
+    that is contiguous along them, or interleaved with other lanes', which spares bank conflicts
+    where the operand is contiguous along the sum."""
     side = 16 // type_.bytes
-    m, n = (("m", side, SLOT), ("m", 4, LANE)), (("n", side, SLOT), ("n", 8, LANE))
-    return MultiplyInstruction(
-        f"fma.{type_}",
-        type_,
-        type_,
-        type_,
-        1,
-        FragmentLayout.of(*n, *m),
-        FragmentLayout.of((COPIES, 8, LANE), *m),
-        FragmentLayout.of(*n, (COPIES, 4, LANE)),
-        32 * side * side / per_clock,
-    )
+    for m_order, n_order in itertools.product((1, -1), repeat=2):
+        m = (("m", side, SLOT), ("m", 4, LANE))[::m_order]
+        n = (("n", side, SLOT), ("n", 8, LANE))[::n_order]
+        yield MultiplyInstruction(
+            f"fma.{type_}.{'m' * (m_order > 0)}{'n' * (n_order > 0)}".rstrip("."),
+            type_,
+            type_,
+            type_,
+            1,
+            FragmentLayout.of(*n, *m),
+            FragmentLayout.of((COPIES, 8, LANE), *m),
+            FragmentLayout.of(*n, (COPIES, 4, LANE)),
+            32 * side * side / per_clock,
+        )
 
 
 SM80 = Capabilities(
@@ -92,9 +98,9 @@ SM80 = Capabilities(
     linear=LinearRules(slot_bytes=16, slots=32),
     multiplies=(
         *(_mma(type_, 2) for type_ in _TENSOR_TYPES),
-        _fma(F32, 64),
-        _fma(F64, 32),
-        _fma(S32, 64),
+        *_fmas(F32, 64),
+        *_fmas(F64, 32),
+        *_fmas(S32, 64),
     ),
     rates=Rates(108, 1.41, 1100, 40, 192 * 1024, 40 * 2**20),
     async_copy_bytes=(4, 8, 16),
@@ -108,10 +114,10 @@ SM90 = replace(
     staging_bytes=227 * 1024,
     multiplies=(
         *(_wgmma(type_, n) for type_ in _TENSOR_TYPES for n in (8, *range(16, 257, 16))),
-        *(_mma(type_, 0.8) for type_ in _TENSOR_TYPES),
-        _fma(F32, 128),
-        _fma(F64, 64),
-        _fma(S32, 64),
+        *(_mma(type_, 1.6) for type_ in _TENSOR_TYPES),
+        *_fmas(F32, 128),
+        *_fmas(F64, 64),
+        *_fmas(S32, 64),
     ),
     rates=Rates(132, 1.7, 1750, 72, 256 * 1024, 50 * 2**20),
     box=BoxRules(gather=(GatherLimits(2**15, 2**16), GatherLimits(128, 256), GatherLimits(16, 32))),

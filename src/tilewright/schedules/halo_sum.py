@@ -1,0 +1,67 @@
+"""The halo contraction for windows that slide along the sum, as a weight gradient's do.
+
+Here the taps are rows of the result. A step stages one box of positions with its halo, and every
+tap multiplies its own shifted view of that by the same box of the other operand. Few channels
+still fill the instruction, because neighbouring taps share its rows.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.builder.multiply import multiply, new_sums
+from tilewright.builder.pipeline import Feed, pipeline
+from tilewright.ir import arith, values
+from tilewright.ir.kernel import Kernel
+from tilewright.plan.copy import stage_tile
+from tilewright.schedules.assembly import Assembly
+from tilewright.schedules.halo import NAME, store_boxed, window_of
+from tilewright.schedules.matrices import SPLIT, Matrices, tile_origin
+from tilewright.schedules.pipelined import Pipelined, each_tile, share_registers, start_kernel
+from tilewright.tensor.tile import Coord, Tile
+
+
+@dataclass(frozen=True)
+class HaloSum:
+    """The multiply's m counts through `rows`, and its k through a `box` that tiles the positions.
+
+    A box may not overhang: the zeros of one operand would meet real, perhaps infinite, elements
+    of the other.
+    """
+
+    base: Pipelined
+    rows: Tile
+    box: Tile
+
+
+def build_kernel(assembly: Assembly, form: Matrices, config: HaloSum) -> Kernel:
+    plan, splits = config.base.plan, config.base.splits
+    tile = config.rows | config.box | plan.tile.only("n")
+    results = form.batch | form.sizes.only("n")
+    order = Tile({SPLIT: splits}) | {d: arith.ceil_div(n, tile[d]) for d, n in results.items()}
+    boxes = Tile((dim, size // tile[dim]) for dim, size in form.outer_k.items())
+    each = arith.ceil_div(boxes.elements, splits)
+    k = start_kernel(NAME, assembly, config.base, order.elements)
+    k.note(f"rows of {config.rows}, summed over boxes of {config.box}")
+    with each_tile(k, order.elements) as number:
+        origin = tile_origin(order.unravel(number), tile)
+        first = origin[SPLIT] * each
+
+        def box_at(step: Coord) -> Coord:
+            position = values.minimum(first + step["box"], boxes.elements - 1)
+            return origin | tile_origin(boxes.unravel(position), tile)
+
+        def feeds(step: Coord) -> list[Feed]:
+            b = form.b.tile(tile, box_at(step))
+            staged = stage_tile(b.extents, b.type, "n", plan.instruction.n)
+            return [Feed(window_of(form.a.tile(tile, box_at(step))).box), Feed(b, staged)]
+
+        sums = new_sums(k, plan)
+        steps = Tile(box=values.minimum(each, boxes.elements - first))
+        with pipeline(k, steps, feeds, config.base.depth) as (step, (halo, b)):
+            windows = window_of(form.a.tile(tile, box_at(step))).read_from(halo)
+            a = windows.fuse("m", config.rows).fuse("k", config.box)
+            multiply(k, plan, sums, a, b.fuse("k", config.box))
+        store_boxed(k, form, config.base, "m", config.rows, origin, sums)
+    share_registers(k, plan)
+    return k.finish()

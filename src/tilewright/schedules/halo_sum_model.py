@@ -1,0 +1,132 @@
+"""The rows and boxes that the summing halo schedule could take, and what each would cost."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from tilewright.ir import arith
+from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
+from tilewright.problems.operations import Contraction
+from tilewright.schedules import lanewise
+from tilewright.schedules.assembly import Assembly, Choice, memory_clocks, overlapped
+from tilewright.schedules.group_shapes import (
+    MEMORY_LATENCY_CLOCKS,
+    Shape,
+    fetch_clocks,
+    staging_budget,
+    step_clocks,
+    store_clocks,
+)
+from tilewright.schedules.halo import NAME, RUN, tap_steps
+from tilewright.schedules.halo_sum import HaloSum, build_kernel
+from tilewright.schedules.matrices import as_matrices
+from tilewright.schedules.operand_forms import Fetch, Form, Supply, repacked
+from tilewright.schedules.order import significant
+from tilewright.schedules.pipelined import Pipelined
+from tilewright.schedules.split import finishing_clocks, split_counts, with_partial_sums
+from tilewright.tensor.algebra import divisors
+from tilewright.tensor.tile import Tile
+
+_BOX_POSITIONS = range(48, 257)
+_MOST_BOXES = 3
+_MOST_TAPS = 12  # along one dimension
+_TURNED = Supply(Fetch.BOX, turned=True)
+
+
+def _boxes(positions: Tile, step: int) -> list[Tile]:
+    """Those that tile the positions exactly, each `step` of them being one or two even runs."""
+    *outer, inner = positions
+    heights = divisors(positions.extent(outer[-1])) if outer else [1]
+    fitting = [
+        Tile({**dict.fromkeys(outer[-1:], height), inner: width})
+        for width, height in itertools.product(divisors(positions.extent(inner)), heights)
+        if (width % step == 0 or width == RUN) and width * height % step == 0
+        if width * height in _BOX_POSITIONS
+    ]
+    return sorted(fitting, key=lambda box: sum(1 / int(n) for n in box.values()))[:_MOST_BOXES]
+
+
+def _rows(taps: Tile, channels: Tile, block: int) -> Iterator[Tile]:
+    """Some inner taps by some channels, in whole blocks."""
+    (channel,), (*outer, inner) = channels, taps
+    count = channels.extent(channel)
+    narrowest = max(2 * RUN, min(block, 1 << (count - 1).bit_length()))
+    counts = [n for n in divisors(taps.extent(inner)) if 1 < n <= _MOST_TAPS]
+    for width, along in itertools.product({narrowest, max(2 * RUN, narrowest // 2)}, counts):
+        padded = arith.round_up(along, block // width)
+        if padded == along or along == taps[inner]:
+            for depth in range(len(outer) + 1):
+                yield taps.only(outer[len(outer) - depth :]) | {inner: padded, channel: width}
+
+
+def _shapes(rows: Tile, columns: int, family: list[MultiplyInstruction]) -> Iterator[Shape]:
+    outermost = rows.extent(next(iter(rows)))
+    for i, (teams_m, teams_n) in itertools.product(family, [(1, 1), (2, 1), (3, 1), (1, 2)]):
+        shape = Shape(i, int(rows.elements) // teams_m, i.n, teams_m, teams_n)
+        even = outermost % teams_m == 0 and shape.team_m % i.m == 0 and i.n % (2 * RUN) == 0
+        if even and shape.fits_registers and shape.n < columns + 2 * RUN * teams_n:
+            yield shape
+
+
+def _build(problem: Contraction, form: Form, config: HaloSum, assembly: Assembly) -> None:
+    problem, repacks = repacked(assembly, problem, form, config.base.plan.instruction)
+    for repack in repacks:
+        repack.add_to(assembly)
+    outside = problem.batch | problem.m.without(form.grouping.m)
+    problem, finish = with_partial_sums(assembly, problem, config.base.splits, outside)
+    matrices = as_matrices(problem, replace(form.grouping, m=Tile(), k=Tile()))
+    assembly.kernels.append(build_kernel(assembly, matrices, config))
+    lanewise.add_sum(assembly, finish)
+
+
+def _costed(
+    caps: Capabilities, problem: Contraction, rows: Tile, box: Tile, halo: int, shape: Shape
+) -> Iterator[tuple[HaloSum, float]]:
+    type_, length, channels = shape.instruction.a_type, int(box.elements), int([*rows.values()][-1])
+    stage_bytes = arith.round_up((halo * channels + length * shape.n) * type_.bytes, 2048)
+    depth, buffers, _ = staging_budget(caps, shape, stage_bytes)
+    if depth < 3:
+        return
+    fetching = fetch_clocks(caps, _TURNED, halo * channels, channels, length, type_)
+    fetching += fetch_clocks(caps, _TURNED, length * shape.n, shape.team_n, length, type_)
+    step = step_clocks(shape, length, stage_bytes, fetching, MEMORY_LATENCY_CLOCKS / (depth - 1))
+    row_tiles = math.prod(-(-int(n) // rows.extent(d)) for d, n in problem.m.items())
+    tiles = int(problem.batch.elements) * row_tiles * -(-int(problem.n.elements) // shape.n)
+    terms, processors = int(problem.k.elements), caps.rates.processors
+    for splits in split_counts(terms // length, terms, tiles, processors):
+        each = -(-terms // length // splits) * step + store_clocks(shape, problem.sum_type)
+        config = HaloSum(Pipelined(shape.plan(length), depth, buffers, splits), rows, box)
+        yield config, -(-tiles * splits // processors) * each
+
+
+def choices(
+    assembly: Assembly, problem: Contraction, form: Form, family: list[MultiplyInstruction]
+) -> Iterator[Choice]:
+    caps, channels = assembly.caps, significant(form.grouping.m)
+    taps, positions = significant(problem.m.without(channels)), significant(problem.k)
+    constant = isinstance((problem.batch | problem.m | problem.n | problem.k).elements, int)
+    turned = all(supply.turned for supply in form.supplies) and form.grouping.n == problem.n
+    if not (caps.box and constant and turned and taps and positions and len(channels) == 1):
+        return
+    steps = tap_steps(problem.a, positions, taps)
+    if steps is None or any(step < 0 for moves in steps.values() for step in moves.values()):
+        return
+    memory, boxes = memory_clocks(caps, problem), _boxes(positions, family[0].k)
+    for rows, box in itertools.product(_rows(taps, channels, family[0].m), boxes):
+        sides = [
+            box.extent(dim) + sum(step * (rows.extent(tap) - 1) for tap, step in moves.items())
+            for dim, moves in steps.items()
+        ]
+        if max(sides) > caps.box.max_side:
+            continue
+        for shape in _shapes(rows, int(problem.n.elements), family):
+            for config, work in _costed(caps, problem, rows, box, math.prod(sides), shape):
+                splits = config.base.splits
+                clocks = overlapped(work, memory) + finishing_clocks(caps, problem, splits)
+                label = f"{NAME} {rows} over {box}, {shape}, {splits} splits, {form}"
+                build = partial(_build, problem, form, config)
+                yield Choice(label, clocks + form.repack_clocks, build)
