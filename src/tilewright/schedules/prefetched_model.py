@@ -185,15 +185,15 @@ def _axis_to_pack(view: View, candidates: list[Tile]) -> str | None:
     return next(filter(None, axes), None)
 
 
-def _repackings(problem: Contraction, forms: list[_Form]) -> Iterator[Repacks]:
+def _repackings(caps: Capabilities, problem: Contraction, forms: list[_Form]) -> Iterator[Repacks]:
     """None if both operands already have 2D plans; otherwise each operand, and both."""
     if forms[0].is_2d:
         return
-    # The operand that is spread across the lanes may lie either way, but the other only along k.
-    swapped = forms[0].grouping.swapped
+    # Both want k contiguous, but a 2D message can pack the operand that lies across the lanes.
+    swapped, packs = forms[0].grouping.swapped, caps.block_2d is not None
     axes = (
-        _axis_to_pack(problem.a, [problem.m] * swapped + [problem.k]),
-        _axis_to_pack(problem.b, [problem.n] * (not swapped) + [problem.k]),
+        _axis_to_pack(problem.a, [problem.m] * (packs and swapped) + [problem.k]),
+        _axis_to_pack(problem.b, [problem.n] * (packs and not swapped) + [problem.k]),
     )
     possible = tuple((side, axis) for side, axis in enumerate(axes) if axis is not None)
     for count in (1, 2):
@@ -285,7 +285,7 @@ def choices(assembly: Assembly, problem: Contraction) -> Iterator[Choice]:
     for i in [i for i in usable if i.spelling] or usable:
         search = _Forms(assembly, i)
         forms: dict[Repacks, list[_Form]] = {(): search.of(problem)}
-        for repacks in _repackings(problem, forms[()]) if i.spelling else ():
+        for repacks in _repackings(assembly.caps, problem, forms[()]) if i.spelling else ():
             packed, _ = _repacked(assembly.fork(), problem, repacks, i)
             forms[repacks] = search.of(packed)
         for repacks, found in forms.items():
