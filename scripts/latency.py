@@ -37,7 +37,9 @@ start = time.perf_counter()
 import tilewright
 imported = time.perf_counter()
 tilewright.conv
-print(imported - start, time.perf_counter() - start)
+named = time.perf_counter()
+tilewright.conv(numpy.ones((1, 4, 8), "f4"), numpy.ones((4, 4, 3), "f4"))
+print(imported - start, named - start, time.perf_counter() - named)
 """
 
 
@@ -72,26 +74,36 @@ def cold_seconds(job):
     return seconds
 
 
+def warm_seconds(case, target):
+    """Of the first call, and what it took beyond the second, which neither loads nor packs."""
+    call, _, seconds = first_call(case, target, general=False)
+    start = time.perf_counter()
+    call()
+    device_for(target).synchronize()
+    return seconds, seconds - (time.perf_counter() - start)
+
+
 def report_first_calls(pool, cases, target):
     jobs = [(case, target, general) for general in (False, True) for case in cases]
     cold = pool.map(cold_seconds, jobs, chunksize=1)
     specialised, general = cold[: len(cases)], cold[len(cases) :]
     print(f"first call, empty cache: median {statistics.median(specialised):.2f} s, ", end="")
     print(f"longest {max(specialised):.2f} s; general kernels {statistics.median(general):.2f} s")
-    warm = [first_call(case, target, general=False)[2] * 1e3 for case in cases]
+    warm, extra = zip(*(warm_seconds(case, target) for case in cases), strict=True)
     counts = tw.cache_info()
-    print(f"first call, second process: median {statistics.median(warm):.1f} ms, ", end="")
-    print(f"the process's very first {warm[0]:.0f} ms; ", end="")
+    print(f"first call, second process: median {statistics.median(warm) * 1e3:.1f} ms, ", end="")
+    print(f"{statistics.median(extra) * 1e3:.1f} ms more than the next call; ", end="")
     print(f"{counts.compiled} kernels compiled, {counts.loaded} loaded")
 
 
 def report_import(folder):
-    """With bytecode, as an installed package has it: the first run writes that."""
+    """With bytecode, as an installed package has it: the first run writes that, and the kernel."""
     environment = {**os.environ, "PYTHONPYCACHEPREFIX": str(folder), "PYTHONDONTWRITEBYTECODE": ""}
     command = [sys.executable, "-c", IMPORT_PROBE]
     runs = [subprocess.check_output(command, env=environment).split() for _ in range(3)]
-    bare, whole = (min(map(float, column)) * 1e3 for column in zip(*runs, strict=True))
+    bare, whole, call = (min(map(float, column)) * 1e3 for column in zip(*runs, strict=True))
     print(f"import after NumPy's: {bare:.1f} ms, and {whole:.0f} ms with the first use of a name")
+    print(f"a process's very first CPU call, from the cache but loading LLVM: {call:.0f} ms")
 
 
 def report_general_kernels(cases, target):
