@@ -280,15 +280,16 @@ def contraction_clocks(caps: Capabilities, step: Contraction) -> float:
     tiling, on_cpu = _sum_tiling(caps, step), caps.subgroups == 1
     along, length = "k" if tiling.tile["k"] != 1 else "n", typical(step.k.elements)
     inner = list(significant(tiling.groups[along]))[-1:]
-    gathers = sum(distance(view, dim) > 1 for view in (step.a, step.b) for dim in inner)
+    steps = [distance(view, dim) for view in (step.a, step.b) for dim in inner]
+    gathers = sum(min(1, n / caps.lanes if on_cpu else 1) for n in steps if n > 1)
     busy = min(caps.lanes, typical(tiling.groups[along].elements)) if on_cpu else caps.lanes
     rounds = typical((step.batch | step.m | step.n).elements) * length / busy
-    clocks = rounds * (1.5 + gathers * (caps.lanes / 2 if on_cpu else 1)) / caps.rates.processors
+    clocks = rounds * (3 + gathers * (4 * caps.lanes if on_cpu else 2)) / caps.rates.processors
     if on_cpu:
         return clocks
     # A GPU subgroup waits for each step's loads.
     splits = _split_count(caps, tiling, length)
     steps = length / tiling.tile.extent("k") / splits
-    work = max(2 * clocks, steps * _GPU_STEP_CLOCKS)
+    work = max(clocks, steps * _GPU_STEP_CLOCKS)
     # Its loads wait in turn at the start and in the epilogue too, so it is no quicker to launch.
     return LAUNCH_CLOCKS * min(splits, 2) + overlapped(work, memory_clocks(caps, step))

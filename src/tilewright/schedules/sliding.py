@@ -2,8 +2,8 @@
 
 A lane keeps a small tile of results, over any of the problem's dimensions, and takes a small tile
 of the sum at each step. Where windows overlap it loads their bounding box once: 8 results of 3
-taps need 10 elements, not 24. On a GPU every lane has a tile of its own; on a CPU the lanes lie
-along one dimension of a shared tile.
+taps need 10 elements, not 24. Every lane has a tile of its own. On a CPU those are neighbours
+along one dimension, so that the lanes' loads make one vector.
 """
 
 from __future__ import annotations
@@ -23,7 +23,8 @@ from tilewright.problems.operations import Contraction
 from tilewright.schedules.assembly import Assembly
 from tilewright.schedules.halo import window_of
 from tilewright.schedules.matrices import SPLIT, tile_origin
-from tilewright.tensor.fragment import COPIES, LANE, OWN, FragmentLayout
+from tilewright.tensor.fragment import LANE, OWN, FragmentLayout
+from tilewright.tensor.mask import Mask
 from tilewright.tensor.tile import Coord, Region, Tile, index_of
 from tilewright.tensor.view import View
 
@@ -54,27 +55,20 @@ def _aligned(box: View, axis: str, width: int) -> tuple[View, int]:
     return replace(box, extents=box.extents | {axis: extent}, origin=origin), back
 
 
-def _layout(k: Builder, tile: Tile, lane_dim: str | None) -> FragmentLayout:
-    if k.caps.subgroups > 1:
-        lane_dim = OWN
-    return FragmentLayout.of((lane_dim or COPIES, k.caps.lanes, LANE)).covering(tile)
+def _layout(k: Builder, tile: Tile) -> FragmentLayout:
+    return FragmentLayout.of((OWN, k.caps.lanes, LANE)).covering(tile)
 
 
 class _Operand:
     """The registers that hold a tile's bounding box, loaded as they are first needed."""
 
-    def __init__(
-        self, k: Builder, view: View, vector: tuple[str, int], lane_dim: str | None
-    ) -> None:
+    def __init__(self, k: Builder, view: View, vector: tuple[str, int]) -> None:
         window = window_of(view)
         box, back = _aligned(window.box, *vector)
-        lane_axis = view.indexing.direct_axis(lane_dim) if lane_dim in view.sizes else None
-        layout = _layout(k, box.extents, lane_axis)
+        layout = _layout(k, box.extents)
         self._loading = Loading(k, plan_access(request(k, Action.LOAD, box, layout), k.caps))
         # Slots are numbered densely over the box, so a step along a dimension is a fixed stride.
         slot_of = {axis: layout.slot_at.get(Coord({axis: 1}), 0) for axis in window.axes}
-        if lane_axis:
-            slot_of[lane_axis] = layout.slot_at.get(Coord({lane_axis: k.caps.lanes}), 0)
         slot = arith.weighted_sum((x, slot_of[axis]) for axis, x in window.axes.items())
         terms, self._first = arith.terms_of(slot + back * slot_of.get(vector[0], 0))
         self._strides = {dim: terms.get(index_of(dim), 0) for dim in window.extents}
@@ -88,20 +82,13 @@ class _Operand:
         return register
 
 
-def _step(
-    k: Builder, problem: Contraction, config: Sliding, tile: Tile, at: Coord, sums: Fragment
-) -> None:
+def _step(k: Builder, problem: Contraction, config: Sliding, at: Coord, sums: Fragment) -> None:
     a, b = (
-        _Operand(k, view.tile(tile, at), vector, config.lane_dim)
+        _Operand(k, view.tile(config.tile, at), vector)
         for view, vector in zip((problem.a, problem.b), config.vectors, strict=True)
     )
-    lanes = Tile({config.lane_dim: k.caps.lanes} if config.lane_dim else {})
     products = [
-        (
-            a.slot(point),
-            b.slot(point),
-            sums.at(Coord((d, point[d] * lanes[d]) for d in sums.layout.tile)),
-        )
+        (a.slot(point), b.slot(point), sums.at(point.without(problem.k)))
         for point in config.tile.origins()
     ]
     # Using up the larger operand element by element keeps only the smaller one in registers.
@@ -111,30 +98,43 @@ def _step(
         k.assign(total, values.fma(left, right, total))
 
 
-def build_kernel(assembly: Assembly, problem: Contraction, config: Sliding) -> Kernel:
-    caps, tile, count = assembly.caps, config.tile, config.spread.elements
-    if config.lane_dim:
-        tile |= {config.lane_dim: tile[config.lane_dim] * caps.lanes}
+def _start(
+    assembly: Assembly, problem: Contraction, config: Sliding
+) -> tuple[Builder, Coord, Mask]:
+    """A builder, each lane's place among the tiles, and the test that the lane has one."""
+    caps, count, dim = assembly.caps, config.spread.elements, config.lane_dim
+    if dim is not None:
         k = Builder(NAME, caps, count, known=assembly.known)
-        number: Index = k.group
-    else:
-        lanes = SUBGROUPS * caps.lanes
-        k = Builder(NAME, caps, arith.ceil_div(count, lanes), SUBGROUPS, known=assembly.known)
-        number = k.group * lanes + k.worker * caps.lanes + k.lane
+        place = config.spread.unravel(k.group)
+        position = k.lane + place[dim] * caps.lanes
+        size = (problem.batch | problem.m | problem.n)[dim]
+        return k, place | {dim: position}, Mask("surplus", position, size)
+    lanes = SUBGROUPS * caps.lanes
+    k = Builder(NAME, caps, arith.ceil_div(count, lanes), SUBGROUPS, known=assembly.known)
     k.resident_groups = config.resident_groups
-    k.note(f"each lane has {config.tile}")
-    # Lanes past the end repeat the last tile's work, and store nothing.
+    number = k.group * lanes + k.worker * caps.lanes + k.lane
+    # Lanes past the end repeat the last tile's work.
     place = config.spread.unravel(values.minimum(number, count - 1))
+    return k, place, Mask("surplus", number, count)
+
+
+def build_kernel(assembly: Assembly, problem: Contraction, config: Sliding) -> Kernel:
+    k, place, busy = _start(assembly, problem, config)
+    tile = config.tile
+    k.note(f"each lane has {tile}")
     origin = Coord(dict.fromkeys(tile, 0)) | tile_origin(place, tile)
     split: Index = 0
     for dim, size in config.spread.only(problem.k).items():
         split = split * size + place[dim]
     region = Region(tile.without(problem.k), origin | {SPLIT: split})
-    sums = zeros(k, "sums", _layout(k, region.tile, config.lane_dim), problem.sum_type)
+    sums = zeros(k, "sums", _layout(k, region.tile), problem.sum_type)
     loops = Tile((dim, size // tile[dim]) for dim, size in problem.k.without(config.spread).items())
     with nest(k, loops) as step:
-        _step(k, problem, config, tile, origin | tile_origin(step, tile), sums)
-    operands = [load(k, view.sub(region), sums.layout) for view in problem.operands]
-    result = problem.c.where("surplus", arith.as_index(number), count).sub(region)
+        _step(k, problem, config, origin | tile_origin(step, tile), sums)
+    result, *views = (
+        view.where(busy.name, busy.value, busy.bound).sub(region)
+        for view in (problem.c, *problem.operands)
+    )
+    operands = [load(k, view, sums.layout) for view in views]
     store(k, result, map_elements(k, problem.epilogue, sums, *operands))
     return k.finish()

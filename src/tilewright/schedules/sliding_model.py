@@ -23,7 +23,7 @@ from tilewright.schedules.assembly import (
     typical,
 )
 from tilewright.schedules.footprint import Footprint
-from tilewright.schedules.order import in_memory_order, significant
+from tilewright.schedules.order import distance, in_memory_order, significant
 from tilewright.schedules.repack import Repack, in_order, repack_clocks
 from tilewright.schedules.sliding import NAME, SUBGROUPS, Sliding, build_kernel
 from tilewright.schedules.split import LONGEST_SUM, with_partial_sums
@@ -38,6 +38,7 @@ _ISSUES_PER_CLOCK = 4
 _LATENCY_CLOCKS = 500
 _SPARE_REGISTERS = 36
 _IN_FLIGHT = 40  # registers for loads that have been issued early
+_STRIDED_CLOCKS = 4
 _OFFERS = 12
 
 # For each dimension: its extent, negated for a dimension of the sum that is spread over lanes.
@@ -71,7 +72,7 @@ class _Search:
         self.costs: dict[Extents, float] = {}
 
     def _options(self, dim: str) -> list[int]:
-        size = self._sizes[dim]
+        size = 1 if dim == self._lane_dim else self._sizes[dim]
         if dim not in self._problem.k:
             return [n for n in _EXTENTS if n < size] + [size] * (size <= _EXTENTS[-1])
         steps = [n for n in divisors(size) if n <= _LONGEST_STEP]
@@ -104,17 +105,18 @@ class _Search:
         live = self._result.elements(tile) + min(f.elements(tile) for f in self._operands)
         return live * self._sum_registers + (1 if self._lane_dim else _SPARE_REGISTERS)
 
+    def _access_clocks(self, footprint: Footprint) -> float:
+        """For one vector, by how far apart its lanes' elements are."""
+        step = abs(footprint.strides.get(self._lane_dim or "", 0))
+        if step > 1:
+            return min(_STRIDED_CLOCKS * step, 2 * self._caps.lanes)
+        return 0.5 * (1 + footprint.is_masked)
+
     def _cpu_clocks(self, tile: dict[str, int], steps: int, tiles: int) -> float:
-        sums, lanes = self._result.elements(tile), self._caps.lanes
-        loads = sum(
-            f.elements(tile)
-            * (1 + f.is_masked)
-            * (lanes if abs(f.strides.get(self._lane_dim or "", 0)) > 1 else 1)
-            for f in self._operands
-        )
-        products = math.prod(tile.values())
-        step = max(products / 2, 4 * products / sums, loads / 2) + 0.1 * loads + 4
-        stores = sums * (2 if self._result.strides[self._lane_dim or ""] == 1 else 2 * lanes)
+        sums, products = self._result.elements(tile), math.prod(tile.values())
+        loads = sum(f.elements(tile) * self._access_clocks(f) for f in self._operands)
+        step = max(products / 2, 4 * products / sums, loads) + 0.2 * loads + 4
+        stores = 3 * sums * self._access_clocks(self._result)
         return -(-tiles // self._caps.rates.processors) * (steps * step + stores + 30)
 
     def _gpu_clocks(
@@ -223,12 +225,8 @@ def _build(problem: Contraction, packs: bool, config: Sliding, assembly: Assembl
 def _lane_dims(assembly: Assembly, problem: Contraction) -> list[str | None]:
     if assembly.caps.subgroups > 1:
         return [None]
-    views = (problem.a, problem.b, problem.c)
-    return [
-        dim
-        for dim in significant(problem.batch)
-        if all(dim not in view.sizes or view.indexing.direct_axis(dim) for view in views)
-    ]
+    results = significant(problem.batch | problem.m | problem.n)
+    return [dim for dim in results if 1 in (distance(problem.c, dim), distance(problem.a, dim))]
 
 
 def choices(assembly: Assembly, problem: Contraction, to_beat: float) -> Iterator[Choice]:

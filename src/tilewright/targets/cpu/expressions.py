@@ -62,6 +62,8 @@ class Expressions:
         self.casts = Casts(code, isa)
         self.indices = Indices(code)
         self.variables: dict[Var, Value] = {}
+        # The terms of named per-lane sums, so that an address still shows its lanes' spacing.
+        self.named_sums: dict[Expr, tuple[list[Term], int]] = {}
         self.slots: dict[Slot, Value] = {}
         self.zero_bytes = 0
 
@@ -74,7 +76,12 @@ class Expressions:
 
     def terms(self, index: Expr) -> tuple[list[Term], int]:
         atoms, offset = arith.terms_of(index)
-        return [Term(atom, self(atom), factor) for atom, factor in atoms.items()], offset
+        terms = []
+        for atom, factor in atoms.items():
+            inner, constant_part = self.named_sums.get(atom) or ([Term(atom, self(atom), 1)], 0)
+            terms += [term._replace(factor=term.factor * factor) for term in inner]
+            offset += constant_part * factor
+        return terms, offset
 
     def _visit(self, node: Expr, done: dict[Expr, Value]) -> Value:
         if not node.operands:

@@ -20,6 +20,7 @@ from tilewright.targets.cpu.representation import element_holding, element_of
 from tilewright.targets.cpu.ssa import Value, bits_of, constant, constants, type_name
 
 _ALWAYS = constant(True, "i1")
+_SHORT_STEPS = (2, 3, 4)
 _PREFETCH_READ_INTO_NEAREST_CACHE = [constant(number, "i32") for number in (0, 3, 1)]
 
 
@@ -49,6 +50,12 @@ class _Places(NamedTuple):
     @property
     def is_dense(self) -> bool:
         return self.steps == {self.size_bytes}
+
+    @property
+    def short_step(self) -> int:
+        """In elements, if 32-bit lanes are evenly spaced but close; otherwise 0."""
+        steps = (n for n in _SHORT_STEPS if self.steps == {n * self.size_bytes})
+        return next(steps, 0) if self.size_bytes == 4 else 0
 
 
 def _pieces(truths: Sequence[int]) -> Iterator[range]:
@@ -207,8 +214,24 @@ class Memory:
             return self.code.assemble([self._read(places, lane) for lane in range(self.lanes)])
         return self._call_masked_load(places, _ALWAYS, constant(0, places.element))
 
+    def _load_strided(self, places: _Places, mask: Value, fill: Value) -> Value:
+        """Whole vectors, with the gaps masked off, and then shuffled together."""
+        code, lanes, step = self.code, range(self.lanes), places.short_step
+        result, mask = code.spread(fill, self.lanes), code.spread(mask, self.lanes)
+        for first in range(0, (self.lanes - 1) * step + 1, self.lanes):
+            offsets = tuple(places.offsets[0] + (first + i) * places.size_bytes for i in lanes)
+            wanted = constants([(first + i) % step == 0 for i in lanes], "i1")
+            wanted = self._all([wanted, code.permute(mask, [(first + i) // step for i in lanes])])
+            part = self._call_masked_load(places._replace(offsets=offsets), wanted, fill)
+            here = constants([first <= lane * step < first + self.lanes for lane in lanes], "i1")
+            moved = code.permute(part, [lane * step % self.lanes for lane in lanes])
+            result = code.select(here, moved, result)
+        return result
+
     def _load_masked(self, places: _Places, mask: Value, fill: Value) -> Value:
         code = self.code
+        if places.short_step and self.lanes >= 8:
+            return self._load_strided(places, mask, fill)
         if mask == _ALWAYS:
             return self._load(places)
         if places.is_uniform:

@@ -42,6 +42,8 @@ class Statements:
                 evaluate.slots[slot] = self._assigned(slot, value)
             case Let(var, value):
                 evaluate.variables[var] = self._assigned(var, value)
+                if value.type.kind is Kind.INDEX and value.type.lanes > 1:
+                    evaluate.named_sums[var] = evaluate.terms(value)
             case Send():
                 self.memory.send(stmt)
             case Alloc(buffer):
