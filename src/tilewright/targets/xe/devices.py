@@ -20,11 +20,12 @@ from tilewright.targets.xe.table import BMG, DG2, PVC
 STAND_INS = Path(__file__).with_name("stand_ins.h")
 _HOW_TO_INSTALL = (
     "For an Intel Arc or Data Center GPU, install Intel's compute runtime (intel-opencl-icd). "
-    "To emulate one on the CPU, install PoCL 7.1 or later (pocl-cpu on conda-forge); "
+    "To emulate one on the CPU, install Intel's CPU runtime (intel-opencl-rt); "
     "or use target='xe-sim', which needs nothing."
 )
 _MATRIX_EXTENSION = "cl_intel_subgroup_matrix_multiply_accumulate"
 _2D_EXTENSION = "cl_intel_subgroup_2d_block_io"
+_POCL = "Portable Computing Language"
 _UNITS_PER_CORE = {PVC.name: 8, BMG.name: 8, DG2.name: 16}
 
 
@@ -48,6 +49,8 @@ def is_emulated(device: Any) -> bool:
 
 def unfitness(device: Any) -> str | None:
     """Why the device cannot run Xe kernels, if it cannot."""
+    if device.platform.name == _POCL:
+        return "PoCL gives wrong results for some kernels with subgroups"
     needed = ["cl_intel_subgroups", "cl_intel_required_subgroup_size"]
     if not is_emulated(device):
         needed.append(_MATRIX_EXTENSION)

@@ -88,7 +88,8 @@ def _kernel_lines(kernel: Kernel, name: str, caps: Capabilities) -> Iterator[str
     printer = _OpenClStatements(kernel, caps)
     scalars = printer.expressions
     parameters = ", ".join(_parameter(scalars, p) for p in kernel.parameters)
-    yield f"// Launch {kernel.groups} work-groups of {kernel.subgroups * kernel.lanes} items."
+    yield f"// Launch {kernel.groups} work-groups."
+    yield f"__attribute__((reqd_work_group_size({kernel.subgroups * kernel.lanes}, 1, 1)))"
     yield f"__attribute__((intel_reqd_sub_group_size({kernel.lanes})))"
     yield f"kernel void {name}({parameters}) {{"
     if kernel.staging_bytes:
@@ -96,10 +97,8 @@ def _kernel_lines(kernel: Kernel, name: str, caps: Capabilities) -> Iterator[str
         yield f"  local char staging[{kernel.staging_bytes}] {aligned};"
     for pointer in map(scalars.text, kernel.pointers):
         yield f"  global char* {pointer} = {pointer}buffer + {pointer}offset;"
-    # Counted so, subgroups that share no barrier may also be launched in smaller work-groups.
-    yield "  const size_t number = get_group_id(0) * get_num_sub_groups() + get_sub_group_id();"
-    yield f"  const int {scalars.text(kernel.group)} = number / {kernel.subgroups};"
-    yield f"  const int {scalars.text(kernel.subgroup)} = number % {kernel.subgroups};"
+    yield f"  const int {scalars.text(kernel.group)} = get_group_id(0);"
+    yield f"  const int {scalars.text(kernel.subgroup)} = get_sub_group_id();"
     yield f"  const int {scalars.text(kernel.lane)} = get_sub_group_local_id();"
     yield from indented(printer.lines(kernel.body))
     yield "}"

@@ -13,7 +13,7 @@ from tilewright.errors import DeviceError, ExecutionError
 from tilewright.ir.expr import Var
 from tilewright.ir.kernel import Kernel, Program
 from tilewright.ir.rewrite import substitute
-from tilewright.ir.stmt import Action, Barrier, Send, Send2D
+from tilewright.ir.stmt import Action, Send, Send2D
 from tilewright.ir.types import Kind
 from tilewright.ir.walk import statements_of
 from tilewright.targets.cfamily.expressions import is_wide
@@ -48,13 +48,6 @@ def _pointers_used(program: Program, actions: set[Action]) -> set[object]:
     }
 
 
-def _work_group_items(kernel: Kernel, emulated: bool) -> int:
-    """PoCL's shuffles are barriers of the whole work-group, and go wrong if a subgroup skips one.
-    So an emulated subgroup gets a work-group to itself, unless it has to wait for the others."""
-    waits = any(isinstance(s, Barrier) and s.subgroups > 1 for s in statements_of(kernel.body))
-    return kernel.lanes * (kernel.subgroups if waits or not emulated else 1)
-
-
 def _arguments(
     kernel: Kernel, places: Mapping[Var, Place], numbers: Mapping[Var, float]
 ) -> Iterator[Any]:
@@ -75,12 +68,10 @@ class DeviceExecutable:
         cl, built = opencl(), build(source, queue)
         self._program, self._queue, self._lock = program, queue, threading.Lock()
         self._pointers = (*program.arrays, *(space.pointer for space in program.workspaces))
-        emulated = is_emulated(queue.device)
-        self._launches = [
-            (kernel, cl.Kernel(built, entry_name(kernel, i)), _work_group_items(kernel, emulated))
-            for i, kernel in enumerate(program.kernels)
-        ]
-        self._take_rule = cl.Kernel(built, "take_broken_rule") if emulated else None
+        self._entries = [cl.Kernel(built, entry_name(k, i)) for i, k in enumerate(program.kernels)]
+        self._take_rule = (
+            cl.Kernel(built, "take_broken_rule") if is_emulated(queue.device) else None
+        )
 
     def __call__(
         self,
@@ -105,13 +96,15 @@ class DeviceExecutable:
         given = {**bound, **dict(zip(program.scalars, scalars, strict=True))}
         placed = dict(zip(self._pointers, places, strict=True))
         with self._lock:  # a kernel's arguments are state that threads would share
-            for kernel, entry, items in self._launches:
-                groups = int(substitute(kernel.groups, bound))
+            for kernel, entry in zip(program.kernels, self._entries, strict=True):
+                groups, items = (
+                    int(substitute(kernel.groups, bound)),
+                    kernel.subgroups * kernel.lanes,
+                )
                 if groups > _MAX_GROUPS:
                     raise DeviceError(f"the kernel needs {groups} groups, over {_MAX_GROUPS}")
                 entry.set_args(*_arguments(kernel, placed, {**given, **kernel.derive(bound)}))
-                all_items = groups * kernel.subgroups * kernel.lanes
-                opencl().enqueue_nd_range_kernel(self._queue, entry, (all_items,), (items,))
+                opencl().enqueue_nd_range_kernel(self._queue, entry, (groups * items,), (items,))
             self._raise_broken_rule()
 
     def _raise_broken_rule(self) -> None:

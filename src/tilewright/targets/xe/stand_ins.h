@@ -17,12 +17,6 @@ kernel void take_broken_rule(global int* rule) {
   broken_rule = KEPT;
 }
 
-// PoCL runs lanes one after another up to a work-group's barrier, and ignores a subgroup's.
-#ifdef POCL_DEVICE_ADDRESS_BITS
-#undef sub_group_barrier
-#define sub_group_barrier barrier
-#endif
-
 // cl_intel_subgroup_2d_block_io
 
 enum { PLAIN, PACKED, TRANSPOSED };
@@ -81,8 +75,6 @@ static OUT_OF_LINE void move_2d(Surface s, private uchar* data, bool writes, int
 #define MOVE_2D(rows, op, writes, arrangement, bits, columns, count, T)                        \
   static OVERLOADED void NAME_2D(op, bits, rows, columns, count)(SURFACE_PARAMETERS,           \
                                                                  private T* data) {            \
-    /* PoCL shares among lanes a small array that it does not see them write. */                 \
-    if (!writes) *(volatile private T*)data = get_sub_group_local_id();                          \
     move_2d(SURFACE, (private uchar*)data, writes, arrangement, bits / 8, rows, columns, count); \
   }
 #define READ(rows, bits, columns, count, T)                                                 \
