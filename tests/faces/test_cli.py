@@ -161,6 +161,18 @@ def test_bench_reports_each_problem_beside_onednn(suite):
     assert [(m["family"], m["layout"]) for m in report["means"]][-1] == ("all", "best")
 
 
+def test_bench_keeps_directions_apart_and_runs_matmuls_only_forward(suite):
+    pytest.importorskip("torch")
+    flags = "--target", "cpu", "--layout", "last", "--dir", "fwd,bwd_w", "--json"
+    report = json.loads(in_new_process("bench", suite, *flags, with_torch=True))
+    rows = [(r["name"], r["direction"]) for r in report["results"] if r["speedup"]]
+    assert rows == [("layer", "fwd"), ("product", "fwd"), ("layer", "bwd_w")]
+    assert [(m["direction"], m["problems"]) for m in report["means"][-2:]] == [
+        ("fwd", 2),
+        ("bwd_w", 1),
+    ]
+
+
 def test_bench_without_pytorch_says_what_it_lacks(suite):
     out = in_new_process("bench", suite, "--layout", "first", with_torch=False)
     assert "none for convolution" in out
@@ -169,6 +181,8 @@ def test_bench_without_pytorch_says_what_it_lacks(suite):
 
 @pytest.mark.gpu
 def test_bench_on_a_gpu_is_beside_cudnn_and_cublas(suite):
-    report = json.loads(in_new_process("bench", suite, "--json", with_torch=True))
+    report = json.loads(
+        in_new_process("bench", suite, "--dir", "fwd,bwd_d,bwd_w", "--json", with_torch=True)
+    )
     assert {result["peer"] for result in report["results"]} == {"cuDNN", "cuBLAS"}
     assert all(result["speedup"] > 0 for result in report["results"])

@@ -11,6 +11,7 @@ from tilewright.bench.devices import Host
 from tilewright.bench.outcome import Outcome
 from tilewright.bench.peers import peers_for
 from tilewright.bench.roofline import H100
+from tilewright.bench.runner import attempt
 from tilewright.bench.suite import load_suite
 from tilewright.errors import ArgumentError
 from tilewright.problems.batch import Options, Task
@@ -62,6 +63,7 @@ def test_a_bad_entry_is_refused_with_its_line(load, record, reason):
         load(CONV, record)
 
 
+@pytest.mark.parametrize("direction", ["fwd", "bwd_d", "bwd_w"])
 @pytest.mark.parametrize("layout", ["first", "last"])
 @pytest.mark.parametrize(
     "record",
@@ -75,14 +77,35 @@ def test_a_bad_entry_is_refused_with_its_line(load, record, reason):
         {"op": "matmul", "x": [3, 5, 7], "w": [3, 7, 9]},
     ],
 )
-def test_the_cpu_peer_computes_the_same_problem(load, record, layout):
+def test_the_cpu_peer_computes_the_same_problem(load, record, layout, direction):
     (entry,), peers = load(record), peers_for(Host())
-    if peers.name(entry.case) is None:
+    task = Task(entry.case, "fwd" if record["op"] == "matmul" else direction, layout=layout)
+    if peers.name(task) is None:
         pytest.skip("no peer for this operation is installed")
-    call = call_for(Task(entry.case, layout=layout))
+    call = call_for(task)
     arrays = Host().random_inputs(call)
-    result = peers.comparable(entry.case, peers.contender(entry.case, *arrays)())
+    result = peers.comparable(task, peers.contender(task, *arrays)())
     assert Expectation(call, arrays).judge(result).ok
+
+
+@pytest.mark.parametrize(
+    ("descriptor", "direction", "prepacked"),
+    [
+        ("ic3oc4ih5kh2", "bwd_w", False),
+        ("ic1oc4ih5kh2", "fwd", False),
+        ("ic1oc4ih5kh2", "fwd", True),
+        ("ic3oc1ih5kh2", "bwd_d", False),
+        ("ic3oc4ih2kh2", "bwd_d", False),
+    ],
+)
+def test_our_result_is_channels_last_like_the_peers(descriptor, direction, prepacked):
+    (task,) = Options().updated("dir", direction).tasks(descriptor)
+    call = call_for(task)
+    arrays = Host().random_inputs(call)
+    first = attempt(call, arrays, Expectation(call, arrays), "cpu", Host(), prepacked=prepacked)
+    assert first.outcome.status == "ok"
+    assert first.result.strides[1] == first.result.itemsize
+    assert first.contender() is not first.result
 
 
 def test_layouts_hold_the_same_values_at_other_strides():
