@@ -92,3 +92,8 @@ def once_only(explanation):
 def test_a_wrong_layout_is_named(layout):
     with pytest.raises(tw.ArgumentError, match=f"layout {layout!r}"):
         tw.reorder(draw((2, 3, 4)), layout)
+
+
+def test_numpy_is_told_that_a_blocked_tensor_needs_reordering():
+    with pytest.raises(TypeError, match=r"'aB2b'.*tw\.reorder"):
+        np.asarray(tw.Tensor(np.zeros(8), "aB2b", (2, 4)))

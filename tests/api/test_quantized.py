@@ -1,10 +1,23 @@
 """Quantised inputs against their dequantised values."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.api.support import CALLS, W, draw, dtype_named, every_device, on, to_numpy, wide
+from tests.api.support import (
+    CALLS,
+    W,
+    draw,
+    dtype_named,
+    every_device,
+    laid_out,
+    on,
+    to_numpy,
+    to_torch,
+    wide,
+)
 from tilewright.bench.contract import assert_close
 
 
@@ -75,6 +88,47 @@ def test_scales(name, first, second, result, device):
 @pytest.mark.parametrize(("dtype", "zero_point"), [("int4", 0), ("uint4", 8)])
 def test_four_bit_weights_with_group_scales(dtype, zero_point):
     check("matmul", "cpu", "float32", (dtype, scales(3, 5, 21), zero_point, 4), "float32")
+
+
+def packed(values, axis):
+    halves = np.moveaxis(values.astype(np.int8), axis, 0)
+    pairs = np.moveaxis((halves[0::2] & 15) | (halves[1::2] << 4), 0, axis)
+    return np.ascontiguousarray(pairs).view(values.dtype.name.replace("4", "8"))
+
+
+@every_device
+@pytest.mark.parametrize("axis", [-2, -1])
+@pytest.mark.parametrize(("dtype", "zero_point"), [("int4", 0), ("uint4", draw((5, 22), "uint8"))])
+def test_four_bit_weights_packed_two_to_a_byte(dtype, zero_point, axis, device):
+    a, b = draw((7, 18)), tw.Quantized(draw((18, 22), dtype), scales(5, 22), zero_point, 4)
+    weights = replace(moved(device, replace(b, values=packed(b.values, axis))), packed_axis=axis)
+    assert_close(to_numpy(tw.matmul(on(device, a), weights)), wide(a) @ real(b))
+    assert_close(to_numpy(tw.Matmul(weights)(on(device, a))), wide(a) @ real(b))
+
+
+@pytest.mark.parametrize("target", ["cpu", "interpreter"])
+@pytest.mark.parametrize(("shape", "axis"), [((2, 40, 6), 1), ((2, 1), 0), ((3, 2), 1)])
+def test_packed_weights_may_be_a_transposed_torch_tensor(shape, axis, target):
+    pytest.importorskip("torch")
+    a, b = draw((3, shape[-2]), "int8"), draw(shape, "int4")
+    weights = tw.Quantized(to_torch(laid_out(packed(b, axis), "transposed")), packed_axis=axis)
+    assert_close(to_numpy(tw.matmul(to_torch(a), weights, target=target)), wide(a) @ wide(b))
+
+
+@pytest.mark.parametrize(
+    ("values", "axis", "reason"),
+    [
+        (draw((2, 2, 3), "uint8"), 0, "must be -2"),
+        (draw((2, 3), "uint8"), "k", "must be an integer"),
+        (draw((2, 3), "uint4"), 0, "int8 or uint8"),
+        (draw((2,), "uint8"), 0, "only a matmul's matrix b"),
+        (draw((4, 3), "uint8"), 0, "summed axis: 4 and 8"),
+        (tw.Tensor(draw((8,), "uint8"), "aB2b", (2, 4)), 0, "blocked"),
+    ],
+)
+def test_wrong_packing_is_refused(values, axis, reason):
+    with pytest.raises(tw.TilewrightError, match=reason):
+        tw.matmul(draw((5, 4)), tw.Quantized(values, packed_axis=axis))
 
 
 def test_the_bias_is_added_after_the_scales():

@@ -9,6 +9,7 @@ from tilewright.api.binding import Binding, check_broadcasts, shape_of
 from tilewright.errors import ArgumentError, ArgumentTypeError
 from tilewright.ir.types import BF16, E4M3, E5M2, F16, F32, F64, S4, S8, S32, U4, U8, Kind, Type
 from tilewright.problems.factors import Factor, Parameter
+from tilewright.problems.stored import Stored
 from tilewright.runtime.arguments import NUMBERS, is_whole_zero_point
 from tilewright.runtime.composites import Quantized
 
@@ -36,6 +37,13 @@ def factor(binding: Binding, name: str, may_group: bool = False) -> Factor:
         raise ArgumentTypeError(
             f"{name}.values has type {type_.numpy_name}, not an 8-bit or 4-bit integer or a float8"
         )
+    packed_axis = None
+    if given.packed_axis is not None:
+        if not may_group or values.rank < 2:
+            raise ArgumentError(f"{name} has a packed_axis, which only a matmul's matrix b can")
+        packed_axis = _packed_axis(name, given.packed_axis, values, type_)
+        values = values.resized(packed_axis, 2 * values.shape[packed_axis])
+        type_ = S4 if type_ is S8 else U4
     shape, group_size = shape_of(values), 1
     if given.group_size is not None:
         if not may_group or len(shape) < 2:
@@ -55,7 +63,7 @@ def factor(binding: Binding, name: str, may_group: bool = False) -> Factor:
         return stored.with_rank(len(shape))
 
     nibble = type_ if type_.bits < 8 else None
-    quantised = Factor(values, parameter("scale"), None, True, group_size, nibble)
+    quantised = Factor(values, parameter("scale"), None, True, group_size, nibble, packed_axis)
     zero_point = given.zero_point
     if zero_point is None or (is_whole_zero_point(zero_point) and zero_point == 0):
         return quantised
@@ -64,6 +72,21 @@ def factor(binding: Binding, name: str, may_group: bool = False) -> Factor:
     else:
         whole = binding.type_of(f"{name}.zero_point").is_integer
     return replace(quantised, zero_point=parameter("zero_point"), whole_zero_point=whole)
+
+
+def _packed_axis(name: str, given: int, values: Stored, type_: Type) -> int:
+    """Counted from the end, so that broadcasting does not move it."""
+    axis = options.integer(f"{name}.packed_axis", given)
+    axis -= values.rank if axis >= 0 else 0
+    if axis not in (-2, -1):
+        raise ArgumentError(f"{name}.packed_axis must be -2 (along K) or -1 (along N), not {given}")
+    if type_ not in _INTEGERS:
+        raise ArgumentTypeError(
+            f"{name}.values has type {type_.numpy_name}, but packed bytes are int8 or uint8"
+        )
+    if values.is_blocked:
+        raise ArgumentError(f"{name}.values is a blocked tensor, so it cannot have a packed_axis")
+    return axis
 
 
 def result_type(binding: Binding, **factors: Factor) -> Type:

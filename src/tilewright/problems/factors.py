@@ -10,14 +10,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from tilewright.ir.expr import Expr, Var
+from tilewright.ir.expr import Expr, Op, Var
 from tilewright.ir.types import F16, F32, F64, S4, S8, S16, S32, Kind, Type
+from tilewright.ir.values import binary
 from tilewright.problems.access import Access
 from tilewright.problems.formula import convert
 from tilewright.problems.operations import Map
 from tilewright.problems.steps import Steps
 from tilewright.problems.stored import Stored
 from tilewright.tensor.tile import index_of
+from tilewright.tensor.view import View
 
 Parameter: TypeAlias = Stored | Var | None
 
@@ -32,6 +34,8 @@ class Factor:
     whole_zero_point: bool = True  # if it is a scalar, it is an integer in the values' range
     group_size: int = 1  # of the last axis but one, which shares a scale and a zero point
     nibble: Type | None = None  # each byte of `values` holds one of these in its low half
+    # The next along this axis is then in the high half. `values` counts both, but strides by bytes.
+    packed_axis: int | None = None
 
     @property
     def parameters(self) -> Iterator[Stored | Var]:
@@ -92,7 +96,7 @@ def ready_to_multiply(factor: Factor, product: Type, steps: Steps) -> Stored:
     stored_type = S16 if product is S32 and _has_narrow_difference(factor) else product
     prepared = steps.workspace(f"{values.name}_dequantised", values, stored_type)
     access = Access.elementwise(prepared.name, prepared)
-    inputs = [replace(access, role=values.name).view(values)]
+    inputs = _value_views(factor, replace(access, role=values.name))
     if factor.group_size > 1:
         k = access.axes[-2]
         shared = replace(access, moves={k: index_of(k) // factor.group_size})
@@ -104,9 +108,22 @@ def ready_to_multiply(factor: Factor, product: Type, steps: Steps) -> Stored:
     return prepared
 
 
+def _value_views(factor: Factor, access: Access) -> list[View]:
+    """A map's function sees no index, so packed bytes come twice: at even places, and at odd."""
+    values, axis = factor.values, factor.packed_axis
+    if axis is None:
+        return [access.view(values)]
+    dim = access.axes[axis]
+    halved = replace(access, moves={dim: index_of(dim) // 2})
+    pairs, parity = halved.view(values.resized(axis, values.shape[axis] // 2)), index_of(dim) % 2
+    return [pairs.where("even", parity, 1), pairs.where("odd", 1 - parity, 1)]
+
+
 def _dequantiser(factor: Factor, type_: Type) -> Callable[..., Expr]:
     def dequantise(value: Expr, *loaded: Expr) -> Expr:
         pending = iter(loaded)
+        if factor.packed_axis is not None:
+            value = convert(value, S32) | binary(Op.SHR, convert(next(pending), S32), 4)
         scale, zero_point = (
             next(pending) if isinstance(p, Stored) else p for p in (factor.scale, factor.zero_point)
         )

@@ -86,6 +86,13 @@ class Stored:
         """With the given axes in the given order, and a new one of size 1 for each None."""
         return replace(self, axes=tuple(_UNIT_AXIS if i is None else self.axes[i] for i in order))
 
+    def resized(self, position: int, size: Index) -> Stored:
+        """With another size along a plain axis, at the same stride."""
+        axes = list(self.axes)
+        ((_, stride),) = axes[position].blocks
+        axes[position] = Axis(size, ((size, stride),))
+        return replace(self, axes=tuple(axes))
+
     def with_rank(self, rank: int) -> Stored:
         """With leading axes of size 1, as broadcasting adds them."""
         return self.arranged([*[None] * (rank - self.rank), *range(self.rank)])

@@ -43,6 +43,7 @@ def _read_quantized(value: Quantized, addresses: list[int], numbers: list[float]
         _read_parameter(zero_point, addresses, numbers),
         kind,
         value.group_size,
+        value.packed_axis,
     )
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NoReturn
 
+from tilewright.errors import ArgumentTypeError
 from tilewright.runtime.arrays import Array, Shape
 
 
@@ -32,6 +34,12 @@ class Tensor:
     def dtype(self) -> object:
         return self.buffer.dtype
 
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+        """Without this, NumPy would silently wrap the tensor in an array of one object."""
+        raise ArgumentTypeError(
+            f"a tensor in layout {self.layout!r} has no strides: tw.reorder it to a plain layout"
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
@@ -41,15 +49,19 @@ class Quantized:
     exact int32 where no scale is given.
 
     Attributes:
-        values: int8, uint8, float8, or the int4 and uint4 of ml_dtypes.
+        values: int8, uint8, float8, or the int4 and uint4 of ml_dtypes, which take a byte each.
         scale: A number, or an array that broadcasts against `values`; per output channel of a
             convolution's weights, that has shape `(O, 1, 1, 1)`.
         zero_point: Likewise.
         group_size: For the weights `(..., K, N)` of a matmul, how many consecutive k share a row
             of `scale` and `zero_point`, which then have `ceil(K / group_size)` rows.
+        packed_axis: For the weights of a matmul, the axis along which each byte of `values` holds
+            two 4-bit integers, the low half first: -2 for `(K / 2, N)`, -1 for `(K, N / 2)`. They
+            are signed in int8 bytes, and unsigned in uint8. The rest goes by the shape `(K, N)`.
     """
 
     values: Array
     scale: Array | float | None = None
     zero_point: Array | float = 0
     group_size: int | None = None
+    packed_axis: int | None = None
