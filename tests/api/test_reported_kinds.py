@@ -93,6 +93,16 @@ def test_a_nan_reaches_only_the_outputs_that_depend_on_it(call, value, device):
     assert 0 < np.count_nonzero(~np.isfinite(got)) < got.size / 2
 
 
+@pytest.mark.parametrize("name", [name for name in CALLS if name.startswith("conv")])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_padding_is_a_real_zero_against_weights_that_are_not_finite(name, value, device):
+    arrays = CALLS[name].draw()
+    arrays[0 if name == "conv_backward_weights" else 1].flat[0] = value
+    got = CALLS[name].check(arrays, device)
+    assert np.isnan(got).any()
+    assert np.isfinite(got).any()
+
+
 @each(
     Call("conv", ((1, 512, 5), (2, 512, 3))),
     Call("conv_transpose", ((1, 1536, 3), (1536, 2, 1))),

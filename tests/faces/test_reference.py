@@ -90,3 +90,25 @@ def test_a_nan_reaches_only_the_outputs_that_read_it():
     x[0, 0, 0] = np.nan
     y = reference.conv(x, np.ones((1, 1, 3), np.float32), padding=2)
     np.testing.assert_array_equal(y[0, 0], [np.nan, np.nan, np.nan, 3, 3, 3, 2, 1])
+
+
+@given(case=cases(), value=st.sampled_from([np.nan, np.inf]))
+def test_padding_times_what_is_not_finite_is_nan_as_with_explicit_zeros(case, value):
+    assume(case.op == "conv")
+    torch.manual_seed(0)
+    x, w, grad_y = (torch.randn(s).double() for s in (case.x_shape, case.w_shape, case.y_shape))
+    w.view(-1)[0] = grad_y.view(-1)[-1] = value
+    y = pytorch_forward(case, x, w.requires_grad_())
+    (grad_w,) = torch.autograd.grad(y, w, grad_y)
+    geometry = call_for(Task(case)).geometry
+    for got, want in (
+        (reference.conv(x, w.detach(), **geometry), y),
+        (reference.conv_backward_weights(grad_y, x, w.shape, **geometry), grad_w),
+    ):
+        torch.testing.assert_close(got, want, equal_nan=True)
+
+
+def test_a_transposed_window_reads_zeros_past_the_edge_but_none_between_inputs():
+    w = np.array([[[np.inf, 1, 1]]])
+    y = reference.conv_transpose(np.ones((1, 1, 2)), w, stride=2)
+    np.testing.assert_array_equal(y[0, 0], [np.inf, 1, np.inf, 1, np.nan])

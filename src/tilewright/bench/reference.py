@@ -1,9 +1,12 @@
 """Every operation in float64, sharing no code with the compiler and none with cuDNN or oneDNN.
 
 A convolution is a sum, over the kernel's taps, of matrix products between slices. For `y[j] = sum
-of w[t] * x[2j - 1 + t]` with 6 inputs and 3 outputs, tap 0 pairs `y[1:3]` with `x[1:4:2]`. The
-slices leave the padding out, so a NaN reaches only the outputs that depend on it. Both gradients
-walk the same slices.
+of w[t] * x[2j - 1 + t]` with 6 inputs and 3 outputs, tap 0 pairs `y[1:3]` with `x[1:4:2]`. Both
+gradients walk the same slices.
+
+A window that passes the edge of its activations reads real zeros. Those add nothing to a sum, so
+the slices leave them out, unless the other input holds a NaN or an infinity: times zero, that is
+NaN. Then the zeros are written out first. A transposed stride inserts none.
 
 The functions have the signatures of tilewright's own, with padding given in numbers. They take
 NumPy arrays or PyTorch tensors of any real type, and compute where the arrays are.
@@ -12,7 +15,7 @@ NumPy arrays or PyTorch tensors of any real type, and compute where the arrays a
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import EllipsisType
 
 import numpy as np
@@ -62,6 +65,8 @@ def conv(
     groups: int = 1,
 ) -> Array:
     axes = _axes(w.shape, stride, padding, dilation)
+    if not _is_finite(w):
+        x, axes = _with_zeros(x, axes)
     outputs = [(n - a.overhang) // a.stride + 1 for n, a in zip(x.shape[2:], axes, strict=True)]
     source, filters = _split_groups(x, groups), _filters_by_tap(w, groups)
     y = _zeros(x, (groups, w.shape[0] // groups, x.shape[0], *outputs))
@@ -106,6 +111,8 @@ def conv_backward_data(
     groups: int = 1,
 ) -> Array:
     axes = _axes(w.shape, stride, padding, dilation)
+    if not _is_finite(w):
+        grad_y, axes = _with_zeros_for_every_tap(grad_y, x_shape[2:], axes)
     source, filters = _split_groups(grad_y, groups), _filters_by_tap(w, groups)
     grad_x = _zeros(grad_y, (groups, w.shape[1], x_shape[0], *x_shape[2:]))
     for tap, read, written in _taps(axes, x_shape[2:], grad_y.shape[2:]):
@@ -125,6 +132,8 @@ def conv_backward_weights(
     groups: int = 1,
 ) -> Array:
     axes = _axes(w_shape, stride, padding, dilation)
+    if not _is_finite(grad_y):
+        x, axes = _with_zeros(x, axes)
     left, right = _split_groups(grad_y, groups), _split_groups(x, groups)
     grad_w = _zeros(x, (groups, w_shape[0] // groups, w_shape[1], math.prod(w_shape[2:])))
     for tap, read, written in _taps(axes, x.shape[2:], grad_y.shape[2:]):
@@ -165,6 +174,37 @@ def _taps(
         pairs = [pair for pair in candidates if pair is not None]
         if len(pairs) == len(axes):
             yield tap, (..., *(read for read, _ in pairs)), (..., *(out for _, out in pairs))
+
+
+def _is_finite(array: Array) -> bool:
+    return bool(library_of(array).isfinite(to_float64(array)).all())
+
+
+def _with_zeros(x: Array, axes: Sequence[_Axis]) -> tuple[Array, list[_Axis]]:
+    """`x` with its padding, and the axes with only their cropping."""
+    padded = _padded(x, [(max(a.before, 0), max(a.after, 0)) for a in axes])
+    return padded, [replace(a, before=min(a.before, 0), after=min(a.after, 0)) for a in axes]
+
+
+def _with_zeros_for_every_tap(
+    grad_y: Array, inputs: Sequence[int], axes: Sequence[_Axis]
+) -> tuple[Array, list[_Axis]]:
+    """`grad_y` extended to every window that touches an input, and the axes that go with that."""
+    ends, moved = [], []
+    for axis, input_size, output_size in zip(axes, inputs, grad_y.shape[2:], strict=True):
+        before = max(0, ((axis.kernel - 1) * axis.dilation - axis.before) // axis.stride)
+        ends.append(
+            (before, max(0, (input_size - 1 + axis.before) // axis.stride + 1 - output_size))
+        )
+        moved.append(replace(axis, before=axis.before + before * axis.stride))
+    return _padded(grad_y, ends), moved
+
+
+def _padded(array: Array, ends: Sequence[tuple[int, int]]) -> Array:
+    columns = list(zip(array.shape[2:], ends, strict=True))
+    padded = _zeros(array, (*array.shape[:2], *(size + sum(pair) for size, pair in columns)))
+    padded[(..., *(slice(before, before + size) for size, (before, _) in columns))] = array
+    return padded
 
 
 def _zeros(like: Array, shape: Sequence[int]) -> Array:
