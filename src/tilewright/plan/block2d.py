@@ -59,7 +59,9 @@ def _shapes(request: Request, rules: Block2DRules, x: str, y: str) -> Iterator[B
     view = request.view
     packs_rows = request.reduction == y and view.type.bits < _WORD_BITS
     transforms = [Transform.VNNI] * packs_rows + [Transform.PLAIN]
-    transforms += [Transform.TRANSPOSE] * (request.layout is not None)
+    # A transpose moves words, and would part the halves of a wider element.
+    transposes = request.layout is not None and view.type.bits <= _WORD_BITS
+    transforms += [Transform.TRANSPOSE] * transposes
     # A packed block that ended inside a multiply's operand would split its registers.
     reduction_block = math.gcd(view.extents.extent(y), _REDUCTION_BITS // view.type.bits)
     for transform in transforms:
