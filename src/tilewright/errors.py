@@ -17,6 +17,10 @@ class DeviceError(TilewrightError, RuntimeError):
     """A device, its driver or its compiler is missing or has failed."""
 
 
+class TargetUnavailable(DeviceError):
+    """This machine cannot run the target that was asked for, through no fault of a kernel."""
+
+
 class KernelError(TilewrightError, ValueError):
     """A kernel is ill-formed: a wrong type or layout, or more than the target can hold."""
 

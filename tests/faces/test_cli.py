@@ -1,6 +1,7 @@
 """The commands, end to end, on problems small enough to compile quickly."""
 
 import json
+import platform
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ from tilewright.bench import reference
 from tilewright.cli import execute
 
 CONV, MATMUL = "mb1ic5ih7oc6kh3ph1", "5x9:9x7"
+FOREIGN_CPU = "cpu-avx2" if platform.machine().lower() in ("aarch64", "arm64") else "cpu-neon"
 SUITE = [
     {"name": "layer", "family": "dense", "op": "conv", "x": [1, 8, 6, 6], "w": [8, 8, 3, 3]},
     {"name": "product", "family": "matmul", "op": "matmul", "x": [8, 16], "w": [16, 8]},
@@ -101,6 +103,7 @@ def test_a_batch_runs_in_workers_and_resumes(command, tmp_path):
         (f"run {CONV} --dt f32:s8:f32", "int8"),
         (f"run {CONV} --layout sideways", "first, last, both"),
         (f"run {CONV} --target tpu", "unknown target 'tpu'"),
+        (f"run {CONV} --target {FOREIGN_CPU}", f"cannot run {FOREIGN_CPU}"),
         (f"run {CONV} --jobs 0", "--jobs"),
         (f"run {CONV} --fast", "--fast"),
         (f"run {CONV} --resume absent/journal", "cannot write"),
@@ -126,6 +129,12 @@ def test_with_no_arguments_the_commands_are_listed(command):
     status, out, _ = command("")
     assert status == 0
     assert all(name in out for name in ("run", "bench", "explain", "emit", "info"))
+
+
+def test_a_transposed_float64_operand_is_planned_without_the_transposing_message(command):
+    status, out, _ = command("explain 64x64:64x64 --dt f64 --layout last --target xe-pvc")
+    assert status == 0
+    assert "contraction of f64" in out
 
 
 def test_explain_needs_no_device_and_passes_adds_to_it(command):

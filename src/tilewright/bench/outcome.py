@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 from tilewright.bench.contract import Verdict
-from tilewright.errors import ArgumentError, ArgumentTypeError
+from tilewright.errors import ArgumentError, ArgumentTypeError, TargetUnavailable
 
 # "refused" is the input's fault; "wrong" and "failed" (a crash or a hang) are ours.
 Status = Literal["ok", "wrong", "failed", "refused"]
@@ -28,7 +28,7 @@ class Outcome:
 
     @classmethod
     def from_exception(cls, error: Exception) -> Self:
-        if isinstance(error, ArgumentError | ArgumentTypeError):
+        if isinstance(error, ArgumentError | ArgumentTypeError | TargetUnavailable):
             return cls("refused", str(error))
         if isinstance(error, MemoryError):
             return cls("refused", f"not enough memory: {error}")

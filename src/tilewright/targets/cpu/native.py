@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from tilewright.errors import DeviceError
+from tilewright.errors import DeviceError, TargetUnavailable
 from tilewright.targets.cpu import host
 from tilewright.targets.cpu.isa import InstructionSet
 
@@ -62,7 +62,7 @@ def compile_assembly(source: str, isa: InstructionSet) -> str:
 
 def require_runnable(isa: InstructionSet) -> None:
     if reason := host.why_cannot_run(isa):
-        raise DeviceError(f"cannot run {isa.name} code: {reason}")
+        raise TargetUnavailable(f"cannot run {isa.name} code: {reason}")
 
 
 class Library:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from tilewright.errors import DeviceError
+from tilewright.errors import DeviceError, TargetUnavailable
 
 
 @cache
@@ -15,7 +15,9 @@ def _binding(name: str) -> Any:
     try:
         return importlib.import_module(f"cuda.bindings.{name}")
     except ImportError:
-        raise DeviceError("NVIDIA GPUs need the extra: pip install 'tilewright[cuda]'") from None
+        raise TargetUnavailable(
+            "NVIDIA GPUs need the extra: pip install 'tilewright[cuda]'"
+        ) from None
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -32,7 +34,7 @@ def cuda() -> Any:
     try:
         checked(driver.cuInit(0))
     except (RuntimeError, OSError) as error:
-        raise DeviceError(f"no usable NVIDIA driver: {str(error).splitlines()[0]}") from None
+        raise TargetUnavailable(f"no usable NVIDIA driver: {str(error).splitlines()[0]}") from None
     return driver
 
 
@@ -68,7 +70,7 @@ def _nvrtc() -> Any:
     try:
         nvrtc.nvrtcVersion()
     except (RuntimeError, OSError):
-        raise DeviceError("NVRTC was not found: pip install 'tilewright[cuda]'") from None
+        raise TargetUnavailable("NVRTC was not found: pip install 'tilewright[cuda]'") from None
     return nvrtc
 
 

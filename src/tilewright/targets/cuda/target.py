@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.errors import DeviceError
+from tilewright.errors import DeviceError, TargetUnavailable
 from tilewright.ir.kernel import Program
 from tilewright.plan.capabilities import Capabilities
 from tilewright.targets.compiled import NativeTarget
@@ -29,7 +29,7 @@ class CudaTarget(NativeTarget):
         found = self._device.compute_capability if self._device else named
         # Hopper's own instructions exist on no other generation.
         if found < _OLDEST or (name == SM90.name and found != _HOPPER):
-            raise DeviceError(f"target {name} cannot run on this GPU, which is sm{found}")
+            raise TargetUnavailable(f"target {name} cannot run on this GPU, which is sm{found}")
         self._architecture = f"sm_{found}{'a' * (found == _HOPPER)}"
         self._table = table or (SM90 if found == named == _HOPPER else SM80)
         if self._device:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tilewright.errors import DeviceError
+from tilewright.errors import DeviceError, TargetUnavailable
 from tilewright.ir.kernel import Program
 from tilewright.plan.capabilities import Capabilities
 from tilewright.targets.xe import devices
@@ -32,7 +32,7 @@ class XeTarget:
     def _usable_queue(self) -> Any:
         queue = self._queue or devices.default_queue()
         if reason := devices.unfitness(queue.device):
-            raise DeviceError(f"{queue.device.name} cannot run Xe kernels: {reason}")
+            raise TargetUnavailable(f"{queue.device.name} cannot run Xe kernels: {reason}")
         return queue
 
     @property
@@ -46,7 +46,9 @@ class XeTarget:
         queue, name = self._usable_queue(), self._table.name
         own = devices.table_for(queue.device)
         if not devices.is_emulated(queue.device) and own.lanes != self._table.lanes:
-            raise DeviceError(f"target {name} cannot run on {queue.device.name}: use {own.name}")
+            raise TargetUnavailable(
+                f"target {name} cannot run on {queue.device.name}: use {own.name}"
+            )
         if self._queue is None:
             return HostExecutable(program, self.source(program), queue, extents)
         return DeviceExecutable(program, self.source(program), queue)
