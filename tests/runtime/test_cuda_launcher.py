@@ -50,8 +50,11 @@ def driver(monkeypatch, program):
         encoded.word.value = address
         return (0,)
 
-    def launch(function, *given):
-        *shape, stream, table, _ = given
+    def launch(config, function, table, _):
+        shape = [
+            getattr(config, f"{kind}Dim{axis}") for kind in ("grid", "block") for axis in "XYZ"
+        ]
+        shape, stream = [*shape, config.sharedMemBytes], config.hStream
         count = len(kernel.parameters) + len(kernel.tensor_maps)
         cells = (ctypes.c_void_p * count).from_address(table)
         fake.launched.append(
@@ -59,7 +62,7 @@ def driver(monkeypatch, program):
         )
         return (0,)
 
-    fake.cuTensorMapEncodeTiled.side_effect, fake.cuLaunchKernel.side_effect = encode, launch
+    fake.cuTensorMapEncodeTiled.side_effect, fake.cuLaunchKernelEx.side_effect = encode, launch
     fake.cuTensorMapReplaceAddress.side_effect = replace_address
     monkeypatch.setattr(launcher, "cuda", lambda: fake)
     return fake
@@ -89,7 +92,7 @@ def test_a_launch_has_what_the_ir_says(rows, program, driver):
 def test_another_context_is_put_back_even_after_a_failure(program, driver):
     run = executable_for(program)
     driver.cuCtxGetCurrent.return_value = (0, 0)
-    driver.cuLaunchKernel.side_effect = [(mock.Mock(),)]
+    driver.cuLaunchKernelEx.side_effect = [(mock.Mock(),)]
     with pytest.raises(DeviceError, match="CUDA failed"):
         run([64, 128, 192], [8])
     assert driver.cuCtxPushCurrent.call_count == driver.cuCtxPopCurrent.call_count == 2

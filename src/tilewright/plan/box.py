@@ -154,13 +154,17 @@ def _channel_axis(request: Request, prover: Prover, dim: str, walked: set[str]) 
     """The axes that are not walked must join into the one contiguous axis."""
     view, indexing = request.view, request.view.indexing
     failing = {mask.name for mask in request.masks(prover)}
-    start = view.position(Coord())
+    start, parts = view.position(Coord()), indexing.parts_of(dim)
+    innermost = ([*parts][-1:] + [part for part in parts if parts[part] != 1])[-1]
+    linear = split_linear(indexing.offset, index_of(dim))
+    if linear is None or linear[0] != 1:
+        raise Refused(_GATHER, f"{dim} to be contiguous")
     axes = []
     for name in indexing.axes:
-        moves = indexing.direct_axis(dim) == name
+        moves = indexing.axes[name] is index_of(innermost)
         if name in walked or (indexing.shape[name] == 1 and start[name] == 0 and not moves):
             continue
-        size = view.sizes[dim] if moves else indexing.shape[name]
+        size = parts[innermost] if moves else indexing.shape[name]
         stride = axis_stride(view, name, _GATHER)
         axes.append(
             Axis(start[name], size, stride, bool({name, dim} & failing), dim * moves or None)

@@ -7,7 +7,7 @@ from enum import Enum
 
 from tilewright.ir import arith
 from tilewright.ir.expr import Expr, Var
-from tilewright.tensor.fragment import COPIES, LANE, SLOT, SUBGROUP, FragmentLayout, Level
+from tilewright.tensor.fragment import LANE, SLOT, SUBGROUP, FragmentLayout, Level
 
 
 class Route(Enum):

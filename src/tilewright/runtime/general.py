@@ -108,7 +108,8 @@ class General:
         for stretch in self._stretches:
             symbols.add(stretch)
         recipe = map_tensors(example, symbols.stretched)
-        facts = [*symbols.facts, *(_alignments(recipe, values) if assumes_alignment else ())]
+        aligned = _alignments(recipe, symbols.made, values) if assumes_alignment else ()
+        facts = [*symbols.facts, *aligned]
         self.recipe = replace(recipe, sizes=tuple(symbols.made), facts=tuple(dict.fromkeys(facts)))
         self._axes: list[tuple[Term, Term]] = [
             (_term(axis.size), _term(axis.blocks[0][1])) for axis in _axes_of(recipe)
@@ -211,13 +212,15 @@ class _Symbols:
         return strides
 
 
-def _alignments(recipe: Recipe, seen: Sequence[Mapping[str, int]]) -> Iterator[Expr]:
+def _alignments(
+    recipe: Recipe, symbols: Sequence[Var], seen: Sequence[Mapping[str, int]]
+) -> Iterator[Expr]:
+    examples = {symbol.name: symbol.example or 0 for symbol in symbols}
     for tensor in tensors_of(recipe):
         for axis in tensor.axes:
             stride = arith.as_index(axis.blocks[0][1])
             fact = arith.equal(stride * tensor.type.bytes % _PIECE_BYTES, 0)
-            is_open = fact is not TRUE and all(leaf.name in seen[0] for leaf in fact.free)
-            if is_open and all(evaluate(term_of(fact), values) for values in seen):
+            if fact is not TRUE and all(evaluate(term_of(fact), examples | {**x}) for x in seen):
                 yield fact
 
 

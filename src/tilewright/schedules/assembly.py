@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from tilewright.ir import arith
-from tilewright.ir.expr import Expr, Index, Var, variable
+from tilewright.ir.estimate import typical
+from tilewright.ir.expr import Expr, Var, variable
 from tilewright.ir.kernel import Kernel, Workspace
 from tilewright.ir.requirements import Requirements
-from tilewright.ir.rewrite import substitute
 from tilewright.ir.types import Space, pointer_type
 from tilewright.plan.capabilities import Capabilities
 from tilewright.problems.operations import Contraction
@@ -18,16 +18,6 @@ from tilewright.tensor.view import View
 
 WORKSPACE_ALIGNMENT = 64
 LAUNCH_CLOCKS = 3500  # of each kernel, before its first result and after its last
-_TYPICAL_SIZE = 256
-
-
-def typical(size: Index) -> int:
-    """What the cost model takes a size to be, where it is known only at launch."""
-    if isinstance(size, int):
-        return size
-    symbols = (v for v in size.free if isinstance(v, Var))
-    examples = {v: _TYPICAL_SIZE if v.example is None else v.example for v in symbols}
-    return int(substitute(size, examples))
 
 
 def tensor_bytes(view: View) -> int:

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 from tilewright.ir import arith
+from tilewright.ir.estimate import typical
 from tilewright.ir.rewrite import split_linear
-from tilewright.schedules.assembly import typical
 from tilewright.tensor.tile import index_of
 from tilewright.tensor.view import View
 

@@ -16,6 +16,7 @@ from tilewright.schedules.operand_forms import Supply
 from tilewright.schedules.order import distance
 from tilewright.tensor.fragment import SLOT
 from tilewright.tensor.tile import Tile
+from tilewright.tensor.view import SWIZZLE_PIECE_BYTES
 
 MEMORY_LATENCY_CLOCKS = 1100
 PIECE_BYTES = 8192  # of one buffer for staging results
@@ -64,10 +65,13 @@ class Shape:
         asynchronous = 96 if self.teams > 2 else 160
         return self.sum_registers <= (asynchronous if self.instruction.asynchronous else 64)
 
-    @property
-    def adjacent(self) -> tuple[bool, ...]:
-        """Whether a lane's sums are neighbours along m, and along n."""
-        return tuple(self.instruction.sums.digits_of(dim)[0].level is SLOT for dim in "mn")
+    def suits(self, supplies: tuple[Supply, ...]) -> bool:
+        """Whether the instruction reads operands that are staged so, and at full width."""
+        i = self.instruction
+        if i.asynchronous:
+            return not supplies[1].turned or i.n * i.b_type.bytes > SWIZZLE_PIECE_BYTES
+        adjacent = [i.sums.digits_of(dim)[0].level is SLOT for dim in "mn"]
+        return bool(i.spelling) or adjacent == [supply.turned for supply in supplies]
 
     def plan(self, tile_k: int) -> MultiplyPlan:
         teams = Tile(m=self.teams_m, n=self.teams_n)
@@ -78,7 +82,7 @@ class Shape:
         return f"{self.instruction.family} {teams}"
 
 
-def shapes(caps: Capabilities, instructions: list[MultiplyInstruction]) -> Iterator[Shape]:
+def shapes(instructions: list[MultiplyInstruction]) -> Iterator[Shape]:
     """Those whose sums leave registers for the rest."""
     for i in instructions:
         if i.asynchronous:

@@ -8,9 +8,10 @@ from dataclasses import replace
 from functools import partial
 
 from tilewright.ir import arith
+from tilewright.ir.estimate import typical
 from tilewright.plan.capabilities import Capabilities
 from tilewright.problems.operations import Contraction
-from tilewright.schedules.assembly import Assembly, Choice, memory_clocks, overlapped, typical
+from tilewright.schedules.assembly import Assembly, Choice, memory_clocks, overlapped
 from tilewright.schedules.group_shapes import (
     MEMORY_LATENCY_CLOCKS,
     PIECE_BYTES,

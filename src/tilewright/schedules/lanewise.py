@@ -17,19 +17,14 @@ from tilewright.builder.fragment import Fragment, filled, map_elements, reduce, 
 from tilewright.builder.kernel import Builder
 from tilewright.builder.nest import nest
 from tilewright.ir import arith, values
+from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Expr
 from tilewright.ir.stmt import Action
 from tilewright.ir.types import Kind, Type
 from tilewright.plan.access import plan_access
 from tilewright.plan.capabilities import Capabilities
 from tilewright.problems.operations import Combine, Contraction, Map, Reduction, unchanged
-from tilewright.schedules.assembly import (
-    LAUNCH_CLOCKS,
-    Assembly,
-    memory_clocks,
-    overlapped,
-    typical,
-)
+from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly, memory_clocks, overlapped
 from tilewright.schedules.matrices import SPLIT, fuse_groups, part_name, tile_origin
 from tilewright.schedules.order import (
     contiguous_run,
@@ -280,8 +275,8 @@ def contraction_clocks(caps: Capabilities, step: Contraction) -> float:
     tiling, on_cpu = _sum_tiling(caps, step), caps.subgroups == 1
     along, length = "k" if tiling.tile["k"] != 1 else "n", typical(step.k.elements)
     inner = list(significant(tiling.groups[along]))[-1:]
-    steps = [distance(view, dim) for view in (step.a, step.b) for dim in inner]
-    gathers = sum(min(1, n / caps.lanes if on_cpu else 1) for n in steps if n > 1)
+    jumps = [distance(view, dim) for view in (step.a, step.b) for dim in inner]
+    gathers = sum(min(1, n / caps.lanes if on_cpu else 1) for n in jumps if n > 1)
     busy = min(caps.lanes, typical(tiling.groups[along].elements)) if on_cpu else caps.lanes
     rounds = typical((step.batch | step.m | step.n).elements) * length / busy
     clocks = rounds * (3 + gathers * (4 * caps.lanes if on_cpu else 2)) / caps.rates.processors

@@ -9,9 +9,9 @@ from tilewright.builder.access import load
 from tilewright.builder.fragment import Fragment, map_elements
 from tilewright.builder.kernel import Builder
 from tilewright.ir import arith, values
+from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Index
 from tilewright.problems.operations import Contraction, Elementwise, unchanged
-from tilewright.schedules.assembly import typical
 from tilewright.schedules.order import in_memory_order, significant
 from tilewright.tensor.tile import Coord, Region, Tile, index_of
 from tilewright.tensor.view import View

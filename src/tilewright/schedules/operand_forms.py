@@ -8,6 +8,7 @@ from enum import Enum
 
 from tilewright.builder.multiply import operand_feed
 from tilewright.ir import arith
+from tilewright.ir.estimate import typical
 from tilewright.ir.expr import variable
 from tilewright.ir.stmt import Action
 from tilewright.ir.types import INDEX, Space, pointer_type
@@ -17,7 +18,7 @@ from tilewright.plan.multiply import MultiplyPlan
 from tilewright.plan.request import Refused, Request
 from tilewright.plan.run import prove_run
 from tilewright.problems.operations import Contraction
-from tilewright.schedules.assembly import Assembly, typical
+from tilewright.schedules.assembly import Assembly
 from tilewright.schedules.matrices import Grouping, Matrices, as_matrices, innermost
 from tilewright.schedules.order import contiguous_run, distance, significant
 from tilewright.schedules.repack import Repack, in_order, repack_clocks, with_contiguous_axis
@@ -63,6 +64,10 @@ class Form:
     @property
     def slow(self) -> tuple[bool, ...]:
         return tuple(supply.fetch is Fetch.ELEMENTS for supply in self.supplies)
+
+    @property
+    def in_multiply_order(self) -> tuple[Supply, ...]:
+        return self.supplies[::-1] if self.grouping.swapped else self.supplies
 
     def __str__(self) -> str:
         repacks = "".join(f", repack {'ab'[side]}" for side, _ in self.repacked)
@@ -116,7 +121,8 @@ def _groupings(problem: Contraction, instruction: MultiplyInstruction) -> list[G
     inner = innermost(terms)
     narrower = inner != terms and distance(a, next(iter(inner))) == 1
     narrower &= typical(inner.elements) >= 2 * _SHORTEST_RUN
-    return [natural] + [replace(natural, k=inner)] * narrower
+    others = [inner] * narrower + [problem.k] * (terms != problem.k)
+    return [natural, *(replace(natural, k=other) for other in others)]
 
 
 def _best_form(assembly: Assembly, problem: Contraction, instruction: MultiplyInstruction) -> Form:
@@ -125,17 +131,26 @@ def _best_form(assembly: Assembly, problem: Contraction, instruction: MultiplyIn
     forms = []
     for grouping in _groupings(problem, instruction):
         matrices, length = as_matrices(problem, grouping), grouping.shape[2]
-        best, *others = sorted(
-            steps, key=lambda n: -(-length // n) * (n * size + _STEP_OVERHEAD_BYTES)
-        )
+        best, *others = sorted(steps, key=lambda step: _padded_bytes(length, step, size))
         whole = [step for step in others if length % step == 0 < length % best]
         for step in (best, *whole[:1]):
             plan = MultiplyPlan(instruction, Tile(m=_PROBE_SIDE, n=_PROBE_SIDE, k=step), Tile())
             a, b = (_supply(assembly, matrices, dim, plan) for dim in "mn")
             forms.append(Form(grouping, step, (a, b)))
-            if {a.fetch, b.fetch} <= {Fetch.BOX, Fetch.GATHER}:
+            boxes = {a.fetch, b.fetch} <= {Fetch.BOX, Fetch.GATHER}
+            if boxes or not (instruction.asynchronous or any(forms[-1].slow) or length % step):
                 return forms[-1]
-    return min(forms, key=lambda form: sum(form.slow))
+    return min(forms, key=lambda form: (sum(form.slow), _cost_of_a_term(form, size)))
+
+
+def _cost_of_a_term(form: Form, size_bytes: int) -> float:
+    length = form.grouping.shape[2]
+    fetches = sum(supply.fetch.value for supply in form.supplies)
+    return _padded_bytes(length, form.tile_k, size_bytes) / length * fetches
+
+
+def _padded_bytes(length: int, step: int, size_bytes: int) -> int:
+    return -(-length // step) * (step * size_bytes + _STEP_OVERHEAD_BYTES)
 
 
 def _axis_to_pack(view: View, own: Tile, reduction: Tile, must_be_k: bool) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from tilewright.ir import arith
-from tilewright.schedules.assembly import typical
+from tilewright.ir.estimate import typical
 from tilewright.tensor.tile import Tile, index_of
 from tilewright.tensor.view import View
 

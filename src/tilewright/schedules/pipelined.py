@@ -22,10 +22,11 @@ from tilewright.builder.multiply import (
 from tilewright.builder.output import OutputStaging, choose_piece, store_in_pieces
 from tilewright.builder.pipeline import Feed, pipeline
 from tilewright.ir import arith, values
+from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Expr, Index
 from tilewright.ir.kernel import Kernel
 from tilewright.plan.multiply import MultiplyPlan
-from tilewright.schedules.assembly import Assembly, tensor_bytes, typical
+from tilewright.schedules.assembly import Assembly, tensor_bytes
 from tilewright.schedules.matrices import SPLIT, Matrices, tile_origin
 from tilewright.schedules.order import distance
 from tilewright.tensor.algebra import divisors

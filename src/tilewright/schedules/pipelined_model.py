@@ -7,17 +7,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from tilewright.ir.estimate import typical
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import usable_instructions
 from tilewright.problems.operations import Contraction
 from tilewright.schedules import halo_model, halo_sum_model, lanewise
-from tilewright.schedules.assembly import (
-    Assembly,
-    Choice,
-    memory_clocks,
-    overlapped,
-    typical,
-)
+from tilewright.schedules.assembly import Assembly, Choice, memory_clocks, overlapped
 from tilewright.schedules.group_shapes import (
     MEMORY_LATENCY_CLOCKS,
     Shape,
@@ -29,6 +24,7 @@ from tilewright.schedules.group_shapes import (
     store_clocks,
 )
 from tilewright.schedules.matrices import as_matrices, loop_counts, with_widest_columns
+from tilewright.schedules.merge import with_merged_batch
 from tilewright.schedules.operand_forms import Fetch, Form, operand_forms, repacked
 from tilewright.schedules.order import distance, significant
 from tilewright.schedules.pipelined import Pipelined, build_kernel
@@ -68,8 +64,8 @@ def _choices(
     rates, tile_k = caps.rates, form.tile_k
     m, n, length = form.grouping.shape
     products, outer_steps = loop_counts(problem, form.grouping)
-    slow_m, slow_n = form.slow[::-1] if form.grouping.swapped else form.slow
-    supplies = form.supplies[::-1] if form.grouping.swapped else form.supplies
+    supplies = form.in_multiply_order
+    slow_m, slow_n = (supply.fetch is Fetch.ELEMENTS for supply in supplies)
     by_runs = any(supply.fetch is Fetch.RUNS for supply in supplies)
     # Sums go through a workspace, split or not, if the tile's stores would be scattered.
     tiled = form.grouping.m | form.grouping.n
@@ -79,8 +75,6 @@ def _choices(
     memory, all_terms = memory_clocks(caps, problem), typical(problem.k.elements)
     for shape in options:
         i = shape.instruction
-        if not i.spelling and shape.adjacent != tuple(supply.turned for supply in supplies):
-            continue
         slow_elements = (slow_m * shape.m + slow_n * shape.n) * tile_k
         stage_bytes = (shape.m + shape.n) * tile_k * i.a_type.bytes
         depth, _, resident = budget = staging_budget(caps, shape, stage_bytes, slow_elements)
@@ -127,14 +121,21 @@ def instruction_families(
 
 
 def choices(assembly: Assembly, problem: Contraction) -> Iterator[Choice]:
-    caps, problem = assembly.caps, with_widest_columns(problem)
+    yield from _all_forms(assembly, with_widest_columns(problem))
+    if merged := with_merged_batch(problem, assembly.caps.cache_line_bytes // problem.a.type.bytes):
+        yield from (replace(c, label=f"{c.label}, merged") for c in _all_forms(assembly, merged))
+
+
+def _all_forms(assembly: Assembly, problem: Contraction) -> Iterator[Choice]:
+    caps = assembly.caps
     for family in instruction_families(caps, problem):
-        options = list(shapes(caps, family))
+        every_shape = list(shapes(family))
         forms = operand_forms(assembly, problem, family[-1])
         # A few loaders cannot keep up element by element; there every subgroup must help.
         usable = [form for form in forms if not (family[0].asynchronous and any(form.slow))]
         for form, swapped in itertools.product(usable, (False, True)):
             turned = replace(form, grouping=replace(form.grouping, swapped=swapped))
+            options = [shape for shape in every_shape if shape.suits(turned.in_multiply_order)]
             yield from _choices(caps, problem, turned, options)
             if family[0].asynchronous:
                 yield from halo_model.choices(assembly, problem, turned, options)

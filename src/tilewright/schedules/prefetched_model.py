@@ -13,18 +13,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+from tilewright.ir.estimate import typical
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import MultiplyPlan, usable_instructions
 from tilewright.problems.operations import Contraction
 from tilewright.schedules import lanewise
-from tilewright.schedules.assembly import (
-    LAUNCH_CLOCKS,
-    Assembly,
-    Choice,
-    memory_clocks,
-    overlapped,
-    typical,
-)
+from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly, Choice, memory_clocks, overlapped
 from tilewright.schedules.matrices import Grouping, as_matrices, innermost, loop_counts
 from tilewright.schedules.message_costs import Cost, load_cost, staged_costs, store_cost
 from tilewright.schedules.order import contiguous_run, distance, significant

@@ -6,10 +6,11 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from tilewright.ir import arith
+from tilewright.ir.estimate import typical
 from tilewright.ir.types import Type
 from tilewright.problems.operations import Map
 from tilewright.schedules import lanewise
-from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly, tensor_bytes, typical
+from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly, tensor_bytes
 from tilewright.tensor.layout import Block, Layout
 from tilewright.tensor.tile import Tile
 from tilewright.tensor.view import View

@@ -11,6 +11,7 @@ from functools import partial
 from typing import TypeAlias
 
 from tilewright.ir import arith
+from tilewright.ir.estimate import typical
 from tilewright.problems.operations import Contraction
 from tilewright.schedules import lanewise
 from tilewright.schedules.assembly import (
@@ -20,7 +21,6 @@ from tilewright.schedules.assembly import (
     memory_clocks,
     overlapped,
     tensor_bytes,
-    typical,
 )
 from tilewright.schedules.footprint import Footprint
 from tilewright.schedules.order import distance, in_memory_order, significant

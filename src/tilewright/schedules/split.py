@@ -6,9 +6,10 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import TypeVar
 
+from tilewright.ir.estimate import typical
 from tilewright.plan.capabilities import Capabilities
 from tilewright.problems.operations import Combine, Contraction, Reduction, unchanged
-from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly, typical
+from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly
 from tilewright.schedules.matrices import SPLIT
 from tilewright.schedules.order import in_memory_order
 from tilewright.tensor.layout import Layout

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
+from tilewright.ir.estimate import typical
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import MultiplyPlan, usable_instructions
 from tilewright.problems.operations import Contraction
 from tilewright.schedules import lanewise
-from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly, Choice, tensor_bytes, typical
+from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly, Choice, tensor_bytes
 from tilewright.schedules.matrices import Grouping, as_matrices, innermost, loop_counts
 from tilewright.schedules.order import contiguous_run, distance, is_masked
 from tilewright.schedules.repack import into_panels, with_contiguous_axis

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, replace
 
 from tilewright.errors import KernelError
 from tilewright.ir import arith, values
+from tilewright.ir.estimate import typical
 from tilewright.ir.expr import FALSE, TRUE, UNBOUNDED, Expr, Index, Var, variable
 from tilewright.ir.requirements import Requirements
 from tilewright.ir.rewrite import split_linear, substitute, substituter
@@ -40,13 +41,21 @@ def swizzled(offset_bytes: Expr, row_bytes: int) -> Expr:
 
 
 def _can_fail(mask: Mask, sizes: Tile) -> bool:
-    if any(mask.value is index_of(dim) and mask.bound == size for dim, size in sizes.items()):
-        return False
+    # Bounds lose how sizes relate, so try the ends of each dimension that the value is linear in.
+    lowest = highest = mask.value
+    for dim, size in sizes.items():
+        linear = split_linear(mask.value, index_of(dim))
+        if linear and isinstance(linear[0], int):
+            ends = (0, size - 1) if linear[0] >= 0 else (size - 1, 0)
+            lowest, highest = (
+                substitute(x, {index_of(dim): end})
+                for x, end in zip((lowest, highest), ends, strict=True)
+            )
     inside = {
         index_of(dim): variable(dim, low=0, high=arith.as_index(size).high - 1)
         for dim, size in sizes.items()
     }
-    return substitute(mask.test, inside) is not TRUE
+    return substitute((lowest >= 0) & (highest < mask.bound), inside) is not TRUE
 
 
 @dataclass(frozen=True, eq=False)
@@ -269,7 +278,7 @@ class View:
         below, keys, keyed = Tile(), dict[str, int](), []
         for block in blocks:
             step = self.offset(Coord({block.dim: below[block.dim]}), with_origin=False) - start
-            keys[block.dim] = max(keys.get(block.dim, 0), max(step.high, -step.low) or UNBOUNDED)
+            keys[block.dim] = max(keys.get(block.dim, 0), abs(typical(step)) or UNBOUNDED)
             keyed.append((keys[block.dim], block))
             below |= {block.dim: below[block.dim] * block.size}
         return tuple(block for _, block in sorted(keyed, key=lambda pair: pair[0]))

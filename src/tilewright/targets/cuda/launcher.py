@@ -104,9 +104,14 @@ class _BoundLaunch:
         self._table = (ctypes.c_void_p * (len(cells) + len(self._surfaces)))(
             *map(ctypes.addressof, cells.values())
         )
-        self._table_address = ctypes.addressof(self._table)
-        shape = (groups, 1, 1, launch["threads"], 1, 1, launch["staging_bytes"])
-        self._launch = partial(cuda().cuLaunchKernel, function, *shape)
+        # A configuration that is kept costs less than the same numbers converted at each launch.
+        self._config = config = cuda().CUlaunchConfig()
+        config.gridDimX, config.blockDimX = groups, launch["threads"]
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.sharedMemBytes, self._stream = launch["staging_bytes"], 0
+        self._launch = partial(
+            cuda().cuLaunchKernelEx, config, function, ctypes.addressof(self._table), 0
+        )
 
     def run(self, addresses: Sequence[int], scalars: Sequence[float], stream: int) -> None:
         for cell, position in self._pointers:
@@ -116,7 +121,9 @@ class _BoundLaunch:
         for surface, position, slot in self._surfaces:
             if addresses[position] != surface.base:
                 self._table[slot] = surface.move_to(addresses[position])
-        status = self._launch(stream, self._table_address, 0)
+        if stream != self._stream:
+            self._config.hStream = self._stream = stream
+        status = self._launch()
         if status[0]:
             checked(status)
 

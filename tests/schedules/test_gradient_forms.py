@@ -1,0 +1,58 @@
+"""Forms that only a weight gradient takes, which random draws seldom reach."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tilewright.bench import reference
+from tilewright.bench.contract import assert_close
+from tilewright.schedules import select
+from tilewright.targets.cuda.table import SM90
+from tilewright.targets.cuda.target import CudaTarget
+from tilewright.targets.interpreter.target import InterpreterTarget
+
+CASES = [
+    (" over ", (2, 64, 8, 16), (32, 64, 3, 3), 1),
+    (" over ", (1, 32, 2, 8, 8), (32, 32, 3, 3, 3), 1),
+    (" over ", (2, 16, 6, 8), (24, 16, 3, 3), 2),
+    (" over ", (2, 48, 64), (80, 48, 5), 1),
+    ("merged", (2, 128, 5, 7), (128, 16, 3, 1), 1),
+    ("merged", (1, 80, 6, 5), (80, 8, 1, 3), 1),
+]
+
+
+def channels_last(array):
+    return np.moveaxis(np.ascontiguousarray(np.moveaxis(array, 1, -1)), -1, 1)
+
+
+def run_interpreted(grad_y, x, w_shape, **geometry):
+    target = InterpreterTarget(SM90)
+    return tw.conv_backward_weights(grad_y, x, w_shape, **geometry, target=target)
+
+
+def run_on_gpu(grad_y, x, w_shape, **geometry):
+    import torch
+
+    arrays = (torch.from_numpy(a.astype(np.float32)).cuda().bfloat16() for a in (grad_y, x))
+    result = tw.conv_backward_weights(*arrays, w_shape, **geometry, target=CudaTarget("cuda", 0))
+    return result.float().cpu().numpy().astype(ml_dtypes.bfloat16)
+
+
+@pytest.mark.parametrize("run", [run_interpreted, pytest.param(run_on_gpu, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("keyword", "x_shape", "w_shape", "dilation"), CASES)
+def test_is_right_and_spreads_no_infinity(run, keyword, x_shape, w_shape, dilation, monkeypatch):
+    def only_with_keyword(*arguments, offer=select.choices):
+        return [c for c in offer(*arguments) if keyword in c.label and "wgmma" in c.label][:1]
+
+    monkeypatch.setattr(select, "choices", only_with_keyword)
+    chance = np.random.default_rng(0)
+    x, grad_y = (
+        channels_last(chance.standard_normal(shape).astype(ml_dtypes.bfloat16))
+        for shape in (x_shape, (x_shape[0], w_shape[0], *x_shape[2:]))
+    )
+    x[(-1,) * x.ndim] = np.inf
+    padding = [dilation * (taps // 2) for taps in w_shape[2:]]
+    geometry = {"padding": padding, "dilation": dilation, "groups": x_shape[1] // w_shape[1]}
+    want = reference.conv_backward_weights(grad_y, x, w_shape, **geometry)
+    assert_close(run(grad_y, x, w_shape, **geometry), want)
