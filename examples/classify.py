@@ -81,7 +81,7 @@ class FusedLayers:
         return self.layers[conv](x, operands=operands)
 
     def score(self, features: Tensor) -> Tensor:
-        w = self.weights["fc.weight"].to(self.device, self.dtype).T
+        w = self.weights["fc.weight"].to(self.device, self.dtype).T.contiguous()
         bias = self.weights["fc.bias"].to(self.device)
         self.schedules["fc"] = tw.explain(tw.matmul, features, w, bias).schedule
         return tw.matmul(features, w, bias)
