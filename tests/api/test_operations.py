@@ -203,3 +203,13 @@ def test_no_inserted_zero_is_multiplied(name):
     needed = np.prod(w) * 8 * 8
     # Inserted zeros would make it four times as many; ragged tiles add a little.
     assert 0.8 * needed <= target.multiplications <= 1.6 * needed
+
+
+@pytest.mark.parametrize(("taps", "padding"), [(4, 0), (5, 1), (40, 3)])
+def test_a_transpose_of_one_position_multiplies_each_weight_once(taps, padding):
+    chance = np.random.default_rng(0)
+    x = chance.standard_normal((3, 8, 1, 1), np.float32)
+    w = chance.standard_normal((8, 5, taps, taps), np.float32)
+    geometry = {"stride": 2, "padding": padding, "groups": 2}
+    assert_close(tw.conv_transpose(x, w, **geometry), reference.conv_transpose(x, w, **geometry))
+    assert "k (ic4)" in str(tw.explain(tw.conv_transpose, x, w, **geometry))

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import assume, given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
 from tilewright.bench import reference
@@ -47,6 +47,8 @@ def pytorch_forward(case, x, w):
 
 @pytest.mark.parametrize("library", ["numpy", "torch"])
 @given(case=cases())
+@example(case=parse_descriptor("g2ic4oc6ih11iw9kh9kw9sh2ph1pw0oh2ow1"))  # few, large windows
+@example(case=parse_descriptor("ic2oc3iw80kw40dw1pw3sw5ow2"))
 def test_every_direction_of_a_task_agrees_with_autograd(library, case):
     torch.manual_seed(0)
     x, w, grad_y = (

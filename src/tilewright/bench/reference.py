@@ -68,10 +68,17 @@ def conv(
     if not _is_finite(w):
         x, axes = _with_zeros(x, axes)
     outputs = [(n - a.overhang) // a.stride + 1 for n, a in zip(x.shape[2:], axes, strict=True)]
-    source, filters = _split_groups(x, groups), _filters_by_tap(w, groups)
+    source = _split_groups(x, groups)
     y = _zeros(x, (groups, w.shape[0] // groups, x.shape[0], *outputs))
-    for tap, read, written in _taps(axes, x.shape[2:], outputs):
-        y[written] += _mix_channels(filters[tap], source[read])
+    if _has_few_windows(axes, outputs):
+        grouped, flat = _grouped(w, groups), _by_position(y)
+        for position, read, taps in _windows(axes, x.shape[2:], outputs):
+            window = _as_matrices(source[read].swapaxes(1, 2))
+            flat[..., position] = _as_matrices(grouped[taps]) @ window.swapaxes(1, 2)
+    else:
+        filters = _filters_by_tap(w, groups)
+        for tap, read, written in _taps(axes, x.shape[2:], outputs):
+            y[written] += _mix_channels(filters[tap], source[read])
     return _add_bias(_merge_groups(y), bias)
 
 
@@ -111,12 +118,21 @@ def conv_backward_data(
     groups: int = 1,
 ) -> Array:
     axes = _axes(w.shape, stride, padding, dilation)
-    if not _is_finite(w):
+    pairs = zip(axes, x_shape[2:], strict=True)
+    one_window = all(a.dilation == 1 and 0 <= a.before <= a.kernel - n for a, n in pairs)
+    if not (_is_finite(w) or (one_window and math.prod(grad_y.shape[2:]) == 1)):
         grad_y, axes = _with_zeros_for_every_tap(grad_y, x_shape[2:], axes)
-    source, filters = _split_groups(grad_y, groups), _filters_by_tap(w, groups)
+    source = _split_groups(grad_y, groups)
     grad_x = _zeros(grad_y, (groups, w.shape[1], x_shape[0], *x_shape[2:]))
-    for tap, read, written in _taps(axes, x_shape[2:], grad_y.shape[2:]):
-        grad_x[read] += _mix_channels(filters[tap].swapaxes(1, 2), source[written])
+    if _has_few_windows(axes, grad_y.shape[2:]):
+        grouped, flat = _grouped(w, groups), _by_position(source)
+        for position, read, taps in _windows(axes, x_shape[2:], grad_y.shape[2:]):
+            spread = _mix_channels(flat[..., position].swapaxes(1, 2), grouped[taps])
+            grad_x[read] += spread.swapaxes(1, 2)
+    else:
+        filters = _filters_by_tap(w, groups)
+        for tap, read, written in _taps(axes, x_shape[2:], grad_y.shape[2:]):
+            grad_x[read] += _mix_channels(filters[tap].swapaxes(1, 2), source[written])
     return _merge_groups(grad_x)
 
 
@@ -135,9 +151,15 @@ def conv_backward_weights(
     if not _is_finite(grad_y):
         x, axes = _with_zeros(x, axes)
     left, right = _split_groups(grad_y, groups), _split_groups(x, groups)
-    grad_w = _zeros(x, (groups, w_shape[0] // groups, w_shape[1], math.prod(w_shape[2:])))
-    for tap, read, written in _taps(axes, x.shape[2:], grad_y.shape[2:]):
-        grad_w[..., tap] = _as_matrices(left[written]) @ _as_matrices(right[read]).swapaxes(1, 2)
+    grad_w = _zeros(x, (groups, w_shape[0] // groups, *w_shape[1:]))
+    if _has_few_windows(axes, grad_y.shape[2:]):
+        flat = _by_position(left)
+        for position, read, taps in _windows(axes, x.shape[2:], grad_y.shape[2:]):
+            grad_w[taps] += _mix_channels(flat[..., position], right[read].swapaxes(1, 2))
+    else:
+        flat = _by_position(grad_w)
+        for tap, read, written in _taps(axes, x.shape[2:], grad_y.shape[2:]):
+            flat[..., tap] = _as_matrices(left[written]) @ _as_matrices(right[read]).swapaxes(1, 2)
     return grad_w.reshape(tuple(w_shape))
 
 
@@ -174,6 +196,31 @@ def _taps(
         pairs = [pair for pair in candidates if pair is not None]
         if len(pairs) == len(axes):
             yield tap, (..., *(read for read, _ in pairs)), (..., *(out for _, out in pairs))
+
+
+def _has_few_windows(axes: Sequence[_Axis], outputs: Sequence[int]) -> bool:
+    """Python loops over the taps, unless it has far fewer turns to make over the outputs."""
+    return 0 < 16 * math.prod(outputs) < math.prod(axis.kernel for axis in axes)
+
+
+def _windows(
+    axes: Sequence[_Axis], inputs: Sequence[int], outputs: Sequence[int]
+) -> Iterator[tuple[int, _Index, _Index]]:
+    """Each output's number, with the part of the input it reads and the taps that read it."""
+    exchanged = [
+        replace(axis, kernel=count, stride=axis.dilation, dilation=axis.stride)
+        for axis, count in zip(axes, outputs, strict=True)
+    ]
+    return _taps(exchanged, inputs, [axis.kernel for axis in axes])
+
+
+def _grouped(w: Array, groups: int) -> Array:
+    return to_float64(w).reshape(groups, w.shape[0] // groups, *w.shape[1:])
+
+
+def _by_position(array: Array) -> Array:
+    """A dense array with its spatial axes as one. It shares the array's memory."""
+    return array.reshape(*array.shape[:3], math.prod(array.shape[3:]))
 
 
 def _is_finite(array: Array) -> bool:

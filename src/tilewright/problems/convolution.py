@@ -15,12 +15,12 @@ from dataclasses import replace
 from functools import partial
 
 from tilewright.ir import arith
-from tilewright.ir.expr import Const, Index
+from tilewright.ir.expr import TRUE, Const, Index
 from tilewright.problems.access import GROUP, Access
 from tilewright.problems.contraction import Nest, contract
 from tilewright.problems.dimensions import Role, Spatial
 from tilewright.problems.factors import Factor
-from tilewright.problems.geometry import Geometry
+from tilewright.problems.geometry import Geometry, Slide
 from tilewright.problems.operations import Map, Problem
 from tilewright.problems.phases import PhasedAxis, Run
 from tilewright.problems.result import Result
@@ -50,7 +50,10 @@ def transposed(
     x: Factor, w: Factor, result: Result, geometry: Geometry, reduced_precision: bool = False
 ) -> Problem:
     """Also the data gradient. `w` has axes `(ic of all groups, oc, *taps)`."""
-    columns = zip(geometry.slides, w.values.shape[2:], result.output.shape[2:], strict=True)
+    columns = list(zip(geometry.slides, w.values.shape[2:], result.output.shape[2:], strict=True))
+    if all(n == 1 for n in x.values.shape[2:]) and all(_within_filter(*c) for c in columns):
+        nest = _one_position_nest(w.values, result.output, geometry)
+        return contract([nest], x, w, result, reduced_precision)
     axes = [PhasedAxis(*column) for column in columns]
     nests = [
         _phase_nest(w.values, result.output, geometry, axes, runs)
@@ -84,6 +87,23 @@ def _forward_nest(x: Stored, w: Stored, y: Stored, geometry: Geometry) -> Nest:
     )
     src = _source(geometry.rank, batch | m | k, positions)
     wei = Access(Role.WEI, ("oc", "ic", *taps), batch | n | k, grouped="oc")
+    dst = Access(Role.DST, ("mb", "oc", *outputs), batch | m | n, grouped="oc")
+    return Nest(batch, m, n, k, src, wei, dst)
+
+
+def _within_filter(slide: Slide, taps: Index, outputs: Index) -> bool:
+    return slide.dilation == 1 and (arith.within(slide.before, taps - outputs + 1) is TRUE)
+
+
+def _one_position_nest(w: Stored, y: Stored, geometry: Geometry) -> Nest:
+    """One input reaches each output by one tap; all the others would multiply padding."""
+    outputs = _spatial(Spatial.OUTPUT, y.shape[2:])
+    batch, m = Tile({GROUP: geometry.groups}), Tile(mb=y.shape[0])
+    n, k = Tile(oc=w.shape[1]) | outputs, Tile(ic=w.shape[0] // geometry.groups)
+    taps = (index_of(dim) + s.before for dim, s in zip(outputs, geometry.slides, strict=True))
+    filter_moves = dict(zip(Spatial.FILTER.names(geometry.rank), taps, strict=True))
+    src = _source(geometry.rank, batch | m | k, [0] * geometry.rank)
+    wei = Access(Role.WEI, ("ic", "oc", *filter_moves), batch | n | k, filter_moves, "ic")
     dst = Access(Role.DST, ("mb", "oc", *outputs), batch | m | n, grouped="oc")
     return Nest(batch, m, n, k, src, wei, dst)
 

@@ -256,7 +256,7 @@ def add_sum(assembly: Assembly, step: Contraction | Reduction) -> None:
     tiling = _sum_tiling(assembly.caps, step)
     splits = _split_count(assembly.caps, tiling, typical(step.k.elements))
     finish = None
-    if splits > 1 and SPLIT not in step.k:
+    if splits > 1:
         tiling = replace(tiling, groups={"k": step.k, **tiling.groups})
         step, finish = with_partial_sums(assembly, step, splits)
     counts = (Tile({SPLIT: splits}) if finish else Tile()) | tiling.counts

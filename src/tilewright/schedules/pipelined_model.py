@@ -97,10 +97,11 @@ def _choices(
             together = min(waves, resident)
             latency = MEMORY_LATENCY_CLOCKS / (together * (1 if slow else depth - 1))
             step = step_clocks(shape, tile_k, stage_bytes, fetching, latency - slow) + slow
+            step += latency / 2 * bool(slow)  # a copy through registers is waited for at once
             store = store_clocks(shape, problem.sum_type if finished else problem.c.type)
             store += shape.m * shape.n * per_sum * (not finished)
             # Too few subgroups cannot issue back to back.
-            step *= 1 if i.asynchronous else 1 + 2 / (together * shape.teams)
+            step *= 1 if i.asynchronous else 1 + 1 / (together * shape.teams)
             clocks = waves * (outer_steps * -(-steps // splits) * step + store / together)
             clocks = overlapped(clocks, memory) + form.repack_clocks
             if finished:

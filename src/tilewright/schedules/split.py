@@ -50,9 +50,9 @@ def with_partial_sums(
     order = count | sizes.only(outermost) | in_memory_order(result, sizes.without(outermost))
     layout = Layout.dense(step.sum_type, order)
     sums = View.of("partial", assembly.workspace("partial", layout), layout, count | sizes)
-    finish = Reduction(
-        sizes, count, sums, result, combine, step.sum_type, step.operands, step.epilogue
-    )
+    # Under another name, because adding very many of them may be split in turn.
+    terms = Tile(partial=splits), sums.rename({SPLIT: "partial"})
+    finish = Reduction(sizes, *terms, result, combine, step.sum_type, step.operands, step.epilogue)
     if isinstance(step, Contraction):
         return replace(step, c=sums, operands=(), epilogue=unchanged), finish
     return replace(step, output=sums, operands=(), epilogue=unchanged), finish
