@@ -121,18 +121,22 @@ def test_cupy():
         assert_close(got.get(), call.expect([x, w]))
 
 
-def test_jax():
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_jax(backend, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     jax = pytest.importorskip("jax")
-    a, b = jax.numpy.asarray(A), jax.numpy.asarray(B)
+    place = jax.devices(backend)[0]
+    a, b = jax.device_put((A, B), place)
     for got in (tw.matmul(a, b), tw.matmul(a, b), tw.Matmul(b)(a)):
         assert isinstance(got, jax.Array)
+        assert got.devices() == {place}
         assert_close(np.asarray(got), PRODUCT)
     assert tw.matmul(a, b, out_dtype=jax.numpy.bfloat16).dtype == jax.numpy.bfloat16
     assert (np.asarray(tw.reorder(a, "ba").buffer) == A.T.ravel()).all()
     with pytest.raises(tw.ArgumentTypeError, match="a is a JAX tracer"):
         jax.jit(tw.matmul)(a, b)
     with pytest.raises(tw.ArgumentTypeError, match="out cannot be a JAX array"):
-        tw.matmul(a, b, out=jax.numpy.zeros(PRODUCT.shape))
+        tw.matmul(a, b, out=jax.numpy.zeros(PRODUCT.shape, device=place))
 
 
 class Exported:
@@ -162,6 +166,13 @@ def test_dlpack():
     out = Exported(np.zeros(PRODUCT.shape, np.float32))
     assert tw.matmul(A, B, out=out) is out
     assert_close(out.array, PRODUCT)
+
+
+@pytest.mark.gpu
+def test_dlpack_on_a_gpu(torch):
+    a, b, out = (torch.tensor(x, device="cuda") for x in (A, B, np.zeros(PRODUCT.shape, "f4")))
+    tw.matmul(Exported(a), Exported(b), out=Exported(out))
+    assert_close(out.cpu().numpy(), PRODUCT)
 
 
 def test_dlpack_with_a_type_that_numpy_lacks(torch):

@@ -121,7 +121,8 @@ def _groupings(problem: Contraction, instruction: MultiplyInstruction) -> list[G
     inner = innermost(terms)
     narrower = inner != terms and distance(a, next(iter(inner))) == 1
     narrower &= typical(inner.elements) >= 2 * _SHORTEST_RUN
-    others = [inner] * narrower + [problem.k] * (terms != problem.k)
+    # Padded windows keep their taps apart, for the halo schedule's sake.
+    others = [inner] * narrower + [problem.k] * (terms != problem.k and not a.indexing.masks)
     return [natural, *(replace(natural, k=other) for other in others)]
 
 

@@ -97,7 +97,8 @@ def _choices(
             together = min(waves, resident)
             latency = MEMORY_LATENCY_CLOCKS / (together * (1 if slow else depth - 1))
             step = step_clocks(shape, tile_k, stage_bytes, fetching, latency - slow) + slow
-            step += latency / 2 * bool(slow)  # a copy through registers is waited for at once
+            # A copy through registers is waited for at once; only other groups work meanwhile.
+            step += (latency + slow * (together == 1)) / 2 * bool(slow)
             store = store_clocks(shape, problem.sum_type if finished else problem.c.type)
             store += shape.m * shape.n * per_sum * (not finished)
             # Too few subgroups cannot issue back to back.
