@@ -12,14 +12,12 @@ from tilewright.ir.expr import (
     Broadcast,
     Buffer,
     Cast,
-    Const,
     Expr,
     Fma,
     Index,
     Product,
     Select,
     Shuffle,
-    Slot,
     Sum,
     Unary,
     Var,
@@ -104,10 +102,6 @@ def nodes_of(roots: Iterable[Expr]) -> Iterator[Expr]:
 
     for root in roots:
         yield from visit(root)
-
-
-def is_leaf(node: Expr) -> bool:
-    return isinstance(node, Const | Var | Slot) or not node.operands
 
 
 def split_linear(value: Index, var: Expr) -> tuple[Index, Expr] | None:

@@ -194,7 +194,7 @@ def _plan_gather(request: Request, staged: View, rules: BoxRules) -> BoxPlan:
     tile = _box_tile(staged, limits, rules)
     if len(tile) != 2 or view.fill is not None or request.action is not Action.LOAD:
         raise Refused(_GATHER, "a load of two dimensions that pads with zeros")
-    if any(indexing.axes.get(mask.name) is not mask.value for mask in indexing.masks):
+    if not indexing.masks_only_axes:
         raise Refused(_GATHER, "every mask to be the bound of an axis")
     channels, rows = tile
     parts, walked = indexing.parts_of(rows), _walked_axes(view, rows)

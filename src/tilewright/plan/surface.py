@@ -106,7 +106,7 @@ def find_surface(request: Request, prover: Prover, plan: str) -> Surface:
         raise Refused(plan, "masked elements to read as zero")
     failing = {mask.name for mask in request.masks(prover)}
     masked = [mask.name for mask in indexing.masks]
-    if any(indexing.axes.get(mask.name) is not mask.value for mask in indexing.masks):
+    if not indexing.masks_only_axes:
         raise Refused(plan, "every mask to be the bound of an axis")
     axes = [_masked_axis(request, name, failing, plan) for name in masked]
     unmasked = Coord(indexing.axes).without(masked)

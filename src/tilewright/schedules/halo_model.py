@@ -24,7 +24,7 @@ from tilewright.schedules.group_shapes import (
 )
 from tilewright.schedules.halo import NAME, RUN, Halo, build_kernel, tap_steps
 from tilewright.schedules.matrices import as_matrices
-from tilewright.schedules.operand_forms import Fetch, Form, Supply, repacked
+from tilewright.schedules.operand_forms import Fetch, Form, Supply, add_repacks
 from tilewright.schedules.order import distance, significant
 from tilewright.schedules.pipelined import Pipelined
 from tilewright.schedules.split import LONGEST_SUM
@@ -57,9 +57,7 @@ def _boxes(dims: list[str], count: int, block: int) -> Iterator[dict[str, int]]:
 
 
 def _build(problem: Contraction, form: Form, config: Halo, assembly: Assembly) -> None:
-    problem, repacks = repacked(assembly, problem, form, config.base.plan.instruction)
-    for repack in repacks:
-        repack.add_to(assembly)
+    problem = add_repacks(assembly, problem, form, config.base.plan.instruction)
     matrices = as_matrices(problem, replace(form.grouping, m=Tile()))
     assembly.kernels.append(build_kernel(assembly, matrices, config))
 

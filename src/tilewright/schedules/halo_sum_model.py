@@ -24,7 +24,7 @@ from tilewright.schedules.group_shapes import (
 from tilewright.schedules.halo import NAME, RUN, tap_steps
 from tilewright.schedules.halo_sum import HaloSum, build_kernel
 from tilewright.schedules.matrices import as_matrices
-from tilewright.schedules.operand_forms import Fetch, Form, Supply, repacked
+from tilewright.schedules.operand_forms import Fetch, Form, Supply, add_repacks
 from tilewright.schedules.order import significant
 from tilewright.schedules.pipelined import Pipelined
 from tilewright.schedules.split import finishing_clocks, split_counts, with_partial_sums
@@ -73,10 +73,8 @@ def _shapes(rows: Tile, columns: int, family: list[MultiplyInstruction]) -> Iter
 
 
 def _build(problem: Contraction, form: Form, config: HaloSum, assembly: Assembly) -> None:
-    problem, repacks = repacked(assembly, problem, form, config.base.plan.instruction)
-    for repack in repacks:
-        repack.add_to(assembly)
-    outside = problem.batch | problem.m.without(form.grouping.m)
+    problem = add_repacks(assembly, problem, form, config.base.plan.instruction)
+    outside = form.grouping.batch_of(problem)
     problem, finish = with_partial_sums(assembly, problem, config.base.splits, outside)
     matrices = as_matrices(problem, replace(form.grouping, m=Tile(), k=Tile()))
     assembly.kernels.append(build_kernel(assembly, matrices, config))

@@ -34,6 +34,10 @@ class Grouping:
         m, n, k = (typical(parts.elements) for parts in (self.m, self.n, self.k))
         return (n, m, k) if self.swapped else (m, n, k)
 
+    def batch_of(self, problem: Contraction) -> Tile:
+        """The dimensions of the result that are not fused, and so count the matrix products."""
+        return problem.batch | problem.m.without(self.m) | problem.n.without(self.n)
+
 
 @dataclass(frozen=True)
 class Matrices:
@@ -92,7 +96,7 @@ def as_matrices(problem: Contraction, grouping: Grouping) -> Matrices:
 
     a, b = fused(problem.a, grouping.m | grouping.k), fused(problem.b, grouping.n | grouping.k)
     return Matrices(
-        _as_parts(problem.batch | problem.m.without(grouping.m) | problem.n.without(grouping.n)),
+        _as_parts(grouping.batch_of(problem)),
         _as_parts(problem.k.without(grouping.k)),
         Tile((name, parts.elements) for name, parts in groups.items()),
         *((b, a) if grouping.swapped else (a, b)),
@@ -117,8 +121,8 @@ def with_widest_columns(problem: Contraction) -> Contraction:
 
 def loop_counts(problem: Contraction, grouping: Grouping) -> tuple[int, int]:
     """How many matrix products there are, and how many outer steps each sum has."""
-    outside = problem.batch | problem.m.without(grouping.m) | problem.n.without(grouping.n)
-    return typical(outside.elements), typical(problem.k.without(grouping.k).elements)
+    products, outer_k = grouping.batch_of(problem), problem.k.without(grouping.k)
+    return typical(products.elements), typical(outer_k.elements)
 
 
 def innermost(parts: Tile) -> Tile:

@@ -172,7 +172,7 @@ def _axis_to_pack(view: View, own: Tile, reduction: Tile, must_be_k: bool) -> st
     return min(options, key=lambda option: option[:3])[3] if options else None
 
 
-def repacked(
+def _repacks(
     assembly: Assembly, problem: Contraction, form: Form, instruction: MultiplyInstruction
 ) -> tuple[Contraction, list[Repack]]:
     operands, repacks = [problem.a, problem.b], []
@@ -187,6 +187,16 @@ def repacked(
             repacks.append(in_order(assembly, view, view.sizes.only(order), type_))
         operands[side] = repacks[-1].view
     return replace(problem, a=operands[0], b=operands[1]), repacks
+
+
+def add_repacks(
+    assembly: Assembly, problem: Contraction, form: Form, instruction: MultiplyInstruction
+) -> Contraction:
+    """Adds the form's copying kernels, and gives the problem over their copies."""
+    problem, repacks = _repacks(assembly, problem, form, instruction)
+    for repack in repacks:
+        repack.add_to(assembly)
+    return problem
 
 
 def operand_forms(
@@ -207,7 +217,7 @@ def operand_forms(
             break
         trial = replace(last, repacked=(*last.repacked, possible[0]))
         better = _best_form(
-            assembly, repacked(assembly.fork(), problem, trial, instruction)[0], instruction
+            assembly, _repacks(assembly.fork(), problem, trial, instruction)[0], instruction
         )
         clocks = last.repack_clocks + repack_clocks(assembly, views[possible[0][0]])
         forms.append(replace(better, repacked=trial.repacked, repack_clocks=clocks))

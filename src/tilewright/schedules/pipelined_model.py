@@ -25,7 +25,7 @@ from tilewright.schedules.group_shapes import (
 )
 from tilewright.schedules.matrices import as_matrices, loop_counts, with_widest_columns
 from tilewright.schedules.merge import with_merged_batch
-from tilewright.schedules.operand_forms import Fetch, Form, operand_forms, repacked
+from tilewright.schedules.operand_forms import Fetch, Form, add_repacks, operand_forms
 from tilewright.schedules.order import distance, significant
 from tilewright.schedules.pipelined import Pipelined, build_kernel
 from tilewright.schedules.split import finishing_clocks, split_counts, with_partial_sums
@@ -43,14 +43,10 @@ def _build(
     finished: bool,
     assembly: Assembly,
 ) -> None:
-    problem, repacks = repacked(assembly, problem, form, shape.instruction)
-    for repack in repacks:
-        repack.add_to(assembly)
+    problem = add_repacks(assembly, problem, form, shape.instruction)
     finish = None
     if finished:
-        outside = (
-            problem.batch | problem.m.without(form.grouping.m) | problem.n.without(form.grouping.n)
-        )
+        outside = form.grouping.batch_of(problem)
         problem, finish = with_partial_sums(assembly, problem, splits, outside)
     config = Pipelined(shape.plan(form.tile_k), budget[0], budget[1], splits, budget[2])
     assembly.kernels.append(build_kernel(assembly, as_matrices(problem, form.grouping), config))

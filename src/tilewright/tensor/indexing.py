@@ -69,6 +69,11 @@ class Indexing:
     def masks_over_dims(self) -> tuple[Mask, ...]:
         return tuple(mask.mapped(self.over_dims) for mask in self.masks)
 
+    @property
+    def masks_only_axes(self) -> bool:
+        """Whether every mask is the bound of a tensor axis, which hardware or a box can keep."""
+        return all(self.axes.get(mask.name) is mask.value for mask in self.masks)
+
     def stride_of(self, part: str) -> Index:
         """How far the offset moves for the first step of a part, or of an unfused dimension."""
         offset = self.offset_over_parts

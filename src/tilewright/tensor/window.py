@@ -30,7 +30,7 @@ class Window:
 def bounding_window(view: View) -> Window | None:
     """None if a step is not constant, or if the view has a mask that is no bound of an axis."""
     indexing = view.indexing
-    if any(indexing.axes.get(mask.name) is not mask.value for mask in indexing.masks):
+    if not indexing.masks_only_axes:
         return None
     moving = Tile((dim, extent) for dim, extent in view.extents.items() if extent != 1)
     extents: dict[str, Index] = {}
