@@ -9,15 +9,14 @@ from tilewright.bench.arrays import Array
 from tilewright.bench.calls import Expectation, call_for
 from tilewright.bench.devices import Cuda, OpenCl, device_for
 from tilewright.bench.outcome import Outcome
-from tilewright.bench.peers import peers_for
+from tilewright.bench.peers import Peers, peers_for
 from tilewright.bench.roofline import roofline_for
 from tilewright.bench.runner import Attempt, attempt, tune_call
+from tilewright.bench.second_peers import second_peer_named
 from tilewright.bench.suite import Entry
 from tilewright.bench.timing import pin_threads, time_side_by_side
 from tilewright.problems.batch import Direction, MemoryOrder, Task
 from tilewright.runtime.machines import Untuned
-
-_BOTH_LAYOUTS: tuple[MemoryOrder, ...] = ("first", "last")
 
 
 class _Run(NamedTuple):
@@ -35,6 +34,7 @@ class Comparison:
     ours: dict[str, Outcome]
     peer_seconds: dict[str, float]
     tuned: dict[str, Outcome] = field(default_factory=dict)  # `ours` are never tuned
+    second_peer_seconds: dict[str, float] = field(default_factory=dict)
 
     def our_time(self, layout: str, tuned: bool = False) -> float | None:
         outcomes = self.tuned if tuned else self.ours
@@ -43,6 +43,13 @@ class Comparison:
 
     def peer_time(self, layout: str) -> float | None:
         return _time_in(layout, self.peer_seconds)
+
+    def second_peer_time(self, layout: str) -> float | None:
+        return _time_in(layout, self.second_peer_seconds)
+
+    def second_speedup(self, layout: str) -> float | None:
+        ours, theirs = self.our_time(layout), self.second_peer_time(layout)
+        return theirs / ours if ours and theirs else None
 
     def speedup(self, layout: str, tuned: bool = False) -> float | None:
         """The peer's time over ours: above 1, we are faster."""
@@ -68,48 +75,72 @@ class Mean:
     share_of_roofline: float | None
     tuned_speedup: float | None
     gain_from_tuning: float | None  # the untuned time over the tuned
+    second_speedup: float | None
 
 
 class Benchmark:
     """Runs entries by the published method: bfloat16 on a GPU, float32 on a CPU."""
 
-    def __init__(self, target: str, layouts: Sequence[MemoryOrder], tunes: bool = False) -> None:
+    def __init__(
+        self,
+        target: str,
+        layouts: Sequence[MemoryOrder],
+        tunes: bool = False,
+        *,
+        packs: bool = True,
+        also: str | None = None,
+    ) -> None:
         self.target, self.layouts, self.tunes = target, layouts, tunes
         self.device = device_for(target)
         on_gpu = isinstance(self.device, Cuda | OpenCl)
-        self.threads = None if on_gpu else pin_threads()
         self.types = "bf16" if on_gpu else "f32"
-        self.peers = peers_for(self.device)
+        self.second = None if also is None else second_peer_named(also, target, self.types, packs)
+        self.threads = None if on_gpu else pin_threads()
+        self.peers = peers_for(self.device, packs)
         self.roofline = roofline_for(self.device, self.types)
+
+    def prepare(self, entries: Sequence[Entry]) -> None:
+        if self.second:
+            layouts = self._layouts_of(self.second)
+            self.second.prepare([e.task(self.types, layout) for e in entries for layout in layouts])
 
     def compare(self, entry: Entry) -> Comparison:
         """Never raises for the entry's own trouble, so that every problem is reported."""
         task = entry.task(self.types)
         size_bytes = call_for(task).size_bytes
         try:
-            outcomes, theirs = self._measure(entry, size_bytes)
+            outcomes, (theirs, seconds) = self._measure(entry, size_bytes)
         except Exception as error:
-            outcomes, theirs = dict.fromkeys(self._runs, Outcome.from_exception(error)), {}
+            outcomes = dict.fromkeys(self._runs, Outcome.from_exception(error))
+            theirs, seconds = {}, {}
         ours, tuned = (
             {str(run.layout): each for run, each in outcomes.items() if run.is_tuned == is_tuned}
             for is_tuned in (False, True)
         )
         floor = self.roofline.floor_seconds(entry.case.flops, size_bytes)
-        return Comparison(entry, floor, self.peers.name(task), ours, theirs, tuned)
+        return Comparison(entry, floor, self.peers.name(task), ours, theirs, tuned, seconds)
 
     @property
     def _runs(self) -> list[_Run]:
         kinds = (False, True) if self.tunes else (False,)
         return [_Run(layout, is_tuned) for layout in self.layouts for is_tuned in kinds]
 
+    def _layouts_of(self, peers: Peers) -> Sequence[MemoryOrder]:
+        return peers.layouts or self.layouts
+
     def _measure(
         self, entry: Entry, size_bytes: int
-    ) -> tuple[dict[_Run, Outcome], dict[str, float]]:
+    ) -> tuple[dict[_Run, Outcome], tuple[dict[str, float], dict[str, float]]]:
         peers, task = self.peers, entry.task(self.types)
-        peer_layouts = _BOTH_LAYOUTS if peers.always_in_better_layout else self.layouts
+        entered = [
+            (each, layout)
+            for each in (peers, self.second)
+            if each and each.name(task)
+            for layout in self._layouts_of(each)
+        ]
         calls = {
             layout: call_for(entry.task(self.types, layout))
-            for layout in (*self.layouts, *peer_layouts)
+            for layout in (*self.layouts, *(layout for _, layout in entered))
         }
         arrays = {layout: self.device.random_inputs(call) for layout, call in calls.items()}
         expectation = Expectation(calls[self.layouts[0]], arrays[self.layouts[0]])
@@ -132,27 +163,33 @@ class Benchmark:
                 correct[run] = first
 
         rivals = {
-            layout: peers.contender(entry.task(self.types, layout), *arrays[layout])
-            for layout in peer_layouts
-            if peers.name(task)
+            (each, layout): each.contender(entry.task(self.types, layout), *arrays[layout])
+            for each, layout in entered
+            if each.takes_turns
         }
         contenders = [*(first.contender for first in correct.values()), *rivals.values()]
-        timings = iter(time_side_by_side(contenders, self.device, size_bytes))
+        timings = iter(time_side_by_side(contenders, device, size_bytes))
         for run, first in correct.items():
             outcomes[run] = first.timed(next(timings))
-        theirs: dict[str, float] = {}
-        for layout, timing in zip(rivals, timings, strict=True):
-            self._check_peer(task, timing.result, expectation)
-            theirs[layout] = timing.seconds
-        if theirs and peers.always_in_better_layout:
-            theirs = dict.fromkeys(self.layouts, min(theirs.values()))
-        return outcomes, theirs
+        timed = dict(zip(rivals, timings, strict=True))
+        theirs: dict[Peers | None, dict[str, float]] = {peers: {}, self.second: {}}
+        for each, layout in entered:
+            if (timing := timed.get((each, layout))) is None:
+                alone = each.contender(entry.task(self.types, layout), *arrays[layout])
+                (timing,) = time_side_by_side([alone], device, size_bytes)
+            _check_peer(each, task, timing.result, expectation)
+            theirs[each][layout] = timing.seconds
+        for rival, times in theirs.items():
+            if rival and rival.layouts and times:
+                theirs[rival] = dict.fromkeys(self.layouts, min(times.values()))
+        return outcomes, (theirs[peers], theirs[self.second])
 
-    def _check_peer(self, task: Task, result: Array, expectation: Expectation) -> None:
-        # Peers do not promise our contract; this only shows that they were given the same problem.
-        error = expectation.judge(self.peers.comparable(task, result)).error
-        if error > 0.1:
-            raise RuntimeError(f"{self.peers.name(task)} is off by {error:.2g} from float64")
+
+def _check_peer(peers: Peers, task: Task, result: Array, expectation: Expectation) -> None:
+    # Peers do not promise our contract; this only shows that they were given the same problem.
+    error = expectation.judge(peers.comparable(task, result)).error
+    if error > 0.1:
+        raise RuntimeError(f"{peers.name(task)} is off by {error:.2g} from float64")
 
 
 def summarise(comparisons: Sequence[Comparison], layouts: Sequence[str]) -> list[Mean]:
@@ -184,7 +221,9 @@ def _mean(family: str, members: Sequence[Comparison], layout: str) -> Mean:
     tuned = [value for c in members if (value := c.speedup(layout, tuned=True))]
     times = [(c.our_time(layout), c.our_time(layout, tuned=True)) for c in members]
     gains = [before / after for before, after in times if before and after]
-    means = (statistics.geometric_mean(v) if v else None for v in (speedups, shares, tuned, gains))
+    seconds = [value for c in members if (value := c.second_speedup(layout))]
+    samples = (speedups, shares, tuned, gains, seconds)
+    means = (statistics.geometric_mean(values) if values else None for values in samples)
     direction = members[0].entry.direction
     return Mean(family, direction, layout, len(members), len(shares), len(speedups), *means)
 

@@ -4,6 +4,7 @@ Their results are checked like ours, so a peer cannot look fast by doing another
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,14 +14,15 @@ from tilewright.bench.arrays import Array
 from tilewright.bench.calls import call_for
 from tilewright.bench.devices import Cuda, Device, OpenCl, has_torch
 from tilewright.bench.timing import Contender
-from tilewright.problems.batch import Task
+from tilewright.problems.batch import MemoryOrder, Task
 from tilewright.problems.descriptor import Case
 
 
 class Peers(ABC):
     description: str
-    # oneDNN's packed operations convert channels-first input, so timing that would flatter us.
-    always_in_better_layout = False
+    # If given, the peer is timed in these, and its best time stands against each of our layouts.
+    layouts: tuple[MemoryOrder, ...] = ()
+    takes_turns = True  # with the other contenders; if not, it is timed after them
 
     @abstractmethod
     def name(self, task: Task) -> str | None:
@@ -34,17 +36,23 @@ class Peers(ABC):
     def contender(self, task: Task, *arrays: Array) -> Contender:
         """The call to time, on the inputs of our own call, for a task that has a `name`."""
 
+    def prepare(self, tasks: Sequence[Task]) -> None:  # noqa: B027
+        """Do slow work for all of these at once, before anything is timed."""
+
     def comparable(self, task: Task, result: Array) -> Array:
         """A contender's result in the shape and the library of ours."""
         return result.reshape(call_for(task).result.shape)
 
 
-def peers_for(device: Device) -> Peers:
+def peers_for(device: Device, packs: bool = True) -> Peers:
+    """`packs` allows weights to be packed beforehand, where the peer can do that."""
     if isinstance(device, Cuda):
         return _Nvidia()
     if isinstance(device, OpenCl):
         return _Nobody()
-    return _OneDnn() if has_torch() else _NumPy()
+    if not has_torch():
+        return _NumPy(packs)
+    return _OneDnn() if packs else _PlainTorch()
 
 
 class _Nobody(Peers):
@@ -66,11 +74,14 @@ class _NumPy(Peers):
         "install PyTorch to compare with oneDNN"
     )
 
+    def __init__(self, packs: bool) -> None:
+        self._packs = packs
+
     def name(self, task: Task) -> str | None:
         return "NumPy" if task.case.op == "matmul" else None
 
     def prepacks(self, task: Task) -> bool:
-        return task.case.op != "matmul" and task.direction == "fwd"
+        return self._packs and task.case.op != "matmul" and task.direction == "fwd"
 
     def contender(self, task: Task, *arrays: Array) -> Contender:
         return Contender(np.matmul, arrays)
@@ -81,7 +92,6 @@ class _Nvidia(Peers):
         import torch
 
         torch.backends.cudnn.benchmark = True
-        self._torch = torch
         cudnn = torch.backends.cudnn.version()
         self.description = f"cuDNN {cudnn} and cuBLAS, through PyTorch {torch.__version__}"
 
@@ -92,20 +102,31 @@ class _Nvidia(Peers):
         return False
 
     def contender(self, task: Task, *arrays: Array) -> Contender:
-        if task.direction != "fwd":
-            return _gradient(task, *arrays)
-        case, (x, w) = task.case, arrays
-        if case.op == "matmul":
-            return Contender(self._torch.matmul, (x, w))
-        transposed = case.op == "conv_transpose"
-        convolve = partial(
-            self._torch.convolution, bias=None, transposed=transposed, **_window(case)
-        )
-        return Contender(convolve, (_at_least_2d(x), _at_least_2d(w)))
+        return _plain_call(task, *arrays)
 
 
-class _OneDnn(Peers):
-    always_in_better_layout = True
+class _PlainTorch(Peers):
+    def __init__(self) -> None:
+        import torch
+
+        self.description = f"plain calls of PyTorch {torch.__version__}; neither side prepacks"
+
+    def name(self, task: Task) -> str | None:
+        return "PyTorch"
+
+    def prepacks(self, task: Task) -> bool:
+        return False
+
+    def contender(self, task: Task, *arrays: Array) -> Contender:
+        return _plain_call(task, *map(_as_tensor, arrays))
+
+    def comparable(self, task: Task, result: Array) -> Array:
+        return super().comparable(task, result).double().numpy()
+
+
+class _OneDnn(_PlainTorch):
+    # Its packed operations convert channels-first input, so timing only that would flatter us.
+    layouts = ("first", "last")
 
     def __init__(self) -> None:
         import torch
@@ -130,12 +151,9 @@ class _OneDnn(Peers):
         return task.direction == "fwd"
 
     def contender(self, task: Task, *arrays: Array) -> Contender:
-        tensors = [self._torch.from_numpy(array) for array in arrays]
-        if task.direction != "fwd":
-            return _gradient(task, *tensors)
-        case, (x, w) = task.case, tensors
         if not self.prepacks(task):
-            return Contender(self._torch.matmul, (x, w))
+            return super().contender(task, *arrays)
+        case, (x, w) = task.case, map(_as_tensor, arrays)
         ops = self._torch.ops.mkldnn
         if case.op == "matmul":
             packed = ops._reorder_linear_weight(w.T.contiguous(), x.shape[0])
@@ -151,8 +169,25 @@ class _OneDnn(Peers):
             packed = pack(w.contiguous(), *settings, x.shape)
         return Contender(lambda x: run(x, packed, None, *settings, "none", [], ""), (x,))
 
-    def comparable(self, task: Task, result: Array) -> Array:
-        return super().comparable(task, result).numpy()
+
+def _as_tensor(array: Array) -> Array:
+    import torch
+
+    if array.dtype.name == "bfloat16":  # which PyTorch does not take from NumPy
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _plain_call(task: Task, first: Array, second: Array) -> Contender:
+    import torch
+
+    if task.direction != "fwd":
+        return _gradient(task, first, second)
+    if task.case.op == "matmul":
+        return Contender(torch.matmul, (first, second))
+    transposed = task.case.op == "conv_transpose"
+    convolve = partial(torch.convolution, bias=None, transposed=transposed, **_window(task.case))
+    return Contender(convolve, (_at_least_2d(first), _at_least_2d(second)))
 
 
 def _gradient(task: Task, first: Array, second: Array) -> Contender:

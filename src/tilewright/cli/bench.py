@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,6 +14,7 @@ from tilewright.bench.suite import Entry, load_suite
 from tilewright.cli import options, output
 from tilewright.errors import ArgumentError
 from tilewright.problems.batch import Direction, Options, parse_layouts
+from tilewright.report.roofline import Row, draw_roofline
 
 
 def bench(
@@ -55,6 +57,18 @@ def bench(
             "--tuned", help="Add tuned times, first tuning what the tuning file does not have."
         ),
     ] = False,
+    unpacked: Annotated[
+        bool,
+        typer.Option("--unpacked", help="On a CPU, time plain calls: neither side packs weights."),
+    ] = False,
+    also: Annotated[
+        str | None,
+        typer.Option(metavar="PEER", help="A second peer: torch.compile or onnxruntime."),
+    ] = None,
+    plot: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Draw each problem against the roofline, as SVG."),
+    ] = None,
     as_json: options.Json = False,
 ) -> int:
     """Check and time a suite beside the installed peers and the roofline.
@@ -68,7 +82,10 @@ def bench(
         raise ArgumentError(f"{target} is simulated, so its times mean nothing; use tilewright run")
     entries = load_suite(suite or ("gpu" if target.startswith(("cuda", "xe")) else "cpu"))
     entries = _in_directions(_selected(entries, family, name), directions)
-    benchmark = Benchmark(target, layouts, tuned)
+    if plot is not None and (plot.is_dir() or not plot.parent.is_dir()):
+        raise ArgumentError(f"cannot write {plot}: --plot needs a file in a folder that exists")
+    benchmark = Benchmark(target, layouts, tuned, packs=not unpacked, also=also)
+    benchmark.prepare(entries)
 
     table = None if as_json else _start_table(benchmark, entries)
     comparisons = []
@@ -76,14 +93,16 @@ def bench(
         for entry in entries:
             comparisons.append(benchmark.compare(entry))
             if table:
-                _add_rows(table, comparisons[-1])
+                _add_rows(table, comparisons[-1], also is not None)
             advance()
 
     means = summarise(comparisons, layouts)
     if as_json:
         output.print_json(_document(benchmark, comparisons, means))
     else:
-        _print_means(means, tuned)
+        _print_means(means, tuned, also is not None)
+    if plot is not None:
+        _write_plot(plot, benchmark, comparisons)
     outcomes = (each for c in comparisons for each in (*c.ours.values(), *c.tuned.values()))
     return output.exit_status(outcomes)
 
@@ -130,6 +149,8 @@ def _start_table(benchmark: Benchmark, entries: Sequence[Entry]) -> output.Table
     threads = f", {benchmark.threads} threads" if benchmark.threads else ""
     print(f"{benchmark.target} on {benchmark.device.name}{threads}, {benchmark.types}")
     print(f"peers: {benchmark.peers.description}")
+    if benchmark.second:
+        print(f"second peer: {benchmark.second.description}")
     print(f"roofline: {benchmark.roofline.description}\n")
     return output.Table(
         [
@@ -141,13 +162,14 @@ def _start_table(benchmark: Benchmark, entries: Sequence[Entry]) -> output.Table
             ("peer us", ">9"),
             ("speedup", ">7"),
             ("roofline", ">8"),
+            *[("second us", ">9"), ("speedup", ">7")] * bool(benchmark.second),
             *[("tuned us", ">9"), ("tuned speedup", ">13")] * benchmark.tunes,
             ("schedule", ""),
         ]
     )
 
 
-def _add_rows(table: output.Table, comparison: Comparison) -> None:
+def _add_rows(table: output.Table, comparison: Comparison, has_second: bool) -> None:
     for layout, outcome in comparison.ours.items():
         tuned_cells, remark = [], output.remark(outcome)
         if tuned := comparison.tuned.get(layout):
@@ -164,12 +186,17 @@ def _add_rows(table: output.Table, comparison: Comparison) -> None:
             output.number(comparison.peer_time(layout), ".1f", 1e6),
             output.number(comparison.speedup(layout), ".2f"),
             output.number(comparison.share_of_roofline(layout), ".0%"),
+            *[
+                output.number(comparison.second_peer_time(layout), ".1f", 1e6),
+                output.number(comparison.second_speedup(layout), ".2f"),
+            ]
+            * has_second,
             *tuned_cells,
             remark,
         )
 
 
-def _print_means(means: Sequence[Mean], tuned: bool) -> None:
+def _print_means(means: Sequence[Mean], tuned: bool, has_second: bool) -> None:
     print()
     table = output.Table(
         [
@@ -178,6 +205,7 @@ def _print_means(means: Sequence[Mean], tuned: bool) -> None:
             ("layout", "<6"),
             ("speedup", ">7"),
             ("roofline", ">8"),
+            *[("over second", ">11")] * has_second,
             *[("tuned speedup", ">13"), ("gain from tuning", ">16")] * tuned,
             ("problems", ""),
         ]
@@ -192,9 +220,29 @@ def _print_means(means: Sequence[Mean], tuned: bool) -> None:
             mean.layout,
             output.number(mean.speedup, ".2f"),
             output.number(mean.share_of_roofline, ".0%"),
+            *[output.number(mean.second_speedup, ".2f")] * has_second,
             *[output.number(x, ".2f") for x in (mean.tuned_speedup, mean.gain_from_tuning)] * tuned,
             counted,
         )
+
+
+def _write_plot(path: Path, benchmark: Benchmark, comparisons: Sequence[Comparison]) -> None:
+    peer = " / ".join(dict.fromkeys(c.peer for c in comparisons if c.peer))
+    second = benchmark.second.description if benchmark.second else ""
+    directed = any(c.entry.direction != "fwd" for c in comparisons)
+    rows = []
+    for c in comparisons:
+        times = {"tilewright": c.our_time("best"), peer: c.peer_time("best")}
+        times[second] = c.second_peer_time("best")
+        name = c.entry.case.name + f" {c.entry.direction}" * directed
+        rows.append(Row(name, c.floor_seconds, {who: t for who, t in times.items() if t}))
+    layouts = benchmark.layouts
+    layout = "each in its better layout" if len(layouts) > 1 else f"channels {layouts[0]}"
+    title = f"{benchmark.device.name}, {benchmark.types}, {layout}"
+    try:
+        path.write_text(draw_roofline(title, benchmark.roofline.description, rows), "utf-8")
+    except OSError as error:
+        raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
 
 
 def _document(
@@ -211,6 +259,7 @@ def _document(
             "peer_seconds": comparison.peer_time(layout),
             "floor_seconds": comparison.floor_seconds,
             "speedup": comparison.speedup(layout),
+            "second_peer_seconds": comparison.second_peer_time(layout),
             "tuned": asdict(comparison.tuned[layout]) if comparison.tuned else None,
         }
         for comparison in comparisons
@@ -222,6 +271,7 @@ def _document(
         "threads": benchmark.threads,
         "types": benchmark.types,
         "peers": benchmark.peers.description,
+        "second_peer": benchmark.second.description if benchmark.second else None,
         "roofline": benchmark.roofline.description,
         "results": results,
         "means": [asdict(mean) for mean in means],

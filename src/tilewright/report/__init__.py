@@ -1,0 +1,1 @@
+"""Pictures of what the compiler did, and of how fast it ran."""
