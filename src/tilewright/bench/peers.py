@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.bench.arrays import Array
+from tilewright.bench.arrays import Array, numpy_dtype
 from tilewright.bench.calls import call_for
 from tilewright.bench.devices import Cuda, Device, OpenCl, has_torch
 from tilewright.bench.timing import Contender
@@ -121,7 +121,12 @@ class _PlainTorch(Peers):
         return _plain_call(task, *map(_as_tensor, arrays))
 
     def comparable(self, task: Task, result: Array) -> Array:
-        return super().comparable(task, result).double().numpy()
+        import torch
+
+        result = super().comparable(task, result)
+        if result.dtype == torch.bfloat16:
+            return result.view(torch.int16).numpy().view(numpy_dtype("bfloat16"))
+        return result.numpy()
 
 
 class _OneDnn(_PlainTorch):
