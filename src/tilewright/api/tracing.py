@@ -6,6 +6,7 @@ So a value is small and knows no IR, and a trace gives just a formula and a list
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeAlias
 
@@ -15,7 +16,7 @@ from tilewright.errors import ArgumentError, ArgumentTypeError, TilewrightError
 from tilewright.problems.formula import Formula
 
 Epilogue: TypeAlias = Callable[..., Any]
-Term: TypeAlias = "Value | float"
+Term: TypeAlias = "Value | Changing | float"
 
 _MAX_REPEATED_EXPONENT = 64
 _INTEGER_LIMIT = 2**63
@@ -109,6 +110,13 @@ class Value:
         return f"<traced {self._name}>"
 
 
+class Changing(ABC):
+    """A variable of a kernel, which stands for whatever it holds when it is used."""
+
+    @abstractmethod
+    def _now(self) -> Value: ...
+
+
 def as_value(term: object) -> Value:
     if type(term) is Value:
         return term
@@ -116,6 +124,8 @@ def as_value(term: object) -> Value:
         return Value("integer", (int(term),))
     if isinstance(term, float | int | np.floating):
         return Value("number", (float(term),))
+    if isinstance(term, Changing):
+        return term._now()
     if hasattr(term, "shape"):
         raise ArgumentTypeError(
             "only an epilogue's own arguments and numbers can be used in it and with tw.relu and "

@@ -22,8 +22,9 @@ def tune(
     """Times schedules for `operation(*args, **kwargs)`, and keeps the best in the tuning file.
 
     From then on that call uses it, in any process. `operation` is a convolution or matmul function,
-    or a layer. No argument is written to. Each result is checked against the untuned one on these
-    arguments, so they should hold real or random values. An interrupted search keeps its best.
+    a layer, or a kernel of `tilewright.lang`. No argument is written to. Each result is checked
+    against the untuned one on these arguments, so they should hold real or random values. An
+    interrupted search keeps its best.
 
     Args:
         candidates: How many schedules to try, where there are that many.
@@ -35,13 +36,14 @@ def tune(
 
     count = options.integer("candidates", candidates, 1)
     with BUILD_LOCK:
-        call = named_call("tune", operation, args, kwargs, to_run=True)
+        own = getattr(operation, "_trial_call", None)  # a kernel of `tilewright.lang` has one
+        call = own(args, kwargs) if own else named_call("tune", operation, args, kwargs, True)
         steps = call.recipe.problem.steps
     machine = call.binding.machine
     if machine.native is None:
         name = call.binding.common.target or call.binding.device
         raise ArgumentError(f"target {name} cannot be tuned: only the cpu and cuda targets can")
-    if not any(isinstance(step, Contraction) for step in steps):
+    if not own and not any(isinstance(step, Contraction) for step in steps):
         raise ArgumentError("this call multiplies nothing, so it has no schedules to choose among")
     tuning_file.store()  # a file that cannot take the result is better found now
     return search(call, machine.native, count)

@@ -82,7 +82,7 @@ class Builder:
         # Run once the multiplies issued so far are known to have read their operands.
         self.releases: list[Callable[[], None]] = []
         self.in_flight: dict[Slot, None] = {}
-        self._notes: dict[str, None] = {name: None}
+        self._notes: dict[str, object] = {name: name}
         self._tensor_maps: dict[TensorMap, str] = {}
         self._buffers: dict[str, Buffer] = {}
         self._names: Counter[str] = Counter()
@@ -96,7 +96,8 @@ class Builder:
         self.body.append(stmt)
 
     def note(self, *lines: object) -> None:
-        self._notes |= dict.fromkeys(map(str, lines))
+        for line in lines:
+            self._notes.setdefault(str(line), line)
 
     @contextmanager
     def unnoted(self) -> Iterator[None]:
@@ -235,4 +236,5 @@ class Builder:
             resident_groups=self.resident_groups,
             requirements=self.requirements.reduced(),
             notes=tuple(self._notes),
+            noted=tuple(self._notes.values()),
         )

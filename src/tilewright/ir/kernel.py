@@ -57,6 +57,7 @@ class Kernel:
     staging_offsets: Mapping[Buffer, int] = field(default_factory=dict)  # set by a pass
     requirements: Requirements = field(default_factory=Requirements)
     notes: tuple[str, ...] = ()  # the schedule and its plans, for people
+    noted: tuple[object, ...] = field(default=(), compare=False, repr=False)  # what each note shows
 
     @property
     def lanes(self) -> int:

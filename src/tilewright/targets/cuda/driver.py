@@ -89,6 +89,7 @@ class Compiled:
 
     cubin: bytes
     log: str
+    ptx: str
 
 
 def compile_source(source: str, architecture: str) -> Compiled:
@@ -107,7 +108,9 @@ def compile_source(source: str, architecture: str) -> Compiled:
             raise DeviceError(f"NVRTC could not compile a kernel for {architecture}:\n{report}")
         cubin = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
         checked(nvrtc.nvrtcGetCUBIN(program, cubin))
-        return Compiled(bytes(cubin), report)
+        ptx = bytearray(checked(nvrtc.nvrtcGetPTXSize(program)))
+        checked(nvrtc.nvrtcGetPTX(program, ptx))
+        return Compiled(bytes(cubin), report, ptx.rstrip(b"\0").decode())
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
