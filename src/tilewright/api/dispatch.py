@@ -13,7 +13,7 @@ from typing import Any
 from tilewright.api import options
 from tilewright.api.binding import OUT, Binding, operand_name
 from tilewright.api.entries import Entry, new_entry
-from tilewright.api.tracing import Epilogue, trace
+from tilewright.api.tracing import Epilogue, Traced, trace
 from tilewright.errors import ArgumentError, ArgumentTypeError
 from tilewright.problems.formula import Formula
 from tilewright.runtime import arguments
@@ -82,7 +82,7 @@ class Dispatcher:
         self,
         settings: tuple[Any, ...],
         inputs: tuple[Any, ...],
-        epilogue: Epilogue | None,
+        epilogue: Epilogue | Traced | None,
         operands: Sequence[Array],
         out: Array,
     ) -> Array:

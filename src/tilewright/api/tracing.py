@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -134,6 +134,13 @@ def as_value(term: object) -> Value:
     raise ArgumentTypeError(f"an epilogue works on values and numbers, not {type(term).__name__}")
 
 
+class Traced(NamedTuple):
+    """An epilogue that has been traced already."""
+
+    formula: Formula
+    numbers: tuple[float, ...]
+
+
 # The traces of functions that capture nothing and take no operand.
 _FIXED: dict[int, tuple[Formula, tuple[float, ...]]] = {}
 
@@ -149,7 +156,9 @@ def fixed_trace(epilogue: Epilogue | None) -> tuple[Formula | None, tuple[float,
     return (None, ()) if epilogue is None else _FIXED.get(id(epilogue))
 
 
-def trace(epilogue: Epilogue, operands: int) -> tuple[Formula, list[float]]:
+def trace(epilogue: Epilogue | Traced, operands: int) -> tuple[Formula, list[float]]:
+    if isinstance(epilogue, Traced):
+        return epilogue.formula, list(epilogue.numbers)
     if not operands and (fixed := _FIXED.get(id(epilogue))):
         return fixed[0], list(fixed[1])
     try:

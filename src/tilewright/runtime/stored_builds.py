@@ -20,7 +20,7 @@ from tilewright.runtime.stages import NativeStage
 from tilewright.targets import host_program
 from tilewright.targets.compiled import NativeTarget
 
-_WITHOUT_BEARING_ON_CODE = {"__pycache__", "bench", "cli"}
+_WITHOUT_BEARING_ON_CODE = {"__pycache__", "bench", "cli", "torch"}
 
 
 def key_of(recipe: Recipe, labels: Sequence[str], target: NativeTarget) -> str:

@@ -57,7 +57,7 @@ class TorchFramework(Framework):
         if array.requires_grad and torch.is_grad_enabled():
             raise ArgumentTypeError(
                 f"{argument} requires a gradient, which this function does not record: "
-                "detach it or use torch.no_grad() (tilewright.torch, for autograd, is yet to come)"
+                "use tilewright.torch, or else detach it or use torch.no_grad()"
             )
         if array.layout is not torch.strided or array.is_nested:
             raise ArgumentTypeError(f"{argument} is a sparse or nested tensor, not a strided one")

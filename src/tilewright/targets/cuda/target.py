@@ -9,7 +9,13 @@ from tilewright.errors import DeviceError, TargetUnavailable
 from tilewright.ir.kernel import Program
 from tilewright.plan.capabilities import Capabilities
 from tilewright.targets.compiled import NativeTarget
-from tilewright.targets.cuda.driver import Compiled, compile_source, compiler_version, open_device
+from tilewright.targets.cuda.driver import (
+    Compiled,
+    Device,
+    compile_source,
+    compiler_version,
+    open_device,
+)
 from tilewright.targets.cuda.launcher import CudaExecutable
 from tilewright.targets.cuda.table import SM80, SM90
 from tilewright.targets.host_program import HostProgram
@@ -22,9 +28,12 @@ class CudaTarget(NativeTarget):
     """Without a device it can emit and compile, but not load. `table` replaces the usual one."""
 
     def __init__(
-        self, name: str = "cuda", device: int | None = None, table: Capabilities | None = None
+        self,
+        name: str = "cuda",
+        device: int | Device | None = None,
+        table: Capabilities | None = None,
     ) -> None:
-        self._device = None if device is None else open_device(device)
+        self._device = open_device(device) if isinstance(device, int) else device
         named = _OLDEST if name == SM80.name else _HOPPER
         found = self._device.compute_capability if self._device else named
         # Hopper's own instructions exist on no other generation.

@@ -1,0 +1,141 @@
+"""Compiling many calls before they are made, in processes that share the disk cache.
+
+A worker is this module, run as a program. It reads pickled calls from the process that started it
+and answers each with one byte. Whatever it fails to compile is compiled at its first call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tilewright.api.sites import Site, SiteDispatcher
+from tilewright.errors import TilewrightError
+from tilewright.runtime import disk, stored_builds
+from tilewright.runtime.arrays import HOST, Device, Placeholder
+from tilewright.runtime.families import Families
+from tilewright.runtime.machines import Machine, machine_for
+from tilewright.runtime.recipes import Recipe
+from tilewright.runtime.tables import BUILD_LOCK
+from tilewright.runtime.tuning_file import labels_for
+
+_MAX_PROCESSES = 16
+_CALLS_FOR_A_PROCESS = 3  # fewer do not repay its start
+
+
+@dataclass(frozen=True)
+class Foreseen:
+    """`arrays` are all the inputs, and then the epilogue's operands."""
+
+    site: Site
+    settings: tuple[Any, ...]
+    arrays: tuple[Placeholder | None, ...]
+    is_packed: bool
+    device: Device
+
+    def stated(self, machine: Machine) -> tuple[Families, Recipe]:
+        count = SiteDispatcher(self.site).input_count
+        inputs, operands = self.arrays[:count], self.arrays[count:]
+        dispatcher = SiteDispatcher(self.site, inputs[1:] if self.is_packed else ())
+        values = dispatcher.named(inputs[: dispatcher.input_count], operands, None)
+        settings = (*self.settings[:-1], machine.target)
+        return dispatcher.families, dispatcher.bind(settings, values, self.site.formula, False)[1]
+
+    def compile(self, machine: Machine) -> None:
+        with BUILD_LOCK, contextlib.suppress(TilewrightError):
+            families, recipe = self.stated(machine)
+            families.serve(recipe, machine)
+
+
+def compile_ahead(calls: Iterable[Foreseen], processes: int) -> None:
+    """Returns when they are compiled. This process is one of the `processes`."""
+    waiting = deque(_missing(calls))
+    count = min(processes, _MAX_PROCESSES, len(waiting) // _CALLS_FOR_A_PROCESS)
+    feeders = [threading.Thread(target=_feed, args=(waiting,)) for _ in range(count - 1)]
+    try:
+        for feeder in feeders:
+            feeder.start()
+        for call in _drained(waiting):
+            call.compile(_machine(call))
+    finally:
+        waiting.clear()
+    for feeder in feeders:
+        feeder.join()
+
+
+def _machine(call: Foreseen) -> Machine:
+    return machine_for(None, call.device, to_run=True)
+
+
+def _missing(calls: Iterable[Foreseen]) -> Iterable[Foreseen]:
+    found = {}
+    for call in {repr(call): call for call in calls}.values():
+        with BUILD_LOCK, contextlib.suppress(TilewrightError):
+            families, recipe = call.stated(machine := _machine(call))
+            recipe = families.foresee(recipe, machine)
+            assert machine.native
+            key = stored_builds.key_of(recipe, labels_for(recipe, machine), machine.native)
+            if disk.read(key) is None:
+                found[key] = call
+    return found.values()
+
+
+def _drained(waiting: deque[Foreseen]) -> Iterator[Foreseen]:
+    with contextlib.suppress(IndexError):
+        while True:
+            yield waiting.popleft()
+
+
+def _feed(waiting: deque[Foreseen]) -> None:
+    command = [sys.executable, "-P", "-m", __name__]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with (
+        contextlib.suppress(OSError),
+        subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL, **pipes) as worker,
+    ):
+        assert worker.stdin
+        assert worker.stdout
+        while worker.stdout.read(1) and (call := next(_drained(waiting), None)):
+            pickle.dump((call, _processor(call.device)), worker.stdin)
+            worker.stdin.flush()
+
+
+def _processor(device: Device) -> Any:
+    """A CPU's number of threads, or a GPU without its context, which a worker has no use for."""
+    from tilewright.targets.cpu.threads import get_num_threads
+    from tilewright.targets.cuda.driver import open_device
+
+    if device == HOST:
+        return get_num_threads()
+    return replace(open_device(device.number), context=None)
+
+
+def _workers_machine(processor: Any) -> Machine:
+    from tilewright.targets.cpu.threads import set_num_threads
+    from tilewright.targets.cuda.target import CudaTarget
+
+    if isinstance(processor, int):
+        set_num_threads(processor)
+        return machine_for(None, HOST, to_run=True)
+    target = CudaTarget(device=processor)
+    return Machine(target, processor, target, follows_tuning=True)
+
+
+def _serve() -> None:
+    with contextlib.suppress(EOFError):
+        while os.write(sys.stdout.fileno(), b"."):
+            call, processor = pickle.load(sys.stdin.buffer)
+            call.compile(_workers_machine(processor))
+
+
+if __name__ == "__main__":
+    _serve()
