@@ -55,6 +55,14 @@ def compile_object(source: str, isa: InstructionSet, triple: str | None = None) 
         return bytes(machine.emit_object(module))
 
 
+def compile_linkable(source: str, isa: InstructionSet) -> bytes:
+    """Position-independent, for a linker to put in a program or a shared library."""
+    target = _llvm().Target.from_triple(_triple(isa))
+    machine = target.create_target_machine(isa.level, isa.tuning, 2, "pic", codemodel="small")
+    with machine, _parsed(source, isa, None) as (_, module):
+        return bytes(machine.emit_object(module))
+
+
 def compile_assembly(source: str, isa: InstructionSet) -> str:
     with _parsed(source, isa, None) as (machine, module):
         return str(machine.emit_assembly(module))
