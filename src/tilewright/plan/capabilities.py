@@ -19,6 +19,7 @@ class LinearRules:
     block_bytes: int = 0  # the most that a block message moves; 0 if there are none
     block_load_alignment: int = 0  # in bytes; 0 is the element's
     block_store_alignment: int = 0
+    row_bytes: int = 0  # the most that a lane moves for a packed multiply, aligned or not
     block_lane_masks: bool = False  # a block may be masked lane by lane
     payload_bytes: int = 512
     header_bytes_per_slot: int = 0  # not 0: messages take their addresses from a header
@@ -130,6 +131,8 @@ class Capabilities:
     linear: LinearRules
     multiplies: tuple[MultiplyInstruction, ...]
     rates: Rates
+    # Their operands must first be copied into words or tiles, which one schedule does.
+    packed_multiplies: tuple[MultiplyInstruction, ...] = ()
     block_2d: Block2DRules | None = None
     box: BoxRules | None = None
     async_copy_bytes: tuple[int, ...] = ()
@@ -143,4 +146,4 @@ class Capabilities:
 
     @cached_property
     def instructions(self) -> dict[str, MultiplyInstruction]:
-        return {instruction.name: instruction for instruction in self.multiplies}
+        return {each.name: each for each in (*self.multiplies, *self.packed_multiplies)}

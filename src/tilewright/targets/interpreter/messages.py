@@ -63,6 +63,8 @@ def _check_offer(send: Send, context: Context, uniform_address: bool) -> int:
     element, size = send.type.bytes, send.type.bytes * send.count
     is_atomic = send.action in (Action.ATOMIC_ADD, Action.ATOMIC_FLOAT_ADD)
     payload = size * (1 if uniform_address and not send.is_block else context.lanes)
+    if not (send.is_block or is_atomic) and element < size <= rules.row_bytes:
+        return element
     offered(payload <= rules.payload_bytes, f"a payload of {payload} bytes")
     if is_atomic:
         offered(not send.is_block and send.count == 1, "atomics of several elements a lane")
