@@ -3,97 +3,242 @@
 from __future__ import annotations
 
 import html
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tilewright.api.binding import OUT
 from tilewright.api.named_calls import named_call
+from tilewright.errors import ArgumentError, DeviceError
+from tilewright.ir.estimate import typical
+from tilewright.ir.expr import Var
 from tilewright.ir.kernel import Kernel, Program
+from tilewright.problems.operations import Contraction, Problem
 from tilewright.problems.printer import format_problem
+from tilewright.problems.steps import views_of
 from tilewright.runtime.compiling import split_preparations
 from tilewright.runtime.machines import Machine
+from tilewright.runtime.problem_names import name_of
 from tilewright.runtime.recipes import Recipe, preferring
 from tilewright.runtime.tables import BUILD_LOCK
 from tilewright.runtime.tuning_file import labels_for
+from tilewright.tensor.view import View
+
+if TYPE_CHECKING:
+    from tilewright.passes.pipeline import PassRecord
+    from tilewright.report.page import Resources
+    from tilewright.targets.cuda.driver import Compiled
+
+_SCREEN_LINES = 48
+
+
+class Subject(NamedTuple):
+    """What a program computes: as text, the views that it moves, and the arrays that it writes."""
+
+    text: str
+    views: Sequence[View]
+    flops: int
+    outputs: Collection[Var]
+
+    @staticmethod
+    def of(problem: Problem, output: Var) -> Subject:
+        products = (step for step in problem.steps if isinstance(step, Contraction))
+        flops = sum(2 * typical((s.batch | s.m | s.n | s.k).elements) for s in products)
+        views = [view for step in problem.steps for view in views_of(step)]
+        return Subject(format_problem(problem), views, flops, [output])
 
 
 class Explanation:
-    """Print it for the problem as views, and for each kernel's schedule, plans and launch."""
+    """What `explain` returns. Printed, it is a screen of text; a notebook shows the whole page."""
 
-    def __init__(self, recipe: Recipe, machine: Machine) -> None:
-        self._recipe, self._machine = recipe, machine
+    def __init__(self, recipe: Recipe, machine: Machine, subject: Subject) -> None:
+        self._recipe, self._machine, self._subject = recipe, machine, subject
+        self._capabilities = machine.target.capabilities
         self._tuned = labels_for(recipe, machine)
         self._program = recipe.program(machine, preferring(self._tuned))
 
     @property
     def schedule(self) -> str:
         """The short name of the main kernel's schedule."""
-        from tilewright.schedules import lanewise
-
-        # The plain schedule also makes the copies before a contraction, and the sums after one.
-        kernels = self._program.kernels
-        main = [kernel for kernel in kernels if kernel.name != lanewise.NAME] or kernels
+        main = _main_kernels(self._program.kernels)
         return main[-1].notes[0] if main else "nothing to launch"
 
     @cached_property
     def source(self) -> str:
         """The code that the target compiles."""
         with BUILD_LOCK:
-            return self._machine.target.source(self._lowered)
+            return self._machine.target.source(self._lowered[0])
+
+    @cached_property
+    def assembly(self) -> str:
+        """The PTX of a CUDA target, or the assembly of a CPU target."""
+        from tilewright.targets.cpu.target import CpuTarget
+
+        if self._compiled:
+            return self._compiled.ptx
+        if not isinstance(target := self._machine.target, CpuTarget):
+            raise ArgumentError("only the cpu and cuda targets have assembly to show")
+        with BUILD_LOCK:
+            return target.assembly(self._lowered[0])
+
+    @cached_property
+    def resources(self) -> list[Resources]:
+        """For each launch: `.kernel`, `.shared_bytes` and, on CUDA, `.registers` and
+        `.spilled_bytes` (elsewhere None)."""
+        from tilewright.report.resources import resources_of
+
+        with BUILD_LOCK:
+            return resources_of(self._lowered[0], self._compiled.log if self._compiled else "")
 
     @cached_property
     def passes(self) -> str:
         """The IR after each pass."""
-        from tilewright.passes.pipeline import format_trace, lower_program
+        from tilewright.passes.pipeline import format_trace
 
-        steps: list[Any] = []
         with BUILD_LOCK:
-            lower_program(self._program, self._machine.target.capabilities, steps)
-            return format_trace(steps)
+            return format_trace(self._lowered[1])
+
+    def html(self, title: str | None = None) -> str:
+        """One self-contained page, with pictures of the plans, the passes and the source."""
+        from tilewright.report.page import Report, page
+        from tilewright.report.resources import resources_of, work_of
+
+        with BUILD_LOCK:
+            program, subject = self._lowered[0], self._subject
+            try:
+                resources, remark = self.resources, "Only CUDA reports registers and spills."
+                remark = "Registers are for one thread, from ptxas." if self._compiled else remark
+            except DeviceError as error:
+                resources, remark = resources_of(program, ""), str(error)
+            steps = (section.partition("\n") for section in f"\n\n{self.passes}".split("\n\n== "))
+            report = Report(
+                self._recipe.make.__name__ if title is None else title,
+                self._capabilities.name,
+                subject.text,
+                list(self._facts()),
+                self._advice(),
+                self._kernels(),
+                list(map(str, program.requirements)) + self._alignments(),
+                resources,
+                remark,
+                work_of(subject.flops, subject.views, program, self._capabilities),
+                [(heading, ir) for heading, _, ir in steps if heading],
+                self.source,
+            )
+            return page(report)
+
+    def export(self, path: str | os.PathLike[str], title: str | None = None) -> list[Path]:
+        """Writes the kernel for use with no Python, and returns the files' paths.
+
+        Args:
+            path: The files' folder and name. For `out/conv` they are `conv.h` and one of `conv.o`,
+                `conv.cu` and `conv.cl`, and the entry point is `tw_conv`.
+            title: Goes into a comment.
+        """
+        from tilewright.export import files
+        from tilewright.export.interface import Interface
+
+        with BUILD_LOCK:
+            description = [*filter(None, [title]), *name_of(self._recipe).split("; ")]
+            program, outputs, facts = self._lowered[0], self._subject.outputs, self._recipe.facts
+            interface = Interface(files.stem_of(Path(path)), description, program, outputs, facts)
+            return files.export(interface, self._machine.target, Path(path).parent)
 
     @cached_property
-    def _lowered(self) -> Program:
+    def _lowered(self) -> tuple[Program, list[PassRecord]]:
         from tilewright.passes.pipeline import lower_program
 
-        return lower_program(self._program, self._machine.target.capabilities)
+        steps: list[PassRecord] = []
+        return lower_program(self._program, self._capabilities, steps), steps
 
-    def _lines(self) -> Iterator[str]:
-        program = self._lowered
-        *preparations, main = split_preparations(program, self._recipe)
-        yield f"target {self._machine.target.capabilities.name}"
-        yield format_problem(self._recipe.problem)
+    @cached_property
+    def _compiled(self) -> Compiled | None:
+        from tilewright.targets.cuda.target import CudaTarget
+
+        target = self._machine.target
+        with BUILD_LOCK:
+            return target.compile(self._lowered[0]) if isinstance(target, CudaTarget) else None
+
+    def _kernels(self) -> list[tuple[Kernel, str]]:
+        """Each with its heading."""
+        *preparations, main = split_preparations(self._lowered[0], self._recipe)
+        once = [(part.kernels[0], ", run once for the layer") for part in preparations]
+        return [
+            (
+                kernel,
+                f"kernel {kernel.name}: {kernel.groups} groups x {kernel.subgroups} subgroups x "
+                f"{kernel.lanes} lanes, {kernel.staging_bytes} bytes of staging{remark}",
+            )
+            for kernel, remark in (*once, *((kernel, "") for kernel in main.kernels))
+        ]
+
+    def _facts(self) -> Iterator[str]:
+        program = self._lowered[0]
         yield from (f"size {size}: from {size.low} to {size.high}" for size in program.sizes)
         yield from (f"tuning prefers {label}" for label in self._tuned)
-        for preparation in preparations:
-            yield from _kernel_lines(preparation.kernels[0], ", run once for the layer")
-        for kernel in main.kernels:
-            yield from _kernel_lines(kernel, "")
         yield from (f"workspace {w.pointer}: {w.size_bytes} bytes" for w in program.workspaces)
-        yield f"requirements: {', '.join(map(str, program.requirements)) or 'none'}"
+
+    def _alignments(self) -> list[str]:
+        return [f"{x} is a multiple of {x.multiple} bytes" for x in self._program.arrays]
+
+    def _advice(self) -> list[str]:
+        from tilewright.report.advice import changes
+
+        arrays = set(self._program.arrays) - self._recipe.constants
+        views = [view for view in self._subject.views if view.pointer.free <= arrays]
+        return changes(views, self._program.kernels, self._capabilities)
+
+    def _lines(self, detailed: Sequence[Kernel]) -> Iterator[str]:
+        for kernel, heading in self._kernels():
+            yield heading
+            if any(kernel is other for other in detailed):
+                yield from (f"  {note}" for note in kernel.notes)
 
     def __repr__(self) -> str:
         with BUILD_LOCK:
-            return "\n".join(self._lines())
+            program = self._lowered[0]
+            start = [f"target {self._capabilities.name}", *self._subject.text.splitlines()]
+            end = [*self._facts(), *(f"advice: {line}" for line in self._advice())]
+            end.append(f"requirements: {', '.join(map(str, program.requirements)) or 'none'}")
+            lines = [*start, *self._lines(program.kernels), *end]
+            if len(lines) > _SCREEN_LINES:
+                kept = list(self._lines(_main_kernels(program.kernels)[-1:]))
+                quarter = _SCREEN_LINES // 4
+                lines = [*_cut(start, quarter), *_cut(kept, 2 * quarter - 1), *_cut(end, quarter)]
+                lines.append("(shortened: the HTML page has every plan)")
+            return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(str(self))}</pre>"
+        # A frame keeps the page's style away from the notebook's.
+        style = "width:100%;height:40rem;border:0"
+        return f'<iframe sandbox style="{style}" srcdoc="{html.escape(self.html())}"></iframe>'
 
 
-def _kernel_lines(kernel: Kernel, remark: str) -> Iterator[str]:
-    yield (
-        f"kernel {kernel.name}: {kernel.groups} groups x {kernel.subgroups} subgroups x "
-        f"{kernel.lanes} lanes, {kernel.staging_bytes} bytes of staging{remark}"
-    )
-    yield from (f"  {note}" for note in kernel.notes)
+def _cut(lines: list[str], most: int) -> list[str]:
+    """Keeps the first line and the last ones."""
+    return lines if len(lines) <= most else [lines[0], "...", *lines[2 - most :]]
+
+
+def _main_kernels(kernels: Sequence[Kernel]) -> Sequence[Kernel]:
+    from tilewright.schedules import lanewise
+
+    # The plain schedule also makes the copies before a contraction, and the sums after one.
+    return [kernel for kernel in kernels if kernel.name != lanewise.NAME] or kernels
 
 
 def explain(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """The plan for `operation(*args, **kwargs)`, which is not run.
 
-    `operation` is a function such as `tw.conv`, or a layer. A `target=` need not be present on
-    this machine. The result prints as text, and has `.schedule`, `.source` and `.passes`.
+    `operation` is a function such as `tw.conv`, a layer, or a kernel of `tilewright.lang`. A
+    `target=` need not be present on this machine.
     """
     with BUILD_LOCK:
+        if own := getattr(operation, "_explanation", None):
+            explanation: Explanation = own(args, kwargs)
+            return explanation
         call = named_call("explain", operation, args, kwargs, to_run=False)
         machine = call.binding.machine
-        return Explanation(call.dispatcher.families.foresee(call.recipe, machine), machine)
+        recipe = call.dispatcher.families.foresee(call.recipe, machine)
+        return Explanation(recipe, machine, Subject.of(recipe.problem, call.binding.pointer(OUT)))

@@ -23,11 +23,21 @@ def explain(
     batch_size: options.BatchSize = "0",
     target: options.Target = "cpu",
     passes: Annotated[bool, typer.Option("--passes", help="Add the IR after each pass.")] = False,
+    html: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Also write one page with pictures, passes and source."),
+    ] = None,
 ) -> None:
     """Show a problem's schedule, access plans and requirements."""
     tasks = options.options_from(deconv, direction, types, layout, batch_size).tasks(problem)
+    if html is not None and len(tasks) > 1:
+        raise ArgumentError("--html shows one plan: give one direction, type, layout and batch")
     for task in tasks:
         explanation = _explanation(task, target)
+        if html is not None:
+            from tilewright.export.files import write_all
+
+            write_all({html: explanation.html(problem).encode(errors="replace")})
         if len(tasks) > 1:
             print(f"== {task.direction}, {task.types}, {task.layout}, x {task.case.x_shape}")
         print(explanation)
@@ -45,21 +55,18 @@ def emit(
     batch_size: options.BatchSize = "0",
     path: Annotated[
         Path | None,
-        typer.Option("-o", "--output", metavar="PATH", help="Write here, not to standard output."),
+        typer.Option("-o", "--output", metavar="PATH", help="Write PATH.h and PATH.o, .cu or .cl."),
     ] = None,
 ) -> None:
-    """Print a problem's kernel source. Needs no such device."""
+    """Print a kernel's source, or export it for use with no Python. Needs no such device."""
     tasks = options.options_from(deconv, direction, types, layout, batch_size).tasks(problem)
     if len(tasks) > 1:
         raise ArgumentError("emit writes one kernel: give one direction, type, layout and batch")
-    source = _explanation(tasks[0], target).source.rstrip("\n")
+    explanation = _explanation(tasks[0], target)
     if path is None:
-        print(source)
-        return
-    try:
-        path.write_text(source + "\n", encoding="utf-8")
-    except OSError as error:
-        raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
+        print(explanation.source.rstrip("\n"))
+    else:
+        print(*explanation.export(path, problem), sep="\n")
 
 
 def _explanation(task: Task, target: str) -> Any:

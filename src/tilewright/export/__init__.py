@@ -1,0 +1,1 @@
+"""Kernels as files that a C, CUDA or OpenCL program can use with no Python."""

@@ -1,0 +1,133 @@
+"""Named dimensions, and the whole-number expressions of them that index an array."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from tilewright.api import options
+from tilewright.errors import KernelError
+from tilewright.ir import arith, expr
+from tilewright.runtime.tables import BUILD_LOCK
+from tilewright.tensor.tile import Tile, index_of
+
+_KEYWORDS = ("stages", "warps")  # of the loops, whose other keywords are dimensions
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """It counts through its `parts`, outermost first. A plain one is its own only part."""
+
+    name: str
+    parts: Tile
+
+    @property
+    def size(self) -> expr.Index:
+        return arith.plain(self.parts.elements)
+
+
+def merged(dimensions: Iterable[Dimension]) -> dict[str, Dimension]:
+    found: dict[str, Dimension] = {}
+    for new in dimensions:
+        if (old := found.setdefault(new.name, new)) != new:
+            raise KernelError(f"two dimensions are named {new.name}: {old.parts} and {new.parts}")
+    return found
+
+
+def _operator(apply: Callable[[Any, Any], Any], swapped: bool = False) -> Callable[..., Index]:
+    def method(self: Index, other: Index | int) -> Index:
+        left, right = (as_index(other), self) if swapped else (self, as_index(other))
+        dimensions = merged((*left._dimensions, *right._dimensions)).values()
+        with BUILD_LOCK:
+            value = arith.as_index(right._value)
+            if apply in (operator.floordiv, operator.mod) and (right._dimensions or value.low < 1):
+                raise KernelError(f"an index can be divided only by a positive size, not {right}")
+            return Index(apply(arith.as_index(left._value), value), tuple(dimensions))
+
+    return method
+
+
+class Index:
+    """A dimension, a size that is `dynamic`, or an expression of those.
+
+    Combine them with each other and with ints by `+`, `-`, `*`, `//` and `%`. Only `dims` and
+    `Array.shape` make them.
+    """
+
+    def __init__(
+        self, value: expr.Index, dimensions: tuple[Dimension, ...] = (), part: str | None = None
+    ) -> None:
+        self._value, self._dimensions, self._part = arith.plain(value), dimensions, part
+
+    __add__, __radd__ = _operator(operator.add), _operator(operator.add, swapped=True)
+    __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, swapped=True)
+    __mul__, __rmul__ = _operator(operator.mul), _operator(operator.mul, swapped=True)
+    __floordiv__, __mod__ = _operator(operator.floordiv), _operator(operator.mod)
+    __rfloordiv__ = _operator(operator.floordiv, swapped=True)
+    __rmod__ = _operator(operator.mod, swapped=True)
+
+    def __neg__(self) -> Index:
+        return self * -1
+
+    def __bool__(self, *_: object) -> NoReturn:
+        raise KernelError(f"{self} is known only when the kernel runs, so Python cannot test it")
+
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __bool__
+    __hash__ = None  # type: ignore[assignment]
+
+    def __repr__(self) -> str:
+        return str(self._value).replace("_idx", "")
+
+
+def as_index(value: object) -> Index:
+    return value if isinstance(value, Index) else Index(options.integer("an index", value))
+
+
+def dimension_of(index: object) -> Dimension:
+    """A part stands for the whole of its dimension."""
+    if not isinstance(index, Index) or index._part is None:
+        raise KernelError(f"expected a dimension from lang.dims, not {index!r}")
+    return index._dimensions[0]
+
+
+def _size(name: str, size: object) -> expr.Index:
+    if not isinstance(size, Index):
+        return options.integer(f"the size of {name}", size, 0)
+    if size._dimensions:
+        raise KernelError(f"the size of {name} cannot depend on a dimension, as {size} does")
+    if isinstance(size._value, int):
+        return _size(name, size._value)
+    # A call for which it is not positive has a kernel of its own.
+    return arith.extreme(expr.Op.MAX, size._value, arith.as_index(1))
+
+
+def dims(**sizes: int | Index | Sequence[int | Index]) -> tuple[Any, ...]:
+    """Makes dimensions, in the order given: `m, n = dims(m=64, n=32)`.
+
+    A tuple of sizes makes one dimension that counts through several parts, the last fastest, and
+    gives an index for each part: `(i, p, q), c = dims(m=(8, 28, 28), k=64)`. A view that uses any
+    of the parts has the whole dimension.
+
+    Args:
+        sizes: By name. A name has only ASCII letters and digits.
+    """
+    made: list[Any] = []
+    with BUILD_LOCK:
+        for name, size in sizes.items():
+            if not re.fullmatch("[A-Za-z][A-Za-z0-9]*", name) or name in _KEYWORDS:
+                raise KernelError(
+                    f"a dimension cannot be named {name!r}: use ASCII letters and digits, "
+                    f"but not {' or '.join(_KEYWORDS)}"
+                )
+            if not isinstance(size, tuple | list):
+                parts = Tile({name: _size(name, size)})
+            elif size:
+                parts = Tile((f"{name}_{i}", _size(name, n)) for i, n in enumerate(size))
+            else:
+                raise KernelError(f"the dimension {name} needs at least one size")
+            own = tuple(Index(index_of(part), (Dimension(name, parts),), part) for part in parts)
+            made.append(own[0] if name in parts else own)
+    return tuple(made)

@@ -1,0 +1,94 @@
+"""The two loops. Python runs the body of each once, and that run stands for every turn."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from tilewright.api import options
+from tilewright.errors import KernelError
+from tilewright.lang.indices import Dimension, Index, dimension_of, merged
+from tilewright.lang.record import Loop, recording
+from tilewright.lang.views import Tile, View, checked_view
+from tilewright.tensor import tile as extents
+
+_MOST_ELEMENTS = 2**16  # in one tile; every one is named in the kernel's code
+_DEEPEST = 64
+
+
+def _sizes(dimensions: Iterable[Dimension]) -> extents.Tile:
+    return extents.Tile((name, dimension.size) for name, dimension in merged(dimensions).items())
+
+
+def _pins(given: Mapping[str, int | None], sizes: extents.Tile) -> dict[str, int]:
+    if unknown := [dim for dim in given if dim not in sizes]:
+        raise KernelError(f"this loop has no dimension {unknown[0]}: it has {', '.join(sizes)}")
+    return {
+        dim: options.integer(f"the extent of {dim}", extent, 1, _MOST_ELEMENTS)
+        for dim, extent in given.items()
+        if extent is not None
+    }
+
+
+def _once(loop: Loop, turn: Any) -> Iterator[Any]:
+    record = recording()
+    outside = record.open_loops[-1].body if record.open_loops else record.launches
+    record.open_loops.append(loop)
+    yield turn
+    if record.open_loops[-1] is loop:  # else an inner loop was left early, and is reported later
+        record.open_loops.pop()
+    if loop.sizes.elements != 0:
+        outside.append(loop)
+    else:
+        record.has_empty_loop = True
+
+
+def tiles(*over: View | Index, warps: int | None = None, **extents: int | None) -> Iterator[Tile]:
+    """A parallel loop over tiles: `for tile in tiles(c, m=128, n=256)`. Each loop is one launch.
+
+    Args:
+        over: The dimensions to cut; a view stands for all of its own.
+        warps: How many warps (subgroups) compute in one block, not counting those that only load.
+        extents: A tile's extent along a dimension. Whatever is left out or None is chosen for the
+            target, and can be tuned.
+    """
+    if recording().open_loops:
+        raise KernelError("lang.tiles cannot be inside another loop: use lang.pipeline there")
+    sizes = _sizes(
+        dimension
+        for x in over
+        for dimension in (
+            [dimension_of(x)] if isinstance(x, Index) else checked_view(x)._window.dimensions
+        )
+    )
+    count = None if warps is None else options.integer("warps", warps, 1)
+    loop = Loop(sizes, _pins(extents, sizes), warps=count)
+    return _once(loop, Tile(loop))
+
+
+def pipeline(*views: View, stages: int | None = None, **extents: int | None) -> Iterator[Any]:
+    """A loop, in order, over the dimensions that the views have and the tile lacks.
+
+    Each turn gives the next part of each view: `for a, b in pipeline(a[tile], b[tile])`, or
+    `for x in pipeline(x[tile])`. Where the loop multiplies, the parts are fetched some turns
+    ahead, in whichever way the target has.
+
+    Args:
+        views: Each already cut by the tile.
+        stages: How many turns' parts are in flight, at least 2.
+        extents: A part's extent along a dimension, as for `tiles`.
+    """
+    record, checked = recording(), list(map(checked_view, views))
+    if len(record.open_loops) != 1:
+        raise KernelError("lang.pipeline must be directly inside a loop over lang.tiles")
+    for view in checked:
+        if missed := [dim for dim in view._uncut() if dim in record.open_loops[0].sizes]:
+            raise KernelError(f"cut {missed[0]} of {view._window} with [tile] first")
+    sizes = _sizes(d for view in checked for d in view._window.dimensions if d.name in view._uncut())
+    if not sizes:
+        raise KernelError("these views have no dimension left to loop over")
+    depth = None if stages is None else options.integer("stages", stages, 2, _DEEPEST)
+    windows = tuple(view._window for view in checked)
+    loop = Loop(sizes, _pins(extents, sizes), stages=depth, windows=windows)
+    parts = tuple(View(view._window, (*view._loops, loop)) for view in checked)
+    return _once(loop, parts if len(parts) > 1 else parts[0])

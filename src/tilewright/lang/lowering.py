@@ -1,0 +1,394 @@
+"""From a recorded loop over tiles, and one tiling of it, to a kernel, by the schedules' builder.
+
+No layout is asked of the user. Every value lies as the tile does, less the dimensions that it
+lacks. The exception is a value that will be multiplied: all the workers share that out, and write
+it to staging memory.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from tilewright.builder import access, fragment
+from tilewright.builder.fragment import Fragment
+from tilewright.builder.kernel import Builder
+from tilewright.builder.multiply import multiply, multiplying_kernel, operand_feed, team_region
+from tilewright.builder.nest import nest
+from tilewright.builder.output import OutputStaging, choose_piece, store_in_pieces
+from tilewright.builder.pipeline import Feed, pipeline, settle
+from tilewright.errors import KernelError
+from tilewright.ir import arith, values
+from tilewright.ir.expr import Expr, Var
+from tilewright.ir.kernel import Kernel
+from tilewright.ir.stmt import Fence, FenceKind
+from tilewright.ir.types import S64, Kind, Type
+from tilewright.lang import record
+from tilewright.lang.products import Product
+from tilewright.lang.record import Loop, Term, Window
+from tilewright.lang.tilings import Tiling, all_sizes, dealt, run_length
+from tilewright.passes.assign_staging import assign_staging
+from tilewright.plan.capabilities import Capabilities
+from tilewright.plan.copy import StagedTile, contiguous_dim
+from tilewright.problems import formula
+from tilewright.problems.stored import pointer_to
+from tilewright.schedules.pipelined import each_tile, share_registers
+from tilewright.tensor.algebra import divisors
+from tilewright.tensor.fragment import FragmentLayout
+from tilewright.tensor.layout import Layout
+from tilewright.tensor.tile import Coord, Region, Tile
+from tilewright.tensor.view import View
+
+_TILE = "tile"  # where a value is needed, unless that is the side m or n of a multiply
+_WIDEST_BAND = 16
+_REDUCTIONS: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "sum": operator.add,
+    "max": values.maximum,
+    "min": values.minimum,
+}
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What every launch of a kernel shares. Floats are computed in the type `real`."""
+
+    name: str
+    scalars: Mapping[int, Var]
+    real: Type
+
+
+def _identity(op: str, type_: Type) -> Expr:
+    low, high = (-math.inf, math.inf) if type_.kind is Kind.FLOAT else type_.limits
+    return values.constant({"sum": 0, "max": low, "min": high}[op], type_)
+
+
+def _terms(statement: record.Statement) -> list[Term]:
+    return [field for field in vars(statement).values() if isinstance(field, Term)]
+
+
+class _Lowering:
+    """Inside, a product's dimensions go by the builder's names: m, n and k."""
+
+    def __init__(
+        self,
+        launch: Loop,
+        product: Product | None,
+        tiling: Tiling,
+        setting: Setting,
+        caps: Capabilities,
+    ) -> None:
+        self._launch, self._product, self._tiling = launch, product, tiling
+        self._setting, self._caps = setting, caps
+        self._names = {role: f"{role}_" for role in "mnk"} if product else {}
+        self._names |= {dim: role for role, dim in product.roles.items()} if product else {}
+        self._sizes, self._extents = map(self._renamed, (all_sizes(launch)[0], tiling.extents))
+        self._origin = Coord()
+        self._fragments: dict[tuple[int, str], Fragment] = {}
+        self._staged: dict[Window, View] = {}
+        self._deferred: dict[int, record.Load] = {}
+        self._k: Builder
+
+    def _renamed(self, tile: Tile) -> Tile:
+        return Tile((self._names.get(dim, dim), n) for dim, n in tile.items())
+
+    def _counts(self, loop: Loop) -> Tile:
+        sizes = self._renamed(loop.sizes)
+        return Tile((dim, arith.ceil_div(n, self._extents[dim])) for dim, n in sizes.items())
+
+    def _start_of(self, place: Coord) -> Coord:
+        return Coord((dim, position * self._extents[dim]) for dim, position in place.items())
+
+    def kernel(self) -> Kernel:
+        counts, tiling, name = self._counts(self._launch), self._tiling, self._setting.name
+        if tiling.plan is None:
+            groups = arith.ceil_div(counts.elements, tiling.workers)
+            k = self._k = Builder(name, self._caps, groups, tiling.workers)
+            k.note(tiling)
+            number = k.group * k.workers + k.worker
+            with k.guarded(number < counts.elements):
+                last = counts.elements - 1
+                self._origin = self._start_of(counts.unravel(values.minimum(number, last)))
+                self._block(self._launch)
+            return k.finish()
+        groups = counts.elements
+        if tiling.plan.instruction.asynchronous:  # the next tile loads while this one is stored
+            groups = values.minimum(groups, self._caps.rates.processors)
+        k = self._k = multiplying_kernel(name, self._caps, tiling.plan, groups)
+        k.note(f"{counts.elements} tiles, {tiling.stages} stages")
+        k.note(*(f"{new} is {old}" for old, new in self._names.items() if old != new and len(new) == 1))
+        # Neighbouring groups take a band of rows, and so share their operands in the cache.
+        rows = counts["m"]
+        band = max(n for n in divisors(rows) if n <= _WIDEST_BAND) if isinstance(rows, int) else 1
+        band = 1 if self._product and self._product.computed else band
+        order = counts.without("mn") | {"band_": rows // band, "n": counts["n"], "m": band}
+        with each_tile(k, counts.elements) as number:
+            place = order.unravel(number)
+            place += Coord(m=place["band_"] * band)
+            self._origin = self._start_of(place.without(["band_"]))
+            self._block(self._launch)
+        share_registers(k, tiling.plan)
+        return k.finish()
+
+    def _block(self, loop: Loop) -> None:
+        for position, statement in enumerate(loop.body):
+            with statement.line.to_blame():
+                self._statement(statement, loop.body[position + 1 :])
+
+    def _statement(self, statement: record.Statement, after: Sequence[record.Statement]) -> None:
+        match statement:
+            case Loop():
+                self._loop(statement)
+            case record.Load(number) if self._is_only_stored(statement, after):
+                self._deferred[number] = statement
+            case record.Load(number, window):
+                for use in self._uses(number):
+                    self._fragments[number, use] = self._load(window, use)
+            case record.Start(number):
+                self._fragments[number, _TILE] = self._start(statement)
+            case record.Read(number, accumulator):
+                held = self._fragments[accumulator, _TILE]
+                if self._changes_after(statement):
+                    held = fragment.map_elements(self._k, lambda x: x, held)
+                self._fragments[number, _TILE] = held
+            case record.Update(accumulator, term):
+                self._assign(self._fragments[accumulator, _TILE], term)
+            case record.Reduce(number):
+                self._fragments[number, _TILE] = self._reduce(statement)
+            case record.Multiply():
+                self._multiply(statement)
+            case record.Store(window, term):
+                self._store(window, term)
+
+    def _users(self, number: int) -> list[record.Statement]:
+        return [s for s in self._launch.walk() if any(number in t.inputs for t in _terms(s))]
+
+    def _uses(self, number: int) -> list[str]:
+        uses = []
+        for user in self._users(number):
+            if isinstance(user, record.Multiply) and self._product:
+                sides = self._product.factors[user].items()
+                uses += [side for side, x in sides if isinstance(x, Term) and number in x.inputs]
+            else:
+                uses.append(_TILE)
+        return list(dict.fromkeys(uses))
+
+    def _is_only_stored(self, load: record.Load, after: Sequence[record.Statement]) -> bool:
+        """Then it is loaded piece by piece as the store goes, and never fills the registers."""
+        first_store = [s for s in after if isinstance(s, record.Store | Loop)][:1]
+        return bool(self._product and first_store) and self._users(load.number) == first_store
+
+    def _changes_after(self, read: record.Read) -> bool:
+        statements = list(self._launch.walk())
+        later = statements[statements.index(read) :]
+        changes = (s for s in later if isinstance(s, record.Update | record.Multiply))
+        return any(change.accumulator == read.accumulator for change in changes)
+
+    def _region(self, use: str) -> Region:
+        """What a subgroup's values cover, together with those of the others that share them."""
+        plan = self._tiling.plan
+        if plan is None or use != _TILE:
+            return Region(self._extents, self._origin)
+        team = team_region(self._k, plan)
+        return Region(self._extents | team.tile, self._origin + team.origin)
+
+    def _row_dim(self, side: str) -> str:
+        """Along which a computed operand is read, and then staged."""
+        assert self._product
+        assert self._tiling.plan
+        instruction = self._tiling.plan.instruction
+        sources = (window for window, own in self._product.fed.items() if own == side)
+        along = {contiguous_dim(self._whole(window)) for window in sources}
+        turns = instruction.transposes or not instruction.asynchronous
+        return side if turns and side in along else "k"
+
+    def _layout(self, dims: Sequence[str], use: str) -> FragmentLayout:
+        """`dims` are by the user's names."""
+        own, layout = [self._names.get(dim, dim) for dim in dims], self._tiling.layout
+        if self._product and use != _TILE:
+            tile = self._extents.only([self._row_dim(use), use, "k"])
+            run = run_length(self._caps, self._product.type)
+            layout = dealt(tile, run, self._caps.lanes, self._tiling.workers)
+        elif self._product and "k" in own:
+            raise KernelError(
+                f"a value that varies along {self._product.roles['k']} can only be multiplied here"
+            )
+        return layout.projected(own)
+
+    def _whole(self, window: Window) -> View:
+        return window.view.rename(self._names)
+
+    def _load(self, window: Window, use: str, piece: Region | None = None) -> Fragment:
+        layout, region = self._layout(list(window.sizes), use), self._region(use)
+        if piece:
+            layout = self._tiling.layout.inner(piece.tile).projected(layout.tile)
+            region = Region(piece.tile, region.origin + piece.origin)
+        view = self._whole(window).sub(region)
+        loaded = access.load(self._k, self._staged.get(window, view), layout)
+        if not window.fill:
+            return loaded
+        is_whole = isinstance(window.fill, int) and view.type.is_integer
+        fill = values.constant(window.fill, S64 if is_whole else self._setting.real)
+        return self._where_inside(view, loaded, fill)
+
+    def _where_inside(self, view: View, inside: Fragment, outside: Expr) -> Fragment:
+        def choose(x: Expr, exists: Expr) -> Expr:
+            return values.select(exists, formula.convert(x, outside.type), outside)
+
+        tests = fragment.tests(self._k, view, inside.layout)
+        return fragment.map_elements(self._k, choose, inside, tests)
+
+    def _bounds(self, dims: Sequence[str], use: str) -> View:
+        """A view that is never read, whose masks say which elements lie past these ends."""
+        layout = Layout.dense(self._setting.real, self._sizes.only(dims))
+        return View.of("bounds", pointer_to("bounds", 1), layout).sub(self._region(use))
+
+    def _evaluate(
+        self, term: Term, layout: FragmentLayout, get: Callable[[int], Fragment]
+    ) -> Fragment:
+        k, (scalars, real) = self._k, (self._setting.scalars, self._setting.real)
+        numbers = [values.constant(number, real) for number in term.numbers]
+        varying = [number for number in term.inputs if number not in scalars]
+
+        def element(*inputs: Expr) -> Expr:
+            known = {**scalars, **dict(zip(varying, inputs, strict=True))}
+            return formula.evaluate(term.formula, known, numbers, real)  # type: ignore[arg-type]
+
+        if not varying:
+            return fragment.filled(k, "value", layout, element())
+        inputs = [fragment.reorder(k, get(number), layout) for number in varying]
+        return inputs[0] if len(term.formula) == 1 else fragment.map_elements(k, element, *inputs)
+
+    def _held(self, use: str, number: int) -> Fragment:
+        if (number, use) not in self._fragments:
+            raise KernelError("an operand of a multiply can be computed only from loads")
+        return self._fragments[number, use]
+
+    def _start(self, start: record.Start) -> Fragment:
+        type_, product = start.type or self._setting.real, self._product
+        if product and any(each.accumulator == start.number for each in product.factors):
+            type_ = product.sum_type
+        if start.type not in (None, type_):
+            raise KernelError(f"the sums of {self._setting.name}'s multiply are {type_.numpy_name}")
+        layout = self._layout(list(self._launch.sizes), _TILE)
+        held = fragment.allocate(self._k, "sums", layout, type_)
+        self._assign(held, start.first)
+        return held
+
+    def _assign(self, held: Fragment, term: Term) -> None:
+        if term.inputs:
+            new = self._evaluate(term, held.layout, partial(self._held, _TILE))
+            fragment.map_elements(self._k, lambda x: formula.convert(x, held.type), new, into=held)
+            return
+        numbers = [values.constant(number, self._setting.real) for number in term.numbers]
+        constant = formula.evaluate(term.formula, (), numbers, self._setting.real)
+        for slot in held.layout.slot_coords:
+            self._k.assign(held.slots[slot], formula.convert(constant, held.type))
+
+    def _reduce(self, statement: record.Reduce) -> Fragment:
+        layout = self._layout(sorted(statement.term.dims), _TILE)
+        source = self._evaluate(statement.term, layout, partial(self._held, _TILE))
+        (first,) = formula.promote([source.slots[0]], self._setting.real)
+        dims = [self._names.get(dim, dim) for dim in statement.dims]
+        neutral = _identity(statement.op, first.type.scalar)
+        source = self._where_inside(self._bounds(dims, _TILE), source, neutral)
+        return fragment.reduce(self._k, source, dims, _REDUCTIONS[statement.op])
+
+    def _store(self, window: Window, term: Term) -> None:
+        k, counts = self._k, self._counts(self._launch)
+        for dim in self._launch.sizes.without(window.sizes):
+            if counts[self._names.get(dim, dim)] != 1:
+                raise KernelError(f"every tile along {dim} would store the same part of {window}")
+        layout = self._layout(list(window.sizes), _TILE)
+        view = self._whole(window).sub(self._region(_TILE))
+        by_pieces = self._product is not None and "m" in view.sizes and "n" in view.sizes
+
+        def operand(piece: Region | None, number: int) -> Fragment:
+            if number in self._deferred:
+                with self._deferred[number].line.to_blame():
+                    return self._load(self._deferred[number].window, _TILE, piece)
+            whole = fragment.reorder(k, self._held(_TILE, number), layout)
+            return whole.part(piece) if piece else whole
+
+        def produce(piece: Region) -> Fragment:
+            return self._evaluate(term, layout.inner(piece.tile), partial(operand, piece))
+
+        if by_pieces:
+            staging = OutputStaging(choose_piece(layout, view.type), self._tiling.output_buffers)
+            store_in_pieces(k, view, layout, produce, staging)
+        else:
+            access.store(k, view, self._evaluate(term, layout, partial(operand, None)))
+
+    def _loop(self, loop: Loop) -> None:
+        outside, counts, product = self._origin, self._counts(loop), self._product
+        if product is None or loop is not product.loop:
+            with nest(self._k, counts) as step:
+                self._origin = outside | self._start_of(step)
+                self._block(loop)
+        else:
+            counts = counts.without("k") | counts.only("k")
+            feeds = partial(self._feeds, product, outside)
+            with pipeline(self._k, counts, feeds, self._tiling.stages) as (step, parts):
+                self._origin = outside | self._start_of(step)
+                self._staged = dict(zip(product.fed, parts, strict=True))
+                self._block(loop)
+        self._origin, self._staged = outside, {}
+
+    def _feeds(self, product: Product, outside: Coord, step: Coord) -> list[Feed]:
+        plan, region = self._tiling.plan, Region(self._extents, outside | self._start_of(step))
+        assert plan
+        return [
+            operand_feed(plan, self._whole(window).sub(region), side)
+            if product.reads_in_place(window)
+            else Feed(self._whole(window).sub(region), loose=frozenset(side))
+            for window, side in product.fed.items()
+        ]
+
+    def _staged_operand(self, term: Term, side: str) -> View:
+        k, plan, product = self._k, self._tiling.plan, self._product
+        assert plan
+        assert product
+        row_dim = self._row_dim(side)
+        tile = self._extents.only([side, "k"]).without([row_dim]) | self._extents.only([row_dim])
+        dense = Layout.dense(plan.instruction.a_type, tile)
+        staged = StagedTile(dense, tile, 0)
+        if self._caps.matrix_moves:
+            staged = operand_feed(plan, View.of("", pointer_to("", 1), dense), side).staging
+        view = staged.at("operand", k.staging("operand", staged.size_bytes, staged.alignment))
+        layout = self._layout([product.roles[side], product.roles["k"]], side)
+        value = self._evaluate(term, layout, partial(self._held, side))
+        # Past the end of the sum, the other operand's zero would not cancel an infinity.
+        value = self._where_inside(self._bounds("k", side), value, _identity("sum", self._setting.real))
+        value = fragment.convert(k, value, product.type)
+        if self._caps.subgroups > 1:
+            k.barrier()
+        access.store(k, view, value)
+        if plan.instruction.asynchronous:
+            k.emit(Fence(FenceKind.PROXY))
+        if self._caps.subgroups > 1:
+            k.barrier()
+        return view
+
+    def _multiply(self, statement: record.Multiply) -> None:
+        assert self._product
+        assert self._tiling.plan
+        factors = self._product.factors[statement]
+        a, b = (
+            self._staged_operand(x, side) if isinstance(x, Term) else self._staged[x]
+            for side, x in factors.items()
+        )
+        multiply(self._k, self._tiling.plan, self._fragments[statement.accumulator, _TILE], a, b)
+        if self._product.computed:  # the next turn overwrites the operand
+            settle(self._k)
+
+
+def lower_launch(
+    launch: Loop, product: Product | None, tiling: Tiling, setting: Setting, caps: Capabilities
+) -> Kernel:
+    with launch.line.to_blame():
+        kernel = _Lowering(launch, product, tiling, setting, caps).kernel()
+    with (product.loop if product else launch).line.to_blame():
+        assign_staging(kernel, caps)  # only so that too much is reported at a line
+    return kernel

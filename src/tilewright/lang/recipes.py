@@ -1,0 +1,170 @@
+"""A kernel's function run on some arguments, as a recipe that the runtime can cache and tune."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+from tilewright.api.explain import Explanation, Subject
+from tilewright.ir.estimate import typical
+from tilewright.errors import KernelError, TilewrightError
+from tilewright.ir.expr import Var
+from tilewright.ir.kernel import Program
+from tilewright.ir.types import F32, F64
+from tilewright.lang.lowering import Setting, lower_launch
+from tilewright.lang.products import Product, find_product
+from tilewright.lang.record import (
+    RECORDING,
+    Line,
+    Load,
+    Loop,
+    Mistake,
+    Multiply,
+    Record,
+    Store,
+    Window,
+    is_ours,
+)
+from tilewright.lang.tilings import Tiling, lane_tilings, product_tilings
+from tilewright.lang.values import numbered
+from tilewright.lang.views import argument
+from tilewright.problems.operations import Problem
+from tilewright.problems.stored import Stored
+from tilewright.report.advice import unmet_demand
+from tilewright.runtime.machines import Machine
+from tilewright.runtime.recipes import Recipe, Shortlist
+from tilewright.schedules.assembly import Assembly, Choice
+
+_ATTEMPTS = 4  # a mistake that so many tilings share is the writer's
+
+
+def identifier(name: str) -> str:
+    """Python's names may hold letters that C's may not."""
+    return re.sub(r"[^A-Za-z0-9_]", lambda letter: f"u{ord(letter[0]):x}", name)
+
+
+def windows_in(launch: Loop) -> Iterator[tuple[Window, Line]]:
+    for statement in launch.walk():
+        if isinstance(statement, Load | Store | Multiply):
+            fields = vars(statement).values()
+            yield from ((x, statement.line) for x in fields if isinstance(x, Window))
+
+
+def _add_launch(
+    launch: Loop, product: Product | None, tiling: Tiling, setting: Setting, assembly: Assembly
+) -> None:
+    kernel = lower_launch(launch, product, tiling, setting, assembly.caps)
+    for window, line in windows_in(launch):
+        if window.demand and (why := unmet_demand(window.demand, window.view, kernel, assembly.caps)):
+            raise Mistake(line, why)
+    assembly.kernels.append(kernel)
+
+
+@dataclass(frozen=True)
+class KernelRecipe(Recipe):
+    """`make` is the user's function. The arguments are its arrays, then a digest of its record."""
+
+    launches: tuple[Loop, ...] = field(default=(), compare=False)
+    setting: Setting = field(default=Setting("", {}, F32), compare=False)
+    has_empty_loop: bool = field(default=False, compare=False)
+
+    @cached_property
+    def problem(self) -> Problem:
+        return Problem((), self.arrays, self.scalars, self.sizes)
+
+    def program(self, machine: Machine, shortlist: Shortlist = list) -> Program:
+        assembly = Assembly(machine.target.capabilities)
+        for launch in self.launches:
+            mistakes = []
+            for choice in shortlist(self._choices(launch, assembly))[:_ATTEMPTS]:
+                try:
+                    choice.build(assembly)
+                    break
+                except Mistake as mistake:
+                    mistakes.append(mistake)
+            else:
+                raise mistakes[0]
+        return Program(self.arrays, tuple(assembly.kernels), self.sizes, self.scalars)
+
+    def explained(self, machine: Machine, written: Sequence[str]) -> Explanation:
+        windows = {str(w): w for launch in self.launches for w, _ in windows_in(launch)}
+        lines = [f"{self.setting.name}, written in tilewright.lang"]
+        lines += [f"  {w}: {w.array.type} over {w.sizes}" for w in windows.values()]
+        flops = sum(
+            2 * typical(launch.sizes.elements * loop.sizes.elements) * len(loop.all(Multiply))
+            for launch in self.launches
+            for loop in launch.all(Loop)
+        )
+        views = [window.view for window in windows.values()]
+        outputs = {x.pointer for x in self.arguments[:-1] if x.name in written}
+        return Explanation(self, machine, Subject("\n".join(lines), views, flops, outputs))
+
+    def _choices(self, launch: Loop, assembly: Assembly) -> list[Choice]:
+        caps = assembly.caps
+        with launch.line.to_blame():
+            product = find_product(launch, caps, self.setting.real)
+            tilings = product_tilings(launch, product, caps) if product else lane_tilings(launch, caps)
+            return [
+                Choice(str(t), t.clocks, partial(_add_launch, launch, product, t, self.setting))
+                for t in sorted(tilings, key=lambda tiling: tiling.clocks)
+            ]
+
+
+def _run(function: Callable[..., object], arguments: Mapping[str, Any], record: Record) -> None:
+    RECORDING.append(record)
+    try:
+        returned = function(**arguments)
+    except TilewrightError as error:
+        theirs = [(f, n) for f, n in traceback.walk_tb(error.__traceback__) if not is_ours(f)]
+        if theirs:
+            frame, number = theirs[-1]
+            error.args = (Line(frame.f_code.co_filename, number).blamed(error),)
+        raise
+    finally:
+        RECORDING.pop()
+    if record.open_loops:
+        cause = "this loop was left early, but Python must run its body to the end"
+        raise Mistake(record.open_loops[-1].line, cause)
+    if returned is not None:
+        code = function.__code__
+        cause = "a kernel returns nothing: it stores to an array that its caller gives"
+        raise KernelError(Line(code.co_filename, code.co_firstlineno).blamed(cause))
+
+
+def recipe_for(
+    function: Callable[..., Any],
+    arguments: Mapping[str, Any],
+    written: frozenset[str],
+    sizes: Sequence[Var] = (),
+) -> KernelRecipe:
+    """Runs the function. Each argument is a `Stored` array, a `Var` for a float, or a constant.
+
+    Bounds are checked only where there are no symbolic `sizes`.
+    """
+    record, given = Record(written, checks_bounds=not sizes), dict(arguments)
+    arrays = [x for x in arguments.values() if isinstance(x, Stored)]
+    for name, value in arguments.items():
+        if isinstance(value, Stored):
+            given[name] = argument(value)
+        elif isinstance(value, Var):
+            record.scalars[number := record.new_number()] = value
+            given[name] = numbered(number)
+    _run(function, given, record)
+    launches = tuple(x for x in record.launches if isinstance(x, Loop) and x.all(Store))
+    real = F64 if any(array.type is F64 for array in arrays) else F32
+    return KernelRecipe(
+        function,
+        (*arrays, hashlib.sha256(repr(launches).encode()).hexdigest()),
+        tuple(array.pointer for array in arrays),
+        tuple(record.scalars.values()),
+        frozenset(),
+        sizes=tuple(sizes),
+        launches=launches,
+        setting=Setting(identifier(function.__name__), record.scalars, real),
+        has_empty_loop=record.has_empty_loop,
+    )

@@ -1,0 +1,53 @@
+"""A kernel's call inside `torch.compile`: one opaque operator that says which tensors it writes."""
+
+import ast
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tilewright.lang.kernels import KERNELS
+
+
+def _run(
+    written: list[torch.Tensor],
+    read: list[torch.Tensor],
+    floats: list[float],
+    ints: list[int],
+    kernel: int,
+    form: str,
+) -> None:
+    """`form` lists each argument's name, and either which list it is in or its value."""
+    lists: dict[str, Sequence[Any]] = {"w": written, "r": read, "f": floats, "i": ints}
+    given = {
+        name: lists[kind][value] if kind in lists else value
+        for name, kind, value in ast.literal_eval(form)
+    }
+    KERNELS[kernel](**given)
+
+
+_operator = torch.library.custom_op("tilewright::kernel", _run, mutates_args=("written",))
+
+
+def call_in_graph(
+    kernel: int,
+    names: Sequence[str],
+    writes: Sequence[str] | None,
+    given: dict[str, Any],
+    target: str | None,
+) -> None:
+    tensors = [name for name in names if isinstance(given.get(name), torch.Tensor)]
+    written = tensors[-1:] if writes is None else writes
+    lists: dict[str, list[Any]] = {"w": [], "r": [], "f": [], "i": []}
+    form = [("target", "", target)]
+    for name, value in given.items():
+        if name in tensors:
+            kind = "w" if name in written else "r"
+        elif isinstance(value, bool) or not isinstance(value, int | float):
+            form.append((name, "", value))
+            continue
+        else:
+            kind = "f" if isinstance(value, float) else "i"
+        form.append((name, kind, len(lists[kind])))  # type: ignore[arg-type]
+        lists[kind].append(value)
+    _operator(lists["w"], lists["r"], lists["f"], lists["i"], kernel, repr(form))

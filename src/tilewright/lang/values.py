@@ -1,0 +1,196 @@
+"""Tiles in registers. They are the values of an epilogue, so `tw.relu` and the rest take them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from types import EllipsisType
+from typing import Any, TypeAlias
+
+from tilewright.api import options
+from tilewright.api.tracing import Changing, Value, as_value, trace
+from tilewright.errors import KernelError
+from tilewright.ir.estimate import typical
+from tilewright.ir.types import F32, F64, S32, S64
+from tilewright.lang import record
+from tilewright.lang.indices import Index, dimension_of
+from tilewright.lang.record import Term, Window, recording
+from tilewright.lang.views import Array, Tile, View, tile_of
+from tilewright.runtime.arrays import name_of_dtype
+
+Operand: TypeAlias = "Value | Accumulator | float"
+
+_ACCUMULATOR_TYPES = {type_.numpy_name: type_ for type_ in (F32, F64, S32, S64)}
+_OPERATORS = (
+    *(r + name for name in ("add", "sub", "mul", "truediv", "floordiv", "mod") for r in ("", "r")),
+    *("pow", "rpow", "lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "round", "bool"),
+)
+
+
+def numbered(number: int) -> Value:
+    return Value("input", (number,))
+
+
+def _term(value: object, may_have: frozenset[str] | None = None, holder: str = "") -> Term:
+    if isinstance(value, View | Array):
+        raise KernelError("a view is not a value: read it with lang.load")
+    formula, numbers = trace(lambda _: as_value(value), 0)
+    inputs = Term(formula, (), frozenset()).inputs
+    dims = frozenset[str]().union(*map(recording().dims_of, inputs))
+    if may_have is not None and (extra := sorted(dims - may_have)):
+        raise KernelError(
+            f"this value varies along {', '.join(extra)}, which {holder} lacks: use lang.reduce"
+        )
+    return Term(formula, tuple(numbers), dims)
+
+
+def _stores_so_far() -> list[record.Store]:
+    return [store for loop in recording().open_loops for store in loop.all(record.Store)]
+
+
+def _read_window(view: object) -> Window:
+    window = tile_of(view)
+    if any(store.window.array.name == window.array.name for store in _stores_so_far()):
+        raise KernelError(
+            f"{window.array.name} has been stored to in this loop over tiles, "
+            "and can be read again only in the next"
+        )
+    return window
+
+
+class Accumulator(Changing):
+    """A tile in registers that can change, and so carries values through a `pipeline`.
+
+    Use it wherever a value can be used. Change it with `multiply`, with `+=`, `-=`, `*=` or `/=`,
+    or by `accumulator[...] = value`.
+
+    Args:
+        tile: It has this tile's dimensions.
+        start: Its first value.
+        dtype: float32, float64, int32 or int64. By default, the type of the sums that `multiply`
+            adds to it; otherwise float32, or float64 if any array is.
+    """
+
+    __array_ufunc__ = None
+
+    def __init__(self, tile: Tile, start: Operand = 0, dtype: Any = None) -> None:
+        if not isinstance(tile, Tile) or tile._loop not in recording().open_loops:
+            raise KernelError("an accumulator needs the tile of the loop that it is in")
+        name = None if dtype is None else name_of_dtype(dtype, "dtype")
+        if name is not None:
+            options.choice("an accumulator's dtype", name, tuple(_ACCUMULATOR_TYPES))
+        dims = frozenset(tile._loop.sizes)
+        first, self._number = _term(start, dims, "the tile"), recording().new_number(dims)
+        recording().add(record.Start(self._number, first, _ACCUMULATOR_TYPES.get(name or "")))
+
+    def _now(self) -> Value:
+        number = recording().new_number(recording().dims_of(self._number))
+        recording().add(record.Read(number, self._number))
+        return numbered(number)
+
+    def __setitem__(self, whole: EllipsisType, value: Operand) -> None:
+        if whole is not Ellipsis:
+            raise KernelError("an accumulator is set as a whole: accumulator[...] = value")
+        term = _term(value, recording().dims_of(self._number), "the accumulator")
+        recording().add(record.Update(self._number, term))
+
+    def __iadd__(self, value: Operand) -> Accumulator:
+        self[...] = self._now() + value
+        return self
+
+    def __isub__(self, value: Operand) -> Accumulator:
+        self[...] = self._now() - value
+        return self
+
+    def __imul__(self, value: Operand) -> Accumulator:
+        self[...] = self._now() * value
+        return self
+
+    def __itruediv__(self, value: Operand) -> Accumulator:
+        self[...] = self._now() / value
+        return self
+
+
+def _on_its_value(method: str) -> Callable[..., Any]:
+    return lambda accumulator, *others: getattr(accumulator._now(), method)(*others)
+
+
+for _name in _OPERATORS:
+    setattr(Accumulator, f"__{_name}__", _on_its_value(f"__{_name}__"))
+
+
+def load(view: View) -> Value:
+    """Reads a tile of a view into registers.
+
+    The value takes what an epilogue's does: arithmetic, comparisons, and `tw.relu`, `tw.where` and
+    the rest. Values broadcast along the dimensions that they lack. Arithmetic on floats is in
+    float32, or in float64 if any array is.
+    """
+    window = _read_window(view)
+    number = recording().new_number(frozenset(window.sizes))
+    recording().add(record.Load(number, window))
+    return numbered(number)
+
+
+def store(view: View, value: Operand) -> None:
+    """Writes a value to a tile of a view, rounded once to the array's type."""
+    window = tile_of(view)
+    name = window.array.name
+    if name not in recording().written:
+        raise KernelError(f"{name} is only read: name it in @lang.kernel(writes=...) to store to it")
+    room = math.prod(map(typical, window.array.shape))
+    if window.fill is None and recording().checks_bounds and typical(window.sizes.elements) > room:
+        raise KernelError(f"{window} has more elements than {name}, so some would be stored twice")
+    recording().add(record.Store(window, _term(value, frozenset(window.sizes), str(window))))
+
+
+def reduce(value: Operand, *dims: Index, op: str = "sum") -> Value:
+    """Combines a value's elements along dimensions. Those past a dimension's end are left out.
+
+    In a `pipeline` that covers one turn's part, so gather the results in an `Accumulator`. A
+    dimension of the tile can be reduced only if the tile holds all of it.
+
+    Args:
+        value: What to combine.
+        dims: Along these.
+        op: `"sum"`, `"max"` or `"min"`.
+    """
+    term, names = _term(value), tuple(dict.fromkeys(dimension_of(dim).name for dim in dims))
+    options.choice("op", op, ("sum", "max", "min"))
+    if not names or not term.dims.issuperset(names):
+        raise KernelError(
+            f"reduce needs some of this value's dimensions ({', '.join(sorted(term.dims))}), "
+            f"not ({', '.join(names)})"
+        )
+    number = recording().new_number(term.dims.difference(names))
+    recording().add(record.Reduce(number, term, names, op))
+    return numbered(number)
+
+
+def multiply(
+    sums: Accumulator, a: View | Value, b: View | Value, *, precision: str | None = None
+) -> None:
+    """Adds `a @ b` to `sums`, with the target's best instruction for the type.
+
+    It sums over the dimensions of the `pipeline` that it is in. Of the tile's dimensions, `a` has
+    one that `b` lacks, and `b` one that `a` lacks; any others are a batch.
+
+    Args:
+        sums: It can be read or set again only after the pipeline.
+        a: A part that the pipeline gave, or a value computed from loads. A value is rounded to the
+            other operand's type first.
+        b: Likewise.
+        precision: `"tf32"` lets float32 be multiplied as TF32.
+    """
+    loops = recording().open_loops
+    if not isinstance(sums, Accumulator):
+        raise KernelError(f"sums must be a lang.Accumulator, not {type(sums).__name__}")
+    if len(loops) != 2:
+        raise KernelError("lang.multiply must be inside a lang.pipeline, which it sums over")
+    if precision is not None:
+        options.choice("precision", precision, ("tf32",))
+    recording().dims_of(sums._number)
+    left, right = (_read_window(x) if isinstance(x, View | Array) else _term(x) for x in (a, b))
+    if any(isinstance(x, Window) and x.fill for x in (left, right)):
+        raise KernelError("a view that is multiplied must be padded with zeros: load it first")
+    recording().add(record.Multiply(sums._number, left, right, precision is not None))
