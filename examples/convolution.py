@@ -1,6 +1,6 @@
 """The matrix product of `matmul.py`, made a convolution by its views alone.
 
-    python -m examples.convolution
+python -m examples.convolution
 """
 
 import numpy as np

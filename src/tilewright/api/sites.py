@@ -39,9 +39,14 @@ class Site:
         """`shape` is a gradient's."""
         known = {
             **vars(self),
-            **{"x_shape": shape, "w_shape": shape, "precision": precision, "target": None},
-            **{"padding_mode": "zeros", "output_padding": 0},
-            **{"channels_last": False, "deterministic": True},
+            "x_shape": shape,
+            "w_shape": shape,
+            "precision": precision,
+            "target": None,
+            "padding_mode": "zeros",
+            "output_padding": 0,
+            "channels_last": False,
+            "deterministic": True,
         }
         return tuple(known[name] for name in _dispatcher_of(self).operation.setting_names)
 

@@ -72,7 +72,11 @@ def files(interface: Interface, target: CpuTarget) -> dict[str, bytes]:
         ("staging", f"threads * tilewright_aligned({staging_bytes})"),
     ]
     signature = f"static inline int {name}({', '.join([*interface.parameters(), 'int threads'])})"
-    body = [*_machine_check(target.isa), *interface.checks(), *_entry(interface, staging_bytes, rooms)]
+    body = [
+        *_machine_check(target.isa),
+        *interface.checks(),
+        *_entry(interface, staging_bytes, rooms),
+    ]
     header = interface.header(
         [f"For {target.isa.name}. Link the object file and -lm; for threads, build with -fopenmp."],
         ["#ifdef _OPENMP", "#include <omp.h>", "#endif"],

@@ -40,7 +40,8 @@ def _encode(name: str, surface: TensorMap) -> Iterator[str]:
         yield _array("int", "lower", gather["lower"])
         yield _array("int", "upper", gather["upper"])
     yield f'static const auto encode = (decltype(&{encoder}))driver_function("{encoder}");'
-    yield f"if (!encode || encode(&{name}, CU_TENSOR_MAP_DATA_TYPE_UINT{8 * surface['element_bytes']},"
+    type_ = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * surface['element_bytes']}"
+    yield f"if (!encode || encode(&{name}, {type_},"
     address = f"(char *){surface['pointer']} + {c_term(surface['offset_bytes'])}"
     yield f"    {len(surface['sizes'])}, {address}, sizes, strides, {shape}, steps,"
     swizzle = f"CU_TENSOR_MAP_SWIZZLE_{_SWIZZLES[surface['swizzle_bytes']]}"
@@ -50,7 +51,7 @@ def _encode(name: str, surface: TensorMap) -> Iterator[str]:
 
 def _launch(launch: Launch, position: int) -> Iterator[str]:
     yield from derived_values(launch)
-    cells = []
+    cells: list[str] = []
     # Little-endian, so a 32-bit parameter reads the start of a 64-bit cell.
     for name, type_name in launch["parameters"].items():
         type_ = _CELL_TYPES.get(type_name, "uint64_t")
@@ -98,6 +99,8 @@ def files(interface: Interface, target: CudaTarget) -> dict[str, bytes]:
     )
     # The header is repeated, so that the source needs no file beside it.
     parts = [header, "#include <cuda.h>", target.source(interface.program)]
-    parts += [_DRIVER_FUNCTION] * any(launch["tensor_maps"] for launch in interface.host["launches"])
+    parts += [_DRIVER_FUNCTION] * any(
+        launch["tensor_maps"] for launch in interface.host["launches"]
+    )
     parts.append(function(f'extern "C" {signature}', _entry(interface, is_hopper)))
     return {".h": header.encode(), ".cu": "\n".join([*parts, ""]).encode()}

@@ -11,7 +11,6 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from tilewright import __version__
 from tilewright.ir.expr import Expr, Var
 from tilewright.ir.kernel import Program
 from tilewright.ir.types import F64
@@ -112,14 +111,18 @@ class Interface:
             f"{pointer or 'const ' * (array not in self.outputs) + 'void *'}{array.name}"
             for array in self.program.arrays
         )
-        floats = (f"{'double' if x.type is F64 else 'float'} {x.name}" for x in self.program.scalars)
+        floats = (
+            f"{'double' if x.type is F64 else 'float'} {x.name}" for x in self.program.scalars
+        )
         return [*arrays, *floats, *self.sizes, f"{pointer or 'void *'}workspace"]
 
     def checks(self, addresses: bool = True) -> Iterator[str]:
         """Without `addresses`, the pointers are handles, whose memory is always aligned."""
         kernels = self.program.kernels
         used = {x for kernel in kernels for x in kernel.parameters}
-        used |= {x for k in kernels for m in k.tensor_maps for x in m.pointer.free if isinstance(x, Var)}
+        used |= {
+            x for k in kernels for m in k.tensor_maps for x in m.pointer.free if isinstance(x, Var)
+        }
         for array in filter(used.__contains__, self.program.arrays):
             misaligned = f" || (uintptr_t){array.name} % {array.multiple}" * addresses
             yield f"if (!{array.name}{misaligned}) return TILEWRIGHT_BAD_POINTER;"
@@ -152,7 +155,7 @@ class Interface:
             start = f"{name} + tilewright_aligned({size})"
 
     def banner(self) -> list[str]:
-        made = f"// Written by tilewright {__version__}, in export format {VERSION}."
+        made = f"// Written by tilewright, in export format {VERSION}."
         return [made, *map(comment, self.description)]
 
     def header(self, usage: Sequence[str], includes: Sequence[str], code: Sequence[str]) -> str:

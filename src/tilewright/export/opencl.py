@@ -35,8 +35,8 @@ def _launch(interface: Interface, launch: Launch, position: int) -> Iterator[str
     for number, (type_, value) in enumerate(_arguments(interface, kernel)):
         yield f"const {type_} cell{number} = ({type_}){value};"
         yield f"status |= clSetKernelArg(kernel, {number}, sizeof({type_}), &cell{number});"
-    yield "if (!status)"
-    yield "  status = clEnqueueNDRangeKernel(queue, kernel, 1, NULL, &global, &local, 0, NULL, NULL);"
+    yield "if (!status) status = clEnqueueNDRangeKernel("
+    yield "    queue, kernel, 1, NULL, &global, &local, 0, NULL, NULL);"
     yield "clReleaseKernel(kernel);"
     yield "if (status) return TILEWRIGHT_LAUNCH_FAILED;"
 
@@ -49,7 +49,7 @@ def files(interface: Interface, target: Target) -> dict[str, bytes]:
     signature = f"static inline int {interface.name}({', '.join(parameters)})"
     options = f"{interface.name.upper()}_OPTIONS"
     header = interface.header(
-        [f"For {target.capabilities.name}. Build the source with {options}; use an in-order queue."],
+        [f"For {target.capabilities.name}. Build with {options}; use an in-order queue."],
         ["#include <CL/cl.h>", f'#define {options} "{" ".join(GPU_OPTIONS)}"'],
         [interface.workspace_function(), function(signature, [*body, "return TILEWRIGHT_OK;"])],
     )

@@ -74,7 +74,9 @@ class Kernel:
             plain = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
             if name == "target" or not plain:
                 raise ArgumentError(f"a kernel cannot have the parameter {parameter}")
-        self._writes = None if writes is None else (writes,) if isinstance(writes, str) else (*writes,)
+        self._writes = (
+            None if writes is None else (writes,) if isinstance(writes, str) else (*writes,)
+        )
         self._dynamic = {n: options.axes("dynamic", axes) for n, axes in (dynamic or {}).items()}
         if unknown := [n for n in (*(self._writes or ()), *self._dynamic) if n not in self._names]:
             raise ArgumentError(f"{function.__name__} has no parameter {unknown[0]!r}")
@@ -162,7 +164,9 @@ class Kernel:
             rank = arrays[name].rank
             if arrays[name].is_blocked or not all(-rank <= n < rank for n in self._dynamic[name]):
                 raise ArgumentError(f"{name} must be strided, with the axes {self._dynamic[name]}")
-        axes = {n: [a % arrays[n].rank for a in self._dynamic[n]] for n in arrays if n in self._dynamic}
+        axes = {
+            n: [a % arrays[n].rank for a in self._dynamic[n]] for n in arrays if n in self._dynamic
+        }
         if exact.has_empty_loop or any(array.is_empty for array in arrays.values()):
             return exact, {}
         family, symbols = with_symbols(arrays, axes, examples=False)
@@ -211,7 +215,9 @@ class Kernel:
             values[name] = map_arrays(name, values[name], arguments.copied)
         out = values.pop(last)
         order = [*(name for name in binding.facts if name != last), last]
-        trial = Binding({f"{n}_": x for n, x in values.items()} | {OUT: out}, {}, None, binding.common, True)
+        trial = Binding(
+            {f"{n}_": x for n, x in values.items()} | {OUT: out}, {}, None, binding.common, True
+        )
         if any(trial.facts[f"{n}_"].steps != binding.facts[n].steps for n in others):
             raise ArgumentError("to be tuned, every written array but the last must be dense")
         recipe = replace(call.recipe, arrays=tuple(map(binding.pointer, order)))

@@ -84,7 +84,9 @@ def pipeline(*views: View, stages: int | None = None, **extents: int | None) -> 
     for view in checked:
         if missed := [dim for dim in view._uncut() if dim in record.open_loops[0].sizes]:
             raise KernelError(f"cut {missed[0]} of {view._window} with [tile] first")
-    sizes = _sizes(d for view in checked for d in view._window.dimensions if d.name in view._uncut())
+    sizes = _sizes(
+        d for view in checked for d in view._window.dimensions if d.name in view._uncut()
+    )
     if not sizes:
         raise KernelError("these views have no dimension left to loop over")
     depth = None if stages is None else options.integer("stages", stages, 2, _DEEPEST)

@@ -117,8 +117,12 @@ class _Lowering:
         if tiling.plan.instruction.asynchronous:  # the next tile loads while this one is stored
             groups = values.minimum(groups, self._caps.rates.processors)
         k = self._k = multiplying_kernel(name, self._caps, tiling.plan, groups)
-        k.note(f"{counts.elements} tiles, {tiling.stages} stages")
-        k.note(*(f"{new} is {old}" for old, new in self._names.items() if old != new and len(new) == 1))
+        k.note(
+            f"{counts.elements} tiles" + f", {tiling.stages} stages" * (self._caps.subgroups > 1)
+        )
+        k.note(
+            *(f"{new} is {old}" for old, new in self._names.items() if old != new and len(new) == 1)
+        )
         # Neighbouring groups take a band of rows, and so share their operands in the cache.
         rows = counts["m"]
         band = max(n for n in divisors(rows) if n <= _WIDEST_BAND) if isinstance(rows, int) else 1
@@ -360,7 +364,9 @@ class _Lowering:
         layout = self._layout([product.roles[side], product.roles["k"]], side)
         value = self._evaluate(term, layout, partial(self._held, side))
         # Past the end of the sum, the other operand's zero would not cancel an infinity.
-        value = self._where_inside(self._bounds("k", side), value, _identity("sum", self._setting.real))
+        value = self._where_inside(
+            self._bounds("k", side), value, _identity("sum", self._setting.real)
+        )
         value = fragment.convert(k, value, product.type)
         if self._caps.subgroups > 1:
             k.barrier()

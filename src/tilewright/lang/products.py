@@ -1,4 +1,4 @@
-"""The matrix product in a loop over tiles: which dimensions are its m, n and k, and what it reads."""
+"""The matrix product in a loop over tiles: its m, n and k, and what it reads."""
 
 from __future__ import annotations
 

@@ -11,8 +11,8 @@ from functools import cached_property, partial
 from typing import Any
 
 from tilewright.api.explain import Explanation, Subject
-from tilewright.ir.estimate import typical
 from tilewright.errors import KernelError, TilewrightError
+from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Var
 from tilewright.ir.kernel import Program
 from tilewright.ir.types import F32, F64
@@ -60,7 +60,9 @@ def _add_launch(
 ) -> None:
     kernel = lower_launch(launch, product, tiling, setting, assembly.caps)
     for window, line in windows_in(launch):
-        if window.demand and (why := unmet_demand(window.demand, window.view, kernel, assembly.caps)):
+        if window.demand and (
+            why := unmet_demand(window.demand, window.view, kernel, assembly.caps)
+        ):
             raise Mistake(line, why)
     assembly.kernels.append(kernel)
 
@@ -108,7 +110,9 @@ class KernelRecipe(Recipe):
         caps = assembly.caps
         with launch.line.to_blame():
             product = find_product(launch, caps, self.setting.real)
-            tilings = product_tilings(launch, product, caps) if product else lane_tilings(launch, caps)
+            tilings = (
+                product_tilings(launch, product, caps) if product else lane_tilings(launch, caps)
+            )
             return [
                 Choice(str(t), t.clocks, partial(_add_launch, launch, product, t, self.setting))
                 for t in sorted(tilings, key=lambda tiling: tiling.clocks)

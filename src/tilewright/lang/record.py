@@ -26,7 +26,6 @@ from tilewright.problems.stored import Stored
 from tilewright.tensor.tile import Tile
 from tilewright.tensor.view import View
 
-
 Found = TypeVar("Found")
 
 

@@ -47,8 +47,9 @@ def _general(array: Stored, dynamic: Collection[int], symbols: Mapping[int, Var]
         return array
     axes, span = list(array.axes), 1
     general_span: Index = 1
+    inner_first = array.memory_order[::-1]
     # An axis of one element has no stride of its own, and is taken to be the outermost.
-    for position in sorted(array.memory_order[::-1], key=lambda axis: array.shape[axis] == 1):
+    for position in sorted(inner_first, key=lambda axis: array.shape[axis] == 1):
         ((size, stride),) = axes[position].blocks
         general_size = symbols[int(size)] if position in dynamic else size
         general_stride = general_span if stride == span else stride

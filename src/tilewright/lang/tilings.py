@@ -1,4 +1,4 @@
-"""The extents, warps and stages that a loop over tiles could take, within what its writer pinned."""
+"""The extents, warps and stages that a loop over tiles could take, given its pins."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from tilewright.errors import KernelError
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import variable
+from tilewright.ir.stmt import Action
 from tilewright.ir.types import Type
 from tilewright.lang.products import Product
 from tilewright.lang.record import Load, Loop, Mistake, Reduce, Start, Store, Window
@@ -19,7 +20,6 @@ from tilewright.plan.copy import contiguous_dim
 from tilewright.plan.multiply import MultiplyPlan, plan_multiply, usable_instructions
 from tilewright.plan.request import Refused, Request
 from tilewright.plan.run import prove_run
-from tilewright.ir.stmt import Action
 from tilewright.tensor.fragment import COPIES, LANE, SLOT, SUBGROUP, FragmentLayout
 from tilewright.tensor.tile import Coord, Tile
 
@@ -77,14 +77,13 @@ def run_length(caps: Capabilities, type_: Type) -> int:
 
 def all_sizes(launch: Loop) -> tuple[Tile, dict[str, int]]:
     """Those of the tile's dimensions and its pipelines', and the extents that are settled."""
-    sizes: dict[str, object] = {}
-    pins: dict[str, int] = {}
+    sizes, pins = Tile(), dict[str, int]()
     for loop in (launch, *launch.all(Loop)):
-        for known, new in ((sizes, loop.sizes), (pins, loop.pins)):
-            for dim, value in new.items():
-                if known.setdefault(dim, value) != value:  # type: ignore[arg-type]
-                    raise Mistake(loop.line, f"{dim} has {value} here, but {known[dim]} above")
-    return Tile(sizes), pins  # type: ignore[arg-type]
+        for what, old, new in (("size", sizes, loop.sizes), ("extent", pins, loop.pins)):
+            if changed := [dim for dim in new if dim in old and old[dim] != new[dim]]:
+                raise Mistake(loop.line, f"{changed[0]} has another {what} here than above")
+        sizes, pins = sizes | loop.sizes, {**pins, **loop.pins}
+    return sizes, pins
 
 
 def _covering(size: int, most: int) -> int:
@@ -109,7 +108,7 @@ def lane_tilings(launch: Loop, caps: Capabilities) -> Iterator[Tiling]:
     """Lanes lie along the dimension in which the largest view is contiguous."""
     sizes, pins = all_sizes(launch)
     pins = {dim: _covering(n, 2 * n) for dim, n in _whole_dims(launch).items()} | pins
-    windows = [statement.window for statement in (*launch.all(Store), *launch.all(Load))]
+    windows = [x.window for x in launch.all(Store)] + [x.window for x in launch.all(Load)]
     main = max(windows, key=lambda window: typical(window.sizes.elements))
     first = contiguous_dim(main.view) or next(reversed(list(main.sizes)), None)
     order = [dim for dim in (first, *reversed(list(launch.sizes))) if dim and sizes[dim] != 1]
@@ -150,6 +149,9 @@ def _families(product: Product, caps: Capabilities) -> list[list[MultiplyInstruc
     reduced = all(multiply.reduced_precision for multiply in product.factors)
     usable = usable_instructions(caps, product.type, product.sum_type, reduced)
     usable = [i for i in usable if i.spelling] or usable
+    if any(contiguous_dim(window.view) == product.roles["n"] for window in product.fed):
+        # A descriptor needs swizzled rows, and rows so short have no swizzle.
+        usable = [i for i in usable if not i.asynchronous or i.n * i.b_type.bytes > 16]
     families = [list(group) for _, group in itertools.groupby(usable, lambda i: i.family)]
     if len(families) > 1 and families[0][0].asynchronous:
         demanded = any(window.demand == "tma" for window in product.fed)
@@ -188,7 +190,7 @@ def _plans(
         [pins[dim]] if dim in pins else [n for n in free[role] if n >= whole.get(dim, 1)]
         for role, dim in roles.items()
     ]
-    for m, n, k, (down, across) in itertools.product(*sides, _TEAMS):
+    for (m, n, k), (down, across) in itertools.product(itertools.product(*sides), _TEAMS):
         workers = down * across * family[0].subgroups
         shared = {roles["m"]: down, roles["n"]: across}
         if workers != (launch.warps or workers) or any(shared.get(d, 1) > 1 for d in whole):
@@ -234,11 +236,13 @@ def _timed(plan: MultiplyPlan, launch: Loop, product: Product, caps: Capabilitie
         reads = k * (m + n / i.n) / 2 + stage_bytes * bool(computed_bytes) / caps.register_bytes
         step = max(work, reads, feed, 4 * k) + 0.2 * (feed + reads)
     else:
-        side_sums = teams * sum(map(int, plan.team_tile.values()))
-        reads = (side_sums * k * i.a_type.bytes + stage_bytes * bool(computed_bytes)) / _LINE_BYTES
-        step = max(work, reads, feed) + 0.2 * (feed + reads) + _STEP_CLOCKS
+        # An operand in registers is read once by each team, and one in staging at each use.
+        height, width = (i.m, i.n) if i.asynchronous else map(int, plan.team_tile.values())
+        rows_read = m * n / (height * width) * (height + width)
+        reads = (rows_read * k * i.a_type.bytes + stage_bytes * bool(computed_bytes)) / _LINE_BYTES
+        step = max(work, reads, feed) + 0.4 * feed + 0.2 * reads + _STEP_CLOCKS
         # With few stages or few subgroups, nothing hides a wait.
-        step *= (1 + 1 / (stages - 1) ** 2) * (1 + 1 / plan.subgroups)
+        step *= (1 + 1 / (stages - 1) ** 3) * (1 + 1 / plan.subgroups)
     tiles, steps = (
         math.prod(-(-typical(size) // extents.extent(dim)) for dim, size in loop.sizes.items())
         for loop in (launch, product.loop)

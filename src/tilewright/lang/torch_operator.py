@@ -39,7 +39,7 @@ def call_in_graph(
     tensors = [name for name in names if isinstance(given.get(name), torch.Tensor)]
     written = tensors[-1:] if writes is None else writes
     lists: dict[str, list[Any]] = {"w": [], "r": [], "f": [], "i": []}
-    form = [("target", "", target)]
+    form: list[tuple[str, str, Any]] = [("target", "", target)]
     for name, value in given.items():
         if name in tensors:
             kind = "w" if name in written else "r"
@@ -48,6 +48,6 @@ def call_in_graph(
             continue
         else:
             kind = "f" if isinstance(value, float) else "i"
-        form.append((name, kind, len(lists[kind])))  # type: ignore[arg-type]
+        form.append((name, kind, len(lists[kind])))
         lists[kind].append(value)
     _operator(lists["w"], lists["r"], lists["f"], lists["i"], kernel, repr(form))

@@ -137,7 +137,9 @@ def store(view: View, value: Operand) -> None:
     window = tile_of(view)
     name = window.array.name
     if name not in recording().written:
-        raise KernelError(f"{name} is only read: name it in @lang.kernel(writes=...) to store to it")
+        raise KernelError(
+            f"{name} is only read: name it in @lang.kernel(writes=...) to store to it"
+        )
     room = math.prod(map(typical, window.array.shape))
     if window.fill is None and recording().checks_bounds and typical(window.sizes.elements) > room:
         raise KernelError(f"{window} has more elements than {name}, so some would be stored twice")

@@ -25,7 +25,8 @@ h1 { font-size: 1.5rem; margin-bottom: 0 }
 h2 { font-size: 1.2rem; border-bottom: 1px solid var(--rule); margin-top: 2rem }
 h3 { font-size: 1rem; margin-bottom: .3rem }
 pre, code, summary { font: 13px/1.45 ui-monospace, Menlo, Consolas, monospace }
-pre { background: var(--panel); border-radius: 6px; padding: .7rem; overflow: auto; margin: .4rem 0 }
+pre { background: var(--panel); border-radius: 6px; padding: .7rem; overflow: auto;
+  margin: .4rem 0 }
 details { border-left: 2px solid var(--rule); padding-left: .7rem; margin: .6rem 0 }
 summary { cursor: pointer }
 a { color: var(--accent); margin-right: 1rem }
@@ -120,7 +121,7 @@ def _roofline(work: Work) -> str:
         "p",
         f"{work.flops:,} FLOP take {computing * 1e6:.3g} µs at "
         f"{work.flops_per_second / 1e12:.3g} TFLOP/s, and {work.size_bytes:,} bytes take "
-        f"{moving * 1e6:.3g} µs at {work.bytes_per_second / 1e9:,.0f} GB/s: the problem is bound by "
+        f"{moving * 1e6:.3g} µs at {work.bytes_per_second / 1e9:,.0f} GB/s: it is bound by "
         f"{'arithmetic' if computing > moving else 'memory'}. These are the nominal rates of the "
         "target's table; nothing was timed.",
     )
@@ -137,9 +138,10 @@ def _roofline(work: Work) -> str:
         '<path d="M10 5V145H455M230 30V145" fill="none" stroke="var(--rule)"/>'
         '<path d="M10 140 230 30H455" fill="none" stroke="currentColor" stroke-width="1.5"/>'
         f'<circle cx="{x:.0f}" cy="{y:.0f}" r="5" fill="var(--accent)"/>'
-        f'<text x="{x:.0f}" y="{y - 12:.0f}" text-anchor="middle" fill="var(--accent)">{own:.3g}</text>'
-        f'<text x="230" y="162" text-anchor="middle">FLOP a byte; the ridge is at {ridge:.3g}</text>'
-        "</svg>"
+        f'<text x="{x:.0f}" y="{y - 12:.0f}" text-anchor="middle" fill="var(--accent)">'
+        f"{own:.3g}</text>"
+        f'<text x="230" y="162" text-anchor="middle">FLOP a byte; the ridge is at {ridge:.3g}'
+        "</text></svg>"
     )
 
 

@@ -102,7 +102,9 @@ class _Grid:
             tall, x = height * len(list(alike)), 0.0
             for label, run in itertools.groupby(row):
                 wide = width * len(list(run))
-                fill = "url(#masked)" if label == _MASKED else f"hsl({label * hue_step:.0f} 65% 78%)"
+                fill = (
+                    "url(#masked)" if label == _MASKED else f"hsl({label * hue_step:.0f} 65% 78%)"
+                )
                 place = f'x="{x:.1f}" y="{y:.1f}" width="{wide:.1f}" height="{tall:.1f}"'
                 marks.append(f'<rect {place} fill="{fill}" stroke="#8886" stroke-width=".5"/>')
                 if label != _MASKED and wide >= text_width and tall >= _LEAST_TEXT_HEIGHT:
