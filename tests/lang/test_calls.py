@@ -168,7 +168,7 @@ def test_views_work_alone_and_draw_themselves():
     windows = lang.Array((2, 5), layout="ba").padded()[i, 2 * p + r - 1]
     assert windows.sizes == {"m": 6, "r": 3}
     assert [windows.offset(m=3, r=r) for r in range(3)] == [None, 1, 3]
-    assert windows._repr_html_().count('fill="url(#masked)"') == 4
+    assert windows._repr_html_().count("url(#masked") == 4
     picture = lang.Array((2, 6), layout="Ba4b")._repr_html_()
     offsets = [int(text.split("<")[0].split(">")[1]) for text in picture.split("<text")[1:]]
     assert offsets == [0, 1, 2, 3, 8, 9, 4, 5, 6, 7, 12, 13]

@@ -51,7 +51,7 @@ def test_the_picture_shows_each_lane_and_the_masked_tail():
     page = tw.explain(tw.reorder, Placeholder((13,), "float32"), "a", target="cpu-avx2").html()
     picture = page.split("<figure>")[1].split("</figure>")[0]
     assert re.findall(r">(\d+)</text>", picture)[-5:] == list("01234")
-    assert picture.count('fill="url(#masked)"') == 1
+    assert picture.count("url(#masked") == 1
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda-sm80", "xe-pvc"])

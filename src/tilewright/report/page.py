@@ -102,8 +102,9 @@ def _kernels(report: Report) -> Iterator[str]:
     for kernel, heading in report.kernels:
         plans = plans_of(kernel)
         # An indented note is a refusal, which is shown with its plan.
-        others = (n for n in kernel.notes if n not in map(str, plans) and not n.startswith(" "))
-        yield _tag("h3", heading) + _tag("pre", "\n".join(others)) + "".join(map(_plan, plans))
+        others = [n for n in kernel.notes if n not in map(str, plans) and not n.startswith(" ")]
+        schedule = _tag("pre", "\n".join(others)) if others != [kernel.name] else ""
+        yield _tag("h3", heading) + schedule + "".join(map(_plan, plans))
 
 
 def _resources(report: Report) -> str:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import zlib
 from collections.abc import Mapping
 from html import escape
 from typing import Any
@@ -21,15 +22,16 @@ from tilewright.ir.estimate import typical
 from tilewright.plan.box import BoxPlan
 from tilewright.plan.copy import LinearCopy, contiguous_dim
 from tilewright.report.advice import Plan, request_of
-from tilewright.tensor.fragment import LANE, OWN
+from tilewright.tensor.fragment import COPIES, LANE, OWN
 from tilewright.tensor.tile import Tile, index_of
 from tilewright.tensor.view import View
 
 _WIDTH, _HEIGHT, _LARGEST_CELL, _DIGIT_WIDTH, _LEAST_TEXT_HEIGHT = 720, 320, 22, 6.2, 10
+_PLAIN_HEIGHT = 96  # where one copy or lane moves everything
 _MOST_SIDE, _MOST_OFFSETS = 256, (16, 24)
 _MASKED = -1
 _HATCH = (
-    '<pattern id="masked" width="6" height="6" patternUnits="userSpaceOnUse">'
+    '<pattern id="{}" width="6" height="6" patternUnits="userSpaceOnUse">'
     '<path d="M-1 7 7-1" stroke="#888"/></pattern>'
 )
 _BINARY: dict[e.Op, Any] = {
@@ -96,6 +98,9 @@ class _Grid:
         text_width = _DIGIT_WIDTH * len(str(labels.max())) + 4
         width = min(max(_LARGEST_CELL, text_width), _WIDTH / max(1, columns))
         height = min(_LARGEST_CELL, _HEIGHT / max(1, rows))
+        height = min(height, _PLAIN_HEIGHT / rows) if labels.max() == 0 else height
+        # A pattern in a picture that is folded away cannot be used by the others.
+        hatch = f"masked{zlib.crc32(caption.encode() + labels.tobytes())}"
         marks, y = [], 0.0
         # Rows too thin to label are drawn as one where they are alike.
         for row, alike in itertools.groupby(map(tuple, labels.tolist())):
@@ -103,7 +108,7 @@ class _Grid:
             for label, run in itertools.groupby(row):
                 wide = width * len(list(run))
                 fill = (
-                    "url(#masked)" if label == _MASKED else f"hsl({label * hue_step:.0f} 65% 78%)"
+                    f"url(#{hatch})" if label == _MASKED else f"hsl({label * hue_step:.0f} 65% 78%)"
                 )
                 place = f'x="{x:.1f}" y="{y:.1f}" width="{wide:.1f}" height="{tall:.1f}"'
                 marks.append(f'<rect {place} fill="{fill}" stroke="#8886" stroke-width=".5"/>')
@@ -119,7 +124,7 @@ class _Grid:
             f'<figure><svg role="img" aria-label="{escape(caption)}" style="max-width:100%" '
             f'width="{width * columns:.0f}" viewBox="0 0 {width * columns:.1f} {y:.1f}" '
             f'font-size="10" font-family="monospace" text-anchor="middle" fill="#111">'
-            f"{_HATCH}{''.join(marks)}</svg>"
+            f"{_HATCH.format(hatch)}{''.join(marks)}</svg>"
             f"<figcaption>{escape(caption)} {escape(axes)}</figcaption></figure>"
         )
 
@@ -142,7 +147,7 @@ def _movers(plan: Plan, points: Mapping[str, Any]) -> tuple[Any, str]:
         for dim, extent in plan.request.view.extents.items():
             side = plan.tile.extent(dim)
             number = number * -(-int(extent) // side) + points[dim] // side
-        return number, "Which copy moves each element; the hardware does it, and no lane"
+        return number, "Which TMA copy moves each element"
     layout = (plan.in_global if isinstance(plan, LinearCopy) else plan).layout
     left, lane = dict(points), 0
     for digit in layout.digits:
@@ -150,7 +155,8 @@ def _movers(plan: Plan, points: Mapping[str, Any]) -> tuple[Any, str]:
         lane += position * digit.stride * (digit.level is LANE)
     if layout.digits_of(OWN):
         return lane, "One lane's elements; each of the others has a tile of its own"
-    return lane, "Which lane moves each element (the first, where several get a copy)"
+    copies = any(digit.level is LANE for digit in layout.digits_of(COPIES))
+    return lane, "Which lane moves each element" + " (the first of those with a copy)" * copies
 
 
 def lanes(plan: Plan) -> str:
@@ -161,7 +167,7 @@ def lanes(plan: Plan) -> str:
     steps = {dim: view.extents.extent(dim) for dim in view.sizes}
     last = {dim: (typical(view.sizes[dim]) - 1) // n * n for dim, n in steps.items()}
     corners = {"first": grid.exists(view, first), "last": grid.exists(view, last)}
-    corner = max(corners, key=lambda name: corners[name].any() * (~corners[name]).sum())
+    corner = max(corners, key=lambda name: corners[name].var())
     movers, caption = _movers(plan, grid.points)
     labels = np.where(corners[corner], movers, _MASKED)
     return grid.figure(labels, 137.5, f"{caption}, in the {corner} tile.")

@@ -1,0 +1,51 @@
+site_name: tilewright
+use_directory_urls: false
+exclude_docs: |
+  hooks.py
+  __pycache__/
+hooks: [docs/hooks.py]
+
+theme:
+  name: mkdocs
+  color_mode: auto
+  highlightjs: false # it would be fetched from elsewhere
+  navigation_depth: 3
+
+nav:
+  - Start: index.md
+  - Using:
+      - Operations, types and layouts: operations.md
+      - Caching and tuning: caching.md
+      - Commands: commands.md
+      - Intel Xe: xe.md
+      - Limits: limits.md
+  - Speed: speed.md
+  - Kernels:
+      - Writing a kernel: kernels.md
+      - Reading a plan: explain.md
+      - Kernels without Python: export.md
+  - Inside:
+      - How it works: architecture.md
+      - Adding to it: extending.md
+  - Reference: reference.md
+
+validation:
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.superfences
+  - pymdownx.highlight: { noclasses: true, pygments_style: github-dark }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            filters: ["!^_"]
+            merge_init_into_class: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+            docstring_options: { warn_missing_types: false }
