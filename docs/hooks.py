@@ -17,7 +17,9 @@ def readme():
 
 def on_files(files, config):
     files.append(File.generated(config, "index.md", content=readme()))
-    linked = {x for page in files.documentation_pages() for x in OUTSIDE.findall(page.content_string)}
+    linked = {
+        x for page in files.documentation_pages() for x in OUTSIDE.findall(page.content_string)
+    }
     for path in linked - {"README.md"}:
         # As text, so that a browser shows it.
         files.append(File.generated(config, f"{path}.txt", abs_src_path=str(ROOT / path)))

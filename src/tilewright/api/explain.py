@@ -37,17 +37,18 @@ _SCREEN_LINES = 48
 class Subject(NamedTuple):
     """What a program computes: as text, the views that it moves, and the arrays that it writes."""
 
+    title: str
     text: str
     views: Sequence[View]
     flops: int
     outputs: Collection[Var]
 
     @staticmethod
-    def of(problem: Problem, output: Var) -> Subject:
+    def of(title: str, problem: Problem, output: Var) -> Subject:
         products = (step for step in problem.steps if isinstance(step, Contraction))
         flops = sum(2 * typical((s.batch | s.m | s.n | s.k).elements) for s in products)
         views = [view for step in problem.steps for view in views_of(step)]
-        return Subject(format_problem(problem), views, flops, [output])
+        return Subject(title, format_problem(problem), views, flops, [output])
 
 
 class Explanation:
@@ -114,7 +115,7 @@ class Explanation:
                 resources, remark = resources_of(program, ""), str(error)
             steps = (section.partition("\n") for section in f"\n\n{self.passes}".split("\n\n== "))
             report = Report(
-                self._recipe.make.__name__ if title is None else title,
+                subject.title if title is None else title,
                 self._capabilities.name,
                 subject.text,
                 list(self._facts()),
@@ -241,4 +242,6 @@ def explain(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expl
         call = named_call("explain", operation, args, kwargs, to_run=False)
         machine = call.binding.machine
         recipe = call.dispatcher.families.foresee(call.recipe, machine)
-        return Explanation(recipe, machine, Subject.of(recipe.problem, call.binding.pointer(OUT)))
+        title = getattr(operation, "__name__", type(operation).__name__)
+        subject = Subject.of(title, recipe.problem, call.binding.pointer(OUT))
+        return Explanation(recipe, machine, subject)

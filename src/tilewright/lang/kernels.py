@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import sys
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, overload
@@ -27,7 +29,7 @@ from tilewright.runtime import arguments
 from tilewright.runtime.arguments import READERS, map_arrays
 from tilewright.runtime.arrays import HOST
 from tilewright.runtime.compiling import build
-from tilewright.runtime.composites import Tensor
+from tilewright.runtime.composites import Quantized, Tensor
 from tilewright.runtime.launching import Place, runner
 from tilewright.runtime.tables import BUILD_LOCK, COUNTS, remember
 from tilewright.runtime.tuning_file import labels_for
@@ -35,11 +37,13 @@ from tilewright.runtime.tuning_file import labels_for
 _FLOATS = (float, np.floating)
 _CONSTANTS = (int, str, tuple, list, np.integer, type(None))
 
-KERNELS: list[Kernel] = []  # a graph of `torch.compile` names a kernel by its place here
+# A graph of `torch.compile` names a kernel by its number.
+KERNELS: weakref.WeakValueDictionary[int, Kernel] = weakref.WeakValueDictionary()
+_NUMBERS = itertools.count()
 
 
 def _is_constant(value: object) -> bool:
-    return isinstance(value, _CONSTANTS) or callable(value)
+    return isinstance(value, _CONSTANTS) or inspect.isfunction(value)
 
 
 @dataclass(frozen=True)
@@ -83,32 +87,45 @@ class Kernel:
         # Its table is emptied whenever tuning or the number of threads changes a call's program.
         self._dispatcher = Dispatcher(Operation(self._names, (), recipe_for))
         self._general: dict[Hashable, KernelRecipe] = {}
-        self._number = len(KERNELS)
-        KERNELS.append(self)
+        self._number = next(_NUMBERS)
+        KERNELS[self._number] = self
         functools.update_wrapper(self, function)
 
     def __call__(self, /, *args: Any, target: Any = None, **kwargs: Any) -> None:
         if "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling():
-            from tilewright.lang.torch_operator import call_in_graph
+            from tilewright.lang.torch_operator import added_to_graph
 
             given = dict(zip(self._names[: len(args)], args, strict=True)) | kwargs
-            return call_in_graph(self._number, self._names, self._writes, given, target)
+            if added_to_graph(self._number, self._names, self._writes, given, target):
+                return
+        self._launch(args, kwargs, target)
+
+    def _launch(self, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any) -> None:
         values = args if not kwargs and len(args) == len(self._names) else self._all(args, kwargs)
         try:
             key, addresses, numbers = _signature_of(values, target)
-            entry = self._dispatcher.table[key]
-        except Exception:  # a new signature, or a wrong argument, which the slow path will name
-            with BUILD_LOCK:
-                values = self._usable(values)
-                entry = self._new_entry(self._checked(values, target, to_run=True))
+            entry = self._dispatcher.table.get(key)
+        except Exception:  # an array of a new kind, or a wrong argument, which is named below
+            entry = None
+        if entry is None:
+            values = self._usable(values)
             key, addresses, numbers = _signature_of(values, target)
-            if isinstance(target, str | None):
-                remember(self._dispatcher.table, key, entry, MAX_SIGNATURES)
+            entry = self._entry(key, values, target)
         else:
             COUNTS.hits += 1
         entry.claim(values)
         entry.run(addresses, numbers, None)
-        return None
+
+    def _entry(self, key: Hashable, values: Sequence[Any], target: Any) -> Entry:
+        with BUILD_LOCK:
+            is_named = isinstance(target, str | None)  # a target object may not be hashable
+            if is_named and (known := self._dispatcher.table.get(key)):
+                COUNTS.hits += 1
+                return known
+            entry = self._new_entry(self._checked(values, target, to_run=True))
+            return (
+                remember(self._dispatcher.table, key, entry, MAX_SIGNATURES) if is_named else entry
+            )
 
     def _all(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         try:
@@ -128,6 +145,8 @@ class Kernel:
     def _usable(self, values: Sequence[Any]) -> tuple[Any, ...]:
         written, usable = self._written(values), []
         for name, value in zip(self._names, values, strict=True):
+            if isinstance(value, Quantized):
+                raise ArgumentTypeError(f"{name} is quantised: pass its values and scale apart")
             if isinstance(value, Array):
                 value = value._stand_in
             if _is_constant(value) or isinstance(value, _FLOATS):
@@ -147,8 +166,11 @@ class Kernel:
                 raise ArgumentError(f"{name} is written, but its strides make elements overlap")
         for name in given:
             if (own := identifier(name)) in passed:
-                is_array = own in binding.facts
-                given[name] = binding.tensor(own) if is_array else binding.scalar(f"{own}_value")
+                given[name] = (
+                    binding.scalar(f"{own}_value")
+                    if own in binding.numbers
+                    else replace(binding.tensor(own), name=own)
+                )
         recipe = recipe_for(self._function, given, frozenset(written))
         sizes: dict[Var, int] = {}
         if self._dynamic:
@@ -235,7 +257,7 @@ def _signature_of(values: Sequence[Any], target: Any) -> tuple[Hashable, list[in
             numbers.append(float(value))
             key.append(float)
         elif _is_constant(value):
-            key.append(value if callable(value) else repr(value))  # which tells 1 from True
+            key.append(value if inspect.isfunction(value) else repr(value))  # tells 1 from True
         else:
             raise KeyError(type(value))
     return tuple(key), addresses, numbers

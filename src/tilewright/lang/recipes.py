@@ -104,7 +104,8 @@ class KernelRecipe(Recipe):
         )
         views = [window.view for window in windows.values()]
         outputs = {x.pointer for x in self.arguments[:-1] if x.name in written}
-        return Explanation(self, machine, Subject("\n".join(lines), views, flops, outputs))
+        subject = Subject(self.make.__name__, "\n".join(lines), views, flops, outputs)
+        return Explanation(self, machine, subject)
 
     def _choices(self, launch: Loop, assembly: Assembly) -> list[Choice]:
         caps = assembly.caps

@@ -195,6 +195,8 @@ def _plans(
         shared = {roles["m"]: down, roles["n"]: across}
         if workers != (launch.warps or workers) or any(shared.get(d, 1) > 1 for d in whole):
             continue
+        if family[0].subgroups > 1 and roles["m"] in whole:  # a team's warps share out its rows
+            continue
         if workers + family[0].subgroups * family[0].asynchronous > caps.subgroups:
             continue
         try:

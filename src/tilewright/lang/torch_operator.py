@@ -23,20 +23,25 @@ def _run(
         name: lists[kind][value] if kind in lists else value
         for name, kind, value in ast.literal_eval(form)
     }
-    KERNELS[kernel](**given)
+    target = given.pop("target")
+    KERNELS[kernel]._launch((), given, target)
 
 
 _operator = torch.library.custom_op("tilewright::kernel", _run, mutates_args=("written",))
 
 
-def call_in_graph(
+def added_to_graph(
     kernel: int,
     names: Sequence[str],
     writes: Sequence[str] | None,
     given: dict[str, Any],
     target: str | None,
-) -> None:
+) -> bool:
+    """A call that would lose a gradient is left to run outside the graph, which refuses it."""
     tensors = [name for name in names if isinstance(given.get(name), torch.Tensor)]
+    needs_gradient = torch.is_grad_enabled() and any(given[name].requires_grad for name in tensors)
+    if needs_gradient or not tensors or any(map(callable, given.values())):
+        return False
     written = tensors[-1:] if writes is None else writes
     lists: dict[str, list[Any]] = {"w": [], "r": [], "f": [], "i": []}
     form: list[tuple[str, str, Any]] = [("target", "", target)]
@@ -51,3 +56,4 @@ def call_in_graph(
         form.append((name, kind, len(lists[kind])))
         lists[kind].append(value)
     _operator(lists["w"], lists["r"], lists["f"], lists["i"], kernel, repr(form))
+    return True
