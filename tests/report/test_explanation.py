@@ -62,7 +62,7 @@ def test_the_page_has_every_part_on_every_target(target):
         assert part in page
     assert html.escape(plan.source) in page
     assert "Refused" in page or target == "cuda-sm80"
-    assert f'srcdoc="{html.escape(page)}"' in plan._repr_html_()
+    assert html.escape(page.partition("<body>")[2]) in plan._repr_html_()
 
 
 @pytest.fixture(scope="module")

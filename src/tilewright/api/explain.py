@@ -212,9 +212,9 @@ class Explanation:
             return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        # A frame keeps the page's style away from the notebook's.
-        style = "width:100%;height:40rem;border:0"
-        return f'<iframe sandbox style="{style}" srcdoc="{html.escape(self.html())}"></iframe>'
+        # A frame keeps the page's style away from the notebook's, and the base its links.
+        framed = html.escape(self.html().replace("<head>", '<head><base href="about:srcdoc">', 1))
+        return f'<iframe style="width:100%;height:40rem;border:0" srcdoc="{framed}"></iframe>'
 
 
 def _cut(lines: list[str], most: int) -> list[str]:

@@ -15,6 +15,7 @@ from tilewright.ir import expr
 from tilewright.ir.estimate import typical
 from tilewright.lang.indices import Index, as_index, dims, merged
 from tilewright.lang.record import RECORDING, Loop, Window, recording
+from tilewright.problems.dimensions import anonymous
 from tilewright.problems.reorder import named_layout
 from tilewright.problems.stored import Stored, pointer_to
 from tilewright.report import pictures
@@ -115,7 +116,7 @@ class Array:
         return f"{self._stored.name}: {self.dtype} {self.shape}, strides ({', '.join(strides)})"
 
     def _repr_html_(self) -> str:
-        whole = self[dims(**{f"axis{axis}": size for axis, size in enumerate(self.shape)})]
+        whole = self[dims(**dict(zip(anonymous(len(self.shape)), self.shape, strict=True)))]
         return whole._picture(repr(self))
 
 
