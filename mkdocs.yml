@@ -34,7 +34,8 @@ validation:
 
 markdown_extensions:
   - pymdownx.superfences
-  - pymdownx.highlight: { noclasses: true, pygments_style: github-dark }
+  - pymdownx.highlight
+extra_css: [site.css]
 
 plugins:
   - search
@@ -45,6 +46,7 @@ plugins:
           options:
             filters: ["!^_"]
             merge_init_into_class: true
+            separate_signature: true
             show_bases: false
             show_root_heading: true
             show_source: false

@@ -1,6 +1,6 @@
 """A matrix product in the kernel language. It names no instruction and computes no address.
 
-python examples/matmul.py
+python -m examples.matmul
 """
 
 import numpy as np

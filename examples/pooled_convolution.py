@@ -1,6 +1,6 @@
 """An operation that the library lacks: 2x2 average pooling, a 1x1 convolution, a bias and a ReLU.
 
-python examples/pooled_convolution.py
+python -m examples.pooled_convolution
 """
 
 import numpy as np

@@ -105,6 +105,13 @@ def reading_what_was_stored(a, b, c):
         lang.load(c[tile])  # here
 
 
+@mistake("storing c[m, n] could overwrite c[n, m]")
+def transposing_in_place(a, b, c):
+    m, n = lang.dims(m=64, n=64)
+    for tile in lang.tiles(m, n):
+        lang.store(c[m, n][tile], lang.load(c[n, m][tile]))  # here
+
+
 @mistake("cannot multiply float16 by float32", dtype="float16")
 def wrong_type(a, b, c):
     a, b, c = views(a, b, c)

@@ -140,6 +140,10 @@ def store(view: View, value: Operand) -> None:
         raise KernelError(
             f"{name} is only read: name it in @lang.kernel(writes=...) to store to it"
         )
+    for loop in recording().open_loops:
+        for read in (load.window for load in loop.all(record.Load)):
+            if read.array.name == name and read.positions != window.positions:
+                raise KernelError(f"storing {window} could overwrite {read} before it is loaded")
     room = math.prod(map(typical, window.array.shape))
     if window.fill is None and recording().checks_bounds and typical(window.sizes.elements) > room:
         raise KernelError(f"{window} has more elements than {name}, so some would be stored twice")
