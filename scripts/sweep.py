@@ -52,8 +52,9 @@ def taking_turns(choices):
     """The best of each kind of schedule, then the second best, and so on."""
     kinds = {}
     for choice in choices:
-        if choice.clocks < 2.5 * choices[0].clocks:
-            kinds.setdefault(choice.label.split()[0], []).append(choice)
+        if choice.clocks < 1.8 * choices[0].clocks:
+            kind = re.sub(r"(?<!by )(?<!of )\b\d+ |(?<=[a-z])\d+|\d+x\d+|, k\d+", "", choice.label)
+            kinds.setdefault(kind, []).append(choice)
     return [choice for turn in itertools.zip_longest(*kinds.values()) for choice in turn if choice]
 
 

@@ -48,13 +48,15 @@ def on_gpu(executable, memories, sizes):
         memory.bytes[:] = copy.cpu().numpy()
 
 
-def assert_right(case, program, target, launch=on_host, sizes=None):
-    """Returns the executable, for an interpreter's counts."""
+def assert_right(case, program, target, launch=on_host, sizes=None, infinities=0):
+    """Returns the executable, for an interpreter's counts. `infinities` go in the first input."""
     sizes, chance = sizes or {}, np.random.default_rng(0)
     memories, arrays = map(list, zip(*(_allocate(t, sizes) for t in case.tensors), strict=True))
     values = {}
     for tensor, array in zip(case.tensors[:-1], arrays, strict=False):
         array[...] = chance.standard_normal(array.shape) * (20 if tensor.type.is_integer else 1)
+        if not values and not tensor.type.is_integer:
+            array[tuple(chance.integers(n, size=infinities) for n in array.shape)] = np.inf
         values[tensor.name] = array.astype(np.float64)
     inputs_before = [memory.bytes.copy() for memory in memories[:-1]]
     output = memories[-1]
@@ -70,7 +72,8 @@ def assert_right(case, program, target, launch=on_host, sizes=None):
     few = np.count_nonzero(want) < 64
     absolute = {name: abs(x) for name, x in values.items()}
     magnitudes = np.maximum(abs(want), case.expected(absolute)) if few else None
-    verdict = check(arrays[-1], want, magnitudes=magnitudes, coarse_products=case.reduced_precision)
+    coarse = case.reduced_precision or case.inputs[0].type.bits == 8
+    verdict = check(arrays[-1], want, magnitudes=magnitudes, coarse_products=coarse)
     assert verdict.ok, verdict.violation
     assert all(memory.margins_are_untouched() for memory in memories), "a write outside an array"
     for before, memory in zip(inputs_before, memories, strict=False):

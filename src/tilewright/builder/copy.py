@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
 
 from tilewright.builder.access import Loading, request, store_planned
@@ -10,8 +11,10 @@ from tilewright.builder.fragment import convert
 from tilewright.builder.kernel import Builder
 from tilewright.ir.expr import Expr
 from tilewright.ir.stmt import Action, CopyAsync, CopyBox
-from tilewright.plan.box import BoxPlan
+from tilewright.plan.box import BoxPlan, plan_box
 from tilewright.plan.copy import LinearCopy, plan_copy
+from tilewright.plan.request import Refused
+from tilewright.plan.turning import plan_turning
 from tilewright.tensor.grid import Grid
 from tilewright.tensor.view import View
 
@@ -26,6 +29,22 @@ def plan(
     k.requirements |= chosen.requirements
     k.note(chosen, *(f"  {view.name}: {refusal}" for refusal in chosen.refusals))
     return chosen
+
+
+def plan_turned(k: Builder, view: View, staged: View, grid: Grid, along: str) -> list[LinearCopy]:
+    rounds = plan_turning(request(k, Action.LOAD, view), staged, along, grid, k.caps)
+    for each in rounds:
+        k.requirements |= each.requirements
+    k.note(f"{rounds[0]}, turned, in {len(rounds)} rounds")
+    return rounds
+
+
+def loads_as_boxes(k: Builder, view: View, staged: View, loose: Collection[str] = ()) -> bool:
+    if k.caps.box is not None:
+        with suppress(Refused):
+            asked = replace(request(k, Action.LOAD, view), loose=frozenset(loose))
+            return bool(plan_box(asked, staged, k.caps.box))
+    return False
 
 
 def copy_boxes(k: Builder, boxes: BoxPlan, staged: View, signal: Expr | None = None) -> None:

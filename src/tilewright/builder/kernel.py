@@ -14,6 +14,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from tilewright.errors import KernelError
 from tilewright.ir import arith, values
@@ -48,6 +49,9 @@ from tilewright.ir.types import INDEX, U8, Space, Type
 from tilewright.ir.walk import expressions_of, statements_of
 from tilewright.plan.capabilities import Capabilities
 
+if TYPE_CHECKING:
+    from tilewright.builder.ring import Ring
+
 
 class Builder:
     """A group has `loaders` subgroups that run what is written `as_loader`, then its `workers`.
@@ -75,6 +79,9 @@ class Builder:
         self.worker = values.maximum(self.subgroup - loaders, 0)
         self.roles = Roles(loaders, active_loaders=1) if loaders else None
         self.resident_groups = 1
+        self.box_loaders = 0  # loaders that issue boxes, and take no part in other copies
+        self.copies_in_flight = 2  # through one loader's registers
+        self.rings: list[Ring] = []
         self.requirements = Requirements()
         self.body: list[Stmt] = []
         self.prologue: list[Stmt] = []

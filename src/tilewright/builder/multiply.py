@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache
 
 from tilewright.builder.access import Loading, request
-from tilewright.builder.fragment import Fragment, convert, reorder, zeros
+from tilewright.builder.feed import Feed
+from tilewright.builder.fragment import Fragment, allocate, convert, map_elements, reorder, zeros
 from tilewright.builder.kernel import Builder
-from tilewright.builder.pipeline import Feed
 from tilewright.ir import values
 from tilewright.ir.expr import Expr, Index, Slot
 from tilewright.ir.requirements import Requirements
@@ -25,6 +26,7 @@ from tilewright.tensor.tile import Coord, Region, Tile
 from tilewright.tensor.view import View
 
 Operand = Callable[[Coord], tuple[Slot, ...] | Descriptor]
+Pairs = Iterable[tuple[View, View | Fragment]]
 
 
 def multiplying_kernel(
@@ -33,9 +35,11 @@ def multiplying_kernel(
     plan: MultiplyPlan,
     groups: Index,
     known: Requirements | None = None,
+    loader_teams: int = 1,
 ) -> Builder:
-    """A builder with the plan's workers, and a team of loaders if the multiply is asynchronous."""
-    loaders = plan.instruction.subgroups * (caps.signals and plan.instruction.asynchronous)
+    """A builder with the plan's workers, and with loaders if the multiply is asynchronous."""
+    instruction = plan.instruction
+    loaders = loader_teams * instruction.subgroups * (caps.signals and instruction.asynchronous)
     k = Builder(name, caps, groups, plan.subgroups, loaders, known)
     k.note(plan)
     return k
@@ -75,20 +79,34 @@ def _start_loading(k: Builder, view: View, layout: FragmentLayout) -> tuple[Load
     return loading, reorder(k, loading.fragment, layout)
 
 
-def _operand(k: Builder, plan: MultiplyPlan, view: View, dim: str) -> Operand:
-    instruction = plan.instruction
+def operand_layout(plan: MultiplyPlan, dim: str) -> FragmentLayout:
+    """Of a team's part of an operand that the instruction takes from registers."""
+    layout = plan.instruction.a if dim == "m" else plan.instruction.b
+    assert layout is not None
+    return layout.covering(Tile({dim: plan.team_tile[dim], "k": plan.tile["k"]}))
+
+
+def _operand(k: Builder, plan: MultiplyPlan, source: View | Fragment, dim: str) -> Operand:
+    """A view is the whole group's, and a fragment the team's own."""
+    instruction, loading = plan.instruction, None
     layout, type_ = (
         (instruction.a, instruction.a_type) if dim == "m" else (instruction.b, instruction.b_type)
     )
-    if layout is None:
-        return plan_descriptor(view, dim, instruction).at
-    whole = layout.covering(Tile({dim: plan.team_tile[dim], "k": plan.tile["k"]}))
-    loading, fragment = _start_loading(k, view, whole)
+    if isinstance(source, View):
+        region = team_region(k, plan)
+        view = source.tile(region.tile, region.origin)
+        if layout is None:
+            return plan_descriptor(view, dim, instruction).at
+        loading, fragment = _start_loading(k, view, operand_layout(plan, dim))
+    else:
+        fragment = source
+    assert layout is not None
 
     @cache
     def registers(at: Coord) -> tuple[Slot, ...]:
         part = Fragment(layout, {s: fragment.at(at + c) for s, c in layout.slot_coords.items()})
-        loading.need(part.slots.values())
+        if loading:
+            loading.need(part.slots.values())
         converted = convert(k, part, type_)
         return tuple(converted.slots[slot] for slot in layout.slot_coords)
 
@@ -108,10 +126,9 @@ def _lane_products(plan: MultiplyPlan) -> list[tuple[int, int, int]]:
     ]
 
 
-def _issue(k: Builder, plan: MultiplyPlan, sums: Fragment, a: View, b: View) -> None:
-    instruction, region = plan.instruction, team_region(k, plan)
-    a_at = _operand(k, plan, a.tile(region.tile, region.origin), "m")
-    b_at = _operand(k, plan, b.tile(region.tile, region.origin), "n")
+def _issue(k: Builder, plan: MultiplyPlan, sums: Fragment, a: View, b: View | Fragment) -> None:
+    instruction = plan.instruction
+    a_at, b_at = _operand(k, plan, a, "m"), _operand(k, plan, b, "n")
     products = [] if instruction.spelling else _lane_products(plan)
     steps = Tile(k=plan.tile["k"]) | plan.team_tile
     for at in steps.origins(instruction.sums.tile | {"k": instruction.k}):
@@ -126,10 +143,35 @@ def _issue(k: Builder, plan: MultiplyPlan, sums: Fragment, a: View, b: View) -> 
             k.assign(own[slot], product)
 
 
-def multiply_all(
-    k: Builder, plan: MultiplyPlan, sums: Fragment, pairs: Iterable[tuple[View, View]]
-) -> None:
+def _add_short_sums(k: Builder, plan: MultiplyPlan, sums: Fragment, pairs: Pairs) -> None:
+    """The instruction sums a few terms at a time, and ordinary additions take it from there."""
+    instruction = plan.instruction
+    terms = [
+        (a_at, b_at, Coord(k=first))
+        for a, b in pairs
+        for a_at, b_at in [(_operand(k, plan, a, "m"), _operand(k, plan, b, "n"))]
+        for first in range(0, plan.tile.extent("k"), instruction.k)
+    ]
+    short = allocate(k, "short_sums", instruction.sums, instruction.sum_type)
+    slots = tuple(short.slots[slot] for slot in instruction.sums.slot_coords)
+    together = instruction.longest_sum // instruction.k
+    for start in range(0, len(terms), together):
+        for at in plan.team_tile.origins(instruction.sums.tile):
+            k.emit(Fence(FenceKind.MULTIPLY))
+            for number, (a_at, b_at, term) in enumerate(terms[start : start + together]):
+                left, right = a_at(at.only("m") | term), b_at(at.only("n") | term)
+                k.emit(Multiply(instruction.name, slots, left, right, fresh=not number))
+            k.emit(Commit(Queue.MULTIPLY))
+            k.emit(Wait(Queue.MULTIPLY, 0, slots))
+            total = sums.part(Region(instruction.sums.tile, at))
+            map_elements(k, operator.add, total, short, into=total)
+
+
+def multiply_all(k: Builder, plan: MultiplyPlan, sums: Fragment, pairs: Pairs) -> None:
     """Asynchronous multiplies are left in flight, and only those before them are waited for."""
+    if plan.instruction.longest_sum:
+        _add_short_sums(k, plan, sums, pairs)
+        return
     all_sums = tuple(sums.slots[slot] for slot in sums.layout.slot_coords)
     if plan.instruction.asynchronous:
         k.emit(Fence(FenceKind.MULTIPLY, all_sums))
@@ -143,5 +185,5 @@ def multiply_all(
             release()
 
 
-def multiply(k: Builder, plan: MultiplyPlan, sums: Fragment, a: View, b: View) -> None:
+def multiply(k: Builder, plan: MultiplyPlan, sums: Fragment, a: View, b: View | Fragment) -> None:
     multiply_all(k, plan, sums, [(a, b)])

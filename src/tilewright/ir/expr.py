@@ -61,6 +61,7 @@ class Function(Enum):
     SIN = "sin"
     TANH = "tanh"
     ERF = "erf"
+    ANY = "any"  # whether a condition holds in some lane; the same in them all
 
 
 COMPARISONS = frozenset({Op.LT, Op.LE, Op.EQ, Op.NE, Op.WITHIN})
@@ -333,7 +334,8 @@ class Unary(Expr):
     operand: Expr
 
     def __post_init__(self) -> None:
-        self._describe(self.operand.type, (self.operand,), self.function.value)
+        type_ = self.operand.type.scalar if self.function is Function.ANY else self.operand.type
+        self._describe(type_, (self.operand,), self.function.value)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -331,12 +331,14 @@ class Multiply(Stmt):
     """`sums += a @ b` by the target's instruction of that name, which fixes all the layouts.
 
     An asynchronous instruction is on `Queue.MULTIPLY`, and every subgroup of its team issues it.
+    Only such an instruction can be `fresh`, which replaces the sums instead of adding to them.
     """
 
     instruction: str
     sums: tuple[Slot, ...]
     a: tuple[Slot, ...] | Descriptor
     b: tuple[Slot, ...] | Descriptor
+    fresh: bool = False
 
     @property
     def written(self) -> tuple[Slot, ...]:

@@ -134,12 +134,16 @@ def equal(a: Operand, b: Operand) -> Expr:
 
 
 def unary(function: Function, x: Expr) -> Expr:
+    if function is Function.ANY:
+        if x.type.kind is not Kind.BOOL:
+            raise KernelError(f"any needs a condition, not {x.type}")
+        return x if x.type.lanes == 1 else Unary(function, x)
     if function is Function.NOT and x.type.kind is Kind.BOOL:
         if isinstance(x, Const):
             return constant(not x.value, BOOL)
         if isinstance(x, Binary) and x.op is Op.LT and x.left.type.kind is Kind.INDEX:
             return x.right <= x.left
-        return x.operand if isinstance(x, Unary) else Unary(function, x)
+        return x.operand if isinstance(x, Unary) and x.function is function else Unary(function, x)
     if x.type.is_integer and function in (Function.NEG, Function.ABS):
         return 0 - x if function is Function.NEG else maximum(x, 0 - x)
     if function is Function.NOT or x.type.kind is not Kind.FLOAT or x.type.bits < 32:

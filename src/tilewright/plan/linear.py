@@ -6,11 +6,14 @@ in memory does, and the layout follows from the messages.
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
+from itertools import takewhile
 
 from tilewright.ir import arith
 from tilewright.ir.requirements import Prover
 from tilewright.ir.stmt import Action
+from tilewright.ir.types import Space
 from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.request import AccessPlan, Message, MessageKind, Refused, Request
 from tilewright.plan.run import doublings, prove_run
@@ -64,8 +67,12 @@ def _slot_run(
     cap_bytes = min(caps.linear.slot_bytes, request.payload_bytes or caps.linear.slot_bytes)
     limit = 1 if request.action in _ATOMICS else cap_bytes // size
     run, proved = _longest_run(request, order, limit, prover, caps, block=False)
-    # A pair of bytes fills no more of a register than one byte does.
-    return (Tile(), prover) if size == 1 and run.elements == 2 else (run, proved)
+    # A pair of bytes fills no more of a register than one byte does, but it is half the stores.
+    is_pair = size == 1 and run.elements == 2
+    halves_stores = request.action is Action.STORE and request.view.space is Space.STAGING
+    return (
+        (Tile(), prover) if is_pair and not (halves_stores and caps.matrix_moves) else (run, proved)
+    )
 
 
 def _messages(
@@ -95,7 +102,7 @@ def _leading_order(request: Request, layout: FragmentLayout, level: Level) -> li
     orders = []
     for dim in layout.tile:
         first, *rest = layout.digits_of(dim)
-        following = rest[0].size if rest and rest[0].level is SLOT else 1
+        following = math.prod(d.size for d in takewhile(lambda d: d.level is SLOT, rest))
         whole_subgroup = first.stride == 1 and first.size == request.lane.type.lanes
         if first.level is level and (level is SLOT or whole_subgroup):
             orders.append(Layout.dense(request.view.type, Tile({dim: first.size * following})))

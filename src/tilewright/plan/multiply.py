@@ -32,6 +32,11 @@ class MultiplyPlan:
         return self.instruction.sums.covering(self.team_tile)
 
     @property
+    def sum_slots(self) -> int:
+        """With those of one more instruction, if its short sums must be added up elsewhere."""
+        return self.sums.slots + self.instruction.sums.slots * bool(self.instruction.longest_sum)
+
+    @property
     def subgroups(self) -> int:
         return int(self.teams.elements) * self.instruction.subgroups
 
@@ -54,6 +59,7 @@ def usable_instructions(
         for instruction in caps.multiplies
         if instruction.sum_type is sum_type
         and instruction.a_type in (product_type, sum_type)
+        and instruction.b_type is instruction.a_type
         and (not instruction.reduced_precision or (reduced_precision and product_type is sum_type))
     ]
 

@@ -22,6 +22,18 @@ def unchanged(value: Expr) -> Expr:
 
 
 @dataclass(frozen=True)
+class Terms:
+    """The sum over `k` of `a * b`, where both may change along any dimension of the result."""
+
+    k: Tile
+    a: View
+    b: View
+
+    def mapped(self, change: Callable[[View], View]) -> Terms:
+        return Terms(self.k, change(self.a), change(self.b))
+
+
+@dataclass(frozen=True)
 class Contraction:
     """`c = epilogue(sum over k of a * b, *operands)`.
 
@@ -30,6 +42,9 @@ class Contraction:
     constant, except that `a` and `b` have all of `k`, and `c` all of the others. A masked element
     of `c` is not stored. `a` and `b` are converted to `product_type` as they are loaded; the sum
     has `sum_type`, and operands reach the epilogue in their own types.
+
+    A schedule may pad the sum with terms whose `b` is zero. Those turn an infinity in `a` into a
+    NaN, so it must then give the `true_terms`, from which such a sum is taken again.
     """
 
     batch: Tile
@@ -44,6 +59,7 @@ class Contraction:
     operands: tuple[View, ...] = ()
     epilogue: Elementwise = unchanged
     reduced_precision: bool = False  # float32 may be multiplied as TF32
+    true_terms: Terms | None = None
 
 
 class Combine(Enum):

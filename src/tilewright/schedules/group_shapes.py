@@ -7,13 +7,15 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tilewright.builder.ring import SLOT_ALIGNMENT
+from tilewright.ir import arith
 from tilewright.ir.types import Type
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import MultiplyPlan
 from tilewright.problems.operations import Contraction
-from tilewright.schedules.assembly import tensor_bytes
 from tilewright.schedules.operand_forms import Supply
 from tilewright.schedules.order import distance
+from tilewright.schedules.storing import is_large
 from tilewright.tensor.fragment import SLOT
 from tilewright.tensor.tile import Tile
 from tilewright.tensor.view import SWIZZLE_PIECE_BYTES
@@ -24,6 +26,7 @@ SIGNAL_BYTES = 1024
 _STAGING_BYTES_PER_CLOCK = 128
 _SHORTEST_FULL_RATE_ROW_BYTES = 96
 _WAIT_CLOCKS = 30
+_DRAIN_CLOCKS = 120
 _TILE_CLOCKS = 300
 _PIECE_SIDE = 64
 _PIECE_CLOCKS = 150
@@ -58,11 +61,12 @@ class Shape:
     @property
     def sum_registers(self) -> int:
         i = self.instruction
-        return i.sums.slots * self.team_m * self.team_n // (i.m * i.n) * i.sum_type.bytes // 4
+        count = self.team_m * self.team_n // (i.m * i.n) + bool(i.longest_sum)
+        return i.sums.slots * count * i.sum_type.bytes // 4
 
     @property
     def fits_registers(self) -> bool:
-        asynchronous = 96 if self.teams > 2 else 160
+        asynchronous = (96 if self.teams > 2 else 160) + 32 * bool(self.instruction.longest_sum)
         return self.sum_registers <= (asynchronous if self.instruction.asynchronous else 64)
 
     def suits(self, supplies: tuple[Supply, ...]) -> bool:
@@ -95,6 +99,10 @@ def shapes(instructions: list[MultiplyInstruction]) -> Iterator[Shape]:
             shape = Shape(i, i.m * down, i.n * across, teams_m, teams_n)
             if shape.fits_registers and max(shape.m, shape.n) <= _LONGEST_SIDE:
                 yield shape
+
+
+def slot_bytes(*tile_bytes: int) -> int:
+    return sum(arith.round_up(size, SLOT_ALIGNMENT) for size in tile_bytes)
 
 
 def staging_budget(
@@ -131,6 +139,10 @@ def step_clocks(
         # Operands are read from the staging memory that the next ones are being written to.
         reads = shape.m * shape.n / (i.m * i.n) * (i.m + i.n) * length * i.a_type.bytes
         staging = (reads + fetched_bytes / 2) / _STAGING_BYTES_PER_CLOCK
+        if i.longest_sum:
+            # A team waits for each short sum and adds it up, while only the others multiply.
+            sums = shape.team_m // i.m * max(waits, length / i.longest_sum)
+            work = max(work, work / shape.teams + sums * (_DRAIN_CLOCKS + 1.5 * i.sums.slots))
         work = max(work, staging) + 0.02 * staging + waits * _WAIT_CLOCKS / shape.teams
     else:
         # Operands that pass through registers are read by every team that needs them.
@@ -157,7 +169,8 @@ def store_clocks(shape: Shape, type_: Type) -> float:
     return (_TILE_CLOCKS + pieces * _PIECE_CLOCKS + moved) * (1 if shape.teams == 1 else 0.75)
 
 
-def operand_clocks(problem: Contraction, columns: Tile) -> float:
-    """For each sum, to read the epilogue's large operands: in pairs only along the columns."""
-    large = [v for v in problem.operands if tensor_bytes(v) * 8 > tensor_bytes(problem.c)]
-    return sum(0.03 if any(distance(view, dim) == 1 for dim in columns) else 0.12 for view in large)
+def operand_clocks(problem: Contraction, columns: Tile, staged: bool) -> float:
+    """For each sum, to read the epilogue's large operands: unless `staged`, in pairs at best."""
+    large = [view for view in problem.operands if is_large(view, problem.c)]
+    paired = (any(distance(view, dim) == 1 for dim in columns) for view in large)
+    return sum(0.015 if staged else 0.04 if pairs else 0.12 for pairs in paired)

@@ -2,27 +2,30 @@
 
 The pipelined schedule fetches a tile of positions again for every tap. Here the tile is a box of
 positions, its bounding box is fetched once for each chunk of the inner sum, and a tap only moves
-the multiply's descriptor. The other operand stays in staging memory if it fits.
+the multiply's descriptor. The other operand stays in staging memory if it fits. Where the terms of
+the sum are not contiguous, as in a channels-first image, the halo is a patch: see `patches`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
-from tilewright.builder.fragment import Fragment
 from tilewright.builder.kernel import Builder
-from tilewright.builder.multiply import multiply_all, new_sums, operand_feed, team_region
-from tilewright.builder.output import OutputStaging, choose_piece, store_in_pieces
-from tilewright.builder.pipeline import Feed, pipeline, resident
+from tilewright.builder.multiply import multiply_all, new_sums, operand_feed
+from tilewright.builder.pipeline import Feed, pipeline
+from tilewright.builder.ring import resident
 from tilewright.ir import arith
 from tilewright.ir.kernel import Kernel
 from tilewright.plan.request import Refused
 from tilewright.schedules.assembly import Assembly
 from tilewright.schedules.matrices import Matrices, tile_origin
+from tilewright.schedules.patches import FLAT, Patch
 from tilewright.schedules.pipelined import Pipelined, each_tile, share_registers, start_kernel
-from tilewright.tensor.tile import Coord, Region, Tile, index_of
+from tilewright.schedules.storing import store_sums
+from tilewright.tensor.tile import Coord, Tile, index_of
 from tilewright.tensor.view import View
 from tilewright.tensor.window import Window, bounding_window
 
@@ -35,6 +38,7 @@ class Halo:
     """`box` lays the multiply's `rows` dimension, m or n, over the `positions`.
 
     The other operand comes `taps` at a time through a ring of `tap_depth`; 0 keeps it resident.
+    With a `patch`, the loaders turn the halo themselves, with so many `copies_in_flight` each.
     """
 
     base: Pipelined
@@ -43,6 +47,8 @@ class Halo:
     box: Tile
     taps: Tile
     tap_depth: int
+    patch: Patch | None = None
+    copies_in_flight: int = 0
 
     @property
     def columns(self) -> str:
@@ -69,9 +75,13 @@ def window_of(view: View) -> Window:
     return window
 
 
-def _window(form: Matrices, config: Halo, at: Coord) -> Window:
-    source = form.a if config.rows == "m" else form.b
-    return window_of(source.tile(config.box | form.outer_k | config.base.plan.tile.only("k"), at))
+def _halo(form: Matrices, config: Halo, at: Coord) -> tuple[Feed, Callable[[View], View]]:
+    """What to stage, and how to see its copy as a view over the box, the taps and `k`."""
+    source, terms = form.a if config.rows == "m" else form.b, config.base.plan.tile.only("k")
+    if patch := config.patch:
+        return patch.feed(source, at, terms.extent("k")), partial(patch.windows, taps=form.outer_k)
+    window = window_of(source.tile(config.box | form.outer_k | terms, at))
+    return Feed(window.box), window.read_from
 
 
 def _weights(form: Matrices, config: Halo, extents: Tile, at: Coord) -> Feed:
@@ -97,39 +107,10 @@ def _each_step(
         yield tile_origin(step, config.taps), staged
 
 
-def store_boxed(
-    k: Builder,
-    form: Matrices,
-    config: Pipelined,
-    rows: str,
-    whole: Tile,
-    origin: Coord,
-    sums: Fragment,
-) -> None:
-    """Stores sums whose dimension `rows` counts through the box `whole`."""
-    team = team_region(k, config.plan)
-
-    def as_box(tile: Tile) -> Tile:
-        box, left = whole, tile.extent(rows)
-        for dim in reversed(list(box)):
-            box |= {dim: min(box.extent(dim), left)}
-            left //= box.extent(dim)
-        return tile.without([rows]) | box
-
-    start = origin + team.origin.without([rows]) + whole.unravel(team.origin[rows])
-    boxed = Fragment(sums.layout.unfused(rows, as_box(team.tile).only(whole)), sums.slots)
-
-    def produce(piece: Region) -> Fragment:
-        return form.finished(k, Region(piece.tile, start + piece.origin), boxed.part(piece))
-
-    staging = OutputStaging(as_box(choose_piece(sums.layout, form.c.type)), config.output_buffers)
-    store_in_pieces(k, form.c.tile(as_box(team.tile), start), boxed.layout, produce, staging)
-
-
 def build_kernel(assembly: Assembly, form: Matrices, config: Halo) -> Kernel:
     plan, rows, columns = config.base.plan, config.rows, config.columns
     tile = plan.tile | config.box
-    across = form.batch.without(config.positions)
+    across = form.batch.without(config.patch.outputs if config.patch else config.positions)
     across |= {columns: arith.ceil_div(form.sizes[columns], tile[columns])}
     order = Tile((d, arith.ceil_div(n, tile[d])) for d, n in config.positions.items()) | across
     chunks = arith.ceil_div(form.sizes["k"], tile["k"])
@@ -137,6 +118,11 @@ def build_kernel(assembly: Assembly, form: Matrices, config: Halo) -> Kernel:
     stride = 1 if config.tap_depth else int(across.elements)
     k = start_kernel(NAME, assembly, config.base, order.elements, stride)
     k.note(f"a box of {config.box}, {'streamed' if config.tap_depth else 'resident'} weights")
+    if patch := config.patch:
+        # Waiting for a halo's loads must not hold up the weights.
+        k.box_loaders, k.copies_in_flight = int(config.tap_depth > 0), config.copies_in_flight
+        if patch.is_flat:
+            form = form.with_positions(config.positions, patch.place(index_of(FLAT)))
     kept = None
     if not config.tap_depth:
         own = tile_origin(across.unravel(k.group % stride), tile)
@@ -148,21 +134,19 @@ def build_kernel(assembly: Assembly, form: Matrices, config: Halo) -> Kernel:
             return origin | tile_origin(chunk, tile)
 
         def feeds(chunk: Coord) -> list[Feed]:
-            return [Feed(_window(form, config, chunk_at(chunk)).box)]
+            return [_halo(form, config, chunk_at(chunk))[0]]
 
         sums = new_sums(k, plan)
         with (
             pipeline(k, Tile(k=chunks), feeds, config.base.depth) as (chunk, (staged,)),
             _each_step(k, form, config, chunk_at(chunk), kept) as (first, weights),
         ):
-            windows = (
-                _window(form, config, chunk_at(chunk)).read_from(staged).fuse(rows, config.box)
-            )
+            windows = _halo(form, config, chunk_at(chunk))[1](staged).fuse(rows, config.box)
             pairs = [
                 (windows.tile({}, first + tap), weights.tile({}, tap))
                 for tap in config.taps.origins()
             ]
             multiply_all(k, plan, sums, pairs if rows == "m" else [(b, a) for a, b in pairs])
-        store_boxed(k, form, config.base, rows, config.box, origin, sums)
+        store_sums(k, form, plan, origin, sums, config.base.output_buffers, (rows, config.box))
     share_registers(k, plan)
     return k.finish()

@@ -15,9 +15,10 @@ from tilewright.ir import arith, values
 from tilewright.ir.kernel import Kernel
 from tilewright.plan.copy import stage_tile
 from tilewright.schedules.assembly import Assembly
-from tilewright.schedules.halo import NAME, store_boxed, window_of
+from tilewright.schedules.halo import NAME, window_of
 from tilewright.schedules.matrices import SPLIT, Matrices, tile_origin
 from tilewright.schedules.pipelined import Pipelined, each_tile, share_registers, start_kernel
+from tilewright.schedules.storing import store_sums
 from tilewright.tensor.tile import Coord, Tile
 
 
@@ -62,6 +63,6 @@ def build_kernel(assembly: Assembly, form: Matrices, config: HaloSum) -> Kernel:
             windows = window_of(form.a.tile(tile, box_at(step))).read_from(halo)
             a = windows.fuse("m", config.rows).fuse("k", config.box)
             multiply(k, plan, sums, a, b.fuse("k", config.box))
-        store_boxed(k, form, config.base, "m", config.rows, origin, sums)
+        store_sums(k, form, plan, origin, sums, config.base.output_buffers, ("m", config.rows))
     share_registers(k, plan)
     return k.finish()

@@ -17,6 +17,7 @@ from tilewright.schedules.group_shapes import (
     MEMORY_LATENCY_CLOCKS,
     Shape,
     fetch_clocks,
+    slot_bytes,
     staging_budget,
     step_clocks,
     store_clocks,
@@ -85,7 +86,7 @@ def _costed(
     caps: Capabilities, problem: Contraction, rows: Tile, box: Tile, halo: int, shape: Shape
 ) -> Iterator[tuple[HaloSum, float]]:
     type_, length, channels = shape.instruction.a_type, int(box.elements), int([*rows.values()][-1])
-    stage_bytes = arith.round_up((halo * channels + length * shape.n) * type_.bytes, 2048)
+    stage_bytes = slot_bytes(halo * channels * type_.bytes, length * shape.n * type_.bytes)
     depth, buffers, _ = staging_budget(caps, shape, stage_bytes)
     if depth < 3:
         return

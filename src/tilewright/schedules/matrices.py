@@ -11,7 +11,7 @@ from tilewright.builder.kernel import Builder
 from tilewright.ir import arith, values
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Index
-from tilewright.problems.operations import Contraction, Elementwise, unchanged
+from tilewright.problems.operations import Contraction, Elementwise, Terms, unchanged
 from tilewright.schedules.order import in_memory_order, significant
 from tilewright.tensor.tile import Coord, Region, Tile, index_of
 from tilewright.tensor.view import View
@@ -51,6 +51,18 @@ class Matrices:
     c: View
     operands: tuple[View, ...]
     epilogue: Elementwise
+    true_terms: Terms | None = None
+
+    def with_positions(self, sizes: Tile, positions: Coord) -> Matrices:
+        """With these positions of the result given as expressions of new dimensions."""
+
+        def change(view: View) -> View:
+            own = positions.only(view.sizes)
+            return view.compose(view.sizes.without(own) | sizes, **own) if own else view
+
+        terms = self.true_terms and self.true_terms.mapped(change)
+        operands = tuple(map(change, self.operands))
+        return replace(self, c=change(self.c), operands=operands, true_terms=terms)
 
     def steps(self, tile_k: int, splits: int = 1, split: Index = 0) -> tuple[Tile, Index]:
         """The loops of one split of the sum, and the first of its steps along `k`."""
@@ -60,12 +72,18 @@ class Matrices:
         return self.outer_k | {"k": count}, split * each
 
     def finished(
-        self, k: Builder, region: Region, sums: Fragment, omit: Collection[str] = ()
+        self,
+        k: Builder,
+        region: Region,
+        sums: Fragment,
+        omit: Collection[str] = (),
+        staged: Mapping[int, View] | None = None,
     ) -> Fragment:
-        """The epilogue of the sums of this region of `c`."""
+        """The epilogue of the sums of this region of `c`. Some operands may have it `staged`."""
         if self.epilogue is unchanged:
             return sums
-        operands = [load(k, view.sub(region), sums.layout, omit) for view in self.operands]
+        views = ((staged or {}).get(i) or view.sub(region) for i, view in enumerate(self.operands))
+        operands = [load(k, view, sums.layout, omit) for view in views]
         return map_elements(k, self.epilogue, sums, *operands)
 
 
@@ -103,6 +121,7 @@ def as_matrices(problem: Contraction, grouping: Grouping) -> Matrices:
         fused(problem.c),
         tuple(map(fused, problem.operands)),
         problem.epilogue,
+        problem.true_terms and problem.true_terms.mapped(fused),
     )
 
 

@@ -36,6 +36,7 @@ class Fetch(Enum):
     BOX = 1.0
     GATHER = 1.2
     RUNS = 1.5
+    TURNED = 1.55  # by the loaders, whose time is counted apart
     ELEMENTS = 1.6  # and issue slots, which are counted apart
 
 
@@ -114,6 +115,8 @@ def _groupings(problem: Contraction, instruction: MultiplyInstruction) -> list[G
     # One aligned piece of the sum is enough for an asynchronous instruction to be worth its zeros.
     shortest = SWIZZLE_PIECE_BYTES // a.type.bytes if instruction.asynchronous else _SHORTEST_RUN
     terms, columns = _group(problem.k, a, b, shortest=shortest), _group(problem.n, b)
+    if problem.true_terms:  # its last dimension was made to be multiplied
+        return [Grouping(_group(problem.m, a), problem.n, innermost(problem.k))]
     # Columns that leave out the result's contiguous dimension would scatter its stores.
     if innermost(columns) != innermost(problem.n):
         columns = problem.n
@@ -126,13 +129,18 @@ def _groupings(problem: Contraction, instruction: MultiplyInstruction) -> list[G
     return [natural, *(replace(natural, k=other) for other in others)]
 
 
-def _best_form(assembly: Assembly, problem: Contraction, instruction: MultiplyInstruction) -> Form:
+def _steps(instruction: MultiplyInstruction, length: int) -> list[int]:
+    """The terms that one step could take of a sum of this length, best first."""
     size = instruction.a_type.bytes
-    steps = [n // size for n in ((128, 64, 32) if instruction.asynchronous else (64, 32))]
-    forms = []
+    steps = (n // size for n in ((128, 64, 32) if instruction.asynchronous else (64, 32)))
+    return sorted(steps, key=lambda step: _padded_bytes(length, step, size))
+
+
+def _best_form(assembly: Assembly, problem: Contraction, instruction: MultiplyInstruction) -> Form:
+    size, forms = instruction.a_type.bytes, []
     for grouping in _groupings(problem, instruction):
         matrices, length = as_matrices(problem, grouping), grouping.shape[2]
-        best, *others = sorted(steps, key=lambda step: _padded_bytes(length, step, size))
+        best, *others = _steps(instruction, length)
         whole = [step for step in others if length % step == 0 < length % best]
         for step in (best, *whole[:1]):
             plan = MultiplyPlan(instruction, Tile(m=_PROBE_SIDE, n=_PROBE_SIDE, k=step), Tile())
@@ -177,7 +185,8 @@ def _repacks(
 ) -> tuple[Contraction, list[Repack]]:
     operands, repacks = [problem.a, problem.b], []
     for side, axis in form.repacked:
-        view, type_ = operands[side], instruction.a_type
+        view = operands[side]
+        type_ = view.type if instruction.a_type.bits == 8 else instruction.a_type
         if axis:
             # Groups join the channels in one axis, which a gathering copy needs.
             beside = list(problem.batch) if view.indexing.masks else []
@@ -222,3 +231,24 @@ def operand_forms(
         clocks = last.repack_clocks + repack_clocks(assembly, views[possible[0][0]])
         forms.append(replace(better, repacked=trial.repacked, repack_clocks=clocks))
     return forms
+
+
+def turning_form(
+    assembly: Assembly, problem: Contraction, instruction: MultiplyInstruction
+) -> Form | None:
+    """For loaders that turn `a` themselves. Only `b` may need repacking."""
+    grouping = Grouping(problem.m, problem.n, innermost(problem.k))
+    step = _steps(instruction, grouping.shape[2])[0]
+    plan = MultiplyPlan(instruction, Tile(m=_PROBE_SIDE, n=_PROBE_SIDE, k=step), Tile())
+    turned = Supply(Fetch.TURNED, False)
+    form = Form(grouping, step, (turned, turned))
+    whole = len(significant(problem.n)) > 1 and not problem.b.indexing.masks
+    axis = "" if whole else _axis_to_pack(problem.b, problem.n, problem.k, must_be_k=True)
+    for repacked in ((), ((1, axis or ""),)):
+        form = replace(form, repacked=repacked)
+        copied = _repacks(assembly.fork(), problem, form, instruction)[0]
+        supply = _supply(assembly, as_matrices(copied, grouping), "n", plan)
+        if supply.fetch is Fetch.BOX:
+            clocks = repack_clocks(assembly, problem.b) * bool(repacked)
+            return replace(form, supplies=(turned, supply), repack_clocks=clocks)
+    return None

@@ -10,27 +10,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from tilewright.builder.fragment import Fragment
 from tilewright.builder.kernel import Builder
 from tilewright.builder.multiply import (
     multiply,
     multiplying_kernel,
     new_sums,
     operand_feed,
-    team_region,
 )
-from tilewright.builder.output import OutputStaging, choose_piece, store_in_pieces
 from tilewright.builder.pipeline import Feed, pipeline
 from tilewright.ir import arith, values
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Expr, Index
 from tilewright.ir.kernel import Kernel
+from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.multiply import MultiplyPlan
 from tilewright.schedules.assembly import Assembly, tensor_bytes
 from tilewright.schedules.matrices import SPLIT, Matrices, tile_origin
 from tilewright.schedules.order import distance
+from tilewright.schedules.skipping import Skip
+from tilewright.schedules.storing import store_sums
 from tilewright.tensor.algebra import divisors
-from tilewright.tensor.tile import Coord, Region, Tile
+from tilewright.tensor.tile import Coord, Tile
 
 _WIDEST_BAND = 12
 _LOADER_REGISTERS = 40
@@ -45,6 +45,8 @@ class Pipelined:
     splits: int = 1
     resident_groups: int = 1
     staged: bool = False  # even on a target that would prefetch
+    loader_teams: int = 1
+    skip: tuple[str, Skip] | None = None  # with the dimension, m or n, that has the positions
 
 
 def _tile_order(form: Matrices, tile: Tile, splits: int) -> tuple[Tile, str]:
@@ -69,22 +71,35 @@ def start_kernel(
     caps, plan = assembly.caps, config.plan
     seats = caps.rates.processors * config.resident_groups // multiple * multiple
     groups = values.minimum(tiles, seats) if plan.instruction.asynchronous else tiles
-    k = multiplying_kernel(f"{name}/{plan.instruction.family}", caps, plan, groups, assembly.known)
+    name = f"{name}/{plan.instruction.family}"
+    k = multiplying_kernel(name, caps, plan, groups, assembly.known, config.loader_teams)
     k.resident_groups = config.resident_groups
     k.note(f"{tiles} tiles, {config.depth} stages, {config.splits} splits of the sum")
     return k
 
 
+def register_budgets(
+    caps: Capabilities, sum_slots: int, workers: int, loaders: int, loaders_copy: bool
+) -> tuple[int, int]:
+    """For each lane of a loader and of a worker. Loaders that only issue boxes need very few."""
+    even = min(caps.processor_registers // (workers + loaders), caps.registers) // 8 * 8
+    needed = arith.round_up(sum_slots + _REGISTERS_BESIDE_SUMS, 8)
+    if needed <= even or not caps.register_budgets:
+        return even, even
+    total = even * (workers + loaders)
+    if loaders_copy:
+        return (total - needed * workers) // loaders // 8 * 8, needed
+    most = min((total - _LOADER_REGISTERS * loaders) // workers, caps.registers)
+    return _LOADER_REGISTERS, most // 8 * 8
+
+
 def share_registers(k: Builder, plan: MultiplyPlan) -> None:
-    """Loaders that only issue boxes hand their registers to workers that are short of them."""
-    if k.roles is None or k.roles.active_loaders > 1 or not k.caps.register_budgets:
-        return
-    subgroups = k.workers + k.loaders
-    even = k.caps.processor_registers // (subgroups * k.resident_groups) // 8 * 8
-    if plan.sums.slots + _REGISTERS_BESIDE_SUMS > even:
-        spare = even * subgroups - _LOADER_REGISTERS * k.loaders
-        most = min(spare // k.workers, k.caps.registers) // 8 * 8
-        k.roles = replace(k.roles, loader_registers=_LOADER_REGISTERS, worker_registers=most)
+    """Loaders hand registers to workers that are short of them."""
+    if k.roles is not None:
+        copy = k.roles.active_loaders > 1
+        loader, worker = register_budgets(k.caps, plan.sum_slots, k.workers, k.loaders, copy)
+        if _LOADER_REGISTERS <= loader < worker:
+            k.roles = replace(k.roles, loader_registers=loader, worker_registers=worker)
 
 
 @contextmanager
@@ -96,19 +111,6 @@ def each_tile(k: Builder, tiles: Index) -> Iterator[Expr]:
         yield number
 
 
-def store_sums(
-    k: Builder, form: Matrices, config: Pipelined, origin: Coord, sums: Fragment
-) -> None:
-    team = team_region(k, config.plan)
-    start = origin + team.origin
-
-    def produce(piece: Region) -> Fragment:
-        return form.finished(k, Region(piece.tile, start + piece.origin), sums.part(piece))
-
-    staging = OutputStaging(choose_piece(sums.layout, form.c.type), config.output_buffers)
-    store_in_pieces(k, form.c.tile(team.tile, start), sums.layout, produce, staging)
-
-
 def build_kernel(assembly: Assembly, form: Matrices, config: Pipelined) -> Kernel:
     plan, tile = config.plan, config.plan.tile
     order, banded = _tile_order(form, tile, config.splits)
@@ -118,15 +120,24 @@ def build_kernel(assembly: Assembly, form: Matrices, config: Pipelined) -> Kerne
         place += Coord({banded: place["band"] * order[banded]})
         origin = tile_origin(place, tile)
         steps, first = form.steps(tile.extent("k"), config.splits, place[SPLIT])
+        first_taps = Coord()
+        if config.skip:
+            rows, skip = config.skip
+            tap, first_tap, count = skip.needed(origin[rows], tile.extent(rows))
+            steps, first_taps = steps | {tap: count}, Coord({tap: first_tap})
 
         def feeds(step: Coord) -> list[Feed]:
             at = origin | step | {"k": (first + step["k"]) * tile["k"]}
+            # The bounds of a sum lose what its parts had in common.
+            at |= {
+                t: values.minimum(x + step[t], form.outer_k[t] - 1) for t, x in first_taps.items()
+            }
             operands = ((form.a, "m"), (form.b, "n"))
             return [operand_feed(plan, view.tile(tile, at), dim) for view, dim in operands]
 
         sums = new_sums(k, plan)
         with pipeline(k, steps, feeds, config.depth, config.staged) as (_, (a, b)):
             multiply(k, plan, sums, a, b)
-        store_sums(k, form, config, origin, sums)
+        store_sums(k, form, plan, origin, sums, config.output_buffers)
     share_registers(k, plan)
     return k.finish()

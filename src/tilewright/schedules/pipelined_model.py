@@ -8,30 +8,36 @@ from dataclasses import replace
 from functools import partial
 
 from tilewright.ir.estimate import typical
+from tilewright.ir.types import Type
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import usable_instructions
 from tilewright.problems.operations import Contraction
-from tilewright.schedules import halo_model, halo_sum_model, lanewise
+from tilewright.schedules import halo_model, halo_sum_model, lanewise, structured, thin_model
 from tilewright.schedules.assembly import Assembly, Choice, memory_clocks, overlapped
 from tilewright.schedules.group_shapes import (
     MEMORY_LATENCY_CLOCKS,
+    PIECE_BYTES,
     Shape,
     fetch_clocks,
     operand_clocks,
     shapes,
+    slot_bytes,
     staging_budget,
     step_clocks,
     store_clocks,
 )
-from tilewright.schedules.matrices import as_matrices, loop_counts, with_widest_columns
+from tilewright.schedules.matrices import as_matrices, innermost, loop_counts, with_widest_columns
 from tilewright.schedules.merge import with_merged_batch
-from tilewright.schedules.operand_forms import Fetch, Form, add_repacks, operand_forms
+from tilewright.schedules.operand_forms import Fetch, Form, add_repacks, operand_forms, turning_form
 from tilewright.schedules.order import distance, significant
 from tilewright.schedules.pipelined import Pipelined, build_kernel
+from tilewright.schedules.repack import has_aligned_rows
+from tilewright.schedules.skipping import skip_for, without_idle_taps
 from tilewright.schedules.split import finishing_clocks, split_counts, with_partial_sums
 
 _SLOW_CLOCKS_PER_ELEMENT = 0.15
 _MOST_SUMS_BESIDE_COPIES = 128 * 192
+_WIDEST_TURNED_STEP = 4
 
 
 def _build(
@@ -49,6 +55,9 @@ def _build(
         outside = form.grouping.batch_of(problem)
         problem, finish = with_partial_sums(assembly, problem, splits, outside)
     config = Pipelined(shape.plan(form.tile_k), budget[0], budget[1], splits, budget[2])
+    grouping = form.grouping
+    if skip := skip_for(problem, grouping.m, grouping.k):
+        config = replace(config, skip=("n" if grouping.swapped else "m", skip))
     assembly.kernels.append(build_kernel(assembly, as_matrices(problem, form.grouping), config))
     if finish:
         lanewise.add_sum(assembly, finish)
@@ -67,12 +76,13 @@ def _choices(
     tiled = form.grouping.m | form.grouping.n
     scattered = min((distance(problem.c, dim) for dim in significant(tiled)), default=1) > 2
     steps = -(-length // tile_k)
-    per_sum = operand_clocks(problem, problem.m if form.grouping.swapped else problem.n)
+    columns = problem.m if form.grouping.swapped else problem.n
+    per_sum = [operand_clocks(problem, columns, staged) for staged in (False, True)]
     memory, all_terms = memory_clocks(caps, problem), typical(problem.k.elements)
     for shape in options:
         i = shape.instruction
         slow_elements = (slow_m * shape.m + slow_n * shape.n) * tile_k
-        stage_bytes = (shape.m + shape.n) * tile_k * i.a_type.bytes
+        stage_bytes = slot_bytes(*(rows * tile_k * i.a_type.bytes for rows in (shape.m, shape.n)))
         depth, _, resident = budget = staging_budget(caps, shape, stage_bytes, slow_elements)
         # Loaders that copy by runs need their own registers, and have none to hand over.
         crowded = by_runs and shape.teams > 1 and shape.m * shape.n > _MOST_SUMS_BESIDE_COPIES
@@ -86,7 +96,8 @@ def _choices(
             for supply, rows, side in zip(supplies, (shape.m, shape.n), sides, strict=True)
         )
         counts = split_counts(steps, all_terms, tiles, rates.processors * resident)
-        for splits in counts if isinstance(form.grouping.k.elements, int) else [1]:
+        may_split = isinstance(form.grouping.k.elements, int) and not problem.true_terms
+        for splits in counts if may_split else [1]:
             finished = splits > 1 or scattered
             waves = -(-tiles * splits // rates.processors)
             # Groups that share a processor hide each other's waits.
@@ -96,7 +107,8 @@ def _choices(
             # A copy through registers is waited for at once; only other groups work meanwhile.
             step += (latency + slow * (together == 1)) / 2 * bool(slow)
             store = store_clocks(shape, problem.sum_type if finished else problem.c.type)
-            store += shape.m * shape.n * per_sum * (not finished)
+            staged = i.asynchronous and not by_runs and stage_bytes >= shape.teams * PIECE_BYTES
+            store += shape.m * shape.n * per_sum[staged] * (not finished)
             # Too few subgroups cannot issue back to back.
             step *= 1 if i.asynchronous else 1 + 1 / (together * shape.teams)
             clocks = waves * (outer_steps * -(-steps // splits) * step + store / together)
@@ -107,37 +119,85 @@ def _choices(
             yield Choice(f"{shape}, {splits} splits, {form}", clocks, build)
 
 
+def _taking(caps: Capabilities, a: Type, b: Type, sum_type: Type) -> list[MultiplyInstruction]:
+    return [i for i in caps.multiplies if (i.a_type, i.b_type, i.sum_type) == (a, b, sum_type)]
+
+
 def instruction_families(
     caps: Capabilities, problem: Contraction
 ) -> list[list[MultiplyInstruction]]:
-    """The matrix instructions that fit, or else the plain multiply-add."""
+    """The matrix instructions that fit, or else the plain multiply-add.
+
+    Those that take two 8-bit types as they are come before those for which they must be widened.
+    """
     usable = usable_instructions(
         caps, problem.product_type, problem.sum_type, problem.reduced_precision
     )
+    a, b = problem.a.type, problem.b.type
+    if a.bits == b.bits == 8 != problem.product_type.bits:
+        usable = _taking(caps, a, b, problem.sum_type) + usable
     usable = [i for i in usable if i.spelling] or usable
-    return [list(group) for _, group in itertools.groupby(usable, lambda i: i.family)]
+    return [list(own) for _, own in itertools.groupby(usable, lambda i: (i.family, i.a_type))]
 
 
 def choices(assembly: Assembly, problem: Contraction) -> Iterator[Choice]:
-    yield from _all_forms(assembly, with_widest_columns(problem))
-    if merged := with_merged_batch(problem, assembly.caps.cache_line_bytes // problem.a.type.bytes):
+    problem = without_idle_taps(problem)
+    caps, widest = assembly.caps, with_widest_columns(problem)
+    yield from _all_forms(assembly, widest)
+    if merged := with_merged_batch(problem, caps.cache_line_bytes // problem.a.type.bytes):
         yield from (replace(c, label=f"{c.label}, merged") for c in _all_forms(assembly, merged))
+    families = instruction_families(caps, problem)
+    if families[0][0].asynchronous:
+        yield from structured.choices(assembly, problem, partial(_all_forms, most_families=1))
+    yield from thin_model.choices(assembly, widest, families[-1])
 
 
-def _all_forms(assembly: Assembly, problem: Contraction) -> Iterator[Choice]:
+def _both_ways(caps: Capabilities, family: list[MultiplyInstruction]) -> list[list[Shape]]:
+    """The shapes for the operands in their order, and swapped."""
+    i, straight = family[0], list(shapes(family))
+    if i.a_type is i.b_type:
+        return [straight, straight]
+    mirrored = _taking(caps, i.b_type, i.a_type, i.sum_type)
+    return [straight, list(shapes([other for other in mirrored if other.family == i.family]))]
+
+
+def _all_forms(
+    assembly: Assembly, problem: Contraction, most_families: int | None = None
+) -> Iterator[Choice]:
     caps = assembly.caps
-    for family in instruction_families(caps, problem):
-        every_shape = list(shapes(family))
+    for family in instruction_families(caps, problem)[:most_families]:
+        every_shape, asynchronous = _both_ways(caps, family), family[0].asynchronous
         forms = operand_forms(assembly, problem, family[-1])
         # A few loaders cannot keep up element by element; there every subgroup must help.
-        usable = [form for form in forms if not (family[0].asynchronous and any(form.slow))]
+        usable = [form for form in forms if not (asynchronous and any(form.slow))]
+        as_it_is = bool(usable) and usable[0] is forms[0]
+        if asynchronous and forms[0].slow == (True, False) and _has_whole_rows(problem):
+            usable.append(forms[0])  # a halo is a plain box, even where a tile of windows is none
+        if asynchronous and _may_turn(problem, forms[0], family[0]):
+            usable += filter(None, [turning_form(assembly, problem, family[-1])])
         for form, swapped in itertools.product(usable, (False, True)):
-            turned = replace(form, grouping=replace(form.grouping, swapped=swapped))
-            options = [shape for shape in every_shape if shape.suits(turned.in_multiply_order)]
-            yield from _choices(caps, problem, turned, options)
-            if family[0].asynchronous:
-                yield from halo_model.choices(assembly, problem, turned, options)
-            if family[0].asynchronous and not swapped:
-                yield from halo_sum_model.choices(assembly, problem, turned, family)
-        if usable and usable[0] is forms[0] and family[0].asynchronous:
+            ordered = replace(form, grouping=replace(form.grouping, swapped=swapped))
+            options = [s for s in every_shape[swapped] if s.suits(ordered.in_multiply_order)]
+            only_halo = form.supplies[0].fetch is Fetch.TURNED or (asynchronous and form.slow[0])
+            if not only_halo:
+                yield from _choices(caps, problem, ordered, options)
+            if asynchronous:
+                yield from halo_model.choices(assembly, problem, ordered, options)
+            if asynchronous and not swapped and not only_halo:
+                yield from halo_sum_model.choices(assembly, problem, ordered, family)
+        if as_it_is and asynchronous:
             return
+
+
+def _has_whole_rows(problem: Contraction) -> bool:
+    (term,), a = innermost(problem.k), problem.a
+    axis = a.indexing.direct_axis(term)
+    return axis is not None and has_aligned_rows(a, axis) and a.type is problem.product_type
+
+
+def _may_turn(problem: Contraction, form: Form, instruction: MultiplyInstruction) -> bool:
+    """Whether `a` is slow to fetch as it is, and its neighbours are positions."""
+    ((term, terms),), a = innermost(problem.k).items(), problem.a
+    near = any(0 < distance(a, dim) <= _WIDEST_TURNED_STEP for dim in innermost(problem.m))
+    wide = typical(terms) * 2 >= instruction.k and distance(a, term) != 1
+    return form.slow[0] and near and wide and a.type is instruction.a_type

@@ -36,6 +36,14 @@ def repack_clocks(assembly: Assembly, view: View) -> float:
     return LAUNCH_CLOCKS + 2.5 * tensor_bytes(view) / rates.memory_bytes_per_clock
 
 
+def has_aligned_rows(view: View, axis: str) -> bool:
+    """Whether the tensor is already as `with_contiguous_axis` would make it."""
+    blocks = view.indexing.layout.normalised().blocks
+    starts = [view.pointer, *(arith.as_index(b.known_stride * view.type.bytes) for b in blocks[1:])]
+    contiguous = bool(blocks) and (blocks[0].dim, blocks[0].stride) == (axis, 1)
+    return contiguous and all(start.multiple % _PITCH_BYTES == 0 for start in starts)
+
+
 def with_contiguous_axis(
     assembly: Assembly, view: View, axis: str, type_: Type, beside: Collection[str] = ()
 ) -> Repack:

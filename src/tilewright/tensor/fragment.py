@@ -21,7 +21,7 @@ from tilewright.errors import KernelError
 from tilewright.ir import arith, values
 from tilewright.ir.expr import Expr, Index
 from tilewright.tensor.layout import Layout
-from tilewright.tensor.tile import Coord, Tile
+from tilewright.tensor.tile import Coord, Tile, index_of
 
 COPIES = "_"
 OWN = "*"
@@ -134,6 +134,21 @@ class FragmentLayout:
                 left += [(part, room // size)] * (room > size)
                 digit = replace(digit, size=digit.size // size, stride=digit.stride * size)
         return FragmentLayout(tuple(digits))
+
+    def slots_first(self, dim: str) -> tuple[FragmentLayout, Expr]:
+        """The same registers, renumbered so that each lane holds neighbours along `dim`.
+
+        The expression takes a position along `dim` in this layout to its number in that one.
+        """
+        own = self.digits_of(dim)
+        order = sorted(own, key=lambda digit: digit.level is not SLOT)
+        places = Tile((str(i), digit.size) for i, digit in reversed(list(enumerate(own))))
+        held, position, weight = places.unravel(index_of(dim)), arith.as_index(0), 1
+        for digit in order:
+            position += held[str(own.index(digit))] * weight
+            weight *= digit.size
+        others = (digit for digit in self.digits if digit.dim != dim)
+        return FragmentLayout((*others, *order)), position
 
     def _with_dense_slots(self, digits: list[Digit]) -> FragmentLayout:
         stride = 1

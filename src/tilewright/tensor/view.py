@@ -115,6 +115,41 @@ class View:
         indexing = Indexing(old.layout, old.shape, axes, needed, sizes)
         return replace(self, indexing=indexing, extents=sizes)
 
+    def extended(self, sizes: Tile, /, **dims: Index) -> View:
+        """Like `compose`, but only the tensor bounds the old dimensions, and not their sizes."""
+        old = self._whole("extend")
+        if not old.masks_only_axes:
+            raise KernelError(f"{self.name} has a mask that is not the bound of an axis")
+        same = {dim: index_of(dim) if dim in sizes else 0 for dim in old.sizes}
+        rename = substituter({index_of(dim): dims.get(dim, same[dim]) for dim in old.sizes})
+        axes = {axis: rename(old.over_dims(x)) for axis, x in old.axes.items()}
+        return self.with_axes(sizes, axes)
+
+    def with_axes(self, sizes: Tile, axes: Mapping[str, Index]) -> View:
+        """Another view of the same tensor, given its axes as expressions of `sizes`."""
+        whole = View.of(self.name, self.pointer, self.indexing.layout, self.indexing.shape)
+        return replace(whole, fill=self.fill).compose(sizes, **axes)
+
+    def joined(self, outer: str, inner: str) -> View | None:
+        """The same view, of a tensor in which the axis `inner` goes on through `outer`.
+
+        None unless that is how they lie in memory, and `inner` stays within its bound.
+        """
+        old = self._whole("join")
+        blocks = [old.layout.blocks_of(axis) for axis in (inner, outer)]
+        stays = old.masks_only_axes and all(mask.name != inner for mask in old.masks)
+        if not stays or old.parts or any(len(own) != 1 for own in blocks):
+            return None
+        (first,), (second,) = blocks
+        if first.span != second.stride or first.size != old.shape[inner]:
+            return None
+        both = Block(inner, arith.plain(first.size * second.size), first.stride)
+        kept = tuple(both if b is first else b for b in old.layout.blocks if b is not second)
+        shape = old.shape.without([outer]) | {inner: first.size * old.shape[outer]}
+        whole = View.of(self.name, self.pointer, replace(old.layout, blocks=kept), shape)
+        axes = Coord(old.axes) | {inner: old.axes[outer] * first.size + old.axes[inner]}
+        return replace(whole, fill=self.fill).compose(old.sizes, **axes.without([outer]))
+
     def where(self, name: str, value: Expr, bound: Index) -> View:
         """With the further mask `0 <= value < bound`, such as a band or a block diagonal."""
         masks = (*self.indexing.masks, Mask(name, value, bound))

@@ -69,7 +69,7 @@ class _CudaStatements(StatementPrinter):
         asm, lines = Asm(), []
         sums = [braced(self._sums(asm, multiply.sums)) for multiply in run]
         for multiply, own in zip(run, sums, strict=True):
-            fields = {"sums": own}
+            fields = {"sums": own, "adds": str(int(not multiply.fresh))}
             for name, operand in (("a", multiply.a), ("b", multiply.b)):
                 if isinstance(operand, s.Descriptor):
                     low = asm.input("r", self.text(operand.low))

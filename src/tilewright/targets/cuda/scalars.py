@@ -38,12 +38,14 @@ def _one_instruction(result: str, name: str, parameters: str, ptx: str, operands
 def _to_float8(name: str, mantissa_bits: int, bias: int, largest: float) -> str:
     dropped = 23 - mantissa_bits
     return (
-        f"unsigned char to_{name}(float x) {{ float a = fminf(fabsf(x), {largest}f);"
+        f"unsigned char to_{name}(float x) {{\n#if __CUDA_ARCH__ >= 890\n unsigned short r;"
+        f' asm("cvt.rn.satfinite.{name}x2.f32 %0, %1, %1;" : "=h"(r) : "f"(x)); return r;\n#else\n'
+        f" float a = fminf(fabsf(x), {largest}f);"
         f" unsigned b = __float_as_uint(a), normal = (b + {2 ** (dropped - 1) - 1}"
         f" + (b >> {dropped} & 1) >> {dropped}) - {127 - bias << mantissa_bits},"
         f" tiny = __float2uint_rn(a * {2.0 ** (bias - 1 + mantissa_bits)}f);"
         f" return __float_as_uint(x) >> 24 & 128"
-        f" | (x != x ? 127 : a < {2.0 ** (1 - bias)}f ? tiny : normal); }}"
+        f" | (x != x ? 127 : a < {2.0 ** (1 - bias)}f ? tiny : normal);\n#endif\n}}"
     )
 
 
@@ -110,6 +112,8 @@ class CudaExpressions(ExpressionPrinter):
                 return f"({self.type_of(node)})__shfl_sync(0xffffffff, {listed})"
             case e.Binary(Op.MIN | Op.MAX as op):
                 return f"{op.value}_{node.type.name}({listed})"
+            case e.Unary(Function.ANY):
+                return f"(bool)__any_sync(0xffffffff, {listed})"
             case e.Unary(function):
                 return f"{_LIBRARY_NAMES.get(function, function.value)}{single}({listed})"
         return f"fma{single}({listed})"

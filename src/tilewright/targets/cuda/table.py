@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tilewright.ir.stmt import Action
-from tilewright.ir.types import BF16, F16, F32, F64, S8, S32, Type
+from tilewright.ir.types import BF16, E4M3, E5M2, F16, F32, F64, S8, S32, U8, Kind, Type
 from tilewright.plan.capabilities import (
     BoxRules,
     Capabilities,
@@ -19,50 +19,62 @@ from tilewright.plan.capabilities import (
 from tilewright.tensor.fragment import COPIES, LANE, SLOT, SUBGROUP, FragmentLayout
 
 _SUMS_16X8 = FragmentLayout.of(("n", 2, SLOT), ("n", 4, LANE), ("m", 8, LANE), ("m", 2, SLOT))
-# Type of the operands: type of the sums, and PTX's name for the operands.
-_TENSOR_TYPES = {BF16: (F32, "bf16"), F16: (F32, "f16"), F32: (F32, "tf32"), S8: (S32, "s8")}
+# The types of the two operands.
+_PAIRS = (*((t, t) for t in (BF16, F16, F32)), *itertools.product((S8, U8), repeat=2))
+_FLOAT8_PAIRS = tuple(itertools.product((E4M3, E5M2), repeat=2))
 _REDUCTION_BYTES = 32
+_FLOAT8_TERMS = 128  # float8 products are added with about 14 bits
 
 
-def _mma(type_: Type, clocks: float) -> MultiplyInstruction:
-    sum_type, name = _TENSOR_TYPES[type_]
-    k, word = _REDUCTION_BYTES // type_.bytes, 4 // type_.bytes
+def _spelled(a: Type, b: Type) -> tuple[Type, str, str]:
+    """The type of the sums; and the operands' types in our names, and in PTX's."""
+    first, second = ("tf32" if type_ is F32 else type_.name for type_ in (a, b))
+    both = f"{first}.{second}"
+    return S32 if a.is_integer else F32, first if a is b else both, both
+
+
+def _mma(a: Type, b: Type, clocks: float) -> MultiplyInstruction:
+    sum_type, name, both = _spelled(a, b)
+    k, word = _REDUCTION_BYTES // a.bytes, 4 // a.bytes
     along_k = (("k", word, SLOT), ("k", 4, LANE))
     return MultiplyInstruction(
         f"mma.m16n8k{k}.{name}",
-        type_,
-        type_,
+        a,
+        b,
         sum_type,
         k,
         _SUMS_16X8,
         FragmentLayout.of(*along_k, ("m", 8, LANE), ("m", 2, SLOT), ("k", 2, SLOT)),
         FragmentLayout.of(*along_k, ("n", 8, LANE), ("k", 2, SLOT)),
         clocks,
-        f"mma.sync.aligned.m16n8k{k}.row.col.{sum_type}.{name}.{name}.{sum_type}"
+        f"mma.sync.aligned.m16n8k{k}.row.col.{sum_type}.{both}.{sum_type}"
         " {sums}, {a}, {b}, {sums};",
-        reduced_precision=type_ is F32,
+        reduced_precision=a is F32,
     )
 
 
-def _wgmma(type_: Type, n: int) -> MultiplyInstruction:
-    sum_type, name = _TENSOR_TYPES[type_]
-    k, transposes = _REDUCTION_BYTES // type_.bytes, type_.bits == 16
-    options = ", 1, 1" * (sum_type is F32) + ", {turn_a}, {turn_b}" * transposes
-    return MultiplyInstruction(
-        f"wgmma.m64n{n}k{k}.{name}",
-        type_,
-        type_,
-        sum_type,
-        k,
-        _SUMS_16X8.repeated("m", 4, SUBGROUP).repeated("n", n // 8),
-        None,
-        None,
-        max(n / 2, 16 + n / 4),  # the tensor cores, or the reading of both operands
-        f"wgmma.mma_async.sync.aligned.m64n{n}k{k}.{sum_type}.{name}.{name}"
-        f" {{sums}}, {{a}}, {{b}}, 1{options};",
-        reduced_precision=type_ is F32,
-        transposes=transposes,
-    )
+def _wgmmas(n: int) -> Iterator[MultiplyInstruction]:
+    sums = _SUMS_16X8.repeated("m", 4, SUBGROUP).repeated("n", n // 8)
+    for a, b in (*_PAIRS, *_FLOAT8_PAIRS):
+        sum_type, name, both = _spelled(a, b)
+        k, transposes = _REDUCTION_BYTES // a.bytes, a.bits == 16
+        options = ", 1, 1" * (sum_type is F32) + ", {turn_a}, {turn_b}" * transposes
+        yield MultiplyInstruction(
+            f"wgmma.m64n{n}k{k}.{name}",
+            a,
+            b,
+            sum_type,
+            k,
+            sums,
+            None,
+            None,
+            max(n / 2, 16 + n / 4),  # the tensor cores, or the reading of both operands
+            f"wgmma.mma_async.sync.aligned.m64n{n}k{k}.{sum_type}.{both}"
+            f" {{sums}}, {{a}}, {{b}}, {{adds}}{options};",
+            reduced_precision=a is F32,
+            transposes=transposes,
+            longest_sum=_FLOAT8_TERMS * (a.kind is Kind.FLOAT and a.bits == 8),
+        )
 
 
 def _fmas(type_: Type, per_clock: int) -> Iterator[MultiplyInstruction]:
@@ -97,7 +109,7 @@ SM80 = Capabilities(
     cache_line_bytes=128,
     linear=LinearRules(slot_bytes=16, slots=32),
     multiplies=(
-        *(_mma(type_, 2) for type_ in _TENSOR_TYPES),
+        *(_mma(a, b, 2) for a, b in _PAIRS),
         *_fmas(F32, 64),
         *_fmas(F64, 32),
         *_fmas(S32, 64),
@@ -113,8 +125,8 @@ SM90 = replace(
     name="cuda-sm90",
     staging_bytes=227 * 1024,
     multiplies=(
-        *(_wgmma(type_, n) for type_ in _TENSOR_TYPES for n in (8, *range(16, 257, 16))),
-        *(_mma(type_, 1.6) for type_ in _TENSOR_TYPES),
+        *(i for n in (8, *range(16, 257, 16)) for i in _wgmmas(n)),
+        *(_mma(a, b, 1.6) for a, b in _PAIRS),
         *_fmas(F32, 128),
         *_fmas(F64, 64),
         *_fmas(S32, 64),

@@ -146,6 +146,8 @@ class Expressions:
                 return lambda s: apply(first(s), last(s))
             case e.Unary(Function.NOT):
                 return lambda s: np.logical_not(first(s))
+            case e.Unary(Function.ANY):
+                return lambda s: np.any(first(s))
             case e.Unary(function):
                 exact = _FUNCTIONS[function]
                 return lambda s: exact(first(s).astype(np.float64)).astype(dtype)[()]

@@ -180,6 +180,7 @@ def compile_multiply(stmt: Multiply, context: Context) -> Step:
     name = stmt.instruction
     context.require_offered(name in context.capabilities.instructions, f"the instruction {name}")
     instruction = context.capabilities.instructions[name]
+    context.require_offered(instruction.asynchronous or not stmt.fresh, "a fresh multiply")
     a, b = (_operand(stmt, instruction, dim, context) for dim in "mn")
     sums, place = _used_slots(stmt.sums, instruction.sums, instruction.sum_type)
     require(all(s.type.lanes == context.lanes for s in sums), "its sums must have lanes")
@@ -191,7 +192,10 @@ def compile_multiply(stmt: Multiply, context: Context) -> Step:
         if instruction.asynchronous and not touched.isdisjoint(registers.unfenced):
             slot = min(touched & registers.unfenced, key=lambda s: (s.buffer.name, s.position))
             raise Fault(f"there is no multiply fence since {slot} was written")
-        rows = _sums_so_far(registers, sums, name).reshape(len(sums), context.lanes)
+        if stmt.fresh:
+            rows = np.zeros((len(sums), context.lanes), dtype_of(instruction.sum_type))
+        else:
+            rows = _sums_so_far(registers, sums, name).reshape(len(sums), context.lanes)
         held = place[share.slots], share.lanes
         rows[held] = rows[held] + (a(subgroup) @ b(subgroup).T)[share.rows, share.columns]
         subgroup.group.counts["multiplications"] += len(share.rows) * instruction.k

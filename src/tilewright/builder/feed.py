@@ -1,0 +1,72 @@
+"""Feeds: the tiles that a pipeline fetches, and the staging memory that they go to."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright.builder import copy
+from tilewright.builder.kernel import Builder
+from tilewright.ir import arith
+from tilewright.ir.expr import Index
+from tilewright.ir.stmt import Action
+from tilewright.plan.box import BoxPlan
+from tilewright.plan.copy import LinearCopy, StagedTile, contiguous_dim, stage_tile
+from tilewright.tensor.grid import Grid
+from tilewright.tensor.view import View
+
+
+@dataclass(frozen=True)
+class Feed:
+    """A tile to fetch, and how to stage it; by default, as it is. See `Request` for `loose`.
+
+    With `lanes_along`, the tile is read along that dimension, and turned on its way to staging.
+    """
+
+    view: View
+    staged: StagedTile | None = None
+    loose: frozenset[str] = frozenset()
+    lanes_along: str | None = None
+
+    @property
+    def staging(self) -> StagedTile:
+        row_dim = contiguous_dim(self.view) or list(self.view.extents)[-1]
+        return self.staged or stage_tile(self.view.extents, self.view.type, row_dim)
+
+
+def offsets_in_slot(feeds: Sequence[Feed]) -> list[int]:
+    """Where each feed's tile starts when they are staged one after another, and where they end."""
+    offsets, end = [], 0
+    for tile in (feed.staging for feed in feeds):
+        offsets.append(arith.round_up(end, tile.alignment))
+        end = offsets[-1] + tile.size_bytes
+    return [*offsets, end]
+
+
+class Slots:
+    """Staging memory for `depth` steps of these feeds, or of any others that are no larger."""
+
+    def __init__(self, k: Builder, feeds: Sequence[Feed], depth: int, alignment: int = 1) -> None:
+        alignment = max(alignment, *(feed.staging.alignment for feed in feeds))
+        self.slot_bytes = arith.round_up(offsets_in_slot(feeds)[-1], alignment)
+        self._memory = k.staging(f"{feeds[0].view.name}_ring", self.slot_bytes * depth, alignment)
+
+    def views(self, feeds: Sequence[Feed], slot: Index) -> list[View]:
+        start = self._memory + slot * self.slot_bytes
+        return [
+            feed.staging.at(f"staged_{feed.view.name}", start + offset)
+            for feed, offset in zip(feeds, offsets_in_slot(feeds), strict=False)
+        ]
+
+
+def plan_copies(
+    k: Builder, feeds: Sequence[Feed], staged: Sequence[View], grid: Grid
+) -> list[tuple[BoxPlan | LinearCopy, View]]:
+    """Each copy, with the view that it fills. A tile that is turned takes several."""
+    plans: list[tuple[BoxPlan | LinearCopy, View]] = []
+    for feed, to in zip(feeds, staged, strict=True):
+        if feed.lanes_along:
+            plans += ((p, to) for p in copy.plan_turned(k, feed.view, to, grid, feed.lanes_along))
+        else:
+            plans.append((copy.plan(k, Action.LOAD, feed.view, to, grid, feed.loose), to))
+    return plans

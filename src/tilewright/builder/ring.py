@@ -1,0 +1,180 @@
+"""Rings: staging slots that a kernel's loaders fill and its workers read, with signals between."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from tilewright.builder import copy
+from tilewright.builder.feed import Feed, Slots, offsets_in_slot, plan_copies
+from tilewright.builder.kernel import Builder
+from tilewright.ir import arith, values
+from tilewright.ir.expr import TRUE, Expr
+from tilewright.ir.stmt import (
+    Arrive,
+    ArriveWhenCopied,
+    AwaitSignal,
+    Fence,
+    FenceKind,
+    InitSignal,
+    Queue,
+    Wait,
+)
+from tilewright.plan.box import BoxPlan
+from tilewright.plan.copy import SWIZZLE_ROWS, LinearCopy
+from tilewright.tensor.grid import Grid
+from tilewright.tensor.view import SWIZZLE_LINE_BYTES, View
+
+SLOT_ALIGNMENT = SWIZZLE_ROWS * SWIZZLE_LINE_BYTES
+_SIGNAL_BYTES = 8
+
+
+def _through_registers(
+    k: Builder, copies: list[LinearCopy], await_room: Callable[[], None]
+) -> None:
+    """Registers are one more stage: they are filled before the slot is free, and as they empty."""
+    unfinished: deque[Callable[[], None]] = deque()
+    for plan in copies[: k.copies_in_flight]:
+        unfinished.append(copy.start_copy(k, plan, TRUE))
+    await_room()
+    for plan in copies[k.copies_in_flight :]:
+        unfinished.popleft()()
+        unfinished.append(copy.start_copy(k, plan, TRUE))
+    for finish in unfinished:
+        finish()
+
+
+def _fill(
+    k: Builder,
+    feeds: Sequence[Feed],
+    staged: list[View],
+    full: Expr,
+    await_room: Callable[[], None] = lambda: None,
+) -> tuple[int, bool]:
+    """The loaders' copies. Returns their arrivals, and whether the reader must fence them."""
+    assert k.roles is not None
+    copiers = k.loaders - k.box_loaders
+    loader = k.subgroup % k.loaders
+    copier = values.maximum(loader - k.box_loaders, 0)
+    plans = plan_copies(k, feeds, staged, Grid.of([copiers], [copier]))
+    boxes = [(plan, to) for plan, to in plans if isinstance(plan, BoxPlan)]
+    linear = [plan for plan, _ in plans if isinstance(plan, LinearCopy)]
+    asynchronous = [plan for plan in linear if plan.asynchronous]
+    if linear:
+        k.roles = replace(k.roles, active_loaders=k.loaders)
+
+    def start_asynchronous() -> None:
+        await_room()
+        if boxes:
+            with k.guarded(arith.equal(copier, 0) if linear else TRUE):
+                k.emit(Arrive(full, sum(plan.total_bytes for plan, _ in boxes)))
+                for plan, to in boxes:
+                    copy.copy_boxes(k, plan, to, full)
+        for each in asynchronous:
+            copy.start_copy(k, each, TRUE)
+
+    arrivals = int(bool(boxes))
+    with k.guarded(loader >= k.box_loaders if linear else arith.equal(loader, 0)):
+        _through_registers(k, [p for p in linear if not p.asynchronous], start_asynchronous)
+        if asynchronous:
+            k.emit(ArriveWhenCopied(full))
+            arrivals += copiers * k.caps.lanes
+        if len(asynchronous) < len(linear):
+            k.emit(Fence(FenceKind.PROXY))
+            k.barrier(1)
+            k.emit(Arrive(full))
+            arrivals += copiers
+    return arrivals, bool(asynchronous)
+
+
+def _signals(k: Builder, count: int) -> Expr:
+    return k.staging("signals", count * _SIGNAL_BYTES, _SIGNAL_BYTES)
+
+
+def _initialise(k: Builder, signals: Expr, count: int, arrivals: int) -> None:
+    with k.writing_to(k.prologue), k.when(arith.equal(k.subgroup, 0)):
+        for slot in range(count):
+            k.emit(InitSignal(signals + slot * _SIGNAL_BYTES, arrivals))
+
+
+def _await_filled(k: Builder, full: Expr, parity: Expr, needs_fence: bool) -> None:
+    k.emit(AwaitSignal(full, parity))
+    if needs_fence:
+        k.emit(Fence(FenceKind.PROXY))
+
+
+def resident(k: Builder, feeds: Sequence[Feed]) -> list[View]:
+    """Tiles that the loaders stage once, for the rest of the kernel."""
+    staged, full = Slots(k, feeds, 1).views(feeds, 0), _signals(k, 1)
+    with k.as_loader():
+        arrivals, needs_fence = _fill(k, feeds, staged, full)
+    _initialise(k, full, 1, arrivals)
+    _await_filled(k, full, arith.as_index(0), needs_fence)
+    return staged
+
+
+def settle(k: Builder) -> None:
+    """Waits for the multiplies in flight, and hands back the slots that they read."""
+    if k.in_flight:
+        k.emit(Wait(Queue.MULTIPLY, 0, tuple(k.in_flight)))
+        k.in_flight.clear()
+        for release in k.releases:
+            release()
+
+
+class Ring:
+    """It goes on turning from one use to the next. The first feeds fix the size of its slots."""
+
+    def __init__(self, k: Builder, depth: int) -> None:
+        self._k, self._depth = k, depth
+        self._full, self._empty = _signals(k, depth), _signals(k, depth)
+        with k.writing_to(k.prologue):
+            self._slot, self._parity = k.mutable("slot", 0, 0, depth - 1), k.mutable("lap", 0, 0, 1)
+            self._held = k.mutable("held", -1, -1, depth - 1)
+        self._slots: Slots | None = None
+        self._arrivals = 0
+
+    def can_also_take(self, feeds: Sequence[Feed]) -> bool:
+        """A signal counts the same arrivals every time, so only boxes can share a ring."""
+        if self._slots is None or self._arrivals != 1:
+            return False
+        pairs = zip(feeds, self._slots.views(feeds, 0), strict=True)
+        return offsets_in_slot(feeds)[-1] <= self._slots.slot_bytes and all(
+            copy.loads_as_boxes(self._k, feed.view, to, feed.loose) for feed, to in pairs
+        )
+
+    def take(self, feeds: Sequence[Feed]) -> list[View]:
+        """The loaders fill the next slot, and the workers wait for it. `advance` must follow."""
+        k, is_first = self._k, self._slots is None
+        self._slots = self._slots or Slots(k, feeds, self._depth, SLOT_ALIGNMENT)
+        staged = self._slots.views(feeds, self._slot)
+        full, empty = (
+            signals + self._slot * _SIGNAL_BYTES for signals in (self._full, self._empty)
+        )
+        with k.as_loader():
+            self._arrivals, needs_fence = _fill(
+                k, feeds, staged, full, lambda: k.emit(AwaitSignal(empty, 1 - self._parity))
+            )
+        if is_first:
+            _initialise(k, self._full, self._depth, self._arrivals)
+            _initialise(k, self._empty, self._depth, k.workers)
+        _await_filled(k, full, self._parity, needs_fence)
+        return staged
+
+    def advance(self) -> None:
+        """A slot that multiplies are still reading is held until `release`."""
+        k, slot = self._k, self._slot
+        if k.in_flight:
+            k.assign(self._held, slot)
+        else:
+            k.barrier(1)
+            k.emit(Arrive(self._empty + slot * _SIGNAL_BYTES))
+        wraps = arith.equal(slot, self._depth - 1)
+        k.assign(self._parity, values.select(wraps, 1 - self._parity, self._parity))
+        k.assign(slot, values.select(wraps, 0, slot + 1))
+
+    def release(self) -> None:
+        with self._k.when(self._held >= 0):
+            self._k.emit(Arrive(self._empty + self._held * _SIGNAL_BYTES))
+        self._k.assign(self._held, -1)

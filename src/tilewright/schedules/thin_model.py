@@ -1,0 +1,193 @@
+"""The runs, teams and boxes that the thin schedule could take, and what each would cost."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from tilewright.ir import arith
+from tilewright.ir.estimate import typical
+from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
+from tilewright.plan.multiply import MultiplyPlan
+from tilewright.plan.turning import WORD_BYTES
+from tilewright.problems.operations import Contraction
+from tilewright.schedules.assembly import Assembly, Choice, memory_clocks, overlapped
+from tilewright.schedules.group_shapes import MEMORY_LATENCY_CLOCKS
+from tilewright.schedules.order import distance
+from tilewright.schedules.structured import true_terms, with_tap_at
+from tilewright.schedules.thin import DEPTH, NAME, Thin, build_kernel
+from tilewright.schedules.tracks import Track, tracks_of
+from tilewright.tensor.tile import Tile, index_of
+from tilewright.tensor.view import SWIZZLE_PIECE_BYTES
+
+_RUN = "run"
+_MOST_CHANNELS = 15
+_MOST_WEIGHT_REGISTERS = 112
+_REGISTERS_BESIDE = 44  # weights, sums and the windows' offsets
+_SUBGROUPS = 4
+_BOX_POSITIONS = (256, 512, 1024)
+_MOST_BOX_BYTES = 20 * 1024
+_ISSUES_PER_CLOCK = 3
+_BOX_CLOCKS = 150
+
+
+def _along_rows(problem: Contraction, track: Track, term: str) -> tuple[Contraction, int] | None:
+    """With the last positions on the contiguous axis, and how many channels share that axis."""
+    a, *_, dim = problem.a, *problem.m
+    axis = a.indexing.direct_axis(term)
+    if problem.k[term] != 1 and distance(a, term) == 1 and axis:
+        joined = a.joined(track.axis, axis)
+        return joined and (replace(problem, a=joined), problem.k.extent(term))
+    return (problem, 1) if distance(a, dim) == track.stride else None
+
+
+def _in_runs(
+    original: Contraction, problem: Contraction, track: Track, channels: int, word: int, unit: int
+) -> Contraction:
+    """Taps and channels that follow each other become one run, padded to whole words and units."""
+    *_, dim = problem.m
+    *_, term = problem.k
+    first = track.lowest * channels // word * word
+    run = Tile({_RUN: arith.round_up((track.highest + 1) * channels - first, unit)})
+    gone, read = [*track.steps, *[term] * (channels > 1)], first + index_of(_RUN)
+    a, b = problem.a, problem.b
+    axis = next(name for name, x in a.indexing.axes.items() if index_of(dim) in x.free)
+    axes = {**a.indexing.axes, axis: track.stride * channels * index_of(dim) + read}
+    channel = {term: read % channels} if channels > 1 else {}
+    is_padded = run[_RUN] != problem.k.only(gone).elements
+    return replace(
+        problem,
+        k=problem.k.without(gone) | run,
+        a=a.with_axes(a.sizes.without(gone) | run, axes),
+        b=with_tap_at(b, b.sizes.without(gone) | run, track, read // channels, **channel),
+        true_terms=true_terms(original) if is_padded else None,
+    )
+
+
+def _forms(
+    original: Contraction, problem: Contraction, track: Track, channels: int, size_bytes: int
+) -> Iterator[tuple[Contraction, int, bool]]:
+    """Each with the elements that a lane loads at once, and whether offsets are all constants."""
+    yield problem, 1, False
+    if list(map(abs, track.steps.values())) == [1] and track.rest == 0:
+        whole = max(1, WORD_BYTES // size_bytes)
+        word = math.gcd(whole, track.stride * channels)
+        for unit in {word, 4 * whole} - {1}:  # four lanes share a row of the instruction's operand
+            yield _in_runs(original, problem, track, channels, word, unit), word, unit > whole
+
+
+def _even_part(size: int, most: int, unit: int) -> int:
+    """A multiple of `unit`, of about `most` at most, that goes into the size with little over."""
+    return arith.round_up(-(-size // -(-size // max(most, 1))), unit)
+
+
+def _boxes(positions: Tile, step: int) -> Iterator[Tile]:
+    """Some whole rows of the image, or parts of them; `step` goes evenly into each box."""
+    *outer, inner = positions
+    width, height = typical(positions[inner]), typical(positions[outer[-1]]) if outer[1:] else 1
+    for count in _BOX_POSITIONS:
+        if height == 1:
+            yield Tile({inner: _even_part(width, count, step)})
+            continue
+        fitted = _even_part(width, count, 16)
+        for across in sorted({fitted, *(n for n in (32, 64) if n < fitted)}):
+            down = _even_part(height, count // across, step // math.gcd(step, across))
+            yield Tile({outer[-1]: down, inner: across})
+
+
+def _plans(instruction: MultiplyInstruction, n: int, length: int) -> Iterator[MultiplyPlan]:
+    i, terms = instruction, arith.round_up(length, instruction.k)
+    for team_m, team_n in itertools.product((32, 64), (16, 32, 64)):
+        if team_m % i.m or team_n % i.n or team_m * team_n > 2048 or team_n >= max(2 * n, i.n + 9):
+            continue
+        teams_n = max(count for count in (1, 2, 4) if count == 1 or count * team_n <= n)
+        teams = Tile(m=_SUBGROUPS // teams_n, n=teams_n)
+        yield MultiplyPlan(i, Tile(m=team_m * teams["m"], n=team_n * teams_n, k=terms), teams)
+
+
+def _build(problem: Contraction, config: Thin, assembly: Assembly) -> None:
+    assembly.kernels.append(build_kernel(assembly, problem, config))
+
+
+def _block_clocks(problem: Contraction, plan: MultiplyPlan, word: int, offsets: int) -> float:
+    """For one subgroup's rows, on a processor that has enough others to keep it busy."""
+    i, (m, n), terms = plan.instruction, map(int, plan.team_tile.values()), plan.tile.extent("k")
+    assert i.a is not None
+    gathers = i.a.slots * m * terms / (i.m * i.k * word)
+    multiplies = m * n * terms / (i.m * i.n * i.k)
+    sums, stored = plan.sums.slots, m * n * problem.c.type.bytes
+    issues = gathers * (1.5 if word * i.a_type.bytes < WORD_BYTES else 1) + offsets + 30
+    issues += multiplies * (1 if i.spelling else i.sums.slots)
+    issues += sums * (1 + bool(problem.true_terms) + 2 * len(problem.operands))
+    limits = multiplies * i.clocks, gathers + stored / 48, issues / _ISSUES_PER_CLOCK
+    return 0.75 * max(limits) + 0.25 * sum(limits)
+
+
+def _choices(
+    caps: Capabilities,
+    problem: Contraction,
+    tracks: dict[str, Track],
+    channels: int,
+    form: tuple[Contraction, int, bool],
+    plan: MultiplyPlan,
+) -> Iterator[Choice]:
+    (stated, word, is_even), i, tile = form, plan.instruction, plan.tile
+    assert i.a is not None and i.b is not None  # noqa: PT018
+    steps, size = tile.extent("k") // i.k, problem.a.type.bytes
+    weights = i.b.slots * steps * plan.team_tile.extent("n") // i.n * i.b_type.bytes // WORD_BYTES
+    offsets = 0 if is_even else i.a.projected("k").slots * steps // word
+    registers = weights + plan.sums.slots + offsets + _REGISTERS_BESIDE
+    if weights > _MOST_WEIGHT_REGISTERS or registers > caps.registers:
+        return
+    block, memory = _block_clocks(stated, plan, word, offsets), memory_clocks(caps, problem)
+    columns = typical(problem.batch.elements) * -(-typical(problem.n.elements) // tile.extent("n"))
+    planes = problem.k.extent([*problem.k][-1]) // channels
+    pitches = [b.known_stride for b in problem.a.indexing.layout.normalised().blocks[1:]]
+    unit = SWIZZLE_PIECE_BYTES // size
+    copied = math.gcd(unit, *(arith.as_index(pitch).multiple for pitch in pitches))
+    for box in dict.fromkeys(_boxes(problem.m, tile.extent("m"))):
+        sides = [
+            (box.extent(d) - 1) * t.stride + t.highest - t.lowest + 1 for d, t in tracks.items()
+        ]
+        elements = planes * math.prod(sides[:-1]) * (sides[-1] * channels + 2 * unit)
+        copies = elements / (copied * caps.lanes)
+        held = copies / _SUBGROUPS * (2 if copied * size < WORD_BYTES else 1)
+        if elements * size > _MOST_BOX_BYTES or registers + held > caps.registers:
+            continue
+        by_staging = caps.staging_bytes // (DEPTH * elements * size + 20 * 1024)
+        by_registers = caps.processor_registers // (_SUBGROUPS * int(registers + held))
+        resident = max(1, min(by_registers, by_staging, 4))
+        boxes = math.prod(-(-typical(n) // box.extent(dim)) for dim, n in problem.m.items())
+        seats = max(1, caps.rates.processors * resident // columns)
+        each = int(box.elements) // plan.team_tile.extent("m") * int(plan.teams["n"]) * block
+        each = (each + copies * 6 + _BOX_CLOCKS) * (1 + 0.5 / resident)
+        sharing = -(-min(seats, boxes) * columns // caps.rates.processors)
+        work = -(-boxes // seats) * sharing * each + MEMORY_LATENCY_CLOCKS + weights * 8 * sharing
+        run = f", runs of {stated.k[_RUN]}" * (_RUN in stated.k)
+        label = f"{NAME} {box}, {i.family} {plan.team_tile}{run}"
+        yield Choice(
+            label, overlapped(work, memory), partial(_build, stated, Thin(plan, box, resident))
+        )
+
+
+def choices(
+    assembly: Assembly, original: Contraction, family: list[MultiplyInstruction]
+) -> Iterator[Choice]:
+    *_, term = original.k
+    sizes, i = original.batch | original.n | original.k, family[0]
+    if not isinstance(sizes.elements, int) or i.asynchronous or original.n.elements == 1:
+        return
+    taps = original.k.without([term])
+    if original.k.extent(term) > _MOST_CHANNELS or not taps or original.a.type is not i.a_type:
+        return
+    tracks = tracks_of(original.a, original.m, taps)
+    rows = tracks and _along_rows(original, [*tracks.values()][-1], term)
+    if not tracks or not rows:
+        return
+    (problem, channels), track = rows, [*tracks.values()][-1]
+    for form in _forms(original, problem, track, channels, i.a_type.bytes):
+        for plan in _plans(i, int(problem.n.elements), int(form[0].k.elements)):
+            yield from _choices(assembly.caps, problem, tracks, channels, form, plan)
