@@ -68,6 +68,7 @@ FORMS = [
         "halo",
         layer((1, 64, 8, 8), (16, 64, 3, 3), 1, 1, True, types=(E4M3, E4M3, F32)),
     ),
+    ("float8-blocks", "wgmma 1x1 128x16", product(E4M3, E4M3, F32, terms=128)),
     ("uint8", "wgmma swapped", product(U8, S8, S32)),
 ]
 EACH_FORM = pytest.mark.parametrize(

@@ -61,13 +61,17 @@ class _CudaStatements(StatementPrinter):
                 yield from super().assignments(run[:1])
                 run = run[1:]
 
-    def _sums(self, asm: Asm, slots: Iterable[Slot]) -> list[str]:
-        return [asm.output("+f" if x.type.scalar is F32 else "+r", self.text(x)) for x in slots]
+    def _sums(self, asm: Asm, slots: Iterable[Slot], fresh: bool = False) -> list[str]:
+        """Fresh sums get new registers: ptxas 13.0 overlooks that a multiply replaced old ones, and
+        reuses what it has computed from those."""
+        use = "=" if fresh else "+"
+        return [asm.output(use + "rf"[x.type.scalar is F32], self.text(x)) for x in slots]
 
     def _multiplies(self, run: Sequence[s.Multiply]) -> str:
         """One statement for them all: NVRTC takes ten times longer over one each."""
         asm, lines = Asm(), []
-        sums = [braced(self._sums(asm, multiply.sums)) for multiply in run]
+        starts_fresh = {multiply.sums: multiply.fresh for multiply in reversed(run)}
+        sums = [braced(self._sums(asm, m.sums, starts_fresh[m.sums])) for m in run]
         for multiply, own in zip(run, sums, strict=True):
             fields = {"sums": own, "adds": str(int(not multiply.fresh))}
             for name, operand in (("a", multiply.a), ("b", multiply.b)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+from tilewright.ir import arith
 from tilewright.ir import stmt as s
 from tilewright.ir.expr import TRUE, Expr
 from tilewright.ir.stmt import Action, TensorMap
@@ -23,6 +24,13 @@ _ACCESSES = {
 
 def _guard(printer: CudaExpressions, mask: Expr) -> str:
     return "" if mask is TRUE else f"if ({printer.text(mask)}) "
+
+
+def _address(printer: CudaExpressions, pointer: Expr, offset: Expr) -> str:
+    """Added to the pointer last, a constant becomes the instruction's own displacement."""
+    terms, constant = arith.terms_of(offset)
+    start = f"{printer.text(pointer)} + {printer.text(arith.from_terms(terms))}"
+    return f"({start} + {printer.text(arith.as_index(constant))})" if constant else f"({start})"
 
 
 def _vector(operands: list[str]) -> str:
@@ -57,7 +65,7 @@ def _store(printer: CudaExpressions, send: s.Send, address: str) -> str:
 
 
 def print_send(printer: CudaExpressions, send: s.Send) -> Iterator[str]:
-    address = f"({printer.text(send.pointer)} + {printer.text(send.offset)})"
+    address = _address(printer, send.pointer, send.offset)
     if send.action is Action.LOAD:
         yield from _load(printer, send, address)
         return
@@ -91,7 +99,7 @@ def print_matrices(printer: CudaExpressions, move: s.MoveMatrices) -> Iterator[s
 
 def print_async_copy(printer: CudaExpressions, copy: s.CopyAsync) -> str:
     asm, size, mask = Asm(), copy.size_bytes, printer.text(copy.mask)
-    source = f"{printer.text(copy.pointer)} + {printer.text(copy.offset)}"
+    source = _address(printer, copy.pointer, copy.offset)
     operands = (
         f"[{asm.input('r', printer.text(copy.destination))}], [{asm.input('l', source)}], {size}"
     )
