@@ -61,6 +61,19 @@ FORMS = [
     ("residual-halo", "halo swapped", layer((1, 64, 16, 8), (64, 64, 3, 3), last=True, skip=True)),
     ("skipping", "wgmma splits", layer((2, 16, 20, 20), (16, 16, 3, 3), dilation=12, last=True)),
     ("skipping-back", "wgmma splits", layer((1, 16, 20, 9), (16, 16, 3, 3), 1, 12, True, BACK)),
+    (
+        "phases",
+        "wgmma all phases",
+        layer((2, 16, 9, 10), (32, 16, 3, 3), 2, 1, True, BACK, skip=True),
+    ),
+    ("phases-first", "turned all phases", layer((2, 8, 10, 12), (32, 8, 4, 4), 2, function=BACK)),
+    (
+        "phases-gaps",
+        "all phases",
+        layer((1, 16, 8, 8), (16, 16, 1, 1), 2, function=BACK, skip=True),
+    ),
+    ("phases-depthwise", "sliding all", layer((1, 4, 12, 16), (4, 1, 3, 3), 2, function=BACK)),
+    ("sparse", "wgmma repack a", layer((2, 32, 8, 8), (16, 32, 1, 1), 2)),
     ("float8", "wgmma", product(E4M3, E4M3, F32)),
     ("float8-mixed", "wgmma swapped", product(E5M2, E4M3, BF16)),
     (

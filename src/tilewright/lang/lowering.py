@@ -19,7 +19,8 @@ from tilewright.builder.kernel import Builder
 from tilewright.builder.multiply import multiply, multiplying_kernel, operand_feed, team_region
 from tilewright.builder.nest import nest
 from tilewright.builder.output import OutputStaging, choose_piece, store_in_pieces
-from tilewright.builder.pipeline import Feed, pipeline, settle
+from tilewright.builder.pipeline import Feed, pipeline
+from tilewright.builder.ring import settle
 from tilewright.errors import KernelError
 from tilewright.ir import arith, values
 from tilewright.ir.expr import Expr, Var

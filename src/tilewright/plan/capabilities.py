@@ -140,6 +140,7 @@ class Capabilities:
     matrix_moves: frozenset[Action] = frozenset()
     signals: bool = False  # barriers with phases and byte counts, and with them roles
     register_budgets: bool = False  # a role can give its registers to another
+    overlaps_launches: bool = False  # a kernel starts early, and itself waits for the one before
     prefetches: bool = False  # a pipeline prefetches into the cache instead of staging
     zero_page_bytes: int = 0  # a uniform masked load may be pointed at this many zeros instead
     # Transcendental functions that the emitter has; a pass expands the others for float32.

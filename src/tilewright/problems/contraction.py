@@ -15,7 +15,7 @@ from tilewright.ir.types import F32, Type
 from tilewright.problems.access import Access
 from tilewright.problems.factors import Factor, product_type, ready_to_multiply, sum_type
 from tilewright.problems.formula import convert
-from tilewright.problems.operations import Contraction, Elementwise, Map, Problem
+from tilewright.problems.operations import Contraction, Elementwise, Map, Problem, Whole
 from tilewright.problems.result import Result
 from tilewright.problems.steps import Steps, fill
 from tilewright.problems.stored import Stored
@@ -42,8 +42,12 @@ def contract(
     result: Result,
     reduced_precision: bool = False,
     fill_gaps: Callable[[Result, Const], Map] | None = None,
+    whole: Nest | None = None,
 ) -> Problem:
-    """`fill_gaps` gives the step for the outputs that no nest writes, from the sum's zero."""
+    """`fill_gaps` gives the step for the outputs that no nest writes, from the sum's zero.
+
+    `whole` is another way to all of the result.
+    """
     steps = Steps()
     scalars = (*(p for f in (a, b) for p in f.parameters if isinstance(p, Var)), *result.numbers)
     if result.output.is_empty:
@@ -63,10 +67,11 @@ def contract(
         if fill_gaps:
             steps.add(fill_gaps(plain, zero))
         epilogue = _scaled_epilogue(plain, total, [s for s in (a_scale, b_scale) if s is not None])
-        for nest in nests:
+
+        def contraction(nest: Nest) -> Contraction:
             scales = ((nest.a, a_scale), (nest.b, b_scale))
             scale_views = (by.broadcast_view(s) for by, s in scales if isinstance(s, Stored))
-            contraction = Contraction(
+            return Contraction(
                 batch=nest.batch,
                 m=nest.m,
                 n=nest.n,
@@ -80,7 +85,12 @@ def contract(
                 epilogue=epilogue,
                 reduced_precision=reduced_precision and product is F32,
             )
-            steps.add(contraction)
+
+        first, *later = map(contraction, nests)
+        if whole:
+            first = replace(first, whole=Whole(contraction(whole), tuple(later), bool(fill_gaps)))
+        for step in (first, *later):
+            steps.add(step)
     return steps.problem(scalars)
 
 

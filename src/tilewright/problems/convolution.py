@@ -60,7 +60,11 @@ def transposed(
         for runs in itertools.product(*(axis.runs for axis in axes))
     ]
     fill_gaps = partial(_fill_gaps, axes) if any(axis.has_gaps for axis in axes) else None
-    return contract(nests, x, w, result, reduced_precision, fill_gaps)
+    in_step = all(len(axis.runs) == 1 and not axis.runs[0].slope for axis in axes)
+    whole = None
+    if (fill_gaps or not in_step) and all(slide.dilation == 1 for slide in geometry.slides):
+        whole = _all_phases_nest(w.values, result.output, geometry)
+    return contract(nests, x, w, result, reduced_precision, fill_gaps, whole)
 
 
 def _spatial(family: Spatial, sizes: Sequence[Index]) -> Tile:
@@ -127,6 +131,31 @@ def _phase_nest(
     filter_moves = dict(zip(Spatial.FILTER.names(geometry.rank), filters, strict=True))
     output_moves = dict(zip(Spatial.OUTPUT.names(geometry.rank), writes, strict=True))
     src = _source(geometry.rank, batch | m | k, reads)
+    wei = Access(Role.WEI, ("ic", "oc", *filter_moves), batch | n | k, filter_moves, "ic")
+    dst = Access(Role.DST, ("mb", "oc", *output_moves), batch | m | n, output_moves, "oc")
+    return Nest(batch, m, n, k, src, wei, dst)
+
+
+def _all_phases_nest(w: Stored, y: Stored, geometry: Geometry) -> Nest:
+    """Output `stride*q + f` reads the inputs near `q`; each phase `f` has taps for some of them."""
+    rank, m, n, k = geometry.rank, Tile(mb=y.shape[0]), Tile(oc=w.shape[1]), Tile()
+    families = Spatial.PHASE, Spatial.PHASE_POSITION, Spatial.PHASE_TAP
+    reads, filters, writes = [], [], []
+    for axis, (f, q, t) in enumerate(
+        zip(*(family.names(rank) for family in families), strict=True)
+    ):
+        stride, before = int(geometry.slides[axis].stride), int(geometry.slides[axis].before)
+        first = -((int(w.shape[2 + axis]) - 1 - before) // stride)
+        m |= {q: arith.ceil_div(y.shape[2 + axis], stride)}
+        n |= {f: stride}
+        k |= {t: max(1, (stride - 1 + before) // stride - first + 1)}
+        reads.append(index_of(q) + index_of(t) + first)
+        filters.append(index_of(f) + before - stride * (index_of(t) + first))
+        writes.append(stride * index_of(q) + index_of(f))
+    batch, k = Tile({GROUP: geometry.groups}), k | Tile(ic=w.shape[0] // geometry.groups)
+    filter_moves = dict(zip(Spatial.FILTER.names(rank), filters, strict=True))
+    output_moves = dict(zip(Spatial.OUTPUT.names(rank), writes, strict=True))
+    src = _source(rank, batch | m | k, reads)
     wei = Access(Role.WEI, ("ic", "oc", *filter_moves), batch | n | k, filter_moves, "ic")
     dst = Access(Role.DST, ("mb", "oc", *output_moves), batch | m | n, output_moves, "oc")
     return Nest(batch, m, n, k, src, wei, dst)

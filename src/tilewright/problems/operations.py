@@ -10,7 +10,7 @@ from typing import TypeAlias
 from tilewright.ir.expr import Expr, Var
 from tilewright.ir.kernel import Workspace
 from tilewright.ir.types import Type
-from tilewright.tensor.tile import Tile
+from tilewright.tensor.tile import Coord, Tile
 from tilewright.tensor.view import View
 
 # Builds the IR of one element from its inputs'. The schedule converts it to the result's type.
@@ -31,6 +31,23 @@ class Terms:
 
     def mapped(self, change: Callable[[View], View]) -> Terms:
         return Terms(self.k, change(self.a), change(self.b))
+
+    @staticmethod
+    def of(problem: Contraction) -> Terms:
+        """Under names that no schedule will fuse. Where `b` is masked there is no term at all."""
+        a, b = problem.a, problem.b
+        if b.indexing.masks:
+            a = a.compose(a.sizes | b.sizes)
+        for mask in b.indexing.masks_over_dims:
+            a = a.where(mask.name, mask.value, mask.bound)
+        names = {dim: f"true_{dim}" for dim in problem.k}
+        terms = Tile((names[dim], size) for dim, size in problem.k.items())
+        return Terms(terms, a.rename(names), b.rename(names))
+
+    def has_term(self, point: Coord) -> Expr:
+        """At a point of the contraction's own dimensions."""
+        renamed = point | {f"true_{dim}": x for dim, x in point.items()}
+        return self.b.test(renamed, self.b.indexing.masks_over_dims)
 
 
 @dataclass(frozen=True)
@@ -60,6 +77,19 @@ class Contraction:
     epilogue: Elementwise = unchanged
     reduced_precision: bool = False  # float32 may be multiplied as TF32
     true_terms: Terms | None = None
+    whole: Whole | None = None
+
+
+@dataclass(frozen=True)
+class Whole:
+    """One contraction that gives every phase of a strided result, by padding their taps with zeros.
+
+    It can stand for the first phases' step, the `later` ones, and the step that `fills` the gaps.
+    """
+
+    contraction: Contraction
+    later: tuple[Contraction, ...]
+    fills: bool
 
 
 class Combine(Enum):

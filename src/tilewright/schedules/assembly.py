@@ -71,3 +71,4 @@ class Choice:
     label: str
     clocks: float
     build: Callable[[Assembly], None]
+    is_whole: bool = False  # it also does all that the step's `whole` stands for

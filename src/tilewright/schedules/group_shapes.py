@@ -127,7 +127,7 @@ def staging_budget(
 def step_clocks(
     shape: Shape,
     length: int,
-    fetched_bytes: int,
+    fetched_bytes: float,
     fetching: float,
     latency: float,
     waits: int = 1,

@@ -20,7 +20,7 @@ from tilewright.builder.ring import resident
 from tilewright.ir import arith
 from tilewright.ir.kernel import Kernel
 from tilewright.plan.request import Refused
-from tilewright.schedules.assembly import Assembly
+from tilewright.schedules.assembly import Assembly, tensor_bytes
 from tilewright.schedules.matrices import Matrices, tile_origin
 from tilewright.schedules.patches import FLAT, Patch
 from tilewright.schedules.pipelined import Pipelined, each_tile, share_registers, start_kernel
@@ -31,6 +31,7 @@ from tilewright.tensor.window import Window, bounding_window
 
 NAME = "halo"
 RUN = 8  # a descriptor reads this many neighbouring positions together
+_CACHE_SHARE = 16
 
 
 @dataclass(frozen=True)
@@ -107,12 +108,19 @@ def _each_step(
         yield tile_origin(step, config.taps), staged
 
 
+def _crowds_cache(assembly: Assembly, weights: View) -> bool:
+    """If so, groups should finish one product before they start on the next."""
+    return tensor_bytes(weights) * _CACHE_SHARE > assembly.caps.rates.far_cache_bytes
+
+
 def build_kernel(assembly: Assembly, form: Matrices, config: Halo) -> Kernel:
     plan, rows, columns = config.base.plan, config.rows, config.columns
     tile = plan.tile | config.box
     across = form.batch.without(config.patch.outputs if config.patch else config.positions)
     across |= {columns: arith.ceil_div(form.sizes[columns], tile[columns])}
     order = Tile((d, arith.ceil_div(n, tile[d])) for d, n in config.positions.items()) | across
+    if config.tap_depth and _crowds_cache(assembly, form.b if rows == "m" else form.a):
+        order = across.without([columns]) | order
     chunks = arith.ceil_div(form.sizes["k"], tile["k"])
     # A group that keeps its weights must meet the same columns in every tile.
     stride = 1 if config.tap_depth else int(across.elements)

@@ -41,7 +41,7 @@ _DEEPEST = 4
 _MOST_WASTE = 1.6
 _MOST_IDLE = 8  # one processor in so many may be left without columns of its own
 _TURNING_REGISTERS = 30  # beside those that the loads fill
-_TURN_CLOCKS = 10  # for a loader to issue one load, and its share of the stores
+_TURN_CLOCKS = 16  # for a loader to issue one load, and its share of the stores
 _TURN_PORT_BYTES = 256  # what a load and its stores take from staging's ports, for each element
 _FLAT_STORE_CLOCKS = 0.08
 _CHECK_CLOCKS = 0.01
@@ -131,9 +131,14 @@ def _turnings(
         # The assembler wants one instruction to fit the registers that the kernel starts with.
         even = register_budgets(caps, 0, *subgroups, True)[0]
         fits = shape.instruction.sums.slots + _TURNING_REGISTERS <= even
-        if fits and (in_flight := (registers - _TURNING_REGISTERS) // loads) > 0:
-            rounds = -(-blocks // (teams * team - streams))
-            clocks = rounds * loads * _TURN_CLOCKS + -(-rounds // in_flight) * MEMORY_LATENCY_CLOCKS
+        rounds = -(-blocks // (teams * team - streams))
+        # Each round also keeps its addresses and its mask.
+        in_flight = (registers - _TURNING_REGISTERS - 2 * rounds) // loads
+        if fits and in_flight > 0:
+            clocks = (
+                rounds * loads * _TURN_CLOCKS * track.stride / word**0.5
+                + -(-rounds // in_flight) * MEMORY_LATENCY_CLOCKS
+            )
             yield _Turning(teams, in_flight, clocks, blocks * loads * _TURN_PORT_BYTES * word)
 
 

@@ -21,7 +21,13 @@ from tilewright.problems.operations import Contraction
 from tilewright.schedules.assembly import Assembly
 from tilewright.schedules.matrices import Grouping, Matrices, as_matrices, innermost
 from tilewright.schedules.order import contiguous_run, distance, significant
-from tilewright.schedules.repack import Repack, in_order, repack_clocks, with_contiguous_axis
+from tilewright.schedules.repack import (
+    Repack,
+    in_order,
+    is_sparse,
+    repack_clocks,
+    with_contiguous_axis,
+)
 from tilewright.tensor.tile import Coord, Tile
 from tilewright.tensor.view import SWIZZLE_PIECE_BYTES, View
 
@@ -221,6 +227,8 @@ def operand_forms(
         axes = [(s, _axis_to_pack(views[s], own[s], problem.k, must_be_k)) for s in sides]
         if 1 in sides and len(significant(problem.n)) > 1 and not problem.b.indexing.masks:
             axes[0] = (1, "")
+        if 0 in sides and is_sparse(problem.a):
+            axes[-1] = (0, "")
         possible = [(side, axis) for side, axis in axes if axis is not None]
         if not possible:
             break

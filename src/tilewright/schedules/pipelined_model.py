@@ -152,6 +152,12 @@ def choices(assembly: Assembly, problem: Contraction) -> Iterator[Choice]:
     yield from thin_model.choices(assembly, widest, families[-1])
 
 
+def padded_choices(assembly: Assembly, problem: Contraction) -> Iterator[Choice]:
+    """For a problem that has `true_terms`, because its weights are masked."""
+    if instruction_families(assembly.caps, problem)[0][0].spelling:
+        yield from structured.dense_choices(assembly, problem, _all_forms)
+
+
 def _both_ways(caps: Capabilities, family: list[MultiplyInstruction]) -> list[list[Shape]]:
     """The shapes for the operands in their order, and swapped."""
     i, straight = family[0], list(shapes(family))

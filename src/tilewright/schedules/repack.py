@@ -29,11 +29,17 @@ class Repack:
         lanewise.add_map(assembly, self.copy)
 
 
+def is_sparse(view: View) -> bool:
+    """Whether the view skips most of its tensor, as a strided 1x1 convolution does."""
+    return 2 * typical(view.sizes.elements) <= typical(view.indexing.shape.elements)
+
+
 def repack_clocks(assembly: Assembly, view: View) -> float:
     if assembly.is_constant(view):
         return 0
     rates = assembly.caps.rates
-    return LAUNCH_CLOCKS + 2.5 * tensor_bytes(view) / rates.memory_bytes_per_clock
+    passes = 2.5 + 1.5 * is_sparse(view)
+    return LAUNCH_CLOCKS + passes * tensor_bytes(view) / rates.memory_bytes_per_clock
 
 
 def has_aligned_rows(view: View, axis: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -19,6 +20,7 @@ from tilewright.schedules import (
     tiled_model,
 )
 from tilewright.schedules.assembly import Assembly, Choice
+from tilewright.schedules.whole import with_whole
 
 
 def choices(assembly: Assembly, step: Contraction) -> list[Choice]:
@@ -30,19 +32,21 @@ def choices(assembly: Assembly, step: Contraction) -> list[Choice]:
     plain = Choice(lanewise.NAME, clocks, partial(lanewise.add_sum, step=step))
     offers = [*model.choices(assembly, step), plain]
     offers += sliding_model.choices(assembly, step, min(offer.clocks for offer in offers))
+    if step.whole and caps.async_copy_bytes:
+        offers = with_whole(assembly, step, offers)
     return sorted(offers, key=lambda choice: choice.clocks)
 
 
-def _first_that_builds(assembly: Assembly, offers: Sequence[Choice]) -> Assembly:
+def _first_that_builds(assembly: Assembly, offers: Sequence[Choice]) -> tuple[Assembly, Choice]:
     for choice in offers[:-1]:
         attempt = assembly.fork()
         try:
             choice.build(attempt)
         except Refused:
             continue
-        return attempt
+        return attempt, choice
     offers[-1].build(assembly)
-    return assembly
+    return assembly, offers[-1]
 
 
 def build_program(
@@ -55,9 +59,15 @@ def build_program(
     """`known` are facts about the sizes that are symbols. `shortlist` overrides the cost model."""
     assembly = Assembly(capabilities, known or Requirements(), constants)
     assembly.workspaces += problem.workspaces
-    for step in problem.steps:
+    steps = deque(problem.steps)
+    while steps:
+        step, before = steps.popleft(), len(assembly.kernels)
         if isinstance(step, Contraction):
-            assembly = _first_that_builds(assembly, shortlist(choices(assembly, step)))
+            assembly, taken = _first_that_builds(assembly, shortlist(choices(assembly, step)))
+            if step.whole and taken.is_whole:
+                del assembly.kernels[before - step.whole.fills : before]
+                for _ in step.whole.later:
+                    steps.popleft()
         elif isinstance(step, Map):
             lanewise.add_map(assembly, step)
             written = {w.pointer for w in assembly.workspaces} & step.output.pointer.free

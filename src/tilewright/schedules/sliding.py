@@ -15,10 +15,11 @@ from tilewright.builder.fragment import Fragment, map_elements, zeros
 from tilewright.builder.kernel import Builder
 from tilewright.builder.nest import nest
 from tilewright.ir import arith, values
-from tilewright.ir.expr import Expr, Index
+from tilewright.ir.expr import TRUE, Expr, Index
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.stmt import Action
 from tilewright.plan.access import plan_access
+from tilewright.plan.request import Refused
 from tilewright.problems.operations import Contraction
 from tilewright.schedules.assembly import Assembly
 from tilewright.schedules.halo import window_of
@@ -82,6 +83,14 @@ class _Operand:
         return register
 
 
+def _is_a_term(problem: Contraction, point: Coord) -> bool:
+    """The zeros that pad a sum are left out, and so spread no infinity."""
+    exists = problem.true_terms.has_term(point) if problem.true_terms else TRUE
+    if exists.free:
+        raise Refused(NAME, "a lane's tile to hold all the phases and their taps")
+    return exists is TRUE
+
+
 def _step(k: Builder, problem: Contraction, config: Sliding, at: Coord, sums: Fragment) -> None:
     a, b = (
         _Operand(k, view.tile(config.tile, at), vector)
@@ -90,6 +99,7 @@ def _step(k: Builder, problem: Contraction, config: Sliding, at: Coord, sums: Fr
     products = [
         (a.slot(point), b.slot(point), sums.at(point.without(problem.k)))
         for point in config.tile.origins()
+        if _is_a_term(problem, at + point)
     ]
     # Using up the larger operand element by element keeps only the smaller one in registers.
     larger = max((0, 1), key=lambda side: len({product[side] for product in products}))

@@ -38,12 +38,7 @@ _WIDEST_BLOCK = 64
 _FEWEST_BANDED_TAPS = 25  # below this, multiply-adds keep up with memory
 _BLOCK, _COLUMN, _INPUT = "block", "column", "input"
 
-
-def true_terms(problem: Contraction, change: Callable[[View], View] = lambda view: view) -> Terms:
-    """The problem's own sum, under names that no grouping will fuse."""
-    names = {dim: f"true_{dim}" for dim in problem.k}
-    terms = Tile((names[dim], size) for dim, size in problem.k.items())
-    return Terms(terms, problem.a.rename(names), problem.b.rename(names)).mapped(change)
+Offers = Callable[[Assembly, Contraction], Iterator[Choice]]
 
 
 def with_tap_at(weights: View, sizes: Tile, track: Track, offset: Expr, **dims: Index) -> View:
@@ -109,7 +104,7 @@ def _block_diagonal(
         b=b.where("diagonal", index_of(term) // terms - index_of(column) // columns, 1),
         c=along_channels(problem.c),
         operands=tuple(map(along_channels, problem.operands)),
-        true_terms=true_terms(problem, by_member),
+        true_terms=Terms.of(problem).mapped(by_member),
     )
     return _with_dense_weights(assembly, merged)
 
@@ -179,7 +174,7 @@ def _banded(problem: Contraction, track: Track, block: int, assembly: Assembly) 
         b=with_tap_at(problem.b, b_sizes, track, read - track.stride * index_of(_COLUMN)),
         c=by_blocks(problem.c),
         operands=tuple(map(by_blocks, problem.operands)),
-        true_terms=true_terms(problem, by_blocks),
+        true_terms=Terms.of(problem).mapped(by_blocks),
     )
     dense = _with_dense_weights(assembly, banded)
     return _Restated(dense.problem, [*before, *dense.before], clocks + dense.clocks, after)
@@ -209,17 +204,23 @@ def _build(restate: Callable[[Assembly], _Restated], inner: Choice, assembly: As
         lanewise.add_map(assembly, restated.after)
 
 
-def choices(
-    assembly: Assembly,
-    problem: Contraction,
-    offers: Callable[[Assembly, Contraction], Iterator[Choice]],
+def _offers(
+    assembly: Assembly, restate: Callable[[Assembly], _Restated], name: str, offers: Offers
 ) -> Iterator[Choice]:
+    trial = assembly.fork()
+    restated = restate(trial)
+    for inner in offers(trial, restated.problem):
+        build = partial(_build, restate, inner)
+        yield Choice(f"{inner.label}, {name}", inner.clocks + restated.clocks, build)
+
+
+def choices(assembly: Assembly, problem: Contraction, offers: Offers) -> Iterator[Choice]:
     """The `offers` for each way to restate the problem."""
-    if problem.a.type is not problem.b.type or problem.a.type.bits > 16:
-        return
-    for name, restate in (*_block_diagonals(problem), *_bands(problem)):
-        trial = assembly.fork()
-        restated = restate(trial)
-        for inner in offers(trial, restated.problem):
-            build = partial(_build, restate, inner)
-            yield Choice(f"{inner.label}, {name}", inner.clocks + restated.clocks, build)
+    if problem.a.type is problem.b.type and problem.a.type.bits <= 16:
+        for name, restate in (*_block_diagonals(problem), *_bands(problem)):
+            yield from _offers(assembly, restate, name, offers)
+
+
+def dense_choices(assembly: Assembly, problem: Contraction, offers: Offers) -> Iterator[Choice]:
+    """For a problem whose weights are already masked, and which has its true terms."""
+    return _offers(assembly, lambda trial: _with_dense_weights(trial, problem), "padded", offers)

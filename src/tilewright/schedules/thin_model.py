@@ -13,11 +13,11 @@ from tilewright.ir.estimate import typical
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import MultiplyPlan
 from tilewright.plan.turning import WORD_BYTES
-from tilewright.problems.operations import Contraction
+from tilewright.problems.operations import Contraction, Terms
 from tilewright.schedules.assembly import Assembly, Choice, memory_clocks, overlapped
 from tilewright.schedules.group_shapes import MEMORY_LATENCY_CLOCKS
 from tilewright.schedules.order import distance
-from tilewright.schedules.structured import true_terms, with_tap_at
+from tilewright.schedules.structured import with_tap_at
 from tilewright.schedules.thin import DEPTH, NAME, Thin, build_kernel
 from tilewright.schedules.tracks import Track, tracks_of
 from tilewright.tensor.tile import Tile, index_of
@@ -32,6 +32,7 @@ _BOX_POSITIONS = (256, 512, 1024)
 _MOST_BOX_BYTES = 20 * 1024
 _ISSUES_PER_CLOCK = 3
 _BOX_CLOCKS = 150
+_RAGGED_POSITIONS = 120
 
 
 def _along_rows(problem: Contraction, track: Track, term: str) -> tuple[Contraction, int] | None:
@@ -40,7 +41,7 @@ def _along_rows(problem: Contraction, track: Track, term: str) -> tuple[Contract
     axis = a.indexing.direct_axis(term)
     if problem.k[term] != 1 and distance(a, term) == 1 and axis:
         joined = a.joined(track.axis, axis)
-        return joined and (replace(problem, a=joined), problem.k.extent(term))
+        return (replace(problem, a=joined), problem.k.extent(term)) if joined else None
     return (problem, 1) if distance(a, dim) == track.stride else None
 
 
@@ -63,7 +64,7 @@ def _in_runs(
         k=problem.k.without(gone) | run,
         a=a.with_axes(a.sizes.without(gone) | run, axes),
         b=with_tap_at(b, b.sizes.without(gone) | run, track, read // channels, **channel),
-        true_terms=true_terms(original) if is_padded else None,
+        true_terms=Terms.of(original) if is_padded else None,
     )
 
 
@@ -103,9 +104,10 @@ def _plans(instruction: MultiplyInstruction, n: int, length: int) -> Iterator[Mu
     for team_m, team_n in itertools.product((32, 64), (16, 32, 64)):
         if team_m % i.m or team_n % i.n or team_m * team_n > 2048 or team_n >= max(2 * n, i.n + 9):
             continue
-        teams_n = max(count for count in (1, 2, 4) if count == 1 or count * team_n <= n)
-        teams = Tile(m=_SUBGROUPS // teams_n, n=teams_n)
-        yield MultiplyPlan(i, Tile(m=team_m * teams["m"], n=team_n * teams_n, k=terms), teams)
+        most = max(count for count in (1, 2, 4) if count == 1 or n % (count * team_n) == 0)
+        for teams_n in sorted({1, most}):
+            teams = Tile(m=_SUBGROUPS // teams_n, n=teams_n)
+            yield MultiplyPlan(i, Tile(m=team_m * teams["m"], n=team_n * teams_n, k=terms), teams)
 
 
 def _build(problem: Contraction, config: Thin, assembly: Assembly) -> None:
@@ -143,6 +145,11 @@ def _choices(
     if weights > _MOST_WEIGHT_REGISTERS or registers > caps.registers:
         return
     block, memory = _block_clocks(stated, plan, word, offsets), memory_clocks(caps, problem)
+    # Rows of a result that start anywhere leave many sectors half written.
+    *_, last = problem.m
+    pitches = [b.known_stride for b in problem.c.indexing.layout.normalised().blocks[1:]]
+    if distance(problem.c, last) == 1 and any(arith.as_index(n).multiple % 4 for n in pitches):
+        memory *= 1 + _RAGGED_POSITIONS / tile.extent("m")
     columns = typical(problem.batch.elements) * -(-typical(problem.n.elements) // tile.extent("n"))
     planes = problem.k.extent([*problem.k][-1]) // channels
     pitches = [b.known_stride for b in problem.a.indexing.layout.normalised().blocks[1:]]
@@ -165,9 +172,14 @@ def _choices(
         each = int(box.elements) // plan.team_tile.extent("m") * int(plan.teams["n"]) * block
         each = (each + copies * 6 + _BOX_CLOCKS) * (1 + 0.5 / resident)
         sharing = -(-min(seats, boxes) * columns // caps.rates.processors)
-        work = -(-boxes // seats) * sharing * each + MEMORY_LATENCY_CLOCKS + weights * 8 * sharing
+        # Fewer boxes for each group leave more of their loads and stores in the open.
+        work = (
+            (-(-boxes // seats) + 1) * sharing * each * 0.8
+            + MEMORY_LATENCY_CLOCKS
+            + weights * 8 * sharing
+        )
         run = f", runs of {stated.k[_RUN]}" * (_RUN in stated.k)
-        label = f"{NAME} {box}, {i.family} {plan.team_tile}{run}"
+        label = f"{NAME} {box}, {i.family} {plan.team_tile} of {tile.only('mn')}{run}"
         yield Choice(
             label, overlapped(work, memory), partial(_build, stated, Thin(plan, box, resident))
         )

@@ -57,19 +57,19 @@ def tracks_of(view: View, positions: Tile, taps: Tile) -> dict[str, Track] | Non
         axes = [name for name, x in indexing.axes.items() if index_of(dim) in x.free]
         if len(axes) != 1:
             return None
-        rest, steps = indexing.axes[axes[0]], {}
+        rest, steps = indexing.axes[axes[0]], dict[str, int]()
         for each in (dim, *taps):
             linear = split_linear(rest, index_of(each))
             if linear is None or not isinstance(linear[0], int):
                 return None
-            steps[each], rest = linear
+            steps[each], rest = int(linear[0]), linear[1]
         stride, (terms, start) = steps[dim], arith.terms_of(rest)
         if stride < 1 or any(index_of(other) in rest.free for other in positions):
             return None
         own = {tap: steps[tap] for tap in moving if steps[tap]}
         reaches = [step * (taps.extent(tap) - 1) for tap, step in own.items()]
-        ends = (start + sum(pick(reach, 0) for reach in reaches) for pick in (min, max))
+        low, high = (start + sum(pick(reach, 0) for reach in reaches) for pick in (min, max))
         size = indexing.shape[axes[0]]
-        tracks[dim] = Track(axes[0], size, stride, own, start, *ends, arith.from_terms(terms))
+        tracks[dim] = Track(axes[0], size, stride, own, start, low, high, arith.from_terms(terms))
     tracked = [tap for track in tracks.values() for tap in track.steps]
     return tracks if sorted(tracked) == sorted(moving) else None

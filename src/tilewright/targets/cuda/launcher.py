@@ -85,7 +85,12 @@ class _BoundLaunch:
     """One kernel, bound to one set of sizes. The driver copies the arguments as it launches."""
 
     def __init__(
-        self, launch: Launch, function: Any, program: HostProgram, sizes: Mapping[str, int]
+        self,
+        launch: Launch,
+        function: Any,
+        program: HostProgram,
+        sizes: Mapping[str, int],
+        early: bool,
     ) -> None:
         values, pointers = with_derived(launch, sizes), pointer_names(program)
         groups = evaluate(launch["groups"], values)
@@ -109,6 +114,11 @@ class _BoundLaunch:
         config.gridDimX, config.blockDimX = groups, launch["threads"]
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         config.sharedMemBytes, self._stream = launch["staging_bytes"], 0
+        if early:
+            attribute, ids = cuda().CUlaunchAttribute(), cuda().CUlaunchAttributeID
+            attribute.id = ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [attribute], 1
         self._launch = partial(
             cuda().cuLaunchKernelEx, config, function, ctypes.addressof(self._table), 0
         )
@@ -138,12 +148,17 @@ def current(device: Device) -> Iterator[None]:
 
 
 class CudaExecutable(NativeExecutable):
-    """The module is never unloaded: a captured graph may still launch its kernels."""
+    """The module is never unloaded: a captured graph may still launch its kernels.
 
-    def __init__(self, program: HostProgram, cubin: bytes, device: Device) -> None:
+    Kernels that wait for the stream's previous one themselves are launched `early`.
+    """
+
+    def __init__(
+        self, program: HostProgram, cubin: bytes, device: Device, early: bool = False
+    ) -> None:
         super().__init__()
         driver = cuda()
-        self._program, self._device = program, device
+        self._program, self._device, self._early = program, device, early
         self._functions = []
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         with current(device):
@@ -158,7 +173,9 @@ class CudaExecutable(NativeExecutable):
         program, device = self._program, self._device
         given = named_sizes(program, sizes)
         pairs = zip(program["launches"], self._functions, strict=True)
-        launches = [_BoundLaunch(launch, code, program, given).run for launch, code in pairs]
+        launches = [
+            _BoundLaunch(launch, code, program, given, self._early).run for launch, code in pairs
+        ]
         current_context, context = cuda().cuCtxGetCurrent, int(device.context)
         lock = threading.Lock()
 

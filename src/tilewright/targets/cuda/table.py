@@ -136,4 +136,5 @@ SM90 = replace(
     matrix_moves=frozenset({Action.LOAD, Action.STORE}),
     signals=True,
     register_budgets=True,
+    overlaps_launches=True,
 )

@@ -68,7 +68,7 @@ class CudaTarget(NativeTarget):
     def load_code(self, program: HostProgram, code: bytes) -> CudaExecutable:
         if self._device is None:
             raise DeviceError("a CUDA kernel needs arrays on a GPU to run")
-        return CudaExecutable(program, code, self._device)
+        return CudaExecutable(program, code, self._device, self._table.overlaps_launches)
 
     def load(self, program: Program, extents: Sequence[tuple[int, int]] = ()) -> CudaExecutable:
         return self.load_code(host_program_of(program), self.compile(program).cubin)
