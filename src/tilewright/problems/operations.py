@@ -10,7 +10,7 @@ from typing import TypeAlias
 from tilewright.ir.expr import Expr, Var
 from tilewright.ir.kernel import Workspace
 from tilewright.ir.types import Type
-from tilewright.tensor.tile import Coord, Tile
+from tilewright.tensor.tile import Coord, Tile, index_of
 from tilewright.tensor.view import View
 
 # Builds the IR of one element from its inputs'. The schedule converts it to the result's type.
@@ -23,7 +23,7 @@ def unchanged(value: Expr) -> Expr:
 
 @dataclass(frozen=True)
 class Terms:
-    """The sum over `k` of `a * b`, where both may change along any dimension of the result."""
+    """The sum over `k` of `a * b`, which has no term at all where `b` is masked."""
 
     k: Tile
     a: View
@@ -34,15 +34,14 @@ class Terms:
 
     @staticmethod
     def of(problem: Contraction) -> Terms:
-        """Under names that no schedule will fuse. Where `b` is masked there is no term at all."""
-        a, b = problem.a, problem.b
-        if b.indexing.masks:
-            a = a.compose(a.sizes | b.sizes)
-        for mask in b.indexing.masks_over_dims:
-            a = a.where(mask.name, mask.value, mask.bound)
+        """Under names that no schedule will fuse."""
         names = {dim: f"true_{dim}" for dim in problem.k}
         terms = Tile((names[dim], size) for dim, size in problem.k.items())
-        return Terms(terms, a.rename(names), b.rename(names))
+        return Terms(terms, problem.a.rename(names), problem.b.rename(names))
+
+    def come_and_go_with(self, dim: str) -> bool:
+        both = {index_of(dim), index_of(f"true_{dim}")}
+        return any(both & mask.value.free for mask in self.b.indexing.masks)
 
     def has_term(self, point: Coord) -> Expr:
         """At a point of the contraction's own dimensions."""

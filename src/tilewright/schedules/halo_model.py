@@ -12,7 +12,7 @@ from tilewright.ir.estimate import typical
 from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.turning import ROUND_LOADS, WORD_BYTES
 from tilewright.problems.operations import Contraction
-from tilewright.schedules.assembly import Assembly, Choice, memory_clocks, overlapped
+from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly, Choice, memory_clocks, overlapped
 from tilewright.schedules.group_shapes import (
     MEMORY_LATENCY_CLOCKS,
     PIECE_BYTES,
@@ -39,6 +39,7 @@ _MOST_MULTIPLIES = 256  # in one step; the compile time grows with them
 _STEP_BYTES = 24 * 1024
 _DEEPEST = 4
 _MOST_WASTE = 1.6
+_MOST_BEHIND = 1.1  # multiplies alone that take this much of the best time so far are not offered
 _MOST_IDLE = 8  # one processor in so many may be left without columns of its own
 _TURNING_REGISTERS = 30  # beside those that the loads fill
 _TURN_CLOCKS = 16  # for a loader to issue one load, and its share of the stores
@@ -145,10 +146,11 @@ def _turnings(
 class _Model:
     def __init__(self, caps: Capabilities, problem: Contraction, form: Form, memory: float) -> None:
         self._caps, self._problem, self._form, self._memory = caps, problem, form, memory
-        grouping = form.grouping
+        grouping, self._least = form.grouping, math.inf
         self._n = typical(grouping.n.elements)
         self._chunks = -(-typical(grouping.k.elements) // form.tile_k)
         self._taps = problem.k.without(grouping.k)
+        self._tap_count, self._label = int(self._taps.elements), str(form)
         self._products = typical((problem.batch | problem.n.without(grouping.n)).elements)
         self._along_positions = distance(problem.c, [*significant(problem.m)][-1]) == 1
         columns = problem.m if grouping.swapped else problem.n
@@ -167,7 +169,7 @@ class _Model:
     def _staging(self, shape: Shape, tiling: _Tiling, width: int, columns: int) -> Halo | None:
         """The weights stay if they fit. Otherwise they come a few taps at a time."""
         caps, form, i, all_taps = self._caps, self._form, shape.instruction, self._taps
-        taps, row_bytes = int(all_taps.elements), form.tile_k * i.a_type.bytes
+        taps, row_bytes = self._tap_count, form.tile_k * i.a_type.bytes
         tap_bytes, box_bytes = width * row_bytes, slot_bytes(tiling.rows * row_bytes)
         room = caps.staging_bytes - SIGNAL_BYTES - shape.teams * PIECE_BYTES
         weight_bytes, step_taps, tap_depth = (
@@ -201,7 +203,7 @@ class _Model:
     ) -> float:
         caps, form, i, streams = self._caps, self._form, shape.instruction, config.tap_depth > 0
         width, side = (shape.m, i.m) if form.grouping.swapped else (shape.n, i.n)
-        tile_k, taps, type_ = form.tile_k, int(self._taps.elements), i.a_type
+        tile_k, taps, type_ = form.tile_k, self._tap_count, i.a_type
         box_bytes, weight_bytes = (n * tile_k * type_.bytes for n in (tiling.rows, taps * width))
         steps = taps // int(config.taps.elements)
         turns = max(1 / (config.base.depth - 1), steps / (config.tap_depth - 1) * streams)
@@ -229,17 +231,23 @@ class _Model:
         if arith.round_up(self._n, width) > _MOST_WASTE * max(self._n, RUN):
             return
         columns = self._products * -(-self._n // width)
+        terms = self._chunks * form.tile_k * self._tap_count
+        multiplying = count * width * terms / (i.m * i.n * i.k) * i.clocks
         for tiling in tilings(count, block):
+            waves = -(-tiling.tiles * columns // self._caps.rates.processors)
+            if waves * multiplying > _MOST_BEHIND * self._least:
+                continue
             if (config := self._staging(shape, tiling, width, columns)) is None:
                 continue
             patch, streams = tiling.patch, config.tap_depth > 0
-            label = f"{NAME} {tiling.box}, {shape}, {form}{', resident' * (not streams)}"
+            label = f"{NAME} {tiling.box}, {shape}, {self._label}{', resident' * (not streams)}"
             for turning in (
                 _turnings(self._caps, patch, shape, form.tile_k, streams) if patch else [_Turning()]
             ):
                 base = replace(config.base, loader_teams=turning.teams)
                 own = replace(config, base=base, copies_in_flight=turning.in_flight)
                 clocks = self._clocks(shape, tiling, own, columns, turning)
+                self._least = min(self._least, clocks - form.repack_clocks - LAUNCH_CLOCKS)
                 turned = f", turned by {turning.teams}" * bool(patch)
                 yield Choice(label + turned, clocks, partial(_build, self._problem, form, own))
 
@@ -275,5 +283,5 @@ def choices(
     memory, narrower = memory_clocks(assembly.caps, problem), form.tile_k // 2
     for tile_k in (form.tile_k, narrower)[: 1 + (narrower >= 2 * options[0].instruction.k)]:
         model = _Model(assembly.caps, problem, replace(form, tile_k=tile_k), memory)
-        for shape in options:
+        for shape in sorted(options, key=lambda shape: -shape.instruction.n):
             yield from model.choices(shape, listed)

@@ -72,6 +72,8 @@ class _Search:
         self.costs: dict[Extents, float] = {}
 
     def _options(self, dim: str) -> list[int]:
+        if self._problem.true_terms and self._problem.true_terms.come_and_go_with(dim):
+            return [self._sizes[dim]]  # so that the build can tell which terms there are
         size = 1 if dim == self._lane_dim else self._sizes[dim]
         if dim not in self._problem.k:
             return [n for n in _EXTENTS if n < size] + [size] * (size <= _EXTENTS[-1])
@@ -204,7 +206,8 @@ class _Search:
         for depth, width in itertools.product((1, 2), (1, 2, 4)):
             wanted = dict.fromkeys(contiguous, width) | dict.fromkeys(rows[:depth], 8 // depth)
             wanted |= dict.fromkeys(terms[:depth], _LONGEST_STEP)
-            fitting = ([n for n in self._options(d) if 0 < n <= wanted.get(d, 1)] for d in sizes)
+            most = {dim: max(wanted.get(dim, 1), self._options(dim)[0]) for dim in sizes}
+            fitting = ([n for n in self._options(dim) if 0 < n <= most[dim]] for dim in sizes)
             yield tuple(map(max, fitting))
 
 

@@ -8,7 +8,7 @@ from functools import partial
 
 from tilewright.builder.access import load
 from tilewright.builder.feed import Feed
-from tilewright.builder.fragment import Fragment, map_elements, pieces
+from tilewright.builder.fragment import Fragment, map_elements, pieces, tests
 from tilewright.builder.kernel import Builder
 from tilewright.builder.nest import nest
 from tilewright.builder.output import OutputStaging, choose_piece, store_in_pieces
@@ -37,8 +37,9 @@ def redo_spoilt(k: Builder, terms: Terms, start: Coord, sums: Fragment, piece: T
         total = totals[number % len(totals) * (number < len(slots))]
         k.assign(total, total + slot)
 
-    def add_product(total: Expr, a: Expr, b: Expr) -> Expr:
-        return values.fma(values.cast(a, sums.type), values.cast(b, sums.type), total)
+    def add_term(total: Expr, a: Expr, b: Expr, exists: Expr) -> Expr:
+        more = values.fma(values.cast(a, sums.type), values.cast(b, sums.type), total)
+        return values.select(exists, more, total)
 
     spoilt = values.unary(Function.ANY, values.binary(Op.NE, totals[0], totals[0]))
     with k.when(spoilt), k.unnoted():
@@ -47,8 +48,10 @@ def redo_spoilt(k: Builder, terms: Terms, start: Coord, sums: Fragment, piece: T
             map_elements(k, lambda _: values.constant(0, sums.type), part, into=part)
             with nest(k, terms.k) as term:
                 where = Region(region.tile, (start + region.origin) | term)
-                factors = (load(k, view.sub(where), part.layout) for view in (terms.a, terms.b))
-                map_elements(k, add_product, part, *factors, into=part)
+                a, b = terms.a.sub(where), terms.b.sub(where)
+                factors = (load(k, view, part.layout) for view in (a, b))
+                exists = tests(k, b, part.layout.projected(b.sizes))
+                map_elements(k, add_term, part, *factors, exists, into=part)
 
 
 class _Operands:

@@ -63,7 +63,7 @@ def _with_dense_weights(assembly: Assembly, problem: Contraction) -> _Restated:
     order = problem.b.sizes.only(problem.batch | problem.n | problem.k)
     dense = in_order(assembly, problem.b, order, problem.b.type)
     clocks = 0 if assembly.is_constant(problem.b) else repack_clocks(assembly, dense.view)
-    return _Restated(replace(problem, b=dense.view), [dense], clocks)
+    return _Restated(replace(problem, b=dense.view, true_terms=Terms.of(problem)), [dense], clocks)
 
 
 def _block_diagonal(
@@ -104,7 +104,6 @@ def _block_diagonal(
         b=b.where("diagonal", index_of(term) // terms - index_of(column) // columns, 1),
         c=along_channels(problem.c),
         operands=tuple(map(along_channels, problem.operands)),
-        true_terms=Terms.of(problem).mapped(by_member),
     )
     return _with_dense_weights(assembly, merged)
 
@@ -174,7 +173,6 @@ def _banded(problem: Contraction, track: Track, block: int, assembly: Assembly) 
         b=with_tap_at(problem.b, b_sizes, track, read - track.stride * index_of(_COLUMN)),
         c=by_blocks(problem.c),
         operands=tuple(map(by_blocks, problem.operands)),
-        true_terms=Terms.of(problem).mapped(by_blocks),
     )
     dense = _with_dense_weights(assembly, banded)
     return _Restated(dense.problem, [*before, *dense.before], clocks + dense.clocks, after)
@@ -222,5 +220,5 @@ def choices(assembly: Assembly, problem: Contraction, offers: Offers) -> Iterato
 
 
 def dense_choices(assembly: Assembly, problem: Contraction, offers: Offers) -> Iterator[Choice]:
-    """For a problem whose weights are already masked, and which has its true terms."""
+    """For a problem whose weights are already masked."""
     return _offers(assembly, lambda trial: _with_dense_weights(trial, problem), "padded", offers)

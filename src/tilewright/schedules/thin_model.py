@@ -46,7 +46,7 @@ def _along_rows(problem: Contraction, track: Track, term: str) -> tuple[Contract
 
 
 def _in_runs(
-    original: Contraction, problem: Contraction, track: Track, channels: int, word: int, unit: int
+    problem: Contraction, track: Track, channels: int, word: int, unit: int
 ) -> Contraction:
     """Taps and channels that follow each other become one run, padded to whole words and units."""
     *_, dim = problem.m
@@ -59,17 +59,17 @@ def _in_runs(
     axes = {**a.indexing.axes, axis: track.stride * channels * index_of(dim) + read}
     channel = {term: read % channels} if channels > 1 else {}
     is_padded = run[_RUN] != problem.k.only(gone).elements
-    return replace(
+    stated = replace(
         problem,
         k=problem.k.without(gone) | run,
         a=a.with_axes(a.sizes.without(gone) | run, axes),
         b=with_tap_at(b, b.sizes.without(gone) | run, track, read // channels, **channel),
-        true_terms=Terms.of(original) if is_padded else None,
     )
+    return replace(stated, true_terms=Terms.of(stated)) if is_padded else stated
 
 
 def _forms(
-    original: Contraction, problem: Contraction, track: Track, channels: int, size_bytes: int
+    problem: Contraction, track: Track, channels: int, size_bytes: int
 ) -> Iterator[tuple[Contraction, int, bool]]:
     """Each with the elements that a lane loads at once, and whether offsets are all constants."""
     yield problem, 1, False
@@ -77,7 +77,7 @@ def _forms(
         whole = max(1, WORD_BYTES // size_bytes)
         word = math.gcd(whole, track.stride * channels)
         for unit in {word, 4 * whole} - {1}:  # four lanes share a row of the instruction's operand
-            yield _in_runs(original, problem, track, channels, word, unit), word, unit > whole
+            yield _in_runs(problem, track, channels, word, unit), word, unit > whole
 
 
 def _even_part(size: int, most: int, unit: int) -> int:
@@ -200,6 +200,6 @@ def choices(
     if not tracks or not rows:
         return
     (problem, channels), track = rows, [*tracks.values()][-1]
-    for form in _forms(original, problem, track, channels, i.a_type.bytes):
+    for form in _forms(problem, track, channels, i.a_type.bytes):
         for plan in _plans(i, int(problem.n.elements), int(form[0].k.elements)):
             yield from _choices(assembly.caps, problem, tracks, channels, form, plan)
