@@ -59,6 +59,7 @@ class Explanation:
         self._capabilities = machine.target.capabilities
         self._tuned = labels_for(recipe, machine)
         self._program = recipe.program(machine, preferring(self._tuned))
+        self._steps: list[PassRecord] = []  # filled as the program is lowered
 
     @property
     def schedule(self) -> str:
@@ -70,7 +71,7 @@ class Explanation:
     def source(self) -> str:
         """The code that the target compiles."""
         with BUILD_LOCK:
-            return self._machine.target.source(self._lowered[0])
+            return self._machine.target.source(self._lowered)
 
     @cached_property
     def assembly(self) -> str:
@@ -82,7 +83,7 @@ class Explanation:
         if not isinstance(target := self._machine.target, CpuTarget):
             raise ArgumentError("only the cpu and cuda targets have assembly to show")
         with BUILD_LOCK:
-            return target.assembly(self._lowered[0])
+            return target.assembly(self._lowered)
 
     @cached_property
     def resources(self) -> list[Resources]:
@@ -91,7 +92,7 @@ class Explanation:
         from tilewright.report.resources import resources_of
 
         with BUILD_LOCK:
-            return resources_of(self._lowered[0], self._compiled.log if self._compiled else "")
+            return resources_of(self._lowered, self._compiled.log if self._compiled else "")
 
     @cached_property
     def passes(self) -> str:
@@ -99,7 +100,7 @@ class Explanation:
         from tilewright.passes.pipeline import format_trace
 
         with BUILD_LOCK:
-            return format_trace(self._lowered[1])
+            return format_trace(self._steps) if self._lowered.kernels else ""
 
     def html(self, title: str | None = None) -> str:
         """One self-contained page, with pictures of the plans, the passes and the source."""
@@ -107,7 +108,7 @@ class Explanation:
         from tilewright.report.resources import resources_of, work_of
 
         with BUILD_LOCK:
-            program, subject = self._lowered[0], self._subject
+            program, subject = self._lowered, self._subject
             try:
                 resources, remark = self.resources, "Only CUDA reports registers and spills."
                 remark = "Registers are for one thread, from ptxas." if self._compiled else remark
@@ -143,16 +144,16 @@ class Explanation:
 
         with BUILD_LOCK:
             description = [*filter(None, [title]), *name_of(self._recipe).split("; ")]
-            program, outputs, facts = self._lowered[0], self._subject.outputs, self._recipe.facts
+            program, outputs, facts = self._lowered, self._subject.outputs, self._recipe.facts
             interface = Interface(files.stem_of(Path(path)), description, program, outputs, facts)
             return files.export(interface, self._machine.target, Path(path).parent)
 
     @cached_property
-    def _lowered(self) -> tuple[Program, list[PassRecord]]:
+    def _lowered(self) -> Program:
         from tilewright.passes.pipeline import lower_program
 
-        steps: list[PassRecord] = []
-        return lower_program(self._program, self._capabilities, steps), steps
+        self._steps.clear()
+        return lower_program(self._program, self._capabilities, self._steps)
 
     @cached_property
     def _compiled(self) -> Compiled | None:
@@ -160,11 +161,11 @@ class Explanation:
 
         target = self._machine.target
         with BUILD_LOCK:
-            return target.compile(self._lowered[0]) if isinstance(target, CudaTarget) else None
+            return target.compile(self._lowered) if isinstance(target, CudaTarget) else None
 
     def _kernels(self) -> list[tuple[Kernel, str]]:
         """Each with its heading."""
-        *preparations, main = split_preparations(self._lowered[0], self._recipe)
+        *preparations, main = split_preparations(self._lowered, self._recipe)
         once = [(part.kernels[0], ", run once for the layer") for part in preparations]
         return [
             (
@@ -176,7 +177,7 @@ class Explanation:
         ]
 
     def _facts(self) -> Iterator[str]:
-        program = self._lowered[0]
+        program = self._lowered
         yield from (f"size {size}: from {size.low} to {size.high}" for size in program.sizes)
         yield from (f"tuning prefers {label}" for label in self._tuned)
         yield from (f"workspace {w.pointer}: {w.size_bytes} bytes" for w in program.workspaces)
@@ -199,7 +200,7 @@ class Explanation:
 
     def __repr__(self) -> str:
         with BUILD_LOCK:
-            program = self._lowered[0]
+            program = self._lowered
             start = [f"target {self._capabilities.name}", *self._subject.text.splitlines()]
             end = [*self._facts(), *(f"advice: {line}" for line in self._advice())]
             end.append(f"requirements: {', '.join(map(str, program.requirements)) or 'none'}")

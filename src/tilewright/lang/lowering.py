@@ -31,6 +31,7 @@ from tilewright.lang import record
 from tilewright.lang.products import Product
 from tilewright.lang.record import Loop, Term, Window
 from tilewright.lang.tilings import Tiling, all_sizes, dealt, run_length
+from tilewright.lang.uses import TILE, changes_after, is_only_stored, uses_of
 from tilewright.passes.assign_staging import assign_staging
 from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.copy import StagedTile, contiguous_dim
@@ -43,7 +44,6 @@ from tilewright.tensor.layout import Layout
 from tilewright.tensor.tile import Coord, Region, Tile
 from tilewright.tensor.view import View
 
-_TILE = "tile"  # where a value is needed, unless that is the side m or n of a multiply
 _WIDEST_BAND = 16
 _REDUCTIONS: dict[str, Callable[[Expr, Expr], Expr]] = {
     "sum": operator.add,
@@ -64,10 +64,6 @@ class Setting:
 def _identity(op: str, type_: Type) -> Expr:
     low, high = (-math.inf, math.inf) if type_.kind is Kind.FLOAT else type_.limits
     return values.constant({"sum": 0, "max": low, "min": high}[op], type_)
-
-
-def _terms(statement: record.Statement) -> list[Term]:
-    return [field for field in vars(statement).values() if isinstance(field, Term)]
 
 
 class _Lowering:
@@ -143,58 +139,36 @@ class _Lowering:
                 self._statement(statement, loop.body[position + 1 :])
 
     def _statement(self, statement: record.Statement, after: Sequence[record.Statement]) -> None:
+        launch = self._launch
         match statement:
             case Loop():
                 self._loop(statement)
-            case record.Load(number) if self._is_only_stored(statement, after):
+            case record.Load(number) if self._product and is_only_stored(statement, after, launch):
+                # It is loaded piece by piece as the store goes, and never fills the registers.
                 self._deferred[number] = statement
             case record.Load(number, window):
-                for use in self._uses(number):
+                for use in uses_of(number, launch, self._product):
                     self._fragments[number, use] = self._load(window, use)
             case record.Start(number):
-                self._fragments[number, _TILE] = self._start(statement)
+                self._fragments[number, TILE] = self._start(statement)
             case record.Read(number, accumulator):
-                held = self._fragments[accumulator, _TILE]
-                if self._changes_after(statement):
+                held = self._fragments[accumulator, TILE]
+                if changes_after(statement, launch):
                     held = fragment.map_elements(self._k, lambda x: x, held)
-                self._fragments[number, _TILE] = held
+                self._fragments[number, TILE] = held
             case record.Update(accumulator, term):
-                self._assign(self._fragments[accumulator, _TILE], term)
+                self._assign(self._fragments[accumulator, TILE], term)
             case record.Reduce(number):
-                self._fragments[number, _TILE] = self._reduce(statement)
+                self._fragments[number, TILE] = self._reduce(statement)
             case record.Multiply():
                 self._multiply(statement)
             case record.Store(window, term):
                 self._store(window, term)
 
-    def _users(self, number: int) -> list[record.Statement]:
-        return [s for s in self._launch.walk() if any(number in t.inputs for t in _terms(s))]
-
-    def _uses(self, number: int) -> list[str]:
-        uses = []
-        for user in self._users(number):
-            if isinstance(user, record.Multiply) and self._product:
-                sides = self._product.factors[user].items()
-                uses += [side for side, x in sides if isinstance(x, Term) and number in x.inputs]
-            else:
-                uses.append(_TILE)
-        return list(dict.fromkeys(uses))
-
-    def _is_only_stored(self, load: record.Load, after: Sequence[record.Statement]) -> bool:
-        """Then it is loaded piece by piece as the store goes, and never fills the registers."""
-        first_store = [s for s in after if isinstance(s, record.Store | Loop)][:1]
-        return bool(self._product and first_store) and self._users(load.number) == first_store
-
-    def _changes_after(self, read: record.Read) -> bool:
-        statements = list(self._launch.walk())
-        later = statements[statements.index(read) :]
-        changes = (s for s in later if isinstance(s, record.Update | record.Multiply))
-        return any(change.accumulator == read.accumulator for change in changes)
-
     def _region(self, use: str) -> Region:
         """What a subgroup's values cover, together with those of the others that share them."""
         plan = self._tiling.plan
-        if plan is None or use != _TILE:
+        if plan is None or use != TILE:
             return Region(self._extents, self._origin)
         team = team_region(self._k, plan)
         return Region(self._extents | team.tile, self._origin + team.origin)
@@ -212,7 +186,7 @@ class _Lowering:
     def _layout(self, dims: Sequence[str], use: str) -> FragmentLayout:
         """`dims` are by the user's names."""
         own, layout = [self._names.get(dim, dim) for dim in dims], self._tiling.layout
-        if self._product and use != _TILE:
+        if self._product and use != TILE:
             tile = self._extents.only([self._row_dim(use), use, "k"])
             run = run_length(self._caps, self._product.type)
             layout = dealt(tile, run, self._caps.lanes, self._tiling.workers)
@@ -277,14 +251,14 @@ class _Lowering:
             type_ = product.sum_type
         if start.type not in (None, type_):
             raise KernelError(f"the sums of {self._setting.name}'s multiply are {type_.numpy_name}")
-        layout = self._layout(list(self._launch.sizes), _TILE)
+        layout = self._layout(list(self._launch.sizes), TILE)
         held = fragment.allocate(self._k, "sums", layout, type_)
         self._assign(held, start.first)
         return held
 
     def _assign(self, held: Fragment, term: Term) -> None:
         if term.inputs:
-            new = self._evaluate(term, held.layout, partial(self._held, _TILE))
+            new = self._evaluate(term, held.layout, partial(self._held, TILE))
             fragment.map_elements(self._k, lambda x: formula.convert(x, held.type), new, into=held)
             return
         numbers = [values.constant(number, self._setting.real) for number in term.numbers]
@@ -293,12 +267,12 @@ class _Lowering:
             self._k.assign(held.slots[slot], formula.convert(constant, held.type))
 
     def _reduce(self, statement: record.Reduce) -> Fragment:
-        layout = self._layout(sorted(statement.term.dims), _TILE)
-        source = self._evaluate(statement.term, layout, partial(self._held, _TILE))
+        layout = self._layout(sorted(statement.term.dims), TILE)
+        source = self._evaluate(statement.term, layout, partial(self._held, TILE))
         (first,) = formula.promote([source.slots[0]], self._setting.real)
         dims = [self._names.get(dim, dim) for dim in statement.dims]
         neutral = _identity(statement.op, first.type.scalar)
-        source = self._where_inside(self._bounds(dims, _TILE), source, neutral)
+        source = self._where_inside(self._bounds(dims, TILE), source, neutral)
         return fragment.reduce(self._k, source, dims, _REDUCTIONS[statement.op])
 
     def _store(self, window: Window, term: Term) -> None:
@@ -306,15 +280,15 @@ class _Lowering:
         for dim in self._launch.sizes.without(window.sizes):
             if counts[self._names.get(dim, dim)] != 1:
                 raise KernelError(f"every tile along {dim} would store the same part of {window}")
-        layout = self._layout(list(window.sizes), _TILE)
-        view = self._whole(window).sub(self._region(_TILE))
+        layout = self._layout(list(window.sizes), TILE)
+        view = self._whole(window).sub(self._region(TILE))
         by_pieces = self._product is not None and "m" in view.sizes and "n" in view.sizes
 
         def operand(piece: Region | None, number: int) -> Fragment:
             if number in self._deferred:
                 with self._deferred[number].line.to_blame():
-                    return self._load(self._deferred[number].window, _TILE, piece)
-            whole = fragment.reorder(k, self._held(_TILE, number), layout)
+                    return self._load(self._deferred[number].window, TILE, piece)
+            whole = fragment.reorder(k, self._held(TILE, number), layout)
             return whole.part(piece) if piece else whole
 
         def produce(piece: Region) -> Fragment:
@@ -386,7 +360,7 @@ class _Lowering:
             self._staged_operand(x, side) if isinstance(x, Term) else self._staged[x]
             for side, x in factors.items()
         )
-        multiply(self._k, self._tiling.plan, self._fragments[statement.accumulator, _TILE], a, b)
+        multiply(self._k, self._tiling.plan, self._fragments[statement.accumulator, TILE], a, b)
         if self._product.computed:  # the next turn overwrites the operand
             settle(self._k)
 
