@@ -1,0 +1,150 @@
+"""One network in one or more modes, prepared and timed in a process of its own."""
+
+import copy
+import os
+import statistics
+import time
+from collections.abc import Callable
+from itertools import pairwise
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from networks import NETWORKS
+from torch import Tensor, nn
+
+import tilewright.torch
+from tilewright.torch.backend import backend
+
+SAMPLE = 4096  # elements of a result, to compare between processes
+ROUNDS, ROUND_SECONDS = 5, 0.025
+
+Step = Callable[[], Tensor]
+
+
+class Trial(NamedTuple):
+    network: str
+    task: str
+    shape: tuple[int, ...]
+    modes: tuple[str, ...]
+    device: str
+
+
+def channels_last(model: nn.Module) -> nn.Module:
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    for weight in model.parameters():
+        weight.data = weight.data.to(memory_format=formats.get(weight.ndim, torch.preserve_format))
+    return model
+
+
+def folded(model: nn.Module) -> nn.Module:
+    for parent in [each for each in model.modules() if isinstance(each, nn.Sequential)]:
+        for position, (conv, norm) in enumerate(pairwise(list(parent))):
+            if isinstance(norm, nn.BatchNorm2d | nn.BatchNorm3d):
+                parent[position] = nn.utils.fuse_conv_bn_eval(conv, norm)
+                parent[position + 1] = nn.Identity()
+    return model
+
+
+# A mode that ends in "off" has our layouts and folding, and PyTorch's kernels.
+MODES: dict[str, Callable[[nn.Module], Callable[[Tensor], Tensor]]] = {
+    "eager": lambda model: model,
+    "inductor": torch.compile,
+    "compile": lambda model: torch.compile(model, backend=backend),
+    "compile-off": lambda model: torch.compile(
+        channels_last(model), options={"force_layout_optimization": True}
+    ),
+    "optimize": tilewright.torch.optimize,
+    "frozen": lambda model: tilewright.torch.optimize(model, freeze=True),
+    "frozen-off": lambda model: channels_last(folded(model)),
+}
+
+
+def make_step(trial: Trial, model: nn.Module, x: Tensor, mode: str, is_exact: bool) -> Step:
+    """It returns the output, or in training the last layer's gradient."""
+    is_narrow = trial.device == "cuda" and not is_exact
+    model = copy.deepcopy(model).train(trial.task == "training")
+    if trial.task == "inference":
+        dtype = torch.bfloat16 if is_narrow else torch.float32
+        run, x = MODES[mode](model.to(dtype)), x.to(dtype)
+        return torch.no_grad()(lambda: run(x))
+    run, weights = MODES[mode](model), list(model.parameters())
+    optimiser = torch.optim.SGD(weights, 1e-4, momentum=0.9, fused=True)
+
+    def step() -> Tensor:
+        optimiser.zero_grad()
+        with torch.autocast(trial.device, torch.bfloat16, is_narrow, cache_enabled=False):
+            y = run(x)
+        (y.float() - 1).square().mean().backward()
+        optimiser.step()
+        return weights[-2].grad
+
+    return step
+
+
+def sample(result: Tensor) -> list[float]:
+    flat = result.flatten()
+    return flat[:: max(1, len(flat) // SAMPLE)].tolist()
+
+
+def captured(step: Step) -> tuple[Callable[[], None], Tensor]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        result = step()
+    return graph.replay, result
+
+
+def seconds_each(calls: dict[Any, Callable[[], Any]], wait: Callable[[], None]) -> dict[Any, float]:
+    """The calls take turns, and each keeps the median of its rounds."""
+
+    def timed(call: Callable[[], Any], count: int) -> float:
+        wait()
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        wait()
+        return (time.perf_counter() - start) / count
+
+    counts = {key: max(1, round(ROUND_SECONDS / timed(call, 1))) for key, call in calls.items()}
+    rounds = [{key: timed(calls[key], counts[key]) for key in calls} for _ in range(ROUNDS)]
+    return {key: statistics.median(each[key] for each in rounds) for key in calls}
+
+
+def serve(trial: Trial, threads: int, caches: Path, parent: Connection) -> None:
+    """Says when it is ready, is told when to time, and sends a record for each mode."""
+    os.setpgid(0, 0)
+    is_gpu = trial.device == "cuda"
+    if is_gpu:
+        torch.set_num_threads(threads)
+        torch.cuda.set_stream(torch.cuda.Stream())  # the default one cannot be captured
+    torch._inductor.config.compile_threads = threads
+    torch._inductor.config.worker_start_method = "fork"
+    torch.manual_seed(0)
+    model = NETWORKS[trial.network].make().to(trial.device)
+    x = torch.randn(trial.shape).to(trial.device)
+    wait = torch.cuda.synchronize if is_gpu else lambda: None
+    calls, records = {}, {}
+    for mode in trial.modes:
+        for variable in ("TILEWRIGHT", "TORCHINDUCTOR", "TRITON"):
+            os.environ[f"{variable}_CACHE_DIR"] = str(caches / mode / variable)
+        records[mode] = record = {}
+        if mode == "eager":
+            torch.backends.cudnn.conv.fp32_precision = "ieee"
+            record["truth"] = sample(make_step(trial, model, x, mode, is_exact=True)())
+        step = calls[mode, "seconds"] = make_step(trial, model, x, mode, is_exact=False)
+        record["started"] = time.monotonic()
+        record["sample"] = sample(step())
+        record["finished"] = time.monotonic()
+        step()
+        if is_gpu:
+            calls[mode, "graph_seconds"], result = captured(step)
+            calls[mode, "graph_seconds"]()
+            if trial.task == "inference":
+                record["sample"] = sample(result)
+    wait()
+    parent.send(torch.cuda.get_device_name() if is_gpu else f"{torch.get_num_threads()} threads")
+    parent.recv()
+    for (mode, field), seconds in seconds_each(calls, wait).items():
+        records[mode][field] = seconds
+    parent.send(records)

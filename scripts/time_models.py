@@ -1,0 +1,181 @@
+"""Times whole networks through each of tilewright's routes into PyTorch, beside PyTorch's own.
+
+    python scripts/time_models.py --device cuda --jobs 16 --results results.jsonl
+
+Trials compile side by side, each with empty caches. While one is timed the others are stopped.
+"""
+
+import argparse
+import contextlib
+import json
+import multiprocessing
+import os
+import signal
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from model_trials import MODES, Trial, serve
+from networks import NETWORKS
+
+CPU_MODES = ("eager", "optimize", "frozen", "frozen-off")
+COMPARISONS = [("compile", peer) for peer in ("eager", "inductor", "compile-off")]
+COMPARISONS += [("frozen", "eager"), ("frozen", "frozen-off"), ("optimize", "eager")]
+
+Record = dict[str, Any]
+
+
+def trials_of(options: argparse.Namespace) -> list[Trial]:
+    if options.device == "cpu":  # in one process, so that the modes can take turns
+        modes = tuple(options.modes or CPU_MODES)
+        sizes = ((name, shape) for name in options.networks for shape in NETWORKS[name].cpu)
+        return [Trial(name, "inference", shape, modes, "cpu") for name, shape in sizes]
+    trials = [
+        Trial(name, task, getattr(NETWORKS[name], f"gpu_{task}"), (mode,), "cuda")
+        for task in options.tasks
+        for mode in options.modes or MODES
+        for name in options.networks
+        if task == "inference" or "frozen" not in mode
+    ]
+    # The slow compiles start first, and the columns that matter least come last.
+    first, last = ("compile", "inductor"), ("optimize", "compile-off")
+    return sorted(
+        trials,
+        key=lambda t: (t.modes[0] in last, t.task != "training" or t.modes[0] not in first),
+    )
+
+
+def send_signal(process: Any, number: signal.Signals) -> None:
+    """To the process, and to its compilers once it has a group of its own."""
+    for send in (os.kill, os.killpg):
+        with contextlib.suppress(ProcessLookupError):
+            send(process.pid, number)
+
+
+def run(trials: list[Trial], jobs: int, deadline: float, caches: Path) -> Iterator[Record]:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["model_trials"])
+    threads = min(cores := len(os.sched_getaffinity(0)), max(1, 3 * cores // jobs))
+    running: dict[Connection, tuple[Any, Trial]] = {}
+    pauses: list[tuple[float, float]] = []
+    try:
+        while (trials or running) and time.monotonic() < deadline:
+            while trials and len(running) < jobs:
+                ours, theirs = context.Pipe()
+                arguments = trials[0], threads, caches / str(len(trials)), theirs
+                (process := context.Process(target=serve, args=arguments)).start()
+                running[ours] = process, trials.pop(0)
+                theirs.close()
+            for connection in wait(list(running), 1):
+                (process, trial), started = running.pop(connection), time.monotonic()
+                try:
+                    machine, found = time_alone(connection, [p for p, _ in running.values()])
+                except EOFError:
+                    machine, found = "", {mode: {"failed": True} for mode in trial.modes}
+                finally:
+                    send_signal(process, signal.SIGKILL)
+                for mode, record in found.items():
+                    if not record.get("failed"):
+                        start, end = record.pop("started"), record.pop("finished")
+                        stopped = sum(b - a for a, b in pauses if start < a < end)
+                        record["first_call_seconds"] = end - start - stopped
+                    place = {"network": trial.network, "task": trial.task, "shape": trial.shape}
+                    yield {**place, "mode": mode, "machine": machine, **record}
+                pauses.append((started, time.monotonic()))
+    finally:
+        for process, _ in running.values():
+            send_signal(process, signal.SIGKILL)
+
+
+def time_alone(connection: Connection, others: list[Any]) -> tuple[str, dict[str, Record]]:
+    machine = connection.recv()
+    try:
+        for process in others:
+            send_signal(process, signal.SIGSTOP)
+        connection.send("go")
+        return machine, connection.recv()
+    finally:
+        for process in others:
+            send_signal(process, signal.SIGCONT)
+
+
+def error_of(record: Record, truth: list[float]) -> float:
+    return float(np.linalg.norm(np.subtract(record["sample"], truth)) / np.linalg.norm(truth))
+
+
+def summarise(records: list[Record]) -> bool:
+    """Prints tables, and returns whether every mode ran and agreed with eager float32."""
+    rows: dict[tuple[str, str], dict[str, Record]] = {}
+    for record in records:
+        row = rows.setdefault((record["task"], f"{record['network']} x {record['shape'][0]}"), {})
+        if not record.get("failed"):
+            row[record["mode"]] = record
+    faults = [f"{r['network']} {r['task']} {r['mode']} failed" for r in records if r.get("failed")]
+    for (task, name), row in rows.items():
+        if truth := row.get("eager", {}).get("truth"):
+            limit = max(3 * error_of(row["eager"], truth), 1e-4)
+            errors = {mode: error_of(record, truth) for mode, record in row.items()}
+            faults += (
+                f"{name} {task} {m} is off by {e:.2g}" for m, e in errors.items() if not e <= limit
+            )
+    fields = {"graph_seconds": 1e3, "seconds": 1e3, "first_call_seconds": 1}
+    for task in sorted({task for task, _ in rows}):
+        own = {name: row for (its_task, name), row in sorted(rows.items()) if its_task == task}
+        for field, scale in fields.items():
+            table = {
+                name: {
+                    mode: record[field] * scale for mode, record in row.items() if field in record
+                }
+                for name, row in own.items()
+            }
+            if any(table.values()):
+                print(f"\n{task}, {field.replace('seconds', 's' if scale == 1 else 'ms')}\n")
+                print_table(table, COMPARISONS if scale > 1 else [])
+    print(*faults, sep="\n", file=sys.stderr)
+    return not faults
+
+
+def print_table(table: dict[str, dict[str, float]], comparisons: list[tuple[str, str]]) -> None:
+    modes = [mode for mode in MODES if any(mode in row for row in table.values())]
+    print("| Model |", " | ".join(modes), "|\n| --- |" + " ---: |" * len(modes))
+    for name, row in table.items():
+        print(f"| {name} |", " | ".join(f"{row[m]:.2f}" if m in row else "" for m in modes), "|")
+    for ours, peer in comparisons:
+        if gains := [row[peer] / row[ours] for row in table.values() if {ours, peer} <= set(row)]:
+            mean = statistics.geometric_mean(gains)
+            print(f"{ours} over {peer}: {mean:.2f}, at least {min(gains):.2f}, of {len(gains)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
+    parser.add_argument("--modes", nargs="+", choices=MODES)
+    tasks = ("inference", "training")
+    parser.add_argument("--tasks", nargs="+", choices=tasks, default=tasks, help="on a GPU")
+    parser.add_argument("--jobs", type=int, default=1, help="trials that compile at once")
+    parser.add_argument("--limit", type=float, default=float("inf"), help="seconds in all")
+    parser.add_argument("--results", type=Path, help="a file that gets each record as it comes")
+    options = parser.parse_args()
+    if options.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    records, deadline = [], time.monotonic() + options.limit
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches,
+        (options.results or Path(os.devnull)).open("a", encoding="utf-8") as results,
+    ):
+        for record in run(trials_of(options), options.jobs, deadline, Path(caches)):
+            records.append(record)
+            print(json.dumps(record), file=results, flush=True)
+            print(record["network"], record["task"], record["mode"], file=sys.stderr, flush=True)
+    sys.exit(not summarise(records))
+
+
+if __name__ == "__main__":
+    main()

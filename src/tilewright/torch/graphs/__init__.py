@@ -1,0 +1,1 @@
+"""Rewriting a functional ATen graph to run on our kernels. Both routes share it."""

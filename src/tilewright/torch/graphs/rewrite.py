@@ -1,0 +1,236 @@
+"""Replacing each convolution and matmul of a graph, and the chain after it, by one kernel."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from tilewright.api.sites import Site
+from tilewright.api.tracing import Value, trace
+from tilewright.runtime.arrays import Shape, name_of_dtype
+from tilewright.torch import kernels, products, support
+from tilewright.torch.graphs import freezing, launches, layouts, nodes, sizes
+from tilewright.torch.graphs.chains import Chain, Chains
+from tilewright.torch.graphs.nodes import aten, emit, value
+from tilewright.torch.graphs.vectors import Affine, Vectors
+from tilewright.torch.kernels import CONV, GRADIENTS, MATMUL, TRANSPOSE, WEIGHT_GRADIENT
+from tilewright.torch.operators import TOO_MANY_SHAPES
+from tilewright.torch.products import Product
+from tilewright.torch.reporting import FUSED, LEFT, TAKEN, Entry
+
+_EVERY_SHAPE = 2**16
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the graph's owner knows."""
+
+    is_eager: bool  # the other nodes run one by one, and are not compiled
+    seen_outputs: Sequence[Any]  # whose strides must not change
+    restrided_inputs: Collection[Node] = ()  # whose strides are not those traced
+    frozen: Collection[Node] = ()
+    packs: bool = False  # frozen weights
+    is_backward: bool = False
+    shapes_vary: bool = False  # though this graph's are numbers
+
+
+def rewrite(module: GraphModule, setting: Setting) -> list[Entry]:
+    """In place. Returns what became of each product."""
+    graph = module.graph
+    graph.eliminate_dead_code()
+    sizes.free_from_tensors(graph)
+    suits = layouts.suits_eager if setting.is_eager else layouts.suits_inductor
+    pinned = layouts.pinned_nodes(graph, suits, setting.seen_outputs)
+    changed = layouts.loosen(graph, pinned) | set(setting.restrided_inputs)
+    rewriter = _Rewriter(module, setting, pinned, changed)
+    entries = [entry for node in list(graph.nodes) for entry in rewriter.visit(node)]
+    rewriter.vectors.finish()
+    layouts.restore(graph, pinned, changed, setting.is_eager)
+    layouts.feed_channels_last(graph, pinned, setting.is_eager)
+    graph.eliminate_dead_code()
+    graph.lint()
+    for inner in list(module.modules())[1:]:
+        for node in inner.graph.nodes if isinstance(inner, GraphModule) else ():
+            entries += _left(node, "it is inside a branch, a loop or a nested region")
+    return entries
+
+
+def _left(node: Node, reason: str) -> list[Entry]:
+    if not nodes.is_operator(node):
+        return []
+    work = products.work_of(node.target, nodes.values(node.args))
+    return [Entry(_layer(node), name, LEFT, why or reason, flops) for name, flops, why in work]
+
+
+def _layer(node: Node) -> str:
+    return str(node.meta.get("layer", "")) or nodes.layer_of(node)
+
+
+class _Rewriter:
+    def __init__(
+        self, module: GraphModule, setting: Setting, pinned: set[Node], changed: set[Node]
+    ) -> None:
+        self._graph = graph = module.graph
+        self._setting, self._pinned, self._changed = setting, pinned, changed
+        self._constant = freezing.constant_nodes(graph, setting.frozen)
+        self._chains = Chains(graph, self._is_stored)
+        self.vectors = Vectors(graph, together=not setting.frozen)
+
+    def _is_stored(self, operand: Node) -> bool:
+        """A backward pass recomputes much inside Inductor's kernels, and never stores it."""
+        if self._setting.is_eager or not self._setting.is_backward:
+            return True
+        return (base := nodes.base_of(operand)).op == "placeholder" or launches.is_launch(base)
+
+    def visit(self, node: Node) -> Iterator[Entry]:
+        if node._erased or not nodes.is_operator(node):
+            return
+        args = nodes.values(node.args)
+        found = products.products_of(node.target, args)
+        if not found:
+            yield from _left(node, "")
+        results = {user.args[1]: user for user in node.users if user.target is operator.getitem}
+        kept = []
+        for product in found:
+            result = node if product.output is None else results.get(product.output)
+            if result is None:
+                continue
+            status, detail = LEFT, self._refusal(node, product)
+            if detail:
+                kept.append(product.output)
+            else:
+                fused = self._replace(node, product, result)
+                status, detail = FUSED if fused else TAKEN, ", ".join(fused)
+            flops = products.flops_of(product, args)
+            yield Entry(_layer(node), product.operation, status, detail, flops)
+        if node.target is aten.convolution_backward.default:
+            self._keep_gradients(node, kept, results.get(2))
+
+    def _keep_gradients(self, node: Node, kept: list[int | None], of_bias: Node | None) -> None:
+        node.update_arg(10, [0 in kept, 1 in kept, False])
+        if of_bias:
+            with self._graph.inserting_before(of_bias):
+                axes = [0, *range(2, value(node.args[0]).ndim)]
+                total = emit(self._graph, aten.sum.dim_IntList, node.args[0], axes)
+            self._substitute(of_bias, total)
+
+    def _refusal(self, node: Node, product: Product) -> str:
+        a, b, bias = (p is not None and node.args[p] for p in product[1:4])
+        if reason := support.refusal([value(x) for x in (a, b, bias) if x]):
+            return reason
+        if any(factor != 1 for factor in node.kwargs.values()):
+            return "it has a factor alpha or beta"
+        window = product.window
+        options = [*window.stride, *window.dilation, *sum(window.padding, ()), window.groups]
+        if not all(isinstance(option, int) for option in options):
+            return "its stride, padding, dilation or groups are not constant"
+        free = self._free_axes(product, value(a).ndim)
+        fixed = [size for axis, size in enumerate(value(a).shape) if axis not in free]
+        return "" if all(map(nodes.is_static, [*fixed, *value(b).shape])) else TOO_MANY_SHAPES
+
+    def _free_axes(self, product: Product, rank: int) -> Shape:
+        """Those of the first input whose sizes a general kernel can take as arguments."""
+        if product.operation == MATMUL:
+            return (0,) if rank == 2 else ()
+        return () if product.operation == WEIGHT_GRADIENT else (0, *range(2, rank))
+
+    def _replace(self, node: Node, product: Product, result: Node) -> list[str]:
+        """Returns the names of what is fused."""
+        graph, operation = self._graph, product.operation
+        a, b, bias = (None if p is None else node.args[p] for p in product[1:4])
+        axis = value(result).ndim - 1 if operation == MATMUL else 1
+        affine = None
+        if product.like is None:
+            affine = Affine(int(value(result).shape[axis]), value(result).dtype)
+            affine = affine.with_bias(bias) if bias else affine
+        # Under autocast, a weight's gradient goes on to be converted.
+        chain = self._chains.after(result, axis, affine, widens=operation == WEIGHT_GRADIENT)
+        last, frame = chain.last, chain.frames[chain.last]
+        is_frozen = b in self._constant and (bias is None or bias in self._constant)
+        is_frozen &= operation != MATMUL or value(b).ndim == 2
+        with graph.inserting_before(last):
+            b, bias, start = self._folded(chain, product, b, bias, is_frozen)
+            finished = chain.epilogue(start)
+            formula, numbers = trace(lambda _: finished, 0)
+            site = replace(
+                self._site(product, chain, value(a), value(result).ndim),
+                formula=formula if len(formula) > 1 else None,
+                numbers=tuple(numbers),
+            )
+            packs = is_frozen and self._setting.packs
+            if is_frozen and not packs and operation != MATMUL:
+                b = layouts.in_order(b, kernels.channels_last_order(value(b).ndim))
+            inputs = [a, b] if operation in GRADIENTS else [a, b, bias]
+            shape = self._sizes(node.args[product.like]) if operation in GRADIENTS else []
+            arguments = [*inputs, *chain.operands], shape, launches.text_of(site), packs
+            launch = emit(graph, launches.LAUNCH, *arguments)
+            new = frame.redone(launch)
+        if not nodes.same_sizes(value(new).stride(), value(last).stride()):
+            self._changed.add(new)
+        self._substitute(last, new)
+        for link in reversed(list(chain.frames)[:-1]):
+            graph.erase_node(link)
+        return chain.names
+
+    def _substitute(self, old: Node, new: Node) -> None:
+        old.replace_all_uses_with(new)
+        if old in self._pinned:
+            self._pinned.add(new)
+            new.meta["traced"] = value(old)
+        self._graph.erase_node(old)
+
+    def _sizes(self, node: Node) -> list[Any]:
+        return [
+            int(size) if nodes.is_static(size) else emit(self._graph, aten.sym_size.int, node, axis)
+            for axis, size in enumerate(value(node).shape)
+        ]
+
+    def _site(self, product: Product, chain: Chain, a: torch.Tensor, rank: int) -> Site:
+        last, operation = chain.last, product.operation
+        if operation == MATMUL:
+            order = kernels.plain_order(rank)
+        elif last in self._pinned and not chain.frames[last].views:
+            order = kernels.order_of(value(last))
+        else:
+            order = kernels.channels_last_order(rank)
+        free = self._free_axes(product, a.ndim)
+        varying = [i for i in free if self._setting.shapes_vary or not nodes.is_static(a.shape[i])]
+        dtype = value(last).dtype
+        return Site(
+            operation,
+            order,
+            *product.window,
+            out_dtype=None if dtype == a.dtype else name_of_dtype(dtype, "the result"),
+            dynamic=tuple(varying),
+            specialised_shapes=_EVERY_SHAPE,
+        )
+
+    def _folded(
+        self, chain: Chain, product: Product, b: Node, bias: Node | None, is_frozen: bool
+    ) -> tuple[Node, Node | None, Value]:
+        """The weight and the bias, and the value of the chain's affine part."""
+        affine, total = chain.affine, Value("input", (0,))
+        if affine is None:
+            return b, bias, total
+        rank, operation = value(b).ndim, product.operation
+        trailing_axes = 0 if operation == MATMUL else rank - 2
+        scale, shift = affine.scale, affine.shift
+        is_constant = self._constant.issuperset(affine.leaves)
+        can_fold = operation != TRANSPOSE or product.window.groups == 1
+        if scale is not None and is_frozen and is_constant and can_fold:
+            factor = self.vectors.node(affine, scale, trailing_axes + (operation == CONV))
+            scaled = emit(self._graph, aten.mul.Tensor, b, factor)
+            b, scale = nodes.converted(scaled, value(b).dtype), None
+        if scale is None and (is_constant or not is_frozen):
+            return b, None if shift is None else self.vectors.node(affine, shift, 0), total
+        for term, combine in ((scale, operator.mul), (shift, operator.add)):
+            if term is not None:
+                total = combine(
+                    total, chain.operand(self.vectors.node(affine, term, trailing_axes))
+                )
+        return b, None, total

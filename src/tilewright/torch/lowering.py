@@ -1,0 +1,87 @@
+"""Teaching Inductor to call our kernels, and to write their inputs in the layouts they like."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch._inductor import ir
+from torch._inductor.lowering import register_lowering
+from torch._inductor.select_algorithm import extern_kernels
+from torch._inductor.utils import convert_shape_to_inductor
+from torch._inductor.virtualized import V
+
+from tilewright.api.ahead import Foreseen
+from tilewright.runtime.arrays import Shape
+from tilewright.torch import kernels
+from tilewright.torch.graphs import launches, nodes
+
+FORESEEN: ContextVar[list[Foreseen]] = ContextVar("foreseen")  # of the graph being compiled
+
+
+def _launch(*tensors: Any, site: str, shape: Shape, lacks_bias: bool, packs: bool) -> torch.Tensor:
+    if lacks_bias:
+        tensors = (*tensors[:2], None, *tensors[2:])
+    return launches.launch(tensors, shape, site, packs)
+
+
+extern_kernels.tilewright = _launch
+
+
+def _in_order(tensor: Any, order: Shape) -> Any:
+    ranks = [order[::-1].index(axis) for axis in range(len(order))]
+    return ir.ExternKernel.require_stride_order(tensor, ranks, allow_padding=True)
+
+
+def _stored(tensor: Any, liked_order: Shape) -> Any:
+    """In memory: as it lies if it is there already, and otherwise in the order that is liked."""
+    is_free = not ir.is_storage_and_layout(tensor) or isinstance(
+        tensor.get_layout(), ir.FlexibleLayout
+    )
+    if is_free and not isinstance(getattr(tensor, "data", None), ir.BaseView):
+        tensor = _in_order(tensor, liked_order)
+    return tensor
+
+
+def _settled(tensor: Any) -> Any:
+    tensor = ir.ExternKernel.realize_input(tensor)
+    ir.as_storage_and_layout(tensor, freeze=True)
+    return tensor
+
+
+def _like(tensor: Any) -> torch.Tensor:
+    """A fake tensor with the same strides."""
+    with V.fake_mode:
+        return ir.ir_node_to_tensor(tensor, False)
+
+
+@register_lowering(launches.LAUNCH, type_promotion_kind=None)
+def _lower(tensors: Sequence[Any], shape: Sequence[Any], text: str, packs: bool) -> Any:
+    node, site = V.graph.current_node, launches.site_of(text)
+    result, placed = nodes.value(node), []
+    for position, (tensor, traced) in enumerate(zip(tensors, node.args[0], strict=True)):
+        if position in launches.activations_of(site):
+            tensor = _in_order(tensor, kernels.channels_last_order(result.ndim))
+        elif tensor is not None:
+            is_operand = position > 1 and len(tensor.get_size()) == result.ndim
+            order = site.order if is_operand else kernels.order_of(nodes.value(traced))
+            tensor = _stored(tensor, order)
+        placed.append(None if tensor is None else _settled(tensor))
+    likes = [None if tensor is None else _like(tensor) for tensor in placed]
+    FORESEEN.get([]).append(kernels.foreseen(site, likes, nodes.values(node.args[1]), packs))
+    sizes, strides = map(convert_shape_to_inductor, (result.shape, result.stride()))
+    given = [tensor for tensor in placed if tensor is not None]
+    call = ir.ExternKernelAlloc(
+        ir.FixedLayout(result.device, result.dtype, sizes, strides),
+        given,
+        kwargs={
+            "site": text,
+            "shape": list(shape),
+            "lacks_bias": len(given) < len(placed),
+            "packs": packs,
+        },
+        python_kernel_name="extern_kernels.tilewright",
+    )
+    return ir.TensorBox.create(call)

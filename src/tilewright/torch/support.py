@@ -1,0 +1,74 @@
+"""What our kernels can take, and the reason where they cannot."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from tilewright.errors import DeviceError
+from tilewright.runtime.arrays import Device
+from tilewright.runtime.machines import machine_for
+from tilewright.torch import reporting
+from tilewright.torch.kernels import device_of, hint
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def refusal(tensors: Sequence[Tensor]) -> str | None:
+    """Why a product of these, and its bias, is left to PyTorch."""
+    first = tensors[0]
+    for tensor in tensors:
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            return "a tensor is sparse or nested"
+        if tensor.dtype != first.dtype or tensor.device != first.device:
+            return "the tensors differ in type or device"
+        if not hint(tensor.numel()):
+            return "a tensor is empty, or its size depends on data"
+    if first.dtype not in FLOATS:
+        return f"{first.dtype} is not supported"
+    return _device_refusal(device_of(first))
+
+
+@cache
+def _device_refusal(device: Device) -> str | None:
+    if device.kind not in ("cpu", "cuda"):
+        return f"there is no target for the device {device.kind}"
+    try:
+        target = machine_for(None, device, to_run=True).native
+        return None if target and target.toolchain else f"{device} has no compiler"
+    except DeviceError as error:
+        message = f"tilewright leaves all work on {device} to PyTorch: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return str(error)
+
+
+def transform_refusal() -> str | None:
+    """Why nothing can be taken at this moment."""
+    if torch._C._are_functorch_transforms_active():
+        return "it runs under a torch.func transform"
+    if forward_ad._current_level >= 0:
+        return "it runs under forward-mode differentiation"
+    if torch._C._get_tracing_state():
+        return "it runs under torch.jit.trace"
+    return None
+
+
+def is_watched() -> bool:
+    """Whether a tracer or a mode has to see each operation, so that none may go round it."""
+    return bool(torch._C._len_torch_dispatch_stack() > len(reporting.RECORDINGS))
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def autocast(tensors: Sequence[Tensor | None], device_type: str) -> list[Tensor | None]:
+    """The tensors in the type that `torch.autocast` multiplies in."""
+    dtype = torch.get_autocast_dtype(device_type)
+    return [t.to(dtype) if t is not None and t.dtype in FLOATS[:3] else t for t in tensors]
