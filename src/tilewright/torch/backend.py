@@ -20,6 +20,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._triton import has_triton
 
+from tilewright.api.ahead import Foreseen
 from tilewright.api.options import flag
 from tilewright.errors import ArgumentError
 from tilewright.torch import lowering, reporting
@@ -113,7 +114,8 @@ def _with_inductor(
     def generate(extra: list[Any]) -> Boxed:
         added = range(len(inputs), len(inputs) + len(extra))
         keywords["static_input_idxs"] = [*keywords.get("static_input_idxs", ()), *added]
-        token = lowering.FORESEEN.set(calls := [])
+        calls: list[Foreseen] = []
+        token = lowering.FORESEEN.set(calls)
         try:
             compiled: Boxed = compile_fx.compile_fx_inner(
                 module, [*example_inputs, *extra], **keywords

@@ -56,7 +56,7 @@ def _attempt(
             tensors = support.autocast(tensors, device_type)
             given = [tensor for tensor in tensors if tensor is not None]
     try:
-        key = (state, *settings, *[(t.shape, t.stride(), t.dtype, t.device) for t in given])
+        key: Any = (state, *settings, *[(t.shape, t.stride(), t.dtype, t.device) for t in given])
         call = _calls.get(key)
     except (TypeError, RuntimeError):  # a list or a symbol, or a tensor with no strides
         key = call = None

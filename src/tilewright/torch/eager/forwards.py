@@ -153,6 +153,7 @@ class Block(Forward):
         self._watch: state.Watch | None = None
         self._pool: list[Tensor] = []
         self._traces = 0
+        self._own_objection: str | None = None
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         found = self._planned(args, kwargs)
@@ -181,8 +182,10 @@ class Block(Forward):
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Plan, list[Tensor]] | str:
         """The plan and its arguments, or why there is none."""
-        if reason := purity.of_class(type(self.module))[1]:
-            return f"{type(self.module).__name__} {reason}"
+        if self._own_objection is None:
+            self._own_objection = purity.objection([self.module]) or ""
+        if self._own_objection:
+            return self._own_objection
         inputs: list[Tensor] = []
         try:
             signature = _signature((args, kwargs), inputs)
@@ -204,7 +207,11 @@ class Block(Forward):
         device_type = inputs[0].device.type
         autocast = torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type)
         try:
-            key = signature, autocast, *[(type(w), w.dtype, w.shape, w.stride()) for w in weights]
+            key: Any = (
+                signature,
+                autocast,
+                *[(type(w), w.dtype, w.shape, w.stride()) for w in weights],
+            )
         except (AttributeError, RuntimeError):
             self._watch = None
             return "a weight is missing, or has no strides"
@@ -217,9 +224,9 @@ class Block(Forward):
                 return f"{type(each).__name__} has a hook"
             if is_opaque(each):
                 return f"{type(each).__name__} is scripted, or its forward has been replaced"
-            if reason := purity.objection(each):
-                return reason
-        return None
+            if isinstance(forward := vars(each).get("forward"), Block) and forward._own_objection:
+                return forward._own_objection
+        return purity.objection(list(self.module.modules()))
 
     def _new_plan(
         self, key: Hashable, weights: list[Tensor], inputs: list[Tensor], arguments: Any
@@ -258,7 +265,7 @@ def _outside_obstacle(inputs: list[Tensor]) -> str | None:
     return support.transform_refusal()
 
 
-def _signature(value: Any, tensors: list[Tensor]) -> Hashable:
+def _signature(value: Any, tensors: list[Tensor]) -> Any:
     """All that a trace depends on. The tensors are added to the list."""
     kind = type(value)
     if kind in support.PLAIN and value.layout is torch.strided and not value.is_nested:

@@ -20,8 +20,11 @@ from tilewright.torch.graphs import freezing, launches, nodes, running
 from tilewright.torch.graphs.nodes import aten
 from tilewright.torch.graphs.rewrite import Setting, rewrite
 
-_BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
-_BATCH_NORMS += (aten._native_batch_norm_legit.default,)
+_BATCH_NORMS = (
+    aten.native_batch_norm.default,
+    aten.cudnn_batch_norm.default,
+    aten._native_batch_norm_legit.default,
+)
 
 
 class Untraceable(Exception):

@@ -10,7 +10,7 @@ import builtins
 import dis
 import enum
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -32,11 +32,12 @@ _STATEFUL = {
 }
 _WRITES = {"STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME"}
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device, enum.Enum)
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_ENTRIES = frozenset(("forward", "__call__", "__getattr__"))
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return any(getattr(module, name) for name in _HOOKS)
+    return any(getattr(module, name) for name in HOOKS)
 
 
 def is_constant(value: object) -> bool:
@@ -45,13 +46,25 @@ def is_constant(value: object) -> bool:
     return isinstance(value, _CONSTANTS)
 
 
-def objection(module: nn.Module) -> str | None:
-    """What the module's own code does that a trace would miss."""
-    names, reason = of_class(type(module))
-    for name in sorted(names.intersection(vars(module)) - {"forward"}):
-        if not reason and not _is_watched(vars(module)[name]):
-            reason = f"reads {name}, a {type(vars(module)[name]).__name__}"
-    return reason and f"{type(module).__name__} {reason}"
+def objection(modules: Sequence[nn.Module]) -> str | None:
+    """What the modules' code does that a trace would miss.
+
+    An attribute that any of them names counts for all, since one may reach into another.
+    """
+    classes: list[Any] = list(dict.fromkeys(map(type, modules)))
+    names, known = _ENTRIES, frozenset[str]()
+    while names != known:
+        known = names
+        for class_ in classes:
+            found, reason = _of_class(class_, known)
+            if reason:
+                return f"{class_.__name__} {reason}"
+            names |= found
+    for module in modules:
+        for name in sorted(names.intersection(vars(module)) - _ENTRIES):
+            if not _is_watched(held := vars(module)[name]):
+                return f"{type(module).__name__} reads {name}, a {type(held).__name__}"
+    return None
 
 
 def _is_watched(value: object) -> bool:
@@ -71,10 +84,10 @@ def _is_trusted(value: object) -> bool:
 
 
 @lru_cache(4096)
-def of_class(class_: type) -> tuple[frozenset[str], str | None]:
-    """The attribute names that `forward` and what it calls use, and what they do wrong."""
+def _of_class(class_: type, entries: frozenset[str]) -> tuple[frozenset[str], str | None]:
+    """The attribute names that these methods and what they call use, and what they do wrong."""
     names: set[str] = set()
-    pending, seen = [*_methods(class_, "forward"), *_methods(class_, "__call__")], set()
+    pending, seen = [method for name in sorted(entries) for method in _methods(class_, name)], set()
     while pending:
         function = pending.pop()
         if function in seen or _is_trusted(function):
@@ -91,7 +104,6 @@ def of_class(class_: type) -> tuple[frozenset[str], str | None]:
                 if name in _STATEFUL:
                     return frozenset(), f"uses {name}"
                 names.add(name)
-                pending += _methods(class_, name)
             elif step.opname == "LOAD_GLOBAL" or (step.opname == "LOAD_DEREF" and name in outer):
                 scope = outer if name in outer else function.__globals__
                 found = scope.get(name, getattr(builtins, name, None))

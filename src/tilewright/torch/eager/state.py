@@ -8,8 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-_CONTAINERS = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
-_CONTAINERS += ("_backward_hooks", "_backward_pre_hooks")
+from tilewright.torch.eager.purity import HOOKS
 
 
 def duplicate(
@@ -54,7 +53,7 @@ class Watch:
             }
             for attributes in self._live
         ]
-        self._holders = [each[key] for each in self._live for key in _CONTAINERS[:2]]
+        self._holders = [each[key] for each in self._live for key in ("_parameters", "_buffers")]
         self._absent = [(h, key) for h in self._holders for key in h if h[key] is None]
         self._sizes = list(map(len, self._holders))
 
@@ -71,4 +70,4 @@ class Watch:
 
 
 def _is_compared(key: str, held: object) -> bool:
-    return key in _CONTAINERS[2:] or isinstance(held, list)
+    return key in ("_modules", *HOOKS) or isinstance(held, list)

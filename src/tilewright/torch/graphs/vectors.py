@@ -68,7 +68,7 @@ class Affine:
 
     def _normalised(self, node: Node) -> Affine | None:
         leaves, parts = list(self.leaves), node.args[1:5]
-        terms = [part and self._term(part, leaves) for part in parts]
+        terms: list[Any] = [part and self._term(part, leaves) for part in parts]
         if any(part and term is None for part, term in zip(parts, terms, strict=True)):
             return None
         weight, bias, mean, variance = terms

@@ -1,0 +1,154 @@
+"""The `torch.compile` backend. Inductor is slow, so most of these run without it."""
+
+import copy
+import importlib.metadata
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import tilewright as tw
+from tests.torch.support import (
+    Block,
+    assert_near,
+    check_gradients,
+    check_outputs,
+    compiled,
+    gradients,
+    outcomes,
+)
+from tilewright.torch import optimize, report
+from tilewright.torch.backend import backend
+
+SLOW, GPU = pytest.mark.slow, pytest.mark.gpu
+
+
+@pytest.fixture(
+    params=[
+        "cpu-alone",
+        pytest.param("cpu-inductor", marks=SLOW),
+        pytest.param("cuda-inductor", marks=GPU),
+    ]
+)
+def place(request, fresh_dynamo):
+    if request.param.endswith("alone"):
+        request.getfixturevalue("no_compiler")
+    return request.param.partition("-")[0]
+
+
+def test_the_entry_point_names_the_backend():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    named = project["entry-points"]["torch_dynamo_backends"]["tilewright"]
+    assert importlib.metadata.EntryPoint("tilewright", named, "").load() is backend
+
+
+def test_inference_with_inductor_fuses_and_reads_live_weights(device, fresh_dynamo):
+    model, x = Block().to(device).eval(), torch.randn(2, 8, 6, 6, device=device)
+    fast = compiled(model)
+    assert outcomes(check_outputs(fast, model, x))[:2] == [
+        ("first.0", "fused", "batch_norm, relu"),
+        ("second", "fused", "batch_norm, add, relu"),
+    ]
+    for tensor in (*model.parameters(), model.norm.running_mean):
+        tensor.data += 0.25
+    assert check_outputs(fast, model, x).share == 1
+
+
+def test_training(place):
+    model, x = Block().to(place), torch.randn(2, 8, 6, 6, device=place)
+    model.second.weight.requires_grad_(False)
+    found = check_gradients(compiled(model), model, x)
+    weight_gradients = [e.layer for e in found.entries if e.operation == "conv_backward_weights"]
+    assert (found.share, weight_gradients) == (1, ["first.0"])
+
+
+def test_freeze_keeps_each_models_own_constants(place):
+    x = torch.randn(2, 8, 6, 6, device=place)
+    for model in (Block().to(place).eval(), Block().to(place).eval()):
+        fast, before = compiled(model, options={"freeze": True}), copy.deepcopy(model)
+        check_outputs(fast, model, x)
+        model.second.weight.data.zero_()
+        check_outputs(fast, before, x)
+    with pytest.raises(RuntimeError, match="freeze is for inference"):
+        fast(x)
+
+
+def test_dynamic_shapes_share_kernels(place):
+    model = nn.Sequential(nn.Conv2d(8, 8, 3, 2), nn.ReLU(), nn.Flatten(2)).to(place).eval()
+    fast = compiled(model, dynamic=True)
+    check_outputs(fast, model, torch.randn(3, 8, 15, 12, device=place))
+    before = tw.cache_info().compiled
+    found = check_outputs(fast, model, torch.randn(4, 8, 13, 10, device=place))
+    assert (outcomes(found), tw.cache_info().compiled) == ([("0", "fused", "relu")], before)
+
+
+def test_training_with_dynamic_shapes_leaves_the_weight_gradients(place):
+    model = nn.Sequential(nn.Conv1d(4, 8, 1), nn.Tanh(), nn.Conv1d(8, 4, 3)).to(place)
+    fast = compiled(model, dynamic=True)
+    for shape in ((3, 4, 11), (5, 4, 14)):
+        found = check_gradients(fast, model, torch.randn(shape, device=place))
+        assert {e.operation for e in found.entries if e.status == "left"} == {
+            "conv_backward_weights"
+        }
+
+
+def test_what_is_left_is_reported(no_compiler):
+    def function(a, b):
+        return torch.addmm(a, a, b, alpha=2), a.long() @ b.long()
+
+    a, b = torch.randn(40, 40), torch.randn(40, 40)
+    torch.testing.assert_close(compiled(function)(a, b), function(a, b))
+    reasons = [entry.detail for entry in report(compiled(function), a, b).entries]
+    assert reasons == ["it has a factor alpha or beta", "torch.int64 is not supported"]
+
+
+def test_an_optimized_model_compiles(no_compiler):
+    model, x = Block().eval(), torch.randn(2, 8, 6, 6)
+    assert check_outputs(compiled(optimize(model), fullgraph=True), model, x).share == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"frozen": True}, "Unexpected optimization option frozen"), ({"freeze": 1}, "True or False")],
+)
+def test_a_wrong_option_is_named(options, message, no_compiler):
+    with pytest.raises(RuntimeError, match=message):
+        compiled(nn.Linear(2, 2), options=options)(torch.ones(2))
+
+
+def test_reduce_overhead(place):
+    model = Block(32).to(place).eval()
+    fast = compiled(model, mode="reduce-overhead")
+    with torch.no_grad():
+        for _ in range(4):  # a warm-up, a recording and replays
+            x = torch.randn(2, 32, 6, 6, device=place)
+            model.second.weight.data *= 1.1
+            assert_near(fast(x), model(x), 1e-4)
+        before = tw.cache_info().hits
+        fast(x)
+        assert (tw.cache_info().hits == before) == (place == "cuda")
+
+
+@GPU
+def test_reduce_overhead_with_freeze(fresh_dynamo):
+    model = Block(32).cuda().eval()
+    fast = compiled(model, options={"freeze": True, "triton.cudagraphs": True})
+    with torch.no_grad():
+        for _ in range(4):
+            x = torch.randn(2, 32, 6, 6, device="cuda")
+            assert_near(fast(x), model(x), 1e-4)
+
+
+@GPU
+def test_reduce_overhead_in_training_under_autocast(fresh_dynamo):
+    model = Block(64).cuda()
+    fast = torch.autocast("cuda", torch.bfloat16)(compiled(model, mode="reduce-overhead").__call__)
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        x = torch.randn(8, 64, 14, 14, device="cuda")
+        ours, theirs = (
+            torch.cat([g.flatten() for g in gradients(run, model, x)]) for run in (fast, model)
+        )
+        assert_near(ours, theirs, 0.03)

@@ -1,0 +1,92 @@
+"""What follows a product, fused or not, gives PyTorch's values, types and strides."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as f
+
+from tests.torch.support import check_gradients, check_outputs, compiled, with_statistics
+from tilewright.torch import optimize
+
+# Each takes the running value, the block's input and the block.
+STEPS = {
+    "norm": lambda y, x, m: m.norm(y),
+    "gain": lambda y, x, m: m.gain * y,
+    "divide": lambda y, x, m: y / (1.5 - m.gain),
+    "from_gain": lambda y, x, m: m.gain - y,
+    "row_gain": lambda y, x, m: y * m.row,
+    "skip": lambda y, x, m: torch.add(y, x, alpha=0.5),
+    "skip_first": lambda y, x, m: x - y,
+    "second": lambda y, x, m: y + m.norm(m.other(x)),
+    "square": lambda y, x, m: y * y.sigmoid(),
+    "relu6": lambda y, x, m: f.relu6(y),
+    "gelu": lambda y, x, m: f.gelu(y, approximate="tanh"),
+    "elu": lambda y, x, m: f.elu(y, 0.7),
+    "hardswish": lambda y, x, m: f.hardswish(y),
+    "leaky": lambda y, x, m: f.leaky_relu(y, 0.2),
+    "where": lambda y, x, m: torch.where(x > 0, y, 0.25),
+    "clamp": lambda y, x, m: y.clamp(max=0.5),
+    "mean": lambda y, x, m: y - y.mean(1, keepdim=True),
+    "group_norm": lambda y, x, m: f.group_norm(y, 2),
+    "swap": lambda y, x, m: y.transpose(2, 3),
+    "mix": lambda y, x, m: m.mix(y.permute(0, 2, 3, 1)).permute(0, 3, 1, 2),
+    "mix_rows": lambda y, x, m: m.mix(y),
+    "flat": lambda y, x, m: y.contiguous().view(2, -1).cumsum(1).view(y.shape) / 16,
+    "strided": lambda y, x, m: y.contiguous().as_strided(y.shape, (32, 1, 4, 2)),
+    "halves": lambda y, x, m: torch.cat(y.chunk(2, 1)[::-1], 1),
+    "in_place": lambda y, x, m: y.clone().mul_(2).add_(x),
+    "again": lambda y, x, m: m.other(y),
+}
+
+
+class Steps(nn.Module):
+    """Every axis but the batch has one length, so a wrong axis still broadcasts."""
+
+    def __init__(self, names, transposed):
+        super().__init__()
+        self.conv = (nn.ConvTranspose2d if transposed else nn.Conv2d)(4, 4, 3, padding=1)
+        self.other, self.mix, self.norm = nn.Conv2d(4, 4, 1), nn.Linear(4, 4), nn.BatchNorm2d(4)
+        self.gain, self.row = nn.Parameter(torch.rand(4, 1, 1)), nn.Parameter(torch.rand(4))
+        self.steps = nn.ModuleList(_as_module(STEPS[name]) for name in names)
+
+    def forward(self, x):
+        results = [self.conv(x)]
+        for step in self.steps:
+            results.append(step(results[-1], x, self))
+        return results[-1] if self.training else (results[-1], results[len(results) // 2 + 1])
+
+
+def _as_module(function):
+    return type("Step", (nn.Module,), {"forward": staticmethod(function)})()
+
+
+def drawn(seed):
+    draw = random.Random(seed)
+    model = Steps(draw.choices(list(STEPS), k=5), draw.random() < 0.3)
+    layout = draw.choice([torch.contiguous_format, torch.channels_last])
+    return with_statistics(model).eval(), torch.randn(2, 4, 4, 4).to(memory_format=layout)
+
+
+def seeds(quick, slow):
+    return [*range(quick), *(pytest.param(n, marks=pytest.mark.slow) for n in range(quick, slow))]
+
+
+@pytest.mark.parametrize("seed", seeds(8, 100))
+def test_random_chains_through_optimize(seed):
+    model, x = drawn(seed)
+    found = check_outputs(optimize(model, freeze=bool(seed % 2)), model, x, tolerance=1e-4)
+    assert found.share == 1
+    assert not any(entry.detail.startswith("not fused") for entry in found.entries)
+
+
+@pytest.mark.parametrize("seed", seeds(0, 8))
+def test_random_chains_through_inductor(seed, fresh_dynamo):
+    model, x = drawn(1000 + seed)
+    if seed % 2:
+        for weight in model.parameters():
+            weight.requires_grad_(weight is model.conv.weight)
+        check_gradients(compiled(model.train()), model, x)
+    else:
+        assert check_outputs(compiled(model), model, x, tolerance=1e-4).share == 1

@@ -1,0 +1,257 @@
+"""`optimize`: the same model to its user, whatever the user then does with it."""
+
+import copy
+import inspect
+import io
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import tilewright as tw
+from tests.torch.support import (
+    Block,
+    assert_near,
+    check_gradients,
+    check_outputs,
+    compiled,
+    outcomes,
+)
+from tilewright.torch import optimize, report
+from tilewright.torch.eager import forwards
+
+FUSED = [
+    ("first.0", "fused", "batch_norm, relu"),
+    ("second", "fused", "batch_norm, add, relu"),
+    ("mix", "fused", "add, mul"),
+]
+
+
+@pytest.fixture
+def model():
+    return Block().eval()
+
+
+@pytest.fixture
+def x():
+    return torch.randn(2, 8, 6, 6)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_traceable_model_is_fused(device, model, x, freeze):
+    fast = optimize(model.to(device), freeze=freeze)
+    assert outcomes(check_outputs(fast, model, x.to(device))) == FUSED
+    with torch.inference_mode():
+        assert_near(fast(x.to(device)), model(x.to(device)))
+        assert report(model, x.to(device)).share == 0
+
+
+def test_it_is_the_same_model(model):
+    fast = optimize(model)
+    assert type(fast) is Block
+    assert list(fast.state_dict()) == list(model.state_dict())
+    assert all(a is b for a, b in zip(fast.parameters(), model.parameters(), strict=True))
+    assert inspect.signature(fast.forward) == inspect.signature(model.forward)
+
+
+def test_weights_are_live_unless_frozen(model, x):
+    before = copy.deepcopy(model)
+    live, frozen = optimize(model), optimize(model, freeze=True)
+    check_outputs(live, model, x)
+    for tensor in (*model.parameters(), model.norm.running_var):
+        tensor.data += 0.25
+    model.second.weight = nn.Parameter(torch.randn(8, 8, 1, 1))
+    check_outputs(live, model, x)
+    check_outputs(frozen, before, x)
+    frozen.load_state_dict(model.state_dict())
+    check_outputs(frozen, model, x)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_it_can_be_copied_and_saved(model, x, freeze):
+    fast, file = optimize(model, freeze=freeze), io.BytesIO()
+    check_outputs(fast, model, x)
+    torch.save(fast, file)
+    copies = copy.deepcopy(fast), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    before = copy.deepcopy(model)
+    fast.second.weight.data.zero_()
+    for each in copies:
+        assert outcomes(check_outputs(each, before, x)) == FUSED
+
+
+def test_freeze_refuses_training(model, x):
+    frozen = optimize(model, freeze=True)
+    assert not frozen(x).requires_grad
+    with pytest.raises(ValueError, match="records no gradients"):
+        frozen(x.clone().requires_grad_())
+    with pytest.raises(ValueError, match="for inference"):
+        frozen.train()(x)
+    with pytest.raises(ValueError, match=r"call model\.eval"):
+        optimize(model.train(), freeze=True)
+
+
+def test_wrong_arguments_are_named(model):
+    with pytest.raises(TypeError, match="model must be a torch"):
+        optimize(model.forward)
+    with pytest.raises(TypeError, match="freeze must be True or False"):
+        optimize(model, freeze="no")
+    with torch.no_grad(), pytest.raises(RuntimeError, match="to have 8 channels"):
+        optimize(model)(torch.randn(1, 3, 6, 6))
+
+
+def test_hooks_see_what_they_would_have(model, x):
+    fast, seen = optimize(model), []
+    check_outputs(fast, model, x)
+    hook = model.second.register_forward_hook(lambda layer, inputs, y: seen.append(y.clone()))
+    with torch.no_grad():
+        found = report(fast, x)
+        model(x)
+    torch.testing.assert_close(*seen, check_stride=True)
+    assert ("second", "taken", "not fused: Conv2d has a hook") in outcomes(found)
+    hook.remove()
+    assert outcomes(check_outputs(fast, model, x)) == FUSED
+
+
+def test_changes_to_the_modules_are_noticed(model, x):
+    fast = optimize(model)
+    check_outputs(fast, model, x)
+    for each in (fast, model):
+        each.norm.eps = 0.5
+    check_outputs(fast, model, x)
+    fast.first[2] = model.first[2] = nn.Identity()
+    check_outputs(fast, model, x)
+
+
+class Wrapped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.log, self.config = nn.Linear(4, 4), [], SimpleNamespace(gain=1.0)
+
+
+class Counts(Wrapped):
+    def forward(self, x):
+        self.log.append(len(self.log))
+        return self.layer(x) * len(self.log)
+
+
+class Keeps(Wrapped):
+    def forward(self, x):
+        self.kept = self.layer(x)
+        return self.kept
+
+
+class Draws(Wrapped):
+    def forward(self, x):
+        return self.layer(x) * random.random()
+
+
+class Reads(Wrapped):
+    def forward(self, x):
+        return self.layer(x) * self.config.gain
+
+
+class Branches(Wrapped):
+    def forward(self, x):
+        return self.layer(x) if x.sum() > 0 else -self.layer(x)
+
+
+class Overwrites(Wrapped):
+    def forward(self, x):
+        return self.layer(x.relu_())
+
+
+@pytest.mark.parametrize("kind", [Counts, Keeps, Draws, Reads, Branches, Overwrites])
+@torch.no_grad()
+def test_what_a_trace_would_miss_is_not_traced(kind):
+    model = kind().eval()
+    fast = optimize(copy.deepcopy(model))
+    for step, sign in enumerate((1, -1, 1)):
+        results = []
+        for each in (fast, model):
+            random.seed(step)
+            each.config.gain += 1
+            x = torch.full((2, 4), float(sign))
+            results.append((each(x), x, getattr(each, "kept", None)))
+        assert_near(*results)
+    ((layer, status, detail),) = outcomes(report(fast, x))
+    assert (layer, status) == ("layer", "taken")
+    assert detail.startswith(f"not fused: {kind.__name__}")
+
+
+def test_shapes_that_keep_changing_stop_compiling(monkeypatch):
+    monkeypatch.setattr(forwards, "MAX_TRACES", 4)
+    model = nn.Sequential(nn.Linear(6, 5), nn.ReLU()).eval()
+    fast = optimize(model)
+    for rows in range(30, 6, -1):
+        before = tw.cache_info().compiled
+        check_outputs(fast, model, torch.randn(rows, 6))
+        assert rows > 20 or tw.cache_info().compiled == before
+
+
+def test_training_gives_the_same_gradients_and_statistics(device, model, x):
+    model, x = model.to(device).train(), x.to(device)
+    assert check_gradients(optimize(model), model, x).share == 1
+    fast = optimize(copy.deepcopy(model))
+    with torch.no_grad():
+        assert_near(fast(x), model(x))
+    assert_near(fast.norm.running_var, model.norm.running_var)
+
+
+class Adapted(nn.Linear):
+    """A low-rank adapter on a fixed weight."""
+
+    def __init__(self):
+        super().__init__(6, 6)
+        self.requires_grad_(False)
+        self.down, self.up = nn.Parameter(torch.randn(2, 6)), nn.Parameter(torch.randn(6, 2))
+
+    def forward(self, x):
+        return super().forward(x) + nn.functional.linear(
+            nn.functional.linear(x, self.down), self.up
+        )
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize("route", [optimize, compiled])
+def test_checkpoints_weight_norm_and_adapters(route, no_compiler):
+    normed = nn.utils.parametrizations.weight_norm(nn.Conv1d(3, 3, 1))
+    model, x = Checkpointed(normed, nn.Tanh(), Adapted()), torch.randn(2, 3, 6)
+    assert check_gradients(route(model), model, x).share == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+@pytest.mark.parametrize("freeze", [False, True])
+def test_the_older_weight_norm(freeze):
+    model, x = nn.Sequential(nn.utils.weight_norm(nn.Conv1d(3, 3, 1))).eval(), torch.randn(2, 3, 6)
+    model[0].weight_g.data *= 3
+    with torch.no_grad():
+        assert_near(optimize(model, freeze=freeze)(x), model(x))
+
+
+def test_autocast_inference(device):
+    model = nn.Sequential(nn.Linear(16, 8), nn.ReLU()).to(device).eval()
+    fast, x = optimize(model), torch.randn(3, 16, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        assert outcomes(check_outputs(fast, model, x)) == [("0", "fused", "relu")]
+    check_outputs(fast, model, x)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("freeze", [False, True])
+@torch.no_grad()
+def test_it_can_be_captured_in_a_cuda_graph(freeze):
+    model = Block(64).eval().to("cuda", torch.bfloat16)
+    fast, x = optimize(model, freeze=freeze), torch.randn(4, 64, 14, 14).to("cuda", torch.bfloat16)
+    check_outputs(fast, model, x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = fast(x)
+    x.normal_()
+    graph.replay()
+    assert_near(y, model(x))
