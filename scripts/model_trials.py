@@ -130,7 +130,7 @@ def serve(trial: Trial, threads: int, caches: Path, parent: Connection) -> None:
             os.environ[f"{variable}_CACHE_DIR"] = str(caches / mode / variable)
         records[mode] = record = {}
         if mode == "eager":
-            torch.backends.cudnn.conv.fp32_precision = "ieee"
+            torch.backends.cudnn.allow_tf32 = False
             record["truth"] = sample(make_step(trial, model, x, mode, is_exact=True)())
         step = calls[mode, "seconds"] = make_step(trial, model, x, mode, is_exact=False)
         record["started"] = time.monotonic()

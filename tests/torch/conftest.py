@@ -1,5 +1,7 @@
 import pytest
 
+import tilewright as tw
+
 torch = pytest.importorskip("torch")
 
 
@@ -8,10 +10,22 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _one_thread():
+    """Beside other tests, threads that spin make many small calls very slow."""
+    before = torch.get_num_threads(), tw.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before[0])
+    tw.set_num_threads(before[1])
+
+
 @pytest.fixture(autouse=True)
-def _seeded_and_exact(monkeypatch):
+def _seeded_and_exact():
     torch.manual_seed(0)
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    yield
+    torch.backends.cudnn.allow_tf32 = before
 
 
 @pytest.fixture

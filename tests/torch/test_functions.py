@@ -128,28 +128,24 @@ def test_autocast(device):
 
 
 def test_the_thread_count_is_pytorchs():
-    before = torch.get_num_threads(), tw.get_num_threads()
-    try:
-        torch.set_num_threads(3)
+    for count in (3, 1):
+        torch.set_num_threads(count)
         assert ours.matmul(torch.ones(2, 2), torch.ones(2, 2)).sum() == 8
-        assert tw.get_num_threads() == 3
-    finally:
-        torch.set_num_threads(before[0])
-        tw.set_num_threads(before[1])
+        assert tw.get_num_threads() == count
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("operation", [kernels.CONV, kernels.MATMUL])
-def test_tf32_follows_pytorchs_switches(operation, monkeypatch):
+def test_tf32_follows_pytorchs_switches(operation):
     is_conv = operation == kernels.CONV
     shapes = [(8, 256, 16, 16), (256, 256, 1, 1)] if is_conv else [(2048, 256), (256, 256)]
     x, w = (torch.randn(shape, device="cuda") for shape in shapes)
-    name, switches = ("conv2d", "cudnn.conv") if is_conv else ("linear", "cuda.matmul")
+    name = "conv2d" if is_conv else "linear"
+    switches = torch.backends.cudnn if is_conv else torch.backends.cuda.matmul
     exact, errors = getattr(functional, name)(x.double(), w.double()), {}
-    for precision in ("ieee", "tf32"):
-        monkeypatch.setattr(f"torch.backends.{switches}.fp32_precision", precision)
-        errors[precision] = (getattr(ours, name)(x, w) - exact).norm() / exact.norm()
-    assert errors["ieee"] < 1e-5 < errors["tf32"] < 1e-3
+    for switches.allow_tf32 in (True, False):
+        errors[switches.allow_tf32] = (getattr(ours, name)(x, w) - exact).norm() / exact.norm()
+    assert errors[False] < 1e-5 < errors[True] < 1e-3
 
 
 WINDOW = [2], [1, 0], [1], 1

@@ -30,8 +30,8 @@ def test_alone(route, device, expected, fresh_dynamo):
 
 @pytest.mark.parametrize(
     "setups",
-    [("optimize-ddp", "optimize-fsdp"), pytest.param(("compile-ddp", "compile-fsdp"), marks=SLOW)],
-    ids=["optimize", "compile"],
+    [("optimize-ddp",), pytest.param(("optimize-fsdp", "compile-ddp", "compile-fsdp"), marks=SLOW)],
+    ids="+".join,
 )
 def test_in_two_processes_that_share_a_cache(setups, expected, tmp_path):
     command = [sys.executable, "-m", "tests.torch.training"]

@@ -51,6 +51,14 @@ def is_static(size: Any) -> bool:
     return isinstance(size, int) or bool(size.node.expr.is_number)
 
 
+def sizes_of(node: Node) -> list[Any]:
+    """Numbers, and new nodes for those that are symbolic."""
+    return [
+        int(size) if is_static(size) else emit(node.graph, aten.sym_size.int, node, axis)
+        for axis, size in enumerate(value(node).shape)
+    ]
+
+
 def same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:
     """Whether they are equal whatever the symbols' values. It adds no guard."""
     return len(a) == len(b) and all(

@@ -14,7 +14,7 @@ from tilewright.api.sites import Site
 from tilewright.api.tracing import Value, trace
 from tilewright.runtime.arrays import Shape, name_of_dtype
 from tilewright.torch import kernels, products, support
-from tilewright.torch.graphs import freezing, launches, layouts, nodes, sizes
+from tilewright.torch.graphs import freezing, launches, layouts, nodes, sizes, stacks
 from tilewright.torch.graphs.chains import Chain, Chains
 from tilewright.torch.graphs.nodes import aten, emit, value
 from tilewright.torch.graphs.vectors import Affine, Vectors
@@ -43,10 +43,11 @@ def rewrite(module: GraphModule, setting: Setting) -> list[Entry]:
     """In place. Returns what became of each product."""
     graph = module.graph
     graph.eliminate_dead_code()
-    sizes.free_from_tensors(graph)
     suits = layouts.suits_eager if setting.is_eager else layouts.suits_inductor
     pinned = layouts.pinned_nodes(graph, suits, setting.seen_outputs)
     changed = layouts.loosen(graph, pinned) | set(setting.restrided_inputs)
+    stacks.flatten(graph)
+    sizes.free_from_tensors(graph)
     rewriter = _Rewriter(module, setting, pinned, changed)
     entries = [entry for node in list(graph.nodes) for entry in rewriter.visit(node)]
     rewriter.vectors.finish()
@@ -166,7 +167,7 @@ class _Rewriter:
             if is_frozen and not packs and operation != MATMUL:
                 b = layouts.in_order(b, kernels.channels_last_order(value(b).ndim))
             inputs = [a, b] if operation in GRADIENTS else [a, b, bias]
-            shape = self._sizes(node.args[product.like]) if operation in GRADIENTS else []
+            shape = nodes.sizes_of(node.args[product.like]) if operation in GRADIENTS else []
             arguments = [*inputs, *chain.operands], shape, launches.text_of(site), packs
             launch = emit(graph, launches.LAUNCH, *arguments)
             new = frame.redone(launch)
@@ -183,12 +184,6 @@ class _Rewriter:
             self._pinned.add(new)
             new.meta["traced"] = value(old)
         self._graph.erase_node(old)
-
-    def _sizes(self, node: Node) -> list[Any]:
-        return [
-            int(size) if nodes.is_static(size) else emit(self._graph, aten.sym_size.int, node, axis)
-            for axis, size in enumerate(value(node).shape)
-        ]
 
     def _site(self, product: Product, chain: Chain, a: torch.Tensor, rank: int) -> Site:
         last, operation = chain.last, product.operation
