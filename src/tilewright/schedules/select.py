@@ -20,6 +20,7 @@ from tilewright.schedules import (
     tiled_model,
 )
 from tilewright.schedules.assembly import Assembly, Choice
+from tilewright.schedules.staged import model as staged_model
 from tilewright.schedules.whole import with_whole
 
 
@@ -31,6 +32,8 @@ def choices(assembly: Assembly, step: Contraction) -> list[Choice]:
     clocks = lanewise.contraction_clocks(caps, step)
     plain = Choice(lanewise.NAME, clocks, partial(lanewise.add_sum, step=step))
     offers = [*model.choices(assembly, step), plain]
+    if caps.subgroups == 1:
+        offers += staged_model.choices(assembly, step, min(offer.clocks for offer in offers))
     offers += sliding_model.choices(assembly, step, min(offer.clocks for offer in offers))
     if step.whole and caps.async_copy_bytes:
         offers = with_whole(assembly, step, offers)

@@ -12,6 +12,7 @@ from tilewright.targets.cpu import dealing
 from tilewright.targets.cpu.arguments import ENTRY, WORD_BYTES, Arguments
 from tilewright.targets.cpu.expressions import ZEROS, Expressions
 from tilewright.targets.cpu.isa import InstructionSet
+from tilewright.targets.cpu.multiplies import tile_configuration
 from tilewright.targets.cpu.representation import element_of
 from tilewright.targets.cpu.ssa import FunctionWriter, Value, constant, constants
 from tilewright.targets.cpu.statements import Statements
@@ -46,9 +47,9 @@ def _write_kernel(arguments: Arguments, number: int, isa: InstructionSet) -> Exp
     for parameter in dict.fromkeys([*kernel.parameters, *(entry.var for entry in kernel.derived)]):
         word = arguments.word(number, parameter)
         evaluate.variables[parameter] = _read_parameter(evaluate, parameter, word)
-    Statements(evaluate).count(
-        kernel.group, _FIRST_GROUP, _END_GROUP, constant(1, "i64"), kernel.body, may_be_empty=False
-    )
+    statements, groups = Statements(evaluate), (_FIRST_GROUP, _END_GROUP, constant(1, "i64"))
+    with statements.tiles_configured():
+        statements.count(kernel.group, *groups, kernel.body, may_be_empty=False)
     return evaluate
 
 
@@ -77,6 +78,7 @@ def emit(program: Program, isa: InstructionSet) -> str:
         f"{ZEROS.text} = internal global [{zero_bytes} x i8] zeroinitializer, align 64"
         if zero_bytes
         else "",
+        tile_configuration() if "llvm.x86.ldtilecfg" in declarations else "",
         "\n".join(declarations.values()),
         f"attributes #0 = {{ {attributes} }}\n",
     ]

@@ -57,16 +57,29 @@ def features() -> frozenset[str]:
     from llvmlite import binding  # slow to import, and GPU users never need it
 
     try:
-        return frozenset(name for name, on in binding.get_host_cpu_features().items() if on)
+        found = {name for name, on in binding.get_host_cpu_features().items() if on}
     except RuntimeError:
-        return frozenset()
+        found = set()
+    if any(_sysctl("hw.optional.arm.FEAT_DotProd")):  # LLVM does not ask a Mac
+        found.add("dotprod")
+    if "amx-tile" in found and not _may_use_tiles():
+        found.remove("amx-tile")
+    return frozenset(found)
+
+
+def _may_use_tiles() -> bool:
+    """Linux kills a process that uses AMX without asking. The answer holds for all its threads."""
+    if sys.platform != "linux":
+        return sys.platform == "win32"
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    return bool(ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0)
 
 
 def why_cannot_run(isa: InstructionSet) -> str:
     """Empty if this machine can run the instruction set."""
     if isa.architecture != architecture():
         return f"it needs an {isa.architecture} processor, and this one is {architecture()}"
-    missing = sorted(isa.required - features())
+    missing = sorted((isa.required | isa.extensions) - features())
     return f"this processor lacks {', '.join(missing)}" if missing else ""
 
 

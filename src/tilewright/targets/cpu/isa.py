@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.plan.capabilities import Capabilities
 from tilewright.targets.cpu import table
@@ -19,6 +19,7 @@ class InstructionSet:
     level: str
     required: frozenset[str] = frozenset()
     tuning: str = ""
+    extensions: frozenset[str] = frozenset()  # required too, and beyond `level`
     fuses_multiply_add: bool = True
     converts_float16: bool = True
     has_mask_registers: bool = False  # masked moves of any element size cost no more than plain
@@ -27,6 +28,13 @@ class InstructionSet:
     @property
     def name(self) -> str:
         return self.table.name
+
+    @property
+    def llvm_features(self) -> str:
+        return ",".join(filter(None, [self.tuning, *(f"+{x}" for x in sorted(self.extensions))]))
+
+    def extended(self, extended: Capabilities, *features: str) -> InstructionSet:
+        return replace(self, table=extended, extensions=self.extensions.union(features))
 
 
 _X86_V3 = frozenset({"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"})
@@ -40,5 +48,16 @@ GENERIC = InstructionSet(
 )
 NEON = InstructionSet(table.NEON, ARM, "generic", minimum_keeps_nan=True)
 
-# The best comes first.
-INSTRUCTION_SETS = {isa.name: isa for isa in (AVX512, AVX2, GENERIC, NEON)}
+_AVX512_VNNI = AVX512.extended(table.AVX512_VNNI, "avx512vnni")
+_BEST_FIRST = (
+    _AVX512_VNNI.extended(table.AMX, "amx-tile", "amx-bf16", "amx-int8"),
+    _AVX512_VNNI.extended(table.AVX512_BF16, "avx512bf16"),
+    _AVX512_VNNI,
+    AVX512,
+    AVX2.extended(table.AVX2_VNNI, "avxvnni"),
+    AVX2,
+    GENERIC,
+    NEON.extended(table.NEON_DOT, "dotprod"),
+    NEON,
+)
+INSTRUCTION_SETS = {isa.name: isa for isa in _BEST_FIRST}

@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 from tilewright.errors import KernelError
 from tilewright.ir import values
-from tilewright.ir.expr import Advance, Op
+from tilewright.ir.expr import TRUE, Advance, Op
 from tilewright.ir.stmt import Action, Send
 from tilewright.ir.types import Kind
 from tilewright.targets.cpu.expressions import Expressions
+from tilewright.targets.cpu.multiplies import Multiplies
 from tilewright.targets.cpu.representation import element_holding, element_of
 from tilewright.targets.cpu.ssa import Value, bits_of, constant, constants, type_name
 
@@ -58,6 +59,18 @@ class _Places(NamedTuple):
         return next(steps, 0) if self.size_bytes == 4 else 0
 
 
+def _is_word(send: Send) -> bool:
+    """Whether each lane moves narrow elements that fill 32 bits."""
+    is_plain = send.action in (Action.LOAD, Action.STORE) and send.fill is None
+    fills = send.count > 1 and send.count * send.type.bits == 32 and not send.is_block
+    return (
+        is_plain
+        and fills
+        and all(s.type.scalar is send.type.scalar for s in send.slots)
+        and send.type.kind is not Kind.BOOL
+    )
+
+
 def _pieces(truths: Sequence[int]) -> Iterator[range]:
     """Covers the true lanes with runs whose lengths are powers of two."""
     lane = 0
@@ -70,7 +83,8 @@ def _pieces(truths: Sequence[int]) -> Iterator[range]:
 
 
 class Memory:
-    def __init__(self, evaluate: Expressions) -> None:
+    def __init__(self, evaluate: Expressions, multiplies: Multiplies) -> None:
+        self.multiplies = multiplies
         self.evaluate = evaluate
         self.code = evaluate.code
         self.isa = evaluate.isa
@@ -83,13 +97,37 @@ class Memory:
         if send.action is Action.PREFETCH:  # cannot fault, so the mask is not worth a test
             self._prefetch(places)
             return
+        if send.slots in self.multiplies.tile_numbers:
+            self._move_tile(send, places[0])
+            return
         tests = [self.evaluate(test) for test in values.split_on(Op.AND, send.mask)]
         guard = self._all([test for test in tests if test.lanes == 1])
         mask = self._all([test for test in tests if test.lanes > 1])
-        if send.action is Action.LOAD:
+        if _is_word(send):
+            self._move_words(send, places[0]._replace(element="i32"), guard, mask)
+        elif send.action is Action.LOAD:
             self._load_slots(send, places, guard, mask)
         else:
             self._when(guard, lambda: self._write_slots(send, places, mask))
+
+    def _move_tile(self, send: Send, rows: _Places) -> None:
+        if send.mask is not TRUE or len(rows.steps) != 1:
+            raise KernelError("a tile's rows must be evenly spaced, and have no mask")
+        name = "tileloadd64" if send.action is Action.LOAD else "tilestored64"
+        number, pitch = self.multiplies.tile_numbers[send.slots], constant(*rows.steps, "i64")
+        self.multiplies.call(name, number, self._pointer(rows), pitch)
+
+    def _move_words(self, send: Send, places: _Places, guard: Value, mask: Value) -> None:
+        words = self.multiplies.words
+        if send.action is Action.STORE:
+            word = words.join([self.evaluate(slot) for slot in send.slots])
+            self._when(guard, lambda: self._store(places, word, mask))
+            return
+        if guard != _ALWAYS and (places.is_dense or places.is_uniform):
+            places, guard = self._or_zeros(places, places, guard), _ALWAYS
+        word = self._load_masked(places, self._all([guard, mask]), constant(0, "i32"))
+        parts = words.split(self.code.spread(word, send.slots[0].type.lanes), send.count)
+        self.evaluate.slots.update(zip(send.slots, parts, strict=True))
 
     def _all(self, tests: Sequence[Value]) -> Value:
         needed = [test for test in tests if test != _ALWAYS]
@@ -205,7 +243,9 @@ class Memory:
 
     def _read(self, places: _Places, lane: int, lanes: int = 1) -> Value:
         type_, pointer = type_name(places.element, lanes), self._pointer(places, lane)
-        return self.code.define(f"load {type_}, {pointer}, align 1", places.element, lanes)
+        # Or LLVM would keep a broadcast for the next tap that needs it, and spill sums to do so.
+        verb = "load volatile" if places.is_uniform else "load"
+        return self.code.define(f"{verb} {type_}, {pointer}, align 1", places.element, lanes)
 
     def _load(self, places: _Places) -> Value:
         if places.is_uniform or places.is_dense:

@@ -35,7 +35,7 @@ def _machine(isa: InstructionSet, triple: str) -> Any:
         target = _llvm().Target.from_triple(triple)
     except RuntimeError as error:
         raise DeviceError(f"this build of llvmlite cannot generate code for {triple}") from error
-    return target.create_target_machine(cpu=isa.level, features=isa.tuning, opt=2, jit=True)
+    return target.create_target_machine(isa.level, isa.llvm_features, opt=2, jit=True)
 
 
 @contextmanager

@@ -104,6 +104,7 @@ class FunctionWriter:
         self.block = "entry"
         self._lines = ["entry:"]
         self._numbered: dict[str, Value] = {}
+        self._permuted: dict[Value, tuple[Value, Sequence[int]]] = {}
         self._count = 0
 
     def text(self, signature: str) -> str:
@@ -164,7 +165,19 @@ class FunctionWriter:
         if len(sources) == 1:
             return self.extract(x, sources[0])
         mask = _constant_vector(sources, "i32")
-        return self.pure(f"shufflevector {x}, {x.type} undef, {mask}", x.element, len(sources))
+        result = self.pure(f"shufflevector {x}, {x.type} undef, {mask}", x.element, len(sources))
+        if len(sources) == x.lanes:
+            self._permuted[result] = x, sources
+        return result
+
+    def _blend(self, truths: Sequence[int], a: Value, b: Value) -> Value:
+        """A select by constants, as one shuffle of whatever its sides were permuted from."""
+        (a, left), (b, right) = (self._permuted.get(x, (x, range(x.lanes))) for x in (a, b))
+        sources = [
+            i if holds else a.lanes + j for holds, i, j in zip(truths, left, right, strict=True)
+        ]
+        mask = _constant_vector(sources, "i32")
+        return self.pure(f"shufflevector {a}, {b}, {mask}", a.element, a.lanes)
 
     def _alike(self, operands: Sequence[Operand], lanes: int = 1) -> list[Value]:
         given = [x for x in operands if isinstance(x, Value)]
@@ -185,6 +198,8 @@ class FunctionWriter:
 
     def select(self, condition: Value, if_true: Operand, if_false: Operand) -> Value:
         a, b = self._alike((if_true, if_false), condition.lanes)
+        if condition.known and condition.lanes > 1:
+            return self._blend(condition.known, a, b)
         # Or LLVM may make it a branch, and cut an inner loop into pieces.
         hint = ", !unpredictable !{}" if condition.lanes == 1 else ""
         return self.pure(f"select {condition}, {a}, {b}{hint}", a.element, a.lanes)

@@ -2,32 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from tilewright.errors import KernelError
 from tilewright.ir.expr import Expr, Slot, Var
-from tilewright.ir.stmt import Alloc, Barrier, Block, For, If, Let, Send, Set, Stmt, While
+from tilewright.ir.stmt import Alloc, Barrier, Block, For, If, Let, Multiply, Send, Set, Stmt, While
 from tilewright.ir.types import Kind
 from tilewright.ir.walk import statements_of
 from tilewright.targets.cpu.expressions import Expressions
 from tilewright.targets.cpu.memory import Memory
+from tilewright.targets.cpu.multiplies import TILE_CONFIGURATION, Multiplies
 from tilewright.targets.cpu.representation import element_holding, in_full
 from tilewright.targets.cpu.ssa import Value, undefined
-
-
-def _outliving_slots(block: Block) -> list[Slot]:
-    """The slots that a block writes, of buffers from outside it."""
-    inside = list(statements_of(block))
-    local = {stmt.buffer for stmt in inside if isinstance(stmt, Alloc)}
-    written = (slot for stmt in inside for slot in stmt.written if slot.buffer not in local)
-    return list(dict.fromkeys(written))
 
 
 class Statements:
     def __init__(self, evaluate: Expressions) -> None:
         self.evaluate = evaluate
         self.code = evaluate.code
-        self.memory = Memory(evaluate)
+        self.multiplies = Multiplies(evaluate)
+        self.memory = Memory(evaluate, self.multiplies)
+
+    @contextmanager
+    def tiles_configured(self) -> Iterator[None]:
+        """Released afterwards, or every switch of threads would save them."""
+        if self.multiplies.tile_numbers:
+            self.multiplies.call("ldtilecfg", TILE_CONFIGURATION)
+        yield
+        if self.multiplies.tile_numbers:
+            self.multiplies.call("tilerelease")
+
+    def _outliving_slots(self, block: Block) -> list[Slot]:
+        """The slots that a block writes, of buffers from outside it."""
+        inside = list(statements_of(block))
+        local = {stmt.buffer for stmt in inside if isinstance(stmt, Alloc)}
+        written = (slot for stmt in inside for slot in stmt.written if slot.buffer not in local)
+        return [slot for slot in dict.fromkeys(written) if slot not in self.multiplies.tile_of]
 
     def block(self, block: Block) -> None:
         outer = dict(self.evaluate.variables)
@@ -38,6 +49,12 @@ class Statements:
     def _statement(self, stmt: Stmt) -> None:
         evaluate = self.evaluate
         match stmt:
+            case Set(slot, value) if slot in self.multiplies.tile_of:
+                if value != 0:
+                    raise KernelError(f"a tile register can be cleared, but not set to {value}")
+                self.multiplies.clear(slot)
+            case Multiply():
+                self.multiplies.multiply(stmt)
             case Set(slot, value):
                 evaluate.slots[slot] = self._assigned(slot, value)
             case Let(var, value):
@@ -90,7 +107,7 @@ class Statements:
         self, index: Var, start: Value, stop: Value, step: Value, body: Block, *, may_be_empty: bool
     ) -> None:
         """A `For`, with its test at the bottom."""
-        code, slots = self.code, _outliving_slots(body)
+        code, slots = self.code, self._outliving_slots(body)
         initial = self._gather(slots)
 
         def rounds() -> list[Value]:
@@ -116,7 +133,7 @@ class Statements:
         self._assign(slots, final)
 
     def _while(self, loop: While) -> None:
-        code, slots = self.code, _outliving_slots(loop.body)
+        code, slots = self.code, self._outliving_slots(loop.body)
         head, phis = code.start_loop(self._gather(slots))
         carried = [phi.value for phi in phis]
         self._enter_round(slots, carried)
@@ -131,7 +148,7 @@ class Statements:
         self._assign(slots, carried)
 
     def _if(self, stmt: If) -> None:
-        slots = _outliving_slots(stmt.body + stmt.otherwise)
+        slots = self._outliving_slots(stmt.body + stmt.otherwise)
         before = self.evaluate.slots
 
         def arm(block: Block) -> list[Value]:

@@ -5,9 +5,11 @@ The rates here are those of a typical core; `host.capabilities` puts in this mac
 
 from __future__ import annotations
 
-from tilewright.ir.types import F32, F64, S32
+from dataclasses import replace
+
+from tilewright.ir.types import BF16, F32, F64, S8, S16, S32, U8, Type
 from tilewright.plan.capabilities import Capabilities, LinearRules, MultiplyInstruction, Rates
-from tilewright.tensor.fragment import COPIES, LANE, FragmentLayout
+from tilewright.tensor.fragment import COPIES, LANE, SLOT, FragmentLayout
 
 KIB = 1024
 ZERO_PAGE_BYTES = 64 * KIB
@@ -23,17 +25,19 @@ def _multiplies(lanes: int) -> tuple[MultiplyInstruction, ...]:
     )
 
 
-def _table(name: str, lanes: int, registers: int) -> Capabilities:
+def _table(lanes: int, registers: int) -> Capabilities:
     return Capabilities(
-        name=name,
+        name="",
         lanes=lanes,
         register_bytes=lanes * 4,
         registers=registers,
         processor_registers=registers,
         subgroups=1,
-        staging_bytes=256 * KIB,
+        staging_bytes=4096 * KIB,
         cache_line_bytes=64,
-        linear=LinearRules(slot_bytes=0, slots=lanes, block_bytes=lanes * 8, block_lane_masks=True),
+        linear=LinearRules(
+            0, slots=lanes, block_bytes=lanes * 8, row_bytes=4, block_lane_masks=True
+        ),
         multiplies=_multiplies(lanes),
         rates=Rates(
             processors=8,
@@ -47,7 +51,62 @@ def _table(name: str, lanes: int, registers: int) -> Capabilities:
     )
 
 
-AVX2 = _table("cpu-avx2", lanes=8, registers=16)
-AVX512 = _table("cpu-avx512", lanes=16, registers=32)
-NEON = _table("cpu-neon", lanes=4, registers=32)
-GENERIC = _table("cpu-generic", lanes=4, registers=16)
+def _dot(lanes: int, a: Type, b: Type, spelling: str, clocks: float = 0.5) -> MultiplyInstruction:
+    """Each lane adds the products of a word of `a`, which all share, and its own word of `b`."""
+    word, total = ("k", 4 // a.bytes, SLOT), S32 if a.is_integer else F32
+    row = FragmentLayout.of(("n", lanes, LANE))
+    splat, words = (FragmentLayout.of(word, (dim, lanes, LANE)) for dim in (COPIES, "n"))
+    name = f"dot.{a}.{b}"
+    return MultiplyInstruction(name, a, b, total, word[1], row, splat, words, clocks, spelling)
+
+
+def _amx(a: Type, b: Type, spelling: str) -> MultiplyInstruction:
+    """A tile has sixteen rows of 64 bytes. Its rows are the lanes."""
+    word, total = 4 // a.bytes, S32 if a.is_integer else F32
+    sums = FragmentLayout.of(("n", 16, SLOT), ("m", 16, LANE))
+    left = FragmentLayout.of(("k", 16 * word, SLOT), ("m", 16, LANE))
+    right = FragmentLayout.of(("k", word, SLOT), ("n", 16, SLOT), ("k", 16, LANE))
+    name = f"amx.{a}.{b}"
+    return MultiplyInstruction(name, a, b, total, 16 * word, sums, left, right, 16, spelling)
+
+
+def _with(table: Capabilities, name: str, *multiplies: MultiplyInstruction) -> Capabilities:
+    packed = {each.name: each for each in (*table.packed_multiplies, *multiplies)}
+    row_bytes = max(4 * each.m for each in packed.values())
+    linear = replace(table.linear, row_bytes=row_bytes)
+    return replace(table, name=name, packed_multiplies=tuple(packed.values()), linear=linear)
+
+
+def _vnni(lanes: int) -> tuple[MultiplyInstruction, ...]:
+    return (
+        _dot(lanes, U8, S8, f"x86.avx512.vpdpbusd.{32 * lanes}"),
+        _dot(lanes, S16, S16, f"x86.avx512.vpdpwssd.{32 * lanes}"),
+    )
+
+
+# Widened to 16 bits, 8-bit integers multiply exactly. The 8-bit form of this saturates.
+GENERIC = _with(_table(4, 16), "cpu-generic", _dot(4, S16, S16, "x86.sse2.pmadd.wd", 0.75))
+AVX2 = _with(_table(8, 16), "cpu-avx2", _dot(8, S16, S16, "x86.avx2.pmadd.wd", 0.6))
+AVX2_VNNI = _with(AVX2, "cpu-avx2-vnni", *_vnni(8))
+AVX512 = _with(_table(16, 32), "cpu-avx512", _dot(16, S16, S16, "x86.avx512.pmaddw.d.512", 1))
+AVX512_VNNI = _with(AVX512, "cpu-avx512-vnni", *_vnni(16))
+AVX512_BF16 = _with(
+    AVX512_VNNI, "cpu-avx512-bf16", _dot(16, BF16, BF16, "x86.avx512bf16.dpbf16ps.512")
+)
+# Processors that have AMX are slow at the bfloat16 dot product.
+AMX = _with(
+    AVX512_VNNI,
+    "cpu-amx",
+    _amx(BF16, BF16, "tdpbf16ps"),
+    _amx(S8, S8, "tdpbssd"),
+    _amx(S8, U8, "tdpbsud"),
+    _amx(U8, S8, "tdpbusd"),
+    _amx(U8, U8, "tdpbuud"),
+)
+NEON = replace(_table(4, 32), name="cpu-neon")
+NEON_DOT = _with(
+    NEON,
+    "cpu-neon-dot",
+    _dot(4, S8, S8, "aarch64.neon.sdot.v4i32.v16i8"),
+    _dot(4, U8, U8, "aarch64.neon.udot.v4i32.v16i8"),
+)

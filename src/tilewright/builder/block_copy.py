@@ -1,0 +1,161 @@
+"""One subgroup's copy between two flat views of a block, as loops over whole vectors.
+
+Where the two are contiguous along different dimensions, squares are transposed in registers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from tilewright.builder.access import Loading, load, request, store_planned
+from tilewright.builder.fragment import Fragment, convert, map_elements, reorder
+from tilewright.builder.kernel import Builder
+from tilewright.builder.nest import nest
+from tilewright.builder.transpose import transposed
+from tilewright.ir import arith, values
+from tilewright.ir.estimate import typical
+from tilewright.ir.expr import Expr, Index, Slot
+from tilewright.ir.stmt import Action
+from tilewright.ir.types import Space
+from tilewright.plan.access import plan_access
+from tilewright.plan.request import AccessPlan, Refused
+from tilewright.plan.rows import plan_rows
+from tilewright.tensor.flat import flattened
+from tilewright.tensor.fragment import LANE, SLOT, FragmentLayout
+from tilewright.tensor.tile import Coord, Tile, index_of
+from tilewright.tensor.view import View
+
+WORD = "word"  # a dimension of narrow elements that one lane moves together
+_ALONG, _ACROSS = "along", "across"
+_MOST_UNROLLED = 4
+
+
+def _step(view: View, dim: str) -> Index:
+    return view.indexing.stride_of(dim) if dim in view.sizes else 0
+
+
+def _nearest_first(view: View, extents: Tile) -> list[str]:
+    return sorted(extents, key=lambda dim: abs(typical(_step(view, dim))) or float("inf"))
+
+
+def _run(lead: View, views: Sequence[View], extents: Tile, lanes: int) -> Tile:
+    """The lead's nearest dimension, and those that continue it while that fills vectors better."""
+    masked = {v for view in views for mask in view.indexing.masks for v in mask.value.free}
+    run = Tile()
+    for dim in _nearest_first(lead, extents):
+        if run:
+            inner, length = next(iter(run)), int(run.elements)
+            divides = not masked.isdisjoint(map(index_of, (dim, *run)))  # in every lane's test
+            if length % lanes == 0 or (divides and length >= lanes):
+                break
+            if any(_step(v, dim) != arith.plain(_step(v, inner) * run[inner]) for v in views):
+                break
+        run = extents.only([dim]) | run
+    return run
+
+
+def _plan(k: Builder, action: Action, view: View, layout: FragmentLayout, word: Tile) -> AccessPlan:
+    asked = request(k, action, view, layout)
+    if word:
+        with suppress(Refused):
+            return plan_rows(asked, word)
+    return plan_access(asked, k.caps)
+
+
+def _word_along(k: Builder, source: View, target: View) -> Tile:
+    """Narrow elements that are only being moved go several to a lane."""
+    count, length = 4 // source.type.bytes, target.sizes.extent(_ALONG)
+    if source.type is not target.type or count < 2 or length % count or length < 2 * k.caps.lanes:
+        return Tile()
+    word, tile = Tile({_ALONG: count}), Tile({_ALONG: count * k.caps.lanes})
+    layout = FragmentLayout.of((_ALONG, count, SLOT), (_ALONG, k.caps.lanes, LANE))
+    try:
+        for view in (source, target):
+            anywhere = Coord(dict.fromkeys(view.sizes, 0)) | view.any_point(word)
+            plan_rows(request(k, Action.LOAD, view.tile(tile, anywhere), layout), word)
+    except Refused:
+        return Tile()
+    return word
+
+
+def _layout(lanes: int, dim: str, word: Tile, tile: Tile) -> FragmentLayout:
+    inside = [(name, word.extent(name), SLOT) for name in word]
+    return FragmentLayout.of(*inside, (dim, lanes, LANE)).covering(tile)
+
+
+def _turned(k: Builder, source: Fragment, layout: FragmentLayout, word: Tile) -> Fragment:
+    slots: dict[int, Slot] = {}
+    for part in word.origins():
+        vectors = [source.at(part | {_ALONG: i}) for i in range(k.caps.lanes)]
+        for i, vector in enumerate(transposed(k, vectors)):
+            slots[layout.slot_at[part | {_ACROSS: i}]] = vector
+    return Fragment(layout, slots)
+
+
+def _fused(view: View, runs: dict[str, Tile], dims: Collection[str]) -> View:
+    """A source that lacks some of `dims` is the same all along them."""
+    for name, run in runs.items():
+        if name in dims and not any(dim in view.sizes for dim in run):
+            view = view.compose(view.sizes | run)
+        view = view.fuse(name, run)
+    return flattened(view)
+
+
+def copy_block(
+    k: Builder,
+    source: View,
+    target: View,
+    function: Callable[..., Expr] | None = None,
+    operands: Sequence[View] = (),
+) -> None:
+    """`target = function(source, *operands)`, over the target's constant sizes."""
+    lanes, views = k.caps.lanes, (source, target, *operands)
+    word = target.sizes.only([WORD])
+    extents = Tile((d, n) for d, n in target.sizes.without(word).items() if n != 1)
+    along = _run(target, views, extents, lanes) or Tile(only=1)
+    runs, inner = {_ALONG: along}, list(along)[-1]
+    across = _run(source, views, extents.without(along), lanes)
+    if across and abs(typical(_step(source, inner))) > 4:
+        is_dense = _step(source, list(across)[-1]) in (1, word.elements)
+        if is_dense and 2 * min(int(across.elements), int(along.elements)) >= lanes:
+            runs[_ACROSS] = across
+    source, target = (_fused(view, runs, runs) for view in (source, target))
+    operands = [_fused(view, runs, ()) for view in operands]
+
+    if not (word or function or _ACROSS in runs):
+        word = _word_along(k, source, target)
+    width, length = lanes * word.extent(_ALONG), int(along.elements)
+    vectors = -(-length // width)
+    if _ACROSS in runs or function:
+        vectors = 1  # these have code enough
+    elif vectors > _MOST_UNROLLED:
+        vectors = min((4, 3, 2, 1), key=lambda n: arith.round_up(vectors, n) * (1 + 0.5 / n))
+    tile = Tile({_ACROSS: lanes}).only(runs) | {_ALONG: vectors * width} | word.without(runs)
+    sizes = target.sizes.without([WORD])
+    far = target if source.space is Space.STAGING else source
+    order = reversed(_nearest_first(far, sizes))
+    with nest(k, Tile((dim, arith.ceil_div(sizes[dim], tile[dim])) for dim in order)) as place:
+        at = {dim: place[dim] * tile[dim] for dim in sizes}
+        # The last tile overlaps the one before it, unless an operand may be the target itself.
+        for dim in () if operands else runs:
+            at[dim] = values.minimum(at[dim], max(0, sizes.extent(dim) - tile.extent(dim)))
+        source, target, *operands = (v.tile(tile, at) for v in (source, target, *operands))
+        layout = _layout(lanes, _ALONG, word, tile)
+        read = _layout(lanes, _ACROSS, word, tile) if _ACROSS in runs else layout
+        fragment = Loading(k, _plan(k, Action.LOAD, source, read, word)).whole()
+        if _ACROSS in runs:
+            fragment = _turned(k, fragment, layout, word)
+        if function:
+            loaded = (load(k, view, layout) for view in operands)
+            fragment = map_elements(k, function, fragment, *loaded)
+        plan = _plan(k, Action.STORE, target, layout, word)
+        store_planned(k, plan, reorder(k, convert(k, fragment, target.type), plan.layout))
+
+
+def in_words(view: View, dim: str, count: int) -> View:
+    """With `dim` counting words of so many elements, and `WORD` the elements of one."""
+    sizes = view.sizes | {dim: view.sizes[dim] // count, WORD: count}
+    whole = replace(view, extents=view.sizes)
+    return whole.compose(sizes, **{dim: index_of(dim) * count + index_of(WORD)})

@@ -1,0 +1,184 @@
+"""What a staged kernel would cost, in plain numbers: the search asks it often."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from tilewright.ir.estimate import typical
+from tilewright.plan.capabilities import MultiplyInstruction
+from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly, tensor_bytes
+from tilewright.schedules.order import distance
+from tilewright.schedules.staged.form import Form
+from tilewright.tensor.tile import Tile
+from tilewright.tensor.view import View
+
+Extents: TypeAlias = dict[str, int]
+
+FAR_BYTES_PER_CLOCK = 12  # between one core and the cache that all share
+_CUTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 2**10, 2**12, 2**14, 2**16)
+_SHORTEST_INNER_SUM = 64
+_LATENCY_CLOCKS = 4
+_TILE_CLOCKS = 25
+_GROUP_CLOCKS = 300
+
+
+def volume(extents: Mapping[str, int]) -> int:
+    return math.prod(extents.values())
+
+
+def pieces(sizes: Mapping[str, int], extents: Mapping[str, int]) -> int:
+    return math.prod(-(-size // extents.get(dim, 1)) for dim, size in sizes.items())
+
+
+def even_extents(size: int, grain: int, most: int) -> list[int]:
+    """Multiples of `grain` that cut `size` into nearly equal parts, largest first."""
+    units = -(-size // grain)
+    found = {-(-units // cuts) * grain for cuts in _CUTS} | {grain}
+    return sorted((n for n in found if n <= max(most, grain)), reverse=True)
+
+
+class Work(NamedTuple):
+    """The clocks of one block of rows over its whole sum: once, and for each panel."""
+
+    rows: float
+    product: float
+    finish: float
+    fill: float  # to prepare a panel
+    panel_bytes: float  # over the whole sum
+    rows_bytes: int  # of staging memory, for one step
+    sums_bytes: int
+    steps: int
+
+
+class Sharing(NamedTuple):
+    clocks: float
+    panels: int
+    packs: bool
+    keeps_panels: bool
+    splits: int
+
+
+class Costs:
+    def __init__(self, assembly: Assembly, form: Form, instruction: MultiplyInstruction) -> None:
+        problem = form.problem
+        self.form, self.caps, self.instruction = form, assembly.caps, instruction
+        self.m, self.n, self.k = (_typical(dims) for dims in (problem.m, problem.n, problem.k))
+        self.batch = typical(problem.batch.elements)
+        self.is_constant = assembly.is_constant(problem.b)
+        self.budget_bytes = min(self.caps.rates.far_cache_bytes, self.caps.staging_bytes // 2)
+        self.a_steps = _steps(problem.a, self.m | self.k)
+        self.b_steps = _steps(problem.b, self.n | self.k)
+        self.c_steps = _steps(problem.c, self.m | self.n)
+        self._a_bytes = tensor_bytes(problem.a)
+
+    def copy_clocks(self, step: int, can_turn: bool, run: int) -> float:
+        """For each element, where the `run` of elements that fill vectors lie `step` apart."""
+        lanes = self.caps.lanes
+        turning = 3 + lanes.bit_length() if can_turn else 1.5 * lanes
+        vector = 1.5 if step <= 1 else 3 * step if step <= 4 else turning
+        return (-(-run // lanes) * vector + 2) / run
+
+    def fill_clocks(self, width: int) -> float:
+        """For each element of a panel."""
+        step, size = self.b_steps["n"], self.form.problem.b.type.bytes
+        turns = 1 in (self.b_steps[dim] for dim in self.k)
+        return self.copy_clocks(step, turns, width) + size / FAR_BYTES_PER_CLOCK
+
+    def write_clocks(self, block: Extents, width: int) -> float:
+        """For each result."""
+        far = self.form.problem.c.type.bytes / FAR_BYTES_PER_CLOCK
+        if self.c_steps["n"] == 1:
+            return self.copy_clocks(1, False, min(width, self.n["n"])) + far
+        nearest = min(block, key=lambda dim: self.c_steps[dim] or math.inf)
+        if self.c_steps[nearest] != 1:
+            return 1.5 + 2 * far
+        run = volume(block) if block[nearest] == self.m[nearest] else block[nearest]
+        return self.copy_clocks(self.caps.lanes, True, run) + far * (1 + 16 / run)
+
+    def tile_clocks(self, rows: int, vectors: int, terms: int, inner: int) -> float:
+        """Of a register tile of so many instructions, over `terms`, `inner` at a time."""
+        instruction, count = self.instruction, rows * vectors
+        if instruction.m > 1:
+            step = max(count * instruction.clocks, (rows + vectors) * 1.3 * instruction.m, 52)
+            return terms / instruction.k * step + count * 2 * instruction.m + 60
+        wide = instruction.sum_type.bytes // 4
+        loads = (rows + vectors * wide) / 2
+        feed = vectors * wide * self.caps.register_bytes / self.caps.rates.cache_bytes_per_clock
+        step = max(count * instruction.clocks, loads, feed, _LATENCY_CLOCKS) + 0.1 * (loads + feed)
+        return terms / instruction.k * step + 2 * terms / inner + count + _TILE_CLOCKS
+
+    def row_blocks(self, grain: Mapping[str, int], most: int) -> Iterator[Extents]:
+        """Blocks of up to `most` rows. Only overlapping windows make two cut dimensions pay."""
+        windowed = {window.row for window in self.form.windows}
+        options = [even_extents(size, grain.get(dim, 1), most) for dim, size in self.m.items()]
+        for extents in itertools.product(*options):
+            if math.prod(extents) > max(most, volume(grain)):
+                continue
+            block, cuts = dict(zip(self.m, extents, strict=True)), 0
+            for dim in reversed(self.m):
+                if cuts and block[dim] > grain.get(dim, 1) and (cuts > 1 or dim not in windowed):
+                    break
+                cuts += block[dim] < self.m[dim]
+            else:
+                yield block
+
+    def term_blocks(self, grain: int, whole: Sequence[str] = ()) -> list[Extents]:
+        """From the whole sum down. Windows are cut last, as their overlap is what saves copying."""
+        windowed = {window.term for window in self.form.windows}
+        block = self.k | {"k": -(-self.k["k"] // grain) * grain}
+        blocks = [block]
+        for dim in sorted((d for d in self.k if d not in whole), key=windowed.__contains__):
+            least = min(_SHORTEST_INNER_SUM, block[dim]) if dim == "k" else 1
+            for extent in even_extents(self.k[dim], grain if dim == "k" else 1, block[dim] - 1):
+                if least <= extent < block[dim]:
+                    blocks.append(block := block | {dim: extent})
+        return blocks
+
+    def sharings(
+        self, work: Work, block: Extents, width: int, may_split: bool
+    ) -> Iterator[Sharing]:
+        """Ways to deal the panels and the sum out among groups."""
+        cores, cache = self.caps.rates.processors, self.caps.rates.far_cache_bytes
+        panels, blocks = pieces(self.n, {"n": width}), pieces(self.m, block)
+        products, all_bytes = self.batch * blocks, panels * work.panel_bytes
+        shares = {1, 2, 4, *(max(1, n * cores // products) for n in (1, 2, 3, 4))}
+        for each in {-(-panels // count) for count in shares}:
+            if work.steps > 1:
+                each = min(each, max(1, self.budget_bytes // 2 // work.sums_bytes))
+            count = -(-panels // each)
+            each, groups = -(-panels // count), products * count
+            wanted = {1, min(work.steps, max(1, cores // groups))} if may_split else {1}
+            for splits in {-(-work.steps // -(-work.steps // n)) for n in wanted}:
+                waves = -(-groups * splits // cores)
+                part = -(-work.steps // splits) / work.steps
+                # A thread's groups that have the same panels find them in its cache, if they fit.
+                keeps = count > 1 and all_bytes * self.batch > self._a_bytes
+                met = each if keeps else panels
+                held = met * work.panel_bytes * part + work.rows_bytes
+                first = 1 if held > cache * 0.8 else (1 / waves if blocks > 1 else 1)
+                is_warm = held * max(1, self.batch * panels / met / cores) < cache * 0.8
+                far = work.panel_bytes / FAR_BYTES_PER_CLOCK * first * (not is_warm)
+                packed = max(work.product, far) + 0.5 * min(work.product, far)
+                packing = (
+                    self.batch * panels * (work.fill + 2 * work.panel_bytes / FAR_BYTES_PER_CLOCK)
+                )
+                extra = (splits > 1) * (
+                    LAUNCH_CLOCKS + splits * self.batch * volume(self.m) * volume(self.n) / cores
+                )
+                for packs, panel, before in (
+                    (True, packed, 0 if self.is_constant else LAUNCH_CLOCKS + packing / cores),
+                    (False, work.product + work.fill, 0),
+                ):
+                    group = part * work.rows + each * (part * panel + work.finish) + _GROUP_CLOCKS
+                    yield Sharing(waves * group + before + extra, each, packs, keeps, splits)
+
+
+def _typical(sizes: Tile) -> Extents:
+    return {dim: typical(size) for dim, size in sizes.items()}
+
+
+def _steps(view: View, dims: Extents) -> Extents:
+    return {dim: distance(view, dim) for dim in dims}

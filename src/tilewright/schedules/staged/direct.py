@@ -1,0 +1,95 @@
+"""Multiplying a staged block as it is, by multiply-adds, dot products or a matrix unit."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from tilewright.builder.kernel import Builder
+from tilewright.builder.nest import nest
+from tilewright.ir import arith
+from tilewright.ir.expr import Expr, Index
+from tilewright.plan.capabilities import MultiplyInstruction
+from tilewright.schedules.staged.form import Form, Window
+from tilewright.schedules.staged.kernel import Blocking, Method
+from tilewright.schedules.staged.product import multiply_tile
+from tilewright.schedules.staged.scratch import (
+    LINE_BYTES,
+    laid_at,
+    overlapping,
+    panel_layout,
+    spaced,
+    stage_panel,
+    stage_rows,
+)
+from tilewright.tensor.flat import moved
+from tilewright.tensor.tile import Coord, Tile, index_of
+from tilewright.tensor.view import View
+
+
+def word_of(instruction: MultiplyInstruction) -> int:
+    """How many terms of `b` a lane takes together."""
+    return 4 // instruction.b_type.bytes if instruction.spelling else 1
+
+
+def shared_windows(
+    form: Form, instruction: MultiplyInstruction, block: Mapping[str, Index]
+) -> list[Window]:
+    """A word's padding must be zeros on both sides, and not the next window's terms."""
+    return overlapping([w for w in form.windows if instruction.k == 1 or w.term != "k"], block)
+
+
+def staged_pitch(windows: Sequence[Window], block: Mapping[str, Index]) -> int:
+    """How many positions along `m` a staged row has."""
+    spans = (w.span(int(block["m"]), int(block[w.term])) for w in windows if w.row == "m")
+    return next(spans, int(block["m"]))
+
+
+class Direct(Method):
+    """A register tile has the rows `tile`. If that is empty, it takes the last two dimensions of
+    the staged block as one long row, and what it sums for the padding between rows is dropped."""
+
+    def __init__(self, form: Form, blocking: Blocking, tile: Tile) -> None:
+        super().__init__(form, blocking)
+        instruction = self.plan.instruction
+        self.name, self._tile = f"staged/{instruction.family}", tile
+        self._windows = shared_windows(form, instruction, blocking.block)
+        self._panel = panel_layout(instruction.b_type, self.terms, self.width, word_of(instruction))
+        self._staged_rows = self._summed_rows = self.rows
+        self._outer = "" if tile else list(self.rows)[-2]
+        self._pitch = staged_pitch(self._windows, blocking.block)
+        if not tile:
+            whole = (self.rows.extent(self._outer) - 1) * self._pitch + self.rows.extent("m")
+            reached = arith.round_up(whole, self.plan.tile.extent("m"))
+            lines = 1 + arith.ceil_div(reached - self.rows["m"], self._pitch)
+            self._staged_rows = self.rows | {self._outer: lines}
+            self._summed_rows = self._staged_rows | {"m": self._pitch}
+        self._sums = panel_layout(instruction.sum_type, self._summed_rows, self.width)
+        self.panel_bytes = self._panel.size_bytes(LINE_BYTES)
+        self.sums_bytes = self._sums.size_bytes(LINE_BYTES)
+
+    def stage_rows(self, k: Builder, at: Coord) -> View:
+        instruction, block = self.plan.instruction, self.terms | self._staged_rows
+        type_, in_words = instruction.a_type, instruction.k > 1
+        return stage_rows(k, self.problem.a, block, at, self._windows, type_, in_words, self._outer)
+
+    def fill_panel(self, k: Builder, at: Coord, panel: Expr) -> None:
+        target = laid_at("panel", panel, self._panel)
+        stage_panel(k, self.problem.b, at, target, word_of(self.plan.instruction))
+
+    def multiply(
+        self, k: Builder, at: Coord, rows: View, panel: Expr, sums: Expr, is_first: Expr
+    ) -> None:
+        tile, live, height = self._tile, self.live(self.rows, at), self.plan.tile["m"]
+        if not tile:
+            whole = (live[self._outer] - 1) * self._pitch + live["m"]
+            tile, live = Tile(m=height), live | {self._outer: 1, "m": whole}
+        inside = tile.unravel(index_of("m"))
+        with nest(k, Tile((dim, arith.ceil_div(n, tile[dim])) for dim, n in live.items())) as place:
+            here = {dim: place[dim] * tile[dim] + inside[dim] for dim in self.rows}
+            a = moved(rows, self.terms | {"m": height}, here)
+            b = moved(laid_at("panel", panel, self._panel), self.terms | {"n": self.width}, {})
+            c = moved(self.results(k, at, sums), self.plan.tile.only("mn"), here)
+            multiply_tile(k, self.plan, a, b, c, self.live(self.terms, at), is_first)
+
+    def results(self, k: Builder, at: Coord, sums: Expr) -> View:
+        return laid_at("sums", sums, self._sums)

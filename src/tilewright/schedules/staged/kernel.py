@@ -1,0 +1,170 @@
+"""The loops that every staged kernel has.
+
+    for each block of the sum:
+        stage a block of rows
+        for each of the group's panels of columns:
+            stage the panel, unless it was packed
+            multiply, into staged sums
+            after the last block: finish the sums, and copy them out through the epilogue
+
+Only the copies meet masks, types and the user's strides. The multiply has constant strides.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from tilewright.builder.block_copy import copy_block
+from tilewright.builder.kernel import Builder
+from tilewright.ir import arith, values
+from tilewright.ir.expr import TRUE, Expr, Index
+from tilewright.ir.types import U8
+from tilewright.plan.multiply import MultiplyPlan
+from tilewright.problems.operations import unchanged
+from tilewright.schedules.assembly import Assembly
+from tilewright.schedules.matrices import SPLIT
+from tilewright.schedules.staged.form import Form
+from tilewright.schedules.staged.scratch import LINE_BYTES
+from tilewright.tensor.flat import block_of, moved
+from tilewright.tensor.layout import Layout
+from tilewright.tensor.tile import Coord, Tile, index_of
+from tilewright.tensor.view import View
+
+_SHARE = "share"
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """`block` has extents of rows and terms. A group takes one block of rows, and `panels` panels.
+
+    If it `packs`, a kernel of its own prepares all the panels. If it `keeps_panels`, neighbouring
+    groups, which one thread runs, have the same panels and not the same rows.
+    """
+
+    plan: MultiplyPlan
+    block: Tile
+    panels: int
+    packs: bool
+    keeps_panels: bool = False
+    splits: int = 1
+
+
+class Method(ABC):
+    """How a block is multiplied."""
+
+    name: str
+    panel_bytes: int
+    sums_bytes: int
+
+    def __init__(self, form: Form, blocking: Blocking) -> None:
+        self.form, self.problem, self.blocking = form, form.problem, blocking
+        self.plan, self.width = blocking.plan, blocking.plan.tile.extent("n")
+        self.rows = Tile((dim, blocking.block[dim]) for dim in self.problem.m)
+        self.terms = Tile((dim, blocking.block[dim]) for dim in self.problem.k)
+
+    @abstractmethod
+    def stage_rows(self, k: Builder, at: Coord) -> View: ...
+
+    @abstractmethod
+    def fill_panel(self, k: Builder, at: Coord, panel: Expr) -> None: ...
+
+    @abstractmethod
+    def multiply(
+        self, k: Builder, at: Coord, rows: View, panel: Expr, sums: Expr, is_first: Expr
+    ) -> None: ...
+
+    @abstractmethod
+    def results(self, k: Builder, at: Coord, sums: Expr) -> View:
+        """The finished sums, over the block's rows and `n`."""
+
+    def live(self, extents: Tile, at: Coord) -> Tile:
+        """How much of a block lies within the problem."""
+        sizes = self.problem.m | self.problem.k
+        return Tile(
+            (dim, 1 if n == 1 else values.minimum(n, sizes[dim] - at[dim]))
+            for dim, n in extents.items()
+        )
+
+
+def _counts(sizes: Tile, block: Tile) -> Tile:
+    return Tile((dim, arith.ceil_div(size, block[dim])) for dim, size in sizes.items())
+
+
+def named(k: Builder, name: str, value: Index) -> Index:
+    """Under a name, so that the planner has less to rewrite."""
+    return k.let(name, value) if isinstance(value, Expr) and value.operands else value
+
+
+def _origin(k: Builder, counts: Tile, number: Index, block: Tile) -> Coord:
+    return Coord((d, named(k, d, x) * block[d]) for d, x in counts.unravel(number).items())
+
+
+def _packed_panels(assembly: Assembly, method: Method, panels: Tile, steps: Tile) -> View:
+    """Adds the kernel that fills them. The view has the bytes of each panel and step."""
+    problem = method.problem
+    counts = problem.batch.only(problem.b.sizes) | {
+        "panel": panels.elements,
+        "step": steps.elements,
+    }
+    layout = Layout.dense(U8, counts | {"byte": method.panel_bytes})
+    name = f"packed_{problem.b.name}"
+    packed = View.of(name, assembly.workspace(name, layout), layout)
+    k = Builder("pack", assembly.caps, counts.elements, known=assembly.known)
+    place = _origin(k, counts, k.group, Tile())
+    at = place | _origin(k, panels, place["panel"], Tile(n=method.width))
+    at |= _origin(k, steps, place["step"], method.terms)
+    method.fill_panel(k, at, packed.pointer + k.group * method.panel_bytes)
+    assembly.kernels.append(k.finish())
+    return packed
+
+
+def _write_out(k: Builder, method: Method, at: Coord, sums: Expr) -> None:
+    problem, results = method.problem, method.results(k, at, sums)
+    sizes, wanted = problem.m | problem.n, method.rows | {"n": method.width}
+    extents = Tile((d, min(int(n), arith.as_index(sizes[d]).high)) for d, n in wanted.items())
+    c, *operands = (block_of(view, extents, at) for view in (problem.c, *problem.operands))
+    results = moved(results, c.sizes, {})
+    for dim in c.sizes.only(method.rows):  # rows past the end have no sums
+        if arith.less(at[dim] + extents[dim] - 1, sizes[dim]) is not TRUE:
+            results = results.where(dim, at[dim] + index_of(dim), sizes[dim])
+    epilogue = None if problem.epilogue is unchanged else problem.epilogue
+    k.barrier(1)
+    copy_block(k, results, c, epilogue, operands)
+
+
+def add_kernels(assembly: Assembly, method: Method) -> None:
+    problem, blocking = method.problem, method.blocking
+    panels, steps = _counts(problem.n, Tile(n=method.width)), _counts(problem.k, method.terms)
+    packed = _packed_panels(assembly, method, panels, steps) if blocking.packs else None
+
+    row_blocks = _counts(problem.m, method.rows)
+    shares = Tile({_SHARE: arith.ceil_div(panels.elements, blocking.panels)})
+    inner = shares | row_blocks if blocking.keeps_panels else row_blocks | shares
+    order = problem.batch | {SPLIT: blocking.splits} | inner
+    k = Builder(method.name, assembly.caps, order.elements, known=assembly.known)
+    k.note(method.plan, f"blocks of {blocking.block}, {blocking.panels} panels to a group")
+    origin = _origin(k, order, k.group, method.rows)
+    each = arith.ceil_div(steps.elements, blocking.splits)
+    first_step, first_panel = origin[SPLIT] * each, origin[_SHARE] * blocking.panels
+    step_count = each if blocking.splits == 1 else values.minimum(each, steps.elements - first_step)
+    panel_count = values.minimum(blocking.panels, panels.elements - first_panel)
+    kept = 1 if each == 1 else blocking.panels
+    all_sums = k.staging("sums", kept * method.sums_bytes, LINE_BYTES)
+    with k.loop("step", step_count) as step:
+        at = origin | _origin(k, steps, first_step + step, method.terms)
+        rows = method.stage_rows(k, at)
+        with k.loop("panel", panel_count) as number:
+            at |= _origin(k, panels, first_panel + number, Tile(n=method.width))
+            if packed is None:
+                panel = k.staging("panel", method.panel_bytes, LINE_BYTES)
+                method.fill_panel(k, at, panel)
+            else:
+                place = {"panel": first_panel + number, "step": first_step + step}
+                panel = packed.pointer + packed.offset_bytes(origin.only(problem.batch) | place)
+            sums = all_sums + (number * method.sums_bytes if kept > 1 else 0)
+            method.multiply(k, at, rows, panel, sums, arith.less(step, 1))
+            with k.guarded(arith.less(step_count - 2, step)):
+                _write_out(k, method, at, sums)
+            k.barrier(1)
+    assembly.kernels.append(k.finish())

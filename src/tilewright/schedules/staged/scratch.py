@@ -1,0 +1,96 @@
+"""Blocks in a thread's staging memory."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from tilewright.builder.block_copy import WORD, copy_block, in_words
+from tilewright.builder.kernel import Builder
+from tilewright.ir.expr import Expr, Index
+from tilewright.ir.types import Type
+from tilewright.schedules.order import distance
+from tilewright.schedules.staged.form import Window
+from tilewright.tensor.flat import block_of, flattened, moved, pruned, shifted
+from tilewright.tensor.layout import Block, Layout
+from tilewright.tensor.tile import Coord, Tile, index_of
+from tilewright.tensor.view import View
+
+LINE_BYTES = 64
+_CONFLICT_BYTES = 512  # rows that are multiples of this apart crowd into few sets of a cache
+
+
+def spaced(type_: Type, order: Tile, unbroken: str = "") -> Layout:
+    """Dense, outermost first, but for a line after rows that would conflict. There is no such
+    gap between the steps of `unbroken`."""
+    blocks: list[Block] = []
+    stride = 1
+    for dim in reversed(list(order)):
+        if order[dim] != 1 and dim != unbroken and stride * type_.bytes % _CONFLICT_BYTES == 0:
+            stride += LINE_BYTES // type_.bytes
+        blocks.append(Block(dim, order[dim], stride))
+        stride *= order.extent(dim)
+    return Layout(type_, tuple(blocks))
+
+
+def laid_at(name: str, pointer: Expr, layout: Layout) -> View:
+    return flattened(View.of(name, pointer, layout))
+
+
+def scratch(k: Builder, name: str, layout: Layout) -> View:
+    return laid_at(name, k.staging(name, layout.size_bytes(LINE_BYTES), LINE_BYTES), layout)
+
+
+def overlapping(windows: Sequence[Window], block: Mapping[str, Index]) -> list[Window]:
+    """Those whose span is no more to copy than each of their rows' terms."""
+    extents = ((w, int(block.get(w.row, 1)), int(block.get(w.term, 1))) for w in windows)
+    return [
+        window
+        for window, rows, terms in extents
+        if 1 in window[2:] and min(rows, terms) > 1 and window.span(rows, terms) <= rows * terms
+    ]
+
+
+def stage_rows(
+    k: Builder,
+    a: View,
+    block: Tile,
+    at: Coord,
+    windows: Sequence[Window],
+    type_: Type,
+    terms_innermost: bool,
+    unbroken: str = "",
+) -> View:
+    """A copy of a block, with its padding written out, that holds each window's span only once."""
+    shared = [dim for window in windows for dim in window[:2]]
+    source = shifted(a, block, at, unbounded=map(str, shared))
+    spans = {w.row: w.span(block.extent(w.row), block.extent(w.term)) for w in windows}
+    steps: dict[str, Index] = {}
+    for row, term, row_step, _ in windows:
+        if row_step != 1:
+            steps |= {row: 0, term: index_of(row)}
+    source = pruned(moved(source, source.sizes.without(w.term for w in windows) | spans, steps))
+    order = source.sizes
+    if not terms_innermost:
+        order = order.only(sorted(order, key=lambda dim: -(distance(source, dim) or float("inf"))))
+    else:
+        order = order.without(["k"]) | order.only(["k"])
+    staged = scratch(k, f"staged_{a.name}", spaced(type_, order, unbroken))
+    copy_block(k, source, staged)
+    k.barrier(1)
+    reads = {w.row: index_of(w.row) * w.row_step + index_of(w.term) * w.term_step for w in windows}
+    return moved(staged, block, reads)
+
+
+def panel_layout(type_: Type, terms: Tile, width: int, word: int = 1) -> Layout:
+    """The order in which a multiply reads `b`: each lane has `word` neighbouring terms."""
+    inner = [("k", terms["k"] // word), ("n", width), ("k", word)]
+    return Layout.dense(type_, [*terms.without(["k"]).items(), *inner]).normalised()
+
+
+def stage_panel(k: Builder, b: View, at: Coord, panel: View, word: int = 1) -> None:
+    source = block_of(b, panel.sizes, at)
+    if word > 1:
+        source, panel = (in_words(view, "k", word) for view in (source, panel))
+        assert WORD in panel.sizes
+    copy_block(k, source, panel)
+    k.barrier(1)

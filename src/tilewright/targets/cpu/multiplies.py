@@ -1,0 +1,105 @@
+"""Dot products and matrix tiles.
+
+A dot product's narrow operands travel as one 32-bit word in each lane. A tile is a fragment whose
+lanes are its rows; it lives in a numbered register of its own, so its slots hold no values here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilewright.errors import KernelError
+from tilewright.ir.expr import Slot
+from tilewright.ir.stmt import Multiply
+from tilewright.ir.types import BF16, Type
+from tilewright.ir.walk import statements_of
+from tilewright.targets.cpu.expressions import Expressions
+from tilewright.targets.cpu.ssa import FunctionWriter, Value, bits_of, constant, type_name
+
+TILE_CONFIGURATION = Value("@tile_configuration", "ptr")
+_TILES, _ROWS, _ROW_BYTES = 8, 16, 64
+_NO_ACCUMULATOR = "pmadd"
+
+
+def tile_configuration() -> str:
+    """Palette 1, with every tile at its full size."""
+    row_bytes, rows = [_ROW_BYTES, 0] * _TILES + [0] * 16, [_ROWS] * _TILES + [0] * 8
+    contents = ", ".join(f"i8 {byte}" for byte in (1, *[0] * 15, *row_bytes, *rows))
+    return f"{TILE_CONFIGURATION.text} = internal constant [64 x i8] [{contents}], align 64"
+
+
+class Words:
+    """Remembers the word that narrow elements came from, so that they are not put together again."""
+
+    def __init__(self, code: FunctionWriter) -> None:
+        self.code = code
+        self._sources: dict[tuple[Value, ...], Value] = {}
+
+    def split(self, word: Value, count: int) -> list[Value]:
+        bits, code = 32 // count, self.code
+        shifted = (code.binary("lshr", word, bits * i) if i else word for i in range(count))
+        parts = [code.resize(x, f"i{bits}") for x in shifted]
+        self._sources[tuple(parts)] = word
+        return parts
+
+    def join(self, parts: Sequence[Value]) -> Value:
+        if word := self._sources.get(tuple(parts)):
+            return word
+        word, *others = (self.code.convert("zext", x, "i32") for x in parts)
+        for i, x in enumerate(others, 1):
+            word = self.code.binary("or", word, self.code.binary("shl", x, 32 // len(parts) * i))
+        return word
+
+
+class Multiplies:
+    def __init__(self, evaluate: Expressions) -> None:
+        self.evaluate, self.code, self.words = evaluate, evaluate.code, Words(evaluate.code)
+        self._instructions = evaluate.isa.table.instructions
+        tiles = dict.fromkeys(
+            operand
+            for stmt in statements_of(evaluate.kernel.body)
+            if isinstance(stmt, Multiply) and self._is_of_tiles(stmt)
+            for operand in (stmt.sums, stmt.a, stmt.b)
+            if isinstance(operand, tuple)
+        )
+        if len(tiles) > _TILES:
+            raise KernelError(f"{evaluate.kernel.name} needs {len(tiles)} tiles, of {_TILES}")
+        self.tile_numbers = {tile: constant(number, "i8") for number, tile in enumerate(tiles)}
+        self.tile_of = {slot: tile for tile in tiles for slot in tile}
+
+    def _is_of_tiles(self, stmt: Multiply) -> bool:
+        if stmt.instruction not in self._instructions:
+            raise KernelError(f"{self.evaluate.isa.name} has no instruction {stmt.instruction}")
+        return self._instructions[stmt.instruction].m > 1
+
+    def call(self, name: str, *arguments: Value) -> None:
+        self.code.write(self.code.call_text(f"llvm.x86.{name}", "void", arguments))
+
+    def clear(self, slot: Slot) -> None:
+        if (tile := self.tile_of[slot])[0] is slot:
+            self.call("tilezero", self.tile_numbers[tile])
+
+    def multiply(self, stmt: Multiply) -> None:
+        instruction, code, evaluate = self._instructions[stmt.instruction], self.code, self.evaluate
+        assert isinstance(stmt.a, tuple)
+        assert isinstance(stmt.b, tuple)
+        if self._is_of_tiles(stmt):
+            tiles = (self.tile_numbers[tile] for tile in (stmt.sums, stmt.a, stmt.b))
+            self.call(instruction.spelling, *tiles)
+            return
+        total = code.spread(evaluate(stmt.sums[0]), evaluate.kernel.lanes)
+        operands = [
+            self._packed(stmt.a, instruction.a_type),
+            self._packed(stmt.b, instruction.b_type),
+        ]
+        adds = _NO_ACCUMULATOR in instruction.spelling
+        arguments = operands if adds else [total, *operands]
+        call = code.call_text(f"llvm.{instruction.spelling}", total.type, arguments)
+        result = code.pure(call, total.element, total.lanes)
+        evaluate.slots[stmt.sums[0]] = code.binary("add", total, result) if adds else result
+
+    def _packed(self, slots: Sequence[Slot], type_: Type) -> Value:
+        lanes, element = self.evaluate.kernel.lanes, "bfloat" if type_ is BF16 else f"i{type_.bits}"
+        word = self.code.spread(self.words.join([self.evaluate(slot) for slot in slots]), lanes)
+        count = lanes * bits_of(word.element) // type_.bits
+        return self.code.pure(f"bitcast {word} to {type_name(element, count)}", element, count)
