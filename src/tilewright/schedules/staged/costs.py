@@ -17,7 +17,9 @@ from tilewright.tensor.view import View
 
 Extents: TypeAlias = dict[str, int]
 
-FAR_BYTES_PER_CLOCK = 12  # between one core and the cache that all share
+FAR_BYTES_PER_CLOCK = 10  # between one core and the cache that all share
+_MEMORY_BYTES_PER_CLOCK = 4.5
+_SHARED_CACHE_BYTES = 12 * 2**20  # what one can count on, beside other programs
 _CUTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 2**10, 2**12, 2**14, 2**16)
 _SHORTEST_INNER_SUM = 64
 _LATENCY_CLOCKS = 4
@@ -51,6 +53,7 @@ class Work(NamedTuple):
     rows_bytes: int  # of staging memory, for one step
     sums_bytes: int
     steps: int
+    fetched_bytes: int  # how far ahead a prefetch would run
 
 
 class Sharing(NamedTuple):
@@ -59,6 +62,7 @@ class Sharing(NamedTuple):
     packs: bool
     keeps_panels: bool
     splits: int
+    fetches: bool
 
 
 class Costs:
@@ -137,43 +141,47 @@ class Costs:
                     blocks.append(block := block | {dim: extent})
         return blocks
 
-    def sharings(
-        self, work: Work, block: Extents, width: int, may_split: bool
+    def sharings(self, work: Work, block: Extents, width: int, splits: bool) -> Iterator[Sharing]:
+        """Ways to deal the panels out among groups, and if it `splits`, the sum."""
+        cores, panels = self.caps.rates.processors, pieces(self.n, {"n": width})
+        blocks = pieces(self.m, block)
+        most = (
+            panels if work.steps == 1 else max(1, self.caps.staging_bytes // 2 // work.sums_bytes)
+        )
+        shares = {1, 2, 4, *(max(1, n * cores // (self.batch * blocks)) for n in (1, 2, 3, 4))}
+        for count in {-(-panels // min(most, -(-panels // n))) for n in shares}:
+            idle = max(1, cores // (self.batch * blocks * count)) if splits else 1
+            for parts in {1, -(-work.steps // -(-work.steps // idle))}:
+                yield from self._sharings(work, blocks, panels, count, parts)
+
+    def _sharings(
+        self, work: Work, blocks: int, panels: int, shares: int, splits: int
     ) -> Iterator[Sharing]:
-        """Ways to deal the panels and the sum out among groups."""
-        cores, cache = self.caps.rates.processors, self.caps.rates.far_cache_bytes
-        panels, blocks = pieces(self.n, {"n": width}), pieces(self.m, block)
-        products, all_bytes = self.batch * blocks, panels * work.panel_bytes
-        shares = {1, 2, 4, *(max(1, n * cores // products) for n in (1, 2, 3, 4))}
-        for each in {-(-panels // count) for count in shares}:
-            if work.steps > 1:
-                each = min(each, max(1, self.budget_bytes // 2 // work.sums_bytes))
-            count = -(-panels // each)
-            each, groups = -(-panels // count), products * count
-            wanted = {1, min(work.steps, max(1, cores // groups))} if may_split else {1}
-            for splits in {-(-work.steps // -(-work.steps // n)) for n in wanted}:
-                waves = -(-groups * splits // cores)
-                part = -(-work.steps // splits) / work.steps
-                # A thread's groups that have the same panels find them in its cache, if they fit.
-                keeps = count > 1 and all_bytes * self.batch > self._a_bytes
-                met = each if keeps else panels
-                held = met * work.panel_bytes * part + work.rows_bytes
-                first = 1 if held > cache * 0.8 else (1 / waves if blocks > 1 else 1)
-                is_warm = held * max(1, self.batch * panels / met / cores) < cache * 0.8
-                far = work.panel_bytes / FAR_BYTES_PER_CLOCK * first * (not is_warm)
-                packed = max(work.product, far) + 0.5 * min(work.product, far)
-                packing = (
-                    self.batch * panels * (work.fill + 2 * work.panel_bytes / FAR_BYTES_PER_CLOCK)
-                )
-                extra = (splits > 1) * (
-                    LAUNCH_CLOCKS + splits * self.batch * volume(self.m) * volume(self.n) / cores
-                )
-                for packs, panel, before in (
-                    (True, packed, 0 if self.is_constant else LAUNCH_CLOCKS + packing / cores),
-                    (False, work.product + work.fill, 0),
-                ):
-                    group = part * work.rows + each * (part * panel + work.finish) + _GROUP_CLOCKS
-                    yield Sharing(waves * group + before + extra, each, packs, keeps, splits)
+        cores, cache = self.caps.rates.processors, 0.8 * self.caps.rates.far_cache_bytes
+        each, part = -(-panels // shares), -(-work.steps // splits) / work.steps
+        waves = -(-self.batch * blocks * shares * splits // cores)
+        all_bytes = self.batch * panels * work.panel_bytes
+        keeps = shares > 1 and all_bytes > self._a_bytes
+        # A thread's groups that have the same panels find them in its cache, if they fit.
+        met_bytes = (each if keeps else panels) * work.panel_bytes * part
+        own_bytes = work.rows_bytes + work.sums_bytes * (each if work.steps > 1 else 1)
+        misses = 1 / min(waves, blocks) if met_bytes + own_bytes < cache else 1
+        if self.is_constant and max(met_bytes, all_bytes / cores) + own_bytes < cache:
+            misses = 0
+        rate = _MEMORY_BYTES_PER_CLOCK if all_bytes > _SHARED_CACHE_BYTES else FAR_BYTES_PER_CLOCK
+        far = work.panel_bytes / rate * misses
+        spilled = (own_bytes > cache) * (work.steps - 1) * work.sums_bytes / FAR_BYTES_PER_CLOCK
+        once = part * work.rows + each * (work.finish + part * spilled) + _GROUP_CLOCKS
+        results = self.batch * volume(self.m) * volume(self.n)
+        adding = (splits > 1) * (LAUNCH_CLOCKS + splits * results / cores)
+        packing = LAUNCH_CLOCKS + (self.batch * panels * work.fill + 2 * all_bytes / rate) / cores
+        panel = max(work.product, far) + 0.3 * min(work.product, far)
+        clocks = waves * (once + each * part * panel) + adding + packing * (not self.is_constant)
+        fetches = far > 0.05 * work.product and work.fetched_bytes < cache / 4
+        yield Sharing(clocks, each, True, keeps, splits, fetches)
+        if work.panel_bytes / work.steps + work.rows_bytes < cache:
+            clocks = waves * (once + each * part * (work.product + work.fill)) + adding
+            yield Sharing(clocks, each, False, keeps, splits, False)
 
 
 def _typical(sizes: Tile) -> Extents:

@@ -8,20 +8,21 @@ from tilewright.builder.kernel import Builder
 from tilewright.builder.nest import nest
 from tilewright.ir import arith
 from tilewright.ir.expr import Expr, Index
+from tilewright.ir.types import U8
 from tilewright.plan.capabilities import MultiplyInstruction
 from tilewright.schedules.staged.form import Form, Window
 from tilewright.schedules.staged.kernel import Blocking, Method
-from tilewright.schedules.staged.product import multiply_tile
+from tilewright.schedules.staged.product import Ahead, multiply_tile
 from tilewright.schedules.staged.scratch import (
     LINE_BYTES,
     laid_at,
     overlapping,
     panel_layout,
-    spaced,
     stage_panel,
     stage_rows,
 )
 from tilewright.tensor.flat import moved
+from tilewright.tensor.layout import Layout
 from tilewright.tensor.tile import Coord, Tile, index_of
 from tilewright.tensor.view import View
 
@@ -76,20 +77,28 @@ class Direct(Method):
         target = laid_at("panel", panel, self._panel)
         stage_panel(k, self.problem.b, at, target, word_of(self.plan.instruction))
 
+    def _tile_counts(self, rows: Tile) -> Tile:
+        tile = self._tile
+        if not tile:
+            whole = (rows[self._outer] - 1) * self._pitch + rows["m"]
+            tile, rows = self.plan.tile.only("m"), rows | {self._outer: 1, "m": whole}
+        return Tile((dim, arith.ceil_div(n, tile[dim])) for dim, n in rows.items())
+
     def multiply(
         self, k: Builder, at: Coord, rows: View, panel: Expr, sums: Expr, is_first: Expr
     ) -> None:
-        tile, live, height = self._tile, self.live(self.rows, at), self.plan.tile["m"]
-        if not tile:
-            whole = (live[self._outer] - 1) * self._pitch + live["m"]
-            tile, live = Tile(m=height), live | {self._outer: 1, "m": whole}
+        height = self.plan.tile["m"]
+        tile, counts = self._tile or Tile(m=height), self._tile_counts(self.rows)
         inside = tile.unravel(index_of("m"))
-        with nest(k, Tile((dim, arith.ceil_div(n, tile[dim])) for dim, n in live.items())) as place:
+        with nest(k, self._tile_counts(self.live(self.rows, at))) as place:
             here = {dim: place[dim] * tile[dim] + inside[dim] for dim in self.rows}
             a = moved(rows, self.terms | {"m": height}, here)
             b = moved(laid_at("panel", panel, self._panel), self.terms | {"n": self.width}, {})
             c = moved(self.results(k, at, sums), self.plan.tile.only("mn"), here)
-            multiply_tile(k, self.plan, a, b, c, self.live(self.terms, at), is_first)
+            number = Layout.dense(U8, counts).offset(place)
+            ahead = Ahead(panel + self.panel_bytes, self.terms, number, int(counts.elements))
+            terms, fetches = self.live(self.terms, at), self.blocking.fetches
+            multiply_tile(k, self.plan, (a, b, c), terms, is_first, ahead if fetches else None)
 
     def results(self, k: Builder, at: Coord, sums: Expr) -> View:
         return laid_at("sums", sums, self._sums)

@@ -39,7 +39,8 @@ class Blocking:
     """`block` has extents of rows and terms. A group takes one block of rows, and `panels` panels.
 
     If it `packs`, a kernel of its own prepares all the panels. If it `keeps_panels`, neighbouring
-    groups, which one thread runs, have the same panels and not the same rows.
+    groups, which one thread runs, have the same panels and not the same rows. If it `fetches`, each
+    panel is prefetched while the one before it is multiplied.
     """
 
     plan: MultiplyPlan
@@ -48,6 +49,7 @@ class Blocking:
     packs: bool
     keeps_panels: bool = False
     splits: int = 1
+    fetches: bool = False
 
 
 class Method(ABC):
@@ -104,8 +106,8 @@ def _packed_panels(assembly: Assembly, method: Method, panels: Tile, steps: Tile
     """Adds the kernel that fills them. The view has the bytes of each panel and step."""
     problem = method.problem
     counts = problem.batch.only(problem.b.sizes) | {
-        "panel": panels.elements,
         "step": steps.elements,
+        "panel": panels.elements,
     }
     layout = Layout.dense(U8, counts | {"byte": method.panel_bytes})
     name = f"packed_{problem.b.name}"

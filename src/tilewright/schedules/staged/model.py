@@ -93,7 +93,7 @@ def _register_tiles(costs: Costs) -> Iterator[tuple[int, int]]:
         if instruction.m > 1:  # eight tiles hold the sums and both operands
             rows = 2 * (vectors <= 2)
         else:
-            rows = min(16, (registers - 1) // vectors - 1)
+            rows = min(registers // 2, (registers - 1) // vectors - 1)
         if rows:
             yield rows, vectors
 
@@ -191,8 +191,9 @@ def _direct_offers(costs: Costs) -> Iterator[_Offer]:
                     rows_bytes,
                     tiles * height * width * instruction.sum_type.bytes,
                     steps,
+                    panel_bytes,
                 )
-                sharing = min(costs.sharings(work, block, width, may_split=_is_fixed(form)))
+                sharing = min(costs.sharings(work, block, width, splits=_is_fixed(form)))
                 yield _Offer(sharing, instruction, height, width, unroll, tile, block | terms)
                 # A sum with few results is also tried in enough blocks to share it out.
                 if tried or idle <= steps or volume(costs.k) < 1024:
@@ -282,10 +283,9 @@ def _winograd_offers(costs: Costs, taken: Sequence[Window]) -> Iterator[_Offer]:
                     rows_bytes,
                     sums_bytes,
                     steps,
+                    panel * F32.bytes,
                 )
-                fits = count * panel * F32.bytes < costs.budget_bytes // 2
-                sharings = costs.sharings(work, block, width, may_split=False)
-                sharing = min(each for each in sharings if each.packs or fits)
+                sharing = min(costs.sharings(work, block, width, splits=False))
                 unroll = 4 if rows * vectors <= 12 else 2
                 yield _Offer(sharing, instruction, rows, width, unroll, tile, block | terms, taken)
 

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from tilewright.builder.access import Loading, adopt, load, request, send, store, store_planned
 from tilewright.builder.fragment import Fragment, map_elements
 from tilewright.builder.kernel import Builder
 from tilewright.builder.multiply import multiply, new_sums
 from tilewright.builder.nest import nest
 from tilewright.ir import arith
-from tilewright.ir.expr import TRUE, Expr, Slot
+from tilewright.ir.expr import TRUE, Expr, Index, Slot
 from tilewright.ir.stmt import Action, Multiply
+from tilewright.ir.types import U8
+from tilewright.plan.access import plan_access
 from tilewright.plan.multiply import MultiplyPlan
 from tilewright.plan.request import AccessPlan
 from tilewright.plan.rows import plan_rows, row_of
-from tilewright.tensor.fragment import FragmentLayout
+from tilewright.schedules.staged.scratch import LINE_BYTES, laid_at
+from tilewright.tensor.flat import moved
+from tilewright.tensor.fragment import COPIES, LANE, FragmentLayout
+from tilewright.tensor.layout import Layout
 from tilewright.tensor.tile import Coord, Region, Tile
 from tilewright.tensor.view import View
 
@@ -44,10 +51,38 @@ def _multiply_packed(k: Builder, plan: MultiplyPlan, sums: Fragment, a: View, b:
         k.emit(Multiply(instruction.name, own, operands[1], operands[0]))
 
 
+class Ahead(NamedTuple):
+    """The part of `b` that comes next. Each of `tiles` tiles fetches its share, a little in each
+    step, so that the memory's latency is spread over all their multiplies."""
+
+    pointer: Expr
+    terms: Tile
+    tile: Index
+    tiles: int
+
+    def fetch(self, k: Builder, plan: MultiplyPlan, step: Coord) -> None:
+        steps = self.terms | {"k": self.terms["k"] // plan.tile["k"]}
+        step_bytes = int(plan.tile.only("kn").elements) * plan.instruction.b_type.bytes
+        lines = Tile(line=-(-step_bytes // (self.tiles * LINE_BYTES)))
+        order = Tile(tile=self.tiles) | steps | lines | {"byte": LINE_BYTES}
+        view = laid_at("ahead", self.pointer, Layout.dense(U8, order))
+        view = moved(view, lines, step | {"tile": self.tile})
+        layout = FragmentLayout.of((COPIES, k.caps.lanes, LANE)).covering(lines)
+        asked = plan_access(request(k, Action.PREFETCH, view, layout), k.caps)
+        for message in asked.messages:
+            send(k, asked, message, ())
+
+
 def multiply_tile(
-    k: Builder, plan: MultiplyPlan, a: View, b: View, c: View, terms: Tile, is_first: Expr
+    k: Builder,
+    plan: MultiplyPlan,
+    views: tuple[View, View, View],
+    terms: Tile,
+    is_first: Expr,
+    ahead: Ahead | None,
 ) -> None:
     """`c = a @ b` over so many `terms`, or unless `is_first`, `c += a @ b`."""
+    a, b, c = views
     instruction, tile = plan.instruction, plan.tile
     c = c.sub(Region(tile.only("mn"), Coord()))
     sums = new_sums(k, plan)
@@ -61,6 +96,8 @@ def multiply_tile(
         at = Coord(step | {"k": step["k"] * tile["k"]})
         operands = a.sub(Region(tile.only("mk"), at)), b.sub(Region(tile.only("kn"), at))
         (_multiply_packed if instruction.spelling else multiply)(k, plan, sums, *operands)
+        if ahead:
+            ahead.fetch(k, plan, step)
     if in_tiles:
         store_planned(k, _rows_plan(k, Action.STORE, c, instruction.sums), sums)
         return

@@ -21,7 +21,7 @@ from tilewright.ir.types import F32
 from tilewright.schedules.staged.finite import is_finite
 from tilewright.schedules.staged.form import Form, Window
 from tilewright.schedules.staged.kernel import Blocking, Method, named
-from tilewright.schedules.staged.product import multiply_tile
+from tilewright.schedules.staged.product import Ahead, multiply_tile
 from tilewright.schedules.staged.scratch import (
     LINE_BYTES,
     laid_at,
@@ -152,7 +152,13 @@ class Winograd(Method):
             a = moved(rows, self._channels | tile.only("m"), here)
             b = moved(laid_at("panel", panel, self._panel), self._channels | tile.only("n"), here)
             c = moved(laid_at("sums", sums, self._sums), tile.only("mn"), here)
-            multiply_tile(k, self.plan, a, b, c, terms, is_first)
+            following = (
+                b.pointer + b.offset_bytes(Coord()) + self.panel_bytes // self._points.elements
+            )
+            ahead = Ahead(following, self._channels, place["m"], int(self._tiles["m"] // tile["m"]))
+            multiply_tile(
+                k, self.plan, (a, b, c), terms, is_first, ahead if self.blocking.fetches else None
+            )
 
     def results(self, k: Builder, at: Coord, sums: Expr) -> View:
         windows, vector = self.form.windows, Tile({VECTOR: k.caps.lanes})

@@ -22,7 +22,7 @@ from tilewright.targets.cpu.ssa import Value, bits_of, constant, constants, type
 
 _ALWAYS = constant(True, "i1")
 _SHORT_STEPS = (2, 3, 4)
-_PREFETCH_READ_INTO_NEAREST_CACHE = [constant(number, "i32") for number in (0, 3, 1)]
+_PREFETCH_READ_INTO_SECOND_CACHE = [constant(number, "i32") for number in (0, 2, 1)]
 
 
 class _Places(NamedTuple):
@@ -190,7 +190,7 @@ class Memory:
                 if line not in pointers:
                     pointers[line] = self._pointer(places, lane)
         for pointer in pointers.values():
-            arguments = [pointer, *_PREFETCH_READ_INTO_NEAREST_CACHE]
+            arguments = [pointer, *_PREFETCH_READ_INTO_SECOND_CACHE]
             self.code.write(self.code.call_text("llvm.prefetch.p0", "void", arguments))
 
     def _every_lane(self, mask: Value) -> Value:
