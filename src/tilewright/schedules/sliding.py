@@ -136,15 +136,22 @@ def build_kernel(assembly: Assembly, problem: Contraction, config: Sliding) -> K
     split: Index = 0
     for dim, size in config.spread.only(problem.k).items():
         split = split * size + place[dim]
-    region = Region(tile.without(problem.k), origin | {SPLIT: split})
-    sums = zeros(k, "sums", _layout(k, region.tile), problem.sum_type)
     loops = Tile((dim, size // tile[dim]) for dim, size in problem.k.without(config.spread).items())
+    sum_tile(k, problem, config, origin | {SPLIT: split}, loops, busy)
+    return k.finish()
+
+
+def sum_tile(
+    k: Builder, problem: Contraction, config: Sliding, origin: Coord, loops: Tile, busy: Mask
+) -> None:
+    """Takes so many steps of the sum from `origin`, and stores the results of `busy` lanes."""
+    region = Region(config.tile.without(problem.k), origin)
+    sums = zeros(k, "sums", _layout(k, region.tile), problem.sum_type)
     with nest(k, loops) as step:
-        _step(k, problem, config, origin | tile_origin(step, tile), sums)
+        _step(k, problem, config, origin + tile_origin(step, config.tile), sums)
     result, *views = (
         view.where(busy.name, busy.value, busy.bound).sub(region)
         for view in (problem.c, *problem.operands)
     )
     operands = [load(k, view, sums.layout) for view in views]
     store(k, result, map_elements(k, problem.epilogue, sums, *operands))
-    return k.finish()

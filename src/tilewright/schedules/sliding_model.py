@@ -12,6 +12,7 @@ from typing import TypeAlias
 
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
+from tilewright.plan.capabilities import Capabilities
 from tilewright.problems.operations import Contraction
 from tilewright.schedules import lanewise
 from tilewright.schedules.assembly import (
@@ -24,10 +25,14 @@ from tilewright.schedules.assembly import (
 )
 from tilewright.schedules.footprint import Footprint
 from tilewright.schedules.order import distance, in_memory_order, significant
-from tilewright.schedules.repack import Repack, in_order, repack_clocks
+from tilewright.schedules.repack import Repack, in_order, into_panels, repack_clocks
 from tilewright.schedules.sliding import NAME, SUBGROUPS, Sliding, build_kernel
 from tilewright.schedules.split import LONGEST_SUM, with_partial_sums
+from tilewright.schedules.staged import sliding as staged_sliding
+from tilewright.schedules.staged.costs import FAR_BYTES_PER_CLOCK
+from tilewright.schedules.staged.form import Form, with_windows
 from tilewright.tensor.algebra import divisors
+from tilewright.tensor.flat import flattened
 from tilewright.tensor.tile import Tile
 
 _EXTENTS = (1, 2, 3, 4, 6, 7, 8, 12, 14, 16)
@@ -40,20 +45,28 @@ _SPARE_REGISTERS = 36
 _IN_FLIGHT = 40  # registers for loads that have been issued early
 _STRIDED_CLOCKS = 4
 _OFFERS = 12
+_STAGED_OFFERS = 2
+_WORTH_SCATTERING = 128  # terms
 
 # For each dimension: its extent, negated for a dimension of the sum that is spread over lanes.
 Extents: TypeAlias = tuple[int, ...]
 
 
-def _packed_b(assembly: Assembly, problem: Contraction) -> Repack:
+def _packed_b(assembly: Assembly, problem: Contraction, lane_dim: str | None) -> Repack:
     """Ready to multiply, and in the order of the results, as neighbouring lanes will want it."""
+    if lane_dim is not None and lane_dim in problem.b.sizes:
+        lanes, type_ = assembly.caps.lanes, problem.sum_type
+        return into_panels(assembly, problem.b, lane_dim, lanes, problem.k, type_)
     results = in_memory_order(problem.c, problem.batch | problem.n)
     order = problem.b.sizes.without(results) | problem.b.sizes.only(results)
     return in_order(assembly, problem.b, order, problem.sum_type)
 
 
 class _Search:
-    def __init__(self, assembly: Assembly, problem: Contraction, lane_dim: str | None) -> None:
+    def __init__(
+        self, assembly: Assembly, problem: Contraction, lane_dim: str | None, staged: bool = False
+    ) -> None:
+        self._is_staged = staged
         self._caps, self._problem, self._lane_dim = assembly.caps, problem, lane_dim
         everything = problem.batch | problem.m | problem.n | problem.k
         # Neighbouring lanes follow the largest tensor through memory.
@@ -78,7 +91,7 @@ class _Search:
         if dim not in self._problem.k:
             return [n for n in _EXTENTS if n < size] + [size] * (size <= _EXTENTS[-1])
         steps = [n for n in divisors(size) if n <= _LONGEST_STEP]
-        return steps + [-n for n in steps if n < size]
+        return steps + [-n for n in steps if n < size and not self._is_staged]
 
     def config(self, extents: Extents) -> Sliding:
         tile, counts, spread = self._split(extents)
@@ -104,22 +117,35 @@ class _Search:
         return footprint.loads(tile, counts, most)
 
     def _registers(self, tile: dict[str, int]) -> int:
-        live = self._result.elements(tile) + min(f.elements(tile) for f in self._operands)
+        sums, kept = self._result.elements(tile), min(f.elements(tile) for f in self._operands)
+        moving = [extent for extent in tile.values() if extent > 1]
+        if (
+            self._lane_dim
+            and len(moving) == 2
+            and self._operands[0].elements(tile) == sum(moving) - 1
+        ):
+            kept = min(kept, sums + 1)  # along one window, each tap is soon done with
+        live = sums + kept
         return live * self._sum_registers + (1 if self._lane_dim else _SPARE_REGISTERS)
 
     def _access_clocks(self, footprint: Footprint) -> float:
         """For one vector, by how far apart its lanes' elements are."""
         step = abs(footprint.strides.get(self._lane_dim or "", 0))
+        if self._is_staged and footprint is not self._result:
+            is_window = footprint is self._operands[0] and self._lane_dim in self._problem.m
+            return 0.5 + 0.4 * is_window + 1.2 * (is_window and step == 2)  # which are not aligned
         if step > 1:
             return min(_STRIDED_CLOCKS * step, 2 * self._caps.lanes)
-        return 0.5 * (1 + footprint.is_masked)
+        return 0.5 + 1.25 * footprint.is_masked + 0.75 * (footprint.element_bytes < 4)
 
     def _cpu_clocks(self, tile: dict[str, int], steps: int, tiles: int) -> float:
         sums, products = self._result.elements(tile), math.prod(tile.values())
         loads = sum(f.elements(tile) * self._access_clocks(f) for f in self._operands)
         step = max(products / 2, 4 * products / sums, loads) + 0.2 * loads + 4
         stores = 3 * sums * self._access_clocks(self._result)
-        return -(-tiles // self._caps.rates.processors) * (steps * step + stores + 30)
+        cores = self._caps.rates.processors
+        rounds = tiles / cores if self._is_staged else -(-tiles // cores)
+        return rounds * (steps * step + stores + (10 if self._is_staged else 30))
 
     def _gpu_clocks(
         self, tile: dict[str, int], counts: dict[str, int], spread: dict[str, int], steps: int
@@ -177,6 +203,8 @@ class _Search:
             clocks += (
                 2 * LAUNCH_CLOCKS + 2 * partial_bytes / self._caps.rates.memory_bytes_per_clock
             )
+        if self._is_staged:
+            return clocks
         return clocks * max(1, steps * math.prod(tile.values()) / sums / LONGEST_SUM) ** 2
 
     def cost(self, extents: Extents) -> float:
@@ -194,6 +222,11 @@ class _Search:
             if self.cost(best) >= self.cost(extents):
                 return
             extents = best
+
+    def cheapest(self, count: int) -> list[Extents]:
+        for start in self.starts():
+            self.descend(start)
+        return [x for x in sorted(self.costs, key=self.cost)[:count] if self.cost(x) < math.inf]
 
     def starts(self) -> Iterator[Extents]:
         """A window pays only with its positions and its taps both in the tile, so try them so."""
@@ -213,7 +246,7 @@ class _Search:
 
 def _build(problem: Contraction, packs: bool, config: Sliding, assembly: Assembly) -> None:
     if packs:
-        packed = _packed_b(assembly, problem)
+        packed = _packed_b(assembly, problem, config.lane_dim)
         packed.add_to(assembly)
         problem = replace(problem, b=packed.view)
     finish = None
@@ -223,6 +256,51 @@ def _build(problem: Contraction, packs: bool, config: Sliding, assembly: Assembl
     assembly.kernels.append(build_kernel(assembly, problem, config))
     if finish:
         lanewise.add_sum(assembly, finish)
+
+
+def _build_staged(
+    form: Form, packs: bool, config: Sliding, cut: staged_sliding.Cut, assembly: Assembly
+) -> None:
+    problem, finish = form.problem, None
+    if packs:
+        packed = _packed_b(assembly, problem, config.lane_dim)
+        packed.add_to(assembly)
+        problem = replace(problem, b=packed.view)
+    if cut.splits > 1:
+        problem, finish = with_partial_sums(assembly, problem, cut.splits)
+    form, block = replace(form, problem=problem), Tile(cut.block)
+    assembly.kernels.append(staged_sliding.build_kernel(assembly, form, config, block, not packs))
+    if finish:
+        lanewise.add_sum(assembly, finish)
+
+
+def _staged_choices(assembly: Assembly, problem: Contraction, small: bool) -> Iterator[Choice]:
+    """Staging can put any dimension in the lanes; a long sum pays for scattering its results."""
+    caps, results = assembly.caps, problem.batch | problem.m | problem.n
+    lane_dims = _lane_dims(assembly, problem)
+    if typical(problem.k.elements) >= _WORTH_SCATTERING:
+        lane_dims.append(max(reversed(list(results)), key=lambda dim: typical(results[dim])))
+    form = with_windows(replace(problem, a=flattened(problem.a, may_overrun=True)))
+    for lane_dim in dict.fromkeys(lane_dims):
+        is_own = lane_dim in problem.m or distance(problem.c, lane_dim or "") == 1
+        packs = small and is_own and assembly.is_constant(problem.b)
+        seen = (
+            replace(problem, b=_packed_b(assembly.fork(), problem, lane_dim).view)
+            if packs
+            else problem
+        )
+        search = _Search(assembly, seen, lane_dim, staged=True)
+        for extents in search.cheapest(_STAGED_OFFERS):
+            config, work = search.config(extents), search.cost(extents) * caps.rates.processors
+            if cut := staged_sliding.best_cut(caps, form, config, not packs, work):
+                clocks = cut.clocks + _stored_clocks(caps, problem)
+                label = f"{NAME} {significant(config.tile)} by {lane_dim}, staged "
+                label += f"{significant(Tile(cut.block))}{', packed' * packs}"
+                yield Choice(label, clocks, partial(_build_staged, form, packs, config, cut))
+
+
+def _stored_clocks(caps: Capabilities, problem: Contraction) -> float:
+    return tensor_bytes(problem.c) / FAR_BYTES_PER_CLOCK / caps.rates.processors / 2
 
 
 def _lane_dims(assembly: Assembly, problem: Contraction) -> list[str | None]:
@@ -245,15 +323,22 @@ def choices(assembly: Assembly, problem: Contraction, to_beat: float) -> Iterato
     for lane_dim, packs in itertools.product(
         _lane_dims(assembly, problem), (False, True)[: 1 + small]
     ):
-        seen = replace(problem, b=_packed_b(assembly.fork(), problem).view) if packs else problem
+        seen = (
+            replace(problem, b=_packed_b(assembly.fork(), problem, lane_dim).view)
+            if packs
+            else problem
+        )
         search = _Search(assembly, seen, lane_dim)
-        for start in search.starts():
-            search.descend(start)
-        for extents in sorted(search.costs, key=search.cost)[:_OFFERS]:
-            if search.cost(extents) < math.inf:
-                config = search.config(extents)
-                clocks = overlapped(search.cost(extents), memory_clocks(caps, problem) * on_gpu)
-                clocks += packs * repack_clocks(assembly, problem.b)
-                label = f"{NAME} {significant(config.tile)}{', packed' * packs}"
-                label += "".join(f", spread {dim}" for dim in config.spread.only(problem.k))
-                yield Choice(label, clocks, partial(_build, problem, packs, config))
+        for extents in search.cheapest(_OFFERS):
+            config, clocks = search.config(extents), search.cost(extents)
+            if on_gpu:
+                clocks = overlapped(clocks, memory_clocks(caps, problem))
+            else:
+                far = tensor_bytes(problem.a) / FAR_BYTES_PER_CLOCK / caps.rates.processors
+                clocks += far + _stored_clocks(caps, problem)
+            clocks += packs * repack_clocks(assembly, problem.b)
+            label = f"{NAME} {significant(config.tile)}{', packed' * packs}"
+            label += "".join(f", spread {dim}" for dim in config.spread.only(problem.k))
+            yield Choice(label, clocks, partial(_build, problem, packs, config))
+    if not on_gpu:
+        yield from _staged_choices(assembly, problem, small)

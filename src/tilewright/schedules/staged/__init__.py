@@ -1,1 +1,1 @@
-"""The staged contraction for CPUs: blocks are copied into a thread's cache, and multiplied there."""
+"""The staged contraction for CPUs: blocks are multiplied from copies in a thread's cache."""

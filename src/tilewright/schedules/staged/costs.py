@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from tilewright.ir.estimate import typical
-from tilewright.plan.capabilities import MultiplyInstruction
+from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly, tensor_bytes
 from tilewright.schedules.order import distance
-from tilewright.schedules.staged.form import Form
+from tilewright.schedules.staged.form import Form, Window
 from tilewright.tensor.tile import Tile
 from tilewright.tensor.view import View
 
@@ -21,6 +21,7 @@ FAR_BYTES_PER_CLOCK = 10  # between one core and the cache that all share
 _MEMORY_BYTES_PER_CLOCK = 4.5
 _SHARED_CACHE_BYTES = 12 * 2**20  # what one can count on, beside other programs
 _CUTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 2**10, 2**12, 2**14, 2**16)
+_RUN_BYTES = 96  # what starting a run of adjacent elements costs
 _SHORTEST_INNER_SUM = 64
 _LATENCY_CLOCKS = 4
 _TILE_CLOCKS = 25
@@ -40,6 +41,39 @@ def even_extents(size: int, grain: int, most: int) -> list[int]:
     units = -(-size // grain)
     found = {-(-units // cuts) * grain for cuts in _CUTS} | {grain}
     return sorted((n for n in found if n <= max(most, grain)), reverse=True)
+
+
+def _copy_clocks(lanes: int, step: int, can_turn: bool, run: int) -> float:
+    """For each element, where the `run` of elements that fill vectors lie `step` apart."""
+    turning = 3 + lanes.bit_length() if can_turn else 1.5 * lanes
+    vector = 1.5 if step <= 1 else 3 * step if step <= 4 else turning
+    return (-(-run // lanes) * vector + 2) / run
+
+
+def staging_clocks(
+    caps: Capabilities,
+    source: View,
+    steps: Extents,
+    sizes: Extents,
+    staged: Extents,
+    along: str,
+    windows: Sequence[Window],
+) -> float:
+    """Of copying a block that has `along` innermost, or else its source's own order."""
+    steps = steps | {w.row: steps[w.row] // w.row_step for w in windows}
+    order = sorted(staged, key=lambda dim: (staged[dim] == 1, steps[dim] or math.inf))
+    run = 1  # adjacent in the source. Short ones waste parts of lines, and defeat prefetching.
+    for dim in order:
+        if steps[dim] > 2 * run:
+            break
+        run *= staged[dim]
+        if staged[dim] < sizes[dim]:
+            break
+    along = along or order[0]
+    vectors = max(staged[along], caps.lanes // 2)
+    each = _copy_clocks(caps.lanes, steps[along], steps[order[0]] == 1, vectors)
+    far_bytes = source.type.bytes + _RUN_BYTES / run
+    return volume(staged) * (each + far_bytes / FAR_BYTES_PER_CLOCK)
 
 
 class Work(NamedTuple):
@@ -78,29 +112,26 @@ class Costs:
         self.c_steps = _steps(problem.c, self.m | self.n)
         self._a_bytes = tensor_bytes(problem.a)
 
-    def copy_clocks(self, step: int, can_turn: bool, run: int) -> float:
-        """For each element, where the `run` of elements that fill vectors lie `step` apart."""
-        lanes = self.caps.lanes
-        turning = 3 + lanes.bit_length() if can_turn else 1.5 * lanes
-        vector = 1.5 if step <= 1 else 3 * step if step <= 4 else turning
-        return (-(-run // lanes) * vector + 2) / run
+    def staging_clocks(self, staged: Extents, along: str, windows: Sequence[Window]) -> float:
+        a, sizes = self.form.problem.a, self.m | self.k
+        return staging_clocks(self.caps, a, self.a_steps, sizes, staged, along, windows)
 
     def fill_clocks(self, width: int) -> float:
         """For each element of a panel."""
         step, size = self.b_steps["n"], self.form.problem.b.type.bytes
         turns = 1 in (self.b_steps[dim] for dim in self.k)
-        return self.copy_clocks(step, turns, width) + size / FAR_BYTES_PER_CLOCK
+        return _copy_clocks(self.caps.lanes, step, turns, width) + size / FAR_BYTES_PER_CLOCK
 
     def write_clocks(self, block: Extents, width: int) -> float:
         """For each result."""
         far = self.form.problem.c.type.bytes / FAR_BYTES_PER_CLOCK
         if self.c_steps["n"] == 1:
-            return self.copy_clocks(1, False, min(width, self.n["n"])) + far
+            return _copy_clocks(self.caps.lanes, 1, False, min(width, self.n["n"])) + far
         nearest = min(block, key=lambda dim: self.c_steps[dim] or math.inf)
         if self.c_steps[nearest] != 1:
             return 1.5 + 2 * far
         run = volume(block) if block[nearest] == self.m[nearest] else block[nearest]
-        return self.copy_clocks(self.caps.lanes, True, run) + far * (1 + 16 / run)
+        return _copy_clocks(self.caps.lanes, self.caps.lanes, True, run) + far * (1 + 16 / run)
 
     def tile_clocks(self, rows: int, vectors: int, terms: int, inner: int) -> float:
         """Of a register tile of so many instructions, over `terms`, `inner` at a time."""
@@ -136,9 +167,9 @@ class Costs:
         blocks = [block]
         for dim in sorted((d for d in self.k if d not in whole), key=windowed.__contains__):
             least = min(_SHORTEST_INNER_SUM, block[dim]) if dim == "k" else 1
-            for extent in even_extents(self.k[dim], grain if dim == "k" else 1, block[dim] - 1):
-                if least <= extent < block[dim]:
-                    blocks.append(block := block | {dim: extent})
+            extents = even_extents(self.k[dim], grain if dim == "k" else 1, block[dim] - 1)
+            blocks += [block | {dim: extent} for extent in extents if least <= extent < block[dim]]
+            block = blocks[-1]
         return blocks
 
     def sharings(self, work: Work, block: Extents, width: int, splits: bool) -> Iterator[Sharing]:

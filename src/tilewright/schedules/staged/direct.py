@@ -18,8 +18,8 @@ from tilewright.schedules.staged.scratch import (
     laid_at,
     overlapping,
     panel_layout,
+    stage_block,
     stage_panel,
-    stage_rows,
 )
 from tilewright.tensor.flat import moved
 from tilewright.tensor.layout import Layout
@@ -70,8 +70,10 @@ class Direct(Method):
 
     def stage_rows(self, k: Builder, at: Coord) -> View:
         instruction, block = self.plan.instruction, self.terms | self._staged_rows
-        type_, in_words = instruction.a_type, instruction.k > 1
-        return stage_rows(k, self.problem.a, block, at, self._windows, type_, in_words, self._outer)
+        type_, innermost = instruction.a_type, "k" if instruction.k > 1 else ""
+        return stage_block(
+            k, self.problem.a, block, at, self._windows, type_, innermost, self._outer
+        )
 
     def fill_panel(self, k: Builder, at: Coord, panel: Expr) -> None:
         target = laid_at("panel", panel, self._panel)

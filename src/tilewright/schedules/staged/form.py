@@ -5,6 +5,7 @@ The innermost dimension of the rows is called `m`, of the columns `n`, and of th
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -93,20 +94,27 @@ def arrangement(
     return Arrangement(swapped, terms.without(inner) | inner, inner)
 
 
-def _windows(a: View, rows: Tile, terms: Tile) -> list[Window]:
-    roots = [a.indexing.offset, *(mask.value for mask in a.indexing.masks)]
-    found: dict[str, Window] = {}
-    for node in nodes_of(roots[1:]):
+def _windows(a: View, rows: Tile, terms: Tile) -> Iterator[Window]:
+    positions = [mask.value for mask in a.indexing.masks]
+    for node in nodes_of(positions):
         steps = dict(node.terms) if isinstance(node, Sum) else {}
         pair = [dim for dim in (*rows, *terms) if index_of(dim) in steps]
-        if len(pair) != 2 or pair[0] not in rows or pair[1] not in terms:
-            continue
-        row, term = map(index_of, pair)
-        sign = 1 if steps[row] > 0 else -1
-        slid = substituter({row: row + steps[term], term: term - steps[row]})
-        if all(slid(root) is root for root in roots):
-            found[pair[0]] = Window(*pair, sign * steps[row], sign * steps[term])  # type: ignore[arg-type, call-arg]
-    return list(found.values())
+        if len(pair) == 2 and pair[0] in rows and pair[1] in terms:
+            row, term = map(index_of, pair)
+            slid = substituter({row: row + steps[term], term: term - steps[row]})
+            if all(slid(x) is x for x in (a.indexing.offset, *positions)):
+                sign = 1 if steps[row] > 0 else -1
+                yield Window(pair[0], pair[1], sign * steps[row], sign * steps[term])
+
+
+def with_windows(problem: Contraction) -> Form:
+    """For a problem whose `a` is flat. A transposed convolution's taps are turned forwards."""
+    windows = dict.fromkeys(_windows(problem.a, problem.m, problem.k))
+    flips = {w.term: problem.k[w.term] - 1 - index_of(w.term) for w in windows if w.term_step < 0}
+    if flips:
+        a, b = moved(problem.a, problem.a.sizes, flips), problem.b.compose(problem.b.sizes, **flips)
+        problem = replace(problem, a=a, b=b)
+    return Form(problem, tuple(w._replace(term_step=abs(w.term_step)) for w in windows))
 
 
 def form_of(problem: Contraction, arranged: Arrangement) -> Form:
@@ -135,12 +143,6 @@ def form_of(problem: Contraction, arranged: Arrangement) -> Form:
 
     a, b = fused(seen.a, "m", "k"), fused(seen.b, "n", "k")
     m, k = sizes(rows, "m"), sizes(arranged.terms, "k")
-    windows = _windows(a, m, k)
-    # A transposed convolution's taps run backwards.
-    flips = {w.term: k[w.term] - 1 - index_of(w.term) for w in windows if w.term_step < 0}
-    if flips:
-        a, b = (moved(view, view.sizes, flips) for view in (a, b))
     c, *operands = map(fused, results)
     flat = replace(seen, batch=sizes(seen.batch), m=m, n=sizes(columns, "n"), k=k)
-    flat = replace(flat, a=a, b=b, c=c, operands=tuple(operands))
-    return Form(flat, tuple(w._replace(term_step=abs(w.term_step)) for w in windows))
+    return with_windows(replace(flat, a=a, b=b, c=c, operands=tuple(operands)))

@@ -98,7 +98,7 @@ def named(k: Builder, name: str, value: Index) -> Index:
     return k.let(name, value) if isinstance(value, Expr) and value.operands else value
 
 
-def _origin(k: Builder, counts: Tile, number: Index, block: Tile) -> Coord:
+def block_origin(k: Builder, counts: Tile, number: Index, block: Tile) -> Coord:
     return Coord((d, named(k, d, x) * block[d]) for d, x in counts.unravel(number).items())
 
 
@@ -113,9 +113,9 @@ def _packed_panels(assembly: Assembly, method: Method, panels: Tile, steps: Tile
     name = f"packed_{problem.b.name}"
     packed = View.of(name, assembly.workspace(name, layout), layout)
     k = Builder("pack", assembly.caps, counts.elements, known=assembly.known)
-    place = _origin(k, counts, k.group, Tile())
-    at = place | _origin(k, panels, place["panel"], Tile(n=method.width))
-    at |= _origin(k, steps, place["step"], method.terms)
+    place = block_origin(k, counts, k.group, Tile())
+    at = place | block_origin(k, panels, place["panel"], Tile(n=method.width))
+    at |= block_origin(k, steps, place["step"], method.terms)
     method.fill_panel(k, at, packed.pointer + k.group * method.panel_bytes)
     assembly.kernels.append(k.finish())
     return packed
@@ -146,7 +146,7 @@ def add_kernels(assembly: Assembly, method: Method) -> None:
     order = problem.batch | {SPLIT: blocking.splits} | inner
     k = Builder(method.name, assembly.caps, order.elements, known=assembly.known)
     k.note(method.plan, f"blocks of {blocking.block}, {blocking.panels} panels to a group")
-    origin = _origin(k, order, k.group, method.rows)
+    origin = block_origin(k, order, k.group, method.rows)
     each = arith.ceil_div(steps.elements, blocking.splits)
     first_step, first_panel = origin[SPLIT] * each, origin[_SHARE] * blocking.panels
     step_count = each if blocking.splits == 1 else values.minimum(each, steps.elements - first_step)
@@ -154,10 +154,10 @@ def add_kernels(assembly: Assembly, method: Method) -> None:
     kept = 1 if each == 1 else blocking.panels
     all_sums = k.staging("sums", kept * method.sums_bytes, LINE_BYTES)
     with k.loop("step", step_count) as step:
-        at = origin | _origin(k, steps, first_step + step, method.terms)
+        at = origin | block_origin(k, steps, first_step + step, method.terms)
         rows = method.stage_rows(k, at)
         with k.loop("panel", panel_count) as number:
-            at |= _origin(k, panels, first_panel + number, Tile(n=method.width))
+            at |= block_origin(k, panels, first_panel + number, Tile(n=method.width))
             if packed is None:
                 panel = k.staging("panel", method.panel_bytes, LINE_BYTES)
                 method.fill_panel(k, at, panel)

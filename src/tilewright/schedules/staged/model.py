@@ -19,7 +19,6 @@ from tilewright.schedules import lanewise
 from tilewright.schedules.assembly import Assembly, Choice
 from tilewright.schedules.split import with_partial_sums
 from tilewright.schedules.staged.costs import (
-    FAR_BYTES_PER_CLOCK,
     Costs,
     Extents,
     Sharing,
@@ -30,6 +29,7 @@ from tilewright.schedules.staged.costs import (
 from tilewright.schedules.staged.direct import Direct, shared_windows, staged_pitch
 from tilewright.schedules.staged.form import Arrangement, Form, Window, arrangement, form_of
 from tilewright.schedules.staged.kernel import Blocking, add_kernels
+from tilewright.schedules.staged.scratch import spans
 from tilewright.schedules.staged.winograd import Winograd, with_short_windows
 from tilewright.tensor.algebra import divisors
 from tilewright.tensor.tile import Tile
@@ -130,24 +130,6 @@ def _direct_tiles(costs: Costs) -> list[tuple[Extents, int, int]]:
     return tiles
 
 
-def _staged(block: Extents, windows: Sequence[Window]) -> Extents:
-    staged = dict(block)
-    for window in windows:
-        staged[window.row] = window.span(block[window.row], staged.pop(window.term))
-    return staged
-
-
-def _staging_clocks(costs: Costs, staged: Extents, along: str, windows: Sequence[Window]) -> float:
-    steps = costs.a_steps | {w.row: costs.a_steps[w.row] // w.row_step for w in windows}
-    nearest = min(staged, key=lambda dim: (staged[dim] == 1, steps[dim] or math.inf))
-    along = along or nearest
-    run = max(staged[along], costs.caps.lanes // 2)
-    size = costs.form.problem.a.type.bytes
-    each = costs.copy_clocks(steps[along], steps[nearest] == 1, run)
-    lines = 1 + 16 / max(staged[nearest] * size, 16)  # short runs waste part of each line
-    return volume(staged) * (each + size * lines / FAR_BYTES_PER_CLOCK)
-
-
 def _direct_offers(costs: Costs) -> Iterator[_Offer]:
     instruction, form = costs.instruction, costs.form
     a_size, b_size, cores = (
@@ -166,7 +148,7 @@ def _direct_offers(costs: Costs) -> Iterator[_Offer]:
             tried = 0
             for terms in term_blocks:
                 windows = shared_windows(form, instruction, block | terms)
-                staged = _staged(terms | block, windows)
+                staged = spans(terms | block, windows)
                 rows_bytes, panel_bytes = volume(staged) * a_size, volume(terms) * width * b_size
                 steps = pieces(costs.k, terms)
                 if rows_bytes + panel_bytes > 0.6 * costs.budget_bytes or (tried and steps < idle):
@@ -183,7 +165,7 @@ def _direct_offers(costs: Costs) -> Iterator[_Offer]:
                     )
                 along = "k" if instruction.k > 1 else ""
                 work = Work(
-                    steps * _staging_clocks(costs, staged, along, windows),
+                    steps * costs.staging_clocks(staged, along, windows),
                     steps * tiles * costs.tile_clocks(rows, vectors, volume(terms), terms["k"]),
                     volume(block) * width * costs.write_clocks(block, width),
                     steps * volume(terms) * width * fill,
@@ -257,7 +239,7 @@ def _winograd_offers(costs: Costs, taken: Sequence[Window]) -> Iterator[_Offer]:
                 for terms in term_blocks:
                     channels, staged = (
                         volume(terms) // math.prod(taps),
-                        _staged(terms | block, windows),
+                        spans(terms | block, windows),
                     )
                     rows_bytes = (count * padded * channels + volume(staged)) * F32.bytes
                     if rows_bytes + sums_bytes <= 0.75 * costs.budget_bytes:
@@ -270,7 +252,7 @@ def _winograd_offers(costs: Costs, taken: Sequence[Window]) -> Iterator[_Offer]:
                     costs.tile_clocks(rows, vectors, channels, terms["k"])
                     + (steps > 1) * rows * vectors
                 )
-                staging = _staging_clocks(costs, staged, "k", windows)
+                staging = costs.staging_clocks(staged, "k", windows)
                 work = Work(
                     steps * (staging + channels * (tiles * inward / lanes + points_bytes)),
                     steps * count * padded // rows * each,

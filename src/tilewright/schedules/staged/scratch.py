@@ -50,35 +50,46 @@ def overlapping(windows: Sequence[Window], block: Mapping[str, Index]) -> list[W
     ]
 
 
-def stage_rows(
+def spans(block: Mapping[str, int], windows: Sequence[Window]) -> dict[str, int]:
+    """The extents of a staged block, in which each window's row stands for its whole span."""
+    staged = dict(block)
+    for window in windows:
+        staged[window.row] = window.span(block[window.row], staged.pop(window.term))
+    return staged
+
+
+def stage_block(
     k: Builder,
     a: View,
     block: Tile,
     at: Coord,
     windows: Sequence[Window],
     type_: Type,
-    terms_innermost: bool,
+    innermost: str,
     unbroken: str = "",
 ) -> View:
-    """A copy of a block, with its padding written out, that holds each window's span only once."""
+    """A copy of a block, with its padding written out, that holds each window's span only once.
+
+    With no `innermost` dimension, it keeps the order of its source.
+    """
     shared = [dim for window in windows for dim in window[:2]]
     source = shifted(a, block, at, unbounded=map(str, shared))
-    spans = {w.row: w.span(block.extent(w.row), block.extent(w.term)) for w in windows}
+    extents = Tile(spans({dim: block.extent(dim) for dim in source.sizes}, windows))
     steps: dict[str, Index] = {}
     for row, term, row_step, _ in windows:
         if row_step != 1:
             steps |= {row: 0, term: index_of(row)}
-    source = pruned(moved(source, source.sizes.without(w.term for w in windows) | spans, steps))
+    source = pruned(moved(source, extents, steps))
     order = source.sizes
-    if not terms_innermost:
+    if not unbroken:
         order = order.only(sorted(order, key=lambda dim: -(distance(source, dim) or float("inf"))))
-    else:
-        order = order.without(["k"]) | order.only(["k"])
-    staged = scratch(k, f"staged_{a.name}", spaced(type_, order, unbroken))
-    copy_block(k, source, staged)
+    order = order.without([innermost]) | order.only([innermost])
+    layout, name = spaced(type_, order, unbroken), f"staged_{a.name}"
+    staged = View.of(name, k.staging(name, layout.size_bytes(LINE_BYTES), LINE_BYTES), layout)
+    copy_block(k, source, flattened(staged))
     k.barrier(1)
     reads = {w.row: index_of(w.row) * w.row_step + index_of(w.term) * w.term_step for w in windows}
-    return moved(staged, block, reads)
+    return staged.compose(block.only(a.sizes), **reads)
 
 
 def panel_layout(type_: Type, terms: Tile, width: int, word: int = 1) -> Layout:

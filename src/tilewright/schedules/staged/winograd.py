@@ -28,8 +28,8 @@ from tilewright.schedules.staged.scratch import (
     panel_layout,
     scratch,
     spaced,
+    stage_block,
     stage_panel,
-    stage_rows,
 )
 from tilewright.schedules.staged.transforms import VECTOR, matrices, transform
 from tilewright.tensor.flat import block_of, flattened, moved
@@ -110,7 +110,7 @@ class Winograd(Method):
 
     def stage_rows(self, k: Builder, at: Coord) -> View:
         block, vector = self.terms | self.rows, Tile({VECTOR: k.caps.lanes})
-        box = stage_rows(k, self.problem.a, block, at, self.form.windows, F32, True)
+        box = stage_block(k, self.problem.a, block, at, self.form.windows, F32, "k")
         rows = scratch(k, "points", spaced(F32, self._points | self._tiles | self._channels))
         sizes = self._points | vector
         with self._each_tile(k, at) as (first, tile), self._each_vector(k, self._channels) as terms:

@@ -107,6 +107,10 @@ class Memory:
             self._move_words(send, places[0]._replace(element="i32"), guard, mask)
         elif send.action is Action.LOAD:
             self._load_slots(send, places, guard, mask)
+        elif send.action is Action.STORE and guard.known is None and places[0].is_dense:
+            # Given a branch, LLVM moves all that feeds the store into it, and spills to do so.
+            diverted = [self._or_else(each, each, guard, self.code.dump()) for each in places]
+            self._write_slots(send, diverted, mask)
         else:
             self._when(guard, lambda: self._write_slots(send, places, mask))
 
@@ -221,7 +225,7 @@ class Memory:
         if send.fill is not None:
             fill = self._stored_form(self.evaluate(send.fill), element)
         for slot, places in zip(send.slots, elements, strict=True):
-            if guard != _ALWAYS and (places.is_dense or places.is_uniform):
+            if guard != _ALWAYS and (places.is_dense or places.is_uniform or places.short_step):
                 x = self._load_masked(self._or_zeros(places, elements[0], guard), mask, fill)
                 x = x if is_zero_filled else code.select(guard, x, fill)
             else:
@@ -236,9 +240,12 @@ class Memory:
 
     def _or_zeros(self, places: _Places, first: _Places, guard: Value) -> _Places:
         """The same places if the guard holds, and zeros if not. It saves a branch."""
+        zeros = self.evaluate.zeros(places.offsets[-1] - first.offsets[0] + places.size_bytes)
+        return self._or_else(places, first, guard, zeros)
+
+    def _or_else(self, places: _Places, first: _Places, guard: Value, other: Value) -> _Places:
         offsets = tuple(at - first.offsets[0] for at in places.offsets)
-        zeros = self.evaluate.zeros(offsets[-1] + places.size_bytes)
-        base = self.code.select(guard, self._pointer(first), zeros)
+        base = self.code.select(guard, self._pointer(first), other)
         return places._replace(base=base, offsets=offsets)
 
     def _read(self, places: _Places, lane: int, lanes: int = 1) -> Value:
@@ -255,16 +262,20 @@ class Memory:
         return self._call_masked_load(places, _ALWAYS, constant(0, places.element))
 
     def _load_strided(self, places: _Places, mask: Value, fill: Value) -> Value:
-        """Whole vectors, with the gaps masked off, and then shuffled together."""
+        """Whole vectors, shuffled together. Gaps are read only between elements that exist."""
         code, lanes, step = self.code, range(self.lanes), places.short_step
+        is_whole = mask == _ALWAYS
         result, mask = code.spread(fill, self.lanes), code.spread(mask, self.lanes)
-        for first in range(0, (self.lanes - 1) * step + 1, self.lanes):
+        span = (self.lanes - 1) * step + 1
+        for first in range(0, span, self.lanes):
+            first = min(first, span - self.lanes)  # so that the last reads nothing beyond
             offsets = tuple(places.offsets[0] + (first + i) * places.size_bytes for i in lanes)
             wanted = constants([(first + i) % step == 0 for i in lanes], "i1")
             wanted = self._all([wanted, code.permute(mask, [(first + i) // step for i in lanes])])
-            part = self._call_masked_load(places._replace(offsets=offsets), wanted, fill)
+            whole = places._replace(offsets=offsets)
+            part = self._load(whole) if is_whole else self._call_masked_load(whole, wanted, fill)
             here = constants([first <= lane * step < first + self.lanes for lane in lanes], "i1")
-            moved = code.permute(part, [lane * step % self.lanes for lane in lanes])
+            moved = code.permute(part, [(lane * step - first) % self.lanes for lane in lanes])
             result = code.select(here, moved, result)
         return result
 

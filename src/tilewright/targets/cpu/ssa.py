@@ -43,6 +43,8 @@ class Value(NamedTuple):
         return f"{self.type} {self.text}"
 
 
+_DUMP, _DUMP_BYTES = Value("%dump", "ptr"), 128
+
 Operand: TypeAlias = Value | int | float
 Arm: TypeAlias = Callable[[], Sequence[Value]]
 
@@ -106,6 +108,7 @@ class FunctionWriter:
         self._numbered: dict[str, Value] = {}
         self._permuted: dict[Value, tuple[Value, Sequence[int]]] = {}
         self._count = 0
+        self._has_dump = False
 
     def text(self, signature: str) -> str:
         return "\n".join([f"define {signature} {{", *self._lines, "  ret void", "}"])
@@ -128,6 +131,13 @@ class FunctionWriter:
         if value is None:
             value = self._numbered[instruction] = self.define(instruction, element, lanes)
         return value
+
+    def dump(self) -> Value:
+        """Room for a vector that is to be thrown away."""
+        if not self._has_dump:
+            self._has_dump = True
+            self._lines[0] += f"\n  {_DUMP.text} = alloca [{_DUMP_BYTES} x i8], align 64"
+        return _DUMP
 
     # Lanes
 

@@ -1,0 +1,132 @@
+"""The sliding contraction over staged blocks, where its loads need no masks and no conversions.
+
+A group takes a block of results and of the sum. If the sum has several blocks, each gives a
+partial sum.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from tilewright.builder.kernel import Builder
+from tilewright.builder.nest import nest
+from tilewright.ir import arith, values
+from tilewright.ir.estimate import typical
+from tilewright.ir.expr import Index
+from tilewright.ir.kernel import Kernel
+from tilewright.plan.capabilities import Capabilities
+from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly
+from tilewright.schedules.matrices import SPLIT, tile_origin
+from tilewright.schedules.order import distance
+from tilewright.schedules.sliding import NAME, Sliding, sum_tile
+from tilewright.schedules.split import LONGEST_SUM
+from tilewright.schedules.staged.costs import Extents, even_extents, pieces, staging_clocks, volume
+from tilewright.schedules.staged.form import Form
+from tilewright.schedules.staged.kernel import block_origin
+from tilewright.schedules.staged.scratch import overlapping, spans, stage_block
+from tilewright.tensor.flat import flattened
+from tilewright.tensor.mask import Mask
+from tilewright.tensor.tile import Coord, Tile
+
+_GROUP_CLOCKS = 150
+
+
+class Cut(NamedTuple):
+    clocks: float
+    block: Extents
+    splits: int
+
+
+def best_cut(
+    caps: Capabilities, form: Form, config: Sliding, stages_b: bool, all_clocks: float
+) -> Cut | None:
+    """Cuts the dimension that costs least to cut, again and again. `all_clocks` is the work."""
+    problem, lane_dim, cores = form.problem, config.lane_dim or "", caps.rates.processors
+    sizes = {dim: typical(size) for dim, size in _sizes(form).items()}
+    grain = {dim: config.tile.extent(dim) for dim in sizes} | {lane_dim: caps.lanes}
+    options = {dim: even_extents(size, grain[dim], 2 * size) for dim, size in sizes.items()}
+    terms = {dim: sizes[dim] for dim in problem.k}
+    views = (problem.a, problem.b)[: 1 + stages_b]
+    steps = [{dim: distance(view, dim) for dim in sizes if dim in view.sizes} for view in views]
+    each_product = all_clocks / pieces(sizes, grain)
+    results = volume(sizes) // volume(terms)
+
+    def staging(block: Extents) -> tuple[float, int]:
+        clocks, elements = 0.0, 0
+        for view, own, windows in zip(views, steps, (form.windows, ()), strict=False):
+            shared = overlapping(windows, block)
+            staged = spans({dim: block[dim] for dim in own}, shared)
+            along = lane_dim if lane_dim in own else ""
+            clocks += staging_clocks(caps, view, own, sizes, staged, along, shared)
+            elements += volume(staged)
+        return clocks + _GROUP_CLOCKS, elements * problem.sum_type.bytes
+
+    def adding(block: Extents) -> float:
+        splits = pieces(terms, block)
+        return (splits > 1) * (LAUNCH_CLOCKS + splits * results * 1.5 / cores)
+
+    def waste(block: Extents) -> float:
+        return (
+            pieces(sizes, block) * staging(block)[0] / cores
+            + adding(block)
+            - LAUNCH_CLOCKS * (pieces(terms, block) > 1)
+        )
+
+    block, cuts = {dim: extents[0] for dim, extents in options.items()}, []
+    while pieces(sizes, block) <= 4 * cores or len(cuts) < 3:
+        clocks, size_bytes = staging(block)
+        is_short = math.prod(block[dim] for dim in terms) <= LONGEST_SUM
+        if is_short and size_bytes <= min(caps.rates.far_cache_bytes, caps.staging_bytes) // 2:
+            spills = size_bytes > caps.rates.near_cache_bytes
+            group = clocks + pieces(block, grain) * each_product + spills * size_bytes / 32
+            waves = -(-pieces(sizes, block) // cores)
+            cuts.append(Cut(waves * group + adding(block), block, pieces(terms, block)))
+        smaller = [
+            block | {dim: extent}
+            for dim in (sizes if is_short else terms)
+            for extent in [n for n in options[dim] if 1.6 * n <= block[dim]][:1]
+        ]
+        if not smaller:
+            break
+        block = min(smaller, key=waste)
+    return min(cuts, key=lambda cut: cut.clocks, default=None)
+
+
+def _sizes(form: Form) -> Tile:
+    problem = form.problem
+    return problem.batch | problem.m | problem.n | problem.k
+
+
+def build_kernel(
+    assembly: Assembly, form: Form, config: Sliding, block: Tile, stages_b: bool
+) -> Kernel:
+    problem, lane_dim, sizes = form.problem, config.lane_dim or "", _sizes(form)
+    far = problem.a if stages_b else problem.c
+    order = sorted(sizes, key=lambda dim: -(distance(far, dim) or distance(problem.a, dim)))
+    counts = Tile((dim, arith.ceil_div(sizes[dim], block[dim])) for dim in order)
+    k = Builder(NAME, assembly.caps, counts.elements, known=assembly.known)
+    k.note(f"each lane has {config.tile}, in staged blocks of {block}")
+    origin = block_origin(k, counts, k.group, block)
+    views, vectors = [problem.a, problem.b], list(config.vectors)
+    for side, windows in enumerate((overlapping(form.windows, block), [])[: 1 + stages_b]):
+        source = flattened(views[side])
+        staged = stage_block(k, source, block, origin, windows, problem.sum_type, lane_dim)
+        back = Coord((dim, -origin[dim]) for dim in staged.sizes)
+        views[side] = replace(staged, origin=back)
+        vectors[side] = next(iter(staged.indexing.axes)), 1
+    problem = replace(problem, a=views[0], b=views[1])
+
+    split: Index = 0
+    for dim in problem.k:
+        split = split * counts[dim] + origin[dim] // block[dim]
+    tile = config.tile | {lane_dim: k.caps.lanes}
+    live = (values.minimum(block[dim], sizes[dim] - origin[dim]) for dim in order)
+    loops = Tile((dim, arith.ceil_div(n, tile[dim])) for dim, n in zip(order, live, strict=True))
+    with nest(k, loops.without(problem.k)) as place:
+        at = origin + tile_origin(place, tile) + Coord({lane_dim: k.lane, SPLIT: split})
+        busy = Mask("surplus", arith.as_index(at[lane_dim]), sizes[lane_dim])
+        staged_config = replace(config, vectors=tuple(vectors))
+        sum_tile(k, problem, staged_config, at, loops.only(problem.k), busy)
+    return k.finish()
