@@ -15,6 +15,7 @@ from tilewright.bench.runner import Attempt, attempt, tune_call
 from tilewright.bench.second_peers import second_peer_named
 from tilewright.bench.suite import Entry
 from tilewright.bench.timing import pin_threads, time_side_by_side
+from tilewright.errors import ArgumentError
 from tilewright.problems.batch import Direction, MemoryOrder, Task
 from tilewright.runtime.machines import Untuned
 
@@ -79,7 +80,7 @@ class Mean:
 
 
 class Benchmark:
-    """Runs entries by the published method: bfloat16 on a GPU, float32 on a CPU."""
+    """Runs entries by the published method: bfloat16 on a GPU, and by default float32 on a CPU."""
 
     def __init__(
         self,
@@ -87,13 +88,16 @@ class Benchmark:
         layouts: Sequence[MemoryOrder],
         tunes: bool = False,
         *,
+        types: str | None = None,
         packs: bool = True,
         also: str | None = None,
     ) -> None:
         self.target, self.layouts, self.tunes = target, layouts, tunes
         self.device = device_for(target)
         on_gpu = isinstance(self.device, Cuda | OpenCl)
-        self.types = "bf16" if on_gpu else "f32"
+        if on_gpu and types not in (None, "bf16"):
+            raise ArgumentError(f"a GPU's peers and roofline are for bf16, not {types}")
+        self.types = types or ("bf16" if on_gpu else "f32")
         self.second = None if also is None else second_peer_named(also, target, self.types, packs)
         self.threads = None if on_gpu else pin_threads()
         self.peers = peers_for(self.device, packs)

@@ -18,6 +18,9 @@ from tilewright.problems.batch import MemoryOrder, Task
 from tilewright.problems.descriptor import Case
 
 
+QUANTISED = "u8:s8:f32"
+
+
 class Peers(ABC):
     description: str
     # If given, the peer is timed in these, and its best time stands against each of our layouts.
@@ -78,7 +81,7 @@ class _NumPy(Peers):
         self._packs = packs
 
     def name(self, task: Task) -> str | None:
-        return "NumPy" if task.case.op == "matmul" else None
+        return "NumPy" if task.case.op == "matmul" and task.types == "f32" else None
 
     def prepacks(self, task: Task) -> bool:
         return self._packs and task.case.op != "matmul" and task.direction == "fwd"
@@ -112,7 +115,7 @@ class _PlainTorch(Peers):
         self.description = f"plain calls of PyTorch {torch.__version__}; neither side prepacks"
 
     def name(self, task: Task) -> str | None:
-        return "PyTorch"
+        return None if task.types == QUANTISED else "PyTorch"
 
     def prepacks(self, task: Task) -> bool:
         return False
@@ -146,6 +149,11 @@ class _OneDnn(_PlainTorch):
         )
 
     def name(self, task: Task) -> str | None:
+        if task.types == QUANTISED:  # PyTorch has no such packed transpose, or batched product
+            is_offered = self.prepacks(task) and task.case.op != "conv_transpose"
+            return "oneDNN" if self._has_onednn and is_offered else None
+        if task.types == "bf16" and not self._torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            return None
         if task.case.op != "matmul" or self.prepacks(task):
             return "oneDNN" if self._has_onednn else None
         return "PyTorch"
@@ -159,6 +167,8 @@ class _OneDnn(_PlainTorch):
         if not self.prepacks(task):
             return super().contender(task, *arrays)
         case, (x, w) = task.case, map(_as_tensor, arrays)
+        if task.types == QUANTISED:
+            return _quantised(case, x, w)
         ops = self._torch.ops.mkldnn
         if case.op == "matmul":
             packed = ops._reorder_linear_weight(w.T.contiguous(), x.shape[0])
@@ -173,6 +183,24 @@ class _OneDnn(_PlainTorch):
                 run = ops._convolution_transpose_pointwise.default
             packed = pack(w.contiguous(), *settings, x.shape)
         return Contender(lambda x: run(x, packed, None, *settings, "none", [], ""), (x,))
+
+
+def _quantised(case: Case, x: Array, w: Array) -> Contender:
+    """With scales of 1 and no zero points, by the operations that `torch.compile` emits."""
+    import torch
+
+    ops, channels = torch.ops.onednn, case.y_shape[-1 if case.op == "matmul" else 1]
+    scales, zeros = torch.ones(channels), torch.zeros(channels, dtype=torch.int64)
+    if case.op == "matmul":
+        packed = ops.qlinear_prepack(w.T.contiguous(), x.shape)
+        run, settings = ops.qlinear_pointwise.default, []
+    else:
+        x, w, window = _at_least_2d(x), _at_least_2d(w), _window(case)
+        settings = [window[key] for key in ("stride", "padding", "dilation", "groups")]
+        packed = ops.qconv_prepack(w.contiguous(), scales, 1.0, 0, *settings, x.shape)
+        run = ops.qconv_pointwise.default
+    rest = (1.0, 0, packed, scales, zeros, None, *settings, 1.0, 0, torch.float32, "none", [], "")
+    return Contender(lambda x: run(x, *rest), (x,))
 
 
 def _as_tensor(array: Array) -> Array:

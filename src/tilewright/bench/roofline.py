@@ -34,7 +34,7 @@ def roofline_for(device: Device, types: str) -> Roofline:
     if not isinstance(device, Cuda):
         # The CPU is timed with warm caches, so memory bandwidth is no limit that we can state.
         rate = peak_flops_per_second()
-        return Roofline(rate, math.inf, f"{rate / 1e9:.0f} GFLOP/s, the measured FMA peak")
+        return Roofline(rate, math.inf, f"{rate / 1e9:.0f} GFLOP/s, the measured float32 FMA peak")
     if "H100 80GB HBM3" in device.name:
         return H100
     rate, bandwidth = _matmul_rate(device, types, 8192), _copy_rate(device)

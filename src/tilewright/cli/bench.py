@@ -10,11 +10,15 @@ import typer
 
 from tilewright.bench.comparison import Benchmark, Comparison, Mean, summarise
 from tilewright.bench.devices import has_cuda_device, has_torch, is_simulated
+from tilewright.bench.peers import QUANTISED
 from tilewright.bench.suite import Entry, load_suite
 from tilewright.cli import options, output
 from tilewright.errors import ArgumentError
 from tilewright.problems.batch import Direction, Options, parse_layouts
 from tilewright.report.roofline import Row, draw_roofline
+
+
+_TYPES = ("f32", "bf16", QUANTISED)
 
 
 def bench(
@@ -57,6 +61,10 @@ def bench(
             "--tuned", help="Add tuned times, first tuning what the tuning file does not have."
         ),
     ] = False,
+    types: Annotated[
+        str | None,
+        typer.Option("--dt", metavar="|".join(_TYPES), help="On a CPU; f32 by default."),
+    ] = None,
     unpacked: Annotated[
         bool,
         typer.Option("--unpacked", help="On a CPU, time plain calls: neither side packs weights."),
@@ -77,6 +85,10 @@ def bench(
     columns that --tuned adds use the tuning file.
     """
     layouts, directions = parse_layouts(layout), _directions(direction)
+    if types not in (None, *_TYPES):
+        raise ArgumentError(f"bench has peers for --dt {', '.join(_TYPES)}, not {types!r}")
+    if types == QUANTISED and directions != ["fwd"]:
+        raise ArgumentError(f"--dt {QUANTISED} runs only with --dir fwd")
     target = target or _default_target(suite)
     if is_simulated(target):
         raise ArgumentError(f"{target} is simulated, so its times mean nothing; use tilewright run")
@@ -84,7 +96,7 @@ def bench(
     entries = _in_directions(_selected(entries, family, name), directions)
     if plot is not None and (plot.is_dir() or not plot.parent.is_dir()):
         raise ArgumentError(f"cannot write {plot}: --plot needs a file in a folder that exists")
-    benchmark = Benchmark(target, layouts, tuned, packs=not unpacked, also=also)
+    benchmark = Benchmark(target, layouts, tuned, types=types, packs=not unpacked, also=also)
     benchmark.prepare(entries)
 
     table = None if as_json else _start_table(benchmark, entries)

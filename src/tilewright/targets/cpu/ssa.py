@@ -258,8 +258,10 @@ class FunctionWriter:
     def jump(self, label: str) -> None:
         self.write(f"br label %{label}")
 
-    def branch(self, condition: Value, if_true: str, if_false: str) -> None:
-        self.write(f"br {condition}, label %{if_true}, label %{if_false}")
+    def branch(self, condition: Value, if_true: str, if_false: str, odds: int = 0) -> None:
+        """`odds` to one that it holds, if they are known. They tell LLVM where not to spill."""
+        hint = f', !prof !{{!"branch_weights", i32 {odds}, i32 1}}' if odds else ""
+        self.write(f"br {condition}, label %{if_true}, label %{if_false}{hint}")
 
     @contextmanager
     def scope(self) -> Iterator[None]:

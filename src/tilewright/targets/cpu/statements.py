@@ -17,6 +17,9 @@ from tilewright.targets.cpu.representation import element_holding, in_full
 from tilewright.targets.cpu.ssa import Value, undefined
 
 
+_LONG_LOOP = 256
+
+
 class Statements:
     def __init__(self, evaluate: Expressions) -> None:
         self.evaluate = evaluate
@@ -109,6 +112,8 @@ class Statements:
         """A `For`, with its test at the bottom."""
         code, slots = self.code, self._outliving_slots(body)
         initial = self._gather(slots)
+        trips = (index.high - index.low) // (step.known or (1,))[0]
+        odds = max(1, min(trips, _LONG_LOOP))
 
         def rounds() -> list[Value]:
             head, phis = code.start_loop([start, *initial])
@@ -121,7 +126,7 @@ class Statements:
             final, following = self._gather(slots), code.binary("add", position, step)
             code.carry(phis, [following, *final])
             done = code.fresh("done")
-            code.branch(code.compare("slt", following, stop), head, done)
+            code.branch(code.compare("slt", following, stop), head, done, odds)
             code.start(done)
             return final
 
