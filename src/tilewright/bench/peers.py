@@ -17,7 +17,6 @@ from tilewright.bench.timing import Contender
 from tilewright.problems.batch import MemoryOrder, Task
 from tilewright.problems.descriptor import Case
 
-
 QUANTISED = "u8:s8:f32"
 
 

@@ -17,7 +17,6 @@ from tilewright.errors import ArgumentError
 from tilewright.problems.batch import Direction, Options, parse_layouts
 from tilewright.report.roofline import Row, draw_roofline
 
-
 _TYPES = ("f32", "bf16", QUANTISED)
 
 

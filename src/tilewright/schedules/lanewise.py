@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from tilewright.builder.access import exchange, load, request, store
+from tilewright.builder.block_copy import copy_block
 from tilewright.builder.fragment import Fragment, filled, map_elements, reduce, tests
 from tilewright.builder.kernel import Builder
 from tilewright.builder.nest import nest
@@ -35,6 +36,7 @@ from tilewright.schedules.order import (
     significant,
 )
 from tilewright.schedules.split import LONGEST_SUM, with_partial_sums
+from tilewright.tensor.flat import block_of, flattened
 from tilewright.tensor.fragment import LANE, FragmentLayout
 from tilewright.tensor.tile import Coord, Region, Tile
 from tilewright.tensor.view import View
@@ -45,6 +47,7 @@ _BUSY_SUBGROUPS = 16  # on each processor, to hide the latency of memory
 _ROWS = 4  # independent results for each lane, to hide latency
 _SHORT_RUN = 16
 _TRANSPOSED_SIDE = 32
+_TURNED_SIDE = 64
 _GPU_STEP_CLOCKS = 400
 _COMBINERS: dict[Combine, Callable[[Expr, Expr], Expr]] = {
     Combine.SUM: lambda a, b: a + b,
@@ -129,11 +132,34 @@ def _over_padding(step: Map) -> Map:
     return Map(padded, inputs, whole.compose(padded, **axes), step.function)
 
 
+def _add_turning_map(assembly: Assembly, step: Map, across: Tile, along: Tile) -> None:
+    """A lone subgroup transposes in its registers, a block to each group."""
+    groups = {"m": across, "n": along}
+    outer = step.sizes.without([*across, *along])
+    block = Tile((d, min(_TURNED_SIDE, arith.as_index(groups[d].elements).high)) for d in "mn")
+    counts = Tile((part_name(dim), size) for dim, size in outer.items())
+    counts |= {dim: arith.ceil_div(groups[dim].elements, block[dim]) for dim in "mn"}
+    with _each_tile(assembly, counts, block) as (k, at):
+        source, output, *operands = (
+            block_of(flattened(fuse_groups(view, groups)), block, at)
+            for view in (step.inputs[0], step.output, *step.inputs[1:])
+        )
+        function = None if step.function is unchanged else step.function
+        copy_block(k, source, output, function, operands)
+
+
 def add_map(assembly: Assembly, original: Map) -> None:
     step, caps = _over_padding(original), assembly.caps
     tiling = _tiling(caps, step.sizes, step.output, step.inputs)
     across = contiguous_run(step.inputs[0], tiling.groups["m"]) if step.inputs else Tile()
     sides = (across.elements, tiling.groups["n"].elements)
+    if caps.subgroups == 1 and across and min(map(typical, sides)) >= caps.lanes:
+        is_whole = all(dim in step.inputs[0].sizes for dim in tiling.groups["n"])
+        is_plain = step is original or step.function is unchanged
+        # What runs only once for a layer is not worth the longer compile.
+        if is_whole and is_plain and not assembly.is_constant(step.inputs[0]):
+            _add_turning_map(assembly, step, across, tiling.groups["n"])
+            return
     transposes = caps.subgroups > 1 and min(map(typical, sides)) >= _TRANSPOSED_SIDE // 2
     # An input that is only broadcast along the rows has nothing to transpose.
     transposes = transposes and any(dim in step.inputs[0].sizes for dim in tiling.groups["n"])

@@ -2,23 +2,27 @@
 
 Each step broadcasts one element from each of a few rows of `a`, and multiplies it by a few
 vectors of `b`. Padding costs nothing in the inner loop, because a pass points a masked row at
-zeros once, outside it.
+zeros once, outside it. A tap that is padding for all of a tile's rows can be skipped.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 
 from tilewright.builder.access import store
+from tilewright.builder.finite import holds_finite
 from tilewright.builder.multiply import multiply, multiplying_kernel, new_sums
-from tilewright.builder.pipeline import Feed, pipeline
+from tilewright.builder.nest import nest
 from tilewright.ir import arith, values
-from tilewright.ir.expr import TRUE
+from tilewright.ir.expr import FALSE, TRUE, Expr
 from tilewright.ir.kernel import Kernel
 from tilewright.plan.multiply import MultiplyPlan
 from tilewright.schedules.assembly import Assembly
 from tilewright.schedules.matrices import SPLIT, Matrices, tile_origin
-from tilewright.tensor.tile import Coord, Region
+from tilewright.tensor.tile import Coord, Region, index_of
+from tilewright.tensor.view import View
 
 
 @dataclass(frozen=True)
@@ -28,9 +32,18 @@ class Tiled:
     plan: MultiplyPlan
     band: int
     splits: int = 1
+    skips: bool = False
 
 
-def build_kernel(assembly: Assembly, form: Matrices, config: Tiled) -> Kernel:
+def _reaches_data(rows: View) -> Expr:
+    masks = [m for m in rows.indexing.masks_over_dims if index_of("k") not in m.value.free]
+    return reduce(or_, (rows.test(Coord(m=row), masks) for row in range(rows.extents.extent("m"))))
+
+
+def build_kernel(
+    assembly: Assembly, form: Matrices, config: Tiled, total_of_b: View | None = None
+) -> Kernel:
+    """Padding times a NaN or an infinity is NaN, so it is skipped only if `total_of_b` is finite."""
     plan, tile = config.plan, config.plan.tile
     rows, columns = (arith.ceil_div(form.sizes[dim], tile[dim]) for dim in "mn")
     bands = arith.ceil_div(rows, config.band)
@@ -42,15 +55,17 @@ def build_kernel(assembly: Assembly, form: Matrices, config: Tiled) -> Kernel:
     row = place["band"] * config.band + place["m"]
     origin = tile_origin(place | {"m": values.minimum(row, rows - 1)}, tile)
     steps, first = form.steps(tile.extent("k"), config.splits, place[SPLIT])
-
-    def feeds(step: Coord) -> list[Feed]:
-        at = origin | step | {"k": (first + step["k"]) * tile["k"]}
-        return [Feed(form.a.tile(tile, at)), Feed(form.b.tile(tile, at))]
+    may_skip: Expr = TRUE if config.skips else FALSE
+    if total_of_b is not None:
+        may_skip = holds_finite(k, total_of_b.pointer, total_of_b.type)
 
     with k.guarded(arith.less(row, rows)):
         sums = new_sums(k, plan)
-        with pipeline(k, steps, feeds) as (_, (a, b)):
-            multiply(k, plan, sums, a, b)
+        with nest(k, steps.without(["k"])) as tap:
+            needed = TRUE if may_skip is FALSE else _reaches_data(form.a.tile(tile, origin | tap))
+            with k.guarded(needed | ~may_skip), k.loop("k", steps["k"]) as step:
+                at = origin | tap | {"k": (first + step) * tile["k"]}
+                multiply(k, plan, sums, form.a.tile(tile, at), form.b.tile(tile, at))
         region = Region(tile.only("mn"), origin)
         result = form.c.sub(region)
         # Masked stores are slow on some cores, so only the last panel has them.

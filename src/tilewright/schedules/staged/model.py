@@ -65,7 +65,12 @@ class _Offer:
         tile = Tile(self.tile) if self.tile else "lines"
         label = f"{kind} {self.rows}x{self.width} {tile}, blocks {Tile(self.block)}"
         label += f", {sharing.panels} panels, {sharing.splits} splits"
-        return label + ", swapped" * swapped + ", packed" * sharing.packs + ", prefetched" * sharing.fetches
+        return (
+            label
+            + ", swapped" * swapped
+            + ", packed" * sharing.packs
+            + ", prefetched" * sharing.fetches
+        )
 
 
 def _build(problem: Contraction, arranged: Arrangement, offer: _Offer, assembly: Assembly) -> None:

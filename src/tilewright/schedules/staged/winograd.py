@@ -12,13 +12,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tilewright.builder.access import load, store
+from tilewright.builder.finite import is_finite
 from tilewright.builder.fragment import map_elements, zeros
 from tilewright.builder.kernel import Builder
 from tilewright.builder.nest import nest
 from tilewright.ir import arith, values
 from tilewright.ir.expr import Expr, Index
 from tilewright.ir.types import F32
-from tilewright.schedules.staged.finite import is_finite
 from tilewright.schedules.staged.form import Form, Window
 from tilewright.schedules.staged.kernel import Blocking, Method, named
 from tilewright.schedules.staged.product import Ahead, multiply_tile

@@ -16,7 +16,6 @@ from tilewright.targets.cpu.multiplies import TILE_CONFIGURATION, Multiplies
 from tilewright.targets.cpu.representation import element_holding, in_full
 from tilewright.targets.cpu.ssa import Value, undefined
 
-
 _LONG_LOOP = 256
 
 

@@ -11,9 +11,9 @@ from tilewright.ir import values
 from tilewright.ir.expr import ZERO, Buffer, Expr, Function
 from tilewright.ir.stmt import Action, Alloc, Send
 from tilewright.ir.types import Type
-from tilewright.schedules.staged.scratch import scratch
 from tilewright.tensor.layout import Layout
 from tilewright.tensor.tile import Tile
+from tilewright.tensor.view import View
 
 
 def holds_finite(k: Builder, pointer: Expr, type_: Type) -> Expr:
@@ -26,7 +26,8 @@ def holds_finite(k: Builder, pointer: Expr, type_: Type) -> Expr:
 
 def is_finite(k: Builder, numbers: Fragment) -> Expr:
     """It goes by their sum, so numbers that are nearly too large fail too."""
-    total = scratch(k, "total", Layout.dense(numbers.type, Tile()))
+    size = numbers.type.bytes
+    total = View.of("total", k.staging("total", size, size), Layout.dense(numbers.type, Tile()))
     store(k, total, reduce(k, numbers, numbers.layout.tile, lambda x, y: x + y))
     k.barrier(1)
     return holds_finite(k, total.pointer, numbers.type)
