@@ -14,7 +14,8 @@ from tilewright.targets.cpu import host, native
 from tilewright.targets.cpu.target import CpuExecutable, CpuTarget
 
 _DOT = re.compile(
-    r"declare <(\d+) x (\w+)> @llvm\.(\S*(?:dp|dot|pmadd)\S*)\((?:<[^>]*>, )?<[^>]*>, <(\d+) x (\w+)>\)"
+    r"declare <(\d+) x (\w+)> @llvm\.(\S*(?:dp|dot|pmadd)\S*)"
+    r"\((?:<[^>]*>, )?<[^>]*>, <(\d+) x (\w+)>\)"
 )
 _TILE = re.compile(r"@llvm\.x86\.(\w*t(?:ile|dp)\w*)")
 _TYPES = {"s": np.int8, "u": np.uint8}

@@ -198,8 +198,8 @@ def _quantised(case: Case, x: Array, w: Array) -> Contender:
         settings = [window[key] for key in ("stride", "padding", "dilation", "groups")]
         packed = ops.qconv_prepack(w.contiguous(), scales, 1.0, 0, *settings, x.shape)
         run = ops.qconv_pointwise.default
-    rest = (1.0, 0, packed, scales, zeros, None, *settings, 1.0, 0, torch.float32, "none", [], "")
-    return Contender(lambda x: run(x, *rest), (x,))
+    rest = (1.0, 0, packed, scales, zeros, None, *settings, 1.0, 0, torch.float32, "none")
+    return Contender(lambda x: run(x, *rest, [], ""), (x,))
 
 
 def _as_tensor(array: Array) -> Array:

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tilewright.export.interface import Interface, c_term, derived_values, function, scope
+from tilewright.ir.kernel import Program
+from tilewright.ir.stmt import Multiply
+from tilewright.ir.walk import statements_of
 from tilewright.targets.cpu import native
 from tilewright.targets.cpu.arguments import ENTRY, Team
 from tilewright.targets.cpu.dealing import CURSOR_BYTES
@@ -26,11 +30,32 @@ static inline void {name}_fork(void (*task)(void *, int64_t), void *job, int thr
 }}"""
 
 
+_ASK_FOR_TILES = """\
+#ifdef __linux__
+static __thread long refused = 1;
+if (refused) {
+  long call = 158; /* arch_prctl, asking to use AMX */
+  __asm__ volatile("syscall" : "+a"(call) : "D"(0x1023L), "S"(18L) : "rcx", "r11", "memory");
+  refused = call;
+}
+if (refused) return TILEWRIGHT_WRONG_MACHINE;
+#endif"""
+
+
+def _needed(target: CpuTarget, program: Program) -> InstructionSet:
+    """A program that has no dot product or tile runs on processors without them."""
+    statements = (stmt for kernel in program.kernels for stmt in statements_of(kernel.body))
+    multiplies = any(isinstance(stmt, Multiply) for stmt in statements)
+    return target.isa if multiplies else replace(target.isa, extensions=frozenset())
+
+
 def _machine_check(isa: InstructionSet) -> Iterator[str]:
     if isa.architecture == X86:
         yield "#ifdef __GNUC__"
-        for feature in sorted(isa.required - _IMPLIED_FEATURES):
+        for feature in sorted((isa.required | isa.extensions) - _IMPLIED_FEATURES):
             yield f'if (!__builtin_cpu_supports("{feature}")) return TILEWRIGHT_WRONG_MACHINE;'
+        if "amx-tile" in isa.extensions:
+            yield from _ASK_FOR_TILES.splitlines()
         yield "#endif"
 
 
@@ -66,6 +91,7 @@ def _entry(interface: Interface, staging_bytes: int, rooms: list[tuple[str, str]
 
 def files(interface: Interface, target: CpuTarget) -> dict[str, bytes]:
     name, launches = interface.name, interface.host["launches"]
+    isa = _needed(target, interface.program)
     staging_bytes = max((launch["staging_bytes"] for launch in launches), default=0)
     rooms = [
         ("cursors", f"(uint64_t)threads * {CURSOR_BYTES}"),
@@ -73,7 +99,7 @@ def files(interface: Interface, target: CpuTarget) -> dict[str, bytes]:
     ]
     signature = f"static inline int {name}({', '.join([*interface.parameters(), 'int threads'])})"
     body = [
-        *_machine_check(target.isa),
+        *_machine_check(isa),
         *interface.checks(),
         *_entry(interface, staging_bytes, rooms),
     ]
@@ -88,4 +114,4 @@ def files(interface: Interface, target: CpuTarget) -> dict[str, bytes]:
         ],
     )
     source = target.source(interface.program).replace(f"@{ENTRY}(", f"@{name}_{ENTRY}(")
-    return {".h": header.encode(), ".o": native.compile_linkable(source, target.isa)}
+    return {".h": header.encode(), ".o": native.compile_linkable(source, isa)}

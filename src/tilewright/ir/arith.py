@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import TypeAlias
 
 from tilewright.errors import KernelError
@@ -19,9 +20,14 @@ from tilewright.ir.types import INDEX, Kind
 Terms: TypeAlias = dict[Expr, int]
 
 
+@lru_cache(maxsize=1024)
+def number(value: int) -> Const:
+    return Const(value, INDEX)
+
+
 def as_index(value: Index) -> Expr:
     if not isinstance(value, Expr):
-        return Const(int(value), INDEX)
+        return number(int(value))
     if value.type.kind is not Kind.INDEX:
         raise KernelError(f"expected an index, but {value} is {value.type}")
     return value
@@ -44,7 +50,7 @@ def terms_of(value: Index) -> tuple[Terms, int]:
 def from_terms(terms: Terms, constant: int = 0) -> Expr:
     kept = [term for term in terms.items() if term[1]]
     if not kept:
-        return Const(constant, INDEX)
+        return number(constant)
     if len(kept) == 1 and kept[0][1] == 1 and not constant:
         return kept[0][0]
     kept.sort(key=lambda term: (-abs(term[1]), term[0].order))
@@ -145,6 +151,7 @@ def _positive(divisor: Index) -> Expr:
     return result
 
 
+@lru_cache(maxsize=1024, typed=True)
 def divide(a: Index, b: Index) -> Expr:
     """The quotient, rounded down."""
     divisor = _positive(b)
@@ -166,6 +173,7 @@ def divide(a: Index, b: Index) -> Expr:
     return whole + Binary(Op.DIV, x, divisor)
 
 
+@lru_cache(maxsize=1024, typed=True)
 def remainder(a: Index, b: Index) -> Expr:
     """What `divide` leaves: never negative."""
     divisor = _positive(b)
@@ -220,6 +228,7 @@ def equal(a: Index, b: Index) -> Expr:
     return Binary(Op.EQ, *_sides(difference if leading > 0 else -difference))
 
 
+@lru_cache(maxsize=1024, typed=True)
 def within(value: Index, bound: Index) -> Expr:
     """`0 <= value < bound`, keeping only the comparisons that can fail."""
     x, limit = as_index(value), as_index(bound)

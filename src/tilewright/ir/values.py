@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import reduce
+from functools import lru_cache, reduce
 
 from tilewright.errors import KernelError
 from tilewright.ir import arith
@@ -41,6 +41,8 @@ _ALLOWED = {
 
 def constant(value: float, type_: Type) -> Const:
     """A float constant keeps its Python value; targets round it to the type."""
+    if type_.kind is Kind.INDEX and type(value) is int:
+        return arith.number(value)
     if type_.kind is Kind.FLOAT:
         return Const(float(value), type_.scalar)
     if type_.kind is Kind.BOOL:
@@ -61,6 +63,7 @@ def _alike(what: str, *operands: Operand) -> list[Expr]:
     return [x if isinstance(x, Expr) else constant(x, common) for x in operands]
 
 
+@lru_cache(maxsize=4096)  # planning asks for the same few again and again
 def _index_binary(op: Op, a: Expr, b: Expr) -> Expr:
     match op:
         case Op.ADD | Op.SUB:
@@ -107,9 +110,15 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
     return _connect(Op.AND, conditions)
 
 
+def _is_index(x: Operand) -> bool:
+    return x.type is INDEX if isinstance(x, Expr) else type(x) is int
+
+
 def binary(op: Op, left: Operand, right: Operand) -> Expr:
     if isinstance(left, Expr) and left.type.kind is Kind.POINTER and op is Op.ADD:
         return advance(left, _alike(op.value, right)[0])
+    if _is_index(left) and _is_index(right):
+        return _index_binary(op, arith.as_index(left), arith.as_index(right))  # type: ignore[arg-type]
     a, b = _alike(op.value, left, right)
     kind = a.type.kind
     if kind is Kind.INDEX:

@@ -34,7 +34,9 @@ def _longest_run(
     stores = request.action is Action.STORE
     block_alignment = rules.block_store_alignment if stores else rules.block_load_alignment
     best = Tile(), prover
-    for run in doublings(order, limit):
+    runs = list(doublings(order, limit))
+    # A block that is masked by lane has one length, so a shorter run is worth no proof.
+    for run in runs[-1:] if block and rules.block_lane_masks else runs:
         run_bytes = int(run.elements) * size
         alignment = min(block_alignment or size, run_bytes) if block else run_bytes
         # Facts are assumed only to fill one register; a longer run must follow from those.

@@ -6,9 +6,11 @@ a preparation. Its owner runs that once and passes the result to the rest as one
 
 from __future__ import annotations
 
+import gc
 import hashlib
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from tilewright.ir.kernel import Program, Workspace
@@ -35,11 +37,24 @@ def build(recipe: Recipe, machine: Machine, labels: tuple[str, ...] = ()) -> Bui
         COUNTS.hits += 1
         return _BUILDS[key]
     if machine.native:
-        built = Build.of(_native_stages(recipe, machine, machine.native, labels))
+        with _collector_paused():
+            built = Build.of(_native_stages(recipe, machine, machine.native, labels))
     else:
         parts = lowered_parts(recipe.program(machine, preferring(labels)), recipe, machine)
         built = Build.of([ProgramStage(part, digest_of(part), machine.target) for part in parts])
     return remember(_BUILDS, key, built, MAX_BUILDS)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Compiling makes few cycles, but enough objects to set off a walk over the whole heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _native_stages(

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tilewright.targets.base import Target
 
 TARGET_NAMES = (
-    *("cpu", "cpu-avx2", "cpu-avx512", "cpu-neon"),
+    *("cpu", "cpu-avx2", "cpu-avx512", "cpu-amx", "cpu-neon", "cpu-neon-dot"),
     *("cuda", "cuda-sm80", "cuda-sm90"),
     *("interpreter", "xe-sim", "xe", "xe-pvc", "xe-bmg", "xe-dg2"),
 )

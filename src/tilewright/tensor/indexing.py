@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from tilewright.ir import arith
 from tilewright.ir.expr import Expr, Index, Var
@@ -12,6 +12,16 @@ from tilewright.ir.rewrite import split_linear, substituter
 from tilewright.tensor.layout import Layout
 from tilewright.tensor.mask import Mask
 from tilewright.tensor.tile import Coord, Tile, index_of
+
+
+@lru_cache(maxsize=1024)
+def _first_step(offset: Expr, part: str, parts: tuple[str, ...]) -> Index:
+    linear = split_linear(offset, index_of(part))
+    if linear and isinstance(linear[0], int):
+        return linear[0]
+    at_zero = dict.fromkeys(map(index_of, parts), 0)
+    moved = substituter({**at_zero, index_of(part): 1})(offset)
+    return arith.plain(moved - substituter(at_zero)(offset))
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,10 +86,8 @@ class Indexing:
 
     def stride_of(self, part: str) -> Index:
         """How far the offset moves for the first step of a part, or of an unfused dimension."""
-        offset = self.offset_over_parts
-        at_zero = {index_of(p): 0 for dim in self.sizes for p in self.parts_of(dim)}
-        moved = substituter({**at_zero, index_of(part): 1})(offset)
-        return arith.plain(moved - substituter(at_zero)(offset))
+        parts = tuple(p for dim in self.sizes for p in self.parts_of(dim))
+        return _first_step(self.offset_over_parts, part, parts)
 
     def direct_axis(self, dim: str) -> str | None:
         """The tensor axis that is this dimension and nothing else."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import ItemsView, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import ClassVar, Self
@@ -42,6 +42,9 @@ class _Named(Mapping[str, Index]):
     def __len__(self) -> int:
         return len(self._items)
 
+    def items(self) -> ItemsView[str, Index]:
+        return self._items.items()
+
     def _significant(self) -> frozenset[tuple[str, Index]]:
         return frozenset(item for item in self._items.items() if item[1] != self.absent)
 
@@ -52,7 +55,7 @@ class _Named(Mapping[str, Index]):
         return hash(self._significant())
 
     def __or__(self, other: Mapping[str, Index]) -> Self:
-        return type(self)({**self._items, **other})
+        return type(self)(self._items | dict(other.items()))
 
     def only(self, dims: Iterable[str]) -> Self:
         return type(self)((dim, self._items[dim]) for dim in dims if dim in self._items)

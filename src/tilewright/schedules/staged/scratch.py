@@ -72,8 +72,8 @@ def stage_block(
 
     With no `innermost` dimension, it keeps the order of its source.
     """
-    shared = [dim for window in windows for dim in window[:2]]
-    source = shifted(a, block, at, unbounded=map(str, shared))
+    shared = [dim for window in windows for dim in (window.row, window.term)]
+    source = shifted(a, block, at, unbounded=shared)
     extents = Tile(spans({dim: block.extent(dim) for dim in source.sizes}, windows))
     steps: dict[str, Index] = {}
     for row, term, row_step, _ in windows:

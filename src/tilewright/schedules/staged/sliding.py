@@ -74,7 +74,7 @@ def best_cut(
             - LAUNCH_CLOCKS * (pieces(terms, block) > 1)
         )
 
-    block, cuts = {dim: extents[0] for dim, extents in options.items()}, []
+    block, cuts = {dim: extents[0] for dim, extents in options.items()}, list[Cut]()
     while pieces(sizes, block) <= 4 * cores or len(cuts) < 3:
         clocks, size_bytes = staging(block)
         is_short = math.prod(block[dim] for dim in terms) <= LONGEST_SUM

@@ -52,7 +52,7 @@ def matrices(outputs: int, taps: int) -> Matrices:
     others = [[q for q in points if q != p] for p in points]
 
     def powers(length: int) -> list[list[float]]:
-        return [[p**i for i in range(length)] for p in points] + [[0] * (length - 1) + [1]]
+        return [[p**i for i in range(length)] for p in points] + [[0.0] * (length - 1) + [1.0]]
 
     scales = [math.prod(p - q for q in rest) for p, rest in zip(points, others, strict=True)]
     evaluated = np.array(powers(taps)) / np.array([*scales, 1])[:, None]

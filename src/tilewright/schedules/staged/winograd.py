@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tilewright.builder.access import load, store
-from tilewright.builder.finite import is_finite
+from tilewright.builder.finite import all_finite
 from tilewright.builder.fragment import map_elements, zeros
 from tilewright.builder.kernel import Builder
 from tilewright.builder.nest import nest
@@ -173,7 +173,7 @@ class Winograd(Method):
             target = moved(results, outputs | vector, (first + inside) | n)
             axes = {term: each.outputs for term, each in self._matrices.items()}
             transform(k, source, target, axes, total.slots[0])
-        with k.when(~is_finite(k, total)):
+        with k.when(~all_finite(total.slots[0])):
             self._sum_term_by_term(k, at, results)
         return results
 

@@ -187,6 +187,8 @@ class Expressions:
         code = self.code
         if function is Function.NOT:
             return self.logic(Op.XOR, x, constant(True, "i1"))
+        if function is Function.ANY:
+            return code.compare("ne", code.as_bits(x), 0)
         if function is Function.NEG:
             return code.pure(f"fneg {x}", x.element, x.lanes)
         if function in _FLOAT_INTRINSICS:

@@ -118,7 +118,7 @@ class Memory:
         if send.mask is not TRUE or len(rows.steps) != 1:
             raise KernelError("a tile's rows must be evenly spaced, and have no mask")
         name = "tileloadd64" if send.action is Action.LOAD else "tilestored64"
-        number, pitch = self.multiplies.tile_numbers[send.slots], constant(*rows.steps, "i64")
+        number, pitch = self.multiplies.tile_numbers[send.slots], constant(min(rows.steps), "i64")
         self.multiplies.call(name, number, self._pointer(rows), pitch)
 
     def _move_words(self, send: Send, places: _Places, guard: Value, mask: Value) -> None:
@@ -198,10 +198,7 @@ class Memory:
             self.code.write(self.code.call_text("llvm.prefetch.p0", "void", arguments))
 
     def _every_lane(self, mask: Value) -> Value:
-        return self.code.compare("eq", self._as_bits(mask), -1)
-
-    def _as_bits(self, mask: Value) -> Value:
-        return self.code.pure(f"bitcast {mask} to i{mask.lanes}", f"i{mask.lanes}")
+        return self.code.compare("eq", self.code.as_bits(mask), -1)
 
     def _mask_operand(self, places: _Places, mask: Value) -> Value:
         """Hidden from LLVM if the data fills two registers.
@@ -211,7 +208,7 @@ class Memory:
         code, mask = self.code, self.code.spread(mask, self.lanes)
         if mask.known or places.size_bytes * self.lanes <= self.isa.table.register_bytes:
             return mask
-        bits = self._as_bits(mask)
+        bits = self.code.as_bits(mask)
         hidden = code.pure(f'call i64 asm "", "=r,0"({code.resize(bits, "i64")})', "i64")
         back = f"bitcast {code.resize(hidden, bits.element)} to {mask.type}"
         return code.pure(back, "i1", self.lanes)
@@ -286,7 +283,7 @@ class Memory:
         if mask == _ALWAYS:
             return self._load(places)
         if places.is_uniform:
-            wanted = code.compare("ne", self._as_bits(mask), 0)
+            wanted = code.compare("ne", self.code.as_bits(mask), 0)
             return code.select(mask, self._load(self._or_zeros(places, places, wanted)), fill)
         masked = partial(self._call_masked_load, places, mask, fill)
         is_emulated = places.size_bytes < 4 or self.lanes < 8

@@ -29,7 +29,7 @@ def tile_configuration() -> str:
 
 
 class Words:
-    """Remembers the word that narrow elements came from, so that they are not put together again."""
+    """Remembers the word that narrow elements came from, to save putting it together again."""
 
     def __init__(self, code: FunctionWriter) -> None:
         self.code = code

@@ -58,7 +58,9 @@ def compile_object(source: str, isa: InstructionSet, triple: str | None = None) 
 def compile_linkable(source: str, isa: InstructionSet) -> bytes:
     """Position-independent, for a linker to put in a program or a shared library."""
     target = _llvm().Target.from_triple(_triple(isa))
-    machine = target.create_target_machine(isa.level, isa.tuning, 2, "pic", codemodel="small")
+    machine = target.create_target_machine(
+        isa.level, isa.llvm_features, 2, "pic", codemodel="small"
+    )
     with machine, _parsed(source, isa, None) as (_, module):
         return bytes(machine.emit_object(module))
 

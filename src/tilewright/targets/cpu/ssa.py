@@ -180,6 +180,9 @@ class FunctionWriter:
             self._permuted[result] = x, sources
         return result
 
+    def as_bits(self, mask: Value) -> Value:
+        return self.pure(f"bitcast {mask} to i{mask.lanes}", f"i{mask.lanes}")
+
     def _blend(self, truths: Sequence[int], a: Value, b: Value) -> Value:
         """A select by constants, as one shuffle of whatever its sides were permuted from."""
         (a, left), (b, right) = (self._permuted.get(x, (x, range(x.lanes))) for x in (a, b))
