@@ -27,7 +27,7 @@ def _run(
     KERNELS[kernel]._launch((), given, target)
 
 
-_operator = torch.library.custom_op("tilewright::kernel", _run, mutates_args=("written",))
+_operator = torch.library.custom_op("tilewright::_kernel", _run, mutates_args=("written",))
 
 
 def added_to_graph(
