@@ -22,6 +22,7 @@ KINDS = (
     ("cpu-avx512", F32, "staged"),
     ("cpu-avx512", F32, "winograd"),
     ("cpu-amx", BF16, "amx"),
+    ("cpu-amx", BF16, "lines"),
     ("cpu-amx", S8, "amx"),
     ("cpu-amx", U8, "amx"),
     ("cpu-avx512-bf16", BF16, "dot"),

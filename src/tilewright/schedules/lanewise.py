@@ -25,6 +25,7 @@ from tilewright.ir.types import Kind, Type
 from tilewright.plan.access import plan_access
 from tilewright.plan.capabilities import Capabilities
 from tilewright.problems.operations import Combine, Contraction, Map, Reduction, unchanged
+from tilewright.schedules import traffic
 from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly, memory_clocks, overlapped
 from tilewright.schedules.matrices import SPLIT, fuse_groups, part_name, tile_origin
 from tilewright.schedules.order import (
@@ -307,7 +308,8 @@ def contraction_clocks(caps: Capabilities, step: Contraction) -> float:
     rounds = typical((step.batch | step.m | step.n).elements) * length / busy
     clocks = rounds * (3 + gathers * (4 * caps.lanes if on_cpu else 2)) / caps.rates.processors
     if on_cpu:
-        return clocks
+        far = traffic.activation_clocks(caps, step) + traffic.weight_clocks(caps, step)
+        return traffic.beside(clocks * (1 + 0.3 * bool(step.a.indexing.masks)), far)
     # A GPU subgroup waits for each step's loads.
     splits = _split_count(caps, tiling, length)
     steps = length / tiling.tile.extent("k") / splits

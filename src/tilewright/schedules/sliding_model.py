@@ -14,7 +14,7 @@ from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.plan.capabilities import Capabilities
 from tilewright.problems.operations import Contraction
-from tilewright.schedules import lanewise
+from tilewright.schedules import lanewise, traffic
 from tilewright.schedules.assembly import (
     LAUNCH_CLOCKS,
     Assembly,
@@ -29,7 +29,6 @@ from tilewright.schedules.repack import Repack, in_order, into_panels, repack_cl
 from tilewright.schedules.sliding import NAME, SUBGROUPS, Sliding, build_kernel
 from tilewright.schedules.split import LONGEST_SUM, with_partial_sums
 from tilewright.schedules.staged import sliding as staged_sliding
-from tilewright.schedules.staged.costs import FAR_BYTES_PER_CLOCK
 from tilewright.schedules.staged.form import Form, with_windows
 from tilewright.tensor.algebra import divisors
 from tilewright.tensor.flat import flattened
@@ -133,7 +132,9 @@ class _Search:
         step = abs(footprint.strides.get(self._lane_dim or "", 0))
         if self._is_staged and footprint is not self._result:
             is_window = footprint is self._operands[0] and self._lane_dim in self._problem.m
-            return 0.5 + 0.4 * is_window + 1.2 * (is_window and step == 2)  # which are not aligned
+            return 0.5 + is_window + 1.2 * (is_window and step == 2)  # which are not aligned
+        if step == 2 and footprint.element_bytes == 4 and footprint is not self._result:
+            return _STRIDED_CLOCKS
         if step > 1:
             return min(_STRIDED_CLOCKS * step, 2 * self._caps.lanes)
         return 0.5 + 1.25 * footprint.is_masked + 0.75 * (footprint.element_bytes < 4)
@@ -143,6 +144,11 @@ class _Search:
         loads = sum(f.elements(tile) * self._access_clocks(f) for f in self._operands)
         step = max(products / 2, 4 * products / sums, loads) + 0.2 * loads + 4
         stores = 3 * sums * self._access_clocks(self._result)
+        window, by_rows = self._operands[0], self._lane_dim in self._problem.m
+        if by_rows:  # each column of results is a stream of its own
+            stores *= 1 + math.prod(tile.get(dim, 1) for dim in self._problem.n) / 4
+        elif window.is_masked and not self._is_staged and window.elements(tile) > 2.5 * sums:
+            step += window.elements(tile)  # a wide window's tests no longer fit in registers
         cores = self._caps.rates.processors
         rounds = tiles / cores if self._is_staged else -(-tiles // cores)
         return rounds * (steps * step + stores + (10 if self._is_staged else 30))
@@ -236,9 +242,16 @@ class _Search:
         )
         rows, terms = groups
         contiguous = [dim for dim in list(sizes)[-1:] if dim not in problem.k]
-        for depth, width in itertools.product((1, 2), (1, 2, 4)):
-            wanted = dict.fromkeys(contiguous, width) | dict.fromkeys(rows[:depth], 8 // depth)
-            wanted |= dict.fromkeys(terms[:depth], _LONGEST_STEP)
+        wishes = [
+            dict.fromkeys(contiguous, width)
+            | dict.fromkeys(rows[:depth], 8 // depth)
+            | dict.fromkeys(terms[:depth], _LONGEST_STEP)
+            for depth, width in itertools.product((1, 2), (1, 2, 4))
+        ]
+        if self._lane_dim in rows[:1] and len(rows) > 1:  # the window outside the lanes' own
+            taps = [dim for dim in problem.k if dim in sizes][-3:-2]
+            wishes.append(dict.fromkeys([*problem.n, rows[1], *taps], 3))
+        for wanted in wishes:
             most = {dim: max(wanted.get(dim, 1), self._options(dim)[0]) for dim in sizes}
             fitting = ([n for n in self._options(dim) if 0 < n <= most[dim]] for dim in sizes)
             yield tuple(map(max, fitting))
@@ -293,14 +306,19 @@ def _staged_choices(assembly: Assembly, problem: Contraction, small: bool) -> It
         for extents in search.cheapest(_STAGED_OFFERS):
             config, work = search.config(extents), search.cost(extents) * caps.rates.processors
             if cut := staged_sliding.best_cut(caps, form, config, not packs, work):
-                clocks = cut.clocks + _stored_clocks(caps, problem)
+                clocks = (
+                    cut.clocks * _crowding(caps, problem)
+                    + traffic.activation_clocks(caps, problem) / 3
+                )
                 label = f"{NAME} {significant(config.tile)} by {lane_dim}, staged "
                 label += f"{significant(Tile(cut.block))}{', packed' * packs}"
                 yield Choice(label, clocks, partial(_build_staged, form, packs, config, cut))
 
 
-def _stored_clocks(caps: Capabilities, problem: Contraction) -> float:
-    return tensor_bytes(problem.c) / FAR_BYTES_PER_CLOCK / caps.rates.processors / 2
+def _crowding(caps: Capabilities, problem: Contraction) -> float:
+    """Tiles are one vector wide, so a dense product reads its operands again and again."""
+    rows, columns, terms = (typical(dims.elements) for dims in (problem.m, problem.n, problem.k))
+    return 1.5 if min(rows, columns, terms // 2) >= 2 * caps.lanes else 1
 
 
 def _lane_dims(assembly: Assembly, problem: Contraction) -> list[str | None]:
@@ -334,8 +352,13 @@ def choices(assembly: Assembly, problem: Contraction, to_beat: float) -> Iterato
             if on_gpu:
                 clocks = overlapped(clocks, memory_clocks(caps, problem))
             else:
-                far = tensor_bytes(problem.a) / FAR_BYTES_PER_CLOCK / caps.rates.processors
-                clocks += far + _stored_clocks(caps, problem)
+                far = traffic.activation_clocks(caps, problem) + traffic.weight_clocks(
+                    caps, problem
+                )
+                clocks = traffic.beside(clocks * _crowding(caps, problem), far)
+                clocks += (packs and not assembly.is_constant(problem.b)) * traffic.launch_clocks(
+                    caps
+                )
             clocks += packs * repack_clocks(assembly, problem.b)
             label = f"{NAME} {significant(config.tile)}{', packed' * packs}"
             label += "".join(f", spread {dim}" for dim in config.spread.only(problem.k))

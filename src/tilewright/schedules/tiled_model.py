@@ -14,8 +14,8 @@ from tilewright.ir.types import Type
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import MultiplyPlan, usable_instructions
 from tilewright.problems.operations import Combine, Contraction, Reduction
-from tilewright.schedules import lanewise
-from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly, Choice, tensor_bytes
+from tilewright.schedules import lanewise, traffic
+from tilewright.schedules.assembly import Assembly, Choice, tensor_bytes
 from tilewright.schedules.matrices import Grouping, as_matrices, innermost, loop_counts
 from tilewright.schedules.order import contiguous_run, distance, is_masked
 from tilewright.schedules.repack import into_panels, repack_clocks, with_contiguous_axis
@@ -31,7 +31,7 @@ _LOADS_PER_CLOCK = 2
 _MOST_ROWS = 8  # each needs an address register of its own
 _MOST_UNROLLED = 4
 _WORTH_SKIPPING = 0.88  # of the taps, that remain
-_COPY_CLOCKS_PER_ELEMENT = 1.0
+_COPY_CLOCKS_PER_BYTE = 0.2
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,8 @@ def _build(problem: Contraction, form: _Form, config: Tiled, assembly: Assembly)
         (dim,) = grouping.m if grouping.swapped else grouping.n
         order = problem.k.without(grouping.k) | grouping.k
         vector = vector.compose(vector.sizes | (problem.m | problem.n).only([dim]))
-        packed = into_panels(assembly, vector, dim, plan.tile.extent("n"), order, type_)
+        stored = _packed_type(problem, form, plan.instruction)
+        packed = into_panels(assembly, vector, dim, plan.tile.extent("n"), order, stored)
         packed.add_to(assembly)
         vector = packed.view
     a, b = (vector, broadcast) if grouping.swapped else (broadcast, vector)
@@ -137,6 +138,30 @@ def _build(problem: Contraction, form: _Form, config: Tiled, assembly: Assembly)
     assembly.kernels.append(build_kernel(assembly, as_matrices(problem, grouping), config, total))
     if finish:
         lanewise.add_sum(assembly, finish)
+
+
+def _far_clocks(
+    assembly: Assembly, form: _Form, operands: tuple[View, View], met_bytes: tuple[float, float]
+) -> float:
+    """Of making the copies, and of fetching what a thread meets of each operand."""
+    caps, clocks = assembly.caps, 0.0
+    for view, is_copied, size_bytes in zip(
+        operands, (form.turns, form.packs), met_bytes, strict=True
+    ):
+        share_bytes = tensor_bytes(view) / caps.rates.processors
+        size_bytes = min(size_bytes, 2 * tensor_bytes(view))
+        if is_copied and not assembly.is_constant(view):
+            clocks += traffic.launch_clocks(caps) + share_bytes * _COPY_CLOCKS_PER_BYTE
+            clocks += (share_bytes + size_bytes) / traffic.fresh_rate(caps)
+        elif size_bytes > traffic.USABLE * caps.rates.far_cache_bytes:
+            clocks += size_bytes / traffic.far_rate(caps, tensor_bytes(view))
+    return clocks
+
+
+def _packed_type(problem: Contraction, form: _Form, fma: MultiplyInstruction) -> Type:
+    """A panel that only one tile reads is worth more narrow than converted."""
+    vector = problem.a if form.grouping.swapped else problem.b
+    return vector.type if form.grouping.shape[0] <= _MOST_ROWS else fma.a_type
 
 
 def _choices(
@@ -150,11 +175,11 @@ def _choices(
     length, last = inner * outer, list(grouping.k)[-1]
     can_split = isinstance(grouping.k.elements, int)
     unroll = max(d for d in divisors(inner) if d <= _MOST_UNROLLED) if can_split else 1
-    copied = [v for v, copies in ((vector, form.packs), (broadcast, form.turns)) if copies]
-    copy_clocks = sum(
-        LAUNCH_CLOCKS + tensor_bytes(v) / v.type.bytes * _COPY_CLOCKS_PER_ELEMENT / rates.processors
-        for v in copied
-        if not assembly.is_constant(v)
+    vector_bytes = _packed_type(problem, form, fma).bytes if form.packs else vector.type.bytes
+    # Rows of a panel that lie whole pages apart crowd each other out of the caches and the TLB.
+    pitch_bytes = distance(vector, last) * vector.type.bytes
+    crowds = not form.packs and (
+        length * pitch_bytes > 2**23 or (length > 128 and pitch_bytes % 1024 == 0)
     )
     row_step = 1 if form.turns else distance(broadcast, last)
     # Beyond the zero page, a masked row needs a branch for every element.
@@ -166,18 +191,22 @@ def _choices(
     )
     vector_clocks = 1 / _LOADS_PER_CLOCK if form.packs else 1 + bool(vector.indexing.masks)
     columns_of_c = list(grouping.m if grouping.swapped else grouping.n)[-1]
-    store_clocks = 2 if distance(problem.c, columns_of_c) == 1 else 2 * caps.lanes
+    store_clocks = 2 if distance(problem.c, columns_of_c) == 1 else 8 * caps.lanes
     registers = caps.registers * caps.register_bytes // (caps.lanes * size)
     unskipped = _unskipped_share(broadcast, problem.m, problem.k.without(grouping.k))
     for rows, vectors in itertools.product(range(1, _MOST_ROWS + 1), range(1, 9)):
         if (rows + 1) * vectors + 1 > registers or rows > m or (vectors - 1) * fma.n >= n:
             continue
         width = vectors * fma.n
-        panel_bytes = length * width * size
-        feed = rates.cache_bytes_per_clock / (1 if panel_bytes < rates.far_cache_bytes * 0.7 else 3)
+        panel_bytes = length * width * vector_bytes
+        feed = rates.cache_bytes_per_clock / (
+            3 if crowds or panel_bytes > rates.far_cache_bytes * 0.7 else 1
+        )
         work = max(rows * vectors * fma.clocks, _FMA_LATENCY_CLOCKS)
         loads = rows * row_clocks + vectors * vector_clocks
-        step = max(work, loads, width * size / feed) + 0.1 * (loads + width * size / feed)
+        feeding = width * vector_bytes / feed
+        step = max(work, loads, feeding) + 0.17 * loads + 0.05 * feeding
+        step += 0.1 * loads * (vectors == 1) + crowds * 0.6 * work
         step += (row_step > 1) * 0.1 * work + (not form.packs) * 0.1 * work
         counts = -(-m // rows), -(-n // width)
         tiles = products * counts[0] * counts[1]
@@ -195,8 +224,16 @@ def _choices(
                 + rows * vectors * store_clocks
                 + 40
             )
-            clocks = -(-tiles * splits // rates.processors) * each + copy_clocks
-            clocks += (splits > 1) * (LAUNCH_CLOCKS + splits * products * m * n / caps.lanes)
+            own = -(-tiles * splits // rates.processors)
+            panels = min(counts[1] * products, -(-own // band))  # that a thread meets
+            met = (max(band, own / panels) * row_bytes / splits, panels * panel_bytes / splits)
+            clocks = traffic.beside(own * each, traffic.activation_clocks(caps, problem))
+            clocks += _far_clocks(assembly, form, (broadcast, vector), met)
+            if splits > 1:
+                partial_bytes = splits * products * m * n * size / rates.processors
+                clocks += traffic.launch_clocks(caps) + 1.5 * partial_bytes / traffic.fresh_rate(
+                    caps
+                )
             clocks += skips * repack_clocks(assembly, vector)
             label = f"{rows}x{width}, k{unroll}, band {band}, {splits} splits"
             label += (

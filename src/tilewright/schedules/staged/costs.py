@@ -8,21 +8,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from tilewright.ir.estimate import typical
+from tilewright.ir.rewrite import split_linear
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
-from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly, tensor_bytes
+from tilewright.schedules import traffic
+from tilewright.schedules.assembly import Assembly, tensor_bytes
 from tilewright.schedules.order import distance
 from tilewright.schedules.staged.form import Form, Window
-from tilewright.tensor.tile import Tile
+from tilewright.tensor.tile import Tile, index_of
 from tilewright.tensor.view import View
 
 Extents: TypeAlias = dict[str, int]
 
-FAR_BYTES_PER_CLOCK = 10  # between one core and the cache that all share
-_MEMORY_BYTES_PER_CLOCK = 4.5
-_SHARED_CACHE_BYTES = 12 * 2**20  # what one can count on, beside other programs
 _CUTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 2**10, 2**12, 2**14, 2**16)
 _RUN_BYTES = 96  # what starting a run of adjacent elements costs
 _SHORTEST_INNER_SUM = 64
+_JUMPS = 2**20
 _LATENCY_CLOCKS = 4
 _TILE_CLOCKS = 25
 _GROUP_CLOCKS = 300
@@ -43,37 +43,47 @@ def even_extents(size: int, grain: int, most: int) -> list[int]:
     return sorted((n for n in found if n <= max(most, grain)), reverse=True)
 
 
-def _copy_clocks(lanes: int, step: int, can_turn: bool, run: int) -> float:
-    """For each element, where the `run` of elements that fill vectors lie `step` apart."""
-    turning = 3 + lanes.bit_length() if can_turn else 1.5 * lanes
-    vector = 1.5 if step <= 1 else 3 * step if step <= 4 else turning
-    return (-(-run // lanes) * vector + 2) / run
+class Copying:
+    """The cost of moving blocks of a view, whose bytes come or go at `rate`."""
 
+    def __init__(self, caps: Capabilities, view: View, sizes: Extents, rate: float) -> None:
+        self._lanes, self._sizes, self._rate = caps.lanes, sizes, rate
+        self._bytes = view.type.bytes
+        self.steps = {dim: distance(view, dim) for dim in sizes}
+        for dim in sizes:  # a fused dimension that jumps has to be gathered
+            if self.steps[dim] == 1 and split_linear(view.indexing.offset, index_of(dim)) is None:
+                self.steps[dim] = 0 if sizes[dim] == 1 else _JUMPS
 
-def staging_clocks(
-    caps: Capabilities,
-    source: View,
-    steps: Extents,
-    sizes: Extents,
-    staged: Extents,
-    along: str,
-    windows: Sequence[Window],
-) -> float:
-    """Of copying a block that has `along` innermost, or else its source's own order."""
-    steps = steps | {w.row: steps[w.row] // w.row_step for w in windows}
-    order = sorted(staged, key=lambda dim: (staged[dim] == 1, steps[dim] or math.inf))
-    run = 1  # adjacent in the source. Short ones waste parts of lines, and defeat prefetching.
-    for dim in order:
-        if steps[dim] > 2 * run:
-            break
-        run *= staged[dim]
-        if staged[dim] < sizes[dim]:
-            break
-    along = along or order[0]
-    vectors = max(staged[along], caps.lanes // 2)
-    each = _copy_clocks(caps.lanes, steps[along], steps[order[0]] == 1, vectors)
-    far_bytes = source.type.bytes + _RUN_BYTES / run
-    return volume(staged) * (each + far_bytes / FAR_BYTES_PER_CLOCK)
+    def each(self, step: int, can_turn: bool, run: int) -> float:
+        """For one element, where the `run` of them that fill vectors lie `step` apart."""
+        lanes, narrow = self._lanes, 1 + (self._bytes < 4)
+        turning = (3 + 1.5 * lanes.bit_length() if can_turn else 1.5 * lanes) * narrow
+        vector = 1.5 if step <= 1 else 2 * step if step <= 4 and narrow == 1 else turning
+        return (-(-run // lanes) * vector + 2) / run
+
+    def far(self, block: Extents, steps: Extents | None = None) -> float:
+        """For one element. Short runs waste parts of lines, and defeat prefetching."""
+        steps, run = steps or self.steps, 1
+        for dim in self._nearest_first(block, steps):
+            if steps[dim] > 2 * run:
+                break
+            run *= block[dim]
+            if block[dim] < self._sizes[dim]:
+                break
+        return (self._bytes + _RUN_BYTES / run) / self._rate
+
+    @staticmethod
+    def _nearest_first(block: Extents, steps: Extents) -> list[str]:
+        return sorted(block, key=lambda dim: (block[dim] == 1, steps[dim] or math.inf))
+
+    def staging(self, staged: Extents, along: str, windows: Sequence[Window]) -> float:
+        """For a whole block that has `along` innermost, or else the view's own order."""
+        steps = self.steps | {w.row: self.steps[w.row] // w.row_step for w in windows}
+        nearest = self._nearest_first(staged, steps)[0]
+        along = along or nearest
+        can_turn = steps[nearest] == 1 and steps[along] != _JUMPS
+        each = self.each(steps[along], can_turn, max(staged[along], self._lanes // 2))
+        return volume(staged) * (each + self.far(staged, steps))
 
 
 class Work(NamedTuple):
@@ -107,31 +117,52 @@ class Costs:
         self.batch = typical(problem.batch.elements)
         self.is_constant = assembly.is_constant(problem.b)
         self.budget_bytes = min(self.caps.rates.far_cache_bytes, self.caps.staging_bytes // 2)
-        self.a_steps = _steps(problem.a, self.m | self.k)
-        self.b_steps = _steps(problem.b, self.n | self.k)
-        self.c_steps = _steps(problem.c, self.m | self.n)
+        rate, b_rate = (
+            traffic.activation_rate(self.caps, problem),
+            traffic.far_rate(self.caps, tensor_bytes(problem.b)),
+        )
+        self._a = Copying(self.caps, problem.a, self.m | self.k, rate)
+        self._b = Copying(self.caps, problem.b, self.n | self.k, 1.5 * b_rate)
+        self._c = Copying(self.caps, problem.c, self.m | self.n, rate)
         self._a_bytes = tensor_bytes(problem.a)
+        self._launch = traffic.launch_clocks(self.caps)
+        self.staging_clocks = self._a.staging
 
-    def staging_clocks(self, staged: Extents, along: str, windows: Sequence[Window]) -> float:
-        a, sizes = self.form.problem.a, self.m | self.k
-        return staging_clocks(self.caps, a, self.a_steps, sizes, staged, along, windows)
+    def register_tiles(self) -> Iterator[tuple[int, int]]:
+        """The most rows for each count of vectors, both in instructions."""
+        instruction = self.instruction
+        registers = self.caps.registers * 4 // instruction.sum_type.bytes
+        registers -= 1 + bool(instruction.spelling)
+        for vectors in range(1, min(6, -(-self.n["n"] // instruction.n)) + 1):
+            if instruction.m > 1:  # eight tiles hold the sums and both operands
+                rows = 2 * (vectors <= 2)
+            else:
+                rows = min((registers + 1) // 2, registers // vectors - 1)
+            if rows:
+                yield rows, vectors
 
     def fill_clocks(self, width: int) -> float:
         """For each element of a panel."""
-        step, size = self.b_steps["n"], self.form.problem.b.type.bytes
-        turns = 1 in (self.b_steps[dim] for dim in self.k)
-        return _copy_clocks(self.caps.lanes, step, turns, width) + size / FAR_BYTES_PER_CLOCK
+        b, panel = self._b, self.k | {"n": min(width, self.n["n"])}
+        can_turn = any(b.steps[dim] == 1 for dim in self.k) and b.steps["n"] != _JUMPS
+        return b.each(b.steps["n"], can_turn, width) + b.far(panel)
 
     def write_clocks(self, block: Extents, width: int) -> float:
         """For each result."""
-        far = self.form.problem.c.type.bytes / FAR_BYTES_PER_CLOCK
-        if self.c_steps["n"] == 1:
-            return _copy_clocks(self.caps.lanes, 1, False, min(width, self.n["n"])) + far
-        nearest = min(block, key=lambda dim: self.c_steps[dim] or math.inf)
-        if self.c_steps[nearest] != 1:
-            return 1.5 + 2 * far
+        c, width = self._c, min(width, self.n["n"])
+        if c.steps["n"] == 1:
+            return c.each(1, False, width) + c.far(block | {"n": max(width, 32)})
+        nearest = min(block, key=lambda dim: c.steps[dim] or math.inf)
+        if c.steps[nearest] != 1:
+            return 1.5 + 16 / traffic.far_rate(self.caps)
         run = volume(block) if block[nearest] == self.m[nearest] else block[nearest]
-        return _copy_clocks(self.caps.lanes, self.caps.lanes, True, run) + far * (1 + 16 / run)
+        return c.each(self.caps.lanes, True, run) + c.far(block)
+
+    def overflow_clocks(self, size_bytes: int) -> float:
+        """Of writing and reading a buffer, if that goes beyond the nearest cache."""
+        rates = self.caps.rates
+        overflows = size_bytes > rates.near_cache_bytes / 3
+        return overflows * 2.5 * size_bytes / rates.cache_bytes_per_clock
 
     def tile_clocks(self, rows: int, vectors: int, terms: int, inner: int) -> float:
         """Of a register tile of so many instructions, over `terms`, `inner` at a time."""
@@ -142,7 +173,8 @@ class Costs:
         wide = instruction.sum_type.bytes // 4
         loads = (rows + vectors * wide) / 2
         feed = vectors * wide * self.caps.register_bytes / self.caps.rates.cache_bytes_per_clock
-        step = max(count * instruction.clocks, loads, feed, _LATENCY_CLOCKS) + 0.1 * (loads + feed)
+        step = max(count * instruction.clocks, loads, feed, _LATENCY_CLOCKS)
+        step += 0.17 * loads + 0.05 * feed + 0.1 * loads * (vectors == 1)
         return terms / instruction.k * step + 2 * terms / inner + count + _TILE_CLOCKS
 
     def row_blocks(self, grain: Mapping[str, int], most: int) -> Iterator[Extents]:
@@ -188,36 +220,44 @@ class Costs:
     def _sharings(
         self, work: Work, blocks: int, panels: int, shares: int, splits: int
     ) -> Iterator[Sharing]:
-        cores, cache = self.caps.rates.processors, 0.8 * self.caps.rates.far_cache_bytes
+        caps, cores = self.caps, self.caps.rates.processors
+        cache = traffic.USABLE * caps.rates.far_cache_bytes
         each, part = -(-panels // shares), -(-work.steps // splits) / work.steps
-        waves = -(-self.batch * blocks * shares * splits // cores)
+        # The last group to end holds the others up, and cores are never equally fast.
+        waves = -(-self.batch * blocks * shares * splits // cores) + 0.1 * (cores > 1)
         all_bytes = self.batch * panels * work.panel_bytes
-        keeps = shares > 1 and all_bytes > self._a_bytes
-        # A thread's groups that have the same panels find them in its cache, if they fit.
-        met_bytes = (each if keeps else panels) * work.panel_bytes * part
+        rate = traffic.far_rate(caps, all_bytes)
         own_bytes = work.rows_bytes + work.sums_bytes * (each if work.steps > 1 else 1)
-        misses = 1 / min(waves, blocks) if met_bytes + own_bytes < cache else 1
-        if self.is_constant and max(met_bytes, all_bytes / cores) + own_bytes < cache:
-            misses = 0
-        rate = _MEMORY_BYTES_PER_CLOCK if all_bytes > _SHARED_CACHE_BYTES else FAR_BYTES_PER_CLOCK
-        far = work.panel_bytes / rate * misses
-        spilled = (own_bytes > cache) * (work.steps - 1) * work.sums_bytes / FAR_BYTES_PER_CLOCK
+        spilled = (own_bytes > cache) * (work.steps - 1) * work.sums_bytes / rate
         once = part * work.rows + each * (work.finish + part * spilled) + _GROUP_CLOCKS
-        results = self.batch * volume(self.m) * volume(self.n)
-        adding = (splits > 1) * (LAUNCH_CLOCKS + splits * results / cores)
-        packing = LAUNCH_CLOCKS + (self.batch * panels * work.fill + 2 * all_bytes / rate) / cores
-        panel = max(work.product, far) + 0.3 * min(work.product, far)
-        clocks = waves * (once + each * part * panel) + adding + packing * (not self.is_constant)
-        fetches = far > 0.05 * work.product and work.fetched_bytes < cache / 4
-        yield Sharing(clocks, each, True, keeps, splits, fetches)
+        adding = 0.0
+        if splits > 1:
+            partial_bytes = 4 * splits * self.batch * volume(self.m) * volume(self.n)
+            adding = self._launch + 1.5 * partial_bytes / cores / traffic.fresh_rate(caps)
+        keeps = shares > 1 and all_bytes > self._a_bytes
         if work.panel_bytes / work.steps + work.rows_bytes < cache:
             clocks = waves * (once + each * part * (work.product + work.fill)) + adding
             yield Sharing(clocks, each, False, keeps, splits, False)
 
+        # A thread's groups that have the same panels find them in its cache, if they fit.
+        met_bytes = (each if keeps else min(panels, each * waves)) * work.panel_bytes * part
+        thread_bytes = max(met_bytes, all_bytes / cores)
+        needed_bytes = waves * each * part * work.panel_bytes
+        far_bytes = (
+            min(thread_bytes, needed_bytes) if met_bytes + own_bytes < cache else needed_bytes
+        )
+        packing = 0.0
+        if not self.is_constant:
+            moved_bytes = all_bytes / cores + 0.7 * thread_bytes
+            packing = self._launch + self.batch * panels * work.fill / cores
+            packing += moved_bytes / traffic.fresh_rate(caps)
+        elif thread_bytes + own_bytes < cache:
+            far_bytes = 0
+        product, far = waves * each * part * work.product, far_bytes / rate
+        clocks = waves * once + traffic.beside(product, far) + adding + packing
+        fetches = far > 0.05 * product and work.fetched_bytes < cache / 4
+        yield Sharing(clocks, each, True, keeps, splits, fetches)
+
 
 def _typical(sizes: Tile) -> Extents:
     return {dim: typical(size) for dim, size in sizes.items()}
-
-
-def _steps(view: View, dims: Extents) -> Extents:
-    return {dim: distance(view, dim) for dim in dims}

@@ -89,8 +89,8 @@ def arrangement(
         contiguous_run(seen.a, terms, through_masks=True),
         terms.only([max(terms, key=lambda dim: typical(terms[dim]))]),
     )
-    long = (option for option in options if 4 * typical(option.elements) > least_inner)
-    inner = next((o for o in options if typical(o.elements) >= least_inner), next(long, terms))
+    filling = (o for part in (2, 4) for o in options if part * typical(o.elements) > least_inner)
+    inner = next(filling, terms)
     return Arrangement(swapped, terms.without(inner) | inner, inner)
 
 

@@ -21,7 +21,7 @@ from tilewright.schedules.staged.scratch import LINE_BYTES, laid_at
 from tilewright.tensor.flat import moved
 from tilewright.tensor.fragment import COPIES, LANE, FragmentLayout
 from tilewright.tensor.layout import Layout
-from tilewright.tensor.tile import Coord, Region, Tile
+from tilewright.tensor.tile import Coord, Region, Tile, index_of
 from tilewright.tensor.view import View
 
 
@@ -63,10 +63,11 @@ class Ahead(NamedTuple):
     def fetch(self, k: Builder, plan: MultiplyPlan, step: Coord) -> None:
         steps = self.terms | {"k": self.terms["k"] // plan.tile["k"]}
         step_bytes = int(plan.tile.only("kn").elements) * plan.instruction.b_type.bytes
-        lines = Tile(line=-(-step_bytes // (self.tiles * LINE_BYTES)))
-        order = Tile(tile=self.tiles) | steps | lines | {"byte": LINE_BYTES}
+        share_bytes = -(-step_bytes // self.tiles)
+        lines = Tile(line=-(-share_bytes // LINE_BYTES))
+        order = Tile(tile=self.tiles) | steps | {"byte": share_bytes}
         view = laid_at("ahead", self.pointer, Layout.dense(U8, order))
-        view = moved(view, lines, step | {"tile": self.tile})
+        view = moved(view, lines, step | {"tile": self.tile, "byte": index_of("line") * LINE_BYTES})
         layout = FragmentLayout.of((COPIES, k.caps.lanes, LANE)).covering(lines)
         asked = plan_access(request(k, Action.PREFETCH, view, layout), k.caps)
         for message in asked.messages:

@@ -17,12 +17,13 @@ from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Index
 from tilewright.ir.kernel import Kernel
 from tilewright.plan.capabilities import Capabilities
-from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly
+from tilewright.schedules import traffic
+from tilewright.schedules.assembly import Assembly
 from tilewright.schedules.matrices import SPLIT, tile_origin
 from tilewright.schedules.order import distance
 from tilewright.schedules.sliding import NAME, Sliding, sum_tile
 from tilewright.schedules.split import LONGEST_SUM
-from tilewright.schedules.staged.costs import Extents, even_extents, pieces, staging_clocks, volume
+from tilewright.schedules.staged.costs import Copying, Extents, even_extents, pieces, volume
 from tilewright.schedules.staged.form import Form
 from tilewright.schedules.staged.kernel import block_origin
 from tilewright.schedules.staged.scratch import overlapping, spans, stage_block
@@ -49,30 +50,27 @@ def best_cut(
     options = {dim: even_extents(size, grain[dim], 2 * size) for dim, size in sizes.items()}
     terms = {dim: sizes[dim] for dim in problem.k}
     views = (problem.a, problem.b)[: 1 + stages_b]
-    steps = [{dim: distance(view, dim) for dim in sizes if dim in view.sizes} for view in views]
+    rate = traffic.activation_rate(caps, problem)
+    copies = [
+        Copying(caps, v, {d: n for d, n in sizes.items() if d in v.sizes}, rate) for v in views
+    ]
     each_product = all_clocks / pieces(sizes, grain)
     results = volume(sizes) // volume(terms)
 
     def staging(block: Extents) -> tuple[float, int]:
         clocks, elements = 0.0, 0
-        for view, own, windows in zip(views, steps, (form.windows, ()), strict=False):
+        for copy, windows in zip(copies, (form.windows, ()), strict=False):
             shared = overlapping(windows, block)
-            staged = spans({dim: block[dim] for dim in own}, shared)
-            along = lane_dim if lane_dim in own else ""
-            clocks += staging_clocks(caps, view, own, sizes, staged, along, shared)
+            staged = spans({dim: block[dim] for dim in copy.steps}, shared)
+            clocks += copy.staging(staged, lane_dim if lane_dim in staged else "", shared)
             elements += volume(staged)
         return clocks + _GROUP_CLOCKS, elements * problem.sum_type.bytes
 
     def adding(block: Extents) -> float:
-        splits = pieces(terms, block)
-        return (splits > 1) * (LAUNCH_CLOCKS + splits * results * 1.5 / cores)
+        return (pieces(terms, block) - 1) * results * 6 / cores / traffic.fresh_rate(caps)
 
     def waste(block: Extents) -> float:
-        return (
-            pieces(sizes, block) * staging(block)[0] / cores
-            + adding(block)
-            - LAUNCH_CLOCKS * (pieces(terms, block) > 1)
-        )
+        return pieces(sizes, block) * staging(block)[0] / cores + adding(block)
 
     block, cuts = {dim: extents[0] for dim, extents in options.items()}, list[Cut]()
     while pieces(sizes, block) <= 4 * cores or len(cuts) < 3:
@@ -80,9 +78,10 @@ def best_cut(
         is_short = math.prod(block[dim] for dim in terms) <= LONGEST_SUM
         if is_short and size_bytes <= min(caps.rates.far_cache_bytes, caps.staging_bytes) // 2:
             spills = size_bytes > caps.rates.near_cache_bytes
-            group = clocks + pieces(block, grain) * each_product + spills * size_bytes / 32
-            waves = -(-pieces(sizes, block) // cores)
-            cuts.append(Cut(waves * group + adding(block), block, pieces(terms, block)))
+            group = clocks + pieces(block, grain) * each_product + spills * size_bytes / 10
+            waves, splits = -(-pieces(sizes, block) // cores), pieces(terms, block)
+            clocks = waves * group + adding(block) + (splits > 1) * traffic.launch_clocks(caps)
+            cuts.append(Cut(clocks, block, splits))
         smaller = [
             block | {dim: extent}
             for dim in (sizes if is_short else terms)
