@@ -141,10 +141,11 @@ def _build(problem: Contraction, form: _Form, config: Tiled, assembly: Assembly)
 
 
 def _far_clocks(
-    assembly: Assembly, form: _Form, operands: tuple[View, View], met_bytes: tuple[float, float]
+    assembly: Assembly, problem: Contraction, form: _Form, met_bytes: tuple[float, float]
 ) -> float:
     """Of making the copies, and of fetching what a thread meets of each operand."""
     caps, clocks = assembly.caps, 0.0
+    operands = (problem.b, problem.a) if form.grouping.swapped else (problem.a, problem.b)
     for view, is_copied, size_bytes in zip(
         operands, (form.turns, form.packs), met_bytes, strict=True
     ):
@@ -153,7 +154,7 @@ def _far_clocks(
         if is_copied and not assembly.is_constant(view):
             clocks += traffic.launch_clocks(caps) + share_bytes * _COPY_CLOCKS_PER_BYTE
             clocks += (share_bytes + size_bytes) / traffic.fresh_rate(caps)
-        elif size_bytes > traffic.USABLE * caps.rates.far_cache_bytes:
+        elif view is problem.b and size_bytes > traffic.USABLE * caps.rates.far_cache_bytes:
             clocks += size_bytes / traffic.far_rate(caps, tensor_bytes(view))
     return clocks
 
@@ -228,7 +229,7 @@ def _choices(
             panels = min(counts[1] * products, -(-own // band))  # that a thread meets
             met = (max(band, own / panels) * row_bytes / splits, panels * panel_bytes / splits)
             clocks = traffic.beside(own * each, traffic.activation_clocks(caps, problem))
-            clocks += _far_clocks(assembly, form, (broadcast, vector), met)
+            clocks += _far_clocks(assembly, problem, form, met)
             if splits > 1:
                 partial_bytes = splits * products * m * n * size / rates.processors
                 clocks += traffic.launch_clocks(caps) + 1.5 * partial_bytes / traffic.fresh_rate(
