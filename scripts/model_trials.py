@@ -132,6 +132,7 @@ def serve(trial: Trial, threads: int, caches: Path, parent: Connection) -> None:
         if mode == "eager":
             torch.backends.cudnn.allow_tf32 = False
             record["truth"] = sample(make_step(trial, model, x, mode, is_exact=True)())
+            torch.cuda.empty_cache()
         step = calls[mode, "seconds"] = make_step(trial, model, x, mode, is_exact=False)
         record["started"] = time.monotonic()
         record["sample"] = sample(step())

@@ -43,12 +43,15 @@ def trials_of(options: argparse.Namespace) -> list[Trial]:
         for name in options.networks
         if task == "inference" or "frozen" not in mode
     ]
-    # The slow compiles start first, and the columns that matter least come last.
-    first, last = ("compile", "inductor"), ("optimize", "compile-off")
-    return sorted(
-        trials,
-        key=lambda t: (t.modes[0] in last, t.task != "training" or t.modes[0] not in first),
-    )
+    return sorted(trials, key=urgency)
+
+
+def urgency(trial: Trial) -> int:
+    """The slow compiles start first, and what a time limit may cut off matters least."""
+    (mode,), is_training = trial.modes, trial.task == "training"
+    if mode in ("optimize", "compile-off"):
+        return 3 + is_training + (is_training and mode == "optimize")
+    return int(mode == "eager") if is_training else 2
 
 
 def send_signal(process: Any, number: signal.Signals) -> None:

@@ -62,7 +62,7 @@ def _lower(tensors: Sequence[Any], shape: Sequence[Any], text: str, packs: bool)
     node, site = V.graph.current_node, launches.site_of(text)
     result, placed = nodes.value(node), []
     for position, (tensor, traced) in enumerate(zip(tensors, node.args[0], strict=True)):
-        if position in launches.activations_of(site):
+        if position in launches.activations_of(node):
             tensor = _in_order(tensor, kernels.channels_last_order(result.ndim))
         elif tensor is not None:
             is_operand = position > 1 and len(tensor.get_size()) == result.ndim

@@ -204,13 +204,14 @@ class Block(Forward):
             self._watch, self._slots = state.Watch(self.module), state.slots(self.module)
             self._plans.clear()
         weights = [holder[key] for _, holder, key in self._slots]
+        watched = weights[:1] if self.is_frozen else weights  # one shows a call of `to`
         device_type = inputs[0].device.type
         autocast = torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type)
         try:
             key: Any = (
                 signature,
                 autocast,
-                *[(type(w), w.dtype, w.shape, w.stride()) for w in weights],
+                *[(type(w), w.dtype, w.shape, w.stride()) for w in watched],
             )
         except (AttributeError, RuntimeError):
             self._watch = None

@@ -19,6 +19,8 @@ from tilewright.torch import kernels
 from tilewright.torch.kernels import Kernel, Window
 from tilewright.torch.operators import LIBRARY
 
+_THIN_CHANNELS = 8  # a GPU gathers fewer one by one, in any layout
+
 # The kernels that hold packed copies of each frozen weight, by its address.
 _PACKED: dict[int, dict[tuple[str, int], Kernel]] = {}
 
@@ -72,9 +74,17 @@ def is_launch(node: Node) -> bool:
     return node.target is LAUNCH
 
 
-def activations_of(site: Site) -> range:
+def activations_of(node: Node) -> range:
     """The positions of the inputs that a convolution would rather read channels-last."""
+    site, first = site_of(node.args[2]), node.args[0][0]
     if site.operation == kernels.WEIGHT_GRADIENT:
         return range(2)
-    is_last = site.order == kernels.channels_last_order(len(site.order))
-    return range(site.operation != kernels.MATMUL and is_last)
+    if site.operation == kernels.MATMUL or site.order != kernels.channels_last_order(
+        len(site.order)
+    ):
+        return range(0)
+    image = first.meta["val"]
+    is_read_as_well = (
+        first.op == "placeholder" and image.is_cuda and image.shape[1] < _THIN_CHANNELS
+    )
+    return range(not is_read_as_well)

@@ -113,8 +113,8 @@ def feed_channels_last(graph: Graph, pinned: Collection[Node], is_eager: bool) -
     """Gives each convolution channels-last activations, made once for all that read them."""
     made: dict[Node, Node] = {}
     for launch in graph.find_nodes(op="call_function", target=launches.LAUNCH):
-        tensors, site = list(launch.args[0]), launches.site_of(launch.args[2])
-        wanted = [tensors[position] for position in launches.activations_of(site)]
+        tensors = list(launch.args[0])
+        wanted = [tensors[position] for position in launches.activations_of(launch)]
         # Inductor writes a weight that it computes, or casts, in this layout at no cost.
         if wanted and not is_eager and not launch.args[3] and tensors[1].op != "placeholder":
             wanted.append(tensors[1])
@@ -126,8 +126,8 @@ def feed_channels_last(graph: Graph, pinned: Collection[Node], is_eager: bool) -
                 if is_eager and _has_numbers(value(source)):
                     strides = tuple(kernels.strides_in(order, value(source).shape))
                     made[source] = emit(graph, restrided, source, strides)
-                elif len(order) in _FORMATS:
+                elif len(order) in _FORMATS and not nodes.is_view(source):
                     made[source] = in_order(source, order)
-                    if nodes.base_of(source) not in pinned and source.op != "placeholder":
+                    if source not in pinned and source.op != "placeholder":
                         graph.output_node().replace_input_with(source, made[source])
         launch.update_arg(0, [made.get(x, x) for x in tensors] if wanted else tensors)

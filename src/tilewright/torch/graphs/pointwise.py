@@ -25,6 +25,11 @@ def _subtract(a: Any, b: Any, alpha: float = 1) -> Any:
     return a - (b if alpha == 1 else b * alpha)
 
 
+def _divide(a: Any, b: Any) -> Any:
+    """By a number as PyTorch's GPU kernels do, which is several times quicker."""
+    return a * (1 / b) if isinstance(b, int | float) and 1e-30 < abs(b) < 1e30 else a / b
+
+
 def _elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
     # Near zero `exp(x) - 1` cancels, and `tanh` does not.
     half = tw.tanh(x * (input_scale / 2))
@@ -32,7 +37,7 @@ def _elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -
 
 
 def _hardsigmoid(x: Value) -> Value:
-    return tw.clip(x + 3, 0, 6) / 6
+    return _divide(tw.clip(x + 3, 0, 6), 6)
 
 
 _COMPARISONS = {
@@ -42,14 +47,14 @@ _COMPARISONS = {
 }
 CONVERSIONS = (prims.convert_element_type.default, aten._to_copy.default)
 ADDITIONS = {aten.add.Tensor: _add, aten.sub.Tensor: _subtract}
-MULTIPLICATIONS = {aten.mul.Tensor: operator.mul, aten.div.Tensor: operator.truediv}
+MULTIPLICATIONS = {aten.mul.Tensor: operator.mul, aten.div.Tensor: _divide}
 ARITHMETIC: dict[Any, Callable[..., Any]] = {
     **ADDITIONS,
     **MULTIPLICATIONS,
     **dict.fromkeys(CONVERSIONS, lambda x, *type_, **options: x),
     aten.add.Scalar: _add,
     aten.mul.Scalar: operator.mul,
-    aten.div.Scalar: operator.truediv,
+    aten.div.Scalar: _divide,
     aten.neg.default: operator.neg,
     aten.reciprocal.default: lambda x: 1 / x,
     aten.sqrt.default: tw.sqrt,
