@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 
 import tilewright as tw
@@ -39,3 +41,4 @@ def fresh_dynamo():
 def no_compiler(monkeypatch, fresh_dynamo):
     """As on a machine where Inductor cannot build anything, which is also much quicker."""
     monkeypatch.setattr("tilewright.torch.backend._inductor_works", lambda device_type: False)
+    warnings.filterwarnings("ignore", "Inductor needs")

@@ -21,7 +21,7 @@ from tests.torch.support import (
     outcomes,
 )
 from tilewright.torch import optimize, report
-from tilewright.torch.eager import forwards
+from tilewright.torch.eager import blocks
 
 FUSED = [
     ("first.0", "fused", "batch_norm, relu"),
@@ -44,7 +44,8 @@ def x():
 def test_a_traceable_model_is_fused(device, model, x, freeze):
     fast = optimize(model.to(device), freeze=freeze)
     assert outcomes(check_outputs(fast, model, x.to(device))) == FUSED
-    with torch.inference_mode():
+    with torch.inference_mode(), torch.device(device):
+        assert outcomes(report(fast, x.to(device))) == FUSED
         assert_near(fast(x.to(device)), model(x.to(device)))
         assert report(model, x.to(device)).share == 0
 
@@ -182,7 +183,7 @@ def test_what_a_trace_would_miss_is_not_traced(kind):
 
 
 def test_shapes_that_keep_changing_stop_compiling(monkeypatch):
-    monkeypatch.setattr(forwards, "MAX_TRACES", 4)
+    monkeypatch.setattr(blocks, "MAX_TRACES", 4)
     model = nn.Sequential(nn.Linear(6, 5), nn.ReLU()).eval()
     fast = optimize(model)
     for rows in range(30, 6, -1):

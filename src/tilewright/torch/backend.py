@@ -6,6 +6,7 @@ it generates code. Where it cannot generate any, the rewritten graph runs node b
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -31,6 +32,10 @@ Boxed: TypeAlias = Callable[[list[Any]], Sequence[Any]]  # it empties the list
 
 # Padding a matmul would be decided by timing PyTorch's kernels.
 _INDUCTOR_SETTINGS = {"shape_padding": False}
+_NO_INDUCTOR = (
+    "Inductor needs a C++ compiler for the CPU and Triton for a GPU, and one is missing. "
+    "Convolutions and matmuls run in tilewright, and the other operators one by one."
+)
 
 
 def backend(
@@ -55,6 +60,7 @@ def backend(
             "make it under torch.no_grad(), or compile without freeze"
         )
     if not all(map(_inductor_works, {x.device.type for x in tensors} or {"cpu"})):
+        warnings.warn(_NO_INDUCTOR, RuntimeWarning, stacklevel=1)
         compile_graph = partial(_without_inductor, freeze=freeze)
         return aot_autograd(fw_compiler=compile_graph)(module, example_inputs)  # type: ignore[no-any-return]
     # That cache's key would not tell our graphs from plain Inductor's. The one for code does.
@@ -79,7 +85,7 @@ backend.reset = _reset  # type: ignore[attr-defined]
 
 def _inductor_works(device_type: str) -> bool:
     if device_type != "cpu":
-        return bool(has_triton())
+        return device_type != "cuda" or bool(has_triton())
     try:
         cpp_builder.get_cpp_compiler()
     except exc.InvalidCxxCompiler:

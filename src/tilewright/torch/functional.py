@@ -30,7 +30,7 @@ _PYTORCHS = {
     TRANSPOSE: (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d),
 }
 
-_calls: dict[Hashable, Call] = {}
+_calls: dict[Hashable, Call | str] = {}  # or the reason why there is none
 
 
 class _Refused(Exception):
@@ -56,20 +56,24 @@ def _attempt(
             tensors = support.autocast(tensors, device_type)
             given = [tensor for tensor in tensors if tensor is not None]
     try:
-        key: Any = (state, *settings, *[(t.shape, t.stride(), t.dtype, t.device) for t in given])
+        key: Any = (
+            state,
+            *settings,
+            *[(t.shape, t.stride(), t.dtype, t.device, t.layout) for t in given],
+        )
         call = _calls.get(key)
     except (TypeError, RuntimeError):  # a list or a symbol, or a tensor with no strides
         key = call = None
     try:
         if call is None:
-            if reason := support.refusal(given):
-                return reason
-            call = state(*tensors, *settings)
+            call = support.refusal(given) or state(*tensors, *settings)
             if key is not None:
                 remember(_calls, key, call, _MAX_SIGNATURES)
-        return how(call, *tensors)
-    except (_Refused, ArgumentError, ArgumentTypeError, KernelError) as error:
+        return call if isinstance(call, str) else how(call, *tensors)
+    except (_Refused, ArgumentError, ArgumentTypeError) as error:
         return str(error)
+    except KernelError as error:
+        return remember(_calls, key, f"no kernel could be built: {error}", _MAX_SIGNATURES)
 
 
 def _per_axis(value: Any, rank: int) -> tuple[int, ...]:

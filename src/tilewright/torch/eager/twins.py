@@ -11,13 +11,12 @@ from torch import nn
 from tilewright.api.options import flag
 from tilewright.errors import ArgumentError, ArgumentTypeError
 from tilewright.torch.eager import state
+from tilewright.torch.eager.blocks import Block, is_opaque
 from tilewright.torch.eager.forwards import (
-    Block,
     Convolution,
     Forward,
     Linear,
     Transposed,
-    is_opaque,
 )
 
 Model = TypeVar("Model", bound=nn.Module)

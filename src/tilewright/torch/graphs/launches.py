@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from tilewright import __version__
 from tilewright.api import options
 from tilewright.api.sites import Site
 from tilewright.runtime.arrays import Shape
@@ -26,12 +27,13 @@ _PACKED: dict[int, dict[tuple[str, int], Kernel]] = {}
 
 
 def text_of(site: Site) -> str:
-    return json.dumps(astuple(site))
+    """With the version, so that Inductor's cache never serves another release's code."""
+    return json.dumps([__version__, *astuple(site)])
 
 
 @lru_cache(4096)
 def site_of(text: str) -> Site:
-    return Site(*options.frozen(json.loads(text)))
+    return Site(*options.frozen(json.loads(text)[1:]))
 
 
 @lru_cache(4096)

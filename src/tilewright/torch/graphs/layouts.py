@@ -62,7 +62,8 @@ def loosen(graph: Graph, pinned: Collection[Node]) -> set[Node]:
             node.target = aten.reshape.default
         elif node.target is aten.clone.default and node not in pinned and is_functional:
             source = node.args[0]
-            if nodes.base_of(source).op == "call_function":  # an input may be overwritten
+            # The caller may overwrite an input, or an output.
+            if (base := nodes.base_of(source)).op == "call_function" and base not in pinned:
                 changed.update(node.replace_all_uses_with(source))
                 graph.erase_node(node)
     return changed
