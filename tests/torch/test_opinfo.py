@@ -25,7 +25,7 @@ def infos():
 def with_gradients(function, arguments, keywords):
     y = function(*arguments, **keywords)
     inputs = [x for x in (*arguments, *keywords.values()) if getattr(x, "requires_grad", False)]
-    weights = torch.linspace(-1, 1, y.numel(), dtype=y.dtype, device=y.device).view(y.shape)
+    weights = torch.linspace(-1, 2, y.numel(), dtype=y.dtype, device=y.device).view(y.shape)
     return y, *torch.autograd.grad(y, inputs, weights)
 
 

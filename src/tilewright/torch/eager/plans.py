@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -107,7 +108,8 @@ class Plan:
                 for x in given
             ]
         try:
-            traced = make_fx(torch.func.functionalize(forward), tracing_mode="fake")(*fakes)
+            mended = {aten.native_batch_norm.default: _batch_norm_with_true_strides}
+            traced = make_fx(torch.func.functionalize(forward), mended, "fake")(*fakes)
         except Untraceable:
             raise
         except Exception as error:  # a wrong argument fails again, in the module's own forward
@@ -117,6 +119,14 @@ class Plan:
         if any(node.meta.get("unbacked_bindings") for node in traced.graph.nodes):
             raise Untraceable("it depends on a tensor's values")
         return traced
+
+
+def _batch_norm_with_true_strides(x: Tensor, *rest: Any) -> Any:
+    """A fake result has its input's layout, where the CPU's own is always a standard one."""
+    layout = suggest_memory_format(x)
+    if x.is_cuda or x.is_contiguous(memory_format=layout):
+        return NotImplemented
+    return aten.native_batch_norm.default(x.contiguous(memory_format=layout), *rest)
 
 
 def _pooled(constant: Tensor, pool: Sequence[Tensor]) -> Tensor:
