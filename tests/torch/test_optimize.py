@@ -58,6 +58,10 @@ def test_it_is_the_same_model(model):
     assert inspect.signature(fast.forward) == inspect.signature(model.forward)
 
 
+def test_it_can_be_exported(model, x):
+    assert_near(torch.export.export(optimize(model), (x,)).module()(2 * x), model(2 * x))
+
+
 def test_weights_are_live_unless_frozen(model, x):
     before = copy.deepcopy(model)
     live, frozen = optimize(model), optimize(model, freeze=True)

@@ -164,6 +164,7 @@ def _parameters(inputs: Sequence[Node]) -> list[Node]:
     return [inputs[p] for p in facts.static_input_indices if p not in written]
 
 
+@_disable_current_modes()
 def _compiled(
     module: GraphModule, setting: Setting, generate: Callable[[list[Any]], Boxed]
 ) -> Boxed:

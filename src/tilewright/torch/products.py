@@ -68,7 +68,7 @@ def work_of(op: Any, args: Sequence[Any]) -> Iterator[tuple[str, int, str]]:
     """Each product's name and FLOPs, and a reason if its kind is never taken."""
     if products := products_of(op, args):
         yield from ((p.operation, flops_of(p, args), "") for p in products)
-    elif op.namespace != "tilewright":
+    elif op.namespace == "aten":
         name = op.overloadpacket.__name__
         if _ATTENTION.search(name):
             yield "attention", 0, "PyTorch fuses attention into a kernel of its own; not counted"

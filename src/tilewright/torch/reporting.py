@@ -84,7 +84,7 @@ class _Recording(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.scope.is_announced or not isinstance(op, torch._ops.OpOverload):
+        if self.scope.is_announced or getattr(op, "namespace", None) != "aten":
             return op(*args, **kwargs)
         with self:  # inference mode does not take `linear` and the like apart
             result = op.decompose(*args, **kwargs)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Hashable
 from typing import Any
 
@@ -52,10 +51,12 @@ class Forward:
                 "call it under torch.no_grad(), or do not freeze it"
             )
 
-    @property
-    def __signature__(self) -> inspect.Signature:
-        """Libraries look here for the arguments that a model takes."""
-        return inspect.signature(type(self.module).forward.__get__(self.module))
+    def __getattr__(self, name: str) -> Any:
+        """Libraries read the signature and the source of a model's forward."""
+        if name not in ("__wrapped__", "__name__", "__code__", "__globals__", "__closure__"):
+            raise AttributeError(name)
+        method = type(self.module).forward.__get__(self.module)
+        return method if name == "__wrapped__" else getattr(method, name)
 
     # A copy or a pickle takes no trace and no packed weight.
     def __getstate__(self) -> tuple[nn.Module, str, bool]:

@@ -94,7 +94,9 @@ class Plan:
             rest, watch = iter(fakes[len(slots) :]), state.Watch(scratch)
             args, kwargs = pytree.tree_map_only(Tensor, lambda _: next(rest), arguments)
             before = pytree.tree_structure((args, kwargs))
-            leaves, self._structure = pytree.tree_flatten(scratch.forward(*args, **kwargs))
+            leaves, self._structure = pytree.tree_flatten(
+                scratch.forward(*args, **kwargs), lambda part: isinstance(part, torch.Size)
+            )
             if not watch.is_unchanged or pytree.tree_structure((args, kwargs)) != before:
                 raise Untraceable("it changes its attributes or its arguments")
             if not all(isinstance(leaf, Tensor) or purity.is_constant(leaf) for leaf in leaves):
@@ -142,7 +144,7 @@ def _name_layers(graph: Graph, path: str, layers: Sequence[str]) -> None:
     """A product goes by the name of the layer that its weight comes from."""
     names = dict(zip(graph.find_nodes(op="placeholder"), layers, strict=False))
     for node in graph.nodes:
-        sources = node.all_input_nodes
+        sources, node.meta["layer"] = node.all_input_nodes, path
         if nodes.is_operator(node) and (
             found := products.products_of(node.target, nodes.values(node.args))
         ):
