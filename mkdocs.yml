@@ -14,6 +14,7 @@ theme:
 nav:
   - Start: index.md
   - Using:
+      - PyTorch: pytorch.md
       - Operations, types and layouts: operations.md
       - Caching and tuning: caching.md
       - Commands: commands.md
