@@ -33,6 +33,7 @@ KINDS = (
     ("cpu-neon-dot", S8, "dot"),
     ("cpu-neon", F16, "winograd"),
     ("cpu-avx2", F64, "staged"),
+    ("cpu-avx512", BF16, "sliding"),
 )
 
 

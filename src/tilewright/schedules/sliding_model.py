@@ -65,7 +65,7 @@ class _Search:
     def __init__(
         self, assembly: Assembly, problem: Contraction, lane_dim: str | None, staged: bool = False
     ) -> None:
-        self._is_staged = staged
+        self._is_staged, self._is_general = staged, not isinstance(problem.m.elements, int)
         self._caps, self._problem, self._lane_dim = assembly.caps, problem, lane_dim
         everything = problem.batch | problem.m | problem.n | problem.k
         # Neighbouring lanes follow the largest tensor through memory.
@@ -141,14 +141,16 @@ class _Search:
 
     def _cpu_clocks(self, tile: dict[str, int], steps: int, tiles: int) -> float:
         sums, products = self._result.elements(tile), math.prod(tile.values())
-        loads = sum(f.elements(tile) * self._access_clocks(f) for f in self._operands)
+        loaded = [footprint.elements(tile) for footprint in self._operands]
+        loads = sum(n * self._access_clocks(f) for n, f in zip(loaded, self._operands, strict=True))
         step = max(products / 2, 4 * products / sums, loads) + 0.2 * loads + 4
         stores = 3 * sums * self._access_clocks(self._result)
         window, by_rows = self._operands[0], self._lane_dim in self._problem.m
         if by_rows:  # each column of results is a stream of its own
             stores *= 1 + math.prod(tile.get(dim, 1) for dim in self._problem.n) / 4
-        elif window.is_masked and not self._is_staged and window.elements(tile) > 2.5 * sums:
-            step += window.elements(tile)  # a wide window's tests no longer fit in registers
+        elif window.is_masked and not self._is_staged:
+            # Each load of a wide window, or of an unknown size, has a test of its own.
+            step += (self._is_general or loaded[0] > 2.5 * sums) * 1.5 * loaded[0]
         cores = self._caps.rates.processors
         rounds = tiles / cores if self._is_staged else -(-tiles // cores)
         return rounds * (steps * step + stores + (10 if self._is_staged else 30))
@@ -333,14 +335,16 @@ def choices(assembly: Assembly, problem: Contraction, to_beat: float) -> Iterato
     products = typical((problem.batch | problem.m | problem.n | problem.k).elements)
     on_gpu = caps.subgroups > 1
     rate = caps.rates.processors * caps.lanes * (_ISSUES_PER_CLOCK if on_gpu else 2)
-    if not isinstance(problem.k.elements, int) or products / rate * 1.2 > to_beat:
+    least = products / rate * (1.2 if on_gpu else 1.2 * _crowding(caps, problem))
+    if not isinstance(problem.k.elements, int) or least > to_beat:
         return
     if not all(Footprint(view).is_even for view in (problem.a, problem.b, problem.c)):
         return
     small = tensor_bytes(problem.b) < min(_SMALL_BYTES, tensor_bytes(problem.c))
-    for lane_dim, packs in itertools.product(
-        _lane_dims(assembly, problem), (False, True)[: 1 + small]
-    ):
+    packings = (False, True)[: 1 + small]
+    if not on_gpu and assembly.is_constant(problem.b):
+        packings = packings[-1:]
+    for lane_dim, packs in itertools.product(_lane_dims(assembly, problem), packings):
         seen = (
             replace(problem, b=_packed_b(assembly.fork(), problem, lane_dim).view)
             if packs

@@ -116,7 +116,7 @@ class Costs:
         self.m, self.n, self.k = (_typical(dims) for dims in (problem.m, problem.n, problem.k))
         self.batch = typical(problem.batch.elements)
         self.is_constant = assembly.is_constant(problem.b)
-        self.budget_bytes = min(self.caps.rates.far_cache_bytes, self.caps.staging_bytes // 2)
+        self.budget_bytes = min(self.caps.rates.far_cache_bytes, self.caps.staging_bytes // 4)
         rate, b_rate = (
             traffic.activation_rate(self.caps, problem),
             traffic.far_rate(self.caps, tensor_bytes(problem.b)),
@@ -209,7 +209,7 @@ class Costs:
         cores, panels = self.caps.rates.processors, pieces(self.n, {"n": width})
         blocks = pieces(self.m, block)
         most = (
-            panels if work.steps == 1 else max(1, self.caps.staging_bytes // 2 // work.sums_bytes)
+            panels if work.steps == 1 else max(1, self.caps.staging_bytes // 4 // work.sums_bytes)
         )
         shares = {1, 2, 4, *(max(1, n * cores // (self.batch * blocks)) for n in (1, 2, 3, 4))}
         for count in {-(-panels // min(most, -(-panels // n))) for n in shares}:
@@ -221,7 +221,7 @@ class Costs:
         self, work: Work, blocks: int, panels: int, shares: int, splits: int
     ) -> Iterator[Sharing]:
         caps, cores = self.caps, self.caps.rates.processors
-        cache = traffic.USABLE * caps.rates.far_cache_bytes
+        cache = traffic.USABLE * self.budget_bytes
         each, part = -(-panels // shares), -(-work.steps // splits) / work.steps
         # The last group to end holds the others up, and cores are never equally fast.
         waves = -(-self.batch * blocks * shares * splits // cores) + 0.1 * (cores > 1)

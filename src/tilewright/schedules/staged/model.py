@@ -107,7 +107,7 @@ def choices(assembly: Assembly, problem: Contraction, to_beat: float) -> list[Ch
     if columns > 1:
         found += _direct_choices(assembly, problem, False, direct)
     # Weights that are packed once are better columns than rows, if they fill a vector.
-    if rows > 1 and not (assembly.is_constant(problem.b) and columns >= caps.lanes):
+    if min(rows, columns) > 1 and not (assembly.is_constant(problem.b) and columns >= caps.lanes):
         found += _direct_choices(assembly, problem, True, direct)
     has_chance = all(least < 4 * choice.clocks for choice in found)
     is_wide = columns >= winograd_model.FEWEST_CHANNELS and isinstance(problem.k.elements, int)

@@ -76,7 +76,7 @@ def best_cut(
     while pieces(sizes, block) <= 4 * cores or len(cuts) < 3:
         clocks, size_bytes = staging(block)
         is_short = math.prod(block[dim] for dim in terms) <= LONGEST_SUM
-        if is_short and size_bytes <= min(caps.rates.far_cache_bytes, caps.staging_bytes) // 2:
+        if is_short and size_bytes <= min(caps.rates.far_cache_bytes, caps.staging_bytes // 4) // 2:
             spills = size_bytes > caps.rates.near_cache_bytes
             group = clocks + pieces(block, grain) * each_product + spills * size_bytes / 10
             waves, splits = -(-pieces(sizes, block) // cores), pieces(terms, block)

@@ -33,7 +33,7 @@ def _table(lanes: int, registers: int) -> Capabilities:
         registers=registers,
         processor_registers=registers,
         subgroups=1,
-        staging_bytes=4096 * KIB,
+        staging_bytes=8192 * KIB,
         cache_line_bytes=64,
         linear=LinearRules(
             0, slots=lanes, block_bytes=lanes * 8, row_bytes=4, block_lane_masks=True
