@@ -120,6 +120,12 @@ def test_one_kernel_takes_any_batch_and_size(name, type_, word):
         assert_right(case, program, target, sizes=dict(zip(symbols, sizes, strict=True)))
 
 
+def test_one_weight_is_staged_too():
+    case = layer(1, 20, 1, filters=1)
+    table = with_processors(CpuTarget().capabilities, 2)
+    assert_right(case, lowered(case, table, cheapest_with("sliding", "staged")), CpuTarget())
+
+
 def test_taps_that_see_only_padding_are_not_multiplied():
     case = replace(layer(8, 6, 3, dilation=6, filters=8), bias=None)
     table = with_processors(CpuTarget("cpu-avx2").capabilities, 1)

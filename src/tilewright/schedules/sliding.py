@@ -50,6 +50,8 @@ class Sliding:
 
 def _aligned(box: View, axis: str, width: int) -> tuple[View, int]:
     """The box grown to whole vectors, and how far its start has moved back."""
+    if width == 1:
+        return box, 0
     back = arith.terms_of(box.origin[axis])[1] % width
     extent = arith.round_up(box.extents.extent(axis) + back, width)
     origin = box.origin + Coord({axis: -back})

@@ -108,13 +108,12 @@ def build_kernel(
     k = Builder(NAME, assembly.caps, counts.elements, known=assembly.known)
     k.note(f"each lane has {config.tile}, in staged blocks of {block}")
     origin = block_origin(k, counts, k.group, block)
-    views, vectors = [problem.a, problem.b], list(config.vectors)
+    views = [problem.a, problem.b]
     for side, windows in enumerate((overlapping(form.windows, block), [])[: 1 + stages_b]):
         source = flattened(views[side])
         staged = stage_block(k, source, block, origin, windows, problem.sum_type, lane_dim)
         back = Coord((dim, -origin[dim]) for dim in staged.sizes)
         views[side] = replace(staged, origin=back)
-        vectors[side] = next(iter(staged.indexing.axes)), 1
     problem = replace(problem, a=views[0], b=views[1])
 
     split: Index = 0
@@ -126,6 +125,5 @@ def build_kernel(
     with nest(k, loops.without(problem.k)) as place:
         at = origin + tile_origin(place, tile) + Coord({lane_dim: k.lane, SPLIT: split})
         busy = Mask("surplus", arith.as_index(at[lane_dim]), sizes[lane_dim])
-        staged_config = replace(config, vectors=tuple(vectors))
-        sum_tile(k, problem, staged_config, at, loops.only(problem.k), busy)
+        sum_tile(k, problem, config, at, loops.only(problem.k), busy)
     return k.finish()
