@@ -18,6 +18,7 @@ nav:
       - Operations, types and layouts: operations.md
       - Caching and tuning: caching.md
       - Commands: commands.md
+      - CPUs: cpu.md
       - Intel Xe: xe.md
       - Limits: limits.md
   - Speed: speed.md

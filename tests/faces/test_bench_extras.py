@@ -35,12 +35,23 @@ def test_onnx_runtime_is_timed_and_drawn_beside_the_first_peer(tmp_path):
     assert len(marks) == 9
 
 
+@pytest.mark.parametrize("flags", ["--dt u8:s8:f32", "--unpacked"])
+def test_other_methods_have_a_peer_that_computes_the_same(tmp_path, flags):
+    pytest.importorskip("torch")
+    (tmp_path / "suite").write_text("\n".join(map(json.dumps, SUITE)))
+    flags = f"{flags} --target cpu --layout last --json".split()
+    report = json.loads(in_new_process("bench", tmp_path / "suite", *flags, with_torch=True))
+    assert [result["speedup"] > 0 for result in report["results"]] == [True, True]
+
+
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
         ("--also tvm", "unknown peer 'tvm'"),
         ("--also torch.compile", "--unpacked on a CPU"),
         ("--also onnxruntime --unpacked", "not --unpacked"),
+        ("--dt f16", "has peers for --dt"),
+        ("--dt u8:s8:f32 --dir bwd_d", "only with --dir fwd"),
         ("--plot absent/p.svg", "cannot write"),
     ],
 )

@@ -9,7 +9,7 @@ from tilewright.bench.arrays import Array
 from tilewright.bench.calls import Expectation, call_for
 from tilewright.bench.devices import Cuda, OpenCl, device_for
 from tilewright.bench.outcome import Outcome
-from tilewright.bench.peers import Peers, peers_for
+from tilewright.bench.peers import QUANTISED, Peers, peers_for
 from tilewright.bench.roofline import roofline_for
 from tilewright.bench.runner import Attempt, attempt, tune_call
 from tilewright.bench.second_peers import second_peer_named
@@ -192,7 +192,7 @@ class Benchmark:
 def _check_peer(peers: Peers, task: Task, result: Array, expectation: Expectation) -> None:
     # Peers do not promise our contract; this only shows that they were given the same problem.
     error = expectation.judge(peers.comparable(task, result)).error
-    if error > 0.1:
+    if error > (0.5 if task.types == QUANTISED else 0.1):  # without VNNI, oneDNN's sums saturate
         raise RuntimeError(f"{peers.name(task)} is off by {error:.2g} from float64")
 
 
