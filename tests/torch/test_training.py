@@ -50,4 +50,4 @@ def test_in_two_processes_that_share_a_cache(setups, expected, tmp_path):
     for setup in setups:
         curves, shares = zip(*(result[setup] for result in results), strict=True)
         np.testing.assert_allclose(np.mean(curves, axis=0), expected, atol=1e-4)
-        assert shares == (1, 1)
+        assert shares == (1, 1), setup

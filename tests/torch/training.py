@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 
 import torch
 from torch import distributed, nn
@@ -10,13 +11,24 @@ from tests.torch.support import compiled
 from tilewright.torch import optimize, report
 
 STEPS, BATCH = 200, 16
-ROUTES = {"pytorch": lambda model: model, "optimize": optimize, "compile": compiled}
+ROUTES = {"optimize": optimize, "compile": partial(compiled, dynamic=False)}
+
+
+class Stage(nn.Module):
+    """Beside FSDP's hooks, `torch.compile` captures only code that is not PyTorch's own."""
+
+    def __init__(self, *layers):
+        super().__init__()
+        self.layers = nn.Sequential(*layers)
+
+    def forward(self, x):
+        return self.layers(x)
 
 
 def network():
     torch.manual_seed(0)
-    layers = nn.Conv2d(2, 8, 3, padding=1), nn.GELU(), nn.Conv2d(8, 8, 2, 2), nn.GELU()
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(72, 4))
+    features = Stage(nn.Conv2d(2, 8, 3, padding=1), nn.GELU(), nn.Conv2d(8, 8, 2, 2), nn.GELU())
+    return nn.Sequential(features, Stage(nn.Flatten(), nn.Linear(72, 4)))
 
 
 def losses(model, rank=0, ranks=1):
@@ -52,9 +64,9 @@ def main(rank, store, *setups):
             model = nn.parallel.DistributedDataParallel(model)
         else:
             mesh = distributed.device_mesh.init_device_mesh("cpu", (2,))
-            for part in (model[2], model):
+            for part in (*model, model):
                 fully_shard(part, mesh=mesh)
-        results[setup] = losses(compiled(model) if route == "compile" else model, int(rank), 2)
+        results[setup] = losses(ROUTES[route](model) if route == "compile" else model, int(rank), 2)
     print(json.dumps(results))
     distributed.destroy_process_group()
 

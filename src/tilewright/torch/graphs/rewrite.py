@@ -131,6 +131,8 @@ class _Rewriter:
         if not all(isinstance(option, int) for option in options):
             return "its stride, padding, dilation or groups are not constant"
         free = self._free_axes(product, value(a).ndim)
+        if product.operation != WEIGHT_GRADIENT:  # `b` fixes the summed axis, whatever its symbol
+            free += (value(a).ndim - 1 if product.operation == MATMUL else 1,)
         fixed = [size for axis, size in enumerate(value(a).shape) if axis not in free]
         return "" if all(map(nodes.is_static, [*fixed, *value(b).shape])) else TOO_MANY_SHAPES
 
