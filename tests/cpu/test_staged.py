@@ -120,6 +120,16 @@ def test_one_kernel_takes_any_batch_and_size(name, type_, word):
         assert_right(case, program, target, sizes=dict(zip(symbols, sizes, strict=True)))
 
 
+@pytest.mark.parametrize("taps", [514, 515])
+def test_a_thin_sum_of_integers_is_exact_on_both_sides_of_float32s_limit(taps):
+    shapes = {"x": (U8, (1, 1, taps + 9)), "w": (S8, (1, 1, taps)), "y": (S32, (1, 1, 10))}
+    tensors = [Tensor(name, *facts, alignment=1) for name, facts in shapes.items()]
+    case = convolution_case("conv", *tensors, (1,), (0,), (1,))
+    x, w = np.full(tensors[0].shape, 255), np.full(tensors[1].shape, -128)
+    w[..., 0] = -127  # an odd sum, which float32 would round beyond its limit
+    np.testing.assert_array_equal(*result_of(case, CpuTarget(), "sliding", x=x, w=w))
+
+
 def test_one_weight_is_staged_too():
     case = layer(1, 20, 1, filters=1)
     table = with_processors(CpuTarget().capabilities, 2)

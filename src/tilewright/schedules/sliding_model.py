@@ -10,9 +10,10 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
-from tilewright.ir import arith
+from tilewright.ir import arith, values
 from tilewright.ir.estimate import typical
-from tilewright.plan.capabilities import Capabilities
+from tilewright.ir.expr import Expr
+from tilewright.ir.types import F32, S32
 from tilewright.problems.operations import Contraction
 from tilewright.schedules import lanewise, traffic
 from tilewright.schedules.assembly import (
@@ -44,6 +45,8 @@ _SPARE_REGISTERS = 36
 _IN_FLIGHT = 40  # registers for loads that have been issued early
 _STRIDED_CLOCKS = 4
 _OFFERS = 12
+_DENSE_SIDE = 16
+_EXACT_IN_FLOAT32 = 2**24
 _STAGED_OFFERS = 2
 _WORTH_SCATTERING = 128  # terms
 
@@ -143,7 +146,8 @@ class _Search:
         sums, products = self._result.elements(tile), math.prod(tile.values())
         loaded = [footprint.elements(tile) for footprint in self._operands]
         loads = sum(n * self._access_clocks(f) for n, f in zip(loaded, self._operands, strict=True))
-        step = max(products / 2, 4 * products / sums, loads) + 0.2 * loads + 4
+        work = products * (1.5 if self._problem.sum_type.is_integer else 0.5)
+        step = max(work, 4 * products / sums, loads) + 0.2 * loads + 4
         stores = 3 * sums * self._access_clocks(self._result)
         window, by_rows = self._operands[0], self._lane_dim in self._problem.m
         if by_rows:  # each column of results is a stream of its own
@@ -309,18 +313,17 @@ def _staged_choices(assembly: Assembly, problem: Contraction, small: bool) -> It
             config, work = search.config(extents), search.cost(extents) * caps.rates.processors
             if cut := staged_sliding.best_cut(caps, form, config, not packs, work):
                 clocks = (
-                    cut.clocks * _crowding(caps, problem)
-                    + traffic.activation_clocks(caps, problem) / 3
+                    cut.clocks * _crowding(problem) + traffic.activation_clocks(caps, problem) / 3
                 )
                 label = f"{NAME} {significant(config.tile)} by {lane_dim}, staged "
                 label += f"{significant(Tile(cut.block))}{', packed' * packs}"
                 yield Choice(label, clocks, partial(_build_staged, form, packs, config, cut))
 
 
-def _crowding(caps: Capabilities, problem: Contraction) -> float:
+def _crowding(problem: Contraction) -> float:
     """Tiles are one vector wide, so a dense product reads its operands again and again."""
     rows, columns, terms = (typical(dims.elements) for dims in (problem.m, problem.n, problem.k))
-    return 1.5 if min(rows, columns, terms // 2) >= 2 * caps.lanes else 1
+    return 1.5 if min(rows, columns, terms // 4) >= _DENSE_SIDE else 1
 
 
 def _lane_dims(assembly: Assembly, problem: Contraction) -> list[str | None]:
@@ -330,12 +333,27 @@ def _lane_dims(assembly: Assembly, problem: Contraction) -> list[str | None]:
     return [dim for dim in results if 1 in (distance(problem.c, dim), distance(problem.a, dim))]
 
 
+def _in_floats(problem: Contraction) -> Contraction:
+    """A CPU multiplies floats faster than integers, and a short sum of small ones is as exact."""
+    if not (problem.sum_type is S32 and isinstance(terms := problem.k.elements, int)):
+        return problem
+    a, b = (max(map(abs, view.type.limits)) for view in (problem.a, problem.b))
+    if a * b * terms > _EXACT_IN_FLOAT32:
+        return problem
+
+    def epilogue(total: Expr, *operands: Expr) -> Expr:
+        return problem.epilogue(values.cast(total, S32), *operands)
+
+    return replace(problem, product_type=F32, sum_type=F32, epilogue=epilogue)
+
+
 def choices(assembly: Assembly, problem: Contraction, to_beat: float) -> Iterator[Choice]:
     caps = assembly.caps
     products = typical((problem.batch | problem.m | problem.n | problem.k).elements)
     on_gpu = caps.subgroups > 1
+    problem = problem if on_gpu else _in_floats(problem)
     rate = caps.rates.processors * caps.lanes * (_ISSUES_PER_CLOCK if on_gpu else 2)
-    least = products / rate * (1.2 if on_gpu else 1.2 * _crowding(caps, problem))
+    least = products / rate * (1.2 if on_gpu else 1.2 * _crowding(problem))
     if not isinstance(problem.k.elements, int) or least > to_beat:
         return
     if not all(Footprint(view).is_even for view in (problem.a, problem.b, problem.c)):
@@ -359,7 +377,7 @@ def choices(assembly: Assembly, problem: Contraction, to_beat: float) -> Iterato
                 far = traffic.activation_clocks(caps, problem) + traffic.weight_clocks(
                     caps, problem
                 )
-                clocks = traffic.beside(clocks * _crowding(caps, problem), far)
+                clocks = traffic.beside(clocks, far) * _crowding(problem)
                 clocks += (packs and not assembly.is_constant(problem.b)) * traffic.launch_clocks(
                     caps
                 )

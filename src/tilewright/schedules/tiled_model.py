@@ -188,11 +188,12 @@ def _choices(
         is_masked(broadcast, last) or row_step * inner * size > caps.zero_page_bytes
     )
     row_clocks = (
-        1 / _LOADS_PER_CLOCK + 1.5 * bool(branches) + 0.5 * (broadcast.type is not fma.a_type)
+        1 / _LOADS_PER_CLOCK + 1.5 * bool(branches) + 1.5 * (broadcast.type is not fma.a_type)
     )
     vector_clocks = 1 / _LOADS_PER_CLOCK if form.packs else 1 + bool(vector.indexing.masks)
     columns_of_c = list(grouping.m if grouping.swapped else grouping.n)[-1]
     store_clocks = 2 if distance(problem.c, columns_of_c) == 1 else 8 * caps.lanes
+    store_clocks += 4 * (problem.c.type.bytes < size)
     registers = caps.registers * caps.register_bytes // (caps.lanes * size)
     unskipped = _unskipped_share(broadcast, problem.m, problem.k.without(grouping.k))
     for rows, vectors in itertools.product(range(1, _MOST_ROWS + 1), range(1, 9)):
