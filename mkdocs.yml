@@ -22,6 +22,7 @@ nav:
       - Intel Xe: xe.md
       - Limits: limits.md
   - Speed: speed.md
+  - Speed on CPUs: speed-cpu.md
   - Kernels:
       - Writing a kernel: kernels.md
       - Reading a plan: explain.md
