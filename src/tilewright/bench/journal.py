@@ -11,14 +11,14 @@ from typing import Any
 
 from tilewright.bench.outcome import Outcome
 from tilewright.errors import ArgumentError
-from tilewright.problems.batch import Task, read_text
+from tilewright.problems.batch import read_text
 
 _FORMAT = "tilewright-journal"
 _VERSION = 1
 
 
 class Journal:
-    def __init__(self, path: Path, target: str) -> None:
+    def __init__(self, path: Path, target: str, kind: type[Outcome] = Outcome) -> None:
         """Open the journal at `path`, or start one. Any other file there is left as it is."""
         self._path, self._target = path, target
         self._outcomes: dict[str, Outcome] = {}
@@ -31,20 +31,18 @@ class Journal:
         for record in map(_parse, lines):
             # A line that an interruption cut short is dropped, and its task runs again.
             with contextlib.suppress(KeyError, TypeError):
-                self._outcomes[_key(record["target"], record["task"])] = Outcome(
-                    **record["outcome"]
-                )
+                self._outcomes[_key(record["target"], record["task"])] = kind(**record["outcome"])
         if not text.endswith("\n"):
             self._append("")
 
-    def passed(self, task: Task, *, timed: bool) -> Outcome | None:
+    def passed(self, task: Any, *, timed: bool) -> Outcome | None:
         """The task's earlier outcome, if it need not run again. Failures always do."""
         outcome = self._outcomes.get(_key(self._target, asdict(task)))
         if outcome is None or outcome.status != "ok" or (timed and outcome.seconds is None):
             return None
         return outcome
 
-    def record(self, task: Task, outcome: Outcome) -> None:
+    def record(self, task: Any, outcome: Outcome) -> None:
         record = {"target": self._target, "task": asdict(task), "outcome": asdict(outcome)}
         self._append(json.dumps(record))
 

@@ -12,22 +12,23 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
+from typing import Generic, TypeVar
 
 from tilewright.bench.outcome import Outcome
-from tilewright.problems.batch import Task
 
+Task = TypeVar("Task")
 Runner = Callable[[Task], Outcome]
 
 
 def run_in_workers(
-    runner: Runner, tasks: Sequence[Task], *, jobs: int, threads: int, timeout_seconds: float
+    runner: Runner[Task], tasks: Sequence[Task], *, jobs: int, threads: int, timeout_seconds: float
 ) -> Generator[tuple[Task, Outcome], None, None]:
     """Each task with its outcome, as they finish. `runner` must be picklable.
 
     The workers share `threads` between them.
     """
     waiting = deque(tasks)
-    busy: list[_Worker] = []
+    busy: list[_Worker[Task]] = []
     threads_each = max(1, threads // max(1, min(jobs, len(tasks))))
     try:
         while waiting or busy:
@@ -52,11 +53,11 @@ def run_in_workers(
             worker.stop()
 
 
-class _Worker:
+class _Worker(Generic[Task]):
     task: Task
     deadline: float
 
-    def __init__(self, runner: Runner, threads: int, timeout_seconds: float) -> None:
+    def __init__(self, runner: Runner[Task], threads: int, timeout_seconds: float) -> None:
         # Neither CUDA nor OpenMP survives a fork.
         context = multiprocessing.get_context("spawn")
         self.connection, theirs = context.Pipe()
@@ -106,7 +107,7 @@ def _environment(name: str, value: str) -> Iterator[None]:
             os.environ[name] = previous
 
 
-def _serve(runner: Runner, connection: Connection) -> None:
+def _serve(runner: Runner[Task], connection: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops its workers itself
     with contextlib.suppress(EOFError, ConnectionError):  # the parent has gone
         while True:

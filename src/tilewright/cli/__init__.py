@@ -8,6 +8,7 @@ import typer
 
 from tilewright.cli.bench import bench
 from tilewright.cli.cache import cache
+from tilewright.cli.fuzz import fuzz
 from tilewright.cli.info import info
 from tilewright.cli.output import BAD_INPUT, complain
 from tilewright.cli.run import run
@@ -23,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (run, bench, explain, emit, tune, info, cache):
+for _command in (run, bench, explain, emit, tune, fuzz, info, cache):
     app.command()(_command)
 
 

@@ -53,6 +53,10 @@ BatchSize = Annotated[
 Target = Annotated[
     str, typer.Option(metavar="T", callback=checked_target, help=f"{', '.join(TARGET_NAMES)}.")
 ]
+Resume = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Keep a journal here, and skip what it says passed."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document in place of a table.")]
 
 

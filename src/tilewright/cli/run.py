@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -44,10 +43,7 @@ def run(
             metavar="SECONDS", min=1, max=10**6, help="How long a worker may take over a problem."
         ),
     ] = 600,
-    resume: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Keep a journal here, and skip what it says passed."),
-    ] = None,
+    resume: options.Resume = None,
     as_json: options.Json = False,
 ) -> int:
     """Compile problems, check them against float64, and time them.

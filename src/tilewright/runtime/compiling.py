@@ -40,7 +40,10 @@ def build(recipe: Recipe, machine: Machine, labels: tuple[str, ...] = ()) -> Bui
         with _collector_paused():
             built = Build.of(_native_stages(recipe, machine, machine.native, labels))
     else:
-        parts = lowered_parts(recipe.program(machine, preferring(labels)), recipe, machine)
+        if machine.planner:
+            parts = split_preparations(machine.planner(recipe), recipe)
+        else:
+            parts = lowered_parts(recipe.program(machine, preferring(labels)), recipe, machine)
         built = Build.of([ProgramStage(part, digest_of(part), machine.target) for part in parts])
     return remember(_BUILDS, key, built, MAX_BUILDS)
 

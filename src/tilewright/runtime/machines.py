@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import platform
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING
@@ -13,6 +13,8 @@ from tilewright.runtime.arrays import HOST, Device
 from tilewright.targets.compiled import NativeTarget
 
 if TYPE_CHECKING:
+    from tilewright.ir.kernel import Program
+    from tilewright.runtime.recipes import Recipe
     from tilewright.targets.base import Target
 
 TARGET_NAMES = (
@@ -35,6 +37,8 @@ class Machine:
     key: Hashable  # equal for machines that compile a problem to the same executable
     native: NativeTarget | None = None  # the target again, if its code can be stored and tuned
     follows_tuning: bool = False
+    # Stands in for the cost model and the passes, on a machine that is not `native`.
+    planner: Callable[[Recipe], Program] | None = None
 
     @property
     def kind(self) -> str:
@@ -61,7 +65,7 @@ def check_target(target: object) -> None:
     if isinstance(target, str):
         if target not in TARGET_NAMES:
             raise ArgumentError(f"target {target!r} is not one of {', '.join(TARGET_NAMES)}")
-    elif target is not None and not hasattr(target, "capabilities"):
+    elif not isinstance(target, Machine | None) and not hasattr(target, "capabilities"):
         raise ArgumentTypeError(f"target must be a name such as 'cpu', not {target!r}")
 
 
@@ -70,9 +74,13 @@ def is_xe(name: str) -> bool:
     return name.startswith("xe") and name != "xe-sim"
 
 
-def machine_for(target: str | Target | None, device: Device | None, to_run: bool) -> Machine:
+def machine_for(
+    target: str | Target | Machine | None, device: Device | None, to_run: bool
+) -> Machine:
     """`device` is where the arrays are. Unless `to_run`, the target need not be that device's."""
     check_target(target)
+    if isinstance(target, Machine):
+        return target
     if target is not None and not isinstance(target, str):
         return Machine(target, id(target))
     if isinstance(target, Untuned):

@@ -1,0 +1,1 @@
+"""Differential fuzzing: random calls by random schedules, held against float64."""

@@ -1,0 +1,155 @@
+"""A machine on which the trial, and not the cost model, picks the schedule and its tiles.
+
+A choice's rank depends only on its own label and the trial's `pick`. So a trial that is being
+shrunk keeps its kind of schedule for as long as that is on offer.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from random import Random
+
+from tilewright.fuzz.trial import Trial
+from tilewright.ir.kernel import Kernel, Program
+from tilewright.passes.drop_unused_parameters import drop_unused_parameters
+from tilewright.passes.pipeline import PassRecord, lower
+from tilewright.plan.box import BoxPlan
+from tilewright.plan.capabilities import Capabilities
+from tilewright.plan.copy import LinearCopy
+from tilewright.plan.request import AccessPlan
+from tilewright.runtime.arrays import Device
+from tilewright.runtime.machines import Machine, machine_for
+from tilewright.runtime.recipes import Recipe
+from tilewright.schedules.assembly import Assembly, Choice
+from tilewright.targets.base import Executable, Target
+from tilewright.targets.interpreter.target import InterpreterTarget
+
+PASSES = 14  # the number that `lower` runs
+
+_MOST_ATTEMPTS = 6
+# These are on offer for nearly every problem, and would crowd out the kinds that seldom are.
+_COMMON_WEIGHTS = {"plain": 0.05, "sliding": 0.4, "mma": 0.3, "fma": 0.3}
+
+
+def words_of(label: str) -> tuple[str, ...]:
+    """The kind of a choice: its label without the numbers, and `splits` only if there are some."""
+    plain = re.sub(r"\b1 splits|teams|panels|blocks|all |band \d+", "", label)
+    return tuple(dict.fromkeys(re.findall(r"[a-z]{3,}(?: [ab]\b)?", plain)))
+
+
+@dataclass(frozen=True)
+class _Retabled:
+    capabilities: Capabilities
+    target: Target
+
+    def source(self, program: Program) -> str:
+        return self.target.source(program)
+
+    def load(self, program: Program, extents: Sequence[tuple[int, int]] = ()) -> Executable:
+        return self.target.load(program, extents)
+
+
+def named_target(name: str, device: Device | None = None) -> Target:
+    if name.startswith("cpu"):
+        from tilewright.targets.cpu.target import CpuTarget
+
+        return CpuTarget(name)  # it has more names than the public ones
+    return machine_for(name, device, to_run=False).target
+
+
+def _table(trial: Trial, table: Capabilities) -> Capabilities:
+    rates = replace(
+        table.rates,
+        processors=trial.processors or table.rates.processors,
+        far_cache_bytes=1024 * trial.cache_kib or table.rates.far_cache_bytes,
+    )
+    return replace(table, rates=rates, box=None if trial.lacks_boxes else table.box)
+
+
+class Steering:
+    """After a call on `machine`, this knows the `labels` taken, and the kinds of schedule and of
+    access plan that were `offered` and `reached`."""
+
+    def __init__(self, trial: Trial, target: Target) -> None:
+        self._trial, self._table = trial, _table(trial, target.capabilities)
+        if trial.interpreted:
+            target = InterpreterTarget(self._table, trial.pick)
+        self.machine = Machine(_Retabled(self._table, target), self, planner=self._plan)
+        self.labels: list[str] = []
+        self.offered = set(_possible_plans(self._table))
+        self.reached: set[str] = set()
+
+    def _plan(self, recipe: Recipe) -> Program:
+        program = recipe.program(self.machine, self._shortlist)
+        self.reached |= {kind for kernel in program.kernels for kind in _plans(kernel)}
+        if program.sizes:
+            self.reached.add("general")
+        return replace(program, kernels=tuple(map(self._lowered, program.kernels)))
+
+    def _lowered(self, kernel: Kernel) -> Kernel:
+        records: list[PassRecord] = []
+        lowered = lower(kernel, self._table, records)
+        if not self._trial.passes:
+            return lowered
+        return drop_unused_parameters(records[: self._trial.passes + 1][-1].kernel)
+
+    def _shortlist(self, choices: list[Choice]) -> list[Choice]:
+        kinds: dict[tuple[str, ...], list[Choice]] = {}
+        for choice in choices:
+            kinds.setdefault(words_of(choice.label), []).append(choice)
+        self.offered.update(*kinds)
+        wanted = {kind: each for kind, each in kinds.items() if self._trial.schedule in kind}
+        picks = [choice for choice in choices if words_of(choice.label) in wanted]
+        if self._trial.pick:
+            picks = self._picks(wanted or kinds)
+        return [replace(c, build=partial(self._build, c)) for c in (*picks, *choices)]
+
+    def _picks(self, kinds: dict[tuple[str, ...], list[Choice]]) -> list[Choice]:
+        """A schedule is no likelier for coming in many kinds, nor a kind for having many tiles."""
+        sizes = Counter(kind[:1] for kind in kinds)
+
+        def rank(name: object, weight: float) -> float:
+            return Random(f"{self._trial.pick} {name}").expovariate(weight)
+
+        def kind_rank(kind: tuple[str, ...]) -> float:
+            return rank(kind, _COMMON_WEIGHTS.get("".join(kind[:1]), 1) / sizes[kind[:1]])
+
+        # The cheaper a choice is, the likelier users are to get it.
+        return [
+            min(enumerate(kinds[kind]), key=lambda x: rank(x[1].label, (1 + x[0]) ** -0.5))[1]
+            for kind in sorted(kinds, key=kind_rank)[:_MOST_ATTEMPTS]
+        ]
+
+    def _build(self, choice: Choice, assembly: Assembly) -> None:
+        choice.build(assembly)
+        self.labels.append(choice.label)
+        self.reached.update(words_of(choice.label))
+
+
+def _possible_plans(table: Capabilities) -> Iterator[str]:
+    yield from ("scattered load", "scattered store")
+    if table.linear.block_bytes:
+        yield from ("block load", "block store")
+    if table.block_2d:
+        yield from ("2d load", "2d store", "2d prefetch")
+    if table.box:
+        yield from ("box load", "box store", "gathering box load")
+    if table.async_copy_bytes:
+        yield "asynchronous copy"
+    yield from (f"matrices {action.value}" for action in table.matrix_moves)
+
+
+def _plans(kernel: Kernel) -> Iterator[str]:
+    for plan in kernel.noted:
+        if isinstance(plan, LinearCopy):
+            if plan.asynchronous:
+                yield "asynchronous copy"
+            plan = plan.in_global
+        if isinstance(plan, AccessPlan):
+            yield f"{plan.kind.value} {plan.request.action.value}"
+        elif isinstance(plan, BoxPlan):
+            yield f"{'gathering ' * bool(plan.tensor_map.gather)}box {plan.request.action.value}"

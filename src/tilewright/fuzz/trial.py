@@ -1,0 +1,170 @@
+"""One fuzz case, as plain data. Each default is the simplest value, which shrinking moves to."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any, TypeAlias
+
+from tilewright.errors import ArgumentError
+
+Shape: TypeAlias = tuple[int, ...]
+
+TRANSPOSES = ("conv_transpose", "conv_backward_data")
+CONVOLUTIONS = ("conv", *TRANSPOSES, "conv_backward_weights")
+PRODUCTS = (*CONVOLUTIONS, "matmul")
+OPERATIONS = (*PRODUCTS, "reduce", "reorder")
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A spatial axis, of `size` windows; or an axis of a matmul's stack, or of a lone array."""
+
+    size: int = 1
+    taps: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+    leftover: int = 0  # inputs past the last window
+    role: str = ""  # "summed" in a reduction; "a" or "b" if only that side of a matmul has it
+
+    @property
+    def inputs(self) -> int:
+        reach = (self.size - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+        return reach - self.before - self.after + self.leftover
+
+
+@dataclass(frozen=True)
+class Stored:
+    """An array's type, its place in memory, and for an input its quantisation."""
+
+    type: str = "float32"
+    order: str = ""  # "last" (axis 1 innermost), "turned" (the last two exchanged), or any seed
+    block: int = 0  # of axis 1, in a `tw.Tensor`
+    gap: int = 0  # elements after each row
+    step: int = 1  # along a row; negative flips it
+    offset: int = 0  # elements past an aligned address
+    repeats: bool = False  # its first axis has the stride 0
+    at_end: bool = False  # it ends at an unreadable page, where the others start after one
+    scale: str = ""  # "number", or the digit of the axis along which it varies
+    zero_point: str = ""  # likewise
+    group_size: int = 0
+    packed_axis: int = 0
+    specials: int = 0  # so many elements are infinite or NaN
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A matmul is `batch` x `inputs` times `inputs` x `outputs`. Channels are for each group."""
+
+    target: str = "cpu"
+    interpreted: bool = False
+    passes: int = 0  # not 0: lowering stops after so many, which only the interpreter can run
+    processors: int = 0  # 0 leaves this, or the next, as the target has it
+    cache_kib: int = 0
+    lacks_boxes: bool = False
+    pick: int = 0  # seeds the choice of schedule and tiles; 0 leaves it to the cost model
+    schedule: str = ""  # a word that the choice should have
+
+    operation: str = "conv"
+    batch: int = 1
+    groups: int = 1
+    inputs: int = 1
+    outputs: int = 1
+    axes: tuple[Axis, ...] = ()
+    option: str = ""  # the padding mode, the reduction, or which side of a matmul is a vector
+    tf32: bool = False
+    is_layer: bool = False
+    growth: int = 0  # not 0: the layer is general, and first meets sizes that are so much larger
+
+    a: Stored = Stored()
+    b: Stored = Stored()
+    out: Stored = Stored()
+    bias: bool = False
+    epilogue: str = ""
+    operand: str = ""  # as `out` is; or "out" itself, "channel", "scalar", or in another order
+    values: int = 0  # their seed
+
+    def shapes(self) -> tuple[Shape, ...]:
+        """Of the inputs, in the call's order, and last of the result."""
+        sizes = tuple(axis.size for axis in self.axes)
+        if self.operation == "reorder":
+            return sizes, sizes
+        if self.operation == "reduce":
+            return sizes, tuple(axis.size for axis in self.axes if axis.role != "summed")
+        if self.operation == "matmul":
+            return self._matmul_shapes(sizes)
+        x = (self.batch, self.groups * self.inputs, *(axis.inputs for axis in self.axes))
+        w = (self.groups * self.outputs, self.inputs, *(axis.taps for axis in self.axes))
+        y = (self.batch, self.groups * self.outputs, *sizes)
+        if self.operation == "conv":
+            return x, w, y
+        return (y, w, x) if self.operation in TRANSPOSES else (y, x, w)
+
+    def _matmul_shapes(self, stack: Shape) -> tuple[Shape, ...]:
+        m, k, n = self.batch, self.inputs, self.outputs
+        if self.option == "a":
+            return (k,), (*stack, k, n), (*stack, n)
+        if self.option == "b":
+            return (*stack, m, k), (k,), (*stack, m)
+        a, b = ([x.size if x.role in ("", side) else 1 for x in self.axes] for side in "ab")
+        shared = all(axis.role == "a" for axis in self.axes)
+        return (*a, m, k), (*([] if shared else b), k, n), (*stack, m, n)
+
+    @property
+    def products(self) -> int:
+        """How many multiplications it makes; for one array, how many elements it reads."""
+        count = math.prod(axis.size * axis.taps for axis in self.axes)
+        return count * self.batch * self.groups * self.inputs * self.outputs
+
+    @property
+    def is_valid(self) -> bool:
+        """Whether the sizes go together. Types that do not are for the call to refuse."""
+        if self.operation not in OPERATIONS or min(self.batch, self.inputs, self.outputs) < 0:
+            return False
+        if not all(min(x.size, x.taps, x.stride, x.dilation) > 0 for x in self.axes):
+            return False
+        if self.operation not in CONVOLUTIONS:
+            return self.operation == "matmul" or bool(self.axes)
+        fits = all(axis.inputs > 0 and 0 <= axis.leftover < axis.stride for axis in self.axes)
+        if self.option:
+            fits &= all(max(axis.before, axis.after) < axis.inputs for axis in self.axes)
+        return fits and 1 <= len(self.axes) <= 3
+
+    def to_json(self) -> str:
+        """Without the fields that have their defaults."""
+        return json.dumps(_brief(self), separators=(",", ":"))
+
+    @staticmethod
+    def from_json(text: str) -> Trial:
+        try:
+            trial: Trial = _parsed("the case", json.loads(text), Trial())
+        except json.JSONDecodeError as error:
+            raise ArgumentError(f"the case is not JSON: {error}") from None
+        if not trial.is_valid:
+            raise ArgumentError("the case's operation and sizes do not go together")
+        return trial
+
+
+def _brief(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return list(map(_brief, value))
+    if not is_dataclass(value):
+        return value
+    pairs = ((field, getattr(value, field.name)) for field in fields(value))
+    return {field.name: _brief(own) for field, own in pairs if own != field.default}
+
+
+def _parsed(name: str, given: Any, default: Any) -> Any:
+    if isinstance(default, tuple) and isinstance(given, list):
+        return tuple(_parsed(name, each, Axis()) for each in given)
+    if isinstance(default, Trial | Axis | Stored) and isinstance(given, dict):
+        known = vars(default)
+        if unknown := sorted(given.keys() - known.keys()):
+            raise ArgumentError(f"{name} has no field {unknown[0]!r}")
+        return type(default)(**{key: _parsed(key, x, known[key]) for key, x in given.items()})
+    if type(given) is not type(default):
+        raise ArgumentError(f"{name} cannot be {json.dumps(given)}")
+    return given
