@@ -12,15 +12,22 @@ from tilewright.builder.kernel import Builder
 from tilewright.ir import arith, values
 from tilewright.ir.expr import TRUE, Expr
 from tilewright.ir.stmt import (
+    Action,
     Arrive,
     ArriveWhenCopied,
     AwaitSignal,
+    CopyBox,
     Fence,
     FenceKind,
     InitSignal,
+    MoveMatrices,
     Queue,
+    Send,
+    Stmt,
     Wait,
 )
+from tilewright.ir.types import Space
+from tilewright.ir.walk import statements_of
 from tilewright.plan.box import BoxPlan
 from tilewright.plan.copy import SWIZZLE_ROWS, LinearCopy
 from tilewright.tensor.grid import Grid
@@ -77,7 +84,7 @@ def _fill(
     arrivals = int(bool(boxes))
     with k.guarded(loader >= k.box_loaders if linear else arith.equal(loader, 0)):
         _through_registers(k, [p for p in linear if not p.asynchronous], start_asynchronous)
-        if asynchronous:
+        if asynchronous:  # measured, and not promised: they land even if this loader has ended
             k.emit(ArriveWhenCopied(full))
             arrivals += copiers * k.caps.lanes
         if len(asynchronous) < len(linear):
@@ -102,6 +109,15 @@ def _await_filled(k: Builder, full: Expr, parity: Expr, needs_fence: bool) -> No
     k.emit(AwaitSignal(full, parity))
     if needs_fence:
         k.emit(Fence(FenceKind.PROXY))
+
+
+def _lanes_read_boxes(step: Sequence[Stmt]) -> bool:
+    inside = statements_of(tuple(step))
+    return any(isinstance(s, CopyBox) for s in inside) and any(
+        s.action is Action.LOAD and s.pointer.type.space is Space.STAGING
+        for s in inside
+        if isinstance(s, Send | MoveMatrices)
+    )
 
 
 def resident(k: Builder, feeds: Sequence[Feed]) -> list[View]:
@@ -133,7 +149,7 @@ class Ring:
             self._slot, self._parity = k.mutable("slot", 0, 0, depth - 1), k.mutable("lap", 0, 0, 1)
             self._held = k.mutable("held", -1, -1, depth - 1)
         self._slots: Slots | None = None
-        self._arrivals = 0
+        self._arrivals = self._step_start = 0
 
     def can_also_take(self, feeds: Sequence[Feed]) -> bool:
         """A signal counts the same arrivals every time, so only boxes can share a ring."""
@@ -148,7 +164,7 @@ class Ring:
         """The loaders fill the next slot, and the workers wait for it. `advance` must follow."""
         k, is_first = self._k, self._slots is None
         self._slots = self._slots or Slots(k, feeds, self._depth, SLOT_ALIGNMENT)
-        staged = self._slots.views(feeds, self._slot)
+        staged, self._step_start = self._slots.views(feeds, self._slot), len(k.body)
         full, empty = (
             signals + self._slot * _SIGNAL_BYTES for signals in (self._full, self._empty)
         )
@@ -165,6 +181,8 @@ class Ring:
     def advance(self) -> None:
         """A slot that multiplies are still reading is held until `release`."""
         k, slot = self._k, self._slot
+        if _lanes_read_boxes(k.body[self._step_start :]):
+            k.emit(Fence(FenceKind.PROXY))  # or the slot's next box could overtake those reads
         if k.in_flight:
             k.assign(self._held, slot)
         else:

@@ -1,7 +1,8 @@
 """Descriptors: how an asynchronous multiply finds its operand in staging memory.
 
 The unit reads groups of 8 swizzled rows at one pitch. Any view whose addresses fit that form
-will do, a shifted window of a larger tile included.
+will do, a shifted window of a larger tile included. That is measured, and not promised: an H100
+takes the swizzle from the bits of the final address, so a start within the pattern needs no offset.
 """
 
 from __future__ import annotations

@@ -168,7 +168,7 @@ def _kernel_lines(kernel: Kernel, name: str, caps: Capabilities) -> Iterator[str
         asm = Asm()
         fetch = asm.statement(f"prefetch.tensormap [{asm.input('l', f'&{tensor_map.name}')}];")
         yield f"  if (threadIdx.x == {32 * (kernel.subgroups - 1)}) {fetch}"
-    if caps.overlaps_launches:
+    if caps.overlaps_launches:  # only parameters, as the maps are, may be read before this
         yield f"  {Asm().statement('griddepcontrol.wait;')}"
     yield from indented(printer.lines(kernel.body))
     yield "}"

@@ -32,6 +32,8 @@ _MAX_GROUPS = 2**31 - 1
 
 
 def _encode(tensor_map: TensorMap, address: int, values: Mapping[str, int]) -> Any:
+    """Measured, and not promised: the driver takes strides in any order, and a map that lies
+    wherever cuda-bindings has put it, which is not always on the 64 bytes that cuda.h asks for."""
     driver = cuda()
 
     def wide(terms: Sequence[Term]) -> list[Any]:

@@ -40,6 +40,8 @@ def _check_shape(map_: TensorMap, rules: BoxRules) -> None:
     require_aligned(row_bytes, rules.alignment, "the box's row")
     require(width in (0, 32, 64, 128), f"there is no swizzle of {width} bytes")
     require(not width or row_bytes <= width, f"a row of {row_bytes} bytes exceeds the swizzle")
+    # The driver takes narrower rows too, but does not say where they land.
+    require(row_bytes >= width, f"a row of {row_bytes} bytes does not fill the swizzle")
     if map_.gather:
         _check_gather(map_.gather, rank - 2, rules)
 

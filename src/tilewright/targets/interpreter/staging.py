@@ -102,6 +102,20 @@ class Staging:
             self._read_tickets[agent] = np.zeros(len(self.data), np.int32)
         self._read_tickets[agent][at] = self._last_read[agent] = who.issue(work)
 
+    def _require_fenced(self, who: Knowledge, at: Array, reach: tuple[Place, ...]) -> None:
+        """A box load can overtake the lanes' accesses, whatever signal lies between them."""
+        fenced, writers = who.clock[FENCED], self._writer.take(at)
+        by_lanes = writers < self._agents.first_signal
+        late = writers[by_lanes & (self._write_ticket.take(at) > fenced.take(writers))].tolist()
+        late += [
+            agent
+            for agent, tickets in self._read_tickets.items()
+            if agent % len(Work) == Work.READ and tickets.take(at).max() > fenced[agent]
+        ]
+        if late:
+            where, access = _name_byte(at.min(), reach), self._agents.describe(late[0])
+            raise Fault(f"loads a box at {where} with no proxy fence since {access}")
+
     def note_write(
         self,
         who: Knowledge,
@@ -124,6 +138,8 @@ class Staging:
                 unordered = self._read_tickets[agent].take(at) > known[agent]
                 if unordered.any():
                     raise self._race("writes", at[unordered][0], reach, agent)
+        if stamp[0] >= self._agents.first_signal:
+            self._require_fenced(who, at, reach)
         self._buffer[at] = number
         self._writer[at], self._write_ticket[at] = stamp
         self._writing_lane[at] = lanes
