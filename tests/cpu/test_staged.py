@@ -1,4 +1,4 @@
-"""The staged schedule: random problems, and what random numbers would not show."""
+"""The staged schedule: what the fuzzer's random numbers would not show."""
 
 from dataclasses import replace
 from random import Random
@@ -6,7 +6,6 @@ from random import Random
 import numpy as np
 import pytest
 
-from tests.cpu.fuzzing import KINDS, run_trial
 from tests.cpu.stand_ins import target_named
 from tests.schedules.cases import Tensor, convolution_case, dense_convolution, matmul_case
 from tests.schedules.forcing import RandomChoice, cheapest_with, lowered, with_processors
@@ -43,16 +42,6 @@ def layer(channels, size, taps, dilation=1, type_=F32, filters=16):
 def normal(tensor):
     values = np.random.default_rng(len(tensor.name)).standard_normal(tensor.shape)
     return values.astype(numpy_dtype(tensor.type.numpy_name))
-
-
-@pytest.mark.parametrize("seed", range(len(KINDS)))
-def test_a_random_problem_is_right_in_machine_code(seed):
-    run_trial(seed)
-
-
-@pytest.mark.parametrize("seed", [1, 4, 8])
-def test_a_random_problem_reads_only_what_was_staged(seed):
-    run_trial(seed, interprets=True)
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ def test_the_table_of_what_runs_where_is_true(inputs, target, stated):
     first, _, second = kinds.partition(" x ")
     keywords = {"target": target, "precision": precision.strip('"') or None}
     plan = str(tw.explain(tw.matmul, matrix(first), matrix(second or first), **keywords))
-    if found := re.search(r"multiply .*: (\w+)\.(?:\w+\.)?([a-z]+\d+)\S* by", plan):
+    if found := re.search(r"multiply .*: (\w+)\.(?:\w+\.)?([a-z]+\d+(?:m\d)?)\S* by", plan):
         family, type_ = found[1], found[2].replace("i8", "s8")  # Intel's spelling
     else:  # a schedule with no multiply instruction works in the sum's type
         family, type_ = "fma", re.search(r"contraction of \w+ into (\w+)", plan)[1]

@@ -37,6 +37,7 @@ def test_buffers_share_only_when_separated(subgroups, body, offset):
 
 
 def test_too_much_staging_is_refused_with_the_sizes():
-    kernel = kernel_of(Alloc(Buffer("panel", F32, 100_000, Space.STAGING)))
-    with pytest.raises(KernelError, match=r"400000 bytes .*panel 400000.* has 262144"):
+    kernel = kernel_of(Alloc(Buffer("panel", F32, 10**7, Space.STAGING)))
+    sizes = rf"40000000 bytes .*panel 40000000.* has {PLAIN.staging_bytes}"
+    with pytest.raises(KernelError, match=sizes):
         assign_staging(kernel, PLAIN)

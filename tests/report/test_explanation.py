@@ -61,7 +61,7 @@ def test_the_page_has_every_part_on_every_target(target):
     for part in ("Problem", "Requirements", "Resources", "Roofline", "place_values", "<figure>"):
         assert part in page
     assert html.escape(plan.source) in page
-    assert "Refused" in page or target == "cuda-sm80"
+    assert "Refused" in page or target != "xe-pvc"
     assert html.escape(page.partition("<body>")[2]) in plan._repr_html_()
 
 

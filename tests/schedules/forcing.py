@@ -6,7 +6,9 @@ from functools import partial
 
 from tilewright.passes.pipeline import lower_program
 from tilewright.schedules.select import build_program
+from tilewright.targets.cpu.target import CpuTarget
 from tilewright.targets.cuda.table import SM80, SM90
+from tilewright.targets.interpreter.target import InterpreterTarget
 from tilewright.targets.xe.table import PVC
 
 TABLES = {"sm90": SM90, "sm90-no-boxes": replace(SM90, box=None), "sm80": SM80, "pvc": PVC}
@@ -64,3 +66,7 @@ def cheapest_with(*words):
 def lowered(case, table, shortlist=list, known=None):
     program = build_program(case.problem, table, known=known, shortlist=shortlist)
     return lower_program(program, table)
+
+
+def target_for(machine, table):
+    return CpuTarget() if machine == "cpu" else InterpreterTarget(table)

@@ -8,7 +8,8 @@ import pytest
 
 from tests.schedules.cases import Tensor, dense_matmul, reduce_case
 from tests.schedules.forcing import TABLES, RandomChoice, cheapest_with, lowered
-from tests.schedules.fuzzing import draw_trial
+from tests.trust.planning import planned
+from tilewright.fuzz.drawing import draw_trial
 from tilewright.ir import types
 from tilewright.ir.expr import variable
 from tilewright.ir.types import BF16, F16, F32, F64, S8, S32, S64
@@ -43,11 +44,11 @@ def reordering(table, results):
     return lower_program(build_program(whole, table), table)
 
 
-@pytest.mark.parametrize("seed", range(100, 103))
-@pytest.mark.parametrize("machine", ["sm90", "sm90-no-boxes", "sm80"])
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("machine", ["sm90", "sm80"])
 def test_a_random_choice_compiles(machine, seed):
-    trial = draw_trial(machine, seed)
-    assert_compiles(trial.program(), trial.table)
+    for program in planned(draw_trial(f"cuda-{machine}", seed)):
+        assert_compiles(program, TABLES[machine])
 
 
 @pytest.mark.parametrize("type_", [BF16, F16, F32, F64, S8], ids=str)

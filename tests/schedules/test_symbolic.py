@@ -5,8 +5,7 @@ from random import Random
 import pytest
 
 from tests.schedules.cases import dense_convolution, dense_matmul
-from tests.schedules.forcing import TABLES, RandomChoice, lowered, with_processors
-from tests.schedules.fuzzing import target_for
+from tests.schedules.forcing import TABLES, RandomChoice, lowered, target_for, with_processors
 from tests.schedules.running import assert_right
 from tilewright.errors import ExecutionError
 from tilewright.ir.expr import size_symbol

@@ -109,8 +109,7 @@ class _Drawer:
         if trial.operation in ("conv", "conv_transpose", "matmul"):
             a, b = self._quantised(trial, a, b)
         if kind in _WIDE_FLOATS:
-            narrower = () if b.scale or b.zero_point else ("float32", "bfloat16", *_FLOAT8)
-            out = self._one(*[kind] * 12, *narrower)
+            out = self._one(*[kind] * 12, *_WIDE_FLOATS[1:], *_FLOAT8)
         elif kind == "int8" and not (a.scale or b.scale):
             out = self._one("int32", "int32", "float32", "int8")
         else:

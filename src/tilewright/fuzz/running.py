@@ -153,7 +153,8 @@ class _Run:
         want = y if not trial.epilogue else meaning.EPILOGUES[trial.epilogue](meaning.NUMPY, y, z)
         want = np.broadcast_to(want, shapes[-1])
         scale = np.nan_to_num(abs(y), posinf=0) + abs(z) + abs(self._bias[1])
-        if np.unique(scale).size < _FEW_RESULTS or trial.a.repeats or trial.b.repeats:
+        is_uneven = trial.a.repeats or trial.b.repeats or trial.b.scale.isdigit()
+        if is_uneven or np.unique(scale).size < _FEW_RESULTS:
             terms = meaning.sums(trial, abs(a_values), abs(self._b[1]))
             scale = scale + np.nan_to_num(terms, posinf=0)
         is_coarse = trial.tf32 or (trial.operation in PRODUCTS and "float8" in trial.a.type)

@@ -140,9 +140,10 @@ class Trial:
     @staticmethod
     def from_json(text: str) -> Trial:
         try:
-            trial: Trial = _parsed("the case", json.loads(text), Trial())
-        except json.JSONDecodeError as error:
+            given = json.loads(text)
+        except (ValueError, RecursionError) as error:
             raise ArgumentError(f"the case is not JSON: {error}") from None
+        trial: Trial = _parsed("the case", given, Trial())
         if not trial.is_valid:
             raise ArgumentError("the case's operation and sizes do not go together")
         return trial

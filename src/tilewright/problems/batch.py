@@ -8,6 +8,7 @@ An option that would change what is computed is honoured or refused by name, nev
 """
 
 import itertools
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -213,7 +214,7 @@ class _Reader:
 
     def _find(self, name: str) -> Path:
         for folder in (Path(), *self._folders):
-            if (folder / name).is_file():
+            if os.path.isfile(folder / name):  # noqa: PTH113 (`is_file` raises for a long name)
                 return folder / name
         raise ArgumentError(f"cannot find the included file {name!r}")
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tilewright.ir.expr import Expr, Op, Var
-from tilewright.ir.types import F16, F32, F64, S4, S8, S16, S32, Kind, Type
+from tilewright.ir.types import BF16, F16, F32, F64, S4, S8, S16, S32, Kind, Type
 from tilewright.ir.values import binary
 from tilewright.problems.access import Access
 from tilewright.problems.formula import convert
@@ -70,7 +70,8 @@ def product_type(a: Factor, b: Factor, output_type: Type) -> Type:
     )
     if wide:
         # Rounding a dequantised value to 16 bits is hidden only by an output as coarse.
-        return F32 if rounds and wide[0].bits < min(32, output_type.bits) else wide[0]
+        is_hidden = output_type in (wide[0], BF16) or output_type.bits == 8
+        return F32 if rounds and wide[0].bits == 16 and not is_hidden else wide[0]
     if a.is_integral and b.is_integral and a.scale is None and b.scale is None:
         return S8 if types == {S8} and a.zero_point is None and b.zero_point is None else S32
     return F32 if rounds else F16

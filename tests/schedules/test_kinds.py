@@ -1,4 +1,4 @@
-"""Random problems by random choices of schedule, on every machine, against float64."""
+"""Every kind of choice that a machine offers for a few layers, against float64."""
 
 import itertools
 from dataclasses import replace
@@ -7,28 +7,26 @@ from random import Random
 import pytest
 
 from tests.schedules.cases import Tensor, dense_convolution, dense_matmul
-from tests.schedules.forcing import TABLES, RandomChoice, keywords, lowered, with_processors
-from tests.schedules.fuzzing import run_trial, target_for
+from tests.schedules.forcing import (
+    TABLES,
+    RandomChoice,
+    keywords,
+    lowered,
+    target_for,
+    with_processors,
+)
 from tests.schedules.running import assert_right
 from tilewright.ir.types import BF16, F32
 from tilewright.schedules.assembly import Assembly
 from tilewright.schedules.select import choices
 from tilewright.targets.cpu.target import CpuTarget
 
-SEEDS = {"cpu": 40, "sm90": 14, "sm90-no-boxes": 6, "sm80": 6, "pvc": 6}
 KINDS = {
     "cpu": {"plain", "swapped", "splits", "packed", "turned"},
     "sm90": {"plain", "swapped", "splits", "repack", "wgmma", "mma", "fma"},
     "sm80": {"plain", "swapped", "splits", "repack", "mma", "fma"},
     "pvc": {"plain", "swapped", "splits", "repack", "dpas", "fma"},
 }
-
-
-@pytest.mark.parametrize(
-    ("machine", "seed"), [(name, seed) for name, count in SEEDS.items() for seed in range(count)]
-)
-def test_a_random_choice_is_right(machine, seed):
-    run_trial(machine, seed)
 
 
 def layers(type_):

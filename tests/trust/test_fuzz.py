@@ -1,0 +1,156 @@
+"""A seeded minute of the fuzzer, and that it finds, shrinks and resumes."""
+
+import itertools
+import shlex
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.cpu.stand_ins import target_named
+from tests.trust.planning import planned
+from tilewright.cli import execute
+from tilewright.fuzz.drawing import draw_trial
+from tilewright.fuzz.memory import Placed
+from tilewright.fuzz.running import run_trial
+from tilewright.fuzz.shrinking import shrink
+from tilewright.fuzz.steering import PASSES
+from tilewright.fuzz.trial import Axis, Stored, Trial
+from tilewright.passes.pipeline import lower
+from tilewright.targets.cpu.target import CpuTarget
+
+SEEDS = {"cpu": 100, "interpreter": 36, "xe-sim": 12}
+
+
+def assert_passes(trial, **stand_ins):
+    finding = run_trial(trial, **stand_ins)
+    assert finding.status == "ok", f"{finding.schedule}: {finding.message}\n{trial.to_json()}"
+    return finding
+
+
+@pytest.mark.parametrize(
+    ("target", "seed"), [(name, seed) for name, count in SEEDS.items() for seed in range(count)]
+)
+def test_a_random_case_is_right(target, seed):
+    assert_passes(draw_trial(target, seed))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(150))
+def test_a_random_case_is_right_on_the_gpu(seed):
+    assert_passes(draw_trial("cuda", seed))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_gpus_arrays_can_be_made_by_pytorch(seed):
+    pytest.importorskip("torch")
+    trial = next(
+        x for x in (draw_trial("cuda", n) for n in itertools.count(100 * seed)) if small(x)
+    )
+    assert_passes(replace(trial, target="cpu", pick=0), target=CpuTarget(), device="cpu")
+
+
+def small(trial):
+    return 0 < trial.products < 2**20
+
+
+@pytest.mark.parametrize(
+    ("target", "types", "word"),
+    [
+        ("cpu-avx512", "float32 float32", "winograd"),
+        ("cpu-avx512", "bfloat16 bfloat16", "sliding"),
+        ("cpu-amx", "bfloat16 bfloat16", "amx"),
+        ("cpu-amx", "bfloat16 bfloat16", "lines"),
+        ("cpu-amx", "int8 int8", "amx"),
+        ("cpu-amx", "uint8 int8", "amx"),
+        ("cpu-avx512-bf16", "bfloat16 bfloat16", "dot"),
+        ("cpu-avx512-vnni", "uint8 int8", "dot"),
+        ("cpu-avx2-vnni", "int8 int8", "dot"),
+        ("cpu-generic", "uint8 uint8", "dot"),
+        ("cpu-neon-dot", "int8 int8", "dot"),
+        ("cpu-neon", "float16 float16", "winograd"),
+    ],
+)
+def test_instructions_that_this_processor_may_lack(target, types, word):
+    trials = (draw_trial(target, seed, word) for seed in range(3000))
+    typed = (x for x in trials if f"{x.a.type} {x.b.type}" == types and small(x))
+    assert any(word in assert_passes(x, target=target_named(target)).reached for x in typed)
+
+
+LAYER = Trial(
+    interpreted=True,
+    inputs=16,
+    outputs=16,
+    axes=(Axis(5, 3, before=1, after=1), Axis(8, 3, before=1, after=1)),
+    **dict.fromkeys(("a", "b", "out"), Stored("bfloat16", "last")),
+    epilogue="silu",
+    processors=2,
+)
+
+
+@pytest.mark.parametrize("passes", range(1, PASSES))
+@pytest.mark.parametrize(
+    ("target", "word"), [("cuda-sm90", "halo"), ("xe-pvc", "dpas"), ("cpu-avx512", "staged")]
+)
+def test_each_pass_keeps_a_real_kernel_right(target, word, passes):
+    trial = replace(LAYER, target=target, schedule=word, passes=passes)
+    assert word in assert_passes(trial).reached
+
+
+def test_the_fuzzer_knows_of_every_pass():
+    trace = []
+    trial = replace(LAYER, interpreted=False, passes=1)
+    lower(planned(trial)[-1].kernels[-1], CpuTarget().capabilities, trace)
+    assert len(trace) == 1 + PASSES
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+def test_reading_one_byte_too_far_kills_the_process(at_end):
+    if sys.platform == "win32":
+        pytest.skip("there are no guard pages on Windows")
+    program = f"""if True:
+        import ctypes
+        from tilewright.fuzz.memory import Placed, Stored
+        x = Placed(Stored(at_end={at_end}), (5, 3)).argument
+        ctypes.string_at(x.ctypes.data, 60)
+        print("inside", flush=True)
+        ctypes.string_at(x.ctypes.data + {60 if at_end else -1}, 1)
+    """
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=False)
+    assert done.stdout == b"inside\n"
+    assert -done.returncode in (signal.SIGSEGV, signal.SIGBUS)
+
+
+def test_a_write_between_rows_is_seen():
+    placed = Placed(Stored(gap=1), (2, 3))
+    placed.argument[...] = 1
+    assert placed.damage(is_result=True) is None
+    assert placed.damage(is_result=False)
+    np.lib.stride_tricks.as_strided(placed.argument, (1, 4))[0, 3] = 0
+    assert placed.damage(is_result=True)
+
+
+def test_shrinking_keeps_only_what_the_fault_needs():
+    def fails(trial):
+        return trial.outputs > 16 and any(axis.dilation > 1 for axis in trial.axes)
+
+    trials = (draw_trial("cpu-avx2", seed) for seed in itertools.count())
+    start = next(x for x in trials if x.operation == "conv" and x.a.type != "float32" and fails(x))
+    least = shrink(start, lambda trials: next(filter(fails, trials), None))
+    assert least == Trial("cpu-avx2", outputs=17, axes=(Axis(dilation=2),))
+
+
+def test_the_command_resumes(tmp_path, capsys):
+    command = ["fuzz", "--jobs", "1", "--resume", str(tmp_path / "journal"), "--cases"]
+    assert execute([*command, "2"]) == execute([*command, "3"]) == 0
+    assert capsys.readouterr().out.endswith("3 ok (2 from the journal), 0 faults\n")
+
+
+def test_a_fault_is_shrunk_to_a_command_that_repeats_it(capsys):
+    case = Trial(operation="reorder", axes=(Axis(2), Axis(3)), a=Stored("complex64"), bias=True)
+    assert execute(["fuzz", "--jobs", "1", "--replay", case.to_json()]) == 1
+    *_, shrunk = (line for line in capsys.readouterr().out.splitlines() if "--replay" in line)
+    assert Trial.from_json(shlex.split(shrunk)[-1]) == replace(case, axes=(Axis(),), bias=False)
