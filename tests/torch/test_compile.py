@@ -75,6 +75,25 @@ def test_freeze_keeps_each_models_own_constants(place):
         fast(x)
 
 
+class Streams(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("state", torch.zeros(3, 4))
+
+    def forward(self, x):
+        self.state.add_(x)
+        torch._dynamo.graph_break()
+        return nn.functional.linear(x, self.weight) + self.state
+
+
+@torch.no_grad()
+def test_freeze_follows_the_state_that_a_model_writes_in_another_graph(no_compiler):
+    model = Streams()
+    fast = compiled(copy.deepcopy(model), options={"freeze": True})
+    for x in torch.randn(3, 3, 4):
+        assert_near(fast(x), model(x))
+
+
 def test_dynamic_shapes_share_kernels(place):
     model = nn.Sequential(nn.Conv2d(8, 8, 3, 2), nn.ReLU(), nn.Flatten(2)).to(place).eval()
     fast = compiled(model, dynamic=True)
@@ -111,7 +130,11 @@ def test_an_optimized_model_compiles(no_compiler):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"frozen": True}, "Unexpected optimization option frozen"), ({"freeze": 1}, "True or False")],
+    [
+        ({"frozen": True}, "Unexpected optimization option frozen"),
+        ({"freeze": 1}, "True or False"),
+        ({"cpp_wrapper": True}, "cpp_wrapper must be off"),
+    ],
 )
 def test_a_wrong_option_is_named(options, message, no_compiler):
     with pytest.raises(RuntimeError, match=message):

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
 import tilewright.torch as ours
@@ -175,3 +176,26 @@ def test_the_functions_compile_whole(no_compiler):
     run = compiled(function, fullgraph=True)
     assert_near(run(x, w, v), functional.conv1d(x, w, padding=1) @ v.T)
     assert report(run, x, w, v).share == 1
+
+
+def test_a_gradient_of_zeros_that_has_no_memory_is_taken():
+    x, w = torch.randn(3, 4, requires_grad=True), torch.randn(4, 4)
+    (gradient,) = torch.autograd.grad(ours.linear(x, w).sgn().sum(), x)
+    assert gradient.equal(torch.zeros(3, 4))
+
+
+def test_pytorchs_counter_sees_the_same_flops():
+    x, w = (torch.randn(shape, requires_grad=True) for shape in ((1, 2, 5), (3, 2, 2)))
+    totals = []
+    for functions in (ours, torch.nn.functional):
+        with FlopCounterMode(display=False) as counter:
+            functions.conv1d(x, w).sum().backward()
+        totals.append(counter.get_total_flops())
+    assert totals == [3 * 2 * 12 * 4] * 2
+
+
+@pytest.mark.parametrize("device_name", ["cpu", "meta"])
+def test_the_operators_refuse_types_that_their_fakes_would_get_wrong(device_name):
+    a = torch.ones(2, 2, dtype=torch.int8, device=device_name)
+    with pytest.raises(TypeError, match=r"float, not torch\.int8"):
+        torch.ops.tilewright.matmul(a, a, None, [0, 1])

@@ -75,6 +75,37 @@ def test_weights_are_live_unless_frozen(model, x):
     check_outputs(frozen, model, x)
 
 
+@pytest.mark.parametrize("is_traced", [True, False])
+def test_a_frozen_model_follows_a_part_that_is_loaded_or_replaced(model, x, is_traced):
+    if not is_traced:
+        model.second.register_forward_hook(lambda *_: None)
+    frozen = optimize(model, freeze=True)
+    check_outputs(frozen, model, x)
+    model.norm.running_mean += 1
+    frozen.norm.load_state_dict(model.norm.state_dict())
+    check_outputs(frozen, model, x)
+    frozen.second.weight = model.second.weight = nn.Parameter(torch.randn(8, 8, 1, 1))
+    check_outputs(frozen, model, x)
+
+
+class HandsIn(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.maker, self.layer = nn.Linear(4, 4), nn.Linear(4, 4)
+        del self.layer.weight
+
+    def forward(self, x):
+        self.layer.weight = self.maker(x)
+        return self.layer(x)
+
+
+def test_a_weight_that_the_model_computes_is_not_frozen():
+    model = HandsIn().eval()
+    frozen = optimize(model, freeze=True)
+    for _ in range(2):
+        check_outputs(frozen, model, torch.randn(4, 4))
+
+
 @pytest.mark.parametrize("freeze", [False, True])
 def test_it_can_be_copied_and_saved(model, x, freeze):
     fast, file = optimize(model, freeze=freeze), io.BytesIO()
@@ -168,7 +199,13 @@ class Overwrites(Wrapped):
         return self.layer(x.relu_())
 
 
-@pytest.mark.parametrize("kind", [Counts, Keeps, Draws, Reads, Branches, Overwrites])
+class Remembers(Wrapped):
+    def forward(self, x, calls={}):  # noqa: B006
+        calls[self] = calls.get(self, 0) + 1
+        return self.layer(x) * calls[self]
+
+
+@pytest.mark.parametrize("kind", [Counts, Keeps, Draws, Reads, Branches, Overwrites, Remembers])
 @torch.no_grad()
 def test_what_a_trace_would_miss_is_not_traced(kind):
     model = kind().eval()
@@ -184,6 +221,65 @@ def test_what_a_trace_would_miss_is_not_traced(kind):
     ((layer, status, detail),) = outcomes(report(fast, x))
     assert (layer, status) == ("layer", "taken")
     assert detail.startswith(f"not fused: {kind.__name__}")
+
+
+def wrapping(forward, **attributes):
+    return type("Made", (Wrapped,), {"forward": forward, **attributes})().eval()
+
+
+@torch.no_grad()
+def test_changes_to_a_class_and_to_the_default_type_are_noticed():
+    model = wrapping(lambda self, x: self.layer(x) * self.gain + torch.ones(1), gain=2)
+    fast, x = optimize(model), torch.randn(2, 4)
+    assert outcomes(check_outputs(fast, model, x))[0][1] == "fused"
+    type(model).gain = 3
+    check_outputs(fast, model, x)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert fast(x).dtype is torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+    type(model).forward = Reads.forward
+    for model.config.gain in (4, 5):
+        check_outputs(fast, model, x)
+
+
+@torch.no_grad()
+def test_a_trace_keeps_the_identity_of_its_arguments():
+    def forward(self, pair):
+        if pair[0] is not pair[1]:
+            pair[1] = -pair[1]
+        return self.layer(pair[0]) + pair[1]
+
+    model, x = wrapping(forward), torch.randn(2, 4)
+    fast = optimize(model)
+    for other in (x, x.clone()):
+        ours, theirs = [x, other], [x, other]
+        assert_near((fast(ours), ours), (model(theirs), theirs))
+
+
+def test_a_plain_tensor_among_the_attributes_gets_its_gradient():
+    model = wrapping(lambda self, x: self.layer(x) * self.gain).requires_grad_(False)
+    model.gain, x = torch.ones(4, requires_grad=True), torch.randn(2, 4)
+    (gradient,) = torch.autograd.grad(optimize(model)(x).sum(), model.gain)
+    assert_near(gradient, model.layer(x).sum(0))
+
+
+def test_a_layers_own_code_may_name_its_arguments():
+    class Named(nn.Linear):
+        def forward(self, x):
+            return torch.addmm(input=self.bias, mat1=x, mat2=self.weight)
+
+    model, x = Named(4, 4), torch.randn(2, 4)
+    assert_near(optimize(model)(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@torch.no_grad()
+def test_an_encoder_gives_its_zeros_at_padded_positions():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 1).eval()
+    inputs = torch.randn(2, 3, 4), None, torch.tensor([[0, 0, 1], [0, 0, 0]]).bool()
+    assert_near(optimize(model)(*inputs), model(*inputs))
 
 
 def test_shapes_that_keep_changing_stop_compiling(monkeypatch):

@@ -10,7 +10,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -53,6 +53,8 @@ def backend(
         settings.pop("freezing", torch._inductor.config.freezing) and not torch.is_grad_enabled()
     )
     settings = torch._TorchCompileInductorWrapper(mode, settings, None).config
+    if settings.get("cpp_wrapper", torch._inductor.config.cpp_wrapper):
+        raise ArgumentError("cpp_wrapper must be off, as tilewright's kernels are called in Python")
     tensors = [x for x in example_inputs if isinstance(x, Tensor)]
     if freeze and torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
         raise ArgumentError(
@@ -164,17 +166,17 @@ def _parameters(inputs: Sequence[Node]) -> list[Node]:
     return [inputs[p] for p in facts.static_input_indices if p not in written]
 
 
-@_disable_current_modes()
 def _compiled(
     module: GraphModule, setting: Setting, generate: Callable[[list[Any]], Boxed]
 ) -> Boxed:
     """`generate` takes the values of the inputs that freezing adds."""
     inputs = module.graph.find_nodes(op="placeholder")
-    with enable_python_dispatcher():
-        entries = rewrite(module, setting)
-        preparation, added = freezing.split(module.graph, setting.frozen)
-    module.recompile()
-    run = generate([nodes.value(node) for node in added])
+    with _disable_current_modes():
+        with enable_python_dispatcher():
+            entries = rewrite(module, setting)
+            preparation, added = freezing.split(module.graph, setting.frozen)
+        module.recompile()
+        run = generate([nodes.value(node) for node in added])
     if added:
         positions = [p for p, node in enumerate(inputs) if node in setting.frozen]
         run = _Frozen(run, preparation, positions)
@@ -183,21 +185,39 @@ def _compiled(
     return announced  # type: ignore[no-any-return]
 
 
+class _Constants(NamedTuple):
+    tensors: list[Tensor]
+    counted: list[int]  # the positions of their sources that have version counters
+    versions: list[int]
+
+
 class _Frozen:
-    """Models of one class share a compiled graph, so each has constants of its own here."""
+    """Models of one class share a compiled graph, so each has constants of its own here.
+
+    Version counters miss some writes, but not a model's own to its state in another graph.
+    """
 
     def __init__(self, run: Boxed, preparation: GraphModule, positions: list[int]) -> None:
-        self._run, self._preparation, self._positions = run, preparation, positions
-        self._constants: dict[tuple[int, ...], list[Tensor]] = {}
+        self._run, self._preparation = run, preparation
+        inputs = preparation.graph.find_nodes(op="placeholder")
+        self._copied = [position for position in positions if inputs[position].users]
+        self._held: dict[tuple[int, ...], _Constants] = {}
 
     def __call__(self, arguments: list[Any]) -> Sequence[Any]:
-        key = tuple([id(arguments[position]) for position in self._positions])
-        if key not in self._constants:
-            with torch.no_grad(), _disable_current_modes():
-                self._constants[key] = [x.clone() for x in self._preparation(*arguments)]
-            for constant in self._constants[key]:
-                launches.allow_packing(constant)
-            for position in self._positions:
-                weakref.finalize(arguments[position], self._constants.pop, key, None)
-        arguments += self._constants[key]
+        key = tuple([id(arguments[position]) for position in self._copied])
+        held = self._held.get(key)
+        if held is None:
+            for position in self._copied:
+                weakref.finalize(arguments[position], self._held.pop, key, None)
+        if held is None or [arguments[p]._version for p in held.counted] != held.versions:
+            held = self._held[key] = self._prepared(arguments)
+        arguments += held.tensors
         return self._run(arguments)
+
+    def _prepared(self, arguments: list[Any]) -> _Constants:
+        with torch.no_grad(), _disable_current_modes():
+            tensors = [x.clone() for x in self._preparation(*arguments)]
+        for constant in tensors:
+            launches.allow_packing(constant)
+        counted = [p for p in self._copied if not arguments[p].is_inference()]
+        return _Constants(tensors, counted, [arguments[p]._version for p in counted])

@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from tilewright.api.sites import Site
+from tilewright.errors import ArgumentTypeError, KernelError
 from tilewright.runtime.arrays import Shape
 from tilewright.torch import kernels, reporting, support
 from tilewright.torch.kernels import (
@@ -151,7 +153,12 @@ def _product(call: Call, a: Tensor, b: Tensor, weight_shape: Shape | None = None
             seen.add(a.shape)
         elif a.shape not in seen:
             reason = TOO_MANY_SHAPES
-    return reporting.leave(reason, _by_pytorch, (call, a, b)) if reason else compute(call, a, b)
+    try:
+        if not reason:
+            return compute(call, a, b)
+    except (ArgumentTypeError, KernelError) as error:  # autograd's zeros may have no memory
+        reason = str(error)
+    return reporting.leave(reason, _by_pytorch, (call, a, b))
 
 
 def _by_pytorch(call: Call, a: Tensor, b: Tensor) -> Tensor:
@@ -183,6 +190,10 @@ def _flattened(call: Call, bias: Tensor | None) -> tuple[Any, ...]:
 def _gathered(operation: str, args: Sequence[Any]) -> tuple[Call, Tensor, Tensor, Tensor | None]:
     a, b, third, *options, order = args
     ranks = (a.ndim, b.ndim)
+    torch._check_type(
+        a.dtype == b.dtype and a.dtype in support.FLOATS,
+        lambda: f"the inputs need one type of 16 to 64-bit float, not {a.dtype} and {b.dtype}",
+    )
     torch._check(min(ranks) >= 2, lambda: f"the inputs need at least two axes, not {ranks}")
     torch._check(
         sorted(order) == list(range(max(ranks))),
@@ -206,6 +217,10 @@ def _fake(operation: str, *args: Any) -> Tensor:
     call, a, b, _ = _gathered(operation, args)
     shape = kernels.result_shape(operation, a, b, call.window, call.shape)
     return a.new_empty_strided(shape, kernels.strides_in(call.order, shape))
+
+
+def _flops(operation: str, a: Shape, b: Shape, *others: Any, out_shape: Shape) -> int:
+    return kernels.flops(operation, a, b, out_shape)
 
 
 def _set_up(operation: str, ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
@@ -235,3 +250,4 @@ for _name, _inputs in {
     torch.library.register_autograd(
         f"tilewright::{_name}", _backward, setup_context=partial(_set_up, _name), lib=LIBRARY
     )
+    register_flop_formula(getattr(torch.ops.tilewright, _name))(partial(_flops, _name))

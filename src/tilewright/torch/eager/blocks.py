@@ -23,12 +23,14 @@ MAX_TRACES = 8
 SPECIALISED_TRACES = 2  # later ones share general kernels
 
 _TOO_MANY_TRACES = f"its model has been traced for {MAX_TRACES} other kinds of input"
+_RECORDS_GRADIENTS = "gradients are being recorded"
 _MAY_TRACE = ContextVar("may_trace", default=True)
 
 
-def _addmm(bias: Tensor, a: Tensor, b: Tensor, **others: Any) -> Tensor:
-    if others or not bias.ndim == a.ndim - 1 == b.ndim - 1 == 1:
-        return torch.addmm(bias, a, b, **others)
+def _addmm(*args: Any, **kwargs: Any) -> Tensor:
+    if kwargs or [getattr(x, "ndim", 0) for x in args] != [1, 2, 2]:
+        return torch.addmm(*args, **kwargs)
+    bias, a, b = args
     return functional.linear(a, b.t(), bias)
 
 
@@ -50,6 +52,7 @@ class Block(Forward):
         self._slots: list[tuple[str, dict[str, Any], str]] = []
         self._watch: state.Watch | None = None
         self._pool: list[Tensor] = []
+        self._frozen_weights: list[Tensor] = []
         self._traces = 0
         self._own_objection: str | None = None
 
@@ -93,15 +96,19 @@ class Block(Forward):
             support.needs_gradient(*inputs)
             or any(p.requires_grad for p in self.module.parameters())
         ):
-            return "gradients are being recorded"
+            return _RECORDS_GRADIENTS
         if reason := _outside_obstacle(inputs):
             return reason
         if not (self._watch and self._watch.is_unchanged):
             if reason := self._inside_obstacle():
                 return reason
             self._watch, self._slots = state.Watch(self.module), state.slots(self.module)
-            self._plans.clear()
+            self._plans, self._pool = {}, []
         weights = [holder[key] for _, holder, key in self._slots]
+        if support.needs_gradient(*weights):  # a buffer or an attribute may, too
+            return _RECORDS_GRADIENTS
+        if self.is_frozen and not state.are_same(weights, self._frozen_weights):
+            self._plans, self._pool, self._frozen_weights = {}, [], weights
         watched = weights[:1] if self.is_frozen else weights  # one shows a call of `to`
         device_type = inputs[0].device.type
         autocast = torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type)
@@ -109,6 +116,7 @@ class Block(Forward):
             key: Any = (
                 signature,
                 autocast,
+                torch.get_default_dtype(),
                 _default_devices(),
                 *[(type(w), w.dtype, w.shape, w.stride()) for w in watched],
             )
@@ -122,6 +130,8 @@ class Block(Forward):
         for each in self.module.modules():
             if each is not self.module and purity.has_hooks(each):
                 return f"{type(each).__name__} has a hook"
+            if isinstance(each, nn.TransformerEncoder) and each.use_nested_tensor:
+                return "TransformerEncoder skips padded positions, which a trace would compute"
             if is_opaque(each):
                 return f"{type(each).__name__} is scripted, or its forward has been replaced"
             if isinstance(forward := vars(each).get("forward"), Block) and forward._own_objection:
@@ -176,7 +186,8 @@ def _signature(value: Any, tensors: list[Tensor]) -> Any:
     kind = type(value)
     if kind in support.PLAIN and value.layout is torch.strided and not value.is_nested:
         tensors.append(value)
-        return value.shape, value.stride(), value.dtype, value.device
+        first = list(map(id, tensors)).index(id(value))  # code may ask if `query is key`
+        return value.shape, value.stride(), value.dtype, value.device, first
     if kind in (tuple, list):
         return kind, *[_signature(each, tensors) for each in value]
     if kind is dict:

@@ -11,8 +11,12 @@ from torch import Tensor, nn
 from tilewright.api.sites import Site
 from tilewright.errors import ArgumentError
 from tilewright.torch import functional, kernels, operators, reporting, support
+from tilewright.torch.eager import state
 from tilewright.torch.kernels import CONV, TRANSPOSE, Kernel
 from tilewright.torch.operators import Call
+
+# What PyTorch's own hooks for pruning and normalising compute a weight from.
+_WEIGHT_SOURCES = frozenset(("weight_g", "weight_orig"))
 
 
 class Forward:
@@ -71,11 +75,16 @@ class Layer(Forward):
 
     def forget(self) -> None:
         self._packed: dict[Hashable, Kernel] = {}
+        self._packed_from: list[Tensor | None] = []
         self._how = self._compute_packed if self.is_frozen else operators.compute
 
     def _compute_packed(self, call: Call, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-        if support.is_watched() or type(a) not in support.PLAIN:
+        parameters = self.module._parameters
+        is_handed_in = "weight" in vars(self.module) and _WEIGHT_SOURCES.isdisjoint(parameters)
+        if is_handed_in or support.is_watched() or type(a) not in support.PLAIN:
             return operators.compute(call, a, b, bias)
+        if not state.are_same(sources := [*parameters.values()], self._packed_from):
+            self._packed, self._packed_from = {}, sources
         key = call, b.dtype, b.device
         if key not in self._packed:
             site = Site(call.operation, call.order, *call.window, specialised_shapes=2)

@@ -92,12 +92,18 @@ class Plan:
             for (_, holder, key), fake in zip(slots, fakes, strict=False):
                 holder[key] = fake
             rest, watch = iter(fakes[len(slots) :]), state.Watch(scratch)
-            args, kwargs = pytree.tree_map_only(Tensor, lambda _: next(rest), arguments)
-            before = pytree.tree_structure((args, kwargs))
+            met: dict[int, Tensor] = {}
+            args, kwargs = pytree.tree_map_only(
+                Tensor, lambda real: met.setdefault(id(real), next(rest)), arguments
+            )
+            before, nesting = pytree.tree_flatten((args, kwargs))
             leaves, self._structure = pytree.tree_flatten(
                 scratch.forward(*args, **kwargs), lambda part: isinstance(part, torch.Size)
             )
-            if not watch.is_unchanged or pytree.tree_structure((args, kwargs)) != before:
+            after, new_nesting = pytree.tree_flatten((args, kwargs))
+            if not (
+                watch.is_unchanged and nesting == new_nesting and state.are_same(before, after)
+            ):
                 raise Untraceable("it changes its attributes or its arguments")
             if not all(isinstance(leaf, Tensor) or purity.is_constant(leaf) for leaf in leaves):
                 raise Untraceable("it returns something other than tensors")

@@ -56,7 +56,11 @@ def objection(modules: Sequence[nn.Module]) -> str | None:
     while names != known:
         known = names
         for class_ in classes:
-            found, reason = _of_class(class_, known)
+            methods = [method for name in sorted(known) for method in _methods(class_, name)]
+            methods = [method for method in methods if not _is_trusted(method)]
+            if others := [method for method in methods if not isinstance(method, FunctionType)]:
+                return f"{class_.__name__} uses a {type(others[0]).__name__}"
+            found, reason = _of_methods(class_, tuple(methods))
             if reason:
                 return f"{class_.__name__} {reason}"
             names |= found
@@ -84,17 +88,20 @@ def _is_trusted(value: object) -> bool:
 
 
 @lru_cache(4096)
-def _of_class(class_: type, entries: frozenset[str]) -> tuple[frozenset[str], str | None]:
+def _of_methods(
+    class_: type, methods: tuple[FunctionType, ...]
+) -> tuple[frozenset[str], str | None]:
     """The attribute names that these methods and what they call use, and what they do wrong."""
     names: set[str] = set()
-    pending, seen = [method for name in sorted(entries) for method in _methods(class_, name)], set()
+    pending, seen = list(methods), set()
     while pending:
         function = pending.pop()
         if function in seen or _is_trusted(function):
             continue
         seen.add(function)
-        if not isinstance(function, FunctionType):
-            return frozenset(), f"uses a {type(function).__name__}"
+        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+            if not (is_constant(default) or _is_trusted(default)):
+                return frozenset(), f"has a {type(default).__name__} as a default argument"
         outer = inspect.getclosurevars(function).nonlocals if function.__closure__ else {}
         for step in _instructions(function.__code__):
             name = step.argval

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -41,8 +42,12 @@ def slots(module: nn.Module) -> list[tuple[str, dict[str, Any], str]]:
     ]
 
 
+def are_same(these: Sequence[object], those: Sequence[object]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
+
+
 class Watch:
-    """Notices any change to the modules' attributes, children and hooks, but not to a weight."""
+    """Notices changes to the modules' attributes, classes, children and hooks, but not weights."""
 
     def __init__(self, root: nn.Module) -> None:
         self._live = [vars(module) for module in root.modules()]
@@ -56,12 +61,16 @@ class Watch:
         self._holders = [each[key] for each in self._live for key in ("_parameters", "_buffers")]
         self._absent = [(h, key) for h in self._holders for key in h if h[key] is None]
         self._sizes = list(map(len, self._holders))
+        bases = {base for module in root.modules() for base in type(module).__mro__}
+        self._classes = [vars(base) for base in bases.difference(nn.Module.__mro__)]
+        self._classes_then = list(map(dict, self._classes))
 
     @property
     def is_unchanged(self) -> bool:
         try:
             return (
                 self._live == self._then
+                and self._classes == self._classes_then
                 and list(map(len, self._holders)) == self._sizes
                 and all(holder[key] is None for holder, key in self._absent)
             )

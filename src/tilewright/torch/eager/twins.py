@@ -100,5 +100,6 @@ def _take_copies(module: nn.Module, copies: dict[int, torch.Tensor]) -> None:
 
 
 def _forget(module: nn.Module, incompatible_keys: Any) -> None:
+    vars(module)["_tilewright_load"] = object()  # which the modules around it will notice
     if isinstance(forward := vars(module).get("forward"), Forward):
         forward.forget()

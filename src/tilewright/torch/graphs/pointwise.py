@@ -36,7 +36,7 @@ def _elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -
     return tw.where(x > 0, x * float(scale), half / (1 - half) * (2.0 * alpha * scale))
 
 
-def _hardsigmoid(x: Value) -> Value:
+def _hardsigmoid(x: Value) -> Any:
     return _divide(tw.clip(x + 3, 0, 6), 6)
 
 
