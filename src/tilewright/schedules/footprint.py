@@ -22,6 +22,10 @@ def _distinct(moves: tuple[tuple[int, int], ...]) -> int:
     return len(reached)
 
 
+def _span(steps: Mapping[str, int], tile: Mapping[str, int]) -> int:
+    return 1 + sum(abs(step) * (tile[dim] - 1) for dim, step in steps.items())
+
+
 class Footprint:
     """`is_even` is false if some dimension does not move the tensor by constant steps."""
 
@@ -55,6 +59,10 @@ class Footprint:
     def elements(self, tile: Mapping[str, int]) -> int:
         return math.prod(self._along(axis, tile) for axis in self._steps)
 
+    def box_elements(self, tile: Mapping[str, int]) -> int:
+        """With those that strides and dilations step over."""
+        return math.prod(_span(steps, tile) for steps in self._steps.values())
+
     def _along(self, axis: str, tile: Mapping[str, int]) -> int:
         moves = [(step, tile[dim]) for dim, step in self._steps[axis].items() if tile[dim] > 1]
         return _distinct(tuple(moves)) if len(moves) > 1 else moves[0][1] if moves else 1
@@ -64,7 +72,7 @@ class Footprint:
     ) -> tuple[int, int]:
         """How many loads of at most `most` elements the tile takes, and their width."""
         steps = self._steps.get(self.axis, {})
-        span = 1 + sum(abs(step) * (tile[dim] - 1) for dim, step in steps.items())
+        span = _span(steps, tile)
         first = self._start + sum(min(0, step * (tile[dim] - 1)) for dim, step in steps.items())
         jumps = (step * tile[dim] for dim, step in steps.items() if counts[dim] > 1)
         width = math.gcd(self._alignment, most, *jumps)

@@ -38,6 +38,7 @@ from tilewright.tensor.tile import Tile
 _EXTENTS = (1, 2, 3, 4, 6, 7, 8, 12, 14, 16)
 _LONGEST_STEP = 32
 _MOST_PRODUCTS = 1200  # in one step; the compile time grows with them
+_LARGEST_BOX = 4096  # elements, read or not; the time to plan their loads grows with them
 _SMALL_BYTES = 2**21
 _ISSUES_PER_CLOCK = 4
 _LATENCY_CLOCKS = 500
@@ -203,6 +204,8 @@ class _Search:
             most_registers -= loads * header_bytes // 4
         if math.prod(tile.values()) > _MOST_PRODUCTS or self._registers(tile) > most_registers:
             return math.inf
+        if any(footprint.box_elements(tile) > _LARGEST_BOX for footprint in self._operands):
+            return math.inf
         tiles = math.prod(spread.values())
         steps = math.prod(counts.values()) // tiles
         if self._lane_dim:
@@ -297,7 +300,7 @@ def _staged_choices(assembly: Assembly, problem: Contraction, small: bool) -> It
     """Staging can put any dimension in the lanes; a long sum pays for scattering its results."""
     caps, results = assembly.caps, problem.batch | problem.m | problem.n
     lane_dims = _lane_dims(assembly, problem)
-    if typical(problem.k.elements) >= _WORTH_SCATTERING:
+    if significant(results) and typical(problem.k.elements) >= _WORTH_SCATTERING:
         lane_dims.append(max(reversed(list(results)), key=lambda dim: typical(results[dim])))
     form = with_windows(replace(problem, a=flattened(problem.a, may_overrun=True)))
     for lane_dim in dict.fromkeys(lane_dims):

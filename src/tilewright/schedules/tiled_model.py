@@ -31,6 +31,7 @@ _LOADS_PER_CLOCK = 2
 _MOST_ROWS = 8  # each needs an address register of its own
 _MOST_UNROLLED = 4
 _WORTH_SKIPPING = 0.88  # of the taps, that remain
+_SAMPLED_TAPS = 256
 _COPY_CLOCKS_PER_BYTE = 0.2
 
 
@@ -93,7 +94,9 @@ def _unskipped_share(view: View, rows: Tile, taps: Tile) -> Callable[[int], floa
         if len(row) == len(tap) == 1:
             count, bound = typical(rows[row[0]]), typical(mask.bound)
             stride, gap = steps[index_of(row[0])], steps[index_of(tap[0])]
-            firsts = (start + gap * number for number in range(typical(taps[tap[0]])))
+            # A weight gradient's taps are the image's positions, so a sample has to do.
+            length = typical(taps[tap[0]])
+            firsts = (start + gap * n for n in range(0, length, -(-length // _SAMPLED_TAPS)))
             inside = [min(count, -((x - bound) // stride)) - max(0, -(x // stride)) for x in firsts]
             axes.append((inside, count, row[0] == list(rows)[-1]))
 
