@@ -17,7 +17,10 @@ if _typing.TYPE_CHECKING:
 else:
 
     def _load() -> None:
-        from tilewright.api import public
+        from tilewright.build_lock import BUILD_LOCK
+
+        with BUILD_LOCK:
+            from tilewright.api import public
 
         globals().update({name: getattr(public, name) for name in ("__all__", *public.__all__)})
 

@@ -18,13 +18,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright.api.sites import Site, SiteDispatcher
+from tilewright.build_lock import BUILD_LOCK
 from tilewright.errors import TilewrightError
 from tilewright.runtime import disk, stored_builds
 from tilewright.runtime.arrays import HOST, Device, Placeholder
 from tilewright.runtime.families import Families
 from tilewright.runtime.machines import Machine, machine_for
 from tilewright.runtime.recipes import Recipe
-from tilewright.runtime.tables import BUILD_LOCK
 from tilewright.runtime.tuning_file import labels_for
 
 _MAX_PROCESSES = 16

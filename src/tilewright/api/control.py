@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from tilewright.api import options
 from tilewright.api.dispatch import forget_signatures
-from tilewright.runtime.tables import BUILD_LOCK, COUNTS
+from tilewright.build_lock import BUILD_LOCK
+from tilewright.runtime.tables import COUNTS
 
 
 class CacheInfo(NamedTuple):

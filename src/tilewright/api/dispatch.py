@@ -14,6 +14,7 @@ from tilewright.api import options
 from tilewright.api.binding import OUT, Binding, operand_name
 from tilewright.api.entries import Entry, new_entry
 from tilewright.api.tracing import Epilogue, Traced, trace
+from tilewright.build_lock import BUILD_LOCK
 from tilewright.errors import ArgumentError, ArgumentTypeError
 from tilewright.problems.formula import Formula
 from tilewright.runtime import arguments
@@ -23,7 +24,7 @@ from tilewright.runtime.families import Families
 from tilewright.runtime.frameworks import dlpack
 from tilewright.runtime.launching import Place, Prepared
 from tilewright.runtime.recipes import Recipe
-from tilewright.runtime.tables import BUILD_LOCK, COUNTS, remember
+from tilewright.runtime.tables import COUNTS, remember
 
 MAX_SIGNATURES = 4096
 MAX_LAYER_SIGNATURES = 256
@@ -75,8 +76,12 @@ class Dispatcher:
         shapes = SPECIALISED_LAYER_SHAPES if constants else SPECIALISED_SHAPES
         self.families = Families(shapes, dynamic)
         self._prepared = Prepared()
-        with BUILD_LOCK:
-            _DISPATCHERS.add(self)
+
+    def remember(self, key: Hashable, entry: Entry) -> Entry:
+        """The caller holds the build lock."""
+        _DISPATCHERS.add(self)
+        limit = MAX_LAYER_SIGNATURES if self.constants else MAX_SIGNATURES
+        return remember(self.table, key, entry, limit)
 
     def call(
         self,
@@ -193,8 +198,7 @@ class Dispatcher:
                 if capturing:
                     return entry, prepared
                 place.framework.settle(place.device)
-            limit = MAX_LAYER_SIGNATURES if self.constants else MAX_SIGNATURES
-            return remember(self.table, key, entry, limit), prepared
+            return self.remember(key, entry), prepared
 
 
 def checked_operands(operands: object) -> tuple[Array, ...]:

@@ -7,10 +7,11 @@ import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from tilewright.api.binding import OUT
 from tilewright.api.named_calls import named_call
+from tilewright.build_lock import BUILD_LOCK
 from tilewright.errors import ArgumentError, DeviceError
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Var
@@ -22,7 +23,6 @@ from tilewright.runtime.compiling import split_preparations
 from tilewright.runtime.machines import Machine
 from tilewright.runtime.problem_names import name_of
 from tilewright.runtime.recipes import Recipe, preferring
-from tilewright.runtime.tables import BUILD_LOCK
 from tilewright.runtime.tuning_file import labels_for
 from tilewright.tensor.view import View
 
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from tilewright.targets.cuda.driver import Compiled
 
 _SCREEN_LINES = 48
+_Value = TypeVar("_Value")
 
 
 class Subject(NamedTuple):
@@ -51,6 +52,16 @@ class Subject(NamedTuple):
         return Subject(title, format_problem(problem), views, flops, [output])
 
 
+class _Once(cached_property[_Value]):
+    """Computed under the build lock, which has to come before the lock that Python 3.11 adds."""
+
+    if not TYPE_CHECKING:
+
+        def __get__(self, instance, owner=None):
+            with BUILD_LOCK:
+                return super().__get__(instance, owner)
+
+
 class Explanation:
     """What `explain` returns. Printed, it is a screen of text; a notebook shows the whole page."""
 
@@ -67,13 +78,12 @@ class Explanation:
         main = _main_kernels(self._program.kernels)
         return main[-1].notes[0] if main else "nothing to launch"
 
-    @cached_property
+    @_Once
     def source(self) -> str:
         """The code that the target compiles."""
-        with BUILD_LOCK:
-            return self._machine.target.source(self._lowered)
+        return self._machine.target.source(self._lowered)
 
-    @cached_property
+    @_Once
     def assembly(self) -> str:
         """The PTX of a CUDA target, or the assembly of a CPU target."""
         from tilewright.targets.cpu.target import CpuTarget
@@ -82,25 +92,22 @@ class Explanation:
             return self._compiled.ptx
         if not isinstance(target := self._machine.target, CpuTarget):
             raise ArgumentError("only the cpu and cuda targets have assembly to show")
-        with BUILD_LOCK:
-            return target.assembly(self._lowered)
+        return target.assembly(self._lowered)
 
-    @cached_property
+    @_Once
     def resources(self) -> list[Resources]:
         """For each launch: `.kernel`, `.shared_bytes` and, on CUDA, `.registers` and
         `.spilled_bytes` (elsewhere None)."""
         from tilewright.report.resources import resources_of
 
-        with BUILD_LOCK:
-            return resources_of(self._lowered, self._compiled.log if self._compiled else "")
+        return resources_of(self._lowered, self._compiled.log if self._compiled else "")
 
-    @cached_property
+    @_Once
     def passes(self) -> str:
         """The IR after each pass."""
         from tilewright.passes.pipeline import format_trace
 
-        with BUILD_LOCK:
-            return format_trace(self._steps) if self._lowered.kernels else ""
+        return format_trace(self._steps) if self._lowered.kernels else ""
 
     def html(self, title: str | None = None) -> str:
         """One self-contained page, with pictures of the plans, the passes and the source."""
@@ -148,20 +155,19 @@ class Explanation:
             interface = Interface(files.stem_of(Path(path)), description, program, outputs, facts)
             return files.export(interface, self._machine.target, Path(path).parent)
 
-    @cached_property
+    @_Once
     def _lowered(self) -> Program:
         from tilewright.passes.pipeline import lower_program
 
         self._steps.clear()
         return lower_program(self._program, self._capabilities, self._steps)
 
-    @cached_property
+    @_Once
     def _compiled(self) -> Compiled | None:
         from tilewright.targets.cuda.target import CudaTarget
 
         target = self._machine.target
-        with BUILD_LOCK:
-            return target.compile(self._lowered) if isinstance(target, CudaTarget) else None
+        return target.compile(self._lowered) if isinstance(target, CudaTarget) else None
 
     def _kernels(self) -> list[tuple[Kernel, str]]:
         """Each with its heading."""

@@ -11,9 +11,9 @@ from tilewright.api.dispatch import Dispatcher, Operation, usable
 from tilewright.api.operations import CONV, CONV_TRANSPOSE, MATMUL
 from tilewright.api.options import DType, Padding, PerAxis
 from tilewright.api.tracing import Epilogue, check_epilogue, fixed_trace
+from tilewright.build_lock import BUILD_LOCK
 from tilewright.runtime.arguments import framework_for, map_arrays
 from tilewright.runtime.arrays import Array
-from tilewright.runtime.tables import BUILD_LOCK
 
 
 def _snapshot(name: str, array: Array) -> Array:

@@ -10,12 +10,12 @@ import numpy as np
 from tilewright.api.binding import OUT
 from tilewright.api.entries import fixed_arguments
 from tilewright.api.named_calls import NamedCall
+from tilewright.build_lock import BUILD_LOCK
 from tilewright.ir.types import F64, U8
 from tilewright.runtime.arrays import ALIGNMENT_BYTES, HOST, Array, ArrayFacts
 from tilewright.runtime.frameworks.numpy import numpy_dtype
 from tilewright.runtime.launching import Place, Prepared
 from tilewright.runtime.stages import Build
-from tilewright.runtime.tables import BUILD_LOCK
 from tilewright.targets.cpu.measuring import Cpu
 
 if TYPE_CHECKING:

@@ -7,10 +7,10 @@ from typing import Any
 
 from tilewright.api import options
 from tilewright.api.named_calls import named_call
+from tilewright.build_lock import BUILD_LOCK
 from tilewright.errors import ArgumentError
 from tilewright.problems.operations import Contraction
 from tilewright.runtime import tuning_file
-from tilewright.runtime.tables import BUILD_LOCK
 from tilewright.runtime.tuning_file import Tuning
 
 CANDIDATES = 32
@@ -32,10 +32,10 @@ def tune(
     Returns:
         What was found: `.schedules`, `.microseconds`, `.untuned_microseconds` and `.candidates`.
     """
-    from tilewright.api.search import search  # with all of the compiler
-
     count = options.integer("candidates", candidates, 1)
     with BUILD_LOCK:
+        from tilewright.api.search import search  # with all of the compiler
+
         own = getattr(operation, "_trial_call", None)  # a kernel of `tilewright.lang` has one
         call = own(args, kwargs) if own else named_call("tune", operation, args, kwargs, True)
         steps = call.recipe.problem.steps

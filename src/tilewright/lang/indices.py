@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from tilewright.api import options
+from tilewright.build_lock import BUILD_LOCK
 from tilewright.errors import KernelError
 from tilewright.ir import arith, expr
-from tilewright.runtime.tables import BUILD_LOCK
 from tilewright.tensor.tile import Tile, index_of
 
 _KEYWORDS = ("stages", "warps")  # of the loops, whose other keywords are dimensions

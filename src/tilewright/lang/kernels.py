@@ -19,6 +19,7 @@ from tilewright.api.dispatch import MAX_SIGNATURES, Dispatcher, Operation, _writ
 from tilewright.api.entries import Entry
 from tilewright.api.explain import Explanation
 from tilewright.api.named_calls import NamedCall
+from tilewright.build_lock import BUILD_LOCK
 from tilewright.errors import ArgumentError, ArgumentTypeError
 from tilewright.ir.expr import Var
 from tilewright.lang.recipes import KernelRecipe, identifier, recipe_for
@@ -31,7 +32,7 @@ from tilewright.runtime.arrays import HOST
 from tilewright.runtime.compiling import build
 from tilewright.runtime.composites import Quantized, Tensor
 from tilewright.runtime.launching import Place, runner
-from tilewright.runtime.tables import BUILD_LOCK, COUNTS, remember
+from tilewright.runtime.tables import COUNTS, remember
 from tilewright.runtime.tuning_file import labels_for
 
 _FLOATS = (float, np.floating)
@@ -123,9 +124,7 @@ class Kernel:
                 COUNTS.hits += 1
                 return known
             entry = self._new_entry(self._checked(values, target, to_run=True))
-            return (
-                remember(self._dispatcher.table, key, entry, MAX_SIGNATURES) if is_named else entry
-            )
+            return self._dispatcher.remember(key, entry) if is_named else entry
 
     def _all(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         try:

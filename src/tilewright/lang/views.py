@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.api import options
+from tilewright.build_lock import BUILD_LOCK
 from tilewright.errors import ArgumentError, KernelError
 from tilewright.ir import expr
 from tilewright.ir.estimate import typical
@@ -28,7 +29,6 @@ from tilewright.runtime.arrays import (
     name_of_dtype,
 )
 from tilewright.runtime.composites import Tensor
-from tilewright.runtime.tables import BUILD_LOCK
 from tilewright.tensor.tile import Coord
 
 

@@ -10,13 +10,14 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
+from tilewright.build_lock import BUILD_LOCK
 from tilewright.ir.kernel import Program
 from tilewright.plan.request import Refused
 from tilewright.runtime.compiling import digest_of, lowered_parts
 from tilewright.runtime.machines import Machine
 from tilewright.runtime.recipes import Recipe
 from tilewright.runtime.stages import Build, NativeStage
-from tilewright.runtime.tables import BUILD_LOCK, COUNTS
+from tilewright.runtime.tables import COUNTS
 from tilewright.schedules.assembly import Assembly, Choice
 from tilewright.targets.compiled import NativeTarget
 from tilewright.targets.hosting import host_program_of
@@ -25,6 +26,8 @@ Labels: TypeAlias = tuple[str, ...]
 
 _PROMISING = 2.5  # times the cheapest choice's clocks
 _BATCH = 16  # compiled together, and then timed with no compiler running
+
+BUILD_LOCK.take_first_at_forks()  # an executor has a lock that forks take
 
 
 def diverse_labels(choices: list[Choice]) -> list[str]:
@@ -77,22 +80,31 @@ def candidates(
 ) -> Iterator[tuple[Labels, Build]]:
     """The first is the cost model's. Threads compile while this one plans the next."""
     planned = itertools.islice(_planned(recipe, machine), count)
+    while batch := _compiled(itertools.islice(planned, _BATCH), recipe, machine, target):
+        yield from batch
+
+
+def _compiled(
+    planned: Iterator[tuple[Labels, Program]],
+    recipe: Recipe,
+    machine: Machine,
+    target: NativeTarget,
+) -> list[tuple[Labels, Build]]:
     pool = ThreadPoolExecutor(min(_BATCH, os.cpu_count() or 1))
-    try:
-        while True:
-            batch = []
-            with BUILD_LOCK:
-                for labels, program in itertools.islice(planned, _BATCH):
-                    parts = lowered_parts(program, recipe, machine)
-                    described = [(host_program_of(part), digest_of(part)) for part in parts]
-                    codes = [pool.submit(target.code_of, target.source(part)) for part in parts]
-                    batch.append((labels, list(zip(described, codes, strict=True))))
-                    COUNTS.compiled += len(program.kernels)
-            if not batch:
-                return
-            yield from [
-                (labels, Build.of([NativeStage(*x, code.result(), target) for x, code in stages]))
-                for labels, stages in batch
-            ]
-    finally:
-        pool.shutdown(cancel_futures=True)
+    batch, builds = [], []
+    with BUILD_LOCK:
+        try:
+            for labels, program in planned:
+                parts = lowered_parts(program, recipe, machine)
+                described = [(host_program_of(part), digest_of(part)) for part in parts]
+                codes = [pool.submit(target.code_of, target.source(part)) for part in parts]
+                batch.append((labels, list(zip(described, codes, strict=True))))
+                COUNTS.compiled += len(program.kernels)
+                BUILD_LOCK.allow_interrupt()
+            for labels, stages in batch:
+                compiled = [NativeStage(*x, code.result(), target) for x, code in stages]
+                builds.append((labels, Build.of(compiled)))
+                BUILD_LOCK.allow_interrupt()
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return builds

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TypeVar
 
-Entry = TypeVar("Entry")
+from tilewright.build_lock import BUILD_LOCK
 
-# Held while a table changes and while any IR is made: the interning of nodes is not thread-safe.
-BUILD_LOCK = threading.RLock()
+Entry = TypeVar("Entry")
 
 
 @dataclass(slots=True)

@@ -10,7 +10,6 @@ lock. Threads and locks are CPython's, which are portable and do not need the GI
 from __future__ import annotations
 
 import ctypes
-import threading
 from ctypes import c_int, c_ulong, c_void_p
 
 from tilewright.errors import DeviceError
@@ -171,21 +170,19 @@ class Pool:
             imports={name: _python_address(name) for name in names},
         )
         self._mailboxes = (_Mailbox * MAX_THREADS)()
-        self._threads = 1
-        self._growing = threading.Lock()
+        self.threads = 1
         self.address = ctypes.addressof(self._mailboxes)
         self.fork = self._library.address("fork_and_join")
         # Not even the interpreter's exit may free the code under a spinning worker.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def grow(self, threads: int) -> None:
-        """Until it has that many, the caller's included."""
+        """Until it has that many, the caller's included. The caller holds the build lock."""
         prototype = ctypes.PYFUNCTYPE(c_ulong, c_void_p, c_void_p)
         start = prototype(_python_address("PyThread_start_new_thread"))
-        with self._growing:
-            while self._threads < threads:
-                box = self._mailboxes[self._threads]
-                box.number, box.wake, box.finished = self._threads, _held_lock(), _held_lock()
-                if start(self._library.address("serve"), ctypes.addressof(box)) == _NO_THREAD:
-                    raise DeviceError(f"the system refused to start {threads} threads")
-                self._threads += 1
+        while self.threads < threads:
+            box = self._mailboxes[self.threads]
+            box.number, box.wake, box.finished = self.threads, _held_lock(), _held_lock()
+            if start(self._library.address("serve"), ctypes.addressof(box)) == _NO_THREAD:
+                raise DeviceError(f"the system refused to start {threads} threads")
+            self.threads += 1

@@ -9,6 +9,7 @@ import threading
 
 import numpy as np
 
+from tilewright.build_lock import BUILD_LOCK
 from tilewright.errors import ArgumentError, ArgumentTypeError
 from tilewright.ir.arith import round_up
 from tilewright.targets.cpu import host, openmp
@@ -24,10 +25,9 @@ class _Process:
         self.threads = 0  # until it is set or first asked for
         self.pool: Pool | None = None
         self.is_forked = False
-        self.lock = threading.Lock()
 
     def forget_parent(self) -> None:
-        self.pool, self.is_forked, self.lock = None, True, threading.Lock()
+        self.pool, self.is_forked = None, True
         _caller.teams.clear()
 
     def runtime(self, threads: int) -> tuple[int, int, int]:
@@ -36,9 +36,10 @@ class _Process:
             return 0, 0, 0
         if not self.is_forked and (shared := openmp.find_loaded()):
             return shared.parallel, shared.thread_number, 0
-        with self.lock:
-            pool = self.pool = self.pool or Pool()
-        pool.grow(threads)
+        if (pool := self.pool) is None or pool.threads < threads:
+            with BUILD_LOCK:
+                pool = self.pool = self.pool or Pool()
+                pool.grow(threads)
         return pool.fork, 0, pool.address
 
 
