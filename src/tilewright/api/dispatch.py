@@ -171,6 +171,7 @@ class Dispatcher:
             entry.claim(values[OUT])
         result = entry.run(addresses, numbers, values[OUT])
         del keep_alive
+        arguments.settle_foreign(given.items(), values.values())
         return _as_the_caller_holds_arrays(result, given)
 
     def _entry(
@@ -218,6 +219,8 @@ def usable(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _writable(name: str, array: Array) -> Array:
+    if arguments.is_foreign(array):
+        dlpack.require_writable(array, name)
     array = arguments.adopted(name, array)
     if arguments.framework_for(array, name).needs_copy(array):
         raise ArgumentError(f"{name} must be aligned to its elements, and hold them natively")

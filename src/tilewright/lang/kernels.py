@@ -108,6 +108,7 @@ class Kernel:
             entry = self._dispatcher.table.get(key)
         except Exception:  # an array of a new kind, or a wrong argument, which is named below
             entry = None
+        given = values
         if entry is None:
             values = self._usable(values)
             key, addresses, numbers = _signature_of(values, target)
@@ -116,6 +117,8 @@ class Kernel:
             COUNTS.hits += 1
         entry.claim(values)
         entry.run(addresses, numbers, None)
+        if values is not given:
+            arguments.settle_foreign(zip(self._names, given, strict=True), values)
 
     def _entry(self, key: Hashable, values: Sequence[Any], target: Any) -> Entry:
         with BUILD_LOCK:

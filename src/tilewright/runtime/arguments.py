@@ -7,7 +7,7 @@ those same arrays and numbers, in the same order and with their names.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -118,3 +118,15 @@ def readable(name: str, array: Array) -> Array:
     """The array as a kernel can read it, which is rarely a copy."""
     array = adopted(name, array)
     return copied(name, array) if framework_for(array, name).needs_copy(array) else array
+
+
+def settle_foreign(given: Iterable[tuple[str, Any]], usable: Iterable[Any]) -> None:
+    """Waits for a launch on adopted arrays, as DLPack cannot make their owner's stream do so."""
+    for (name, value), adoption in zip(given, usable, strict=True):
+        for (_, own), (_, array) in zip(leaves(name, value), leaves(name, adoption), strict=True):
+            if is_foreign(own):
+                framework = framework_for(array, name)
+                device = framework.facts(array, name).device
+                if device and not framework.is_capturing(device):
+                    framework.settle(device)
+                return

@@ -17,6 +17,9 @@ from tilewright.runtime.frameworks.numpy import numpy_dtype
 
 _HOST_DEVICES, _CUDA_DEVICES = (1, 3), (2, 13)  # DLDeviceType: plain or pinned; plain or managed
 _TYPES_UNKNOWN_TO_NUMPY = {(4, 16): BF16, (10, 8): E4M3, (12, 8): E5M2}  # by code and bits
+_VERSION = (1, 1)  # which added float8
+_READ_ONLY, _COPIED = 1, 2
+_NO_STREAM = -1
 
 
 class _DLTensor(ctypes.Structure):
@@ -34,9 +37,50 @@ class _DLTensor(ctypes.Structure):
     )
 
 
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
+class _Versioned(ctypes.Structure):
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("manager_and_deleter", ctypes.c_void_p * 2),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _DLTensor),
+    )
+
+
+_capsule_pointer, _is_capsule_named = (
+    ctypes.PYFUNCTYPE(result, ctypes.py_object, ctypes.c_char_p)((name, ctypes.pythonapi))
+    for result, name in (
+        (ctypes.c_void_p, "PyCapsule_GetPointer"),
+        (ctypes.c_int, "PyCapsule_IsValid"),
+    )
 )
+
+
+def _exported(array: Array, argument: str, **keywords: object) -> tuple[object, _DLTensor, int]:
+    """The capsule, and the tensor and flags that last as long as it is held and not consumed."""
+    try:
+        try:
+            capsule = array.__dlpack__(max_version=_VERSION, **keywords)
+        except TypeError:  # the protocol's way to find a producer from before 1.0
+            capsule = array.__dlpack__()
+    except (BufferError, ValueError) as error:
+        raise ArgumentError(f"{argument} cannot be shared through DLPack: {error}") from None
+    if not _is_capsule_named(capsule, b"dltensor_versioned"):
+        return capsule, _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor")), 0
+    managed = _Versioned.from_address(_capsule_pointer(capsule, b"dltensor_versioned"))
+    if managed.major != _VERSION[0]:
+        raise ArgumentError(f"{argument} speaks DLPack {managed.major}, not {_VERSION[0]}")
+    return capsule, managed.tensor, managed.flags
+
+
+def require_writable(array: Array, argument: str) -> None:
+    """CuPy and PyTorch would adopt a read-only array, and any library a copy."""
+    is_on_gpu = array.__dlpack_device__()[0] in _CUDA_DEVICES
+    stream = _NO_STREAM if is_on_gpu else None
+    flags = _exported(array, argument, copy=False, stream=stream)[2]
+    if flags & (_READ_ONLY | _COPIED):
+        cause = "is read-only" if flags & _READ_ONLY else "can be shared only as a copy"
+        raise ArgumentError(f"{argument} {cause}")
 
 
 def adopt(array: Array, argument: str) -> Array:
@@ -46,7 +90,7 @@ def adopt(array: Array, argument: str) -> Array:
         try:
             return np.from_dlpack(array)
         except (BufferError, RuntimeError):
-            return _view_of_capsule(array.__dlpack__(), argument)
+            return _view_of_capsule(array, argument)
     if device_type not in _CUDA_DEVICES:
         raise ArgumentError(f"{argument} is on a device (DLPack type {device_type}) with no target")
     # Results and workspaces need an allocator, which DLPack does not give.
@@ -63,9 +107,8 @@ def hand_back(result: Array, like: Array) -> Array:
     return like.__array_namespace__().from_dlpack(result)
 
 
-def _view_of_capsule(capsule: object, argument: str) -> Array:
-    """The capsule is left unconsumed, so it holds the memory for as long as the view holds it."""
-    tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+def _view_of_capsule(array: Array, argument: str) -> Array:
+    capsule, tensor, _ = _exported(array, argument)
     type_ = _TYPES_UNKNOWN_TO_NUMPY.get((tensor.code, tensor.bits))
     if type_ is None or tensor.lanes != 1:
         raise ArgumentTypeError(

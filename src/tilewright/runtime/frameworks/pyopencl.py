@@ -87,6 +87,10 @@ class PyOpenClFramework(Framework):
 
         return allocate
 
+    def claim(self, out: Array) -> None:
+        if out.base_data is not None and out.base_data.flags & cl.mem_flags.READ_ONLY:
+            raise ArgumentError("out is in a read-only buffer")
+
     def settle(self, device: Device) -> None:
         queue_numbered(device.number).finish()
 
