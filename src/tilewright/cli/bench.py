@@ -109,7 +109,7 @@ def bench(
 
     means = summarise(comparisons, layouts)
     if as_json:
-        output.print_json(_document(benchmark, comparisons, means))
+        output.print_json("bench", _document(benchmark, comparisons, means))
     else:
         _print_means(means, tuned, also is not None)
     if plot is not None:

@@ -13,6 +13,7 @@ from tilewright.bench.outcome import Outcome
 
 WRONG_RESULT = 1
 BAD_INPUT = 2
+_JSON_VERSION = 1  # a new key needs no new version
 
 
 def one_line(text: str) -> str:
@@ -24,8 +25,9 @@ def complain(message: str) -> None:
     print(f"tilewright: {one_line(message)}", file=sys.stderr)
 
 
-def print_json(document: dict[str, Any]) -> None:
-    print(json.dumps(document, indent=2, allow_nan=False))
+def print_json(command: str, document: dict[str, Any]) -> None:
+    header = {"format": f"tilewright-{command}", "version": _JSON_VERSION}
+    print(json.dumps(header | document, indent=2, allow_nan=False))
 
 
 def exit_status(outcomes: Iterable[Outcome]) -> int:

@@ -84,7 +84,7 @@ def run(
     if as_json:
         results = [_record(task, outcomes[task]) for task in tasks]
         output.print_json(
-            {"target": target, "device": device_name, "counts": counts, "results": results}
+            "run", {"target": target, "device": device_name, "counts": counts, "results": results}
         )
     else:
         summary = ", ".join(f"{count} {status}" for status, count in counts.items())
