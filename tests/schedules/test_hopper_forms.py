@@ -51,6 +51,7 @@ FORMS = [
     ("band", "halo band", layer((2, 3, 9, 24), (3, 1, 5, 7), skip=True)),
     ("band-blocks", "halo band", layer((1, 2, 9, 80), (2, 1, 5, 5), dilation=2, function=BACK)),
     ("band-last", "band", layer((1, 16, 7, 19), (16, 1, 5, 5), last=True, skip=True)),
+    ("band-last-blocks", "halo band", layer((2, 8, 5, 70), (8, 1, 5, 5), last=True)),
     ("thin", "thin runs", layer((2, 3, 12, 16), (32, 3, 7, 7), 2, last=True, skip=True)),
     ("thin-first", "thin runs", layer((1, 3, 12, 32), (24, 3, 3, 3), 2, types=(F16, F16, F16))),
     ("thin-odd", "thin", layer((2, 1, 203), (40, 1, 10), 5, skip=True)),

@@ -154,3 +154,30 @@ def test_a_fault_is_shrunk_to_a_command_that_repeats_it(capsys):
     assert execute(["fuzz", "--jobs", "1", "--replay", case.to_json()]) == 1
     *_, shrunk = (line for line in capsys.readouterr().out.splitlines() if "--replay" in line)
     assert Trial.from_json(shlex.split(shrunk)[-1]) == replace(case, axes=(Axis(),), bias=False)
+
+
+FOUND = {
+    "a weight gradient's terms move along the axis of its taps": Trial(
+        "cuda-sm90",
+        interpreted=True,
+        schedule="turned",
+        operation="conv_backward_weights",
+        groups=3,
+        axes=(Axis(11, 3, 3), Axis(15, 3, 3)),
+        **dict.fromkeys(("a", "b", "out"), Stored("bfloat16", "last")),
+    ),
+    "dequantised weights are rounded no more coarsely than the result": Trial(
+        operation="matmul",
+        batch=16,
+        inputs=64,
+        outputs=16,
+        a=Stored("bfloat16"),
+        b=Stored("int8", scale="0"),
+        out=Stored("float16"),
+    ),
+}
+
+
+@pytest.mark.parametrize("trial", FOUND.values(), ids=FOUND)
+def test_what_the_fuzzer_has_found(trial):
+    assert_passes(trial)

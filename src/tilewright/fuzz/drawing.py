@@ -24,6 +24,7 @@ Item = TypeVar("Item")
 _UNITS = (4, 8, 8, 16, 16, 32, 32, 64, 64, 128, 256)
 # On both sides of what a gathering box copy takes as its stride, and as its padding in 3-D and 2-D.
 _EDGE_STRIDES, _EDGE_PADDINGS = (7, 8, 9), (15, 16, 17, 127, 128, 129)
+_TRIES = 200
 _WIDE_FLOATS = ("float64", "float32", "float16", "bfloat16")
 _FLOAT8, _INTEGERS = ("float8_e4m3fn", "float8_e5m2"), ("int8", "uint8")
 _OPERATIONS = {
@@ -42,10 +43,13 @@ def draw_trial(target: str, seed: int, schedule: str = "") -> Trial:
     draw = _Drawer(Random(f"{target} {seed}"), on_edges=seed % 2 == 1)
     trial = draw.typed(replace(draw.machine(target), schedule=schedule, values=seed % 7))
     most = draw.most_products(trial)
+    # The kind of layer is kept through many tries, or the cheap kinds would crowd out the others.
     while True:
-        sized = draw.sized(trial)
-        if sized.is_valid and _cost(sized) <= most:
-            return draw.finished(sized)
+        kind = draw.kind()
+        for _ in range(_TRIES):
+            sized = draw.sized(trial, kind)
+            if sized.is_valid and _cost(sized) <= most:
+                return draw.finished(sized)
 
 
 def _cost(trial: Trial) -> int:
@@ -99,7 +103,7 @@ class _Drawer:
             return 2**25 if trial.target.startswith("cpu") else 2**22 * self._scale**3
         # The interpreter is slow at products that no matrix instruction takes.
         is_narrow = trial.a.type not in _WIDE_FLOATS[:2] and not trial.target.startswith("cpu")
-        return 2**21 if is_narrow and trial.operation in PRODUCTS else 2**17
+        return 2**22 if is_narrow and trial.operation in PRODUCTS else 2**17
 
     def typed(self, trial: Trial) -> Trial:
         usual = "float32" if trial.target.startswith("cpu") else "bfloat16"
@@ -147,11 +151,16 @@ class _Drawer:
             return max(size + self._one(-8, 0, 0, 8), 8)
         return self._one(size - 1, size - 1, size, size + 1, size + 1, self._one(1, 2, 3))
 
-    def sized(self, trial: Trial) -> Trial:
+    def kind(self) -> tuple[str, str]:
+        """Of a convolution's channels, and of its window."""
+        channels = self._one(*["dense"] * 5, "depthwise", "depthwise", "narrow", "thin")
+        return channels, self._one(*["layer"] * 4, "any", "any", "far")
+
+    def sized(self, trial: Trial, kind: tuple[str, str]) -> Trial:
         if trial.operation == "matmul":
             return self._matmul(trial)
         if trial.operation in PRODUCTS:
-            return self._convolution(trial)
+            return self._convolution(trial, *kind)
         rank = self._chance.randint(1, 4)
         sizes = [self._size((3000, 150, 40, 16)[rank - 1]) for _ in range(rank)]
         if trial.operation == "reorder":
@@ -171,10 +180,9 @@ class _Drawer:
             k, n = k + k % 2, n + n % 2
         return replace(trial, batch=m, inputs=k, outputs=n, axes=tuple(stack), option=vector)
 
-    def _convolution(self, trial: Trial) -> Trial:
-        rank, style = self._one(1, 2, 2, 2, 2, 3), self._one(*["layer"] * 3, "any", "any", "far")
+    def _convolution(self, trial: Trial, kind: str, style: str) -> Trial:
+        rank = self._one(1, 2, 2, 2, 2, 2, 3)
         groups, inputs, outputs = self._one(*[1] * 6, 2, 3), self._size(80), self._size(80)
-        kind = self._one(*["dense"] * 5, "depthwise", "depthwise", "narrow", "thin")
         if kind == "depthwise":
             groups, inputs, outputs = self._size(self._one(8, 40)), 1, self._one(1, 1, 1, 2)
         elif kind == "narrow":
@@ -206,6 +214,8 @@ class _Drawer:
             self._one(1, 1, 1, 1, 2, 2, self._one(3, taps)),
             self._one(*[1] * 6, 2, 3),
         )
+        if style == "layer" and self._odds(0.6):
+            taps, dilation = self._one(3, 3, *[5, 7] * is_thin), 1
         if style == "far":
             dilation = self._one(dilation, chance.randint(4, 18))
             stride = self._one(stride, *_EDGE_STRIDES * self._on_edges)

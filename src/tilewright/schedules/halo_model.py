@@ -9,6 +9,7 @@ from functools import cache, partial
 
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
+from tilewright.ir.requirements import Requirements
 from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.turning import ROUND_LOADS, WORD_BYTES
 from tilewright.problems.operations import Contraction
@@ -33,7 +34,7 @@ from tilewright.schedules.pipelined import Pipelined, register_budgets
 from tilewright.schedules.split import LONGEST_SUM
 from tilewright.schedules.tracks import Track, tracks_of
 from tilewright.tensor.algebra import divisors
-from tilewright.tensor.tile import Tile
+from tilewright.tensor.tile import Tile, index_of
 
 _MOST_MULTIPLIES = 256  # in one step; the compile time grows with them
 _STEP_BYTES = 24 * 1024
@@ -252,12 +253,12 @@ class _Model:
                 yield Choice(label + turned, clocks, partial(_build, self._problem, form, own))
 
 
-def _word(problem: Contraction, last: Track) -> int:
+def _word(problem: Contraction, last: Track, known: Requirements) -> int:
     """How many neighbouring positions a lane can load at once."""
     view, count = problem.a, max(1, WORD_BYTES // problem.a.type.bytes)
     blocks = view.indexing.layout.normalised().blocks
-    whole = all(arith.as_index(b.known_stride).multiple % count == 0 for b in blocks[1:])
-    aligned = whole and last.rest == 0 and arith.as_index(last.size).multiple % count == 0
+    whole = all(known.multiple(b.known_stride) % count == 0 for b in blocks[1:])
+    aligned = whole and last.rest == 0 and known.multiple(last.size) % count == 0
     return count if aligned and blocks and blocks[0].dim == last.axis else 1
 
 
@@ -272,7 +273,10 @@ def choices(
     if tracks is None or not options:
         return
     if form.supplies[0].fetch is Fetch.TURNED:
-        tilings = partial(_patches, problem.m, tracks, _word(problem, [*tracks.values()][-1]))
+        if any(index_of(inner[0]) in track.rest.free for track in tracks.values()):
+            return  # a patch's row holds all the terms of one position
+        word = _word(problem, [*tracks.values()][-1], assembly.known)
+        tilings = partial(_patches, problem.m, tracks, word)
     else:
         contiguous = distance(problem.a, inner[0]) == 1 or 0 in dict(form.repacked)
         strided = any(tracks[dim].stride != 1 for dim in significant(problem.m))

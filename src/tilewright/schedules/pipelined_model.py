@@ -198,6 +198,8 @@ def _all_forms(
 def _has_whole_rows(problem: Contraction) -> bool:
     (term,), a = innermost(problem.k), problem.a
     axis = a.indexing.direct_axis(term)
+    if problem.true_terms and distance(a, term) == 1:  # each block of a band starts somewhere else
+        axis = a.indexing.layout.normalised().blocks[0].dim
     return axis is not None and has_aligned_rows(a, axis) and a.type is problem.product_type
 
 

@@ -10,7 +10,7 @@ from functools import partial
 
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
-from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
+from tilewright.plan.capabilities import MultiplyInstruction
 from tilewright.plan.multiply import MultiplyPlan
 from tilewright.plan.turning import WORD_BYTES
 from tilewright.problems.operations import Contraction, Terms
@@ -129,7 +129,7 @@ def _block_clocks(problem: Contraction, plan: MultiplyPlan, word: int, offsets: 
 
 
 def _choices(
-    caps: Capabilities,
+    assembly: Assembly,
     problem: Contraction,
     tracks: dict[str, Track],
     channels: int,
@@ -137,6 +137,7 @@ def _choices(
     plan: MultiplyPlan,
 ) -> Iterator[Choice]:
     (stated, word, is_even), i, tile = form, plan.instruction, plan.tile
+    caps, multiple = assembly.caps, assembly.known.multiple
     assert i.a is not None and i.b is not None  # noqa: PT018
     steps, size = tile.extent("k") // i.k, problem.a.type.bytes
     weights = i.b.slots * steps * plan.team_tile.extent("n") // i.n * i.b_type.bytes // WORD_BYTES
@@ -148,13 +149,13 @@ def _choices(
     # Rows of a result that start anywhere leave many sectors half written.
     *_, last = problem.m
     pitches = [b.known_stride for b in problem.c.indexing.layout.normalised().blocks[1:]]
-    if distance(problem.c, last) == 1 and any(arith.as_index(n).multiple % 4 for n in pitches):
+    if distance(problem.c, last) == 1 and any(multiple(n) % 4 for n in pitches):
         memory *= 1 + _RAGGED_POSITIONS / tile.extent("m")
     columns = typical(problem.batch.elements) * -(-typical(problem.n.elements) // tile.extent("n"))
     planes = problem.k.extent([*problem.k][-1]) // channels
     pitches = [b.known_stride for b in problem.a.indexing.layout.normalised().blocks[1:]]
     unit = SWIZZLE_PIECE_BYTES // size
-    copied = math.gcd(unit, *(arith.as_index(pitch).multiple for pitch in pitches))
+    copied = math.gcd(unit, *map(multiple, pitches))
     for box in dict.fromkeys(_boxes(problem.m, tile.extent("m"))):
         sides = [
             (box.extent(d) - 1) * t.stride + t.highest - t.lowest + 1 for d, t in tracks.items()
@@ -202,4 +203,4 @@ def choices(
     (problem, channels), track = rows, [*tracks.values()][-1]
     for form in _forms(problem, track, channels, i.a_type.bytes):
         for plan in _plans(i, int(problem.n.elements), int(form[0].k.elements)):
-            yield from _choices(assembly.caps, problem, tracks, channels, form, plan)
+            yield from _choices(assembly, problem, tracks, channels, form, plan)
