@@ -20,6 +20,7 @@ nav:
       - Commands: commands.md
       - CPUs: cpu.md
       - Intel Xe: xe.md
+      - Guarantees: guarantees.md
       - Limits: limits.md
   - Speed: speed.md
   - Speed on CPUs: speed-cpu.md
