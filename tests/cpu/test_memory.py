@@ -22,6 +22,7 @@ PLACES = {
     "block": lambda lane, g: g * ROW,
     "uniform": lambda lane, g: g * ROW + 1,
     "strided": lambda lane, g: g * ROW + lane * 3,
+    "sparse": lambda lane, g: g * ROW + lane * 7,
     "computed": lambda lane, g: g * ROW + (lane + g) % 17 * 2,
 }
 MASKS = [

@@ -22,7 +22,7 @@ from tilewright.ir.types import Space
 from tilewright.plan.access import plan_access
 from tilewright.plan.request import AccessPlan, Refused
 from tilewright.plan.rows import plan_rows
-from tilewright.tensor.flat import flattened
+from tilewright.tensor.flat import flattened, moved
 from tilewright.tensor.fragment import LANE, SLOT, FragmentLayout
 from tilewright.tensor.tile import Coord, Tile, index_of
 from tilewright.tensor.view import View
@@ -54,6 +54,11 @@ def _run(lead: View, views: Sequence[View], extents: Tile, lanes: int) -> Tile:
                 break
         run = extents.only([dim]) | run
     return run
+
+
+def _is_short(view: View, run: Tile, lanes: int) -> bool:
+    """Whether a vector holds two or more of the run's elements."""
+    return _step(view, list(run)[-1]) in range(1, lanes // 2 + 1)
 
 
 def _plan(k: Builder, action: Action, view: View, layout: FragmentLayout, word: Tile) -> AccessPlan:
@@ -103,6 +108,17 @@ def _fused(view: View, runs: dict[str, Tile], dims: Collection[str]) -> View:
     return flattened(view)
 
 
+def _forwards(*views: View) -> tuple[View, ...]:
+    """With what runs backwards through the source, as flipped taps do, turned round."""
+    source, target, *_ = views
+    flips = {
+        dim: size - 1 - index_of(dim)
+        for dim, size in target.sizes.items()
+        if typical(_step(source, dim)) < 0 and _step(target, dim) != 1 and dim != WORD
+    }
+    return tuple(moved(view, view.sizes, flips) for view in views) if flips else views
+
+
 def copy_block(
     k: Builder,
     source: View,
@@ -111,18 +127,29 @@ def copy_block(
     operands: Sequence[View] = (),
 ) -> None:
     """`target = function(source, *operands)`, over the target's constant sizes."""
-    lanes, views = k.caps.lanes, (source, target, *operands)
+    lanes, views = k.caps.lanes, _forwards(source, target, *operands)
+    source, target, *others = views
     word = target.sizes.only([WORD])
     extents = Tile((d, n) for d, n in target.sizes.without(word).items() if n != 1)
     along = _run(target, views, extents, lanes) or Tile(only=1)
-    runs, inner = {_ALONG: along}, list(along)[-1]
     across = _run(source, views, extents.without(along), lanes)
-    if across and abs(typical(_step(source, inner))) > 4:
+    # A few channels fill no vector, but the positions that they belong to lie close together.
+    is_thin = bool(across) and 2 * int(along.elements) < min(lanes, int(across.elements))
+    if (
+        is_thin
+        and not word
+        and _is_short(target, across, lanes)
+        and _is_short(source, across, lanes)
+    ):
+        along, across = across, Tile()
+    runs, inner = {_ALONG: along}, list(along)[-1]
+    if across and abs(typical(_step(source, inner))) > lanes // 2:
         is_dense = _step(source, list(across)[-1]) in (1, word.elements)
+        is_dense |= not word and _is_short(source, across, lanes)
         if is_dense and 2 * min(int(across.elements), int(along.elements)) >= lanes:
             runs[_ACROSS] = across
     source, target = (_fused(view, runs, runs) for view in (source, target))
-    operands = [_fused(view, runs, ()) for view in operands]
+    operands = [_fused(view, runs, ()) for view in others]
 
     if not (word or function or _ACROSS in runs):
         word = _word_along(k, source, target)

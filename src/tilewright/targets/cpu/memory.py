@@ -21,7 +21,6 @@ from tilewright.targets.cpu.representation import element_holding, element_of
 from tilewright.targets.cpu.ssa import Value, bits_of, constant, constants, type_name
 
 _ALWAYS = constant(True, "i1")
-_SHORT_STEPS = (2, 3, 4)
 _PREFETCH_READ_INTO_SECOND_CACHE = [constant(number, "i32") for number in (0, 2, 1)]
 
 
@@ -54,9 +53,9 @@ class _Places(NamedTuple):
 
     @property
     def short_step(self) -> int:
-        """In elements, if 32-bit lanes are evenly spaced but close; otherwise 0."""
-        steps = (n for n in _SHORT_STEPS if self.steps == {n * self.size_bytes})
-        return next(steps, 0) if self.size_bytes == 4 else 0
+        """In elements, if they are evenly spaced, with two or more to a vector; otherwise 0."""
+        steps = range(2, len(self.offsets) // 2 + 1) if self.size_bytes <= 4 else ()
+        return next((n for n in steps if self.steps == {n * self.size_bytes}), 0)
 
 
 def _is_word(send: Send) -> bool:
@@ -278,7 +277,8 @@ class Memory:
 
     def _load_masked(self, places: _Places, mask: Value, fill: Value) -> Value:
         code = self.code
-        if places.short_step and self.lanes >= 8:
+        has_masked_moves = places.size_bytes == 4 or self.isa.has_mask_registers
+        if places.short_step and self.lanes >= 8 and (has_masked_moves or mask == _ALWAYS):
             return self._load_strided(places, mask, fill)
         if mask == _ALWAYS:
             return self._load(places)
@@ -338,7 +338,9 @@ class Memory:
         truths = self.code.spread(mask, self.lanes).known if mask.known else None
         live = [lane for lane, holds in enumerate(truths or ()) if holds]
         masked = partial(self._call_masked_store, places, x, mask)
-        if truths and places.is_dense:
+        if places.short_step and self.isa.has_mask_registers:
+            self._store_strided(places, x, mask)
+        elif truths and places.is_dense:
             pieces = list(_pieces(truths))
             if len(pieces) > 1 and self.isa.has_mask_registers:
                 masked()
@@ -357,6 +359,18 @@ class Memory:
             self.code.choose(self._every_lane(mask), whole, masked)
         else:
             masked()
+
+    def _store_strided(self, places: _Places, x: Value, mask: Value) -> None:
+        """As whole vectors, with the gaps masked off."""
+        code, lanes, step = self.code, range(self.lanes), places.short_step
+        x, mask = code.spread(x, self.lanes), code.spread(mask, self.lanes)
+        for first in range(0, self.lanes * step, self.lanes):
+            sources = [(first + i) // step for i in lanes]
+            wanted = constants([(first + i) % step == 0 for i in lanes], "i1")
+            offsets = tuple(places.offsets[0] + (first + i) * places.size_bytes for i in lanes)
+            wanted = self._all([wanted, code.permute(mask, sources)])
+            whole = places._replace(offsets=offsets)
+            self._call_masked_store(whole, code.permute(x, sources), wanted)
 
     def _call_masked_store(self, places: _Places, x: Value, mask: Value) -> list[Value]:
         code = self.code
