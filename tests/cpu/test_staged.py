@@ -1,14 +1,13 @@
 """The staged schedule: what the fuzzer's random numbers would not show."""
 
 from dataclasses import replace
-from random import Random
 
 import numpy as np
 import pytest
 
 from tests.cpu.stand_ins import target_named
 from tests.schedules.cases import Tensor, convolution_case, dense_convolution, matmul_case
-from tests.schedules.forcing import RandomChoice, cheapest_with, lowered, with_processors
+from tests.schedules.forcing import cheapest_with, lowered, with_processors
 from tests.schedules.running import assert_right
 from tilewright.bench.arrays import numpy_dtype
 from tilewright.bench.contract import assert_close
@@ -39,6 +38,20 @@ def layer(channels, size, taps, dilation=1, type_=F32, filters=16):
     return convolution_case("conv", x, w, y, (1, 1), padding, (dilation,) * 2)
 
 
+def strided(function, taps, stride, dilation=1, size=22, batch=1, groups=1, channels=16, order=()):
+    outputs = (size + 2 - (taps - 1) * dilation - 1) // stride + 1
+    shapes = {
+        "x": (batch, channels, size, size),
+        "w": (channels, channels // groups, taps, taps),
+        "y": (batch, channels, outputs, outputs),
+    }
+    roles = {"conv": "xwy", "conv_backward_data": "ywx", "conv_backward_weights": "yxw"}[function]
+    tensors = (
+        Tensor(n, F32, shapes[r], order, alignment=4) for n, r in zip("xwy", roles, strict=True)
+    )
+    return convolution_case(function, *tensors, (stride,) * 2, (1, 1), (dilation,) * 2, groups)
+
+
 def normal(tensor):
     values = np.random.default_rng(len(tensor.name)).standard_normal(tensor.shape)
     return values.astype(numpy_dtype(tensor.type.numpy_name))
@@ -49,7 +62,9 @@ def normal(tensor):
     [
         ("cpu", "winograd", layer(16, 13, 3)),
         ("cpu", "winograd", layer(8, 14, 5, dilation=2)),
+        ("cpu", "winograd", strided("conv", 5, 2)),
         ("cpu", "skipping", layer(8, 9, 3, dilation=6)),
+        ("cpu-avx512-bf16", "skipping", layer(32, 9, 3, dilation=6, type_=BF16)),
         ("cpu-amx", "amx", layer(3, 9, 3, type_=BF16)),
     ],
 )
@@ -63,6 +78,31 @@ def test_what_is_not_finite_reaches_only_the_outputs_that_depend_on_it(name, wor
             got, want = result_of(case, target_named(name), word, **inputs)
         assert_close(got, want)
         assert np.isfinite(got).mean() > 0.5
+
+
+@pytest.mark.parametrize(
+    ("words", "case"),
+    [
+        (["winograd"], strided("conv", 4, 2, order=LAST)),
+        (["winograd"], strided("conv_backward_weights", 5, 2, channels=24, order=LAST)),
+        (["winograd"], strided("conv_backward_weights", 3, 1, dilation=2, batch=2)),
+        (["sliding", "staged"], strided("conv", 3, 1, groups=18, channels=72, order=LAST)),
+        (["sliding"], strided("conv_backward_data", 3, 2, groups=16)),
+    ],
+)
+def test_phases_and_narrow_groups_are_right(words, case):
+    table = with_processors(CpuTarget().capabilities, 2)
+    assert_right(case, lowered(case, table, cheapest_with(*words)), CpuTarget())
+
+
+def test_a_split_of_a_weight_gradient_is_summed_again_alone():
+    case = strided("conv_backward_weights", 3, 1, size=64, batch=9)
+    x, w = map(normal, case.inputs)
+    x[0, 1, 2, 3], w[-1, 2, -1, -1] = np.nan, np.inf
+    with np.errstate(invalid="ignore"):
+        got, want = result_of(case, CpuTarget(), "winograd", x=x, w=w)
+    assert_close(got, want)
+    assert np.isfinite(got).mean() > 0.8
 
 
 def test_a_transform_that_overflows_is_summed_again():
@@ -125,9 +165,10 @@ def test_one_weight_is_staged_too():
     assert_right(case, lowered(case, table, cheapest_with("sliding", "staged")), CpuTarget())
 
 
-def test_taps_that_see_only_padding_are_not_multiplied():
+@pytest.mark.parametrize(("word", "taps"), [("band", 1), ("staged", 3)])
+def test_taps_that_see_only_padding_are_not_multiplied(word, taps):
     case = replace(layer(8, 6, 3, dilation=6, filters=8), bias=None)
     table = with_processors(CpuTarget("cpu-avx2").capabilities, 1)
-    program = lowered(case, table, RandomChoice(Random(0), "skipping"))
+    program = lowered(case, table, cheapest_with("skipping", word))
     counts = assert_right(case, program, InterpreterTarget(table)).counts
-    assert counts["multiplications"] < 2 * 8 * 8 * 36  # where all nine taps would be 9 times
+    assert counts["multiplications"] < (taps + 1) * 8 * 8 * 36  # of nine taps

@@ -11,10 +11,11 @@ from tilewright.tensor.tile import Coord, Tile
 
 
 @contextmanager
-def nest(k: Builder, counts: Tile) -> Iterator[Coord]:
+def nest(k: Builder, counts: Tile, starts: Coord | None = None) -> Iterator[Coord]:
     """A loop for each dimension, outermost first."""
     with ExitStack() as loops:
-        yield Coord((dim, loops.enter_context(k.loop(dim, count))) for dim, count in counts.items())
+        ranges = ((dim, end, (starts or Coord())[dim]) for dim, end in counts.items())
+        yield Coord((dim, loops.enter_context(k.loop(dim, *ends))) for dim, *ends in ranges)
 
 
 class Odometer:

@@ -9,9 +9,11 @@ along one dimension, so that the lanes' loads make one vector.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tilewright.builder.access import Loading, load, request, store
 from tilewright.builder.fragment import Fragment, map_elements, zeros
+from tilewright.builder.interior import with_interior
 from tilewright.builder.kernel import Builder
 from tilewright.builder.nest import nest
 from tilewright.ir import arith, values
@@ -39,6 +41,7 @@ class Sliding:
     a dimension of the sum that is among them makes partial sums.
 
     `vectors` gives, for `a` and `b`, an axis and how many of its elements one load should take.
+    If it `has_interior`, tiles that meet no border get code of their own.
     """
 
     tile: Tile
@@ -46,6 +49,7 @@ class Sliding:
     vectors: tuple[tuple[str, int], ...]
     lane_dim: str | None = None
     resident_groups: int = 1
+    has_interior: bool = False
 
 
 def _aligned(box: View, axis: str, width: int) -> tuple[View, int]:
@@ -147,6 +151,16 @@ def sum_tile(
     k: Builder, problem: Contraction, config: Sliding, origin: Coord, loops: Tile, busy: Mask
 ) -> None:
     """Takes so many steps of the sum from `origin`, and stores the results of `busy` lanes."""
+    write = partial(_sum_tile, k, problem, config, origin, loops, busy)
+    if config.has_interior:
+        with_interior(k, write)
+    else:
+        write()
+
+
+def _sum_tile(
+    k: Builder, problem: Contraction, config: Sliding, origin: Coord, loops: Tile, busy: Mask
+) -> None:
     region = Region(config.tile.without(problem.k), origin)
     sums = zeros(k, "sums", _layout(k, region.tile), problem.sum_type)
     with nest(k, loops) as step:

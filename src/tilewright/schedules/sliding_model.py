@@ -33,7 +33,7 @@ from tilewright.schedules.staged import sliding as staged_sliding
 from tilewright.schedules.staged.form import Form, with_windows
 from tilewright.tensor.algebra import divisors
 from tilewright.tensor.flat import flattened
-from tilewright.tensor.tile import Tile
+from tilewright.tensor.tile import Tile, index_of
 
 _EXTENTS = (1, 2, 3, 4, 6, 7, 8, 12, 14, 16)
 _LONGEST_STEP = 32
@@ -49,7 +49,8 @@ _OFFERS = 12
 _DENSE_SIDE = 16
 _EXACT_IN_FLOAT32 = 2**24
 _STAGED_OFFERS = 2
-_WORTH_SCATTERING = 128  # terms
+_WORTH_TRANSPOSING = 16  # terms
+_WORTH_A_VERSION = 0.25  # of the tiles
 
 # For each dimension: its extent, negated for a dimension of the sum that is spread over lanes.
 Extents: TypeAlias = tuple[int, ...]
@@ -84,6 +85,12 @@ class _Search:
             tensor_bytes(v) < self._caps.rates.near_cache_bytes for v in (problem.a, problem.b)
         ]
         self._result = Footprint(problem.c)
+        self._borders = [
+            (dim, -(start // steps[index_of(dim)]))
+            for steps, start in (arith.terms_of(mask.value) for mask in problem.a.indexing.masks)
+            for dim in problem.m.only(self._sizes).without([lane_dim or ""])
+            if steps.get(index_of(dim), 0) > 0 > start
+        ]
         self._sum_registers = problem.sum_type.bytes // 4
         self.costs: dict[Extents, float] = {}
 
@@ -104,7 +111,10 @@ class _Search:
             SUBGROUPS * (self._registers(tile) + _IN_FLIGHT)
         )
         exact = Tile((dim, arith.ceil_div(self._exact[dim], tile[dim])) for dim in spread)
-        return Sliding(whole, exact, vectors, self._lane_dim, max(1, min(groups, 8)))
+        has_interior = bool(self._lane_dim) and (
+            self._is_general or self._is_staged or self._interior_share(tile) >= _WORTH_A_VERSION
+        )
+        return Sliding(whole, exact, vectors, self._lane_dim, max(1, min(groups, 8)), has_interior)
 
     def _split(self, extents: Extents) -> tuple[dict[str, int], dict[str, int], dict[str, int]]:
         signed = dict(zip(self._sizes, extents, strict=True))
@@ -137,11 +147,21 @@ class _Search:
         if self._is_staged and footprint is not self._result:
             is_window = footprint is self._operands[0] and self._lane_dim in self._problem.m
             return 0.5 + is_window + 1.2 * (is_window and step == 2)  # which are not aligned
-        if step == 2 and footprint.element_bytes == 4 and footprint is not self._result:
+        if self._is_staged and staged_sliding.stages_c(self._problem, self._lane_dim or ""):
+            return 0.5
+        if step == 2:
             return _STRIDED_CLOCKS
         if step > 1:
             return min(_STRIDED_CLOCKS * step, 2 * self._caps.lanes)
         return 0.5 + 1.25 * footprint.is_masked + 0.75 * (footprint.element_bytes < 4)
+
+    def _interior_share(self, tile: dict[str, int]) -> float:
+        """Of a CPU's tiles, those whose windows meet no border."""
+        share = 1.0
+        for dim, padded in self._borders:
+            count = -(-self._sizes[dim] // tile[dim])
+            share *= max(0, count - 2 * -(-padded // tile[dim])) / count
+        return share
 
     def _cpu_clocks(self, tile: dict[str, int], steps: int, tiles: int) -> float:
         sums, products = self._result.elements(tile), math.prod(tile.values())
@@ -151,11 +171,13 @@ class _Search:
         step = max(work, 4 * products / sums, loads) + 0.2 * loads + 4
         stores = 3 * sums * self._access_clocks(self._result)
         window, by_rows = self._operands[0], self._lane_dim in self._problem.m
-        if by_rows:  # each column of results is a stream of its own
+        if by_rows and self._result.strides[self._lane_dim or ""] == 1:
+            # Each column of results is a stream of its own.
             stores *= 1 + math.prod(tile.get(dim, 1) for dim in self._problem.n) / 4
         elif window.is_masked and not self._is_staged:
             # Each load of a wide window, or of an unknown size, has a test of its own.
-            step += (self._is_general or loaded[0] > 2.5 * sums) * 1.5 * loaded[0]
+            tests = (self._is_general or loaded[0] > 2.5 * sums) * 2.5 * loaded[0]
+            step += tests * (1 - self._interior_share(tile))
         cores = self._caps.rates.processors
         rounds = tiles / cores if self._is_staged else -(-tiles // cores)
         return rounds * (steps * step + stores + (10 if self._is_staged else 30))
@@ -297,11 +319,12 @@ def _build_staged(
 
 
 def _staged_choices(assembly: Assembly, problem: Contraction, small: bool) -> Iterator[Choice]:
-    """Staging can put any dimension in the lanes; a long sum pays for scattering its results."""
+    """Staging can put any dimension in the lanes; a long sum pays for transposing its results."""
     caps, results = assembly.caps, problem.batch | problem.m | problem.n
     lane_dims = _lane_dims(assembly, problem)
-    if significant(results) and typical(problem.k.elements) >= _WORTH_SCATTERING:
+    if significant(results) and typical(problem.k.elements) >= _WORTH_TRANSPOSING:
         lane_dims.append(max(reversed(list(results)), key=lambda dim: typical(results[dim])))
+        lane_dims += list(significant(problem.m))[-1:] + list(significant(problem.batch))[:1]
     form = with_windows(replace(problem, a=flattened(problem.a, may_overrun=True)))
     for lane_dim in dict.fromkeys(lane_dims):
         is_own = lane_dim in problem.m or distance(problem.c, lane_dim or "") == 1

@@ -11,17 +11,16 @@ from dataclasses import dataclass
 from functools import reduce
 from operator import or_
 
-from tilewright.builder.access import load, store
-from tilewright.builder.finite import all_finite
+from tilewright.builder.access import store
 from tilewright.builder.multiply import multiply, multiplying_kernel, new_sums
 from tilewright.builder.nest import nest
 from tilewright.ir import arith, values
 from tilewright.ir.expr import FALSE, TRUE, Expr
 from tilewright.ir.kernel import Kernel
 from tilewright.plan.multiply import MultiplyPlan
+from tilewright.schedules import padded_taps
 from tilewright.schedules.assembly import Assembly
 from tilewright.schedules.matrices import SPLIT, Matrices, tile_origin
-from tilewright.tensor.fragment import COPIES, LANE, FragmentLayout
 from tilewright.tensor.tile import Coord, Region, index_of
 from tilewright.tensor.view import View
 
@@ -44,7 +43,6 @@ def _reaches_data(rows: View) -> Expr:
 def build_kernel(
     assembly: Assembly, form: Matrices, config: Tiled, total_of_b: View | None = None
 ) -> Kernel:
-    """Padding times a NaN or an infinity is NaN, so a finite `total_of_b` must allow skipping."""
     plan, tile = config.plan, config.plan.tile
     rows, columns = (arith.ceil_div(form.sizes[dim], tile[dim]) for dim in "mn")
     bands = arith.ceil_div(rows, config.band)
@@ -56,14 +54,7 @@ def build_kernel(
     row = place["band"] * config.band + place["m"]
     origin = tile_origin(place | {"m": values.minimum(row, rows - 1)}, tile)
     steps, first = form.steps(tile.extent("k"), config.splits, place[SPLIT])
-    may_skip: Expr = TRUE if config.skips else FALSE
-    if total_of_b is not None:
-        may_skip = k.let(
-            "finite",
-            all_finite(
-                load(k, total_of_b, FragmentLayout.of((COPIES, k.caps.lanes, LANE))).slots[0]
-            ),
-        )
+    may_skip = padded_taps.may_skip(k, total_of_b) if config.skips else FALSE
 
     with k.guarded(arith.less(row, rows)):
         sums = new_sums(k, plan)

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import itertools
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.types import Type
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import MultiplyPlan, usable_instructions
-from tilewright.problems.operations import Combine, Contraction, Reduction
-from tilewright.schedules import lanewise, traffic
+from tilewright.problems.operations import Contraction
+from tilewright.schedules import lanewise, padded_taps, traffic
 from tilewright.schedules.assembly import Assembly, Choice, tensor_bytes
 from tilewright.schedules.matrices import Grouping, as_matrices, innermost, loop_counts
 from tilewright.schedules.order import contiguous_run, distance, is_masked
@@ -22,16 +20,12 @@ from tilewright.schedules.repack import into_panels, repack_clocks, with_contigu
 from tilewright.schedules.split import split_counts, with_partial_sums
 from tilewright.schedules.tiled import Tiled, build_kernel
 from tilewright.tensor.algebra import divisors
-from tilewright.tensor.layout import Layout
-from tilewright.tensor.tile import Tile, index_of
-from tilewright.tensor.view import View
+from tilewright.tensor.tile import Tile
 
 _FMA_LATENCY_CLOCKS = 4
 _LOADS_PER_CLOCK = 2
 _MOST_ROWS = 8  # each needs an address register of its own
 _MOST_UNROLLED = 4
-_WORTH_SKIPPING = 0.88  # of the taps, that remain
-_SAMPLED_TAPS = 256
 _COPY_CLOCKS_PER_BYTE = 0.2
 
 
@@ -85,43 +79,11 @@ def _band(caps: Capabilities, rows: int, columns: int, row_bytes: float, panel_b
     return -(-rows // bands)
 
 
-def _unskipped_share(view: View, rows: Tile, taps: Tile) -> Callable[[int], float]:
-    """For tiles of so many rows, the share of their taps that reach more than padding."""
-    axes = []
-    for mask in view.indexing.masks:
-        steps, start = arith.terms_of(mask.value)
-        row, tap = ([d for d in dims if index_of(d) in steps] for dims in (rows, taps))
-        if len(row) == len(tap) == 1:
-            count, bound = typical(rows[row[0]]), typical(mask.bound)
-            stride, gap = steps[index_of(row[0])], steps[index_of(tap[0])]
-            # A weight gradient's taps are the image's positions, so a sample has to do.
-            length = typical(taps[tap[0]])
-            firsts = (start + gap * n for n in range(0, length, -(-length // _SAMPLED_TAPS)))
-            inside = [min(count, -((x - bound) // stride)) - max(0, -(x // stride)) for x in firsts]
-            axes.append((inside, count, row[0] == list(rows)[-1]))
-
-    def share(tile_rows: int) -> float:
-        return math.prod(
-            sum(min(count, n + (tile_rows - 1) * is_last) for n in inside if n > 0)
-            / (count * len(inside))
-            for inside, count, is_last in axes
-        )
-
-    return share
-
-
-def _total_of(assembly: Assembly, view: View, type_: Type) -> View:
-    layout, one = Layout.dense(type_, Tile(total=1)), Tile(total=1)
-    total = View.of("total", assembly.workspace("total", layout), layout)
-    lanewise.add_sum(assembly, Reduction(one, view.sizes, view, total, Combine.SUM, type_))
-    return total
-
-
 def _build(problem: Contraction, form: _Form, config: Tiled, assembly: Assembly) -> None:
     plan, grouping = config.plan, form.grouping
     broadcast, vector = (problem.b, problem.a) if grouping.swapped else (problem.a, problem.b)
     type_ = plan.instruction.a_type
-    total = _total_of(assembly, vector, type_) if config.skips and not type_.is_integer else None
+    total = padded_taps.total_of(assembly, vector, type_) if config.skips else None
     if form.turns:
         turned = with_contiguous_axis(assembly, broadcast, form.turns, type_)
         turned.add_to(assembly)
@@ -198,7 +160,7 @@ def _choices(
     store_clocks = 2 if distance(problem.c, columns_of_c) == 1 else 8 * caps.lanes
     store_clocks += 4 * (problem.c.type.bytes < size)
     registers = caps.registers * caps.register_bytes // (caps.lanes * size)
-    unskipped = _unskipped_share(broadcast, problem.m, problem.k.without(grouping.k))
+    unskipped = padded_taps.unskipped_share(broadcast, problem.m, problem.k.without(grouping.k))
     for rows, vectors in itertools.product(range(1, _MOST_ROWS + 1), range(1, 9)):
         if (rows + 1) * vectors + 1 > registers or rows > m or (vectors - 1) * fma.n >= n:
             continue
@@ -217,7 +179,7 @@ def _choices(
         tiles = products * counts[0] * counts[1]
         row_bytes = rows * min(length * size, tensor_bytes(broadcast) / (products * m) * 2)
         kept = 1.0 if grouping.swapped else unskipped(rows)
-        skips = kept < _WORTH_SKIPPING
+        skips = kept < padded_taps.WORTH_SKIPPING
         band = _band(caps, *counts, row_bytes, panel_bytes)
         plan = MultiplyPlan(fma, Tile(m=rows, n=width, k=unroll), Tile())
         for splits in (

@@ -58,7 +58,7 @@ class Copying:
         """For one element, where the `run` of them that fill vectors lie `step` apart."""
         lanes, narrow = self._lanes, 1 + (self._bytes < 4)
         turning = (3 + 1.5 * lanes.bit_length() if can_turn else 1.5 * lanes) * narrow
-        vector = 1.5 if step <= 1 else 2 * step if step <= 4 and narrow == 1 else turning
+        vector = 1.5 if step <= 1 else 2 * step * narrow if 2 * step <= lanes else turning
         return (-(-run // lanes) * vector + 2) / run
 
     def far(self, block: Extents, steps: Extents | None = None) -> float:
@@ -81,8 +81,10 @@ class Copying:
         steps = self.steps | {w.row: self.steps[w.row] // w.row_step for w in windows}
         nearest = self._nearest_first(staged, steps)[0]
         along = along or nearest
-        can_turn = steps[nearest] == 1 and steps[along] != _JUMPS
+        can_turn = 0 < 2 * steps[nearest] <= self._lanes and steps[along] != _JUMPS
         each = self.each(steps[along], can_turn, max(staged[along], self._lanes // 2))
+        if can_turn and nearest != along and steps[nearest] > 1:
+            each += 1.5 * steps[nearest] / self._lanes
         return volume(staged) * (each + self.far(staged, steps))
 
 
@@ -204,8 +206,8 @@ class Costs:
             block = blocks[-1]
         return blocks
 
-    def sharings(self, work: Work, block: Extents, width: int, splits: bool) -> Iterator[Sharing]:
-        """Ways to deal the panels out among groups, and if it `splits`, the sum."""
+    def sharings(self, work: Work, block: Extents, width: int, splits: int) -> Iterator[Sharing]:
+        """Ways to deal out the panels, and unless `splits` is 0, at least so many partial sums."""
         cores, panels = self.caps.rates.processors, pieces(self.n, {"n": width})
         blocks = pieces(self.m, block)
         most = (
@@ -214,7 +216,8 @@ class Costs:
         shares = {1, 2, 4, *(max(1, n * cores // (self.batch * blocks)) for n in (1, 2, 3, 4))}
         for count in {-(-panels // min(most, -(-panels // n))) for n in shares}:
             idle = max(1, cores // (self.batch * blocks * count)) if splits else 1
-            for parts in {1, -(-work.steps // -(-work.steps // idle))}:
+            wanted = (max(1, splits), max(idle, -(-splits // idle) * idle))
+            for parts in {-(-work.steps // -(-work.steps // n)) for n in wanted}:
                 yield from self._sharings(work, blocks, panels, count, parts)
 
     def _sharings(

@@ -6,12 +6,14 @@ from collections.abc import Mapping, Sequence
 
 from tilewright.builder.kernel import Builder
 from tilewright.builder.nest import nest
-from tilewright.ir import arith
+from tilewright.ir import arith, values
 from tilewright.ir.expr import Expr, Index
 from tilewright.ir.types import U8
 from tilewright.plan.capabilities import MultiplyInstruction
+from tilewright.schedules import padded_taps
+from tilewright.schedules.matrices import tile_origin
 from tilewright.schedules.staged.form import Form, Window
-from tilewright.schedules.staged.kernel import Blocking, Method
+from tilewright.schedules.staged.kernel import Blocking, Method, named
 from tilewright.schedules.staged.product import Ahead, multiply_tile
 from tilewright.schedules.staged.scratch import (
     LINE_BYTES,
@@ -49,8 +51,11 @@ class Direct(Method):
     """A register tile has the rows `tile`. If that is empty, it takes the last two dimensions of
     the staged block as one long row, and what it sums for the padding between rows is dropped."""
 
-    def __init__(self, form: Form, blocking: Blocking, tile: Tile) -> None:
+    def __init__(
+        self, form: Form, blocking: Blocking, tile: Tile, skips: bool, total_of_b: View | None
+    ) -> None:
         super().__init__(form, blocking)
+        self._skips, self._total_of_b = skips, total_of_b
         instruction = self.plan.instruction
         self.name, self._tile = f"staged/{instruction.family}", tile
         self._windows = shared_windows(form, instruction, blocking.block)
@@ -92,6 +97,7 @@ class Direct(Method):
         height = self.plan.tile["m"]
         tile, counts = self._tile or Tile(m=height), self._tile_counts(self.rows)
         inside = tile.unravel(index_of("m"))
+        may_skip = padded_taps.may_skip(k, self._total_of_b)
         with nest(k, self._tile_counts(self.live(self.rows, at))) as place:
             here = {dim: place[dim] * tile[dim] + inside[dim] for dim in self.rows}
             a = moved(rows, self.terms | {"m": height}, here)
@@ -99,8 +105,15 @@ class Direct(Method):
             c = moved(self.results(k, at, sums), self.plan.tile.only("mn"), here)
             number = Layout.dense(U8, counts).offset(place)
             ahead = Ahead(panel + self.panel_bytes, self.terms, number, int(counts.elements))
-            terms, fetches = self.live(self.terms, at), self.blocking.fetches
-            multiply_tile(k, self.plan, (a, b, c), terms, is_first, ahead if fetches else None)
+            terms, starts = self.live(self.terms, at), Coord()
+            if self._skips:
+                corner = at + tile_origin(place, tile)
+                useful = padded_taps.useful_taps(self.problem.a, tile, terms, corner)
+                for tap, (start, end) in useful.items():
+                    starts |= {tap: named(k, "start", values.select(may_skip, start, 0))}
+                    terms |= {tap: named(k, "end", values.select(may_skip, end, terms[tap]))}
+            fetched = ahead if self.blocking.fetches else None
+            multiply_tile(k, self.plan, (a, b, c), terms, is_first, fetched, starts)
 
     def results(self, k: Builder, at: Coord, sums: Expr) -> View:
         return laid_at("sums", sums, self._sums)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
+from tilewright.schedules import padded_taps
 from tilewright.schedules.staged.costs import Costs, Extents, Work, pieces, volume
 from tilewright.schedules.staged.direct import shared_windows, staged_pitch
 from tilewright.schedules.staged.offer import Offer
@@ -49,7 +50,17 @@ def _tiles(costs: Costs) -> list[tuple[Extents, int, int]]:
     return tiles
 
 
-def _work(costs: Costs, tile: Extents, shape: tuple[int, int], block: Extents) -> Work:
+def _kept_share(costs: Costs, tile: Extents) -> float:
+    """Of the taps. It is 1 unless skipping those that see only padding is worth its tests."""
+    problem = costs.form.problem
+    if not tile or problem.a.fill is not None:
+        return 1
+    kept = padded_taps.unskipped_share(problem.a, problem.m, problem.k.without(["k"]))(tile["m"])
+    is_free = costs.is_constant or problem.sum_type.is_integer
+    return kept if kept < padded_taps.WORTH_SKIPPING ** (1 if is_free else 2) else 1
+
+
+def _work(costs: Costs, tile: Extents, shape: tuple[int, int], block: Extents, kept: float) -> Work:
     """`shape` has the register tile's rows and vectors, in instructions."""
     instruction, (rows, vectors) = costs.instruction, shape
     height, width = rows * instruction.m, vectors * instruction.n
@@ -65,7 +76,7 @@ def _work(costs: Costs, tile: Extents, shape: tuple[int, int], block: Extents) -
     sums_bytes = tiles * height * width * instruction.sum_type.bytes
     return Work(
         steps * costs.staging_clocks(staged, "k" if instruction.k > 1 else "", windows),
-        steps * tiles * costs.tile_clocks(rows, vectors, volume(terms), terms["k"]),
+        steps * tiles * kept * costs.tile_clocks(rows, vectors, volume(terms), terms["k"]),
         volume(results) * width * costs.write_clocks(results, width)
         + costs.overflow_clocks(sums_bytes),
         steps * volume(terms) * width * costs.fill_clocks(width),
@@ -83,7 +94,7 @@ def offers(costs: Costs) -> Iterator[Offer]:
     for tile, rows, vectors in _tiles(costs):
         height, width = rows * instruction.m, vectors * instruction.n
         unroll = _unroll(costs, rows * vectors)
-        term_blocks = costs.term_blocks(unroll)
+        term_blocks, kept = costs.term_blocks(unroll), _kept_share(costs, tile)
         for results in costs.row_blocks(tile, _MOST_ROWS):
             if not tile and 1 in list(results.values())[-2:]:
                 continue
@@ -94,9 +105,10 @@ def offers(costs: Costs) -> Iterator[Offer]:
                 panel_bytes = volume(terms) * width * instruction.b_type.bytes
                 if panel_bytes > costs.budget_bytes or pieces(costs.k, terms) < wanted[0]:
                     continue
-                work = _work(costs, tile, (rows, vectors), terms | results)
+                work = _work(costs, tile, (rows, vectors), terms | results, kept)
                 if work.rows_bytes + panel_bytes <= 0.6 * costs.budget_bytes:
                     sharing = min(costs.sharings(work, results, width, may_split))
-                    yield Offer(sharing, instruction, height, width, unroll, tile, results | terms)
+                    shape = height, width, unroll, tile
+                    yield Offer(sharing, instruction, *shape, results | terms, skips=kept < 1)
                     if not (wanted := [steps for steps in wanted if steps > work.steps]):
                         break

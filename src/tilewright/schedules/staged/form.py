@@ -5,8 +5,8 @@ The innermost dimension of the rows is called `m`, of the columns `n`, and of th
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tilewright.ir.estimate import typical
@@ -49,8 +49,11 @@ class Arrangement:
 
 @dataclass(frozen=True)
 class Form:
+    """Where a window's term counts within a run of taps, `runs` names the dimension of the runs."""
+
     problem: Contraction
     windows: tuple[Window, ...]
+    runs: Mapping[str, str] = field(default_factory=dict)
 
 
 def oriented(problem: Contraction, swapped: bool) -> Contraction:

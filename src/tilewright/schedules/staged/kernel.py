@@ -13,7 +13,10 @@ Only the copies meet masks, types and the user's strides. The multiply has const
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilewright.builder.block_copy import copy_block
 from tilewright.builder.kernel import Builder
@@ -21,7 +24,7 @@ from tilewright.ir import arith, values
 from tilewright.ir.expr import TRUE, Expr, Index
 from tilewright.ir.types import U8
 from tilewright.plan.multiply import MultiplyPlan
-from tilewright.problems.operations import unchanged
+from tilewright.problems.operations import Contraction, unchanged
 from tilewright.schedules.assembly import Assembly
 from tilewright.schedules.matrices import SPLIT
 from tilewright.schedules.staged.form import Form
@@ -52,6 +55,13 @@ class Blocking:
     fetches: bool = False
 
 
+class Step(NamedTuple):
+    at: Coord
+    number: Index
+    is_first: Expr
+    is_last: Expr
+
+
 class Method(ABC):
     """How a block is multiplied."""
 
@@ -79,6 +89,17 @@ class Method(ABC):
     @abstractmethod
     def results(self, k: Builder, at: Coord, sums: Expr) -> View:
         """The finished sums, over the block's rows and `n`."""
+
+    @contextmanager
+    def each_step(self, k: Builder, origin: Coord) -> Iterator[Step]:
+        """The blocks of the sum that belong to the origin's split."""
+        steps, splits = _counts(self.problem.k, self.terms), self.blocking.splits
+        each = arith.ceil_div(steps.elements, splits)
+        first = origin[SPLIT] * each
+        count = each if splits == 1 else values.minimum(each, steps.elements - first)
+        with k.loop("step", count) as step:
+            at = origin | block_origin(k, steps, first + step, self.terms)
+            yield Step(at, first + step, arith.less(step, 1), arith.less(count - 2, step))
 
     def live(self, extents: Tile, at: Coord) -> Tile:
         """How much of a block lies within the problem."""
@@ -121,13 +142,13 @@ def _packed_panels(assembly: Assembly, method: Method, panels: Tile, steps: Tile
     return packed
 
 
-def _write_out(k: Builder, method: Method, at: Coord, sums: Expr) -> None:
-    problem, results = method.problem, method.results(k, at, sums)
-    sizes, wanted = problem.m | problem.n, method.rows | {"n": method.width}
+def write_out(k: Builder, problem: Contraction, results: View, wanted: Tile, at: Coord) -> None:
+    """Copies a block of finished sums through the epilogue."""
+    sizes = problem.batch | problem.m | problem.n
     extents = Tile((d, min(int(n), arith.as_index(sizes[d]).high)) for d, n in wanted.items())
     c, *operands = (block_of(view, extents, at) for view in (problem.c, *problem.operands))
     results = moved(results, c.sizes, {})
-    for dim in c.sizes.only(method.rows):  # rows past the end have no sums
+    for dim in c.sizes:  # what lies past the end may have no sum
         if arith.less(at[dim] + extents[dim] - 1, sizes[dim]) is not TRUE:
             results = results.where(dim, at[dim] + index_of(dim), sizes[dim])
     epilogue = None if problem.epilogue is unchanged else problem.epilogue
@@ -148,13 +169,11 @@ def add_kernels(assembly: Assembly, method: Method) -> None:
     k.note(method.plan, f"blocks of {blocking.block}, {blocking.panels} panels to a group")
     origin = block_origin(k, order, k.group, method.rows)
     each = arith.ceil_div(steps.elements, blocking.splits)
-    first_step, first_panel = origin[SPLIT] * each, origin[_SHARE] * blocking.panels
-    step_count = each if blocking.splits == 1 else values.minimum(each, steps.elements - first_step)
+    first_panel = origin[_SHARE] * blocking.panels
     panel_count = values.minimum(blocking.panels, panels.elements - first_panel)
     kept = 1 if each == 1 else blocking.panels
     all_sums = k.staging("sums", kept * method.sums_bytes, LINE_BYTES)
-    with k.loop("step", step_count) as step:
-        at = origin | block_origin(k, steps, first_step + step, method.terms)
+    with method.each_step(k, origin) as (at, step, is_first, is_last):
         rows = method.stage_rows(k, at)
         with k.loop("panel", panel_count) as number:
             at |= block_origin(k, panels, first_panel + number, Tile(n=method.width))
@@ -162,11 +181,12 @@ def add_kernels(assembly: Assembly, method: Method) -> None:
                 panel = k.staging("panel", method.panel_bytes, LINE_BYTES)
                 method.fill_panel(k, at, panel)
             else:
-                place = {"panel": first_panel + number, "step": first_step + step}
+                place = {"panel": first_panel + number, "step": step}
                 panel = packed.pointer + packed.offset_bytes(origin.only(problem.batch) | place)
             sums = all_sums + (number * method.sums_bytes if kept > 1 else 0)
-            method.multiply(k, at, rows, panel, sums, arith.less(step, 1))
-            with k.guarded(arith.less(step_count - 2, step)):
-                _write_out(k, method, at, sums)
+            method.multiply(k, at, rows, panel, sums, is_first)
+            with k.guarded(is_last):
+                block = method.rows | {"n": method.width}
+                write_out(k, problem, method.results(k, at, sums), block, at)
             k.barrier(1)
     assembly.kernels.append(k.finish())

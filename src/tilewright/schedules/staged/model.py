@@ -12,18 +12,16 @@ from tilewright.ir.types import F32, Type
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import MultiplyPlan, usable_instructions
 from tilewright.problems.operations import Contraction
-from tilewright.schedules import lanewise
+from tilewright.schedules import lanewise, padded_taps
 from tilewright.schedules.assembly import Assembly, Choice
 from tilewright.schedules.split import with_partial_sums
 from tilewright.schedules.staged import direct_model, winograd_model
-from tilewright.schedules.staged.costs import (
-    Costs,
-)
+from tilewright.schedules.staged.costs import Costs
 from tilewright.schedules.staged.direct import Direct
-from tilewright.schedules.staged.form import Arrangement, arrangement, form_of
+from tilewright.schedules.staged.form import Arrangement, arrangement, form_of, oriented
 from tilewright.schedules.staged.kernel import Blocking, add_kernels
 from tilewright.schedules.staged.offer import Offer
-from tilewright.schedules.staged.winograd import Winograd, with_short_windows
+from tilewright.schedules.staged.winograd import MOST_TAPS, Winograd, with_short_windows
 from tilewright.tensor.tile import Tile
 
 _OFFERS = 6  # of each form
@@ -38,10 +36,12 @@ def _build(problem: Contraction, arranged: Arrangement, offer: Offer, assembly: 
     )
     blocking, form = Blocking(plan, Tile(offer.block), *sharing[1:]), form_of(problem, arranged)
     if offer.windows:
-        method = Winograd(with_short_windows(form, offer.windows), blocking, Tile(offer.tile))
-        add_kernels(assembly, method)
+        form = with_short_windows(form, offer.windows, MOST_TAPS[offer.channels])
+        add_kernels(assembly, Winograd(form, blocking, Tile(offer.tile), offer.channels))
     else:
-        add_kernels(assembly, Direct(form, blocking, Tile(offer.tile)))
+        weights = oriented(problem, arranged.swapped).b
+        total = padded_taps.total_of(assembly, weights, problem.sum_type) if offer.skips else None
+        add_kernels(assembly, Direct(form, blocking, Tile(offer.tile), offer.skips, total))
     if finish:
         lanewise.add_sum(assembly, finish)
 
@@ -89,11 +89,13 @@ def _direct_choices(
 def _winograd_choices(
     assembly: Assembly, problem: Contraction, fma: MultiplyInstruction
 ) -> Iterator[Choice]:
-    arranged = arrangement(problem, False, not assembly.is_constant(problem.b), 2)
-    form = form_of(problem, arranged)
-    if windows := winograd_model.suitable_windows(form):
-        costs = Costs(assembly, with_short_windows(form, windows), fma)
-        yield from _best(problem, arranged, winograd_model.offers(costs, windows))
+    for channels, least_inner in (("k", 2), ("m", 1)):
+        arranged = arrangement(problem, False, not assembly.is_constant(problem.b), least_inner)
+        form = form_of(problem, arranged)
+        if windows := winograd_model.suitable_windows(form, channels):
+            costs = Costs(assembly, with_short_windows(form, windows, MOST_TAPS[channels]), fma)
+            yield from _best(problem, arranged, winograd_model.offers(costs, windows, channels))
+            return
 
 
 def choices(assembly: Assembly, problem: Contraction, to_beat: float) -> list[Choice]:

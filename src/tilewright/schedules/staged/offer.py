@@ -13,7 +13,7 @@ from tilewright.tensor.tile import Tile
 
 @dataclass(frozen=True)
 class Offer:
-    """`windows` are those that Winograd takes. `tile` is the method's."""
+    """`tile` is the method's. Winograd takes `windows`, with its vectors along `channels`."""
 
     sharing: Sharing
     instruction: MultiplyInstruction
@@ -23,6 +23,8 @@ class Offer:
     tile: Extents
     block: Extents
     windows: Sequence[Window] = ()
+    channels: str = ""
+    skips: bool = False
 
     @property
     def clocks(self) -> float:
@@ -35,4 +37,5 @@ class Offer:
         label = f"{kind} {self.rows}x{self.width} {tile}, blocks {Tile(self.block)}"
         label += f", {sharing.panels} panels, {sharing.splits} splits"
         flags = {"swapped": swapped, "packed": sharing.packs, "prefetched": sharing.fetches}
+        flags["skipping"] = self.skips
         return label + "".join(f", {word}" for word, holds in flags.items() if holds)

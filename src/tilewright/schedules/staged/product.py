@@ -81,8 +81,9 @@ def multiply_tile(
     terms: Tile,
     is_first: Expr,
     ahead: Ahead | None,
+    starts: Coord | None = None,
 ) -> None:
-    """`c = a @ b` over so many `terms`, or unless `is_first`, `c += a @ b`."""
+    """`c = a @ b` from `starts` up to `terms`, or unless `is_first`, `c += a @ b`."""
     a, b, c = views
     instruction, tile = plan.instruction, plan.tile
     c = c.sub(Region(tile.only("mn"), Coord()))
@@ -93,7 +94,7 @@ def multiply_tile(
             earlier = adopt(k, _rows_plan(k, Action.LOAD, c, instruction.sums))
             for message in earlier.messages:
                 send(k, earlier, message, tuple(sums.slots[slot] for slot in message.slots))
-    with nest(k, terms | {"k": arith.ceil_div(terms["k"], tile["k"])}) as step:
+    with nest(k, terms | {"k": arith.ceil_div(terms["k"], tile["k"])}, starts) as step:
         at = Coord(step | {"k": step["k"] * tile["k"]})
         operands = a.sub(Region(tile.only("mk"), at)), b.sub(Region(tile.only("kn"), at))
         (_multiply_packed if instruction.spelling else multiply)(k, plan, sums, *operands)

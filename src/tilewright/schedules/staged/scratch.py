@@ -32,6 +32,17 @@ def spaced(type_: Type, order: Tile, unbroken: str = "") -> Layout:
     return Layout(type_, tuple(blocks))
 
 
+def layout_like(view: View, type_: Type, innermost: str, lanes: int, unbroken: str = "") -> Layout:
+    """In the view's order in memory, or that of its sizes if one is `unbroken`, but for one."""
+    order = view.sizes
+    if not unbroken:
+        order = order.only(sorted(order, key=lambda dim: -(distance(view, dim) or float("inf"))))
+    others = order.without([innermost])
+    if not unbroken and len(order) > len(others) > 1 and others.extent(list(others)[-1]) < lanes:
+        unbroken = list(others)[-2]  # so that a transposing copy can take the two as one
+    return spaced(type_, others | order.only([innermost]), unbroken)
+
+
 def laid_at(name: str, pointer: Expr, layout: Layout) -> View:
     return flattened(View.of(name, pointer, layout))
 
@@ -80,11 +91,7 @@ def stage_block(
         if row_step != 1:
             steps |= {row: 0, term: index_of(row)}
     source = pruned(moved(source, extents, steps))
-    order = source.sizes
-    if not unbroken:
-        order = order.only(sorted(order, key=lambda dim: -(distance(source, dim) or float("inf"))))
-    order = order.without([innermost]) | order.only([innermost])
-    layout, name = spaced(type_, order, unbroken), f"staged_{a.name}"
+    layout, name = layout_like(source, type_, innermost, k.caps.lanes, unbroken), f"staged_{a.name}"
     staged = View.of(name, k.staging(name, layout.size_bytes(LINE_BYTES), LINE_BYTES), layout)
     copy_block(k, source, flattened(staged))
     k.barrier(1)

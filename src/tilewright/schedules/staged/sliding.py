@@ -17,6 +17,7 @@ from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Index
 from tilewright.ir.kernel import Kernel
 from tilewright.plan.capabilities import Capabilities
+from tilewright.problems.operations import Contraction, unchanged
 from tilewright.schedules import traffic
 from tilewright.schedules.assembly import Assembly
 from tilewright.schedules.matrices import SPLIT, tile_origin
@@ -25,13 +26,21 @@ from tilewright.schedules.sliding import NAME, Sliding, sum_tile
 from tilewright.schedules.split import LONGEST_SUM
 from tilewright.schedules.staged.costs import Copying, Extents, even_extents, pieces, volume
 from tilewright.schedules.staged.form import Form
-from tilewright.schedules.staged.kernel import block_origin
-from tilewright.schedules.staged.scratch import overlapping, spans, stage_block
-from tilewright.tensor.flat import flattened
+from tilewright.schedules.staged.kernel import block_origin, write_out
+from tilewright.schedules.staged.scratch import (
+    LINE_BYTES,
+    layout_like,
+    overlapping,
+    spans,
+    stage_block,
+)
+from tilewright.tensor.flat import flattened, moved
 from tilewright.tensor.mask import Mask
 from tilewright.tensor.tile import Coord, Tile
+from tilewright.tensor.view import View
 
 _GROUP_CLOCKS = 150
+_FARTHEST_STORED = 2  # elements between lanes
 
 
 class Cut(NamedTuple):
@@ -54,6 +63,8 @@ def best_cut(
     copies = [
         Copying(caps, v, {d: n for d, n in sizes.items() if d in v.sizes}, rate) for v in views
     ]
+    outputs = {dim: size for dim, size in sizes.items() if dim not in terms}
+    writing = Copying(caps, problem.c, outputs, rate) if stages_c(problem, lane_dim) else None
     each_product = all_clocks / pieces(sizes, grain)
     results = volume(sizes) // volume(terms)
 
@@ -64,6 +75,9 @@ def best_cut(
             staged = spans({dim: block[dim] for dim in copy.steps}, shared)
             clocks += copy.staging(staged, lane_dim if lane_dim in staged else "", shared)
             elements += volume(staged)
+        if writing:
+            sums = {dim: block[dim] for dim in writing.steps}
+            clocks, elements = clocks + writing.staging(sums, lane_dim, ()), elements + volume(sums)
         return clocks + _GROUP_CLOCKS, elements * problem.sum_type.bytes
 
     def adding(block: Extents) -> float:
@@ -93,6 +107,11 @@ def best_cut(
     return min(cuts, key=lambda cut: cut.clocks, default=None)
 
 
+def stages_c(problem: Contraction, lane_dim: str) -> bool:
+    """Lanes whose results lie far apart leave them in a block, which is then transposed."""
+    return distance(problem.c, lane_dim) > _FARTHEST_STORED
+
+
 def _sizes(form: Form) -> Tile:
     problem = form.problem
     return problem.batch | problem.m | problem.n | problem.k
@@ -114,7 +133,14 @@ def build_kernel(
         staged = stage_block(k, source, block, origin, windows, problem.sum_type, lane_dim)
         back = Coord((dim, -origin[dim]) for dim in staged.sizes)
         views[side] = replace(staged, origin=back)
-    problem = replace(problem, a=views[0], b=views[1])
+    whole, problem = problem, replace(problem, a=views[0], b=views[1])
+    results = block.without(problem.k)
+    if stages_c(problem, lane_dim):
+        like = moved(problem.c, results, {})
+        layout = layout_like(like, problem.sum_type, lane_dim, k.caps.lanes)
+        sums = View.of("sums", k.staging("sums", layout.size_bytes(LINE_BYTES), LINE_BYTES), layout)
+        back = Coord((dim, -origin[dim]) for dim in sums.sizes)
+        problem = replace(problem, c=replace(sums, origin=back), operands=(), epilogue=unchanged)
 
     split: Index = 0
     for dim in problem.k:
@@ -126,4 +152,6 @@ def build_kernel(
         at = origin + tile_origin(place, tile) + Coord({lane_dim: k.lane, SPLIT: split})
         busy = Mask("surplus", arith.as_index(at[lane_dim]), sizes[lane_dim])
         sum_tile(k, problem, config, at, loops.only(problem.k), busy)
+    if problem.c is not whole.c:
+        write_out(k, whole, flattened(sums), results, origin | {SPLIT: split})
     return k.finish()
