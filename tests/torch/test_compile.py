@@ -64,6 +64,17 @@ def test_training(place):
     assert (found.share, weight_gradients) == (1, ["first.0"])
 
 
+@pytest.mark.parametrize(
+    "where", [pytest.param("cpu", marks=SLOW), pytest.param("cuda", marks=GPU)]
+)
+def test_under_autocast_a_kernel_widens_each_weights_gradient(where, fresh_dynamo):
+    normed = nn.utils.parametrizations.weight_norm(nn.Conv1d(8, 8, 3))
+    model = nn.Sequential(normed, nn.Tanh(), nn.Conv1d(8, 8, 3), nn.Linear(8, 16)).to(where)
+    fast = torch.autocast(where, torch.bfloat16)(compiled(model).__call__)
+    found = check_gradients(fast, model, torch.randn(2, 8, 12, device=where), 0.03)
+    assert sum(entry.detail == "cast" for entry in found.entries) == 3
+
+
 def test_freeze_keeps_each_models_own_constants(place):
     x = torch.randn(2, 8, 6, 6, device=place)
     for model in (Block().to(place).eval(), Block().to(place).eval()):

@@ -127,7 +127,7 @@ def feed_channels_last(graph: Graph, pinned: Collection[Node], is_eager: bool) -
                 if is_eager and _has_numbers(value(source)):
                     strides = tuple(kernels.strides_in(order, value(source).shape))
                     made[source] = emit(graph, restrided, source, strides)
-                elif len(order) in _FORMATS and not nodes.is_view(source):
+                elif (len(order) in _FORMATS or source is tensors[1]) and not nodes.is_view(source):
                     made[source] = in_order(source, order)
                     if source not in pinned and source.op != "placeholder":
                         graph.output_node().replace_input_with(source, made[source])

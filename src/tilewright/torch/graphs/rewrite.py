@@ -151,8 +151,9 @@ class _Rewriter:
         if product.like is None:
             affine = Affine(int(value(result).shape[axis]), value(result).dtype)
             affine = affine.with_bias(bias) if bias else affine
-        # Under autocast, a weight's gradient goes on to be converted.
-        chain = self._chains.after(result, axis, affine, widens=operation == WEIGHT_GRADIENT)
+        # Under autocast, a parameter's gradient goes on to be converted.
+        is_output = self._setting.is_backward and self._pinned.issuperset(result.users)
+        chain = self._chains.after(result, axis, affine, is_output or operation == WEIGHT_GRADIENT)
         last, frame = chain.last, chain.frames[chain.last]
         is_frozen = b in self._constant and (bias is None or bias in self._constant)
         is_frozen &= operation != MATMUL or value(b).ndim == 2
