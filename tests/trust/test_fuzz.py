@@ -166,6 +166,15 @@ FOUND = {
         axes=(Axis(11, 3, 3), Axis(15, 3, 3)),
         **dict.fromkeys(("a", "b", "out"), Stored("bfloat16", "last")),
     ),
+    "a gathered band ends past its rows": Trial(
+        "cuda-sm90",
+        interpreted=True,
+        processors=2,
+        pick=763,
+        axes=(Axis(5, 11, before=5, after=5), Axis(19, 7, dilation=14, before=17, after=39)),
+        is_layer=True,
+        **dict.fromkeys("ab", Stored("float8_e5m2")),
+    ),
     "dequantised weights are rounded no more coarsely than the result": Trial(
         operation="matmul",
         batch=16,

@@ -164,7 +164,9 @@ def _channel_axis(request: Request, prover: Prover, dim: str, walked: set[str]) 
         moves = indexing.axes[name] is index_of(innermost)
         if name in walked or (indexing.shape[name] == 1 and start[name] == 0 and not moves):
             continue
-        size = parts[innermost] if moves else indexing.shape[name]
+        size = indexing.shape[name]
+        if moves:  # the view may end before the tensor does, or after it
+            size = arith.plain(arith.extreme(Op.MIN, parts[innermost], size))
         stride = axis_stride(view, name, _GATHER)
         axes.append(
             Axis(start[name], size, stride, bool({name, dim} & failing), dim * moves or None)
