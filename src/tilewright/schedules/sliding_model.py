@@ -50,6 +50,7 @@ _DENSE_SIDE = 16
 _EXACT_IN_FLOAT32 = 2**24
 _STAGED_OFFERS = 2
 _WORTH_TRANSPOSING = 16  # terms
+_MOST_TESTS = 40  # beyond which their results crowd out the registers
 _WORTH_A_VERSION = 0.25  # of the tiles
 
 # For each dimension: its extent, negated for a dimension of the sum that is spread over lanes.
@@ -177,7 +178,7 @@ class _Search:
         elif window.is_masked and not self._is_staged:
             # Each load of a wide window, or of an unknown size, has a test of its own.
             tests = (self._is_general or loaded[0] > 2.5 * sums) * 2.5 * loaded[0]
-            step += tests * (1 - self._interior_share(tile))
+            step += tests * (1 - self._interior_share(tile)) * max(1, loaded[0] / _MOST_TESTS)
         cores = self._caps.rates.processors
         rounds = tiles / cores if self._is_staged else -(-tiles // cores)
         return rounds * (steps * step + stores + (10 if self._is_staged else 30))
@@ -232,6 +233,9 @@ class _Search:
         steps = math.prod(counts.values()) // tiles
         if self._lane_dim:
             clocks = self._cpu_clocks(tile, steps, tiles)
+            # A part of the sum that is spread inside one that is not reads thin slices of memory.
+            terms = [dim in spread for dim in counts if dim in self._problem.k and counts[dim] > 1]
+            clocks *= 1 + (terms != sorted(terms, reverse=True))
         else:
             clocks = self._gpu_clocks(tile, counts, spread, steps)
         sums = self._result.elements(tile)
