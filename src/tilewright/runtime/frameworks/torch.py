@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
+import mmap
 from collections.abc import Callable, Hashable
-from functools import partial
+from ctypes import CDLL, c_size_t, c_void_p
+from functools import cache, partial
 
 import torch
 
@@ -19,6 +22,14 @@ from tilewright.runtime.arrays import (
     name_of_dtype,
 )
 from tilewright.runtime.frameworks.base import ALIGNMENT_OF, Allocator, Framework
+
+# From here on NumPy asks for huge pages too. Faulting small ones in can outlast the kernel.
+_HUGE_BYTES = 4 * 2**20
+
+
+@cache
+def _libc() -> CDLL:
+    return CDLL(None)
 
 
 def _empty_strided(device: Device) -> Callable[..., Array]:
@@ -88,7 +99,17 @@ class TorchFramework(Framework):
             array = empty(shape, strides, dtype)
             return array, array.data_ptr()
 
-        return allocate
+        def allocate_huge_pages() -> tuple[Array, int]:
+            array, address = allocate()
+            start = address + -address % mmap.PAGESIZE
+            _libc().madvise(
+                c_void_p(start), c_size_t(address + size_bytes - start), mmap.MADV_HUGEPAGE
+            )
+            return array, address
+
+        size_bytes = math.prod(shape) * type_.bytes
+        is_large = device == HOST and size_bytes >= _HUGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE")
+        return allocate_huge_pages if is_large else allocate
 
     def claim(self, out: Array) -> None:
         # Autograd must notice if a tensor that it saved is overwritten.
