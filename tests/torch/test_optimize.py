@@ -50,6 +50,17 @@ def test_a_traceable_model_is_fused(device, model, x, freeze):
         assert report(model, x.to(device)).share == 0
 
 
+def test_pooling_a_whole_channels_last_image_is_traced(x):
+    model = nn.Sequential(nn.Conv2d(8, 4, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1)).eval()
+    x = x.contiguous(memory_format=torch.channels_last)
+    assert outcomes(check_outputs(optimize(model), model, x)) == [("0", "fused", "relu")]
+
+
+def test_a_result_on_huge_pages_is_right():
+    model = nn.Conv2d(1, 17, 1)
+    check_outputs(optimize(model), model, torch.randn(1, 1, 251, 251))
+
+
 def test_it_is_the_same_model(model):
     fast = optimize(model)
     assert type(fast) is Block

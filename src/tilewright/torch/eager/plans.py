@@ -122,6 +122,10 @@ class Plan:
             raise
         except Exception as error:  # a wrong argument fails again, in the module's own forward
             raise Untraceable(f"tracing it raised {type(error).__name__}") from error
+        for node in traced.graph.find_nodes(op="call_function", target=aten.as_strided_.default):
+            # Pooling a whole channels-last image does this to a mean that nothing else sees.
+            if node.args[0].target is aten.mean.dim and len(node.args[0].users) == 1:
+                node.target = aten.as_strided.default
         if any(map(nodes.mutates, traced.graph.nodes)):
             raise Untraceable("it writes to an input or a buffer")
         if any(node.meta.get("unbacked_bindings") for node in traced.graph.nodes):
