@@ -160,7 +160,7 @@ def _kernel_lines(kernel: Kernel, name: str, caps: Capabilities) -> Iterator[str
     bounds = f"__launch_bounds__({kernel.subgroups * kernel.lanes}, {kernel.resident_groups})"
     yield f'extern "C" __global__ void {bounds} {name}({", ".join(parameters)}) {{'
     yield "  const unsigned staging = __cvta_generic_to_shared(shared_memory);"
-    yield f"  const int {scalars.text(kernel.group)} = blockIdx.x;"
+    yield f"  const {scalars.type_of(kernel.group)} {scalars.text(kernel.group)} = blockIdx.x;"
     yield f"  const int {scalars.text(kernel.lane)} = threadIdx.x % 32;"
     # The shuffle tells the compiler that the value is the same in every lane.
     yield f"  const int {scalars.text(kernel.subgroup)} = __shfl_sync(~0U, threadIdx.x / 32, 0);"

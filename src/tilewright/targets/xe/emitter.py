@@ -97,7 +97,7 @@ def _kernel_lines(kernel: Kernel, name: str, caps: Capabilities) -> Iterator[str
         yield f"  local char staging[{kernel.staging_bytes}] {aligned};"
     for pointer in map(scalars.text, kernel.pointers):
         yield f"  global char* {pointer} = {pointer}buffer + {pointer}offset;"
-    yield f"  const int {scalars.text(kernel.group)} = get_group_id(0);"
+    yield f"  const {scalars.type_of(kernel.group)} {scalars.text(kernel.group)} = get_group_id(0);"
     yield f"  const int {scalars.text(kernel.subgroup)} = get_sub_group_id();"
     yield f"  const int {scalars.text(kernel.lane)} = get_sub_group_local_id();"
     yield from indented(printer.lines(kernel.body))
