@@ -21,6 +21,10 @@ class TargetUnavailable(DeviceError):
     """This machine cannot run the target that was asked for, through no fault of a kernel."""
 
 
+class NotEnoughMemory(DeviceError, MemoryError):
+    """A call needs more memory than the machine has."""
+
+
 class KernelError(TilewrightError, ValueError):
     """A kernel is ill-formed: a wrong type or layout, or more than the target can hold."""
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tilewright.api import options
+from tilewright.api import limits, options
 from tilewright.errors import ArgumentError, ArgumentTypeError
 from tilewright.ir.expr import Var, variable
 from tilewright.ir.types import BOOL, F32, F64, Type
@@ -138,6 +138,8 @@ class Binding:
         return self._stored(name, self.facts[name], blocked)
 
     def _stored(self, name: str, facts: ArrayFacts, blocked: tuple[str, Shape] | None) -> Stored:
+        is_new = name == OUT and self.new_result
+        limits.check_shape("the result" if is_new else name, facts.shape)
         label, pointer, type_ = _identifier(name), self.pointer(name), storage_type(facts.type)
         if blocked is None:
             return Stored.strided(label, pointer, type_, facts.shape, facts.canonical_strides)
@@ -174,6 +176,7 @@ class Binding:
         operands = [name for name in self.values if name.startswith("operands")]
         if operands and self._formula is None:
             raise ArgumentError("operands were given, but there is no epilogue to take them")
+        limits.check_epilogue_size(self._formula or (), len(operands))
         tensors = tuple(map(self.tensor, operands))
         for name, tensor in zip(operands, tensors, strict=True):
             check_broadcasts(name, shape_of(tensor), "the result", shape)

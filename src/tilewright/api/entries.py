@@ -6,10 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from tilewright.api.binding import OUT, Binding
-from tilewright.runtime.arrays import Array
+from tilewright.api.limits import check_host_memory
+from tilewright.runtime.arrays import HOST, Array
 from tilewright.runtime.composites import Tensor
 from tilewright.runtime.launching import Overlaps, Place, Prepared, Run, runner
 from tilewright.runtime.stages import Build
+from tilewright.targets.host_program import evaluate
 
 
 class Entry(NamedTuple):
@@ -22,6 +24,11 @@ def new_entry(
     binding: Binding, build: Build, sizes: Mapping[str, int], place: Place, prepared: Prepared
 ) -> Entry:
     new, framework = binding.new_result, place.framework
+    if place.device == HOST:
+        stages = (*build.preparations, build.main)
+        spaces = (space for stage in stages for space in stage.host["workspaces"])
+        workspace_bytes = sum(evaluate(space["size_bytes"], sizes) for space in spaces)
+        check_host_memory(new.facts.extent_bytes[1] if new else 0, workspace_bytes)
     deliver = framework.deliverer(place.device)
     allocate = overlaps = None
     if new is None:
@@ -32,9 +39,10 @@ def new_entry(
         allocate = framework.allocator(facts.shape, facts.strides, facts.type, place.device)
         if new.blocked:
             deliver = _wrapper(deliver, *new.blocked)
-    fixed = fixed_arguments(binding, build, place, prepared)
     launch = build.main.bind(sizes, build.extents(binding.extents_bytes))
     allocate_workspaces = place.workspace_allocator(build.main.host["workspaces"], sizes)
+    # Last, so that no failure comes between a preparation's launch and the caller's wait for it.
+    fixed = fixed_arguments(binding, build, place, prepared)
     run = runner(launch, place.stream, allocate, allocate_workspaces, deliver, *fixed)
     return Entry(run, overlaps, _claimer(binding) if new is None else framework.claim)
 

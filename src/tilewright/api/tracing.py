@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
+from tilewright.api.limits import MAX_OPERATIONS
 from tilewright.errors import ArgumentError, ArgumentTypeError, TilewrightError
 from tilewright.problems.formula import Formula
 
@@ -178,7 +179,9 @@ def trace(epilogue: Epilogue | Traced, operands: int) -> tuple[Formula, list[flo
     try:
         _record(as_value(result), instructions, numbers, {})
     except RecursionError:
-        raise ArgumentError("epilogue is too long a chain of operations") from None
+        raise ArgumentError(
+            f"epilogue is too long a chain of operations: at most {MAX_OPERATIONS} are supported"
+        ) from None
     return tuple(instructions), numbers
 
 

@@ -27,6 +27,8 @@ from tilewright.ir.types import Kind
 from tilewright.ir.walk import blocks_of, expressions_of, map_blocks, map_expressions, statements_of
 from tilewright.passes.analysis import Leaf, Names, defined_by, inputs_of, split_terms, written_in
 
+_DEEPEST_NESTING = 64  # C compilers and the interpreter recurse through an expression
+
 
 def place_values(kernel: Kernel) -> Kernel:
     others = (defined_by(stmt) for stmt in statements_of(kernel.body) if not isinstance(stmt, Let))
@@ -44,6 +46,7 @@ class _Value:
     is_used: bool = False
     stem: str = ""  # of its name, if it needs one
     var: Var | None = None
+    nesting: int = 0  # of what is written inline
 
     def use(self, depth: int) -> None:
         if self.is_inline:
@@ -174,6 +177,9 @@ class _Numbering:
         if not value.is_inline:
             for operand in value.operands:
                 operand.use(value.depth)
+            value.nesting = 1 + max(0 if x.stem else x.nesting for x in value.operands)
+            if value.nesting > _DEEPEST_NESTING:
+                value.stem = "v"
         self._scopes[value.depth].items.append(value)
         return value
 

@@ -35,6 +35,8 @@ TYPE_NAMES = {
     "s32": "int32",
 }
 MAX_INCLUDE_DEPTH = 32
+# Files that each include the next twice, or a few long lists, would otherwise never be done.
+MAX_INCLUDES, MAX_TASKS = 2000, 100_000
 
 # The flag says whether a bias is added.
 _DIRECTIONS: dict[str, tuple[Direction, bool]] = {
@@ -87,7 +89,7 @@ class Options:
 
     def updated(self, name: str, text: str) -> "Options":
         """These options after `--name=text`."""
-        values = tuple(value.strip() for value in text.split(","))
+        values = tuple(dict.fromkeys(value.strip() for value in text.split(",")))
         match name:
             case "mb":
                 return replace(self, batch_sizes=tuple(map(_batch_size, values)))
@@ -112,11 +114,12 @@ class Options:
         directions = [pair for pair in self.directions if case.op != "matmul" or pair[0] == "fwd"]
         if not directions:
             raise ArgumentError(f"{descriptor!r} is a matmul, which runs only with --dir=fwd")
-        layouts = [
+        layouts = dict.fromkeys(
             layout
             for tags in itertools.product(self.x_tags, self.w_tags, self.y_tags)
             for layout in self._layouts_for(case, *tags)
-        ]
+        )
+        _check_task_count(len(self.batch_sizes) * len(directions) * len(self.types) * len(layouts))
         combinations = itertools.product(self.batch_sizes, directions, self.types, layouts)
         tasks = (
             Task(case.with_batch(size), direction, types, layout, bias)
@@ -179,6 +182,7 @@ class _Reader:
         self._defaults = self._options = defaults
         self._folders: list[Path] = []
         self._open_files: list[Path] = []
+        self._includes = 0
 
     def read(self, path: Path) -> None:
         text = read_text(path)
@@ -201,6 +205,7 @@ class _Reader:
     def _apply(self, token: str) -> None:
         if not token.startswith("--"):
             self.tasks += self._options.tasks(token)
+            _check_task_count(len(self.tasks))
         elif token == "--reset":
             self._options = replace(self._defaults, transposed=self._options.transposed)
         elif token in ("--conv", "--deconv", "--matmul"):
@@ -208,6 +213,9 @@ class _Reader:
         else:
             name, _, value = token[2:].partition("=")
             if name == "batch":
+                self._includes += 1
+                if self._includes > MAX_INCLUDES:
+                    raise ArgumentError(f"files are included more than {MAX_INCLUDES} times")
                 self.read(self._find(value))
             else:
                 self._options = self._options.updated(name, value)
@@ -231,6 +239,11 @@ def _tokens(text: str) -> list[tuple[int, str]]:
             tokens.append((first_line, start + word.removesuffix("\\")))
             joining = word.endswith("\\")
     return [(line_number, token) for line_number, token in tokens if token]
+
+
+def _check_task_count(count: int) -> None:
+    if count > MAX_TASKS:
+        raise ArgumentError(f"the problems and their options make more than {MAX_TASKS} runs")
 
 
 def _choose(option: str, value: str, choices: Mapping[str, _Choice]) -> _Choice:
