@@ -27,12 +27,11 @@ _warned_of: set[Path] = set()
 
 
 def folder() -> Path:
-    if chosen := os.environ.get(FOLDER_VARIABLE):
-        return Path(chosen).expanduser()
     usual = {"darwin": "~/Library/Caches", "win32": os.environ.get("LOCALAPPDATA")}
     caches = usual.get(sys.platform) or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    chosen = os.environ.get(FOLDER_VARIABLE) or Path(caches, "tilewright")
     # Unlike `Path.expanduser`, this does not raise for a user who has no home.
-    return Path(os.path.expanduser(caches), "tilewright")  # noqa: PTH111
+    return Path(os.path.expanduser(chosen))  # noqa: PTH111
 
 
 def read(key: str) -> bytes | None:
