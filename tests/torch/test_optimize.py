@@ -276,6 +276,16 @@ def test_a_plain_tensor_among_the_attributes_gets_its_gradient():
     assert_near(gradient, model.layer(x).sum(0))
 
 
+def test_a_layers_own_code_is_taken_though_it_has_a_child():
+    class Padded(nn.Conv1d):
+        def forward(self, x):
+            return nn.functional.conv1d(self.pad(x), self.weight - self.weight.mean(), self.bias)
+
+    model = Padded(3, 3, 1)
+    model.pad = nn.ZeroPad1d(1)
+    assert check_gradients(optimize(model), model, torch.randn(2, 3, 4)).share == 1
+
+
 def test_a_layers_own_code_may_name_its_arguments():
     class Named(nn.Linear):
         def forward(self, x):

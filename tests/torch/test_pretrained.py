@@ -112,6 +112,18 @@ def test_an_optimized_model_generates():
     assert optimize(model).generate(features).equal(model.generate(features))
 
 
+@pytest.mark.parametrize("order", [1, -1], ids=["original-first", "optimized-first"])
+@torch.no_grad()
+def test_each_hidden_state_is_returned_once(order):
+    transformers = pytest.importorskip("transformers")
+    sizes = transformers.GPT2Config(vocab_size=99, n_embd=32, n_layer=2, n_head=2, use_cache=False)
+    model, tokens = transformers.GPT2LMHeadModel(sizes).eval(), torch.randint(99, (2, 9))
+    both = [model, optimize(model)][::order]
+    first, second = (each(tokens, output_hidden_states=True).hidden_states for each in both)
+    assert len(first) == len(second) == 3
+    assert_near(first, second)
+
+
 @pytest.mark.parametrize("route", ["optimize", "compile"])
 def test_lora_adapters_train(route, fresh_dynamo):
     transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")

@@ -55,6 +55,7 @@ class Block(Forward):
         self._frozen_weights: list[Tensor] = []
         self._traces = 0
         self._own_objection: str | None = None
+        self._applies_its_weights: bool | None = None  # as no child does
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         found = self._planned(args, kwargs)
@@ -74,7 +75,10 @@ class Block(Forward):
                 return self._in_parts("", args, kwargs)
             finally:
                 _MAY_TRACE.reset(token)
-        if not module._modules:  # its own code applies its weights
+        if self._applies_its_weights is None:
+            inner = list(module.modules())[1:]
+            self._applies_its_weights = not any("forward" in vars(each) for each in inner)
+        if self._applies_its_weights:
             with _Redirection():
                 return type(module).forward(module, *args, **kwargs)
         return type(module).forward(module, *args, **kwargs)

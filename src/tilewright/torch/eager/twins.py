@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +19,7 @@ from tilewright.torch.eager.forwards import (
     Linear,
     Transposed,
 )
+from tilewright.torch.eager.hugging_face import SelfHooking, hooks_itself
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -59,6 +61,11 @@ def optimize(model: Model, freeze: bool = False) -> Model:
                 vars(module)["forward"] = kind(module, path, freeze)
             if freeze:
                 _take_copies(module, copies)
+    originals = [each for each in model.modules() if hooks_itself(each) and id(each) in twins]
+    pairs = [(twins[id(each)], weakref.ref(each)) for each in originals]
+    for twin, _ in pairs:
+        if isinstance(twin.forward, SelfHooking):
+            twin.forward.pairs = pairs
     return result
 
 
@@ -79,7 +86,9 @@ def _kind_of(module: nn.Module) -> type[Forward] | None:
     has_weights = any(nn.parameter.is_lazy(weight) or weight.ndim > 1 for weight in weights)
     is_called = class_.forward is not nn.Module.forward
     is_called &= not isinstance(module, nn.utils.parametrize.ParametrizationList)
-    return Block if has_weights and is_called else None
+    if not (has_weights and is_called):
+        return None
+    return SelfHooking if hooks_itself(module) else Block
 
 
 def _take_copies(module: nn.Module, copies: dict[int, torch.Tensor]) -> None:
