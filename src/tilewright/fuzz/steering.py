@@ -38,7 +38,7 @@ _COMMON_WEIGHTS = {"plain": 0.05, "sliding": 0.4, "mma": 0.3, "fma": 0.3}
 def words_of(label: str) -> tuple[str, ...]:
     """The kind of a choice: its label without the numbers, and `splits` only if there are some."""
     plain = re.sub(
-        r"\b1 splits|teams|panels|blocks|all |one element|over |\w+_phase|band \d+", "", label
+        r"\b1 splits|teams|panels|blocks|all |one element|over |run\d+|\w+_phase|band \d+", "", label
     )
     return tuple(dict.fromkeys(re.findall(r"[a-z]{3,}(?: [ab]\b)?", plain)))
 
