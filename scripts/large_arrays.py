@@ -10,6 +10,7 @@ import argparse
 import math
 import time
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -43,6 +44,7 @@ PROBLEMS = {
     "depthwise": Problem("conv", (64, 16, 16), (64, 1, 3, 3), {"groups": 64} | _SAME, is_last=True),
     "transposed": Problem("conv_transpose", (16, 32, 32), _TAPS, _SAME, is_last=True),
     "weight gradient": Problem("conv_backward_weights", (16, 32, 32), (16, 16, 1, 1), is_last=True),
+    "general layer": Problem("conv", (16, 32, 32), _TAPS, {"dynamic": (0, 2, 3)} | _SAME),
     "one signal": Problem("conv", (), (1, 1, 5)),
     "matmul": Problem("matmul", (64,), (64, 64)),
     "reduce": Problem("reduce", (64,)),
@@ -84,18 +86,20 @@ def prepared(problem, elements, device):
         out = torch.zeros_like(x, memory_format=torch.channels_last)
         return lambda: tw.reorder(x, "nhwc", out=out), lambda y: _repeats(y, block)
     w = chance.integers(-1, 2, problem.weights, np.int8)
+    window = {name: value for name, value in problem.keywords.items() if name != "dynamic"}
     if problem.shape:
-        want = getattr(reference, operation)(block, w, **problem.keywords)
+        want = getattr(reference, operation)(block, w, **window)
         out = result = torch.zeros_like(x)
     else:
         want = reference.conv(np.tile(block, 2)[None, None], w)[0, 0, :PERIOD]
         result = torch.zeros_like(x[PERIOD:])
         x, out = x[None, None, : len(result) + w.size - 1], result[None, None]
-    function, weights = getattr(tw, operation), torch.from_numpy(w).to(device)
-    return (
-        lambda: function(x, weights, out=out, **problem.keywords),
-        lambda _: _repeats(result, np.asarray(want).clip(-128, 127)),
-    )
+    weights = torch.from_numpy(w).to(device)
+    if "dynamic" in problem.keywords:
+        call = partial(tw.Conv(weights, **problem.keywords), x, out=out)
+    else:
+        call = partial(getattr(tw, operation), x, weights, out=out, **window)
+    return call, lambda _: _repeats(result, np.asarray(want).clip(-128, 127))
 
 
 def picoseconds_an_element(problem, elements, device):

@@ -89,6 +89,19 @@ def forks_while_another_thread_compiles():
     return statuses
 
 
+def exits_while_a_daemon_calls():
+    x, w = np.ones((32, 128, 56, 56), np.float32), np.ones((128, 128, 3, 3), np.float32)
+    has_compiled = threading.Event()
+
+    def serve():
+        layer = tw.Conv(w, padding=1)
+        while layer(x) is not None:
+            has_compiled.set()
+
+    threading.Thread(target=serve, daemon=True).start()
+    return has_compiled.wait(_HANG_SECONDS)
+
+
 def _interrupt_at_call(count, module):
     """Sends SIGINT as Python enters so many of its functions in files that end with `module`."""
 

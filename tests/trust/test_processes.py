@@ -48,6 +48,10 @@ def test_one_layer_serves_eight_threads_while_its_table_turns_over():
         list(pool.map(work, range(8)))
 
 
+def test_a_process_exits_cleanly_while_a_daemon_thread_is_in_a_kernel():
+    assert fresh.run(lives.exits_while_a_daemon_calls)
+
+
 @posix_only
 def test_a_child_that_is_forked_in_another_threads_compile_can_compile():
     statuses = fresh.run(lives.forks_while_another_thread_compiles)

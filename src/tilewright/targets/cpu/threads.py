@@ -43,6 +43,12 @@ class _Process:
         return pool.fork, 0, pool.address
 
 
+class _PackedTeam(bytes):
+    """Owns its memory: an exiting interpreter frees a daemon thread's locals while it runs."""
+
+    memory: object
+
+
 class _Caller(threading.local):
     """Each Python thread has memory of its own for its teams, so that calls can overlap."""
 
@@ -59,7 +65,10 @@ class _Caller(threading.local):
             self.teams.clear()
             self.memory, self.staging_bytes = np.empty(needed, np.uint8), stride
         start = round_up(self.memory.ctypes.data, _PAGE_BYTES)
-        return Team(threads, *_process.runtime(threads), start, start + cursor_bytes, stride).pack()
+        team = Team(threads, *_process.runtime(threads), start, start + cursor_bytes, stride)
+        packed = _PackedTeam(team.pack())
+        packed.memory = self.memory
+        return packed
 
 
 _process, _caller = _Process(), _Caller()
@@ -95,7 +104,7 @@ def set_num_threads(count: int) -> None:
 
 
 def packed_team(groups: int, staging_bytes: int) -> bytes:
-    """The team for the calling thread's next launch.
+    """The team for the calling thread's next launch, to be held until that returns.
 
     It has every thread even for a few groups, because libgomp ends those that a team leaves out.
     """
