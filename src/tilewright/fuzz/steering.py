@@ -31,15 +31,17 @@ from tilewright.targets.interpreter.target import InterpreterTarget
 PASSES = 14  # the number that `lower` runs
 
 _MOST_ATTEMPTS = 6
+# What a label says of its tiles and dimensions, and not of its kind.
+_DETAILS = re.compile(
+    r"\b1 splits|teams|panels|blocks|all |one element|over |(run|band )\d+|_phase"
+)
 # These are on offer for nearly every problem, and would crowd out the kinds that seldom are.
 _COMMON_WEIGHTS = {"plain": 0.05, "sliding": 0.4, "mma": 0.3, "fma": 0.3}
 
 
 def words_of(label: str) -> tuple[str, ...]:
     """The kind of a choice: its label without the numbers, and `splits` only if there are some."""
-    plain = re.sub(
-        r"\b1 splits|teams|panels|blocks|all |one element|over |run\d+|\w+_phase|band \d+", "", label
-    )
+    plain = _DETAILS.sub("", label)
     return tuple(dict.fromkeys(re.findall(r"[a-z]{3,}(?: [ab]\b)?", plain)))
 
 
