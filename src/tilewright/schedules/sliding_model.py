@@ -51,6 +51,7 @@ _EXACT_IN_FLOAT32 = 2**24
 _STAGED_OFFERS = 2
 _WORTH_TRANSPOSING = 16  # terms
 _MOST_TESTS = 40  # beyond which their results crowd out the registers
+_LONGEST_ROW = 8
 _WORTH_A_VERSION = 0.25  # of the tiles
 
 # For each dimension: its extent, negated for a dimension of the sum that is spread over lanes.
@@ -86,6 +87,7 @@ class _Search:
             tensor_bytes(v) < self._caps.rates.near_cache_bytes for v in (problem.a, problem.b)
         ]
         self._result = Footprint(problem.c)
+        self._is_streamed = tensor_bytes(problem.c) > self._caps.rates.far_cache_bytes
         self._borders = [
             (dim, -(start // steps[index_of(dim)]))
             for steps, start in (arith.terms_of(mask.value) for mask in problem.a.indexing.masks)
@@ -171,6 +173,9 @@ class _Search:
         work = products * (1.5 if self._problem.sum_type.is_integer else 0.5)
         step = max(work, 4 * products / sums, loads) + 0.2 * loads + 4
         stores = 3 * sums * self._access_clocks(self._result)
+        if self._is_streamed and self._lane_dim in self._problem.n:
+            # Going over a long row again and again, a line here and there, defeats prefetching.
+            stores *= max(1, max((tile.get(d, 1) for d in self._problem.m), default=1) / _LONGEST_ROW)
         window, by_rows = self._operands[0], self._lane_dim in self._problem.m
         if by_rows and self._result.strides[self._lane_dim or ""] == 1:
             # Each column of results is a stream of its own.

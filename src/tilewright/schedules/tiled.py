@@ -33,6 +33,7 @@ class Tiled:
     band: int
     splits: int = 1
     skips: bool = False
+    inner_batch: tuple[str, ...] = ()
 
 
 def _reaches_data(rows: View) -> Expr:
@@ -46,7 +47,8 @@ def build_kernel(
     plan, tile = config.plan, config.plan.tile
     rows, columns = (arith.ceil_div(form.sizes[dim], tile[dim]) for dim in "mn")
     bands = arith.ceil_div(rows, config.band)
-    order = form.batch | {SPLIT: config.splits, "band": bands, "n": columns, "m": config.band}
+    order = form.batch.without(config.inner_batch) | {SPLIT: config.splits, "band": bands}
+    order |= form.batch.only(config.inner_batch) | {"n": columns, "m": config.band}
     name = f"tiled/{plan.instruction.family}"
     k = multiplying_kernel(name, assembly.caps, plan, order.elements, assembly.known)
     k.note(f"bands of {config.band} tiles, {config.splits} splits of the sum")

@@ -161,6 +161,7 @@ def _choices(
     store_clocks += 4 * (problem.c.type.bytes < size)
     registers = caps.registers * caps.register_bytes // (caps.lanes * size)
     unskipped = padded_taps.unskipped_share(broadcast, problem.m, problem.k.without(grouping.k))
+    inner_batch = tuple(traffic.inner_batch(caps, problem, tensor_bytes(problem.b)))
     for rows, vectors in itertools.product(range(1, _MOST_ROWS + 1), range(1, 9)):
         if (rows + 1) * vectors + 1 > registers or rows > m or (vectors - 1) * fma.n >= n:
             continue
@@ -209,7 +210,7 @@ def _choices(
                 + ", turned" * bool(form.turns)
                 + ", skipping" * skips
             )
-            config = Tiled(plan, band, splits, skips)
+            config = Tiled(plan, band, splits, skips, inner_batch)
             yield Choice(label, clocks, partial(_build, problem, form, config))
 
 

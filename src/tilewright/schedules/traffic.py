@@ -5,6 +5,7 @@ from __future__ import annotations
 from tilewright.plan.capabilities import Capabilities
 from tilewright.problems.operations import Contraction
 from tilewright.schedules.assembly import tensor_bytes
+from tilewright.schedules.order import distance, significant
 
 USABLE = 0.8  # of a cache
 _OWN_RATE = 24
@@ -43,6 +44,15 @@ def weight_clocks(caps: Capabilities, problem: Contraction) -> float:
     share = tensor_bytes(problem.b) / caps.rates.processors
     is_warm = share <= USABLE * caps.rates.far_cache_bytes
     return 0 if is_warm else share / far_rate(caps, tensor_bytes(problem.b))
+
+
+def inner_batch(caps: Capabilities, problem: Contraction, weight_bytes: float) -> list[str]:
+    """Groups and phases that lie within a position, as channels do. If their weights fit in the
+    cache together, they take turns on each block of rows, and do not each sweep the whole array."""
+    if weight_bytes > caps.rates.far_cache_bytes / 2:
+        return []
+    pitch = min((distance(problem.c, dim) for dim in significant(problem.m)), default=0)
+    return [dim for dim in significant(problem.batch) if distance(problem.c, dim) < pitch]
 
 
 def launch_clocks(caps: Capabilities) -> float:

@@ -21,10 +21,12 @@ from typing import NamedTuple
 from tilewright.builder.block_copy import copy_block
 from tilewright.builder.kernel import Builder
 from tilewright.ir import arith, values
+from tilewright.ir.estimate import typical
 from tilewright.ir.expr import TRUE, Expr, Index
 from tilewright.ir.types import U8
 from tilewright.plan.multiply import MultiplyPlan
 from tilewright.problems.operations import Contraction, unchanged
+from tilewright.schedules import traffic
 from tilewright.schedules.assembly import Assembly
 from tilewright.schedules.matrices import SPLIT
 from tilewright.schedules.staged.form import Form
@@ -163,8 +165,10 @@ def add_kernels(assembly: Assembly, method: Method) -> None:
 
     row_blocks = _counts(problem.m, method.rows)
     shares = Tile({_SHARE: arith.ceil_div(panels.elements, blocking.panels)})
-    inner = shares | row_blocks if blocking.keeps_panels else row_blocks | shares
-    order = problem.batch | {SPLIT: blocking.splits} | inner
+    weight_bytes = typical((problem.batch | panels | steps).elements) * method.panel_bytes
+    turns = problem.batch.only(traffic.inner_batch(assembly.caps, problem, weight_bytes))
+    inner = turns | shares | row_blocks if blocking.keeps_panels else row_blocks | turns | shares
+    order = problem.batch.without(turns) | {SPLIT: blocking.splits} | inner
     k = Builder(method.name, assembly.caps, order.elements, known=assembly.known)
     k.note(method.plan, f"blocks of {blocking.block}, {blocking.panels} panels to a group")
     origin = block_origin(k, order, k.group, method.rows)
