@@ -52,6 +52,7 @@ _STAGED_OFFERS = 2
 _WORTH_TRANSPOSING = 16  # terms
 _MOST_TESTS = 40  # beyond which their results crowd out the registers
 _LONGEST_ROW = 8
+_PAGE_ELEMENTS, _MOST_STREAMS = 1024, 32  # that a core prefetches at once
 _WORTH_A_VERSION = 0.25  # of the tiles
 
 # For each dimension: its extent, negated for a dimension of the sum that is spread over lanes.
@@ -78,6 +79,7 @@ class _Search:
         # Neighbouring lanes follow the largest tensor through memory.
         largest = max((problem.c, problem.a, problem.b), key=tensor_bytes)
         self._exact = dict(in_memory_order(largest, everything).items())
+        self._idle = [dim for dim in problem.m | problem.n if not distance(largest, dim)]
         self._all_dims = list(everything)
         if lane_dim:
             self._exact[lane_dim] = arith.ceil_div(self._exact[lane_dim], self._caps.lanes)
@@ -114,6 +116,8 @@ class _Search:
             SUBGROUPS * (self._registers(tile) + _IN_FLIGHT)
         )
         exact = Tile((dim, arith.ceil_div(self._exact[dim], tile[dim])) for dim in spread)
+        if self._lane_dim:  # tiles that read the same part of the largest tensor follow each other
+            exact = exact.without(self._idle) | exact.only(self._idle)
         has_interior = bool(self._lane_dim) and (
             self._is_general or self._is_staged or self._interior_share(tile) >= _WORTH_A_VERSION
         )
@@ -173,10 +177,15 @@ class _Search:
         work = products * (1.5 if self._problem.sum_type.is_integer else 0.5)
         step = max(work, 4 * products / sums, loads) + 0.2 * loads + 4
         stores = 3 * sums * self._access_clocks(self._result)
+        window, by_rows = self._operands[0], self._lane_dim in self._problem.m
+        if not (self._is_staged or self._cached[0]):
+            near = [dim for dim, n in window.strides.items() if abs(n) < _PAGE_ELEMENTS]
+            step += max(0, window.elements(tile | dict.fromkeys(near, 1)) - _MOST_STREAMS)
         if self._is_streamed and self._lane_dim in self._problem.n:
             # Going over a long row again and again, a line here and there, defeats prefetching.
-            stores *= max(1, max((tile.get(d, 1) for d in self._problem.m), default=1) / _LONGEST_ROW)
-        window, by_rows = self._operands[0], self._lane_dim in self._problem.m
+            stores *= max(
+                1, max((tile.get(d, 1) for d in self._problem.m), default=1) / _LONGEST_ROW
+            )
         if by_rows and self._result.strides[self._lane_dim or ""] == 1:
             # Each column of results is a stream of its own.
             stores *= 1 + math.prod(tile.get(dim, 1) for dim in self._problem.n) / 4
