@@ -101,7 +101,7 @@ class Benchmark:
         self.second = None if also is None else second_peer_named(also, target, self.types, packs)
         self.threads = None if on_gpu else pin_threads()
         self.peers = peers_for(self.device, packs)
-        self.roofline = roofline_for(self.device, self.types)
+        self.roofline = roofline_for(self.device, self.types, target)
 
     def prepare(self, entries: Sequence[Entry]) -> None:
         if self.second:

@@ -41,8 +41,8 @@ def counting_program(caps: Capabilities, steps: int) -> tuple[Program, int]:
     return lower_program(Program((out,), (k.finish(),), scalars=scalars), caps), int(whole["n"])
 
 
-def peak_flops_per_second() -> float:
-    target = CpuTarget()
+def peak_flops_per_second(name: str = "cpu") -> float:
+    target = CpuTarget(name)
     program, results = counting_program(target.capabilities, _STEPS)
     run, out = target.load(program), np.empty(results, np.float32)
     times = timeit.repeat(lambda: run([out.ctypes.data], (), (1.0, 1.0)), number=1, repeat=_ROUNDS)
