@@ -3,6 +3,7 @@
     python scripts/time_models.py --device cuda --jobs 16 --results results.jsonl
 
 Trials compile side by side, each with empty caches. While one is timed the others are stopped.
+Given the same results again, it runs only the trials that are missing there, or that failed.
 """
 
 import argparse
@@ -44,6 +45,12 @@ def trials_of(options: argparse.Namespace) -> list[Trial]:
         if task == "inference" or "frozen" not in mode
     ]
     return sorted(trials, key=urgency)
+
+
+def is_done(trial: Trial, records: list[Record]) -> bool:
+    own = [trial.network, trial.task, list(trial.shape)]
+    done = {r["mode"] for r in records if [r["network"], r["task"], list(r["shape"])] == own}
+    return done.issuperset(trial.modes)
 
 
 def urgency(trial: Trial) -> int:
@@ -168,16 +175,22 @@ def main() -> None:
     options = parser.parse_args()
     if options.jobs < 1:
         parser.error("--jobs must be at least 1")
-    records, deadline = [], time.monotonic() + options.limit
+    path, deadline = options.results or Path(os.devnull), time.monotonic() + options.limit
+    lines = path.read_text("utf-8").splitlines() if path.exists() else []
+    records = [record for record in map(json.loads, lines) if not record.get("failed")]
+    trials = [trial for trial in trials_of(options) if not is_done(trial, records)]
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches,
-        (options.results or Path(os.devnull)).open("a", encoding="utf-8") as results,
+        path.open("a", encoding="utf-8") as results,
     ):
-        for record in run(trials_of(options), options.jobs, deadline, Path(caches)):
+        for record in run(list(trials), options.jobs, deadline, Path(caches)):
             records.append(record)
             print(json.dumps(record), file=results, flush=True)
             print(record["network"], record["task"], record["mode"], file=sys.stderr, flush=True)
-    sys.exit(not summarise(records))
+    is_right = summarise(records)
+    if left := sum(not is_done(trial, records) for trial in trials):
+        sys.exit(f"{left} trials did not fit in --limit")
+    sys.exit(not is_right)
 
 
 if __name__ == "__main__":
