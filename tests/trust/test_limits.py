@@ -41,6 +41,11 @@ def test_rank():
     assert_refused("x has 33 axes, and at most 32", tw.reduce, x[None], 0)
 
 
+def test_an_empty_blocked_buffer_may_have_any_strides():
+    empty = tw.Tensor(np.zeros((2, 0, 3, 16), np.float32), "aBc16b", (2, 0, 3))
+    assert tw.reorder(empty, "abc").shape == (2, 0, 3)
+
+
 def test_a_layout_names_23_axes_and_x_stands_for_more():
     x = draw((2, 3) + (1,) * 20 + (2,))
     assert np.array_equal(tw.reorder(x, "wvutsrqponmlkjihgfedcba"), x)

@@ -77,7 +77,8 @@ def within_calls(most, plan):
     return explanation
 
 
-MOST_CALLS = 3_000_000
+# For any layer. Sizes change the choice of tiles, and so the figures, but only below these.
+MOST_CALLS, MOST_STATEMENTS = 3_000_000, 8000
 
 
 def statements(explanation):
@@ -124,11 +125,18 @@ def test_an_image_past_32_bits_gets_a_kernel_like_a_small_ones(layer, target):
     # One huge image, and a batch above 65,535 of small ones.
     for batch, size in ((1, 33 * side), (70_000, side // 8)):
         huge = within_calls(MOST_CALLS, lambda: layer.plan(target, batch, size))  # noqa: B023
-        assert len(statements(huge)) < 4 * len(statements(small))
+        assert len(statements(huge)) < MOST_STATEMENTS
         assert huge.schedule != "plain"
         if target == "cuda-sm90":
             assert_fits_the_gpu(huge)
             assert uses(huge) == uses(small) or size < side
+
+
+@every_target
+def test_256_times_the_pixels_add_no_code(target):
+    layer = Layer("forward", 64, (64, 64, 3, 3), is_last=True)
+    first, second = (len(statements(layer.plan(target, 1, side))) for side in (2**12, 2**16))
+    assert second < 1.1 * first
 
 
 @every_target
@@ -184,7 +192,7 @@ def test_4096_taps_are_not_unrolled(case, target):
     layer, side = case
     assert math.prod(layer.w[2:]) == 4096
     explanation = within_calls(MOST_CALLS, lambda: layer.plan(target, 2, side))
-    assert len(statements(explanation)) < 8000
+    assert len(statements(explanation)) < MOST_STATEMENTS
     assert len(explanation.source) < 600_000
 
 

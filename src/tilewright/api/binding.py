@@ -147,7 +147,8 @@ class Binding:
         shape = options.shape(f"{name}.shape", blocked[1])
         layout = named_layout(tag, type_, shape)
         contiguous = replace(facts, strides=dense_strides(facts.shape))
-        if math.prod(facts.shape) != layout.tile.elements or facts.steps != contiguous.steps:
+        is_contiguous = facts.is_empty or facts.steps == contiguous.steps
+        if math.prod(facts.shape) != layout.tile.elements or not is_contiguous:
             raise ArgumentError(
                 f"{name}.buffer must be contiguous, with {layout.tile.elements} elements for "
                 f"shape {shape} in layout {tag!r}, but its shape is {facts.shape}"
