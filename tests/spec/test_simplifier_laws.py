@@ -210,5 +210,22 @@ def test_the_prover_is_sound(seed):
     assert proofs > 10
 
 
+@SEEDS
+def test_what_a_prover_assumes_and_relies_on_is_enough(seed):
+    points, granted = Points(SIZES, seed), 0
+    for _ in range(150):
+        known = Requirements([points.fact()[0]])
+        (node, value), divisor = points.index(2), points.random.choice(CONSTANTS)
+        if known.contradictory:
+            continue
+        prover = Prover(known, frozenset(SIZES[:2]))
+        simpler = prover.simplify(node)
+        assert ((points.evaluate(simpler) == value) | ~_truth(points, prover.relied_on)).all(), node
+        if prover.requires_multiple(node, divisor):
+            granted += 1
+            assert ((value % divisor == 0) | ~_truth(points, prover.relied_on)).all(), (known, node)
+    assert granted > 20
+
+
 def _truth(points, requirements):
     return np.broadcast_to(points.evaluate(values.all_of(requirements)), points.shape)
