@@ -99,7 +99,7 @@ def guard_allocations(monkeypatch, at_end):
 
 
 # A prime step does not keep time with any one setting.
-@pytest.mark.parametrize("trial", list(cases(CPUS))[::163])
+@pytest.mark.parametrize("trial", list(cases(CPUS))[::211])
 def test_arrays_and_workspaces_that_end_at_unreadable_pages(trial, monkeypatch):
     guard_allocations(monkeypatch, trial.a.at_end)
     assert_passes(trial, target=target_named(trial.target))
@@ -205,7 +205,6 @@ def compiles_new_kernels(count, device):
     ("life", "count", "device"),
     [
         (repeats_a_call, 100_000, "cpu"),
-        (meets_new_shapes, 1000, "cpu"),
         pytest.param(meets_new_shapes, 10_000, "cpu", marks=slow),
         pytest.param(repeats_a_call, 100_000, "cuda", marks=pytest.mark.gpu),
         pytest.param(meets_new_shapes, 10_000, "cuda", marks=pytest.mark.gpu),

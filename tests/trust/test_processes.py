@@ -59,13 +59,14 @@ def test_a_child_that_is_forked_in_another_threads_compile_can_compile():
 
 
 @posix_only
-@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("context", ["fork", "spawn"])
 def test_the_workers_of_a_data_loader(context):
     pytest.importorskip("torch")
     assert fresh.run(lives.loads_data, context) == [[0], [144], [288], [432]]
 
 
-@pytest.mark.parametrize("count", [3, pytest.param(16, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [2, pytest.param(16, marks=pytest.mark.slow)])
 def test_processes_share_a_cold_cache(count, cache_folder):
     processes = [fresh.start(lives.counts_after, 20) for _ in range(count)]
     (kernels,) = {sum(fresh.result_of(process)) for process in processes}

@@ -118,7 +118,7 @@ IMAGE_LAYERS = [
 
 
 @every_target
-@pytest.mark.parametrize("layer", some(16, IMAGE_LAYERS))
+@pytest.mark.parametrize("layer", some(30, IMAGE_LAYERS))
 def test_an_image_past_32_bits_gets_a_kernel_like_a_small_ones(layer, target):
     side = 256 * layer.stride
     small = layer.plan(target, 4, side)
@@ -187,7 +187,7 @@ LONG_FILTERS = [
 
 
 @every_target
-@pytest.mark.parametrize("case", some(13, LONG_FILTERS))
+@pytest.mark.parametrize("case", some(22, LONG_FILTERS))
 def test_4096_taps_are_not_unrolled(case, target):
     layer, side = case
     assert math.prod(layer.w[2:]) == 4096
