@@ -69,7 +69,9 @@ def send_signal(process: Any, number: signal.Signals) -> None:
 
 
 def run(trials: list[Trial], jobs: int, deadline: float, caches: Path) -> Iterator[Record]:
-    context = multiprocessing.get_context("forkserver")
+    # After a fork our CPU kernels keep off OpenMP, and would share the cores with its idle threads.
+    on_cpu = any(trial.device == "cpu" for trial in trials)
+    context = multiprocessing.get_context("spawn" if on_cpu else "forkserver")
     context.set_forkserver_preload(["model_trials"])
     threads = min(cores := len(os.sched_getaffinity(0)), max(1, 3 * cores // jobs))
     running: dict[Connection, tuple[Any, Trial]] = {}
