@@ -1,5 +1,6 @@
 """One program for many sizes, with and without facts about them."""
 
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -12,6 +13,7 @@ from tilewright.ir.expr import size_symbol
 from tilewright.ir.requirements import Requirements
 from tilewright.ir.types import BF16, F32
 from tilewright.ir.values import equal
+from tilewright.targets.cpu.table import AVX2
 from tilewright.targets.cpu.target import CpuTarget
 
 SYMBOLS = rows, columns, terms, images = tuple(map(size_symbol, ("m", "n", "k", "mb")))
@@ -69,3 +71,13 @@ def test_facts_earn_box_copies_and_are_checked(operation):
     assert run(ALIGNED[1]).counts["CopyBox"]
     with pytest.raises(ExecutionError, match="break the requirement"):
         run(RAGGED[1])
+
+
+@pytest.mark.parametrize("cache_kib", [512, 1024])
+def test_a_sum_of_unknown_length_leaves_room_for_every_panels_sums(cache_kib):
+    table = replace(AVX2, rates=replace(AVX2.rates, processors=2, far_cache_bytes=cache_kib << 10))
+    case = OPERATIONS["matmul"](F32)
+    for seed in range(4):
+        choice = RandomChoice(Random(seed), "packed")
+        assert lowered(case, table, choice).kernels[-1].staging_bytes <= table.staging_bytes // 2
+        assert choice.took("packed")

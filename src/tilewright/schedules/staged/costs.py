@@ -206,13 +206,16 @@ class Costs:
             block = blocks[-1]
         return blocks
 
+    def _keeps_sums(self, work: Work) -> bool:
+        """Between steps, for every panel. A sum whose length varies may always have several."""
+        return work.steps > 1 or not isinstance(self.form.problem.k.elements, int)
+
     def sharings(self, work: Work, block: Extents, width: int, splits: int) -> Iterator[Sharing]:
         """Ways to deal out the panels, and unless `splits` is 0, at least so many partial sums."""
         cores, panels = self.caps.rates.processors, pieces(self.n, {"n": width})
         blocks = pieces(self.m, block)
-        most = (
-            panels if work.steps == 1 else max(1, self.caps.staging_bytes // 4 // work.sums_bytes)
-        )
+        room = max(1, self.caps.staging_bytes // 4 // work.sums_bytes)
+        most = room if self._keeps_sums(work) else panels
         shares = {1, 2, 4, *(max(1, n * cores // (self.batch * blocks)) for n in (1, 2, 3, 4))}
         for count in {-(-panels // min(most, -(-panels // n))) for n in shares}:
             idle = max(1, cores // (self.batch * blocks * count)) if splits else 1
@@ -230,7 +233,7 @@ class Costs:
         waves = -(-self.batch * blocks * shares * splits // cores) + 0.1 * (cores > 1)
         all_bytes = self.batch * panels * work.panel_bytes
         rate = traffic.far_rate(caps, all_bytes)
-        own_bytes = work.rows_bytes + work.sums_bytes * (each if work.steps > 1 else 1)
+        own_bytes = work.rows_bytes + work.sums_bytes * (each if self._keeps_sums(work) else 1)
         spilled = (own_bytes > cache) * (work.steps - 1) * work.sums_bytes / rate
         once = part * work.rows + each * (work.finish + part * spilled) + _GROUP_CLOCKS
         adding = 0.0
