@@ -20,9 +20,9 @@ from tilewright.tensor.layout import Layout
 from tilewright.tensor.tile import Coord, Tile
 from tilewright.tensor.view import View
 
-_STEPS = 2**17
+_STEPS = 2**15
 _GROUPS_PER_THREAD = 8
-_ROUNDS = 15
+_ROUNDS = 800  # about a second: a shared machine is slow for tenths of one at a time
 
 
 def counting_program(caps: Capabilities, steps: int) -> tuple[Program, int]:
