@@ -33,7 +33,7 @@ PASSES = 14  # the number that `lower` runs
 _MOST_ATTEMPTS = 6
 # What a label says of its tiles and dimensions, and not of its kind.
 _DETAILS = re.compile(
-    r"\b1 splits|teams|panels|blocks|all |one element|over |(run|band )\d+|_phase"
+    r"\b1 splits|teams|panels|blocks|all |one element|over |(run|band )\d+|_phase|_part"
 )
 # These are on offer for nearly every problem, and would crowd out the kinds that seldom are.
 _COMMON_WEIGHTS = {"plain": 0.05, "sliding": 0.4, "mma": 0.3, "fma": 0.3}
