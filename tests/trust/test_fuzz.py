@@ -190,3 +190,8 @@ FOUND = {
 @pytest.mark.parametrize("trial", FOUND.values(), ids=FOUND)
 def test_what_the_fuzzer_has_found(trial):
     assert_passes(trial)
+
+
+def test_a_depthwise_case_is_small_enough_to_interpret():
+    trials = [draw_trial("xe-sim", seed) for seed in range(1000)]
+    assert 0 < max(t.products for t in trials if t.inputs == t.outputs == 1) <= 2**19

@@ -42,13 +42,12 @@ def draw_trial(target: str, seed: int, schedule: str = "") -> Trial:
     """`target` may stand for several tables, of which the trial names one."""
     draw = _Drawer(Random(f"{target} {seed}"), on_edges=seed % 2 == 1)
     trial = draw.typed(replace(draw.machine(target), schedule=schedule, values=seed % 7))
-    most = draw.most_products(trial)
     # The kind of layer is kept through many tries, or the cheap kinds would crowd out the others.
     while True:
         kind = draw.kind()
         for _ in range(_TRIES):
             sized = draw.sized(trial, kind)
-            if sized.is_valid and _cost(sized) <= most:
+            if sized.is_valid and _cost(sized) <= draw.most_products(sized):
                 return draw.finished(sized)
 
 
@@ -103,7 +102,9 @@ class _Drawer:
             return 2**25 if trial.target.startswith("cpu") else 2**22 * self._scale**3
         # The interpreter is slow at products that no matrix instruction takes.
         is_narrow = trial.a.type not in _WIDE_FLOATS[:2] and not trial.target.startswith("cpu")
-        return 2**22 if is_narrow and trial.operation in PRODUCTS else 2**17
+        if not (is_narrow and trial.operation in PRODUCTS):
+            return 2**17
+        return 2**19 if trial.inputs == trial.outputs == 1 else 2**22
 
     def typed(self, trial: Trial) -> Trial:
         usual = "float32" if trial.target.startswith("cpu") else "bfloat16"
