@@ -53,8 +53,7 @@ def taking_turns(choices):
     kinds = {}
     for choice in choices:
         if choice.clocks < 1.8 * choices[0].clocks:
-            kind = re.sub(r"(?<!by )(?<!of )\b\d+ |(?<=[a-z])\d+|\d+x\d+|, k\d+", "", choice.label)
-            kinds.setdefault(kind, []).append(choice)
+            kinds.setdefault(choice.kind, []).append(choice)
     return [choice for turn in itertools.zip_longest(*kinds.values()) for choice in turn if choice]
 
 

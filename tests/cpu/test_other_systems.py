@@ -29,11 +29,11 @@ def depthwise(type_):
 @pytest.mark.parametrize(
     ("name", "processor", "case", "word"),
     [
-        ("cpu-neon", "cortex-a53", dense_convolution(F32, 1, 12, 9, 22), "band"),
+        ("cpu-neon", "cortex-a53", dense_convolution(F32, 1, 12, 9, 22), "tiled"),
         ("cpu-neon", "cortex-a53", dense_convolution(F32, 1, 16, 9, 20, order=()), "winograd"),
         ("cpu-neon", "cortex-a53", depthwise(F16), "sliding"),
         ("cpu-neon", "cortex-a53", dense_matmul(BF16, 9, 21, 30, (1, 0)), "staged"),
-        ("cpu-neon", "cortex-a53", summed_exactly(dense_matmul(S8, 9, 21, 30)), "band"),
+        ("cpu-neon", "cortex-a53", summed_exactly(dense_matmul(S8, 9, 21, 30)), "tiled"),
         ("cpu-neon-dot", "neoverse-n1", summed_exactly(dense_convolution(S8, 1, 10, 7, 9)), "dot"),
         ("cpu-neon-dot", "neoverse-n1", summed_exactly(dense_matmul(U8, 9, 21, 30)), "dot"),
     ],

@@ -165,7 +165,7 @@ def test_one_weight_is_staged_too():
     assert_right(case, lowered(case, table, cheapest_with("sliding", "staged")), CpuTarget())
 
 
-@pytest.mark.parametrize(("word", "taps"), [("band", 1), ("staged", 3)])
+@pytest.mark.parametrize(("word", "taps"), [("tiled", 1), ("staged", 3)])
 def test_taps_that_see_only_padding_are_not_multiplied(word, taps):
     case = replace(layer(8, 6, 3, dilation=6, filters=8), bias=None)
     table = with_processors(CpuTarget("cpu-avx2").capabilities, 1)

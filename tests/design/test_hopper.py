@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 
 from tests.schedules.cases import dense_convolution, dense_matmul
-from tests.schedules.forcing import TABLES, keywords, lowered, with_processors
+from tests.schedules.forcing import TABLES, lowered, with_processors
 from tests.schedules.running import assert_right
 from tilewright.errors import ExecutionError
 from tilewright.ir.stmt import Arrive, AwaitSignal, Barrier, CopyBox, Fence, FenceKind, Queue, Wait
@@ -21,7 +21,7 @@ CONVOLUTION = dense_convolution(BF16, 2, 64, 7, 32)
 
 
 def unsplit_wgmma(choices):
-    return [choice for choice in choices if keywords(choice.label) == ("wgmma",)]
+    return [choice for choice in choices if choice.kind == ("wgmma",)]
 
 
 @cache

@@ -1,6 +1,5 @@
 """Overriding the cost model: any choice that it offers must give the right result."""
 
-import re
 from dataclasses import replace
 from functools import partial
 
@@ -22,15 +21,10 @@ def with_processors(table, count):
     return replace(table, rates=replace(table.rates, processors=count))
 
 
-def keywords(label):
-    """The words of a choice's label, without its numbers; `splits` only if the sum is split."""
-    return tuple(re.findall(r"[a-z]{3,}(?: [ab]\b)?", re.sub(r"\b1 splits|teams", "", label)))
-
-
 class RandomChoice:
     """A shortlist in which a kind of choice is no likelier for coming in many tiles.
 
-    With a `keyword`, only choices that have it are taken. `taken` lists the labels that built.
+    With a `keyword`, only choices that have it are taken. `taken` lists the kinds that built.
     """
 
     def __init__(self, chance, keyword=None):
@@ -39,28 +33,28 @@ class RandomChoice:
     def __call__(self, choices):
         kinds = {}
         for choice in choices:
-            if self._keyword in (None, *keywords(choice.label)):
-                kinds.setdefault(keywords(choice.label), []).append(choice)
+            if self._keyword in (None, *choice.kind):
+                kinds.setdefault(choice.kind, []).append(choice)
         groups = [kinds[kind] for kind in sorted(kinds)]
         families = [kind[:1] for kind in sorted(kinds)]
         weights = [_COMMON_WEIGHTS.get(family, 1) / families.count(family) for family in families]
         drawn = self._chance.choices(groups, weights, k=_MOST_ATTEMPTS) if groups else []
         # The cheaper a choice is, the likelier users are to get it.
         picks = [group[int(len(group) * self._chance.random() ** 2)] for group in drawn]
-        last_resort = [c for c in choices if "plain" in keywords(c.label)][:1]
+        last_resort = [c for c in choices if "plain" in c.kind][:1]
         return [replace(c, build=partial(self._build, c)) for c in picks + last_resort]
 
     def _build(self, choice, assembly):
         choice.build(assembly)
-        self.taken.append(choice.label)
+        self.taken.append(choice.kind)
 
     def took(self, keyword):
-        return any(keyword in keywords(label) for label in self.taken)
+        return any(keyword in kind for kind in self.taken)
 
 
 def cheapest_with(*words):
     """A shortlist of the choices that have all these keywords; one of them has to build."""
-    return lambda choices: [c for c in choices if set(words) <= set(keywords(c.label))]
+    return lambda choices: [c for c in choices if set(words) <= set(c.kind)]
 
 
 def lowered(case, table, shortlist=list, known=None):

@@ -10,7 +10,6 @@ from tests.schedules.cases import Tensor, dense_convolution, dense_matmul
 from tests.schedules.forcing import (
     TABLES,
     RandomChoice,
-    keywords,
     lowered,
     target_for,
     with_processors,
@@ -41,16 +40,16 @@ def layers(type_):
 
 @pytest.mark.parametrize("machine", KINDS)
 def test_every_kind_on_offer_is_right(machine):
-    """A new kind of choice is tested here as soon as its label has a new word."""
+    """A new kind of choice is tested here as soon as its `kind` has a new word."""
     on_cpu, tested = machine == "cpu", set()
     whole = CpuTarget().capabilities if on_cpu else TABLES[machine]
     counts = (2, 64)  # several tiles for a group, and processors left idle without a split
     for case, count in itertools.product(layers(F32 if on_cpu else BF16), counts):
         table = with_processors(whole, count)
         offers = choices(Assembly(table), case.problem.steps[0])
-        for word in sorted({word for choice in offers for word in keywords(choice.label)}):
+        for word in sorted({word for choice in offers for word in choice.kind}):
             if word not in tested:
                 choice = RandomChoice(Random(word), word)
                 assert_right(case, lowered(case, table, choice), target_for(machine, table))
-                tested.update(keywords(choice.taken[0]))
+                tested.update(choice.taken[0])
     assert {word.split()[0] for word in tested} >= KINDS[machine]

@@ -43,7 +43,7 @@ def build(machine, operation, known, keyword):
 @pytest.mark.parametrize("operation", OPERATIONS)
 @pytest.mark.parametrize(
     ("machine", "keyword"),
-    [("cpu", "plain"), ("cpu", "band"), ("cpu", "packed"), ("sm90", "mma"), ("sm90", "repack b")],
+    [("cpu", "plain"), ("cpu", "tiled"), ("cpu", "packed"), ("sm90", "mma"), ("sm90", "repack b")],
 )
 def test_without_facts_a_program_takes_any_sizes(machine, keyword, operation):
     program, run = build(machine, operation, None, keyword)
@@ -53,7 +53,7 @@ def test_without_facts_a_program_takes_any_sizes(machine, keyword, operation):
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
-@pytest.mark.parametrize(("machine", "keyword"), [("cpu", "band"), ("sm90", "wgmma")])
+@pytest.mark.parametrize(("machine", "keyword"), [("cpu", "tiled"), ("sm90", "wgmma")])
 def test_a_program_requires_the_facts_that_it_relied_on(machine, keyword, operation):
     program, run = build(machine, operation, FACTS, keyword)
     assert FACTS.implies(program.requirements)

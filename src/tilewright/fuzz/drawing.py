@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from tilewright.fuzz.meaning import EPILOGUES, EXACT_EPILOGUES
 from tilewright.fuzz.steering import PASSES
-from tilewright.fuzz.trial import PRODUCTS, Axis, Stored, Trial
+from tilewright.fuzz.trial import LAYERED, PRODUCTS, Axis, Stored, Trial
 from tilewright.targets.cpu import host
 from tilewright.targets.cpu.isa import INSTRUCTION_SETS
 
@@ -24,6 +24,7 @@ Item = TypeVar("Item")
 _UNITS = (4, 8, 8, 16, 16, 32, 32, 64, 64, 128, 256)
 # On both sides of what a gathering box copy takes as its stride, and as its padding in 3-D and 2-D.
 _EDGE_STRIDES, _EDGE_PADDINGS = (7, 8, 9), (15, 16, 17, 127, 128, 129)
+_MOST_GROWTH = 4  # of the cost, for a general layer's two calls
 _TRIES = 200
 _WIDE_FLOATS = ("float64", "float32", "float16", "bfloat16")
 _FLOAT8, _INTEGERS = ("float8_e4m3fn", "float8_e5m2"), ("int8", "uint8")
@@ -47,8 +48,10 @@ def draw_trial(target: str, seed: int, schedule: str = "") -> Trial:
         kind = draw.kind()
         for _ in range(_TRIES):
             sized = draw.sized(trial, kind)
-            if sized.is_valid and _cost(sized) <= draw.most_products(sized):
-                return draw.finished(sized)
+            if sized.is_valid and _cost(sized) <= (most := draw.most_products(sized)):
+                finished = draw.finished(sized)
+                if sum(map(_cost, finished.calls)) <= _MOST_GROWTH * most:
+                    return finished
 
 
 def _cost(trial: Trial) -> int:
@@ -100,18 +103,17 @@ class _Drawer:
     def most_products(self, trial: Trial) -> int:
         if not trial.interpreted:
             return 2**25 if trial.target.startswith("cpu") else 2**22 * self._scale**3
-        # The interpreter is slow at products that no matrix instruction takes.
+        # The interpreter is fast only as far as channels fill a matrix instruction.
         is_narrow = trial.a.type not in _WIDE_FLOATS[:2] and not trial.target.startswith("cpu")
-        if not (is_narrow and trial.operation in PRODUCTS):
-            return 2**17
-        return 2**19 if trial.inputs == trial.outputs == 1 else 2**22
+        filled = trial.inputs * trial.outputs if is_narrow and trial.operation in PRODUCTS else 1
+        return 2**17 * min(max(filled, 1), 32)
 
     def typed(self, trial: Trial) -> Trial:
         usual = "float32" if trial.target.startswith("cpu") else "bfloat16"
         kind = self._one(*[usual] * 6, *_WIDE_FLOATS, "bfloat16", "float8", "int8", "int8")
         choices = {"float8": _FLOAT8, "int8": _INTEGERS}.get(kind, (kind,))
         a, b = Stored(self._one(*choices)), Stored(self._one(*choices))
-        if trial.operation in ("conv", "conv_transpose", "matmul"):
+        if trial.operation in LAYERED:
             a, b = self._quantised(trial, a, b)
         if kind in _WIDE_FLOATS:
             out = self._one(*[kind] * 12, *_WIDE_FLOATS[1:], *_FLOAT8)
@@ -252,7 +254,7 @@ class _Drawer:
         trial = replace(trial, a=placed(trial.a), b=placed(trial.b), out=placed(trial.out, False))
         if self._on_edges and trial.operation in PRODUCTS and self._odds(0.02):
             trial = self._one(replace(trial, batch=0), replace(trial, inputs=0))
-        if trial.operation in ("conv", "conv_transpose", "matmul"):
+        if trial.operation in LAYERED:
             is_layer = self._odds(0.35)
             growth = self._one(0, 0, 1, 8) if is_layer and trial.products else 0
             trial = replace(trial, bias=self._odds(0.4), is_layer=is_layer, growth=growth)

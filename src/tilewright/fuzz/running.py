@@ -53,22 +53,6 @@ def run_trial(trial: Trial, target: Target | None = None, device: str | None = N
     return Finding(outcome.status, outcome.message, schedule, offered=offered, reached=reached)
 
 
-def _is_general(trial: Trial) -> bool:
-    return bool(trial.growth and _is_layer(trial) and trial.option != "a")
-
-
-def _is_layer(trial: Trial) -> bool:
-    takes_weights = trial.operation != "matmul" or len(trial.shapes()[1]) == 2
-    return trial.is_layer and trial.operation in _LAYERS and takes_weights
-
-
-def _grown(trial: Trial) -> Trial:
-    axes = trial.axes
-    if trial.operation != "matmul":
-        axes = tuple(replace(axis, size=axis.size + trial.growth) for axis in axes)
-    return replace(trial, batch=trial.batch + 1, axes=axes)
-
-
 class _Run:
     def __init__(self, trial: Trial, machine: Machine, device: str | None) -> None:
         self._trial, self._arguments = trial, Arguments(trial, device)
@@ -103,11 +87,11 @@ class _Run:
         elif operation == "conv_transpose":
             keywords["output_padding"] = tuple(axis.leftover for axis in trial.axes)
         later: tuple[Any, ...] = self._b[0], self._bias[0]
-        if _is_layer(trial):
+        if trial.has_layer:
             spatial = range(2, 2 + len(trial.axes))
             varying = (-2,) if operation == "matmul" else (0, *spatial)
             layer: Callable[..., Array] = _LAYERS[operation](
-                *later, dynamic=varying if _is_general(trial) else (), **keywords
+                *later, dynamic=varying if trial.is_general else (), **keywords
             )
             return layer
         if operation == "reduce":
@@ -120,8 +104,7 @@ class _Run:
         return lambda a, **rest: function(a, *later, **rest)
 
     def violation(self) -> str | None:
-        trials = [_grown(self._trial)] * _is_general(self._trial) + [self._trial]
-        return next(filter(None, map(self._violation_of, trials)), None)
+        return next(filter(None, map(self._violation_of, self._trial.calls)), None)
 
     def _operand(self, shape: Shape) -> tuple[Array, Any]:
         trial, stored = self._trial, self._trial.out

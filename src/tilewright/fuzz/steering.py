@@ -6,7 +6,6 @@ shrunk keeps its kind of schedule for as long as that is on offer.
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -24,25 +23,15 @@ from tilewright.plan.request import AccessPlan
 from tilewright.runtime.arrays import Device
 from tilewright.runtime.machines import Machine, machine_for
 from tilewright.runtime.recipes import Recipe
-from tilewright.schedules.assembly import Assembly, Choice
+from tilewright.schedules.assembly import Assembly, Choice, Kind
 from tilewright.targets.base import Executable, Target
 from tilewright.targets.interpreter.target import InterpreterTarget
 
 PASSES = 14  # the number that `lower` runs
 
 _MOST_ATTEMPTS = 6
-# What a label says of its tiles and dimensions, and not of its kind.
-_DETAILS = re.compile(
-    r"\b1 splits|teams|panels|blocks|all |one element|over |(run|band )\d+|_phase|_part"
-)
 # These are on offer for nearly every problem, and would crowd out the kinds that seldom are.
 _COMMON_WEIGHTS = {"plain": 0.05, "sliding": 0.4, "mma": 0.3, "fma": 0.3}
-
-
-def words_of(label: str) -> tuple[str, ...]:
-    """The kind of a choice: its label without the numbers, and `splits` only if there are some."""
-    plain = _DETAILS.sub("", label)
-    return tuple(dict.fromkeys(re.findall(r"[a-z]{3,}(?: [ab]\b)?", plain)))
 
 
 @dataclass(frozen=True)
@@ -102,25 +91,25 @@ class Steering:
         return drop_unused_parameters(records[: self._trial.passes + 1][-1].kernel)
 
     def _shortlist(self, choices: list[Choice]) -> list[Choice]:
-        kinds: dict[tuple[str, ...], list[Choice]] = {}
+        kinds: dict[Kind, list[Choice]] = {}
         for choice in choices:
-            kinds.setdefault(words_of(choice.label), []).append(choice)
+            kinds.setdefault(choice.kind, []).append(choice)
         self.offered.update(*kinds)
         wanted = {kind: each for kind, each in kinds.items() if self._trial.schedule in kind}
-        picks = [choice for choice in choices if words_of(choice.label) in wanted]
+        picks = [choice for choice in choices if choice.kind in wanted]
         if self._trial.pick:
             picks = self._picks(wanted or kinds)
         return [replace(c, build=partial(self._build, c)) for c in (*picks, *choices)]
 
-    def _picks(self, kinds: dict[tuple[str, ...], list[Choice]]) -> list[Choice]:
+    def _picks(self, kinds: dict[Kind, list[Choice]]) -> list[Choice]:
         """A schedule is no likelier for coming in many kinds, nor a kind for having many tiles."""
-        sizes = Counter(kind[:1] for kind in kinds)
+        sizes = Counter(kind[0] for kind in kinds)
 
         def rank(name: object, weight: float) -> float:
             return Random(f"{self._trial.pick} {name}").expovariate(weight)
 
-        def kind_rank(kind: tuple[str, ...]) -> float:
-            return rank(kind, _COMMON_WEIGHTS.get("".join(kind[:1]), 1) / sizes[kind[:1]])
+        def kind_rank(kind: Kind) -> float:
+            return rank(kind, _COMMON_WEIGHTS.get(kind[0], 1) / sizes[kind[0]])
 
         # The cheaper a choice is, the likelier users are to get it.
         return [
@@ -131,7 +120,7 @@ class Steering:
     def _build(self, choice: Choice, assembly: Assembly) -> None:
         choice.build(assembly)
         self.labels.append(choice.label)
-        self.reached.update(words_of(choice.label))
+        self.reached.update(choice.kind)
 
 
 def _possible_plans(table: Capabilities) -> Iterator[str]:

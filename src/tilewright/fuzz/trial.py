@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, TypeAlias
 
 from tilewright.errors import ArgumentError
@@ -13,6 +13,7 @@ Shape: TypeAlias = tuple[int, ...]
 
 TRANSPOSES = ("conv_transpose", "conv_backward_data")
 CONVOLUTIONS = ("conv", *TRANSPOSES, "conv_backward_weights")
+LAYERED = ("conv", "conv_transpose", "matmul")
 PRODUCTS = (*CONVOLUTIONS, "matmul")
 OPERATIONS = (*PRODUCTS, "reduce", "reorder")
 
@@ -118,6 +119,24 @@ class Trial:
         """How many multiplications it makes; for one array, how many elements it reads."""
         count = math.prod(axis.size * axis.taps for axis in self.axes)
         return count * self.batch * self.groups * self.inputs * self.outputs
+
+    @property
+    def has_layer(self) -> bool:
+        takes_weights = self.operation != "matmul" or len(self.shapes()[1]) == 2
+        return self.is_layer and self.operation in LAYERED and takes_weights
+
+    @property
+    def is_general(self) -> bool:
+        return bool(self.growth and self.has_layer and self.option != "a")
+
+    @property
+    def calls(self) -> list[Trial]:
+        """A general layer is first called on a larger input."""
+        if not self.is_general:
+            return [self]
+        growth = self.growth * (self.operation != "matmul")
+        axes = tuple(replace(axis, size=axis.size + growth) for axis in self.axes)
+        return [replace(self, batch=self.batch + 1, axes=axes), self]
 
     @property
     def is_valid(self) -> bool:

@@ -114,8 +114,9 @@ class KernelRecipe(Recipe):
             tilings = (
                 product_tilings(launch, product, caps) if product else lane_tilings(launch, caps)
             )
+            add = partial(_add_launch, launch, product)
             return [
-                Choice(str(t), t.clocks, partial(_add_launch, launch, product, t, self.setting))
+                Choice(str(t), (str(t).split()[0],), t.clocks, partial(add, t, self.setting))
                 for t in sorted(tilings, key=lambda tiling: tiling.clocks)
             ]
 

@@ -19,6 +19,8 @@ from tilewright.tensor.view import View
 WORKSPACE_ALIGNMENT = 64
 LAUNCH_CLOCKS = 3500  # of each kernel, before its first result and after its last
 
+Kind = tuple[str, ...]
+
 
 def tensor_bytes(view: View) -> int:
     """What the view can touch of its tensor."""
@@ -66,9 +68,21 @@ class Assembly:
 
 @dataclass(frozen=True)
 class Choice:
-    """One way to run a step. `build` adds its kernels, or raises `Refused`."""
+    """One way to run a step. `build` adds its kernels, or raises `Refused`.
+
+    `kind` is its schedule's name, and then a word for each feature that changes the kernels' form.
+    """
 
     label: str
+    kind: Kind
     clocks: float
     build: Callable[[Assembly], None]
     is_whole: bool = False  # it also does all that the step's `whole` stands for
+
+    def with_feature(self, word: str, text: str = "") -> Choice:
+        return replace(self, label=f"{self.label}, {text or word}", kind=(*self.kind, word))
+
+
+def kind_of(*words: str, **features: object) -> Kind:
+    """The words, and then the names of those features that are true."""
+    return (*words, *(word for word, holds in features.items() if holds))

@@ -13,7 +13,14 @@ from tilewright.ir.requirements import Requirements
 from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.turning import ROUND_LOADS, WORD_BYTES
 from tilewright.problems.operations import Contraction
-from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly, Choice, memory_clocks, overlapped
+from tilewright.schedules.assembly import (
+    LAUNCH_CLOCKS,
+    Assembly,
+    Choice,
+    kind_of,
+    memory_clocks,
+    overlapped,
+)
 from tilewright.schedules.group_shapes import (
     MEMORY_LATENCY_CLOCKS,
     PIECE_BYTES,
@@ -242,6 +249,8 @@ class _Model:
                 continue
             patch, streams = tiling.patch, config.tap_depth > 0
             label = f"{NAME} {tiling.box}, {shape}, {self._label}{', resident' * (not streams)}"
+            features = {"flat": patch and patch.is_flat, "resident": not streams, "turned": patch}
+            kind = kind_of(NAME, i.family, *form.features, **features)
             for turning in (
                 _turnings(self._caps, patch, shape, form.tile_k, streams) if patch else [_Turning()]
             ):
@@ -250,7 +259,9 @@ class _Model:
                 clocks = self._clocks(shape, tiling, own, columns, turning)
                 self._least = min(self._least, clocks - form.repack_clocks - LAUNCH_CLOCKS)
                 turned = f", turned by {turning.teams}" * bool(patch)
-                yield Choice(label + turned, clocks, partial(_build, self._problem, form, own))
+                yield Choice(
+                    label + turned, kind, clocks, partial(_build, self._problem, form, own)
+                )
 
 
 def _word(problem: Contraction, last: Track, known: Requirements) -> int:

@@ -12,7 +12,7 @@ from tilewright.ir import arith
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.problems.operations import Contraction
 from tilewright.schedules import lanewise
-from tilewright.schedules.assembly import Assembly, Choice, memory_clocks, overlapped
+from tilewright.schedules.assembly import Assembly, Choice, kind_of, memory_clocks, overlapped
 from tilewright.schedules.group_shapes import (
     MEMORY_LATENCY_CLOCKS,
     Shape,
@@ -128,4 +128,5 @@ def choices(
                 clocks = overlapped(work, memory) + finishing_clocks(caps, problem, splits)
                 label = f"{NAME} {rows} over {box}, {shape}, {splits} splits, {form}"
                 build = partial(_build, problem, form, config)
-                yield Choice(label, clocks + form.repack_clocks, build)
+                kind = kind_of(NAME, family[0].family, "summing", *form.features, splits=splits > 1)
+                yield Choice(label, kind, clocks + form.repack_clocks, build)

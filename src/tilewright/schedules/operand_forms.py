@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import cached_property
 
 from tilewright.builder.multiply import operand_feed
 from tilewright.ir import arith
@@ -18,7 +20,7 @@ from tilewright.plan.multiply import MultiplyPlan
 from tilewright.plan.request import Refused, Request
 from tilewright.plan.run import prove_run
 from tilewright.problems.operations import Contraction
-from tilewright.schedules.assembly import Assembly
+from tilewright.schedules.assembly import Assembly, Kind, kind_of
 from tilewright.schedules.matrices import Grouping, Matrices, as_matrices, innermost
 from tilewright.schedules.order import contiguous_run, distance, significant
 from tilewright.schedules.repack import (
@@ -76,9 +78,16 @@ class Form:
     def in_multiply_order(self) -> tuple[Supply, ...]:
         return self.supplies[::-1] if self.grouping.swapped else self.supplies
 
+    @cached_property
+    def features(self) -> Kind:
+        return features_of(self.grouping, self.repacked)
+
     def __str__(self) -> str:
-        repacks = "".join(f", repack {'ab'[side]}" for side, _ in self.repacked)
-        return f"k{self.tile_k}{', swapped' * self.grouping.swapped}{repacks}"
+        return ", ".join((f"k{self.tile_k}", *self.features))
+
+
+def features_of(grouping: Grouping, repacked: Iterable[tuple[int, object]]) -> Kind:
+    return kind_of(swapped=grouping.swapped) + tuple(f"repack {'ab'[s]}" for s, _ in repacked)
 
 
 def _group(parts: Tile, *views: View, shortest: int = _SHORTEST_RUN) -> Tile:

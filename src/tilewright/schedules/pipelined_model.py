@@ -13,7 +13,7 @@ from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import usable_instructions
 from tilewright.problems.operations import Contraction
 from tilewright.schedules import halo_model, halo_sum_model, lanewise, structured, thin_model
-from tilewright.schedules.assembly import Assembly, Choice, memory_clocks, overlapped
+from tilewright.schedules.assembly import Assembly, Choice, kind_of, memory_clocks, overlapped
 from tilewright.schedules.group_shapes import (
     MEMORY_LATENCY_CLOCKS,
     PIECE_BYTES,
@@ -116,7 +116,8 @@ def _choices(
             if finished:
                 clocks += finishing_clocks(caps, problem, splits)
             build = partial(_build, problem, form, shape, budget, splits, finished)
-            yield Choice(f"{shape}, {splits} splits, {form}", clocks, build)
+            kind = kind_of(i.family, *form.features, splits=splits > 1)
+            yield Choice(f"{shape}, {splits} splits, {form}", kind, clocks, build)
 
 
 def _taking(caps: Capabilities, a: Type, b: Type, sum_type: Type) -> list[MultiplyInstruction]:
@@ -145,7 +146,7 @@ def choices(assembly: Assembly, problem: Contraction) -> Iterator[Choice]:
     caps, widest = assembly.caps, with_widest_columns(problem)
     yield from _all_forms(assembly, widest)
     if merged := with_merged_batch(problem, caps.cache_line_bytes // problem.a.type.bytes):
-        yield from (replace(c, label=f"{c.label}, merged") for c in _all_forms(assembly, merged))
+        yield from (c.with_feature("merged") for c in _all_forms(assembly, merged))
     families = instruction_families(caps, problem)
     if families[0][0].asynchronous:
         yield from structured.choices(assembly, problem, partial(_all_forms, most_families=1))

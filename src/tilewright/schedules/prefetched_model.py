@@ -18,9 +18,17 @@ from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import MultiplyPlan, usable_instructions
 from tilewright.problems.operations import Contraction
 from tilewright.schedules import lanewise
-from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly, Choice, memory_clocks, overlapped
+from tilewright.schedules.assembly import (
+    LAUNCH_CLOCKS,
+    Assembly,
+    Choice,
+    kind_of,
+    memory_clocks,
+    overlapped,
+)
 from tilewright.schedules.matrices import Grouping, as_matrices, innermost, loop_counts
 from tilewright.schedules.message_costs import Cost, load_cost, staged_costs, store_cost
+from tilewright.schedules.operand_forms import features_of
 from tilewright.schedules.order import contiguous_run, distance, significant
 from tilewright.schedules.pipelined import Pipelined, build_kernel
 from tilewright.schedules.repack import Repack, repack_clocks, with_contiguous_axis
@@ -260,13 +268,14 @@ def _choices(
     caps, operands = assembly.caps, (problem.a, problem.b)
     memory, staged = memory_clocks(caps, problem), form.copies is not None
     copying = sum(repack_clocks(assembly, operands[side]) for side, _ in repacks)
-    remarks = ", swapped" * form.grouping.swapped + ", staged" * staged
-    remarks += "".join(f", repack {'ab'[side]}" for side, _ in repacks)
+    features = kind_of(*features_of(form.grouping, repacks), staged=staged)
+    remarks = "".join(f", {word}" for word in features)
     for clocks, tile, teams, splits in _timed_configs(caps, problem, form, i):
         depth = _STAGED_DEPTH if staged else _PREFETCHED_DEPTH
         config = Pipelined(MultiplyPlan(i, tile, teams), depth, splits=splits, staged=staged)
         yield Choice(
             f"{i.family} {tile} by {teams}, rows {form.grouping.m}, {splits} splits{remarks}",
+            kind_of(i.family, *features, splits=splits > 1),
             copying + overlapped(clocks, memory),
             partial(_build, problem, repacks, form.grouping, config),
         )

@@ -30,7 +30,7 @@ def choices(assembly: Assembly, step: Contraction) -> list[Choice]:
     gpu_model = prefetched_model if caps.prefetches else pipelined_model
     model = tiled_model if caps.subgroups == 1 else gpu_model
     clocks = lanewise.contraction_clocks(caps, step)
-    plain = Choice(lanewise.NAME, clocks, partial(lanewise.add_sum, step=step))
+    plain = Choice(lanewise.NAME, (lanewise.NAME,), clocks, partial(lanewise.add_sum, step=step))
     offers = [*model.choices(assembly, step), plain]
     if caps.subgroups == 1:
         offers += staged_model.choices(assembly, step, min(offer.clocks for offer in offers))

@@ -20,6 +20,7 @@ from tilewright.schedules.assembly import (
     LAUNCH_CLOCKS,
     Assembly,
     Choice,
+    kind_of,
     memory_clocks,
     overlapped,
     tensor_bytes,
@@ -361,7 +362,8 @@ def _staged_choices(assembly: Assembly, problem: Contraction, small: bool) -> It
                 )
                 label = f"{NAME} {significant(config.tile)} by {lane_dim}, staged "
                 label += f"{significant(Tile(cut.block))}{', packed' * packs}"
-                yield Choice(label, clocks, partial(_build_staged, form, packs, config, cut))
+                kind = kind_of(NAME, "staged", packed=packs, splits=cut.splits > 1)
+                yield Choice(label, kind, clocks, partial(_build_staged, form, packs, config, cut))
 
 
 def _crowding(problem: Contraction) -> float:
@@ -428,6 +430,7 @@ def choices(assembly: Assembly, problem: Contraction, to_beat: float) -> Iterato
             clocks += packs * repack_clocks(assembly, problem.b)
             label = f"{NAME} {significant(config.tile)}{', packed' * packs}"
             label += "".join(f", spread {dim}" for dim in config.spread.only(problem.k))
-            yield Choice(label, clocks, partial(_build, problem, packs, config))
+            kind = kind_of(NAME, packed=packs, spread=config.spread.only(problem.k))
+            yield Choice(label, kind, clocks, partial(_build, problem, packs, config))
     if not on_gpu:
         yield from _staged_choices(assembly, problem, small)

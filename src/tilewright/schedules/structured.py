@@ -209,7 +209,8 @@ def _offers(
     restated = restate(trial)
     for inner in offers(trial, restated.problem):
         build = partial(_build, restate, inner)
-        yield Choice(f"{inner.label}, {name}", inner.clocks + restated.clocks, build)
+        clocks = inner.clocks + restated.clocks
+        yield replace(inner, clocks=clocks, build=build).with_feature(name.split()[0], name)
 
 
 def choices(assembly: Assembly, problem: Contraction, offers: Offers) -> Iterator[Choice]:

@@ -14,7 +14,7 @@ from tilewright.plan.capabilities import MultiplyInstruction
 from tilewright.plan.multiply import MultiplyPlan
 from tilewright.plan.turning import WORD_BYTES
 from tilewright.problems.operations import Contraction, Terms
-from tilewright.schedules.assembly import Assembly, Choice, memory_clocks, overlapped
+from tilewright.schedules.assembly import Assembly, Choice, kind_of, memory_clocks, overlapped
 from tilewright.schedules.group_shapes import MEMORY_LATENCY_CLOCKS
 from tilewright.schedules.order import distance
 from tilewright.schedules.structured import with_tap_at
@@ -181,9 +181,8 @@ def _choices(
         )
         run = f", runs of {stated.k[_RUN]}" * (_RUN in stated.k)
         label = f"{NAME} {box}, {i.family} {plan.team_tile} of {tile.only('mn')}{run}"
-        yield Choice(
-            label, overlapped(work, memory), partial(_build, stated, Thin(plan, box, resident))
-        )
+        build = partial(_build, stated, Thin(plan, box, resident))
+        yield Choice(label, kind_of(NAME, i.family, runs=run), overlapped(work, memory), build)
 
 
 def choices(

@@ -13,7 +13,7 @@ from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import MultiplyPlan, usable_instructions
 from tilewright.problems.operations import Contraction
 from tilewright.schedules import lanewise, padded_taps, traffic
-from tilewright.schedules.assembly import Assembly, Choice, tensor_bytes
+from tilewright.schedules.assembly import Assembly, Choice, kind_of, tensor_bytes
 from tilewright.schedules.matrices import Grouping, as_matrices, innermost, loop_counts
 from tilewright.schedules.order import contiguous_run, distance, is_masked
 from tilewright.schedules.repack import into_panels, repack_clocks, with_contiguous_axis
@@ -203,15 +203,15 @@ def _choices(
                     caps
                 )
             clocks += skips * repack_clocks(assembly, vector)
-            label = f"{rows}x{width}, k{unroll}, band {band}, {splits} splits"
-            label += (
-                ", swapped" * grouping.swapped
-                + ", packed" * form.packs
-                + ", turned" * bool(form.turns)
-                + ", skipping" * skips
+            features = kind_of(
+                swapped=grouping.swapped, packed=form.packs, turned=form.turns, skipping=skips
             )
+            label = ", ".join(
+                (f"{rows}x{width}, k{unroll}, band {band}, {splits} splits", *features)
+            )
+            kind = kind_of("tiled", *features, splits=splits > 1)
             config = Tiled(plan, band, splits, skips, inner_batch)
-            yield Choice(label, clocks, partial(_build, problem, form, config))
+            yield Choice(label, kind, clocks, partial(_build, problem, form, config))
 
 
 def choices(assembly: Assembly, problem: Contraction) -> Iterator[Choice]:

@@ -47,5 +47,5 @@ def with_whole(assembly: Assembly, first: Contraction, offers: list[Choice]) -> 
         whole += pipelined_model.padded_choices(assembly, problem)
     return [
         *(replace(offer, clocks=offer.clocks + others) for offer in offers),
-        *(replace(offer, label=f"{offer.label}, all phases", is_whole=True) for offer in whole),
+        *(replace(offer, is_whole=True).with_feature("phases", "all phases") for offer in whole),
     ]

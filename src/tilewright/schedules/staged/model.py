@@ -72,7 +72,9 @@ def _best(problem: Contraction, arranged: Arrangement, offers: Iterator[Offer]) 
     leading = (offer for kind in kinds.values() for offer in heapq.nsmallest(2, kind, key=clocks))
     for offer in heapq.nsmallest(_OFFERS, leading, key=clocks):
         build = partial(_build, problem, arranged, offer)
-        yield Choice(offer.label(arranged.swapped), offer.clocks, build)
+        yield Choice(
+            offer.label(arranged.swapped), offer.kind(arranged.swapped), offer.clocks, build
+        )
 
 
 def _direct_choices(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.plan.capabilities import MultiplyInstruction
+from tilewright.schedules.assembly import Kind, kind_of
 from tilewright.schedules.staged.costs import Extents, Sharing
 from tilewright.schedules.staged.form import Window
 from tilewright.tensor.tile import Tile
@@ -32,10 +33,18 @@ class Offer:
 
     def label(self, swapped: bool) -> str:
         sharing = self.sharing
-        kind = "winograd" if self.windows else f"staged/{self.instruction.family}"
+        name = "winograd" if self.windows else f"staged/{self.instruction.family}"
         tile = Tile(self.tile) if self.tile else "lines"
-        label = f"{kind} {self.rows}x{self.width} {tile}, blocks {Tile(self.block)}"
+        label = f"{name} {self.rows}x{self.width} {tile}, blocks {Tile(self.block)}"
         label += f", {sharing.panels} panels, {sharing.splits} splits"
-        flags = {"swapped": swapped, "packed": sharing.packs, "prefetched": sharing.fetches}
-        flags["skipping"] = self.skips
-        return label + "".join(f", {word}" for word, holds in flags.items() if holds)
+        return ", ".join((label, *self._features(swapped)))
+
+    def kind(self, swapped: bool) -> Kind:
+        name = ("winograd",) if self.windows else ("staged", self.instruction.family)
+        return kind_of(
+            *name, *self._features(swapped), lines=not self.tile, splits=self.sharing.splits > 1
+        )
+
+    def _features(self, swapped: bool) -> Kind:
+        packs, fetches = self.sharing.packs, self.sharing.fetches
+        return kind_of(swapped=swapped, packed=packs, prefetched=fetches, skipping=self.skips)
