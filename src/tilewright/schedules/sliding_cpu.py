@@ -18,6 +18,7 @@ from tilewright.schedules.sliding_search import Search, Sizes
 from tilewright.schedules.staged import sliding as staged_sliding
 from tilewright.tensor.tile import index_of
 
+_SPARE_REGISTERS = 2
 _STRIDED_CLOCKS = 4
 _MOST_TESTS = 40  # beyond which their results crowd out the registers
 _LONGEST_ROW = 8
@@ -52,8 +53,8 @@ class CpuSearch(Search):
         sums, kept = self._result.elements(tile), min(f.elements(tile) for f in self._operands)
         moving = [extent for extent in tile.values() if extent > 1]
         if len(moving) == 2 and self._operands[0].elements(tile) == sum(moving) - 1:
-            kept = min(kept, sums + 1)  # along one window, each tap is soon done with
-        return (sums + kept) * self._sum_registers < self._caps.registers
+            kept = min(kept, sums)  # along one window, each tap is soon done with
+        return (sums + kept) * self._sum_registers + _SPARE_REGISTERS <= self._caps.registers
 
     def _work_clocks(self, tile: Sizes, counts: Sizes, spread: Sizes, steps: int) -> float:
         # A part of the sum that is spread inside one that is not reads thin slices of memory.
@@ -66,7 +67,9 @@ class CpuSearch(Search):
         step = abs(footprint.strides.get(self._lane_dim or "", 0))
         if self._is_staged and footprint is not self._result:
             is_window = footprint is self._operands[0] and self._lane_dim in self._problem.m
-            return 0.5 + is_window + 1.2 * (is_window and step == 2)  # which are not aligned
+            # A window is not aligned, so this share of its vectors lie in two lines.
+            straddling = self._caps.register_bytes / self._caps.cache_line_bytes
+            return 0.5 + is_window * (straddling + 1.2 * (step == 2))
         if self._is_staged and staged_sliding.stages_c(self._problem, self._lane_dim or ""):
             return 0.5
         if step == 2:

@@ -48,6 +48,8 @@ def _packed_b(assembly: Assembly, problem: Contraction, lane_dim: str | None) ->
         return into_panels(assembly, problem.b, lane_dim, lanes, problem.k, type_)
     results = in_memory_order(problem.c, problem.batch | problem.n)
     order = problem.b.sizes.without(results) | problem.b.sizes.only(results)
+    if lane_dim is not None:  # all lanes take the same weight, and a core one group's at a time
+        order = order.only(problem.batch) | order.without(problem.batch)
     return in_order(assembly, problem.b, order, problem.sum_type)
 
 
