@@ -20,6 +20,7 @@ from tilewright.tensor.tile import index_of
 
 _SPARE_REGISTERS = 2
 _STRIDED_CLOCKS = 4
+_MISS_CLOCKS = 4
 _MOST_TESTS = 40  # beyond which their results crowd out the registers
 _LONGEST_ROW = 8
 _PAGE_ELEMENTS, _MOST_STREAMS = 1024, 32  # that a core prefetches at once
@@ -96,7 +97,14 @@ class CpuSearch(Search):
         window, by_rows = self._operands[0], self._lane_dim in self._problem.m
         if not (self._is_staged or self._cached[0]):
             near = [dim for dim, n in window.strides.items() if abs(n) < _PAGE_ELEMENTS]
-            step += max(0, window.elements(tile | dict.fromkeys(near, 1)) - _MOST_STREAMS)
+            in_step = tile | dict.fromkeys(near, 1)
+            step += max(0, window.elements(in_step) - _MOST_STREAMS)
+            # Each tile comes back to all the planes of its sum, such as channels that lie first.
+            planes = {
+                d: n for d, n in self._sizes.items() if d in self._problem.k and d not in near
+            }
+            unfetched = max(0, 1 - _MOST_STREAMS / window.elements(in_step | planes))
+            step += by_rows * loaded[0] * unfetched * _MISS_CLOCKS
         if self._is_streamed and self._lane_dim in self._problem.n:
             # Going over a long row again and again, a line here and there, defeats prefetching.
             stores *= max(
