@@ -7,7 +7,7 @@ import tilewright as tw
 from examples.convolution import convolution
 from examples.matmul import matmul
 from tests.lang.kernels import axpy, softmax
-from tests.lang.support import BF16, assert_close, convolved, normal, unwritten, wide
+from tests.lang.support import BF16, TARGETS, assert_close, convolved, normal, unwritten, wide
 from tilewright import lang
 from tilewright.runtime import compiling
 
@@ -63,6 +63,15 @@ def test_dynamic_axes_share_one_kernel(target):
         if n:
             assert_close(y, convolved(*wide(x, w), 1, 1))
     assert tw.cache_info().compiled == before + 1
+
+
+@pytest.mark.parametrize("target", ["sm80", "sm90"])
+def test_a_team_that_starts_past_a_dynamic_size_stores_nothing(target):
+    general = lang.kernel(dynamic={"b": (1,), "c": (1,)})(matmul.__wrapped__)
+    for n in (64, 8, 24):
+        a, b, c = normal(16, 32, dtype=BF16), normal(32, n, dtype=BF16), unwritten(16, n)
+        general(a, b, c, target=TARGETS[target])
+        assert_close(c, np.matmul(*wide(a, b)))
 
 
 def test_dynamic_sizes_are_still_checked():

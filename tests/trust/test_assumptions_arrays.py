@@ -1,5 +1,6 @@
 """What DLPack and OpenCL say of arrays that are shared, read-only or of another version."""
 
+import contextlib
 import ctypes
 from types import SimpleNamespace
 
@@ -117,6 +118,9 @@ def test_an_adopted_result_can_be_read_on_its_owners_stream():
     import torch
 
     from tests.api.test_frameworks import Exported
+
+    with contextlib.suppress(ImportError):
+        import cupy  # noqa: F401  It must not be the one to adopt an array beside PyTorch's.
 
     a = torch.ones(4096, 4096, device="cuda")
     out, other = torch.zeros_like(a), torch.cuda.Stream()

@@ -6,8 +6,9 @@ Only a call whose signature is new is checked, so the signature holds all that a
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tilewright.api import options
@@ -154,7 +155,7 @@ class Dispatcher:
         captured: list[float],
     ) -> Array:
         """Makes the arguments usable, builds what is missing, and copies what `out` overlaps."""
-        values = usable(given)
+        values = usable(given, self.constants)
         if _hashable(settings) is not settings:
             settings = options.frozen(settings)
         while True:
@@ -210,18 +211,20 @@ def checked_operands(operands: object) -> tuple[Array, ...]:
     return tuple(operands)
 
 
-def usable(given: Mapping[str, Any]) -> dict[str, Any]:
+def usable(given: Mapping[str, Any], constants: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """The arguments as arrays of known frameworks that kernels can address."""
+    named = {**given, **(constants or {})}.items()
+    beside = [array for name, value in named for _, array in arguments.leaves(name, value)]
+    read, written = (partial(each, beside=beside) for each in (arguments.readable, _writable))
     return {
-        name: map_arrays(name, value, _writable if name == OUT else arguments.readable)
-        for name, value in given.items()
+        name: map_arrays(name, x, written if name == OUT else read) for name, x in given.items()
     }
 
 
-def _writable(name: str, array: Array) -> Array:
+def _writable(name: str, array: Array, beside: Iterable[object]) -> Array:
     if arguments.is_foreign(array):
         dlpack.require_writable(array, name)
-    array = arguments.adopted(name, array)
+    array = arguments.adopted(name, array, beside)
     if arguments.framework_for(array, name).needs_copy(array):
         raise ArgumentError(f"{name} must be aligned to its elements, and hold them natively")
     return array

@@ -196,6 +196,9 @@ class _Drawer:
         axes = [self._axis(rank, style, is_thin=min(inputs, outputs) <= 4) for _ in range(rank)]
         if style == "layer" or self._odds(0.3):
             axes = [replace(axes[0], size=axis.size) for axis in axes]
+        sums_boxes = trial.operation == "conv_backward_weights" and self._is_aligned
+        if sums_boxes and style == "layer" and self._odds(0.6):  # only whole boxes are summed
+            axes = [replace(x, size=-(-x.size // 8) * 8, stride=1, leftover=0) for x in axes]
         pads = trial.operation == "conv" and self._odds(0.1)
         return replace(
             trial,

@@ -74,3 +74,22 @@ def sums(trial: Trial, a: Any, b: Any = None) -> Any:
         a = np.pad(a, widths, _PADDINGS[trial.option])
         keywords["padding"] = [(min(low, 0), min(high, 0)) for low, high in ends]
     return reference.conv(a, b, **keywords)
+
+
+def sums_without_padding(trial: Trial, a: Any, b: Any) -> Any:
+    """As `sums`, except that a NaN or an infinity makes no term where it meets padding."""
+    order = -1 if trial.operation == "conv_backward_weights" else 1
+    x, w = (a, b)[::order]
+
+    def product(*factors: Any) -> Any:
+        return sums(trial, *(each.astype(float) for each in factors[::order]))
+
+    # The stand-in for an infinite weight keeps the sign of an infinite input.
+    total = product(x, np.where(np.isfinite(w), w, np.copysign(1e-300, w)))
+    for special, meetings in (
+        (np.inf, [(x > 0, w == np.inf), (x < 0, w == -np.inf)]),
+        (-np.inf, [(x < 0, w == np.inf), (x > 0, w == -np.inf)]),
+        (np.nan, [(x == 0, np.isinf(w)), (np.ones_like(x), np.isnan(w))]),
+    ):
+        total = total + np.where(sum(product(*pair) for pair in meetings) > 0, special, 0)
+    return total

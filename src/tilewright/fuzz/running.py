@@ -132,7 +132,11 @@ class _Run:
             if damage := placed.damage(is_result=placed is out):
                 return f"{name} {damage}"
 
-        y = meaning.sums(trial, a_values, self._b[1]) + self._bias[1]
+        y = meaning.sums(trial, a_values, self._b[1])
+        may_skip = trial.target.startswith("cuda") and trial.operation in CONVOLUTIONS
+        if may_skip and (skipped := np.isnan(y) & ~np.isnan(got.astype(float))).any():
+            y = np.where(skipped, meaning.sums_without_padding(trial, a_values, self._b[1]), y)
+        y = y + self._bias[1]
         want = y if not trial.epilogue else meaning.EPILOGUES[trial.epilogue](meaning.NUMPY, y, z)
         want = np.broadcast_to(want, shapes[-1])
         scale = np.nan_to_num(abs(y), posinf=0) + abs(z) + abs(self._bias[1])

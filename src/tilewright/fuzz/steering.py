@@ -32,6 +32,7 @@ PASSES = 14  # the number that `lower` runs
 _MOST_ATTEMPTS = 6
 # These are on offer for nearly every problem, and would crowd out the kinds that seldom are.
 _COMMON_WEIGHTS = {"plain": 0.05, "sliding": 0.4, "mma": 0.3, "fma": 0.3}
+_RARE_FEATURES, _RARE_WEIGHT = {"summing", "merged"}, 8
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,8 @@ class Steering:
             return Random(f"{self._trial.pick} {name}").expovariate(weight)
 
         def kind_rank(kind: Kind) -> float:
+            if _RARE_FEATURES.intersection(kind):
+                return rank(kind, _RARE_WEIGHT / sizes[kind[0]])
             return rank(kind, _COMMON_WEIGHTS.get(kind[0], 1) / sizes[kind[0]])
 
         # The cheaper a choice is, the likelier users are to get it.

@@ -155,7 +155,7 @@ class Kernel:
                 usable.append(_checked_constant(name, value))
             else:
                 change = _writable if name in written else arguments.readable
-                usable.append(map_arrays(name, value, change))
+                usable.append(map_arrays(name, value, functools.partial(change, beside=values)))
         return tuple(usable)
 
     def _checked(self, values: Sequence[Any], target: Any, to_run: bool) -> _Call:

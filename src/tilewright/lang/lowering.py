@@ -165,13 +165,13 @@ class _Lowering:
             case record.Store(window, term):
                 self._store(window, term)
 
-    def _region(self, use: str) -> Region:
+    def _part(self, view: View, use: str) -> View:
         """What a subgroup's values cover, together with those of the others that share them."""
-        plan = self._tiling.plan
+        tile, plan = view.sub(Region(self._extents, self._origin)), self._tiling.plan
         if plan is None or use != TILE:
-            return Region(self._extents, self._origin)
+            return tile
         team = team_region(self._k, plan)
-        return Region(self._extents | team.tile, self._origin + team.origin)
+        return tile.tile(team.tile, team.origin)
 
     def _row_dim(self, side: str) -> str:
         """Along which a computed operand is read, and then staged."""
@@ -200,11 +200,10 @@ class _Lowering:
         return window.view.rename(self._names)
 
     def _load(self, window: Window, use: str, piece: Region | None = None) -> Fragment:
-        layout, region = self._layout(list(window.sizes), use), self._region(use)
+        layout, view = self._layout(list(window.sizes), use), self._part(self._whole(window), use)
         if piece:
             layout = self._tiling.layout.inner(piece.tile).projected(layout.tile)
-            region = Region(piece.tile, region.origin + piece.origin)
-        view = self._whole(window).sub(region)
+            view = view.sub(piece)
         loaded = access.load(self._k, self._staged.get(window, view), layout)
         if not window.fill:
             return loaded
@@ -222,7 +221,7 @@ class _Lowering:
     def _bounds(self, dims: Sequence[str], use: str) -> View:
         """A view that is never read, whose masks say which elements lie past these ends."""
         layout = Layout.dense(self._setting.real, self._sizes.only(dims))
-        return View.of("bounds", pointer_to("bounds", 1), layout).sub(self._region(use))
+        return self._part(View.of("bounds", pointer_to("bounds", 1), layout), use)
 
     def _evaluate(
         self, term: Term, layout: FragmentLayout, get: Callable[[int], Fragment]
@@ -281,7 +280,7 @@ class _Lowering:
             if counts[self._names.get(dim, dim)] != 1:
                 raise KernelError(f"every tile along {dim} would store the same part of {window}")
         layout = self._layout(list(window.sizes), TILE)
-        view = self._whole(window).sub(self._region(TILE))
+        view = self._part(self._whole(window), TILE)
         by_pieces = self._product is not None and "m" in view.sizes and "n" in view.sizes
 
         def operand(piece: Region | None, number: int) -> Fragment:

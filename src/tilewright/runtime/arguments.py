@@ -100,12 +100,12 @@ def is_foreign(array: object) -> bool:
     return framework_of(array) is None and hasattr(array, "__dlpack__")
 
 
-def adopted(name: str, array: Array) -> Array:
+def adopted(name: str, array: Array, beside: Iterable[object] = ()) -> Array:
     """The array, or a view of it in a known framework. Raises if there can be none."""
     if isinstance(array, np.generic):
         array = np.asarray(array)
     elif is_foreign(array):
-        array = dlpack.adopt(array, name)
+        array = dlpack.adopt(array, name, beside)
     framework_for(array, name).facts(array, name)
     return array
 
@@ -114,9 +114,9 @@ def copied(name: str, array: Array) -> Array:
     return framework_for(array, name).copy(array)
 
 
-def readable(name: str, array: Array) -> Array:
+def readable(name: str, array: Array, beside: Iterable[object] = ()) -> Array:
     """The array as a kernel can read it, which is rarely a copy."""
-    array = adopted(name, array)
+    array = adopted(name, array, beside)
     return copied(name, array) if framework_for(array, name).needs_copy(array) else array
 
 

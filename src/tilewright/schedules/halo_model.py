@@ -42,6 +42,7 @@ from tilewright.schedules.split import LONGEST_SUM
 from tilewright.schedules.tracks import Track, tracks_of
 from tilewright.tensor.algebra import divisors
 from tilewright.tensor.tile import Tile, index_of
+from tilewright.tensor.view import View
 
 _MOST_MULTIPLIES = 256  # in one step; the compile time grows with them
 _STEP_BYTES = 24 * 1024
@@ -273,6 +274,11 @@ def _word(problem: Contraction, last: Track, known: Requirements) -> int:
     return count if aligned and blocks and blocks[0].dim == last.axis else 1
 
 
+def _ends_with_its_axis(view: View, dim: str) -> bool:
+    axis = view.indexing.direct_axis(dim)
+    return axis is not None and view.indexing.shape[axis] == view.sizes[dim]
+
+
 def choices(
     assembly: Assembly, problem: Contraction, form: Form, options: list[Shape]
 ) -> Iterator[Choice]:
@@ -283,6 +289,8 @@ def choices(
     tracks = tracks_of(problem.a, problem.m, taps) if taps and significant(problem.m) else None
     if tracks is None or not options:
         return
+    if not (problem.true_terms or _ends_with_its_axis(problem.a, inner[0])):
+        return  # the last chunk would multiply real elements, perhaps infinite ones, by zeros
     if form.supplies[0].fetch is Fetch.TURNED:
         if any(index_of(inner[0]) in track.rest.free for track in tracks.values()):
             return  # a patch's row holds all the terms of one position

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 from tilewright.builder.access import load
@@ -60,6 +60,13 @@ class Matrices:
             own = positions.only(view.sizes)
             return view.compose(view.sizes.without(own) | sizes, **own) if own else view
 
+        return self._with_results(change)
+
+    def within(self, region: Region) -> Matrices:
+        """With all that follows the sum cut to one tile of the result."""
+        return self._with_results(lambda view: view.tile(region.tile, region.origin))
+
+    def _with_results(self, change: Callable[[View], View]) -> Matrices:
         terms = self.true_terms and self.true_terms.mapped(change)
         operands = tuple(map(change, self.operands))
         return replace(self, c=change(self.c), operands=operands, true_terms=terms)

@@ -1,4 +1,7 @@
-"""Skipping taps that see only padding: for every position, or for all those of one GPU tile."""
+"""Skipping taps that see only padding: for every position, or for all those of one GPU tile.
+
+A NaN among the skipped weights is not seen: a search for one would cost a pass over them all.
+"""
 
 from __future__ import annotations
 

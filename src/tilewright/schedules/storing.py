@@ -127,13 +127,15 @@ def store_sums(
 ) -> None:
     """`boxed` names a dimension of the sums, and the box of the result that it counts through."""
     piece, team = choose_piece(sums.layout, form.c.type), k.worker // plan.instruction.subgroups
+    whole = plan.tile.only("mn")
     if boxed:
-        piece, own = (_as_box(tile, *boxed) for tile in (piece, plan.team_tile))
+        piece, own, whole = (_as_box(tile, *boxed) for tile in (piece, plan.team_tile, whole))
         sums = Fragment(sums.layout.unfused(boxed[0], own.only(boxed[1])), sums.slots)
+    form = form.within(Region(whole, origin))
 
     def start_of(number: Expr) -> Coord:
         at = plan.team_region(number).origin
-        return origin + (at.without([boxed[0]]) + boxed[1].unravel(at[boxed[0]]) if boxed else at)
+        return at.without([boxed[0]]) + boxed[1].unravel(at[boxed[0]]) if boxed else at
 
     start, tile = start_of(team), sums.layout.tile
     if form.true_terms and not sums.type.is_integer:

@@ -52,7 +52,9 @@ def _rows(k: Builder, tile: View) -> tuple[Feed, Expr]:
     """The tile's bounding box as one stretch of whole pieces, and where an element lies in that."""
     window, type_ = window_of(tile), tile.type
     box, unit = window.box, SWIZZLE_PIECE_BYTES // type_.bytes
+    # An axis of size 1 has no place in memory, but the box may still reach into its padding.
     order = [block.dim for block in box.indexing.layout.normalised().blocks]
+    order += box.extents.without(order)
     inner = order[0]
     lead = arith.terms_of(box.origin[inner])[1] % unit
     lengths = box.extents.only(order[::-1])

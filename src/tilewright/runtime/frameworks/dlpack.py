@@ -6,6 +6,7 @@ import ctypes
 import importlib
 import importlib.util
 import sys
+from collections.abc import Iterable
 from types import SimpleNamespace
 
 import numpy as np
@@ -83,8 +84,8 @@ def require_writable(array: Array, argument: str) -> None:
         raise ArgumentError(f"{argument} {cause}")
 
 
-def adopt(array: Array, argument: str) -> Array:
-    """A NumPy, CuPy or PyTorch array over the same memory."""
+def adopt(array: Array, argument: str, beside: Iterable[object] = ()) -> Array:
+    """A NumPy, CuPy or PyTorch array over the same memory; if it can be, like those `beside` it."""
     device_type, _ = array.__dlpack_device__()
     if device_type in _HOST_DEVICES:
         try:
@@ -94,7 +95,8 @@ def adopt(array: Array, argument: str) -> Array:
     if device_type not in _CUDA_DEVICES:
         raise ArgumentError(f"{argument} is on a device (DLPack type {device_type}) with no target")
     # Results and workspaces need an allocator, which DLPack does not give.
-    for library in sorted(("cupy", "torch"), key=lambda name: name not in sys.modules):
+    used = {kind.__module__ for other in beside for kind in type(other).__mro__}
+    for library in sorted(("cupy", "torch"), key=lambda x: (x not in used, x not in sys.modules)):
         if importlib.util.find_spec(library):
             return importlib.import_module(library).from_dlpack(array)
     raise ArgumentTypeError(f"{argument} is a DLPack array on a GPU, which needs CuPy or PyTorch")
