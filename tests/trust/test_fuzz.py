@@ -100,6 +100,22 @@ def test_each_pass_keeps_a_real_kernel_right(target, word, passes):
     assert word in assert_passes(trial).reached
 
 
+@pytest.mark.parametrize(("groups", "channels", "word"), [(1, 16, "summing"), (8, 8, "merged")])
+def test_a_channels_first_weight_gradient_can_take_the_other_layouts_offers(groups, channels, word):
+    trial = replace(
+        LAYER,
+        target="cuda-sm90",
+        schedule=word,
+        operation="conv_backward_weights",
+        groups=groups,
+        inputs=channels,
+        outputs=channels,
+        axes=(Axis(8, 3, before=1, after=1),) * 2,
+        **dict.fromkeys(("a", "b", "out"), Stored("bfloat16")),
+    )
+    assert {word, "copied"} <= set(assert_passes(trial).reached)
+
+
 def test_the_fuzzer_knows_of_every_pass():
     trace = []
     trial = replace(LAYER, interpreted=False, passes=1)

@@ -45,6 +45,7 @@ class Trials:
         for _ in range(sets - 1):
             self._sets.append([*map(self._copy_of, inputs), self._room_for(self._result)])
         self._want: Any = None
+        self._checked: list[Build] = []
 
     def _room_for(self, facts: ArrayFacts) -> int:
         """An address that is aligned as the array's is."""
@@ -70,11 +71,14 @@ class Trials:
         calls = [[*addresses, *fixed, *workspaces] for addresses in self._sets]
         numbers = [*self._call.captured, *binding.numbers.values()]
 
+        # Checking a large result on the host takes far longer than timing it.
+        is_new = not any(build is checked for checked in self._checked)
         start = self._sets[0][-1] + self._result.extent_bytes[0]
         self._meter.fill(start, _POISON, _size_bytes(self._result))
         launch(calls[0], numbers, place.stream())
-        if not self._is_right(self._values_at(start)):
+        if is_new and not self._is_right(self._values_at(start)):
             return None
+        self._checked.append(build)
         if self._meter.rotated_bytes:
             calls *= math.ceil(_FEWEST_ROTATED_CALLS / len(calls))
 

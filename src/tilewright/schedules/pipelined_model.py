@@ -12,7 +12,14 @@ from tilewright.ir.types import Type
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import usable_instructions
 from tilewright.problems.operations import Contraction
-from tilewright.schedules import halo_model, halo_sum_model, lanewise, structured, thin_model
+from tilewright.schedules import (
+    halo_model,
+    halo_sum_model,
+    lanewise,
+    restating,
+    structured,
+    thin_model,
+)
 from tilewright.schedules.assembly import Assembly, Choice, kind_of, memory_clocks, overlapped
 from tilewright.schedules.group_shapes import (
     MEMORY_LATENCY_CLOCKS,
@@ -141,22 +148,27 @@ def instruction_families(
     return [list(own) for _, own in itertools.groupby(usable, lambda i: (i.family, i.a_type))]
 
 
+def _apart_and_merged(assembly: Assembly, problem: Contraction) -> Iterator[Choice]:
+    yield from _all_forms(assembly, with_widest_columns(problem))
+    width = assembly.caps.cache_line_bytes // problem.a.type.bytes
+    if merged := with_merged_batch(problem, width):
+        yield from (c.with_feature("merged") for c in _all_forms(assembly, merged))
+
+
 def choices(assembly: Assembly, problem: Contraction) -> Iterator[Choice]:
     problem = without_idle_taps(problem)
-    caps, widest = assembly.caps, with_widest_columns(problem)
-    yield from _all_forms(assembly, widest)
-    if merged := with_merged_batch(problem, caps.cache_line_bytes // problem.a.type.bytes):
-        yield from (c.with_feature("merged") for c in _all_forms(assembly, merged))
-    families = instruction_families(caps, problem)
+    yield from _apart_and_merged(assembly, problem)
+    families = instruction_families(assembly.caps, problem)
     if families[0][0].asynchronous:
         yield from structured.choices(assembly, problem, partial(_all_forms, most_families=1))
-    yield from thin_model.choices(assembly, widest, families[-1])
+        yield from restating.copied_choices(assembly, problem, _apart_and_merged)
+    yield from thin_model.choices(assembly, with_widest_columns(problem), families[-1])
 
 
 def padded_choices(assembly: Assembly, problem: Contraction) -> Iterator[Choice]:
     """For a problem that has `true_terms`, because its weights are masked."""
     if instruction_families(assembly.caps, problem)[0][0].spelling:
-        yield from structured.dense_choices(assembly, problem, _all_forms)
+        yield from restating.dense_choices(assembly, problem, _all_forms)
 
 
 def _both_ways(caps: Capabilities, family: list[MultiplyInstruction]) -> list[list[Shape]]:

@@ -11,24 +11,23 @@ A zero times an infinity is a NaN, so each restated problem keeps its true terms
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Expr, Index
-from tilewright.problems.operations import Contraction, Map, Terms, unchanged
-from tilewright.schedules import lanewise
+from tilewright.problems.operations import Contraction, Map, unchanged
 from tilewright.schedules.assembly import Assembly, Choice
 from tilewright.schedules.matrices import innermost
 from tilewright.schedules.order import distance, significant
 from tilewright.schedules.repack import (
-    Repack,
     has_aligned_rows,
     in_order,
     repack_clocks,
     with_contiguous_axis,
 )
+from tilewright.schedules.restating import Offers, Restated, restated_choices, with_dense_weights
 from tilewright.schedules.tracks import Track, tracks_of
 from tilewright.tensor.tile import Tile, index_of
 from tilewright.tensor.view import SWIZZLE_PIECE_BYTES, View
@@ -37,8 +36,6 @@ _MERGED_BYTES = (32, 64, 128)
 _WIDEST_BLOCK = 64
 _FEWEST_BANDED_TAPS = 25  # below this, multiply-adds keep up with memory
 _BLOCK, _COLUMN, _INPUT = "block", "column", "input"
-
-Offers = Callable[[Assembly, Contraction], Iterator[Choice]]
 
 
 def with_tap_at(weights: View, sizes: Tile, track: Track, offset: Expr, **dims: Index) -> View:
@@ -49,26 +46,7 @@ def with_tap_at(weights: View, sizes: Tile, track: Track, offset: Expr, **dims: 
     return view.where("between taps", distance % abs(step), 1) if abs(step) > 1 else view
 
 
-@dataclass(frozen=True)
-class _Restated:
-    """The copies that go before the problem and after it, and what they cost."""
-
-    problem: Contraction
-    before: list[Repack]
-    clocks: float
-    after: Map | None = None
-
-
-def _with_dense_weights(assembly: Assembly, problem: Contraction) -> _Restated:
-    order = problem.b.sizes.only(problem.batch | problem.n | problem.k)
-    dense = in_order(assembly, problem.b, order, problem.b.type)
-    clocks = 0 if assembly.is_constant(problem.b) else repack_clocks(assembly, dense.view)
-    return _Restated(replace(problem, b=dense.view, true_terms=Terms.of(problem)), [dense], clocks)
-
-
-def _block_diagonal(
-    problem: Contraction, group: str, members: int, assembly: Assembly
-) -> _Restated:
+def _block_diagonal(problem: Contraction, group: str, members: int, assembly: Assembly) -> Restated:
     ((term, terms),), ((column, columns),) = innermost(problem.k).items(), problem.n.items()
     wide = Tile({group: arith.ceil_div(problem.batch[group], members)})
     wide |= {term: terms * members, column: columns * members}
@@ -105,10 +83,10 @@ def _block_diagonal(
         c=along_channels(problem.c),
         operands=tuple(map(along_channels, problem.operands)),
     )
-    return _with_dense_weights(assembly, merged)
+    return with_dense_weights(assembly, merged)
 
 
-def _block_diagonals(problem: Contraction) -> Iterator[tuple[str, Callable[[Assembly], _Restated]]]:
+def _block_diagonals(problem: Contraction) -> Iterator[tuple[str, Callable[[Assembly], Restated]]]:
     ((term, terms),), a = innermost(problem.k).items(), problem.a
     if len(problem.n) != 1 or not isinstance((problem.n | problem.batch).elements * terms, int):
         return
@@ -137,7 +115,7 @@ def _through_workspace(assembly: Assembly, problem: Contraction) -> tuple[Contra
     return replace(problem, c=sums, operands=(), epilogue=unchanged), finish
 
 
-def _banded(problem: Contraction, track: Track, block: int, assembly: Assembly) -> _Restated:
+def _banded(problem: Contraction, track: Track, block: int, assembly: Assembly) -> Restated:
     *_, dim = problem.m
     (tap,), a, before, after, clocks = track.steps, problem.a, [], None, 0.0
     unit = SWIZZLE_PIECE_BYTES // a.type.bytes
@@ -174,11 +152,11 @@ def _banded(problem: Contraction, track: Track, block: int, assembly: Assembly) 
         c=by_blocks(problem.c),
         operands=tuple(map(by_blocks, problem.operands)),
     )
-    dense = _with_dense_weights(assembly, banded)
-    return _Restated(dense.problem, [*before, *dense.before], clocks + dense.clocks, after)
+    dense = with_dense_weights(assembly, banded)
+    return Restated(dense.problem, [*before, *dense.before], clocks + dense.clocks, after)
 
 
-def _bands(problem: Contraction) -> Iterator[tuple[str, Callable[[Assembly], _Restated]]]:
+def _bands(problem: Contraction) -> Iterator[tuple[str, Callable[[Assembly], Restated]]]:
     terms = problem.k.elements
     if problem.n.elements != 1 or not isinstance(terms, int) or terms < _FEWEST_BANDED_TAPS:
         return
@@ -193,33 +171,8 @@ def _bands(problem: Contraction) -> Iterator[tuple[str, Callable[[Assembly], _Re
             yield f"band of {block}", partial(_banded, problem, track, block)
 
 
-def _build(restate: Callable[[Assembly], _Restated], inner: Choice, assembly: Assembly) -> None:
-    restated = restate(assembly)  # names its workspaces as it did for the offer
-    for repack in restated.before:
-        repack.add_to(assembly)
-    inner.build(assembly)
-    if restated.after:
-        lanewise.add_map(assembly, restated.after)
-
-
-def _offers(
-    assembly: Assembly, restate: Callable[[Assembly], _Restated], name: str, offers: Offers
-) -> Iterator[Choice]:
-    trial = assembly.fork()
-    restated = restate(trial)
-    for inner in offers(trial, restated.problem):
-        build = partial(_build, restate, inner)
-        clocks = inner.clocks + restated.clocks
-        yield replace(inner, clocks=clocks, build=build).with_feature(name.split()[0], name)
-
-
 def choices(assembly: Assembly, problem: Contraction, offers: Offers) -> Iterator[Choice]:
     """The `offers` for each way to restate the problem."""
     if problem.a.type is problem.b.type and problem.a.type.bits <= 16:
         for name, restate in (*_block_diagonals(problem), *_bands(problem)):
-            yield from _offers(assembly, restate, name, offers)
-
-
-def dense_choices(assembly: Assembly, problem: Contraction, offers: Offers) -> Iterator[Choice]:
-    """For a problem whose weights are already masked."""
-    return _offers(assembly, lambda trial: _with_dense_weights(trial, problem), "padded", offers)
+            yield from restated_choices(assembly, restate, name, offers)

@@ -33,6 +33,7 @@ _MOST_BOX_BYTES = 20 * 1024
 _ISSUES_PER_CLOCK = 3
 _BOX_CLOCKS = 150
 _RAGGED_POSITIONS = 120
+_SHARED_ROWS = 0.6
 
 
 def _along_rows(problem: Contraction, track: Track, term: str) -> tuple[Contraction, int] | None:
@@ -151,6 +152,8 @@ def _choices(
     pitches = [b.known_stride for b in problem.c.indexing.layout.normalised().blocks[1:]]
     if distance(problem.c, last) == 1 and any(multiple(n) % 4 for n in pitches):
         memory *= 1 + _RAGGED_POSITIONS / tile.extent("m")
+    if distance(problem.c, last) != 1:  # groups that share a row write it at different times
+        memory *= 1 + _SHARED_ROWS * max(0, 1 - tile.extent("n") / typical(problem.n.elements))
     columns = typical(problem.batch.elements) * -(-typical(problem.n.elements) // tile.extent("n"))
     planes = problem.k.extent([*problem.k][-1]) // channels
     pitches = [b.known_stride for b in problem.a.indexing.layout.normalised().blocks[1:]]

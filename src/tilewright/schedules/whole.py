@@ -31,7 +31,7 @@ def _other_clocks(assembly: Assembly, first: Contraction, whole: Whole, clocks: 
     result = whole.contraction
     one_pass = tensor_bytes(result.c) / assembly.caps.rates.memory_bytes_per_clock
     if any(distance(result.c, dim) == 1 for dim in significant(result.n.without(first.n))):
-        total += one_pass * (_PART_WRITTEN_PASSES * len(whole.later) + 1)
+        total += one_pass * (_PART_WRITTEN_PASSES * (len(whole.later) + whole.fills) + 1)
     return total + (LAUNCH_CLOCKS + one_pass) * whole.fills
 
 
