@@ -19,9 +19,9 @@ from tilewright.targets.interpreter.target import InterpreterTarget
 LAST = (0, 2, 3, 1)
 
 
-def result_of(case, target, word, **inputs):
+def result_of(case, target, *words, **inputs):
     """For tensors that lie in their logical order."""
-    program = lowered(case, with_processors(target.capabilities, 2), cheapest_with(word))
+    program = lowered(case, with_processors(target.capabilities, 2), cheapest_with(*words))
     arrays = [np.asarray(inputs[t.name], numpy_dtype(t.type.numpy_name)) for t in case.inputs]
     arrays.append(np.empty(case.output.shape, numpy_dtype(case.output.type.numpy_name)))
     spaces = [np.empty(int(space.size_bytes) + 64, np.uint8) for space in program.workspaces]
@@ -157,6 +157,16 @@ def test_a_thin_sum_of_integers_is_exact_on_both_sides_of_float32s_limit(taps):
     x, w = np.full(tensors[0].shape, 255), np.full(tensors[1].shape, -128)
     w[..., 0] = -127  # an odd sum, which float32 would round beyond its limit
     np.testing.assert_array_equal(*result_of(case, CpuTarget(), "sliding", x=x, w=w))
+
+
+@pytest.mark.parametrize("words", [("sliding",), ("sliding", "staged")])
+@pytest.mark.parametrize(("type_", "weight"), [(S8, -127), (U8, 255)])
+def test_a_long_thin_sum_of_integers_is_exact_in_float_steps(words, type_, weight):
+    shapes = {"x": (U8, (1, 2, 31, 50)), "w": (type_, (2, 1, 31, 31)), "y": (S32, (1, 2, 1, 20))}
+    tensors = [Tensor(name, *facts, alignment=1) for name, facts in shapes.items()]
+    case = convolution_case("conv", *tensors, (1, 1), (0, 0), (1, 1), groups=2)
+    x, w = np.full(tensors[0].shape, 255), np.full(tensors[1].shape, weight)
+    np.testing.assert_array_equal(*result_of(case, CpuTarget(), *words, x=x, w=w))
 
 
 def test_one_weight_is_staged_too():

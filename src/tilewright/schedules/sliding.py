@@ -20,6 +20,7 @@ from tilewright.ir import arith, values
 from tilewright.ir.expr import TRUE, Expr, Index
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.stmt import Action
+from tilewright.ir.types import F32, Type
 from tilewright.plan.access import plan_access
 from tilewright.plan.request import Refused
 from tilewright.problems.operations import Contraction
@@ -50,6 +51,11 @@ class Sliding:
     lane_dim: str | None = None
     resident_groups: int = 1
     has_interior: bool = False
+
+
+def factor_type(problem: Contraction) -> Type:
+    """What is multiplied. Where that is not the sum's type, each step has a sum of its own."""
+    return F32 if problem.product_type is F32 and problem.sum_type.is_integer else problem.sum_type
 
 
 def _aligned(box: View, axis: str, width: int) -> tuple[View, int]:
@@ -110,7 +116,7 @@ def _step(k: Builder, problem: Contraction, config: Sliding, at: Coord, sums: Fr
     # Using up the larger operand element by element keeps only the smaller one in registers.
     larger = max((0, 1), key=lambda side: len({product[side] for product in products}))
     for i, j, total in sorted(products, key=lambda product: (product[0], product[1])[larger]):
-        left, right = (values.cast(x, problem.sum_type) for x in (a.value(i), b.value(j)))
+        left, right = (values.cast(x, sums.type) for x in (a.value(i), b.value(j)))
         k.assign(total, values.fma(left, right, total))
 
 
@@ -164,7 +170,11 @@ def _sum_tile(
     region = Region(config.tile.without(problem.k), origin)
     sums = zeros(k, "sums", _layout(k, region.tile), problem.sum_type)
     with nest(k, loops) as step:
-        _step(k, problem, config, origin + tile_origin(step, config.tile), sums)
+        type_ = factor_type(problem)
+        part = sums if type_ is sums.type else zeros(k, "part", sums.layout, type_)
+        _step(k, problem, config, origin + tile_origin(step, config.tile), part)
+        if part is not sums:
+            map_elements(k, lambda x, y: x + values.cast(y, x.type), sums, part, into=sums)
     result, *views = (
         view.where(busy.name, busy.value, busy.bound).sub(region)
         for view in (problem.c, *problem.operands)

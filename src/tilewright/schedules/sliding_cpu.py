@@ -13,14 +13,16 @@ from tilewright.schedules.assembly import (
 )
 from tilewright.schedules.footprint import Footprint
 from tilewright.schedules.order import distance
-from tilewright.schedules.sliding import Sliding
+from tilewright.schedules.sliding import Sliding, factor_type
 from tilewright.schedules.sliding_search import Search, Sizes
 from tilewright.schedules.staged import sliding as staged_sliding
 from tilewright.tensor.tile import index_of
 
+LONGEST_FLOAT_STEP = 256  # terms, where a step's float sum is added to an integer one
 _SPARE_REGISTERS = 2
 _STRIDED_CLOCKS = 4
 _MISS_CLOCKS = 4
+_CONVERTING_CLOCKS = 4
 _MOST_TESTS = 40  # beyond which their results crowd out the registers
 _LONGEST_ROW = 8
 _PAGE_ELEMENTS, _MOST_STREAMS = 1024, 32  # that a core prefetches at once
@@ -33,6 +35,7 @@ class CpuSearch(Search):
     ) -> None:
         super().__init__(assembly, problem, lane_dim, staged)
         self._is_general = not isinstance(problem.m.elements, int)
+        self._converts_steps = factor_type(problem) is not problem.sum_type
         self._is_streamed = tensor_bytes(problem.c) > self._caps.rates.far_cache_bytes
         self._borders = [
             (dim, -(start // steps[index_of(dim)]))
@@ -52,6 +55,8 @@ class CpuSearch(Search):
 
     def _fits_registers(self, tile: Sizes, counts: Sizes) -> bool:
         sums, kept = self._result.elements(tile), min(f.elements(tile) for f in self._operands)
+        if self._converts_steps and math.prod(tile.values()) > LONGEST_FLOAT_STEP * sums:
+            return False
         moving = [extent for extent in tile.values() if extent > 1]
         if len(moving) == 2 and self._operands[0].elements(tile) == sum(moving) - 1:
             kept = min(kept, sums)  # along one window, each tap is soon done with
@@ -91,7 +96,8 @@ class CpuSearch(Search):
         sums, products = self._result.elements(tile), math.prod(tile.values())
         loaded = [footprint.elements(tile) for footprint in self._operands]
         loads = sum(n * self._access_clocks(f) for n, f in zip(loaded, self._operands, strict=True))
-        work = products * (1.5 if self._problem.sum_type.is_integer else 0.5)
+        work = products * (1.5 if factor_type(self._problem).is_integer else 0.5)
+        work += self._converts_steps * sums * _CONVERTING_CLOCKS
         step = max(work, 4 * products / sums, loads) + 0.2 * loads + 4
         stores = 3 * sums * self._access_clocks(self._result)
         window, by_rows = self._operands[0], self._lane_dim in self._problem.m

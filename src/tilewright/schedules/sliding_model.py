@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -24,9 +25,10 @@ from tilewright.schedules.assembly import (
 from tilewright.schedules.footprint import Footprint
 from tilewright.schedules.order import distance, in_memory_order, significant
 from tilewright.schedules.repack import Repack, in_order, into_panels, repack_clocks
-from tilewright.schedules.sliding import NAME, Sliding, build_kernel
-from tilewright.schedules.sliding_cpu import CpuSearch
+from tilewright.schedules.sliding import NAME, Sliding, build_kernel, factor_type
+from tilewright.schedules.sliding_cpu import LONGEST_FLOAT_STEP, CpuSearch
 from tilewright.schedules.sliding_gpu import ISSUES_PER_CLOCK, GpuSearch
+from tilewright.schedules.sliding_search import step_lengths
 from tilewright.schedules.split import with_partial_sums
 from tilewright.schedules.staged import sliding as staged_sliding
 from tilewright.schedules.staged.form import Form, with_windows
@@ -37,6 +39,7 @@ _SMALL_BYTES = 2**21
 _OFFERS = 12
 _DENSE_SIDE = 16
 _EXACT_IN_FLOAT32 = 2**24
+_WORTH_CONVERTING = 8  # terms in a step
 _STAGED_OFFERS = 2
 _WORTH_TRANSPOSING = 16  # terms
 
@@ -44,13 +47,13 @@ _WORTH_TRANSPOSING = 16  # terms
 def _packed_b(assembly: Assembly, problem: Contraction, lane_dim: str | None) -> Repack:
     """Ready to multiply, and in the order of the results, as neighbouring lanes will want it."""
     if lane_dim is not None and lane_dim in problem.b.sizes:
-        lanes, type_ = assembly.caps.lanes, problem.sum_type
+        lanes, type_ = assembly.caps.lanes, factor_type(problem)
         return into_panels(assembly, problem.b, lane_dim, lanes, problem.k, type_)
     results = in_memory_order(problem.c, problem.batch | problem.n)
     order = problem.b.sizes.without(results) | problem.b.sizes.only(results)
     if lane_dim is not None:  # all lanes take the same weight, and a core one group's at a time
         order = order.only(problem.batch) | order.without(problem.batch)
-    return in_order(assembly, problem.b, order, problem.sum_type)
+    return in_order(assembly, problem.b, order, factor_type(problem))
 
 
 def _build(problem: Contraction, packs: bool, config: Sliding, assembly: Assembly) -> None:
@@ -126,12 +129,15 @@ def _lane_dims(assembly: Assembly, problem: Contraction) -> list[str | None]:
 
 
 def _in_floats(problem: Contraction) -> Contraction:
-    """A CPU multiplies floats faster than integers, and a short sum of small ones is as exact."""
+    """A CPU multiplies floats faster than integers, and a short sum of small ones is as exact.
+    A longer sum is of integers, to which each step adds a short one."""
     if not (problem.sum_type is S32 and isinstance(terms := problem.k.elements, int)):
         return problem
     a, b = (max(map(abs, view.type.limits)) for view in (problem.a, problem.b))
     if a * b * terms > _EXACT_IN_FLOAT32:
-        return problem
+        step = math.prod(max(step_lengths(int(size))) for size in problem.k.values())
+        pays = step >= _WORTH_CONVERTING and a * b * LONGEST_FLOAT_STEP <= _EXACT_IN_FLOAT32
+        return replace(problem, product_type=F32) if pays else problem
 
     def epilogue(total: Expr, *operands: Expr) -> Expr:
         return problem.epilogue(values.cast(total, S32), *operands)

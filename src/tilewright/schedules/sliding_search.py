@@ -34,6 +34,11 @@ Extents: TypeAlias = tuple[int, ...]
 Sizes: TypeAlias = dict[str, int]
 
 
+def step_lengths(size: int) -> list[int]:
+    """How much of a dimension of the sum one step can take."""
+    return [n for n in divisors(size) if n <= _LONGEST_STEP]
+
+
 class Search(ABC):
     """A kind of machine supplies the registers and clocks of a tile."""
 
@@ -64,7 +69,7 @@ class Search(ABC):
         size = 1 if dim == self._lane_dim else self._sizes[dim]
         if dim not in self._problem.k:
             return [n for n in _EXTENTS if n < size] + [size] * (size <= _EXTENTS[-1])
-        steps = [n for n in divisors(size) if n <= _LONGEST_STEP]
+        steps = step_lengths(size)
         return steps + [-n for n in steps if n < size and not self._is_staged]
 
     def config(self, extents: Extents) -> Sliding:

@@ -22,7 +22,7 @@ from tilewright.schedules import traffic
 from tilewright.schedules.assembly import Assembly
 from tilewright.schedules.matrices import SPLIT, tile_origin
 from tilewright.schedules.order import distance
-from tilewright.schedules.sliding import NAME, Sliding, sum_tile
+from tilewright.schedules.sliding import NAME, Sliding, factor_type, sum_tile
 from tilewright.schedules.split import LONGEST_SUM
 from tilewright.schedules.staged.costs import Copying, Extents, even_extents, pieces, volume
 from tilewright.schedules.staged.form import Form
@@ -130,7 +130,7 @@ def build_kernel(
     views = [problem.a, problem.b]
     for side, windows in enumerate((overlapping(form.windows, block), [])[: 1 + stages_b]):
         source = flattened(views[side])
-        staged = stage_block(k, source, block, origin, windows, problem.sum_type, lane_dim)
+        staged = stage_block(k, source, block, origin, windows, factor_type(problem), lane_dim)
         back = Coord((dim, -origin[dim]) for dim in staged.sizes)
         views[side] = replace(staged, origin=back)
     whole, problem = problem, replace(problem, a=views[0], b=views[1])
