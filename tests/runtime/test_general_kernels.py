@@ -133,6 +133,17 @@ def test_hopper_gathers_strided_windows_of_any_image(padding):
     assert "x gathering box copy" in str(tw.explain(layer, x))
 
 
+def test_hopper_copies_aligned_rows_of_three_channels_whole():
+    w = laid_out(draw((32, 3, 3, 3), "bfloat16"), "channels_last")
+    layer = tw.Conv(w, stride=2, padding=1, dynamic=(0, 2, 3), target="interpreter")
+    shape = (32, 3, 224, 224)
+    large = Placeholder(shape, "bfloat16", dense_strides(shape, (0, 2, 3, 1)))
+    assert "asynchronous copies" in str(tw.explain(layer, large))
+    for shape in ((2, 3, 18, 72), (1, 3, 5, 8), (1, 3, 9, 11)):
+        x = laid_out(draw(shape, "bfloat16"), "channels_last")
+        assert_close(layer(x), reference.conv(x, w, stride=2, padding=1))
+
+
 def test_rows_that_break_a_requirement_get_another_kernel():
     w = draw((64, 64, 1), "bfloat16")
     layer, counts = tw.Conv(w, dynamic=(2,), target="interpreter"), []
@@ -161,20 +172,21 @@ def test_wrong_dynamic_axes_are_named(dynamic, cause):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("stride", "padding", "groups"), [(1, 1, 1), (2, 1, 1), (2, 0, 1), (1, 1, 64)]
+    ("stride", "padding", "groups", "channels"),
+    [(1, 1, 1, 64), (2, 1, 1, 64), (2, 0, 1, 64), (1, 1, 64, 64), (2, 1, 1, 3)],
 )
 @pytest.mark.parametrize("layout", ["channels_last", "contiguous_format"])
-def test_general_kernels_on_a_gpu(stride, padding, groups, layout):
+def test_general_kernels_on_a_gpu(stride, padding, groups, channels, layout):
     import torch
 
     def normal(*shape):
         values = torch.randn(shape, device="cuda").bfloat16()
         return values.contiguous(memory_format=getattr(torch, layout))
 
-    w, before = normal(64, 64 // groups, 3, 3), kernels()
+    w, before = normal(64, channels // groups, 3, 3), kernels()
     geometry = {"stride": stride, "padding": padding, "groups": groups}
     layer = tw.Conv(w, dynamic=(0, 2, 3), **geometry)
-    for batch, *sizes in [(8, 28, 28), *IMAGES, (5, 61, 40)]:
-        x = normal(batch, 64, *sizes)
+    for batch, *sizes in [(8, 28, 32), (5, 61, 40), *IMAGES]:
+        x = normal(batch, channels, *sizes)
         assert_close(layer(x), reference.conv(x, w, **geometry))
     assert kernels() - before <= 8

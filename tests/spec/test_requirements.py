@@ -67,6 +67,8 @@ def test_a1_checking_a_problem_names_the_fact_that_fails():
         ("ic % 4 == 0; iw % 2 == 0", "(ic*iw) % 8 == 0"),
         ("ic*iw <= 100", "ic <= 100"),
         ("(ic*iw) % 8 == 0", "(ic*iw*oc) % 4 == 0"),
+        ("(3*iw) % 8 == 0", "iw % 8 == 0"),
+        ("(3*ic*iw) % 8 == 0", "(ic*iw) % 8 == 0; (3*ic*iw) % 4 == 0"),
         ("ic == 4 or ic == 8", "ic % 4 == 0"),
         ("g == 1", "ic == 1 or g == 1; oc % g == 0"),
     ],
@@ -80,6 +82,8 @@ def test_a2_proofs(known, claim):
     [
         ("oc % 16 == 0", "oc % 64 == 0"),
         ("(ic*iw) % 8 == 0", "ic % 2 == 0"),
+        ("(6*iw) % 8 == 0", "iw % 8 == 0"),
+        ("(3*iw + 1) % 8 == 0", "iw % 2 == 0"),
         ("ic*iw <= 100", "ic <= 99"),
         ("ic*iw >= 100", "ic >= 2"),
         ("ic == 1 or g == 1", "g == 1"),

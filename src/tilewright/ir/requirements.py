@@ -35,7 +35,11 @@ def _reading(fact: Expr) -> tuple[Expr, Bounds] | None:
     """The index that a fact speaks of, and the low, high and multiple that it gives it."""
     match fact:
         case Binary(Op.EQ, Binary(Op.MOD, x, divisor), Const(0)):
-            return x, (x.low, x.high, divisor.multiple)
+            terms, constant = arith.terms_of(x)
+            factor = 1
+            if len(terms) == 1 and not constant:  # if 8 divides `3*width`, it divides `width`
+                ((x, factor),) = terms.items()
+            return x, (x.low, x.high, divisor.multiple // math.gcd(factor, divisor.multiple))
         case Binary(Op.EQ, x, Const(value)):
             return x, (int(value), int(value), abs(int(value)) or 1)
         case Binary(Op.LT, x, Const(value)):
