@@ -19,7 +19,7 @@ from tests.torch.support import (
     gradients,
     outcomes,
 )
-from tilewright.torch import optimize, report
+from tilewright.torch import kernels, optimize, report
 from tilewright.torch.backend import backend
 
 SLOW, GPU = pytest.mark.slow, pytest.mark.gpu
@@ -54,6 +54,21 @@ def test_inference_with_inductor_fuses_and_reads_live_weights(device, fresh_dyna
     for tensor in (*model.parameters(), model.norm.running_mean):
         tensor.data += 0.25
     assert check_outputs(fast, model, x).share == 1
+
+
+def test_a_static_graphs_later_calls_read_only_addresses(device, fresh_dynamo, monkeypatch):
+    """The two layers share a site, and an input may lie at any address."""
+    first, second = nn.Conv2d(8, 16, 3, padding=1), nn.Conv2d(16, 8, 3, padding=1)
+    model = nn.Sequential(first, nn.LeakyReLU(0.5), second, nn.LeakyReLU(0.5)).to(device)
+    fast, memory = compiled(model), torch.randn(1000, device=device)
+    images = [memory[start:][:576].view(2, 6, 6, 8).permute(0, 3, 1, 2) for start in (0, 1, 64)]
+    for x in images[:2]:
+        check_outputs(fast, model, x)
+    with monkeypatch.context() as patch:
+        patch.delattr(kernels.Kernel, "__call__")
+        for x in images:
+            first.weight.data += 0.25
+            assert check_outputs(fast, model, x).share == 1
 
 
 def test_training(place):

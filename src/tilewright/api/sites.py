@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,12 @@ from tilewright.api import operations, options
 from tilewright.api.binding import Binding
 from tilewright.api.dispatch import Dispatcher
 from tilewright.api.tracing import Traced
+from tilewright.build_lock import BUILD_LOCK
 from tilewright.ir.types import Type
 from tilewright.problems.formula import Formula
 from tilewright.problems.result import Result
 from tilewright.problems.stored import Stored
+from tilewright.runtime.arguments import READERS
 from tilewright.runtime.arrays import Array, Shape
 from tilewright.runtime.families import Families
 from tilewright.runtime.recipes import Recipe
@@ -80,6 +82,14 @@ class SiteDispatcher(Dispatcher):
         self.site = site
         self.epilogue = None if site.formula is None else Traced(site.formula, site.numbers)
         self.input_count = len(operation.inputs) - len(constants)
+
+    def nickname(self, name: Hashable, settings: tuple[Any, ...], arrays: Sequence[Array]) -> None:
+        """Makes `table[name]` the entry that has served this call, if one did so with no copy."""
+        signatures = [READERS[type(x)](x, [], []) for x in (*arrays, None)]
+        key = (self.site.formula, settings, *map(type, settings), *signatures)
+        with BUILD_LOCK:
+            if entry := self.table.get(key):
+                self.remember(name, entry)
 
     def bind(
         self,

@@ -13,7 +13,15 @@ from torch import Tensor
 from tilewright.api.ahead import Foreseen
 from tilewright.api.control import set_num_threads
 from tilewright.api.sites import Site, SiteDispatcher
-from tilewright.runtime.arrays import Device, Placeholder, Shape, dense_strides, name_of_dtype
+from tilewright.runtime.arrays import (
+    ALIGNMENT_BYTES,
+    Device,
+    Placeholder,
+    Shape,
+    dense_strides,
+    name_of_dtype,
+)
+from tilewright.runtime.tables import COUNTS
 from tilewright.targets.cpu.pool import MAX_THREADS
 from tilewright.targets.cpu.threads import get_num_threads
 
@@ -129,6 +137,19 @@ class Kernel:
         return dispatcher.call(
             settings, tensors[:count], dispatcher.epilogue, tensors[count:], None
         )
+
+    def call_trusting(self, layouts: str, tensors: Sequence[Tensor | None], shape: Shape) -> Tensor:
+        """Reads only addresses. The caller vouches that equal `layouts` mean equal arguments."""
+        addresses = [tensor.data_ptr() for tensor in tensors if tensor is not None]
+        precision = _precision(self.site.operation, tensors[0])
+        name = layouts, precision, *[address % ALIGNMENT_BYTES for address in addresses]
+        if entry := self._dispatcher.table.get(name):
+            COUNTS.hits += 1
+            return entry.run(addresses, [*self.site.numbers], None)
+        result = self(*tensors, shape=(shape := tuple(shape)))
+        settings = self._settings(shape, precision) if shape or precision else ()
+        self._dispatcher.nickname(name, settings, tensors)
+        return result
 
 
 @lru_cache(4096)

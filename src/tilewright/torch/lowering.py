@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch._inductor import ir
-from torch._inductor.lowering import register_lowering
+from torch._inductor.lowering import make_fallback, register_lowering
 from torch._inductor.select_algorithm import extern_kernels
 from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
@@ -16,18 +17,21 @@ from torch._inductor.virtualized import V
 from tilewright.api.ahead import Foreseen
 from tilewright.runtime.arrays import Shape
 from tilewright.torch import kernels
-from tilewright.torch.graphs import launches, nodes
+from tilewright.torch.graphs import launches, nodes, vectors
 
 FORESEEN: ContextVar[list[Foreseen]] = ContextVar("foreseen")  # of the graph being compiled
 
 
-def _launch(*tensors: Any, site: str, shape: Shape, lacks_bias: bool, packs: bool) -> torch.Tensor:
+def _launch(
+    *tensors: Any, site: str, shape: Shape, lacks_bias: bool, packs: bool, layouts: str = ""
+) -> torch.Tensor:
     if lacks_bias:
         tensors = (*tensors[:2], None, *tensors[2:])
-    return launches.launch(tensors, shape, site, packs)
+    return launches.launch(tensors, shape, site, packs, layouts)
 
 
 extern_kernels.tilewright = _launch
+make_fallback(vectors.JOIN)
 
 
 def _in_order(tensor: Any, order: Shape) -> Any:
@@ -57,6 +61,13 @@ def _like(tensor: Any) -> torch.Tensor:
         return ir.ir_node_to_tensor(tensor, False)
 
 
+def _is_fixed(argument: Any) -> bool:
+    """Whether Inductor's guards leave only its address open."""
+    if not isinstance(argument, torch.Tensor) or argument.is_neg():
+        return argument is None
+    return all(isinstance(n, int) for n in (*argument.shape, *argument.stride()))
+
+
 @register_lowering(launches.LAUNCH, type_promotion_kind=None)
 def _lower(tensors: Sequence[Any], shape: Sequence[Any], text: str, packs: bool) -> Any:
     node, site = V.graph.current_node, launches.site_of(text)
@@ -70,7 +81,9 @@ def _lower(tensors: Sequence[Any], shape: Sequence[Any], text: str, packs: bool)
             tensor = _stored(tensor, order)
         placed.append(None if tensor is None else _settled(tensor))
     likes = [None if tensor is None else _like(tensor) for tensor in placed]
-    FORESEEN.get([]).append(kernels.foreseen(site, likes, nodes.values(node.args[1]), packs))
+    foreseen = kernels.foreseen(site, likes, nodes.values(node.args[1]), packs)
+    FORESEEN.get([]).append(foreseen)
+    is_fixed = all(map(_is_fixed, [*likes, *map(nodes.value, node.all_input_nodes)]))
     sizes, strides = map(convert_shape_to_inductor, (result.shape, result.stride()))
     given = [tensor for tensor in placed if tensor is not None]
     call = ir.ExternKernelAlloc(
@@ -81,6 +94,7 @@ def _lower(tensors: Sequence[Any], shape: Sequence[Any], text: str, packs: bool)
             "shape": list(shape),
             "lacks_bias": len(given) < len(placed),
             "packs": packs,
+            "layouts": hashlib.sha256(repr(foreseen).encode()).hexdigest()[:32] if is_fixed else "",
         },
         python_kernel_name="extern_kernels.tilewright",
     )

@@ -91,6 +91,8 @@ class Block(Forward):
             self._own_objection = purity.objection([self.module]) or ""
         if self._own_objection:
             return self._own_objection
+        if args and type(args[0]) is Tensor and support.needs_gradient(args[0]):
+            return _RECORDS_GRADIENTS  # as in most of a training step, so it is asked first
         inputs: list[Tensor] = []
         try:
             signature = _signature((args, kwargs), inputs)

@@ -48,14 +48,23 @@ def allow_packing(frozen: Tensor) -> None:
         weakref.finalize(frozen, _PACKED.pop, address)
 
 
-def launch(tensors: Sequence[Tensor], shape: Shape, site: str, packs: bool) -> Tensor:
-    """`tensors` are the inputs and then the operands. `shape` is a gradient's."""
+def launch(
+    tensors: Sequence[Tensor], shape: Shape, site: str, packs: bool, layouts: str = ""
+) -> Tensor:
+    """`tensors` are the inputs and then the operands. `shape` is a gradient's.
+
+    Where a compiler guarantees all but the tensors' addresses, `layouts` is a name for that.
+    """
     if packs and (packed := _PACKED.get(tensors[1].data_ptr())) is not None:
         first, weight, bias, *operands = tensors
         key = site, 0 if bias is None else bias.data_ptr()
         kernel = packed.get(key) or packed.setdefault(key, Kernel(site_of(site), (weight, bias)))
-        return kernel(first, *operands)
-    return _kernel(site)(*tensors, shape=tuple(shape))
+        tensors = first, *operands
+    else:
+        kernel = _kernel(site)
+    if layouts:
+        return kernel.call_trusting(layouts, tensors, shape)
+    return kernel(*tensors, shape=tuple(shape))
 
 
 def _fake(tensors: Sequence[Tensor], shape: Shape, text: str, packs: bool) -> Tensor:

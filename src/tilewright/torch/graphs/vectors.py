@@ -20,6 +20,7 @@ from tilewright.api.tracing import Value, trace
 from tilewright.problems.formula import Formula
 from tilewright.torch.graphs import nodes, pointwise
 from tilewright.torch.graphs.nodes import aten, emit, value
+from tilewright.torch.operators import LIBRARY
 
 _MAX_DEPTH = 12
 _RESHAPES = (aten.reshape.default, aten.unsqueeze.default, aten.squeeze.dim, aten.permute.default)
@@ -27,6 +28,11 @@ _ATEN = {"add": aten.add.Tensor, "sub": aten.sub.Tensor, "mul": aten.mul.Tensor}
 _ATEN |= {"div": aten.div.Tensor, "neg": aten.neg.default, "sqrt": aten.sqrt.default}
 _SWAPPED = {"add": ("add", None), "sub": ("add", aten.neg.default)}
 _SWAPPED |= {"mul": ("mul", None), "div": ("mul", aten.reciprocal.default)}
+
+# Inductor's own `cat` makes a view for each vector, which costs the host as much as the layers do.
+LIBRARY.define("_join(Tensor[] vectors) -> Tensor")
+LIBRARY.impl("_join", torch.cat, "CompositeExplicitAutograd")
+JOIN = torch.ops.tilewright._join.default
 
 
 @dataclass(frozen=True)
@@ -119,8 +125,9 @@ class Vectors:
     launches a few small kernels in all, and not a few for each layer.
     """
 
-    def __init__(self, graph: Graph, together: bool) -> None:
+    def __init__(self, graph: Graph, together: bool, is_eager: bool) -> None:
         self._graph, self._together = graph, together
+        self._join = aten.cat.default if is_eager else JOIN
         self._requests: defaultdict[Hashable, list[tuple[Node, list[Node]]]] = defaultdict(list)
 
     def node(self, affine: Affine, term: Value, trailing_axes: int) -> Node:
@@ -151,7 +158,7 @@ class Vectors:
                 for column in columns:
                     if (column, real) not in joined:
                         flat = [nodes.reshaped(x, [value(x).numel()]) for x in column]
-                        whole = emit(graph, aten.cat.default, flat) if flat[1:] else flat[0]
+                        whole = emit(graph, self._join, flat) if flat[1:] else flat[0]
                         joined[column, real] = nodes.converted(whole, real)
                 result = self._evaluate(formula, numbers, [joined[c, real] for c in columns])
                 sizes = [len(value(stand_in)) for stand_in, _ in requests]
