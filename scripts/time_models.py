@@ -72,7 +72,7 @@ def run(trials: list[Trial], jobs: int, deadline: float, caches: Path) -> Iterat
     # After a fork our CPU kernels keep off OpenMP, and would share the cores with its idle threads.
     on_cpu = any(trial.device == "cpu" for trial in trials)
     context = multiprocessing.get_context("spawn" if on_cpu else "forkserver")
-    context.set_forkserver_preload(["model_trials"])
+    context.set_forkserver_preload(["torch"])  # importing Inductor starts CUDA, which no fork keeps
     threads = min(cores := len(os.sched_getaffinity(0)), max(1, 3 * cores // jobs))
     running: dict[Connection, tuple[Any, Trial]] = {}
     pauses: list[tuple[float, float]] = []
@@ -91,7 +91,9 @@ def run(trials: list[Trial], jobs: int, deadline: float, caches: Path) -> Iterat
                 except EOFError:
                     machine, found = "", {mode: {"failed": True} for mode in trial.modes}
                 finally:
+                    pauses.append((started, time.monotonic()))
                     send_signal(process, signal.SIGKILL)
+                    process.join()  # freeing its memory would slow the next trial's launches
                 for mode, record in found.items():
                     if not record.get("failed"):
                         start, end = record.pop("started"), record.pop("finished")
@@ -99,7 +101,6 @@ def run(trials: list[Trial], jobs: int, deadline: float, caches: Path) -> Iterat
                         record["first_call_seconds"] = end - start - stopped
                     place = {"network": trial.network, "task": trial.task, "shape": trial.shape}
                     yield {**place, "mode": mode, "machine": machine, **record}
-                pauses.append((started, time.monotonic()))
     finally:
         for process, _ in running.values():
             send_signal(process, signal.SIGKILL)

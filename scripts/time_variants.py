@@ -41,7 +41,7 @@ def residual(y, skip):
     return tw.relu(y + skip)
 
 
-def checked_call(target, task, variant):
+def variant_call(target, task, variant):
     call, device = call_for(task), device_for(target)
     arrays = device.random_inputs(call)
     keywords = call.keywords(target, device.dtype_named)
@@ -56,15 +56,21 @@ def checked_call(target, task, variant):
         def function(x, w, bias, skip):
             return plain(x, w, bias, epilogue=residual, operands=(skip,))
 
-    want = getattr(reference, call.function)(*arrays[:3], **call.geometry)
-    if variant == "fused":
-        want = (want + to_float64(arrays[3])).clip(0)
-    assert_close(function(*arrays), want, coarse_products=variant in ("tf32", "float8"))
     return Contender(function, arrays)
 
 
+def checked_call(target, task, variant):
+    call, contender = call_for(task), variant_call(target, task, variant)
+    arrays = contender.arrays
+    want = getattr(reference, call.function)(*arrays[:3], **call.geometry)
+    if variant == "fused":
+        want = (want + to_float64(arrays[3])).clip(0)
+    assert_close(contender(), want, coarse_products=variant in ("tf32", "float8"))
+    return contender
+
+
 def compile_ahead(target, job):
-    checked_call(target, *job)
+    variant_call(target, *job)()
     device_for(target).release_memory()
     return Outcome("ok")
 
