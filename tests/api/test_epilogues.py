@@ -1,6 +1,7 @@
 """Tracing and fusing epilogues."""
 
 import math
+import re
 import types
 
 import numpy as np
@@ -50,6 +51,46 @@ def test_functions(name, device):
     x = draw((70,))
     x[0] = np.nan
     assert_close(to_numpy(tw.reorder(on(device, x), "a", epilogue=traced)), plain(wide(x)))
+
+
+def logistic(x):
+    return np.exp(-np.logaddexp(0, -x))
+
+
+GATES = {
+    "gelu": (tw.gelu, lambda x: x * np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2),
+    "gelu_tanh": FUNCTIONS["gelu_tanh"],
+    "silu": (tw.silu, lambda x: x * logistic(x)),
+    "sigmoid": (tw.sigmoid, logistic),
+}
+
+
+@pytest.mark.parametrize("target", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", GATES)
+def test_a_gpus_short_activations_keep_float32s_precision(name, target):
+    traced, plain = GATES[name]
+    sizes = [*np.linspace(0, 8, 800), *np.logspace(-30, 38, 300), 87.5, 88.8, math.inf, math.nan]
+    x = np.outer([1, -1], sizes).astype(np.float32).ravel()
+    given = on("cuda", x) if target == "cuda" else x
+    got = to_numpy(tw.reorder(given, "a", epilogue=traced, target=target))
+    with np.errstate(all="ignore"):
+        want = plain(wide(x))
+    finite = np.isfinite(x)
+    np.testing.assert_array_equal(got[~finite], want[~finite])
+    x, got, want = x[finite], got[finite], want[finite]
+    # Where the gate is all but shut, its error is a rounding of 1, as in any `1 + erf(x)`.
+    slack = 1e-7 * np.minimum(abs(x), 8) if "gelu" in name else 1e-36
+    assert np.all(abs(got - want) <= 1e-5 * abs(want) + slack)
+    assert_close(got[abs(x) <= 8], want[abs(x) <= 8])
+
+
+@pytest.mark.parametrize("name", GATES)
+def test_a_gpus_activations_call_no_library_and_do_not_divide(name):
+    x = draw((70,))
+    source = tw.explain(tw.reorder, x, "a", epilogue=GATES[name][0], target="cuda-sm90").source
+    assert "ex2.approx" in source
+    assert ("rcp.approx" in source) == (name != "gelu")
+    assert not re.search(r"(erf|tanh|exp)f\(", source)
 
 
 @every_device

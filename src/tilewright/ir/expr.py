@@ -61,6 +61,9 @@ class Function(Enum):
     SIN = "sin"
     TANH = "tanh"
     ERF = "erf"
+    # Estimates in float32: within 2 ulp, with zero in place of any denormal.
+    EXP2 = "exp2"
+    RECIPROCAL = "reciprocal"
     ANY = "any"  # whether a condition holds in some lane; the same in them all
 
 

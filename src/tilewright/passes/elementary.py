@@ -39,14 +39,14 @@ _SQRT_HALF_BITS = 0x3F3504F3
 _FRACTION_BITS = 23
 
 
-def _polynomial(x: Expr, coefficients: tuple[float, ...]) -> Expr:
+def polynomial(x: Expr, coefficients: tuple[float, ...]) -> Expr:
     highest: Expr = constant(coefficients[-1], F32)
     return reduce(lambda value, c: fma(value, x, c), reversed(coefficients[:-1]), highest)
 
 
 def _odd_polynomial(x: Expr, coefficients: tuple[float, ...]) -> Expr:
     square = x * x
-    return fma(_polynomial(square, coefficients) * square, x, x)
+    return fma(polynomial(square, coefficients) * square, x, x)
 
 
 def _clamp(x: Expr, low: float, high: float) -> Expr:
@@ -66,7 +66,7 @@ def _exp_parts(x: Expr) -> tuple[Expr, Expr]:
     rounded = fma(x, 1 / math.log(2), _ROUNDER)
     n = rounded - _ROUNDER
     r = fma(n, -_LOG2_LOW, fma(n, -_LOG2_HIGH, x))
-    return _polynomial(r, (1.0, 1.0, *_EXP)), bitcast(rounded, S32) - _ROUNDER_BITS
+    return polynomial(r, (1.0, 1.0, *_EXP)), bitcast(rounded, S32) - _ROUNDER_BITS
 
 
 def _moderate_exp(x: Expr) -> Expr:
@@ -87,7 +87,7 @@ def log(x: Expr) -> Expr:
     exponent = binary(Op.SHR, bits - _SQRT_HALF_BITS, _FRACTION_BITS)
     f = bitcast(bits - binary(Op.SHL, exponent, _FRACTION_BITS), F32) - 1
     n = cast(exponent, F32) - select(is_denormal, float(_FRACTION_BITS), 0.0)
-    result = fma(n, _LOG2_HIGH, fma(n, _LOG2_LOW, fma(_polynomial(f, _LOG) * f, f, f)))
+    result = fma(n, _LOG2_HIGH, fma(n, _LOG2_LOW, fma(polynomial(f, _LOG) * f, f, f)))
     special = select(equal(x, 0), -math.inf, select(x < 0, math.nan, x))
     return select((x > 0) & (x < math.inf), result, special)
 
@@ -110,6 +110,6 @@ def tanh(x: Expr) -> Expr:
 
 def erf(x: Expr) -> Expr:
     a = unary(Function.ABS, x)
-    near = fma(_polynomial(a * a, _ERF), a, a)
-    far = 1 - _moderate_exp(_polynomial(select(a > 4, 3.0, a - 1), _ERFC))
+    near = fma(polynomial(a * a, _ERF), a, a)
+    far = 1 - _moderate_exp(polynomial(select(a > 4, 3.0, a - 1), _ERFC))
     return _times_sign(select(a < 1, near, far), x)

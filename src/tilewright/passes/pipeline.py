@@ -20,6 +20,7 @@ from tilewright.passes.place_values import place_values
 from tilewright.passes.redirect_masked_loads import redirect_masked_loads
 from tilewright.passes.reduce_strength import reduce_strength
 from tilewright.passes.remove_dead_code import remove_dead_code
+from tilewright.passes.shorten_activations import shorten_activations
 from tilewright.passes.simplify import simplify
 from tilewright.passes.split_roles import split_roles
 from tilewright.plan.capabilities import Capabilities
@@ -62,8 +63,9 @@ def lower(
     # A header's fields can leave a loop only after the header has.
     run(place_buffers)
     run(hoist_header_fields)
-    # These two hide what the simplifier and the passes above could recognise.
+    # These three hide what the simplifier and the passes above could recognise.
     run(divide_by_magic)
+    run(shorten_activations, capabilities)
     run(expand_functions, capabilities)
     # The last to touch the body: no pass sees through the names that it gives.
     run(place_values)

@@ -25,6 +25,7 @@ _TYPE_NAMES = {
     **dict.fromkeys(("u16", "f16", "bf16"), "unsigned short"),
 }
 _LIBRARY_NAMES = {Function.ABS: "fabs", Function.ROUND: "rint"}
+_ESTIMATES = {Function.EXP2: "ex2", Function.RECIPROCAL: "rcp"}
 
 
 def _one_instruction(result: str, name: str, parameters: str, ptx: str, operands: str) -> str:
@@ -85,6 +86,12 @@ HELPERS = {
         )
         for op in ("min", "max")
     },
+    **{
+        f"{op}_f32": _one_instruction(
+            "float", f"{op}_f32", "float x", f"{op}.approx.ftz.f32 %0, %1", '"f"(x)'
+        )
+        for op in _ESTIMATES.values()
+    },
     "min_f64": "double min_f64(double a, double b) { return a != a || a < b ? a : b; }",
     "max_f64": "double max_f64(double a, double b) { return a != a || a > b ? a : b; }",
     "elected": 'bool elected() { unsigned r; asm volatile("{.reg .pred p;'
@@ -114,6 +121,8 @@ class CudaExpressions(ExpressionPrinter):
                 return f"{op.value}_{node.type.name}({listed})"
             case e.Unary(Function.ANY):
                 return f"(bool)__any_sync(0xffffffff, {listed})"
+            case e.Unary(function) if function in _ESTIMATES:
+                return f"{_ESTIMATES[function]}_f32({listed})"
             case e.Unary(function):
                 return f"{_LIBRARY_NAMES.get(function, function.value)}{single}({listed})"
         return f"fma{single}({listed})"

@@ -56,6 +56,8 @@ _FUNCTIONS: dict[Function, Callable[[Any], Value]] = {
     Function.SIN: np.sin,
     Function.TANH: np.tanh,
     Function.ERF: np.vectorize(math.erf),
+    Function.EXP2: np.exp2,
+    Function.RECIPROCAL: np.reciprocal,
 }
 
 
