@@ -3,8 +3,9 @@
     python scripts/time_variants.py cuda --family dense
 
 Each column is a speedup, so 1 is level. float16, float8 and int8 are over bfloat16, and the narrow
-two write bfloat16. `fused` adds a bias, a residual and a ReLU, and is over the plain time plus the
-residual's bytes at the roofline's rate. TF32 and float32 are over PyTorch's call in that mode.
+two write bfloat16; each int8 input has a scale. `fused` adds a bias, a residual and a ReLU, and is
+over the plain time plus the residual's bytes at the roofline's rate. TF32 and float32 are over
+PyTorch's call in that mode.
 """
 
 import argparse
@@ -35,6 +36,7 @@ TYPES = {
     "float32": "f32",
 }
 COLUMNS = list(TYPES)[1:]
+INT8_SCALE = 0.02
 
 
 def residual(y, skip):
@@ -56,6 +58,12 @@ def variant_call(target, task, variant):
         def function(x, w, bias, skip):
             return plain(x, w, bias, epilogue=residual, operands=(skip,))
 
+    elif variant == "int8":
+        unscaled = function
+
+        def function(*factors):
+            return unscaled(*(tw.Quantized(factor, INT8_SCALE) for factor in factors))
+
     return Contender(function, arrays)
 
 
@@ -65,6 +73,8 @@ def checked_call(target, task, variant):
     want = getattr(reference, call.function)(*arrays[:3], **call.geometry)
     if variant == "fused":
         want = (want + to_float64(arrays[3])).clip(0)
+    elif variant == "int8":
+        want = want * INT8_SCALE**2
     assert_close(contender(), want, coarse_products=variant in ("tf32", "float8"))
     return contender
 

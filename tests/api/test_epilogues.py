@@ -181,3 +181,21 @@ def test_an_epilogue_may_ignore_the_sum():
 def test_what_cannot_be_traced_is_explained(epilogue, message):
     with pytest.raises(tw.ArgumentTypeError, match=message):
         tw.reorder(draw((5,)), "a", epilogue=epilogue)
+
+
+@every_device
+@pytest.mark.parametrize(
+    ("dtype", "given", "rounded"),
+    [
+        (
+            "bfloat16",
+            [257, 259, 2**26 + 2**18, 2**26 + 2**18 + 1],
+            [256, 260, 2**26, 2**26 + 2**19],
+        ),
+        ("float16", [2049, 2051, 65519, 65520], [2048, 2052, 65504, math.inf]),
+    ],
+)
+def test_an_integer_is_rounded_once_to_a_narrow_float(dtype, given, rounded, device):
+    x = np.outer([1, -1], given).astype(np.int32)
+    got = to_numpy(tw.reorder(on(device, x), "ab", out_dtype=dtype))
+    np.testing.assert_array_equal(wide(got), np.outer([1, -1], rounded))

@@ -80,6 +80,12 @@ HELPERS = {
     # Rounding to odd lets a second, narrower rounding give what a single one would.
     "to_odd": "float to_odd(double x) { float f = __double2float_rz(x);"
     " return __uint_as_float(__float_as_uint(f) | (f != x)); }",
+    "s32_to_f16": _one_instruction(
+        "unsigned short", "s32_to_f16", "int x", "cvt.rn.f16.s32 %0, %1", '"r"(x)'
+    ),
+    "s32_to_bf16": "unsigned short s32_to_bf16(int x) {\n#if __CUDA_ARCH__ >= 900\n"
+    ' unsigned short r; asm("cvt.rn.bf16.s32 %0, %1;" : "=h"(r) : "r"(x)); return r;\n'
+    "#else\n return to_bf16(to_odd(x));\n#endif\n}",
     **{
         f"{op}_f32": _one_instruction(
             "float", f"{op}_f32", "float a, float b", f"{op}.NaN.f32 %0, %1, %2", '"f"(a), "f"(b)'
@@ -153,6 +159,8 @@ class CudaExpressions(ExpressionPrinter):
             return self._to_integer(text, source, target)
         if target in (F32, F64):
             return self._as(target, text)
+        if source is S32 and target.bits == 16:  # by way of a double, it would outlast the products
+            return f"s32_to_{target}({text})"
         exact_in_single = source is F32 or source.bits < 32
         return f"to_{target}({text if exact_in_single else f'to_odd({text})'})"
 
