@@ -6,6 +6,7 @@ from random import Random
 
 import pytest
 
+import tilewright as tw
 from tests.schedules.cases import Tensor, dense_matmul, reduce_case
 from tests.schedules.forcing import TABLES, RandomChoice, cheapest_with, lowered
 from tests.trust.planning import planned
@@ -16,7 +17,9 @@ from tilewright.ir.types import BF16, F16, F32, F64, S8, S32, S64
 from tilewright.passes.pipeline import lower_program
 from tilewright.problems.reorder import reorder
 from tilewright.problems.result import Result
+from tilewright.runtime.arrays import Placeholder, dense_strides
 from tilewright.schedules.select import build_program
+from tilewright.targets.cuda.driver import compile_source
 from tilewright.targets.cuda.target import CudaTarget
 
 pytest.importorskip("cuda.bindings.nvrtc")
@@ -98,3 +101,13 @@ def test_every_epilogue_function_compiles(machine, type_):
     number = variable("number", F64 if type_ is F64 else F32)
     result = Result(y.stored, None, (skip.stored,), tuple(formula), (number,))
     assert_compiles(reordering(TABLES[machine], [(x, result)]), TABLES[machine])
+
+
+@pytest.mark.parametrize("dtype", ["int8", "bfloat16"])
+def test_sums_stay_in_registers_where_a_tile_skips_taps(dtype):
+    shapes = (8, 2048, 33, 33), (256, 2048, 3, 3)
+    x, w = (Placeholder(shape, dtype, dense_strides(shape, (0, 2, 3, 1))) for shape in shapes)
+    plan = tw.explain(tw.conv, x, w, padding=12, dilation=12, target="cuda-sm90")
+    log = compile_source(plan.source, "sm_90a").log
+    assert "serialized" not in log
+    assert log.count(" 0 bytes spill stores") == log.count("spill stores") > 0

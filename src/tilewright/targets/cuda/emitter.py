@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tilewright.errors import KernelError
 from tilewright.ir import stmt as s
-from tilewright.ir.expr import Cast, Expr, Slot
+from tilewright.ir.expr import Cast, Const, Expr, Slot
 from tilewright.ir.kernel import Kernel, Program
 from tilewright.ir.stmt import FenceKind, Queue
-from tilewright.ir.types import BF16, F16, F32
+from tilewright.ir.types import BF16, F16, F32, S32
+from tilewright.ir.walk import statements_of
 from tilewright.plan.capabilities import Capabilities
 from tilewright.targets.cfamily.statements import StatementPrinter, indented
 from tilewright.targets.cuda import memory
@@ -48,6 +49,12 @@ class _CudaStatements(StatementPrinter):
         super().__init__(self._printer)
         self._caps = caps
         self._maps = {tensor_map.name: tensor_map for tensor_map in kernel.tensor_maps}
+        self._integer_sums = {
+            stmt.sums[0].buffer
+            for stmt in statements_of(kernel.body)
+            if isinstance(stmt, s.Multiply) and isinstance(stmt.b, s.Descriptor)
+            if stmt.sums[0].type.scalar is S32
+        }
 
     def assignments(self, run: list[s.Set]) -> Iterator[str]:
         while run:
@@ -57,6 +64,12 @@ class _CudaStatements(StatementPrinter):
                 halves = unpack(self._printer, ["w"], [run[0].slot, run[1].slot])
                 yield f"{{ unsigned w = {both}; {' '.join(halves)} }}"
                 run = run[2:]
+            elif run[0].slot.buffer in self._integer_sums and isinstance(run[0].value, Const):
+                # Where it sees the constant and a loop that may not run, ptxas spills these sums.
+                asm = Asm()
+                moved = f"{asm.output('=r', self.text(run[0].slot))}, {run[0].value.value}"
+                yield asm.statement(f"mov.b32 {moved};", touches_memory=False)
+                run = run[1:]
             else:
                 yield from super().assignments(run[:1])
                 run = run[1:]
