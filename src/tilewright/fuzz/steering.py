@@ -27,7 +27,7 @@ from tilewright.schedules.assembly import Assembly, Choice, Kind
 from tilewright.targets.base import Executable, Target
 from tilewright.targets.interpreter.target import InterpreterTarget
 
-PASSES = 14  # the number that `lower` runs
+PASSES = 15  # the number that `lower` runs
 
 _MOST_ATTEMPTS = 6
 # These are on offer for nearly every problem, and would crowd out the kinds that seldom are.
