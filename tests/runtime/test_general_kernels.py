@@ -186,7 +186,8 @@ def test_general_kernels_on_a_gpu(stride, padding, groups, channels, layout):
     w, before = normal(64, channels // groups, 3, 3), kernels()
     geometry = {"stride": stride, "padding": padding, "groups": groups}
     layer = tw.Conv(w, dynamic=(0, 2, 3), **geometry)
-    for batch, *sizes in [(8, 28, 32), (5, 61, 40), *IMAGES]:
+    width = 32 if channels == 3 else 28  # rows of three channels start out aligned
+    for batch, *sizes in [(8, 28, width), *IMAGES, (5, 61, 40)]:
         x = normal(batch, channels, *sizes)
         assert_close(layer(x), reference.conv(x, w, **geometry))
     assert kernels() - before <= 8
