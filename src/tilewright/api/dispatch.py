@@ -161,8 +161,7 @@ class Dispatcher:
         while True:
             addresses: list[int] = []
             numbers = list(captured)
-            signatures = [READERS[type(x)](x, addresses, numbers) for x in values.values()]
-            key = (formula, _hashable(settings), *map(type, settings), *map(_hashable, signatures))
+            key = key_of(formula, settings, values.values(), addresses, numbers)
             entry, keep_alive = self._entry(key, settings, values, formula)
             shared = entry.overlaps(addresses) if entry.overlaps else []
             if not shared:
@@ -201,6 +200,18 @@ class Dispatcher:
                     return entry, prepared
                 place.framework.settle(place.device)
             return self.remember(key, entry), prepared
+
+
+def key_of(
+    formula: Formula | None,
+    settings: tuple[Any, ...],
+    values: Iterable[Any],
+    addresses: list[int],
+    numbers: list[float],
+) -> Hashable:
+    """A call's place in a dispatcher's table. Its addresses and numbers are added to the lists."""
+    signatures = [READERS[type(x)](x, addresses, numbers) for x in values]
+    return formula, _hashable(settings), *map(type, settings), *map(_hashable, signatures)
 
 
 def checked_operands(operands: object) -> tuple[Array, ...]:

@@ -8,14 +8,13 @@ from typing import Any
 
 from tilewright.api import operations, options
 from tilewright.api.binding import Binding
-from tilewright.api.dispatch import Dispatcher
+from tilewright.api.dispatch import Dispatcher, key_of
 from tilewright.api.tracing import Traced
 from tilewright.build_lock import BUILD_LOCK
 from tilewright.ir.types import Type
 from tilewright.problems.formula import Formula
 from tilewright.problems.result import Result
 from tilewright.problems.stored import Stored
-from tilewright.runtime.arguments import READERS
 from tilewright.runtime.arrays import Array, Shape
 from tilewright.runtime.families import Families
 from tilewright.runtime.recipes import Recipe
@@ -85,8 +84,7 @@ class SiteDispatcher(Dispatcher):
 
     def nickname(self, name: Hashable, settings: tuple[Any, ...], arrays: Sequence[Array]) -> None:
         """Makes `table[name]` the entry that has served this call, if one did so with no copy."""
-        signatures = [READERS[type(x)](x, [], []) for x in (*arrays, None)]
-        key = (self.site.formula, settings, *map(type, settings), *signatures)
+        key = key_of(self.site.formula, settings, (*arrays, None), [], [])
         with BUILD_LOCK:
             if entry := self.table.get(key):
                 self.remember(name, entry)

@@ -59,7 +59,8 @@ def _shortened(node: Expr) -> Expr:
 
 
 def shorten_activations(kernel: Kernel, capabilities: Capabilities) -> Kernel:
-    sums = (_added_to_one(node) for node in nodes_in(kernel.body))
-    if capabilities.functions >= _ESTIMATES and any(isinstance(x, Unary) for x in sums):
+    if capabilities.functions >= _ESTIMATES and any(
+        isinstance(_added_to_one(node), Unary) for node in nodes_in(kernel.body)
+    ):
         return replace(kernel, body=map_all_expressions(kernel.body, rewriter(_shortened)))
     return kernel

@@ -63,9 +63,9 @@ def _like(tensor: Any) -> torch.Tensor:
 
 def _is_fixed(argument: Any) -> bool:
     """Whether Inductor's guards leave only its address open."""
-    if not isinstance(argument, torch.Tensor) or argument.is_neg():
-        return argument is None
-    return all(isinstance(n, int) for n in (*argument.shape, *argument.stride()))
+    if isinstance(argument, torch.Tensor):
+        return nodes.has_numbers(argument) and not argument.is_neg()
+    return argument is None
 
 
 @register_lowering(launches.LAUNCH, type_promotion_kind=None)

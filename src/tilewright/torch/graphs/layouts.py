@@ -78,10 +78,6 @@ def restrided(tensor: Tensor, strides: Sequence[int]) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
-def _has_numbers(tensor: Tensor) -> bool:
-    return all(isinstance(size, int) for size in (*tensor.shape, *tensor.stride()))
-
-
 def in_order(node: Node, order: Sequence[int]) -> Node:
     """A copy with its axes in that order. Inductor makes none if they already are."""
     graph, rank = node.graph, len(order)
@@ -101,7 +97,7 @@ def restore(graph: Graph, pinned: Collection[Node], changed: set[Node], is_eager
         if node in changed and node in pinned:
             users, traced = list(node.users), node.meta.get("traced", value(node))
             with graph.inserting_before(node.next):
-                if is_eager and _has_numbers(traced):
+                if is_eager and nodes.has_numbers(traced):
                     restored = emit(graph, restrided, node, traced.stride())
                 else:
                     restored = in_order(node, kernels.order_of(traced))
@@ -124,7 +120,7 @@ def feed_channels_last(graph: Graph, pinned: Collection[Node], is_eager: bool) -
             if source in made or (launches.is_launch(source) and source not in pinned):
                 continue
             with graph.inserting_before(launch):
-                if is_eager and _has_numbers(value(source)):
+                if is_eager and nodes.has_numbers(value(source)):
                     strides = tuple(kernels.strides_in(order, value(source).shape))
                     made[source] = emit(graph, restrided, source, strides)
                 elif (len(order) in _FORMATS or source is tensors[1]) and not nodes.is_view(source):

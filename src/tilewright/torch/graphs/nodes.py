@@ -51,6 +51,10 @@ def is_static(size: Any) -> bool:
     return isinstance(size, int) or bool(size.node.expr.is_number)
 
 
+def has_numbers(tensor: Tensor) -> bool:
+    return all(isinstance(size, int) for size in (*tensor.shape, *tensor.stride()))
+
+
 def sizes_of(node: Node) -> list[Any]:
     """Numbers, and new nodes for those that are symbolic."""
     return [

@@ -80,7 +80,7 @@ class _Rewriter:
         self._setting, self._pinned, self._changed = setting, pinned, changed
         self._constant = freezing.constant_nodes(graph, setting.frozen)
         self._chains = Chains(graph, self._is_stored)
-        self.vectors = Vectors(graph, not setting.frozen, setting.is_eager)
+        self.vectors = Vectors(graph, together=not setting.frozen, is_eager=setting.is_eager)
 
     def _is_stored(self, operand: Node) -> bool:
         """A backward pass recomputes much inside Inductor's kernels, and never stores it."""
