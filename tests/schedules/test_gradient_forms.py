@@ -1,5 +1,7 @@
 """Forms that only a weight gradient takes, which random draws seldom reach."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -19,6 +21,11 @@ CASES = [
     (" over ", (2, 48, 64), (80, 48, 5), 1),
     ("merged", (2, 128, 5, 7), (128, 16, 3, 1), 1),
     ("merged", (1, 80, 6, 5), (80, 8, 1, 3), 1),
+    ("mb8", (8, 24, 3, 6), (16, 24, 3, 3), 1),
+    ("oh2 mb8", (16, 32, 2, 7), (32, 16, 3, 3), 2),
+    ("mb16", (16, 32, 5), (16, 32, 3), 1),
+    ("mb8.*2 merged", (8, 48, 2, 5), (48, 8, 3, 3), 1),
+    (" over .*4 merged", (1, 32, 6, 8), (64, 4, 3, 3), 1),
 ]
 
 
@@ -40,12 +47,14 @@ def run_on_gpu(grad_y, x, w_shape, **geometry):
 
 
 @pytest.mark.parametrize("run", [run_interpreted, pytest.param(run_on_gpu, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("keyword", "x_shape", "w_shape", "dilation"), CASES)
-def test_is_right_and_spreads_no_infinity(run, keyword, x_shape, w_shape, dilation, monkeypatch):
-    def only_with_keyword(*arguments, offer=select.choices):
-        return [c for c in offer(*arguments) if keyword in c.label and "wgmma" in c.label][:1]
+@pytest.mark.parametrize(("pattern", "x_shape", "w_shape", "dilation"), CASES)
+def test_is_right_and_spreads_no_infinity(run, pattern, x_shape, w_shape, dilation, monkeypatch):
+    def only_with_pattern(*arguments, offer=select.choices):
+        return [c for c in offer(*arguments) if re.search(pattern, c.label) and "wgmma" in c.label][
+            :1
+        ]
 
-    monkeypatch.setattr(select, "choices", only_with_keyword)
+    monkeypatch.setattr(select, "choices", only_with_pattern)
     chance = np.random.default_rng(0)
     x, grad_y = (
         channels_last(chance.standard_normal(shape).astype(ml_dtypes.bfloat16))

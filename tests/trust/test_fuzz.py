@@ -100,7 +100,9 @@ def test_each_pass_keeps_a_real_kernel_right(target, word, passes):
     assert word in assert_passes(trial).reached
 
 
-@pytest.mark.parametrize(("groups", "channels", "word"), [(1, 16, "summing"), (8, 8, "merged")])
+@pytest.mark.parametrize(
+    ("groups", "channels", "word"), [(1, 16, "summing"), (8, 8, "merged"), (12, 4, "merged")]
+)
 def test_a_channels_first_weight_gradient_can_take_the_other_layouts_offers(groups, channels, word):
     trial = replace(
         LAYER,

@@ -237,7 +237,7 @@ class _Model:
         count, width, block = (
             (shape.n, shape.m, i.n) if form.grouping.swapped else (shape.m, shape.n, i.m)
         )
-        if arith.round_up(self._n, width) > _MOST_WASTE * max(self._n, RUN):
+        if arith.round_up(self._n, width) > _MOST_WASTE * arith.round_up(self._n, RUN):
             return
         columns = self._products * -(-self._n // width)
         terms = self._chunks * form.tile_k * self._tap_count

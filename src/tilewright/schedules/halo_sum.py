@@ -19,7 +19,8 @@ from tilewright.schedules.halo import NAME, window_of
 from tilewright.schedules.matrices import SPLIT, Matrices, tile_origin
 from tilewright.schedules.pipelined import Pipelined, each_tile, share_registers, start_kernel
 from tilewright.schedules.storing import store_sums
-from tilewright.tensor.tile import Coord, Tile
+from tilewright.tensor.tile import Coord, Tile, index_of
+from tilewright.tensor.window import Window
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,24 @@ class HaloSum:
     """The multiply's m counts through `rows`, and its k through a `box` that tiles the positions.
 
     A box may not overhang: the zeros of one operand would meet real, perhaps infinite, elements
-    of the other.
+    of the other. Where no run of 8 goes into the width, the run is of 8 images.
     """
 
     base: Pipelined
     rows: Tile
     box: Tile
+
+
+def _halo_feed(window: Window, config: HaloSum) -> Feed:
+    """The box's last dimension counts through neighbouring rows, whichever way the tensor lies."""
+    inner = [
+        axis
+        for *_, dim in (config.box, config.rows)
+        for axis, x in window.axes.items()
+        if index_of(dim) in arith.as_index(x).free
+    ]
+    extents = window.box.extents.without(inner) | window.box.extents.only(inner)
+    return Feed(window.box, stage_tile(extents, window.box.type, inner[-1]))
 
 
 def build_kernel(assembly: Assembly, form: Matrices, config: HaloSum) -> Kernel:
@@ -53,9 +66,9 @@ def build_kernel(assembly: Assembly, form: Matrices, config: HaloSum) -> Kernel:
             return origin | tile_origin(boxes.unravel(position), tile)
 
         def feeds(step: Coord) -> list[Feed]:
-            b = form.b.tile(tile, box_at(step))
-            staged = stage_tile(b.extents, b.type, "n", plan.instruction.n)
-            return [Feed(window_of(form.a.tile(tile, box_at(step))).box), Feed(b, staged)]
+            window, b = window_of(form.a.tile(tile, box_at(step))), form.b.tile(tile, box_at(step))
+            staged = stage_tile(b.extents.only([*config.box, "n"]), b.type, "n", plan.instruction.n)
+            return [_halo_feed(window, config), Feed(b, staged)]
 
         sums = new_sums(k, plan)
         steps = Tile(box=values.minimum(each, boxes.elements - first))

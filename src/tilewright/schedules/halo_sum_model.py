@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -38,17 +38,37 @@ _MOST_TAPS = 12  # along one dimension
 _TURNED = Supply(Fetch.BOX, turned=True)
 
 
-def _boxes(positions: Tile, step: int) -> list[Tile]:
+def _boxes(positions: Tile, step: int, reaches: Mapping[str, int]) -> list[Tile]:
     """Those that tile the positions exactly, each `step` of them being one or two even runs."""
     *outer, inner = positions
-    heights = divisors(positions.extent(outer[-1])) if outer else [1]
-    fitting = [
-        Tile({**dict.fromkeys(outer[-1:], height), inner: width})
-        for width, height in itertools.product(divisors(positions.extent(inner)), heights)
-        if (width % step == 0 or width == RUN) and width * height % step == 0
-        if width * height in _BOX_POSITIONS
-    ]
-    return sorted(fitting, key=lambda box: sum(1 / int(n) for n in box.values()))[:_MOST_BOXES]
+    orders = [[*outer[-1:], inner]]
+    if outer and reaches[images := outer[0]] == 0:
+        orders += ([*sides, images] for sides in itertools.permutations([*outer[1:][-1:], inner]))
+    best = []
+    for run in dict.fromkeys(order[-1] for order in orders):
+        fitting = {
+            frozenset(box.items()): box
+            for order in orders
+            for box in _even_boxes(positions.only(order), step)
+            if order[-1] == run
+        }
+        by_border = sorted(
+            fitting.values(), key=lambda box: _halo_size(box, reaches) / int(box.elements)
+        )
+        best += by_border[:_MOST_BOXES]
+    return best
+
+
+def _even_boxes(positions: Tile, step: int) -> Iterator[Tile]:
+    for sides in itertools.product(*map(divisors, map(int, positions.values()))):
+        *_, height, width = 1, *sides
+        is_even = width % step == 0 or (width == RUN and width * height % step == 0)
+        if is_even and math.prod(sides) in _BOX_POSITIONS:
+            yield Tile(zip(positions, sides, strict=True))
+
+
+def _halo_size(box: Tile, reaches: Mapping[str, int]) -> int:
+    return math.prod(box.extent(dim) + reach for dim, reach in reaches.items())
 
 
 def _rows(taps: Tile, channels: Tile, block: int) -> Iterator[Tile]:
@@ -114,12 +134,16 @@ def choices(
     steps = tap_steps(problem.a, positions, taps)
     if steps is None or any(step < 0 for moves in steps.values() for step in moves.values()):
         return
-    memory, boxes = memory_clocks(caps, problem), _boxes(positions, family[0].k)
-    for rows, box in itertools.product(_rows(taps, channels, family[0].m), boxes):
-        sides = [
-            box.extent(dim) + sum(step * (rows.extent(tap) - 1) for tap, step in moves.items())
+
+    def reaches(rows: Tile) -> dict[str, int]:
+        return {
+            dim: sum(step * (rows.extent(tap) - 1) for tap, step in moves.items())
             for dim, moves in steps.items()
-        ]
+        }
+
+    memory, boxes = memory_clocks(caps, problem), _boxes(positions, family[0].k, reaches(taps))
+    for rows, box in itertools.product(_rows(taps, channels, family[0].m), boxes):
+        sides = [box.extent(dim) + reach for dim, reach in reaches(rows).items()]
         if max(sides) > caps.box.max_side:
             continue
         for shape in _shapes(rows, int(problem.n.elements), family):

@@ -7,50 +7,72 @@ anyway. No structural zero is multiplied, so nothing can spread.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from tilewright.ir import arith
 from tilewright.problems.operations import Contraction
-from tilewright.schedules.order import contiguous_run, significant
+from tilewright.schedules.matrices import innermost
+from tilewright.schedules.order import distance, significant
+from tilewright.tensor.algebra import divisors
 from tilewright.tensor.tile import Tile, index_of
 from tilewright.tensor.view import View
 
-_ROW, _COLUMN = "row_member", "column_member"
 
-
-def with_merged_batch(problem: Contraction, width: int) -> Contraction | None:
-    """Products of up to `width` rows and columns, if two or more of the batch fit in that."""
-    batch = significant(problem.batch)
-    runs = [
-        contiguous_run(problem.a, batch | problem.m),
-        contiguous_run(problem.b, batch | problem.n),
-    ]
-    if len(batch) != 1 or any(len(run) < 2 or list(run)[-2] not in batch for run in runs):
+def with_joined_groups(view: View, group: str, dim: str, members: int, wide: Tile) -> View | None:
+    """`dim` runs on through `members` groups, to its size in `wide`, if they follow in memory."""
+    outer, inner = (view.indexing.direct_axis(d) if d in view.sizes else None for d in (group, dim))
+    joined = view.joined(outer, inner) if outer and inner else None
+    if joined is None:
         return None
-    ((dim, size),) = batch.items()
-    channels = [run[list(run)[-1]] for run in runs]
-    if not all(isinstance(n, int) for n in (size, *channels)):
-        return None
-    members = min(int(size), width // max(map(int, channels)))
-    if members < 2:
-        return None
-    merged = Tile({dim: arith.ceil_div(size, members)})
+    sizes = view.sizes | wide.only(view.sizes)
+    return joined.extended(sizes, **{group: index_of(group) * members})
 
-    def member_of(view: View, member: str) -> View:
-        if dim not in view.sizes:
-            return view
-        position = index_of(dim) * members + index_of(member)
-        return view.compose(view.sizes | merged | {member: members}, **{dim: position})
 
-    c = member_of(problem.c, _ROW)
-    c = c.compose(c.sizes | {_COLUMN: members})
+def merged_batches(problem: Contraction, width: int) -> Iterator[tuple[int, Contraction]]:
+    """As many products as fit in `width` rows and columns, and fewer that leave none over."""
+    batch, sides = significant(problem.batch), innermost(problem.m) | innermost(problem.n)
+    row, column = sides
+    adjacent = distance(problem.a, row) == distance(problem.b, column) == 1
+    if len(batch) != 1 or not adjacent or not isinstance((batch | sides).elements, int):
+        return
+    size, (narrow, wide) = int(batch.elements), sorted(map(int, sides.values()))
+    counts = {min(size, width // wide)} | {
+        max((n for n in divisors(size) if n * wide <= width // part), default=1)
+        for part in (1, 2, 4)
+    }
+    for members in sorted(counts - {0, 1}) if narrow > 1 else ():
+        if merged := _merged(problem, next(iter(batch)), sides, members):
+            yield members, merged
+
+
+def _merged(problem: Contraction, group: str, sides: Tile, members: int) -> Contraction | None:
+    ((row, rows), (column, columns)), size = sides.items(), problem.batch[group]
+    wide = Tile({group: arith.ceil_div(size, members), row: rows * members})
+    wide |= {column: columns * members}
+    a = with_joined_groups(problem.a, group, row, members, wide)
+    b = with_joined_groups(problem.b, group, column, members, wide)
+    if a is None or b is None:
+        return None
+    member = index_of(row) // rows
+    moves = {
+        group: index_of(group) * members + member,
+        row: index_of(row) % rows,
+        column: index_of(column) % columns,
+    }
+
+    def by_member(view: View) -> View:
+        return view.compose(
+            view.sizes | wide, **{d: x for d, x in moves.items() if d in view.sizes}
+        )
+
     return replace(
         problem,
-        batch=problem.batch | merged,
-        m=Tile({_ROW: members}) | problem.m,
-        n=Tile({_COLUMN: members}) | problem.n,
-        a=member_of(problem.a, _ROW),
-        b=member_of(problem.b, _COLUMN),
-        c=c.where("diagonal", index_of(_ROW) - index_of(_COLUMN), 1),
-        operands=tuple(member_of(view, _ROW) for view in problem.operands),
+        batch=problem.batch | wide.only([group]),
+        m=problem.m | wide.only([row]),
+        n=problem.n | wide.only([column]),
+        a=a,
+        b=b,
+        c=by_member(problem.c).where("diagonal", member - index_of(column) // columns, 1),
+        operands=tuple(map(by_member, problem.operands)),
     )

@@ -22,7 +22,7 @@ from tilewright.plan.run import prove_run
 from tilewright.problems.operations import Contraction
 from tilewright.schedules.assembly import Assembly, Kind, kind_of
 from tilewright.schedules.matrices import Grouping, Matrices, as_matrices, innermost
-from tilewright.schedules.order import contiguous_run, distance, significant
+from tilewright.schedules.order import contiguous_run, distance, in_memory_order, significant
 from tilewright.schedules.repack import (
     Repack,
     in_order,
@@ -125,6 +125,14 @@ def _supply(assembly: Assembly, form: Matrices, dim: str, plan: MultiplyPlan) ->
     return Supply(Fetch.RUNS if runs else Fetch.ELEMENTS, row_dim == dim)
 
 
+def _as_stored(parts: Tile, operand: View, result: View) -> Tile:
+    """In the result's order, if that makes its stores contiguous and the loads no worse."""
+    ordered = parts.without(order := in_memory_order(result, parts)) | order
+    (old,), (new,) = innermost(parts), innermost(ordered)
+    gains = distance(result, new) == 1 and distance(operand, new) < distance(operand, old)
+    return ordered if gains else parts
+
+
 def _groupings(problem: Contraction, instruction: MultiplyInstruction) -> list[Grouping]:
     a, b = problem.a, problem.b
     # One aligned piece of the sum is enough for an asynchronous instruction to be worth its zeros.
@@ -135,7 +143,8 @@ def _groupings(problem: Contraction, instruction: MultiplyInstruction) -> list[G
     # Columns that leave out the result's contiguous dimension would scatter its stores.
     if innermost(columns) != innermost(problem.n):
         columns = problem.n
-    natural = Grouping(_group(problem.m, a), columns, terms)
+    rows = _as_stored(_group(problem.m, a), a, problem.c)
+    natural = Grouping(rows, _as_stored(columns, b, problem.c), terms)
     inner = innermost(terms)
     narrower = inner != terms and distance(a, next(iter(inner))) == 1
     narrower &= typical(inner.elements) >= 2 * _SHORTEST_RUN

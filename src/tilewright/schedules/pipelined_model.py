@@ -34,7 +34,7 @@ from tilewright.schedules.group_shapes import (
     store_clocks,
 )
 from tilewright.schedules.matrices import as_matrices, innermost, loop_counts, with_widest_columns
-from tilewright.schedules.merge import with_merged_batch
+from tilewright.schedules.merge import merged_batches
 from tilewright.schedules.operand_forms import Fetch, Form, add_repacks, operand_forms, turning_form
 from tilewright.schedules.order import distance, significant
 from tilewright.schedules.pipelined import Pipelined, build_kernel
@@ -151,8 +151,9 @@ def instruction_families(
 def _apart_and_merged(assembly: Assembly, problem: Contraction) -> Iterator[Choice]:
     yield from _all_forms(assembly, with_widest_columns(problem))
     width = assembly.caps.cache_line_bytes // problem.a.type.bytes
-    if merged := with_merged_batch(problem, width):
-        yield from (c.with_feature("merged") for c in _all_forms(assembly, merged))
+    for members, merged in merged_batches(problem, width):
+        offers = _all_forms(assembly, merged)
+        yield from (offer.with_feature("merged", f"{members} merged") for offer in offers)
 
 
 def choices(assembly: Assembly, problem: Contraction) -> Iterator[Choice]:

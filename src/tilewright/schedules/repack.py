@@ -11,6 +11,7 @@ from tilewright.ir.types import Type
 from tilewright.problems.operations import Map
 from tilewright.schedules import lanewise
 from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly, tensor_bytes
+from tilewright.tensor.algebra import divisors
 from tilewright.tensor.layout import Block, Layout
 from tilewright.tensor.tile import Tile
 from tilewright.tensor.view import View
@@ -51,17 +52,27 @@ def has_aligned_rows(view: View, axis: str) -> bool:
 
 
 def with_contiguous_axis(
-    assembly: Assembly, view: View, axis: str, type_: Type, beside: Collection[str] = ()
+    assembly: Assembly,
+    view: View,
+    axis: str,
+    type_: Type,
+    beside: Collection[str] = (),
+    joins: bool = False,
 ) -> Repack:
-    """The same tensor with `axis` innermost, `beside` next, and rows on multiples of 16 bytes."""
+    """The same tensor with `axis` innermost, `beside` next, and rows on multiples of 16 bytes.
+
+    If it `joins` them, rows that go evenly into 16 bytes follow each other along `beside` unpadded.
+    """
     indexing = view.indexing
     shape = indexing.shape
     strides = {block.dim: abs(typical(block.known_stride)) for block in indexing.layout.blocks}
     others = sorted(shape.without([axis]), key=lambda a: (a not in beside, strides.get(a, 0)))
     unit = _PITCH_BYTES // type_.bytes
-    blocks = [Block(axis, shape[axis], 1)]
-    stride = arith.ceil_div(shape[axis], unit) * unit
+    joins = joins and shape[axis] in divisors(unit)
+    blocks, stride, is_padded = [Block(axis, shape[axis], 1)], shape[axis], False
     for name in others:
+        if not (is_padded or (joins and name in beside)):
+            stride, is_padded = arith.ceil_div(stride, unit) * unit, True
         blocks.append(Block(name, shape[name], stride))
         stride = arith.plain(stride * shape[name])
     layout = Layout(type_, tuple(blocks))

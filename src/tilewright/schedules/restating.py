@@ -60,7 +60,7 @@ def restated_choices(
 
 def _with_axes_last(problem: Contraction, axes: list[str], assembly: Assembly) -> Restated:
     a, b = copies = [
-        with_contiguous_axis(assembly, view, axis, view.type, list(problem.batch))
+        with_contiguous_axis(assembly, view, axis, view.type, list(problem.batch), joins=True)
         for view, axis in zip((problem.a, problem.b), axes, strict=True)
     ]
     clocks = repack_clocks(assembly, problem.a) + repack_clocks(assembly, problem.b)

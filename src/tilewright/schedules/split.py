@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from tilewright.ir.estimate import typical
+from tilewright.ir.types import Type
 from tilewright.plan.capabilities import Capabilities
 from tilewright.problems.operations import Combine, Contraction, Reduction, unchanged
 from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly
@@ -30,8 +31,15 @@ def split_counts(steps: int, length: int, tiles: int, processors: int) -> list[i
     return sorted({-(-steps // -(-steps // count)) for count in wanted})
 
 
+def partial_type(step: Contraction | Reduction, splits: int) -> Type:
+    """Whole sums that only wait to be put in order can be rounded at once."""
+    is_final = isinstance(step, Contraction) and splits == 1 and step.epilogue is unchanged
+    return step.c.type if is_final and isinstance(step, Contraction) else step.sum_type
+
+
 def finishing_clocks(caps: Capabilities, problem: Contraction, splits: int) -> float:
-    sum_bytes = typical((problem.batch | problem.m | problem.n).elements) * problem.sum_type.bytes
+    sums = typical((problem.batch | problem.m | problem.n).elements)
+    sum_bytes = sums * problem.sum_type.bytes
     return LAUNCH_CLOCKS + splits * (5 + sum_bytes / caps.rates.memory_bytes_per_clock)
 
 
@@ -48,7 +56,7 @@ def with_partial_sums(
         sizes, result, combine = step.sizes, step.output, step.combine
     count = Tile({SPLIT: splits})
     order = count | sizes.only(outermost) | in_memory_order(result, sizes.without(outermost))
-    layout = Layout.dense(step.sum_type, order)
+    layout = Layout.dense(partial_type(step, splits), order)
     sums = View.of("partial", assembly.workspace("partial", layout), layout, count | sizes)
     # Under another name, because adding very many of them may be split in turn.
     terms = Tile(partial=splits), sums.rename({SPLIT: "partial"})

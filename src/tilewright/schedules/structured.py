@@ -20,6 +20,7 @@ from tilewright.ir.expr import Expr, Index
 from tilewright.problems.operations import Contraction, Map, unchanged
 from tilewright.schedules.assembly import Assembly, Choice
 from tilewright.schedules.matrices import innermost
+from tilewright.schedules.merge import with_joined_groups
 from tilewright.schedules.order import distance, significant
 from tilewright.schedules.repack import (
     has_aligned_rows,
@@ -62,12 +63,7 @@ def _block_diagonal(problem: Contraction, group: str, members: int, assembly: As
 
     def along_channels(view: View, dim: str = column, count: Index = columns) -> View:
         """Where groups follow each other in memory, the merged channels are still one stretch."""
-        axes = [view.indexing.direct_axis(d) if d in view.sizes else None for d in (group, dim)]
-        joined = view.joined(axes[0], axes[1]) if axes[0] and axes[1] else None
-        if joined is None:
-            return by_member(view, dim, count)
-        sizes = view.sizes | wide.only(view.sizes)
-        return joined.extended(sizes, **{group: index_of(group) * members})
+        return with_joined_groups(view, group, dim, members, wide) or by_member(view, dim, count)
 
     moves = {group: index_of(group) * members + index_of(column) // columns}
     b = compose(
