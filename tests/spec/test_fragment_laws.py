@@ -12,7 +12,7 @@ from tilewright.ir.types import BF16
 from tilewright.tensor.fragment import COPIES, LANE, SLOT, SUBGROUP, FragmentLayout, Level
 from tilewright.tensor.layout import Block, Layout
 from tilewright.tensor.tags import parse_layout
-from tilewright.tensor.tile import Coord, Tile
+from tilewright.tensor.tile import Coord, Tile, index_of
 
 
 @pytest.fixture(params=range(25))
@@ -68,6 +68,22 @@ def test_covering_repeats_over_slots_and_inner_undoes_it(layout):
     assert (larger.tile, larger.slots) == (tile, 6 * layout.slots)
     assert contents(layout).items() <= contents(larger).items()
     assert contents(larger.inner(layout.tile)) == contents(layout)
+
+
+@pytest.mark.parametrize("most", [1, 2, 8])
+def test_slots_first_renumbers_every_place_as_its_expression_says(layout, most):
+    dealt, position = layout.slots_first("m", most)
+    moved = {
+        place: (substitute(position, {index_of("m"): coord["m"]}), coord["n"])
+        for place, coord in elements(layout).items()
+    }
+    assert moved == {place: (c["m"], c["n"]) for place, c in elements(dealt).items()}
+
+
+def test_slots_first_gives_the_next_neighbours_to_the_next_lane():
+    sums = FragmentLayout.of(("n", 2, SLOT), ("n", 4, LANE), ("n", 8, SLOT))
+    held = contents(sums.slots_first("n", 8)[0])
+    assert [held[slot, 1, 0]["n"] for slot in range(16)] == [*range(8, 16), *range(40, 48)]
 
 
 def test_a_projection_gives_each_lane_the_coordinates_that_it_had(layout):

@@ -111,6 +111,22 @@ def _leading_order(request: Request, layout: FragmentLayout, level: Level) -> li
     return orders
 
 
+def _longer_orders(
+    request: Request, layout: FragmentLayout, run: Tile, caps: Capabilities
+) -> list[Layout]:
+    """A run that takes all of its dimension may go on along another, as phases do."""
+    view, length = request.view, int(run.elements)
+    is_whole = bool(run) and run == layout.tile.only(run)
+    if not is_whole or length * view.type.bytes >= caps.linear.slot_bytes:
+        return []
+    return [
+        Layout.dense(view.type, order.tile | run)
+        for order in _leading_order(request, layout, SLOT)
+        for dim in order.tile
+        if dim in view.sizes and view.indexing.stride_of(dim) == length
+    ]
+
+
 def _plan_for_layout(
     request: Request, layout: FragmentLayout, caps: Capabilities, block: bool
 ) -> AccessPlan:
@@ -122,7 +138,11 @@ def _plan_for_layout(
         run, prover = _block_run(request, orders[0], prover, caps)
     else:
         runs = [_slot_run(request, o, prover, caps) for o in _leading_order(request, layout, SLOT)]
-        run, prover = max(runs, key=lambda r: int(r[0].elements), default=(Tile(), prover))
+        run, proved = max(runs, key=lambda r: int(r[0].elements), default=(Tile(), prover))
+        for order in _longer_orders(request, layout, run, caps):
+            longer = _slot_run(request, order, prover, caps)
+            run, proved = longer if int(longer[0].elements) > int(run.elements) else (run, proved)
+        prover = proved
     messages = _messages(request, layout, run, prover, caps.lanes * block)
     header = caps.linear.header_bytes_per_slot * (1 if block else caps.lanes)
     return AccessPlan(

@@ -13,11 +13,14 @@ from tilewright.ir.requirements import Requirements
 from tilewright.ir.types import Space, pointer_type
 from tilewright.plan.capabilities import Capabilities
 from tilewright.problems.operations import Contraction
+from tilewright.schedules.order import contiguous_run, distance, significant
 from tilewright.tensor.layout import Layout
 from tilewright.tensor.view import View
 
 WORKSPACE_ALIGNMENT = 64
+SECTOR_BYTES = 32  # the least that a GPU's caches move
 LAUNCH_CLOCKS = 3500  # of each kernel, before its first result and after its last
+_SLIVER_PASSES = 2.5
 
 Kind = tuple[str, ...]
 
@@ -31,6 +34,15 @@ def tensor_bytes(view: View) -> int:
 def memory_clocks(caps: Capabilities, problem: Contraction) -> float:
     views = (problem.a, problem.b, problem.c, *problem.operands)
     return sum(map(tensor_bytes, views)) / caps.rates.memory_bytes_per_clock
+
+
+def sliver_clocks(caps: Capabilities, problem: Contraction) -> float:
+    """What it adds if the batch's products each write their own part of the result's sectors."""
+    c = problem.c
+    run = typical(contiguous_run(c, problem.m | problem.n).elements)
+    shared = any(distance(c, dim) == run for dim in significant(problem.batch))
+    is_sliver = shared and run * c.type.bytes < SECTOR_BYTES
+    return is_sliver * _SLIVER_PASSES * tensor_bytes(c) / caps.rates.memory_bytes_per_clock
 
 
 def overlapped(work_clocks: float, memory: float) -> float:

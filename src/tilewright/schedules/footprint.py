@@ -3,23 +3,48 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.rewrite import split_linear
+from tilewright.schedules.assembly import SECTOR_BYTES
 from tilewright.tensor.tile import index_of
 from tilewright.tensor.view import View
 
+_BANK_BYTES = 4
 
-@lru_cache(maxsize=4096)
-def _distinct(moves: tuple[tuple[int, int], ...]) -> int:
-    """How many positions these `(step, count)` moves reach together."""
+
+class Reach(NamedTuple):
+    """Words at the same place in different lines share a bank, and are read in turn."""
+
+    addresses: int
+    sectors: int
+    lines: int
+    bank_passes: int
+
+
+@lru_cache(maxsize=512)
+def _reached(moves: tuple[tuple[int, int], ...]) -> frozenset[int]:
+    """The positions that these `(step, count)` moves reach together."""
     reached = {0}
     for step, count in moves:
         reached = {position + step * i for position in reached for i in range(count)}
-    return len(reached)
+    return frozenset(reached)
+
+
+@lru_cache(maxsize=4096)
+def _reach(moves: tuple[tuple[int, int], ...], word_bytes: int, line_bytes: int) -> Reach:
+    offsets = _reached(moves)
+    words, sectors, lines = (
+        {offset - offset % size for offset in offsets}
+        for size in (word_bytes, SECTOR_BYTES, line_bytes)
+    )
+    passes = max(Counter(word % line_bytes for word in words).values())
+    return Reach(len(offsets), len(sectors), len(lines), passes)
 
 
 def _span(steps: Mapping[str, int], tile: Mapping[str, int]) -> int:
@@ -65,7 +90,7 @@ class Footprint:
 
     def _along(self, axis: str, tile: Mapping[str, int]) -> int:
         moves = [(step, tile[dim]) for dim, step in self._steps[axis].items() if tile[dim] > 1]
-        return _distinct(tuple(moves)) if len(moves) > 1 else moves[0][1] if moves else 1
+        return len(_reached(tuple(moves))) if len(moves) > 1 else moves[0][1] if moves else 1
 
     def loads(
         self, tile: Mapping[str, int], counts: Mapping[str, int], most: int
@@ -82,13 +107,12 @@ class Footprint:
         vectors = min(along, -(-(span + first % width) // width))
         return self.elements(tile) // along * vectors, width
 
-    def spread(self, lanes: Sequence[tuple[str, int, int]], line_bytes: int) -> tuple[int, int]:
-        """The cache lines and the addresses that one load meets.
+    def reach(self, lanes: Sequence[tuple[str, int, int]], width: int, line_bytes: int) -> Reach:
+        """What one load of `width` elements for each lane meets.
 
         `lanes` has, innermost first, a dimension, the step between lanes along it, and their count.
         """
-        offsets = {0}
-        for dim, step, count in lanes:
-            if jump := self.strides.get(dim, 0) * step * self.element_bytes:
-                offsets = {offset + jump * i for offset in offsets for i in range(count)}
-        return len({offset // line_bytes for offset in offsets}), len(offsets)
+        size = self.element_bytes
+        jumps = ((self.strides.get(dim, 0) * step * size, count) for dim, step, count in lanes)
+        moves = tuple((jump, count) for jump, count in jumps if jump and count > 1)
+        return _reach(moves, max(_BANK_BYTES, width * size), line_bytes)

@@ -25,6 +25,7 @@ PIECE_BYTES = 8192  # of one buffer for staging results
 SIGNAL_BYTES = 1024
 _STAGING_BYTES_PER_CLOCK = 128
 _SHORTEST_FULL_RATE_ROW_BYTES = 96
+_RAGGED_SLOWDOWN = 2.5
 _WAIT_CLOCKS = 30
 _DRAIN_CLOCKS = 120
 _TILE_CLOCKS = 300
@@ -159,6 +160,7 @@ def fetch_clocks(
         math.gcd(side, caps.cache_line_bytes // type_.bytes) if supply.turned else tile_k
     ) * type_.bytes
     slowdown = supply.fetch.value * max(1, _SHORTEST_FULL_RATE_ROW_BYTES / row_bytes)
+    slowdown *= _RAGGED_SLOWDOWN if supply.ragged else 1
     return elements * type_.bytes * slowdown / caps.rates.cache_bytes_per_clock
 
 

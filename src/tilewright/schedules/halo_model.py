@@ -20,6 +20,7 @@ from tilewright.schedules.assembly import (
     kind_of,
     memory_clocks,
     overlapped,
+    sliver_clocks,
 )
 from tilewright.schedules.group_shapes import (
     MEMORY_LATENCY_CLOCKS,
@@ -161,7 +162,8 @@ class _Model:
         self._taps = problem.k.without(grouping.k)
         self._tap_count, self._label = int(self._taps.elements), str(form)
         self._products = typical((problem.batch | problem.n.without(grouping.n)).elements)
-        self._along_positions = distance(problem.c, [*significant(problem.m)][-1]) == 1
+        *_, inner = significant(problem.m)
+        self._cuts_rows = distance(problem.c, inner) <= 2 and typical(problem.m[inner]) > RUN
         columns = problem.m if grouping.swapped else problem.n
         self._per_sum = [operand_clocks(problem, columns, staged) for staged in (False, True)]
 
@@ -170,7 +172,7 @@ class _Model:
         if tiling.patch and tiling.patch.is_flat:
             clocks += shape.m * shape.n * _FLAT_STORE_CLOCKS / tiling.patch.unit
             shares_ring = False
-        elif self._along_positions and [*tiling.box.values()][-1] == RUN:
+        elif self._cuts_rows and [*tiling.box.values()][-1] == RUN:
             clocks *= 3  # rows of one run fill half a sector each
         checks = _CHECK_CLOCKS * bool(self._problem.true_terms)
         return clocks + shape.m * shape.n * (self._per_sum[shares_ring] + checks)
@@ -303,7 +305,8 @@ def choices(
             return
         tilings = partial(_fetched_boxes, assembly.caps, problem.m, tracks)
     listed = cache(lambda count, block: list(tilings(count, block)))
-    memory, narrower = memory_clocks(assembly.caps, problem), form.tile_k // 2
+    memory = memory_clocks(assembly.caps, problem) + sliver_clocks(assembly.caps, problem)
+    narrower = form.tile_k // 2
     for tile_k in (form.tile_k, narrower)[: 1 + (narrower >= 2 * options[0].instruction.k)]:
         model = _Model(assembly.caps, problem, replace(form, tile_k=tile_k), memory)
         for shape in sorted(options, key=lambda shape: -shape.instruction.n):

@@ -41,7 +41,7 @@ _TURNED = Supply(Fetch.BOX, turned=True)
 def _boxes(positions: Tile, step: int, reaches: Mapping[str, int]) -> list[Tile]:
     """Those that tile the positions exactly, each `step` of them being one or two even runs."""
     *outer, inner = positions
-    orders = [[*outer[-1:], inner]]
+    orders = [[*outer[-1:], inner], *([dim, inner] for dim in outer[:-1] if reaches[dim])]
     if outer and reaches[images := outer[0]] == 0:
         orders += ([*sides, images] for sides in itertools.permutations([*outer[1:][-1:], inner]))
     best = []

@@ -304,6 +304,13 @@ def contraction_clocks(caps: Capabilities, step: Contraction) -> float:
     inner = list(significant(tiling.groups[along]))[-1:]
     jumps = [distance(view, dim) for view in (step.a, step.b) for dim in inner]
     gathers = sum(min(1, n / caps.lanes if on_cpu else 1) for n in jumps if n > 1)
+    results = significant(tiling.groups["m"] | tiling.groups["n"])
+    if along == "n" and len(results) > 1 and not on_cpu:
+        # Lanes that a short dimension leaves over go along the next one, and so meet more lines.
+        *_, outer, last = results
+        more_rows = max(0, caps.lanes // typical(results[last]) - 1)
+        pitches = (distance(view, outer) * view.type.bytes for view in (step.a, step.b))
+        gathers += more_rows * sum(min(1, pitch / caps.cache_line_bytes) for pitch in pitches)
     busy = min(caps.lanes, typical(tiling.groups[along].elements)) if on_cpu else caps.lanes
     rounds = typical((step.batch | step.m | step.n).elements) * length / busy
     clocks = rounds * (3 + gathers * (4 * caps.lanes if on_cpu else 2)) / caps.rates.processors

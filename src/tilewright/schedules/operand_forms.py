@@ -20,7 +20,7 @@ from tilewright.plan.multiply import MultiplyPlan
 from tilewright.plan.request import Refused, Request
 from tilewright.plan.run import prove_run
 from tilewright.problems.operations import Contraction
-from tilewright.schedules.assembly import Assembly, Kind, kind_of
+from tilewright.schedules.assembly import SECTOR_BYTES, Assembly, Kind, kind_of
 from tilewright.schedules.matrices import Grouping, Matrices, as_matrices, innermost
 from tilewright.schedules.order import contiguous_run, distance, in_memory_order, significant
 from tilewright.schedules.repack import (
@@ -50,10 +50,12 @@ class Fetch(Enum):
 
 @dataclass(frozen=True)
 class Supply:
-    """`turned` says that the operand's rows in memory do not lie along the sum."""
+    """`turned` says that the operand's rows in memory do not lie along the sum, and `ragged` that
+    gathered rows start or end inside a sector."""
 
     fetch: Fetch
     turned: bool
+    ragged: bool = False
 
 
 @dataclass(frozen=True)
@@ -118,8 +120,12 @@ def _supply(assembly: Assembly, form: Matrices, dim: str, plan: MultiplyPlan) ->
         return Supply(Fetch.ELEMENTS, True)
     if caps.box is not None and plan.instruction.asynchronous:
         with suppress(Refused):
-            gather = plan_box(request, feed.staging.at("probe", memory), caps.box).tensor_map.gather
-            return Supply(Fetch.GATHER if gather else Fetch.BOX, row_dim == dim)
+            mapped = plan_box(request, feed.staging.at("probe", memory), caps.box).tensor_map
+            if not mapped.gather:
+                return Supply(Fetch.BOX, row_dim == dim)
+            row_bytes = (mapped.sizes[0] * type_.bytes, mapped.strides_bytes[0])
+            ragged = any(typical(size) % SECTOR_BYTES for size in row_bytes)
+            return Supply(Fetch.GATHER, row_dim == dim, ragged)
     run = Tile({row_dim: SWIZZLE_PIECE_BYTES // type_.bytes})
     runs = view.type is type_ and prove_run(request, run, SWIZZLE_PIECE_BYTES, request.prover())
     return Supply(Fetch.RUNS if runs else Fetch.ELEMENTS, row_dim == dim)

@@ -20,7 +20,14 @@ from tilewright.schedules import (
     structured,
     thin_model,
 )
-from tilewright.schedules.assembly import Assembly, Choice, kind_of, memory_clocks, overlapped
+from tilewright.schedules.assembly import (
+    Assembly,
+    Choice,
+    kind_of,
+    memory_clocks,
+    overlapped,
+    sliver_clocks,
+)
 from tilewright.schedules.group_shapes import (
     MEMORY_LATENCY_CLOCKS,
     PIECE_BYTES,
@@ -81,11 +88,13 @@ def _choices(
     by_runs = any(supply.fetch is Fetch.RUNS for supply in supplies)
     # Sums go through a workspace, split or not, if the tile's stores would be scattered.
     tiled = form.grouping.m | form.grouping.n
-    scattered = min((distance(problem.c, dim) for dim in significant(tiled)), default=1) > 2
+    gap = min((distance(problem.c, dim) for dim in significant(tiled)), default=1)
+    scattered = gap > 2
     steps = -(-length // tile_k)
     columns = problem.m if form.grouping.swapped else problem.n
     per_sum = [operand_clocks(problem, columns, staged) for staged in (False, True)]
-    memory, all_terms = memory_clocks(caps, problem), typical(problem.k.elements)
+    memory = memory_clocks(caps, problem) + sliver_clocks(caps, problem)
+    all_terms = typical(problem.k.elements)
     for shape in options:
         i = shape.instruction
         slow_elements = (slow_m * shape.m + slow_n * shape.n) * tile_k
@@ -114,6 +123,8 @@ def _choices(
             # A copy through registers is waited for at once; only other groups work meanwhile.
             step += (latency + slow * (together == 1)) / 2 * bool(slow)
             store = store_clocks(shape, problem.sum_type if finished else problem.c.type)
+            # Single elements go out one by one, and along a lane's columns they meet more sectors.
+            store *= 2 if gap == 2 and form.grouping.swapped and not finished else 1
             staged = i.asynchronous and not by_runs and stage_bytes >= shape.teams * PIECE_BYTES
             store += shape.m * shape.n * per_sum[staged] * (not finished)
             # Too few subgroups cannot issue back to back.

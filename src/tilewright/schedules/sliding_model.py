@@ -18,8 +18,6 @@ from tilewright.schedules.assembly import (
     Assembly,
     Choice,
     kind_of,
-    memory_clocks,
-    overlapped,
     tensor_bytes,
 )
 from tilewright.schedules.footprint import Footprint
@@ -169,9 +167,7 @@ def choices(assembly: Assembly, problem: Contraction, to_beat: float) -> Iterato
         search = (GpuSearch if on_gpu else CpuSearch)(assembly, seen, lane_dim)
         for extents in search.cheapest(_OFFERS):
             config, clocks = search.config(extents), search.cost(extents)
-            if on_gpu:
-                clocks = overlapped(clocks, memory_clocks(caps, problem))
-            else:
+            if not on_gpu:
                 far = traffic.activation_clocks(caps, problem) + traffic.weight_clocks(
                     caps, problem
                 )

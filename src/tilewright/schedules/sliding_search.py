@@ -88,6 +88,10 @@ class Search(ABC):
     @abstractmethod
     def _work_clocks(self, tile: Sizes, counts: Sizes, spread: Sizes, steps: int) -> float: ...
 
+    def _adding_clocks(self, splits: int, partial_bytes: int) -> float:
+        """Of the kernel that adds up partial sums."""
+        return 2 * LAUNCH_CLOCKS + 2 * partial_bytes / self._caps.rates.memory_bytes_per_clock
+
     def _split(self, extents: Extents) -> tuple[Sizes, Sizes, Sizes]:
         signed = dict(zip(self._sizes, extents, strict=True))
         tile = {dim: abs(extent) for dim, extent in signed.items()}
@@ -109,11 +113,9 @@ class Search(ABC):
         steps = math.prod(counts.values()) // tiles
         clocks = self._work_clocks(tile, counts, spread, steps)
         sums = self._result.elements(tile)
-        if any(dim in self._problem.k for dim in spread):
+        if splits := [count for dim, count in spread.items() if dim in self._problem.k]:
             partial_bytes = tiles * sums * self._problem.sum_type.bytes
-            clocks += (
-                2 * LAUNCH_CLOCKS + 2 * partial_bytes / self._caps.rates.memory_bytes_per_clock
-            )
+            clocks += self._adding_clocks(math.prod(splits), partial_bytes)
         if self._is_staged:
             return clocks
         return clocks * max(1, steps * math.prod(tile.values()) / sums / LONGEST_SUM) ** 2

@@ -33,8 +33,9 @@ def split_counts(steps: int, length: int, tiles: int, processors: int) -> list[i
 
 def partial_type(step: Contraction | Reduction, splits: int) -> Type:
     """Whole sums that only wait to be put in order can be rounded at once."""
-    is_final = isinstance(step, Contraction) and splits == 1 and step.epilogue is unchanged
-    return step.c.type if is_final and isinstance(step, Contraction) else step.sum_type
+    if isinstance(step, Contraction) and splits == 1 and step.epilogue is unchanged:
+        return step.c.type
+    return step.sum_type
 
 
 def finishing_clocks(caps: Capabilities, problem: Contraction, splits: int) -> float:

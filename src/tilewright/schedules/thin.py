@@ -105,8 +105,10 @@ def build_kernel(assembly: Assembly, problem: Contraction, config: Thin) -> Kern
     own, first = tile_origin(across.unravel(k.group % columns), tile), k.group // columns
     team, rows = team_region(k, plan), Tile(m=box.elements)
 
-    layout, row = plan.sums.slots_first("m")
-    layout, column = layout.slots_first("n")
+    # With more neighbours than one store takes, each store would fill only half of its sectors.
+    most = caps.linear.slot_bytes // problem.c.type.bytes
+    layout, row = plan.sums.slots_first("m", most)
+    layout, column = layout.slots_first("n", most)
     dealt_row = _dealer(row, "m", team.tile.extent("m"))(index_of("m"))
     dealt_column = _dealer(column, "n", team.tile.extent("n"))(index_of("n"))
     padded = form.b.sizes | {"n": across["n"] * tile["n"]}

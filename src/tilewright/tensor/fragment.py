@@ -135,13 +135,22 @@ class FragmentLayout:
                 digit = replace(digit, size=digit.size // size, stride=digit.stride * size)
         return FragmentLayout(tuple(digits))
 
-    def slots_first(self, dim: str) -> tuple[FragmentLayout, Expr]:
-        """The same registers, renumbered so that each lane holds neighbours along `dim`.
+    def slots_first(self, dim: str, most: int) -> tuple[FragmentLayout, Expr]:
+        """The same registers, renumbered so that a lane holds up to `most` neighbours along `dim`.
 
         The expression takes a position along `dim` in this layout to its number in that one.
         """
-        own = self.digits_of(dim)
-        order = sorted(own, key=lambda digit: digit.level is not SLOT)
+        own: list[Digit] = []
+        run, rest = [], []
+        for digit in self.digits_of(dim):
+            size = math.gcd(digit.size, most) if digit.level is SLOT else 1
+            most //= size
+            low = replace(digit, size=size)
+            high = replace(digit, size=digit.size // size, stride=digit.stride * size)
+            run += [low] * (low.size > 1)
+            rest += [high] * (high.size > 1)
+            own += (part for part in (low, high) if part.size > 1)
+        order = run + sorted(rest, key=lambda digit: digit.level is SLOT)
         places = Tile((str(i), digit.size) for i, digit in reversed(list(enumerate(own))))
         held, position, weight = places.unravel(index_of(dim)), arith.as_index(0), 1
         for digit in order:
