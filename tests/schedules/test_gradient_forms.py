@@ -67,3 +67,18 @@ def test_is_right_and_spreads_no_infinity(run, pattern, x_shape, w_shape, dilati
     geometry = {"padding": padding, "dilation": dilation, "groups": x_shape[1] // w_shape[1]}
     want = reference.conv_backward_weights(grad_y, x, w_shape, **geometry)
     assert_close(run(grad_y, x, w_shape, **geometry), want)
+
+
+def test_a_batch_of_matrices_is_not_taken_for_taps(monkeypatch):
+    labels = []
+
+    def noting(*arguments, offer=select.choices):
+        choices = offer(*arguments)
+        labels.extend(choice.label for choice in choices)
+        return choices
+
+    monkeypatch.setattr(select, "choices", noting)
+    a = np.zeros((3, 384, 304), ml_dtypes.bfloat16).swapaxes(1, 2)
+    tw.explain(tw.matmul, a, np.zeros((384, 64), ml_dtypes.bfloat16), target="cuda-sm90")
+    assert labels
+    assert not [label for label in labels if label.startswith("halo")]

@@ -141,6 +141,8 @@ def choices(
             for dim, moves in steps.items()
         }
 
+    if not any(reaches(taps).values()):  # no window, as in a batch of matrices
+        return
     memory, boxes = memory_clocks(caps, problem), _boxes(positions, family[0].k, reaches(taps))
     for rows, box in itertools.product(_rows(taps, channels, family[0].m), boxes):
         sides = [box.extent(dim) + reach for dim, reach in reaches(rows).items()]
