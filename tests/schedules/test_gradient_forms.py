@@ -82,3 +82,20 @@ def test_a_batch_of_matrices_is_not_taken_for_taps(monkeypatch):
     tw.explain(tw.matmul, a, np.zeros((384, 64), ml_dtypes.bfloat16), target="cuda-sm90")
     assert labels
     assert not [label for label in labels if label.startswith("halo")]
+
+
+@pytest.mark.parametrize("run", [run_interpreted, pytest.param(run_on_gpu, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("height", "dilation"), [(4, 1), (3, 2)])
+def test_the_halo_counts_taps_where_the_result_is_one_wide(run, height, dilation, monkeypatch):
+    def halos(*arguments, offer=select.choices):
+        return [c for c in offer(*arguments) if " over " in c.label]
+
+    monkeypatch.setattr(select, "choices", halos)
+    chance = np.random.default_rng(0)
+    x, grad_y = (
+        channels_last(chance.standard_normal((16, channels, height, 1)).astype(ml_dtypes.bfloat16))
+        for channels in (64, 24)
+    )
+    w_shape, geometry = (24, 64, 3, 3), {"padding": dilation, "dilation": dilation}
+    want = reference.conv_backward_weights(grad_y, x, w_shape, **geometry)
+    assert_close(run(grad_y, x, w_shape, **geometry), want)

@@ -56,19 +56,6 @@ class Halo:
         return "n" if self.rows == "m" else "m"
 
 
-def tap_steps(view: View, positions: Tile, taps: Tile) -> dict[str, dict[str, int]] | None:
-    """How far each tap moves the axis of each position, if positions all move theirs by one."""
-    found = {}
-    for dim in positions:
-        axes = [name for name, x in view.indexing.axes.items() if index_of(dim) in x.free]
-        steps = [view.step(axis, d) for axis in axes for d in (dim, *taps)]
-        known = [step for step in steps if isinstance(step, int)]
-        if len(axes) != 1 or len(known) != len(steps) or known[0] != 1:
-            return None
-        found[dim] = dict(zip(taps, known[1:], strict=True))
-    return found
-
-
 def window_of(view: View) -> Window:
     window = bounding_window(view)
     if window is None:

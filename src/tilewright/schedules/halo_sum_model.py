@@ -22,7 +22,7 @@ from tilewright.schedules.group_shapes import (
     step_clocks,
     store_clocks,
 )
-from tilewright.schedules.halo import NAME, RUN, tap_steps
+from tilewright.schedules.halo import NAME, RUN
 from tilewright.schedules.halo_sum import HaloSum, build_kernel
 from tilewright.schedules.matrices import as_matrices
 from tilewright.schedules.operand_forms import Fetch, Form, Supply, add_repacks
@@ -30,12 +30,31 @@ from tilewright.schedules.order import significant
 from tilewright.schedules.pipelined import Pipelined
 from tilewright.schedules.split import finishing_clocks, split_counts, with_partial_sums
 from tilewright.tensor.algebra import divisors
-from tilewright.tensor.tile import Tile
+from tilewright.tensor.tile import Tile, index_of
+from tilewright.tensor.view import View
 
 _BOX_POSITIONS = range(48, 257)
 _MOST_BOXES = 3
 _MOST_TAPS = 12  # along one dimension
 _TURNED = Supply(Fetch.BOX, turned=True)
+
+
+def _tap_steps(view: View, positions: Tile, taps: Tile) -> dict[str, dict[str, int]] | None:
+    """How far each tap moves the axis of each position, if positions all move theirs by one.
+
+    A tap that goes with no position, as where the result is one wide, stands for its own axis.
+    """
+    found: dict[str, dict[str, int]] = {}
+    for dim in positions | taps:
+        if any(moves.get(dim) for moves in found.values()):
+            continue
+        axes = [name for name, x in view.indexing.axes.items() if index_of(dim) in x.free]
+        steps = [view.step(axis, d) for axis in axes for d in (dim, *taps)]
+        known = [step for step in steps if isinstance(step, int) and step >= 0]
+        if len(axes) != 1 or len(known) != len(steps) or (dim in positions and known[0] != 1):
+            return None
+        found[dim] = dict(zip(taps, known[1:], strict=True))
+    return found
 
 
 def _boxes(positions: Tile, step: int, reaches: Mapping[str, int]) -> list[Tile]:
@@ -131,8 +150,8 @@ def choices(
     turned = all(supply.turned for supply in form.supplies) and form.grouping.n == problem.n
     if not (caps.box and constant and turned and taps and positions and len(channels) == 1):
         return
-    steps = tap_steps(problem.a, positions, taps)
-    if steps is None or any(step < 0 for moves in steps.values() for step in moves.values()):
+    steps = _tap_steps(problem.a, positions, taps)
+    if steps is None:
         return
 
     def reaches(rows: Tile) -> dict[str, int]:
@@ -141,7 +160,7 @@ def choices(
             for dim, moves in steps.items()
         }
 
-    if not any(reaches(taps).values()):  # no window, as in a batch of matrices
+    if not any(reaches(taps)[dim] for dim in positions):  # no window, as in a batch of matrices
         return
     memory, boxes = memory_clocks(caps, problem), _boxes(positions, family[0].k, reaches(taps))
     for rows, box in itertools.product(_rows(taps, channels, family[0].m), boxes):
