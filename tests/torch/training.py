@@ -1,5 +1,6 @@
 """A small network's loss curve. As a program, this is one of two ranks that train it together."""
 
+import gc
 import json
 import sys
 from functools import partial
@@ -52,22 +53,25 @@ def losses(model, rank=0, ranks=1):
     return curve, share
 
 
-def main(rank, store, *setups):
+def shared_losses(setup, rank):
     from torch.distributed.fsdp import fully_shard
 
+    route, _, wrapper = setup.partition("-")
+    model = optimize(network()) if route == "optimize" else network()
+    if wrapper == "ddp":
+        model = nn.parallel.DistributedDataParallel(model)
+    else:
+        mesh = distributed.device_mesh.init_device_mesh("cpu", (2,))
+        for part in (*model, model):
+            fully_shard(part, mesh=mesh)
+    return losses(ROUTES[route](model) if route == "compile" else model, rank, 2)
+
+
+def main(rank, store, *setups):
     distributed.init_process_group("gloo", f"file://{store}", rank=int(rank), world_size=2)
-    results = {}
-    for setup in setups:
-        route, _, wrapper = setup.partition("-")
-        model = optimize(network()) if route == "optimize" else network()
-        if wrapper == "ddp":
-            model = nn.parallel.DistributedDataParallel(model)
-        else:
-            mesh = distributed.device_mesh.init_device_mesh("cpu", (2,))
-            for part in (*model, model):
-                fully_shard(part, mesh=mesh)
-        results[setup] = losses(ROUTES[route](model) if route == "compile" else model, int(rank), 2)
-    print(json.dumps(results))
+    print(json.dumps({setup: shared_losses(setup, int(rank)) for setup in setups}))
+    # A DDP model that outlives the group joins gloo's threads under the GIL, which they may need.
+    gc.collect()
     distributed.destroy_process_group()
 
 
