@@ -137,7 +137,7 @@ def _walked_axes(view: View, dim: str) -> list[tuple[str, str, int, Expr]]:
     """For each part of `dim`, innermost first: it, its axis, its step, and what else is added."""
     indexing, walked = view.indexing, []
     for part in reversed(list(indexing.parts_of(dim))):
-        names = [name for name, x in indexing.axes.items() if index_of(part) in x.free]
+        names = indexing.axes_moved_by(part)
         if not names and indexing.parts_of(dim)[part] == 1:
             continue
         linear = split_linear(indexing.axes[names[0]], index_of(part)) if len(names) == 1 else None

@@ -30,7 +30,7 @@ from tilewright.schedules.order import significant
 from tilewright.schedules.pipelined import Pipelined
 from tilewright.schedules.split import finishing_clocks, split_counts, with_partial_sums
 from tilewright.tensor.algebra import divisors
-from tilewright.tensor.tile import Tile, index_of
+from tilewright.tensor.tile import Tile
 from tilewright.tensor.view import View
 
 _BOX_POSITIONS = range(48, 257)
@@ -48,7 +48,7 @@ def _tap_steps(view: View, positions: Tile, taps: Tile) -> dict[str, dict[str, i
     for dim in positions | taps:
         if any(moves.get(dim) for moves in found.values()):
             continue
-        axes = [name for name, x in view.indexing.axes.items() if index_of(dim) in x.free]
+        axes = view.indexing.axes_moved_by(dim)
         steps = [view.step(axis, d) for axis in axes for d in (dim, *taps)]
         known = [step for step in steps if isinstance(step, int) and step >= 0]
         if len(axes) != 1 or len(known) != len(steps) or (dim in positions and known[0] != 1):

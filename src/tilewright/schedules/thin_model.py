@@ -56,7 +56,7 @@ def _in_runs(
     run = Tile({_RUN: arith.round_up((track.highest + 1) * channels - first, unit)})
     gone, read = [*track.steps, *[term] * (channels > 1)], first + index_of(_RUN)
     a, b = problem.a, problem.b
-    axis = next(name for name, x in a.indexing.axes.items() if index_of(dim) in x.free)
+    axis = a.indexing.axes_moved_by(dim)[0]
     axes = {**a.indexing.axes, axis: track.stride * channels * index_of(dim) + read}
     channel = {term: read % channels} if channels > 1 else {}
     is_padded = run[_RUN] != problem.k.only(gone).elements

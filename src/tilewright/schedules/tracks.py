@@ -54,7 +54,7 @@ def tracks_of(view: View, positions: Tile, taps: Tile) -> dict[str, Track] | Non
         return None
     moving = [tap for tap in taps if taps[tap] != 1]
     for dim in positions:
-        axes = [name for name, x in indexing.axes.items() if index_of(dim) in x.free]
+        axes = indexing.axes_moved_by(dim)
         if len(axes) != 1:
             return None
         rest, steps = indexing.axes[axes[0]], dict[str, int]()

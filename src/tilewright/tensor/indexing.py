@@ -89,6 +89,10 @@ class Indexing:
         parts = tuple(p for dim in self.sizes for p in self.parts_of(dim))
         return _first_step(self.offset_over_parts, part, parts)
 
+    def axes_moved_by(self, part: str) -> list[str]:
+        """The tensor axes that depend on a part, or on an unfused dimension."""
+        return [name for name, x in self.axes.items() if index_of(part) in x.free]
+
     def direct_axis(self, dim: str) -> str | None:
         """The tensor axis that is this dimension and nothing else."""
         return next((a for a, x in self.axes.items() if self.over_dims(x) is index_of(dim)), None)
