@@ -10,6 +10,9 @@ from tilewright.ir.types import BF16
 from tilewright.runtime.arrays import Placeholder
 from tilewright.schedules import select
 from tilewright.schedules.footprint import Footprint, Reach
+from tilewright.schedules.group_shapes import fetch_clocks
+from tilewright.schedules.operand_forms import Fetch, Supply
+from tilewright.targets.cuda.table import SM90
 from tilewright.tensor.layout import Layout
 from tilewright.tensor.tile import Tile
 from tilewright.tensor.view import View
@@ -48,3 +51,19 @@ def test_the_gradient_of_many_short_filters_gets_no_lane_for_each_tap():
     geometry = {"padding": 3, "groups": 2048, "target": "cuda-sm90"}
     plan = tw.explain(tw.conv_backward_weights, grad_y, x, (2048, 1, 4), **geometry)
     assert plan.schedule == "sliding"
+
+
+@pytest.mark.parametrize(
+    ("alignment_bytes", "terms", "lines"),
+    [(256, 64, 1), (192, 32, 1), (160, 32, 1.25), (320, 64, 1.5), (96, 64, 1.75)],
+)
+def test_a_gathered_row_costs_the_cache_lines_that_it_meets(alignment_bytes, terms, lines):
+    def clocks(alignment):
+        return fetch_clocks(SM90, Supply(Fetch.GATHER, False, alignment), 4096, 64, terms, BF16)
+
+    assert clocks(alignment_bytes) == pytest.approx(lines * clocks(128))
+
+
+def test_a_long_sum_with_few_results_is_split():
+    a, b = Placeholder((64, 2048), "bfloat16"), Placeholder((2048, 1024), "bfloat16")
+    assert "workspace partial" in str(tw.explain(tw.matmul, a, b, target="cuda-sm90"))

@@ -13,6 +13,7 @@ from tilewright.ir.types import Type
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import MultiplyPlan
 from tilewright.problems.operations import Contraction
+from tilewright.schedules.assembly import SECTOR_BYTES
 from tilewright.schedules.operand_forms import Supply
 from tilewright.schedules.order import distance
 from tilewright.schedules.storing import is_large
@@ -152,6 +153,13 @@ def step_clocks(
     return max(work, fetching, latency) + 0.1 * min(work, fetching)
 
 
+def _straddling(caps: Capabilities, row_bytes: int, alignment_bytes: int) -> float:
+    """A gathered row costs as much again for each further cache line that it reaches into."""
+    if alignment_bytes % SECTOR_BYTES:
+        return _RAGGED_SLOWDOWN
+    return 1 + (row_bytes - math.gcd(row_bytes, alignment_bytes)) / caps.cache_line_bytes
+
+
 def fetch_clocks(
     caps: Capabilities, supply: Supply, elements: int, side: int, tile_k: int, type_: Type
 ) -> float:
@@ -160,7 +168,8 @@ def fetch_clocks(
         math.gcd(side, caps.cache_line_bytes // type_.bytes) if supply.turned else tile_k
     ) * type_.bytes
     slowdown = supply.fetch.value * max(1, _SHORTEST_FULL_RATE_ROW_BYTES / row_bytes)
-    slowdown *= _RAGGED_SLOWDOWN if supply.ragged else 1
+    if supply.alignment_bytes:
+        slowdown *= _straddling(caps, row_bytes, supply.alignment_bytes)
     return elements * type_.bytes * slowdown / caps.rates.cache_bytes_per_clock
 
 

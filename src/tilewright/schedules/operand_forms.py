@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -20,7 +21,7 @@ from tilewright.plan.multiply import MultiplyPlan
 from tilewright.plan.request import Refused, Request
 from tilewright.plan.run import prove_run
 from tilewright.problems.operations import Contraction
-from tilewright.schedules.assembly import SECTOR_BYTES, Assembly, Kind, kind_of
+from tilewright.schedules.assembly import Assembly, Kind, kind_of
 from tilewright.schedules.matrices import Grouping, Matrices, as_matrices, innermost
 from tilewright.schedules.order import contiguous_run, distance, in_memory_order, significant
 from tilewright.schedules.repack import (
@@ -50,12 +51,12 @@ class Fetch(Enum):
 
 @dataclass(frozen=True)
 class Supply:
-    """`turned` says that the operand's rows in memory do not lie along the sum, and `ragged` that
-    gathered rows start or end inside a sector."""
+    """`turned` says that the operand's rows in memory do not lie along the sum. Gathered rows
+    start and end at multiples of `alignment_bytes`."""
 
     fetch: Fetch
     turned: bool
-    ragged: bool = False
+    alignment_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -124,8 +125,7 @@ def _supply(assembly: Assembly, form: Matrices, dim: str, plan: MultiplyPlan) ->
             if not mapped.gather:
                 return Supply(Fetch.BOX, row_dim == dim)
             row_bytes = (mapped.sizes[0] * type_.bytes, mapped.strides_bytes[0])
-            ragged = any(typical(size) % SECTOR_BYTES for size in row_bytes)
-            return Supply(Fetch.GATHER, row_dim == dim, ragged)
+            return Supply(Fetch.GATHER, row_dim == dim, math.gcd(*map(typical, row_bytes)))
     run = Tile({row_dim: SWIZZLE_PIECE_BYTES // type_.bytes})
     runs = view.type is type_ and prove_run(request, run, SWIZZLE_PIECE_BYTES, request.prover())
     return Supply(Fetch.RUNS if runs else Fetch.ELEMENTS, row_dim == dim)

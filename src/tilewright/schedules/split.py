@@ -19,6 +19,7 @@ from tilewright.tensor.view import View
 
 # Rounding errors grow with the length of a running sum; this keeps float32's within its bound.
 LONGEST_SUM = 2**14
+_HIDDEN_LAUNCH_CLOCKS = 1000  # of the finishing kernel, where it starts early
 
 Summing = TypeVar("Summing", bound=Contraction | Reduction)
 
@@ -41,7 +42,8 @@ def partial_type(step: Contraction | Reduction, splits: int) -> Type:
 def finishing_clocks(caps: Capabilities, problem: Contraction, splits: int) -> float:
     sums = typical((problem.batch | problem.m | problem.n).elements)
     sum_bytes = sums * problem.sum_type.bytes
-    return LAUNCH_CLOCKS + splits * (5 + sum_bytes / caps.rates.memory_bytes_per_clock)
+    launch = LAUNCH_CLOCKS - _HIDDEN_LAUNCH_CLOCKS * caps.overlaps_launches
+    return launch + splits * (5 + sum_bytes / caps.rates.memory_bytes_per_clock)
 
 
 def with_partial_sums(

@@ -34,6 +34,7 @@ _ISSUES_PER_CLOCK = 3
 _BOX_CLOCKS = 150
 _RAGGED_POSITIONS = 120
 _SHARED_ROWS = 0.6
+_SPLIT_ROWS_SLOWDOWN = 1.25
 
 
 def _along_rows(problem: Contraction, track: Track, term: str) -> tuple[Contraction, int] | None:
@@ -174,6 +175,9 @@ def _choices(
         boxes = math.prod(-(-typical(n) // box.extent(dim)) for dim, n in problem.m.items())
         seats = max(1, caps.rates.processors * resident // columns)
         each = int(box.elements) // plan.team_tile.extent("m") * int(plan.teams["n"]) * block
+        # Measured: windows that are read by elements are slower if a team spans two rows.
+        if _RUN not in stated.k and box.extent(last) < plan.team_tile.extent("m"):
+            each *= _SPLIT_ROWS_SLOWDOWN
         each = (each + copies * 6 + _BOX_CLOCKS) * (1 + 0.5 / resident)
         sharing = -(-min(seats, boxes) * columns // caps.rates.processors)
         # Fewer boxes for each group leave more of their loads and stores in the open.
