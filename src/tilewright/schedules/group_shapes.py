@@ -155,8 +155,6 @@ def step_clocks(
 
 def _straddling(caps: Capabilities, row_bytes: int, alignment_bytes: int) -> float:
     """A gathered row costs as much again for each further cache line that it reaches into."""
-    if alignment_bytes % SECTOR_BYTES:
-        return _RAGGED_SLOWDOWN
     return 1 + (row_bytes - math.gcd(row_bytes, alignment_bytes)) / caps.cache_line_bytes
 
 
@@ -168,7 +166,9 @@ def fetch_clocks(
         math.gcd(side, caps.cache_line_bytes // type_.bytes) if supply.turned else tile_k
     ) * type_.bytes
     slowdown = supply.fetch.value * max(1, _SHORTEST_FULL_RATE_ROW_BYTES / row_bytes)
-    if supply.alignment_bytes:
+    if supply.alignment_bytes and supply.alignment_bytes % SECTOR_BYTES:
+        slowdown *= _RAGGED_SLOWDOWN
+    elif supply.alignment_bytes and type_.bits > 8:  # float8's other choices may spill registers
         slowdown *= _straddling(caps, row_bytes, supply.alignment_bytes)
     return elements * type_.bytes * slowdown / caps.rates.cache_bytes_per_clock
 

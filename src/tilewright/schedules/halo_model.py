@@ -56,7 +56,6 @@ _TURN_CLOCKS = 16  # for a loader to issue one load, and its share of the stores
 _TURN_PORT_BYTES = 256  # what a load and its stores take from staging's ports, for each element
 _FLAT_STORE_CLOCKS = 0.08
 _CHECK_CLOCKS = 0.01
-_RESIDENT_SHARE = 0.97  # weights that stay are never late
 
 Tracks = Mapping[str, Track]
 
@@ -231,7 +230,6 @@ class _Model:
         first_bytes = box_bytes + (not streams) * self._chunks * weight_bytes
         start = first_bytes / caps.rates.cache_bytes_per_clock * 1.5 + turning.clocks / 2
         work = -(-tiling.tiles * columns // seats) * (self._chunks * chunk + store) + start
-        work *= 1 if streams else _RESIDENT_SHARE
         return overlapped(work, self._memory) + form.repack_clocks
 
     def choices(

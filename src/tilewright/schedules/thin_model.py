@@ -175,8 +175,9 @@ def _choices(
         boxes = math.prod(-(-typical(n) // box.extent(dim)) for dim, n in problem.m.items())
         seats = max(1, caps.rates.processors * resident // columns)
         each = int(box.elements) // plan.team_tile.extent("m") * int(plan.teams["n"]) * block
-        # Measured: windows that are read by elements are slower if a team spans two rows.
-        if _RUN not in stated.k and box.extent(last) < plan.team_tile.extent("m"):
+        # Measured: adjacent windows, read by elements, are slower if a team spans two rows.
+        by_elements = _RUN not in stated.k and tracks[last].stride == 1
+        if by_elements and box.extent(last) < plan.team_tile.extent("m"):
             each *= _SPLIT_ROWS_SLOWDOWN
         each = (each + copies * 6 + _BOX_CLOCKS) * (1 + 0.5 / resident)
         sharing = -(-min(seats, boxes) * columns // caps.rates.processors)
