@@ -8,7 +8,18 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.api.support import CALLS, draw, erf, every_device, every_operation, on, to_numpy, wide
+from tests.api.support import (
+    CALLS,
+    draw,
+    dtype_named,
+    erf,
+    every_device,
+    every_operation,
+    on,
+    to_numpy,
+    wide,
+)
+from tilewright.api.tracing import Value
 from tilewright.bench.contract import assert_close
 
 GAIN = 2.0
@@ -199,3 +210,24 @@ def test_an_integer_is_rounded_once_to_a_narrow_float(dtype, given, rounded, dev
     x = np.outer([1, -1], given).astype(np.int32)
     got = to_numpy(tw.reorder(on(device, x), "ab", out_dtype=dtype))
     np.testing.assert_array_equal(wide(got), np.outer([1, -1], rounded))
+
+
+@pytest.mark.parametrize(
+    "target", ["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize(
+    ("dtype", "narrow"), [("float32", "bfloat16"), ("float32", "float16"), ("float64", "float32")]
+)
+def test_a_formula_can_round_to_a_narrower_float_and_go_on(dtype, narrow, target):
+    def epilogue(y):
+        return Value(f"to_{narrow}", (y,)) / 7.0
+
+    ties = [257, 259, 2049, 2051, 2**24 + 1, 2**24 + 3]
+    x = np.array([*draw((50,), dtype), *ties, 65520, -3.4e38, 1e-7, -0.0, math.nan], dtype)
+    got = tw.reorder(
+        on("cuda", x) if target == "cuda" else x, "a", epilogue=epilogue, target=target
+    )
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(
+            to_numpy(got), x.astype(dtype_named(narrow)).astype(dtype) / 7
+        )

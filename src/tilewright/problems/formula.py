@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 
 from tilewright.ir import values
 from tilewright.ir.expr import Const, Expr, Function, Op
-from tilewright.ir.types import F32, F64, S32, S64, U32, Kind, Type
+from tilewright.ir.types import BF16, F16, F32, F64, S32, S64, U32, Kind, Type
 
 Formula: TypeAlias = tuple[tuple[Any, ...], ...]
 
@@ -104,6 +104,8 @@ _ON_TRUTHS: dict[str, Callable[..., Expr]] = {
     "xor": operator.xor,
     "not": operator.invert,
 }
+# Casts down and up again, which the PyTorch routes ask for.
+_ROUNDINGS = {f"to_{type_.numpy_name}": type_ for type_ in (BF16, F16, F32)}
 
 
 def _apply(name: str, operands: Sequence[Expr], real: Type) -> Expr:
@@ -113,6 +115,8 @@ def _apply(name: str, operands: Sequence[Expr], real: Type) -> Expr:
         return _ON_REALS[name](*(convert(x, real) for x in operands))
     if name in _ON_TRUTHS:
         return _ON_TRUTHS[name](*(_truth(x, real) for x in operands))
+    if name in _ROUNDINGS:
+        return convert(values.cast(operands[0], _ROUNDINGS[name]), real)
     assert name == "where", name
     return values.select(_truth(operands[0], real), *promote(operands[1:], real))
 
