@@ -77,6 +77,7 @@ class Dispatcher:
         shapes = SPECIALISED_LAYER_SHAPES if constants else SPECIALISED_SHAPES
         self.families = Families(shapes, dynamic)
         self._prepared = Prepared()
+        self._weights = self.constants, self._prepared
 
     def remember(self, key: Hashable, entry: Entry) -> Entry:
         """The caller holds the build lock."""
@@ -194,7 +195,7 @@ class Dispatcher:
             prepared = self._prepared.fork() if capturing else self._prepared
             before = len(prepared)
             build, sizes = self.families.serve(recipe, binding.machine)
-            entry = new_entry(binding, build, sizes, place, prepared)
+            entry = new_entry(binding, build, sizes, place, prepared, self._weights)
             if len(prepared) > before:
                 if capturing:
                     return entry, prepared

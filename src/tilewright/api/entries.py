@@ -21,8 +21,14 @@ class Entry(NamedTuple):
 
 
 def new_entry(
-    binding: Binding, build: Build, sizes: Mapping[str, int], place: Place, prepared: Prepared
+    binding: Binding,
+    build: Build,
+    sizes: Mapping[str, int],
+    place: Place,
+    prepared: Prepared,
+    owner: object,
 ) -> Entry:
+    """`owner` holds a layer's weights, packed and not, for the graphs that capture its calls."""
     new, framework = binding.new_result, place.framework
     if place.device == HOST:
         stages = (*build.preparations, build.main)
@@ -43,7 +49,8 @@ def new_entry(
     allocate_workspaces = place.workspace_allocator(build.main.host["workspaces"], sizes)
     # Last, so that no failure comes between a preparation's launch and the caller's wait for it.
     fixed = fixed_arguments(binding, build, place, prepared)
-    run = runner(launch, place.stream, allocate, allocate_workspaces, deliver, *fixed)
+    keeping = (framework, owner) if place.device.kind == "cuda" else (None, None)
+    run = runner(launch, place.stream, allocate, allocate_workspaces, deliver, *fixed, *keeping)
     return Entry(run, overlaps, _claimer(binding) if new is None else framework.claim)
 
 

@@ -12,14 +12,14 @@ from tilewright.api.operations import CONV, CONV_TRANSPOSE, MATMUL
 from tilewright.api.options import DType, Padding, PerAxis
 from tilewright.api.tracing import Epilogue, check_epilogue, fixed_trace
 from tilewright.build_lock import BUILD_LOCK
-from tilewright.runtime.arguments import framework_for, map_arrays
+from tilewright.runtime.arguments import copied, framework_for, map_arrays
 from tilewright.runtime.arrays import Array
 
 
 def _snapshot(name: str, array: Array) -> Array:
     """A copy that is ready for any stream."""
     framework = framework_for(array, name)
-    duplicate, device = framework.copy(array), framework.facts(array, name).device
+    duplicate, device = copied(name, array), framework.facts(array, name).device
     if device is not None and not framework.is_capturing(device):
         framework.settle(device)
     return duplicate

@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import ArgumentTypeError
-from tilewright.runtime.arrays import Array
+from tilewright.runtime.arrays import HOST, Array
 from tilewright.runtime.composites import Quantized, Tensor
 from tilewright.runtime.frameworks import dlpack, framework_of
 from tilewright.runtime.frameworks.base import Framework, Reader
+from tilewright.runtime.launching import Place
 
 NUMBERS = (int, float, np.integer, np.floating)
 
@@ -111,7 +112,11 @@ def adopted(name: str, array: Array, beside: Iterable[object] = ()) -> Array:
 
 
 def copied(name: str, array: Array) -> Array:
-    return framework_for(array, name).copy(array)
+    """A dense copy, which a graph that captures the copying keeps alive."""
+    framework = framework_for(array, name)
+    copy = framework.copy(array)
+    Place(framework, framework.facts(copy, name).device or HOST).keep_for_graph(copy)
+    return copy
 
 
 def readable(name: str, array: Array, beside: Iterable[object] = ()) -> Array:

@@ -9,6 +9,7 @@ from typing import TypeAlias
 from tilewright.ir.types import U8
 from tilewright.runtime.arrays import ALIGNMENT_BYTES, Array, ArrayFacts, Device
 from tilewright.runtime.frameworks.base import Allocator, Framework
+from tilewright.runtime.graphs import keep_new_for_graph
 from tilewright.runtime.stages import Build, Extents
 from tilewright.targets.compiled import Bound
 from tilewright.targets.host_program import Workspace, evaluate
@@ -28,6 +29,11 @@ class Place:
     @property
     def stream(self) -> Callable[[], int]:
         return self.framework.stream(self.device) or int  # `int()` is 0, the default stream
+
+    def keep_for_graph(self, new: Array) -> None:
+        """Gives an array that was just allocated to the graph being captured, if there is one."""
+        if self.device.kind == "cuda":
+            keep_new_for_graph(self.stream(), self.framework, (new,))
 
     def workspace_allocator(
         self, workspaces: Sequence[Workspace], sizes: Mapping[str, int]
@@ -60,19 +66,29 @@ def runner(
     deliver: Callable[[Array], Array] | None,
     fixed_addresses: list[int],
     fixed_numbers: list[float],
+    framework: Framework | None = None,
+    owner: object = None,
 ) -> Run:
-    """A call gives the first addresses and numbers; the rest never change."""
+    """A call gives the first addresses and numbers; the rest never change.
+
+    With the `framework` of CUDA arrays, a graph that captures the call keeps what it allocates, and
+    the `owner` of the fixed addresses.
+    """
 
     def run(addresses: list[int], numbers: list[float], result: Array) -> Array:
+        new = workspaces = None
         if allocate_result:
-            result, address = allocate_result()
+            new, address = allocate_result()
+            result = new
             addresses.append(address)
         addresses += fixed_addresses
         numbers += fixed_numbers
         if allocate_workspaces:
-            _held, starts = allocate_workspaces()
+            workspaces, starts = allocate_workspaces()
             addresses += starts
-        launch(addresses, numbers, stream())
+        launch(addresses, numbers, handle := stream())
+        if handle and framework:
+            keep_new_for_graph(handle, framework, (new, workspaces), owner)
         return deliver(result) if deliver else result
 
     return run
@@ -139,6 +155,7 @@ class Prepared:
                 memory, starts = allocate()
                 scalars = [numbers[name] for name in stage.host["scalars"]]
                 stage.bind({}, extents)([*sources, *starts], scalars, place.stream())
+                place.keep_for_graph(memory)
                 self._filled[key] = memory, starts
             starts = self._filled[key][1]
             known.update(zip((space["name"] for space in workspaces), starts, strict=True))

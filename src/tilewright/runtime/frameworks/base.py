@@ -62,3 +62,7 @@ class Framework(ABC):
     def is_capturing(self, device: Device) -> bool:
         """Whether launches are being recorded into a graph, and not run."""
         return False
+
+    def is_reserved_for_graph(self, array: Array) -> bool:
+        """Whether the memory of an array made during a capture stays the graph's once dropped."""
+        return False

@@ -57,5 +57,9 @@ class CupyFramework(Framework):
     def is_capturing(self, device: Device) -> bool:
         return bool(cupy.cuda.get_current_stream(device.number).is_capturing())
 
+    def is_reserved_for_graph(self, array: Array) -> bool:
+        """A stream-ordered allocation becomes a node of the graph, and so must its release."""
+        return isinstance(array.data.mem, cupy.cuda.MemoryAsync)
+
 
 CUPY = CupyFramework()

@@ -130,5 +130,15 @@ class TorchFramework(Framework):
         with torch.cuda.device(device.number):
             return bool(torch.cuda.is_current_stream_capturing())
 
+    def is_reserved_for_graph(self, array: Array) -> bool:
+        """PyTorch gives its own captures a private pool, but knows nothing of other libraries'."""
+        if (backend := torch.cuda.get_allocator_backend()) != "native":
+            return bool(backend == "cudaMallocAsync")
+        return any(
+            0 <= array.data_ptr() - segment["address"] < segment["total_size"]
+            for segment in torch.cuda.memory_snapshot()
+            if any(segment["segment_pool_id"])
+        )
+
 
 TORCH = TorchFramework()

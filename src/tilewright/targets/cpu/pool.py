@@ -10,11 +10,12 @@ lock. Threads and locks are CPython's, which are portable and do not need the GI
 from __future__ import annotations
 
 import ctypes
-from ctypes import c_int, c_ulong, c_void_p
+from ctypes import c_ulong, c_void_p
 
 from tilewright.errors import DeviceError
 from tilewright.targets.cpu import host, native
 from tilewright.targets.cpu.isa import X86
+from tilewright.targets.locks import new_held_lock, python_address
 
 MAX_THREADS = 1024
 
@@ -148,16 +149,6 @@ done:
 """
 
 
-def _python_address(name: str) -> int:
-    return ctypes.cast(ctypes.pythonapi[name], c_void_p).value or 0
-
-
-def _held_lock() -> int:
-    lock: int = ctypes.PYFUNCTYPE(c_void_p)(_python_address("PyThread_allocate_lock"))()
-    ctypes.PYFUNCTYPE(c_int, c_void_p, c_int)(_python_address("PyThread_acquire_lock"))(lock, 1)
-    return lock
-
-
 class Pool:
     """Lives as long as the process, since its workers never stop."""
 
@@ -167,7 +158,7 @@ class Pool:
         self._library = native.Library(
             native.compile_object(_source(isa.architecture), isa),
             isa,
-            imports={name: _python_address(name) for name in names},
+            imports={name: python_address(name) for name in names},
         )
         self._mailboxes = (_Mailbox * MAX_THREADS)()
         self.threads = 1
@@ -179,10 +170,10 @@ class Pool:
     def grow(self, threads: int) -> None:
         """Until it has that many, the caller's included. The caller holds the build lock."""
         prototype = ctypes.PYFUNCTYPE(c_ulong, c_void_p, c_void_p)
-        start = prototype(_python_address("PyThread_start_new_thread"))
+        start = prototype(python_address("PyThread_start_new_thread"))
         while self.threads < threads:
             box = self._mailboxes[self.threads]
-            box.number, box.wake, box.finished = self.threads, _held_lock(), _held_lock()
+            box.number, box.wake, box.finished = self.threads, new_held_lock(), new_held_lock()
             if start(self._library.address("serve"), ctypes.addressof(box)) == _NO_THREAD:
                 raise DeviceError(f"the system refused to start {threads} threads")
             self.threads += 1
