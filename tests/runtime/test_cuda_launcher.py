@@ -2,10 +2,12 @@
 
 import ctypes
 import json
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 
+from tests.runtime.cards import CARDS
 from tests.schedules.cases import dense_matmul
 from tests.schedules.forcing import cheapest_with, lowered
 from tilewright.errors import DeviceError
@@ -13,7 +15,6 @@ from tilewright.ir.expr import size_symbol
 from tilewright.ir.rewrite import substitute
 from tilewright.ir.types import BF16
 from tilewright.targets.cuda import launcher
-from tilewright.targets.cuda.driver import Device
 from tilewright.targets.cuda.table import SM90
 from tilewright.targets.hosting import host_program_of
 
@@ -70,7 +71,7 @@ def driver(monkeypatch, program):
 
 def executable_for(program):
     stored = json.loads(json.dumps(host_program_of(program)))
-    return launcher.CudaExecutable(stored, b"cubin", Device("H100", 90, 132, CONTEXT))
+    return launcher.CudaExecutable(stored, b"cubin", replace(CARDS[90], context=CONTEXT))
 
 
 @pytest.mark.parametrize("rows", [1, 777, 10**6])

@@ -12,6 +12,7 @@ from unittest import mock
 import pytest
 
 import tilewright as tw
+from tests.runtime.cards import CARDS
 from tests.schedules.cases import dense_matmul
 from tests.schedules.forcing import lowered, with_processors
 from tests.schedules.running import assert_right, on_gpu
@@ -21,7 +22,7 @@ from tilewright.ir.stmt import Barrier, Fence, FenceKind, SetRegisterBudget
 from tilewright.ir.types import BF16, F32
 from tilewright.ir.walk import map_blocks, statements_of
 from tilewright.targets.cuda import launcher
-from tilewright.targets.cuda.driver import Device, compile_source, open_device
+from tilewright.targets.cuda.driver import compile_source, open_device
 from tilewright.targets.cuda.table import SM80, SM90
 from tilewright.targets.cuda.target import CudaTarget
 from tilewright.targets.hosting import host_program_of
@@ -111,7 +112,7 @@ def test_only_a_kernel_that_waits_is_launched_early(name, capability, is_early, 
     driver.CUlaunchConfig.return_value.numAttrs = 0
     monkeypatch.setattr(launcher, "cuda", lambda: driver)
     monkeypatch.setattr(launcher, "checked", lambda result: result)
-    target = CudaTarget(name, Device("card", capability, 100, 1))
+    target = CudaTarget(name, CARDS[capability])
     program = lowered(dense_matmul(F32, 8, 8, 8), target.capabilities)
     target.load_code(host_program_of(program), b"").bind(())
     waits = "griddepcontrol.wait" in target.source(program)

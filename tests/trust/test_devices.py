@@ -3,6 +3,7 @@
 import importlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,6 +12,7 @@ import pytest
 
 import tilewright as tw
 from tests.api.support import draw, every_device, on, to_numpy
+from tests.runtime.cards import CARDS
 from tilewright.bench import reference
 from tilewright.bench.contract import assert_close
 from tilewright.runtime import machines
@@ -18,6 +20,7 @@ from tilewright.runtime.arrays import Device
 from tilewright.runtime.frameworks.numpy import NumpyFramework
 from tilewright.targets.cpu.target import CpuTarget
 from tilewright.targets.cuda import driver
+from tilewright.targets.cuda.target import CudaTarget
 
 
 def status(name):
@@ -58,10 +61,45 @@ def test_a_driver_that_finds_no_device(bindings):
 
 def test_a_device_with_no_room_for_a_context(bindings):
     cuda = bindings()
+    cuda.cuDriverGetVersion.return_value = (0, 13_000)
     cuda.cuInit.return_value = cuda.cuDeviceGet.return_value = (0, 0)
     cuda.cuDeviceGetAttribute.return_value, cuda.cuDeviceGetName.return_value = (0, 9), (0, b"GPU")
     cuda.cuDevicePrimaryCtxRetain.return_value = status("CUDA_ERROR_OUT_OF_MEMORY")
     assert_cannot_open("CUDA_ERROR_OUT_OF_MEMORY")
+
+
+@pytest.mark.parametrize(
+    ("supported", "bindings_version", "message"),
+    [
+        (11_080, 12_090, r"driver is too old: it supports CUDA 11\.8, and tilewright needs 12\.0"),
+        (12_020, 13_000, r"CUDA 12\.2, is too old for cuda-bindings 13\.0.*'cuda-bindings<13'"),
+    ],
+)
+def test_an_old_driver_is_named_as_the_cause(bindings, supported, bindings_version, message):
+    cuda = bindings()
+    cuda.cuInit.return_value, cuda.cuDriverGetVersion.return_value = (0,), (0, supported)
+    cuda.CUDA_VERSION = bindings_version
+    assert_cannot_open(message)
+
+
+@pytest.mark.parametrize(
+    ("version", "supported", "capability", "message"),
+    [
+        ((13, 1), 12_080, 86, r"driver, which supports CUDA 12\.8, is too old for NVRTC 13\.1"),
+        ((12, 6), 13_000, 120, r"NVRTC 12\.6 does not know the RTX 5090, which is sm120"),
+        ((11, 8), 13_000, 86, r"NVRTC 11\.8 is too old"),
+        (RuntimeError("Failure finding libnvrtc.so"), 13_000, 86, "NVRTC was not found"),
+        ((12, 9), 12_020, 86, None),
+        ((12, 6), 13_000, 90, None),
+    ],
+)
+def test_nvrtc_must_suit_the_driver_and_the_card(bindings, version, supported, capability, message):
+    nvrtc = bindings()
+    nvrtc.nvrtcVersion.side_effect = (lambda: (0, *version)) if type(version) is tuple else version
+    nvrtc.nvrtcGetSupportedArchs.return_value = (0, [80, 86, 89, 90])
+    target = CudaTarget(device=replace(CARDS[capability], driver_version=supported))
+    with pytest.raises(tw.DeviceError, match=message) if message else nullcontext():
+        assert target.toolchain.endswith(f"NVRTC {version[0]}.{version[1]}")
 
 
 def test_host_arrays_are_refused_for_a_gpu_before_a_driver_is_sought(bindings):

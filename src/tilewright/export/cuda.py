@@ -72,12 +72,19 @@ def _launch(launch: Launch, position: int) -> Iterator[str]:
     yield f"if (cudaLaunchKernel(kernel, {shape}, cells, {shared}, stream)) {_FAILED}"
 
 
+def _shared_bytes(interface: Interface) -> int:
+    return max((launch["staging_bytes"] for launch in interface.host["launches"]), default=0)
+
+
 def _entry(interface: Interface, is_hopper: bool) -> Iterator[str]:
     yield from interface.checks()
-    yield "int device, major;"
+    yield "int device, major, shared_bytes;"
     yield "if (cudaGetDevice(&device) ||"
     yield "    cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device) ||"
-    yield f"    major {'!= 9' if is_hopper else '< 8'}) return TILEWRIGHT_WRONG_MACHINE;"
+    yield "    cudaDeviceGetAttribute(&shared_bytes,"
+    yield "        cudaDevAttrMaxSharedMemoryPerBlockOptin, device) ||"
+    yield f"    major {'!= 9' if is_hopper else '< 8'} ||"
+    yield f"    shared_bytes < {_shared_bytes(interface)}) return TILEWRIGHT_WRONG_MACHINE;"
     yield from interface.workspace_places("tilewright_aligned((uintptr_t)workspace)")
     for position, launch in enumerate(interface.host["launches"]):
         yield from scope(_launch(launch, position))
@@ -93,7 +100,10 @@ def files(interface: Interface, target: CudaTarget) -> dict[str, bytes]:
     parameters = ", ".join([*interface.parameters(), "cudaStream_t stream"])
     signature = f"int {interface.name}({parameters})"
     header = interface.header(
-        [f"For {target.capabilities.name}. Build with nvcc {architecture} --fmad=false -w."],
+        [
+            f"For {target.capabilities.name}. Build with nvcc {architecture} --fmad=false -w.",
+            f"A block needs {_shared_bytes(interface)} bytes of shared memory.",
+        ],
         ["#include <cuda_runtime_api.h>"],
         [interface.workspace_function(), f"{signature};"],
     )

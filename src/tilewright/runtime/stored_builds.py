@@ -25,7 +25,10 @@ _WITHOUT_BEARING_ON_CODE = {"__pycache__", "bench", "cli", "torch"}
 
 def key_of(recipe: Recipe, labels: Sequence[str], target: NativeTarget) -> str:
     table = target.capabilities
-    parts = (host_program.VERSION, target.toolchain, table.name, table.rates, recipe, tuple(labels))
+    # All that a device or the environment can change in a table of this name.
+    limits = table.staging_bytes, table.processor_registers, table.processor_subgroups
+    machine = table.name, table.rates, limits, " ".join(table.instructions)
+    parts = (host_program.VERSION, target.toolchain, machine, recipe, tuple(labels))
     return hashlib.sha256(_source_digest() + _spelled(parts).encode()).hexdigest()
 
 

@@ -170,7 +170,8 @@ def _kernel_lines(kernel: Kernel, name: str, caps: Capabilities) -> Iterator[str
     scalars = printer.expressions
     parameters = [f"{scalars.type_of(p)} {scalars.text(p)}" for p in kernel.parameters]
     parameters += [f"const __grid_constant__ TensorMap {m.name}" for m in kernel.tensor_maps]
-    bounds = f"__launch_bounds__({kernel.subgroups * kernel.lanes}, {kernel.resident_groups})"
+    resident = min(kernel.resident_groups, caps.processor_subgroups // kernel.subgroups)
+    bounds = f"__launch_bounds__({kernel.subgroups * kernel.lanes}, {resident})"
     yield f'extern "C" __global__ void {bounds} {name}({", ".join(parameters)}) {{'
     yield "  const unsigned staging = __cvta_generic_to_shared(shared_memory);"
     yield f"  const {scalars.type_of(kernel.group)} {scalars.text(kernel.group)} = blockIdx.x;"

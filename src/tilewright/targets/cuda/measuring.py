@@ -14,10 +14,9 @@ _REPLAYS = 5
 
 
 class Gpu:
-    rotated_bytes = 125 * 10**6  # two and a half times an H100's L2
-
     def __init__(self, ordinal: int) -> None:
         self._device = open_device(ordinal)
+        self.rotated_bytes = self._device.l2_bytes * 5 // 2
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[Any]:

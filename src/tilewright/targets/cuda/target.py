@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from tilewright.errors import DeviceError, TargetUnavailable
 from tilewright.ir.kernel import Program
@@ -15,6 +17,7 @@ from tilewright.targets.cuda.driver import (
     compile_source,
     compiler_version,
     open_device,
+    require_compiler_for,
 )
 from tilewright.targets.cuda.launcher import CudaExecutable
 from tilewright.targets.cuda.table import SM80, SM90
@@ -24,8 +27,34 @@ from tilewright.targets.hosting import host_program_of
 _HOPPER, _OLDEST = 90, 80
 
 
+def _fitted(table: Capabilities, device: Device, is_portable: bool) -> Capabilities:
+    """The table with a GPU's own limits. A portable one asks for no more than it did."""
+    rates = replace(table.rates, processors=device.processors, far_cache_bytes=device.l2_bytes)
+    if device.compute_capability != _HOPPER:  # whose rates were measured
+        clock_ghz = device.clock_ghz or rates.clock_ghz
+        bytes_per_clock = device.memory_bytes_per_second / (clock_ghz * 1e9)
+        rates = replace(
+            rates,
+            clock_ghz=clock_ghz,
+            memory_bytes_per_clock=bytes_per_clock or rates.memory_bytes_per_clock,
+            # The cost models take seven eighths of the first level to be shared memory.
+            near_cache_bytes=device.processor_shared_bytes * 8 // 7,
+        )
+    shared_bytes = device.block_shared_bytes
+    return replace(
+        table,
+        staging_bytes=min(shared_bytes, table.staging_bytes) if is_portable else shared_bytes,
+        processor_registers=device.processor_registers // table.lanes,
+        processor_subgroups=device.processor_threads // table.lanes,
+        rates=rates,
+    )
+
+
 class CudaTarget(NativeTarget):
-    """Without a device it can emit and compile, but not load. `table` replaces the usual one."""
+    """Without a device it can emit and compile, but not load. `table` replaces the usual one.
+
+    `cuda` takes all that the device has. The code of `cuda-sm80` fits every GPU from sm80 on.
+    """
 
     def __init__(
         self,
@@ -33,24 +62,32 @@ class CudaTarget(NativeTarget):
         device: int | Device | None = None,
         table: Capabilities | None = None,
     ) -> None:
-        self._device = open_device(device) if isinstance(device, int) else device
+        self._device = gpu = open_device(device) if isinstance(device, int) else device
         named = _OLDEST if name == SM80.name else _HOPPER
-        found = self._device.compute_capability if self._device else named
+        found = gpu.compute_capability if gpu else named
+        if gpu and found < _OLDEST:
+            raise TargetUnavailable(
+                f"the {gpu.name} is sm{found}, and tilewright needs sm{_OLDEST} (Ampere) or later"
+            )
         # Hopper's own instructions exist on no other generation.
-        if found < _OLDEST or (name == SM90.name and found != _HOPPER):
+        if name == SM90.name and found != _HOPPER:
             raise TargetUnavailable(f"target {name} cannot run on this GPU, which is sm{found}")
         self._architecture = f"sm_{found}{'a' * (found == _HOPPER)}"
         self._table = table or (SM90 if found == named == _HOPPER else SM80)
-        if self._device:
-            rates = replace(self._table.rates, processors=self._device.processors)
-            self._table = replace(self._table, rates=rates)
+        if gpu:
+            self._table = _fitted(self._table, gpu, is_portable=name != "cuda")
+        if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":  # as NVIDIA's libraries read it
+            exact = tuple(i for i in self._table.multiplies if not i.reduced_precision)
+            self._table = replace(self._table, multiplies=exact)
 
     @property
     def capabilities(self) -> Capabilities:
         return self._table
 
-    @property
+    @cached_property
     def toolchain(self) -> str:
+        if self._device:
+            require_compiler_for(self._device)
         return f"{self._architecture}, NVRTC {compiler_version()}"
 
     def source(self, program: Program) -> str:
