@@ -93,7 +93,7 @@ def test_exports_know_all_that_a_launch_can_ask_for():
         "name groups threads most_steps staging_bytes parameters derived tensor_maps"
     )
     assert " ".join(host_program.TensorMap.__annotations__) == (
-        "pointer offset_bytes element_bytes sizes strides_bytes box steps swizzle_bytes gather"
+        "pointer offset_bytes data_type sizes strides_bytes box steps swizzle_bytes gather"
     )
 
 

@@ -157,9 +157,11 @@ def scaled(instruction, scale, replicated=True, operand_type=F32):
     return out
 
 
-def test_reduced_precision_truncates_to_tf32():
+def test_an_operand_that_tf32_would_truncate_is_rejected():
     assert scaled("fma", 1 + 2**-10 + 2**-11)[1] == 1 + 2**-10 + 2**-11
-    assert scaled("tf32", 1 + 2**-10 + 2**-11)[1] == 1 + 2**-10
+    assert scaled("tf32", 1 + 2**-10)[1] == 1 + 2**-10
+    with rejected("was not rounded to TF32"):
+        scaled("tf32", 1 + 2**-10 + 2**-11)
 
 
 @pytest.mark.parametrize(

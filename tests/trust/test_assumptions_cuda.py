@@ -204,7 +204,7 @@ def test_a_loader_may_end_before_its_copies_land(hopper):
 
 @GPU
 def test_the_driver_encodes_maps_wherever_they_lie_and_in_any_order_of_strides(hopper):
-    surface = {"element_bytes": 2, "swizzle_bytes": 0, "gather": None, "offset_bytes": 0}
+    surface = {"data_type": "UINT16", "swizzle_bytes": 0, "gather": None, "offset_bytes": 0}
     surface |= {"sizes": [8, 4, 4], "strides_bytes": [64, 16], "box": [8, 4, 4], "steps": [1] * 3}
     memory = hopper.empty(1024, device="cuda")
     held = [launcher._Surface(surface, {}) for _ in range(64)]

@@ -5,6 +5,7 @@ import pytest
 
 import tilewright as tw
 from tests.api.support import draw, dtype_named, wide
+from tests.runtime.test_tf32 import assert_edges_survive
 from tests.xe.support import RESULT, SOURCE, aligned, assert_right, loaded, task_of
 from tilewright.bench.contract import assert_close
 from tilewright.builder.access import load, prefetch, store
@@ -62,6 +63,12 @@ def test_tf32_is_used_only_when_asked_for():
     assert "tf32" in tw.explain(tw.matmul, a, b, precision="tf32", target="xe").source
     got = tw.matmul(a, b, precision="tf32", target="xe")
     assert_close(got, wide(a) @ wide(b), coarse_products=True)
+
+
+def test_tf32_operands_are_rounded():
+    assert_edges_survive(
+        lambda a, b, _: tw.matmul(aligned(a), aligned(b), precision="tf32", target="xe")
+    )
 
 
 def test_a_maximum_fills_with_minus_infinity_and_keeps_nan():

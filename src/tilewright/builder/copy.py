@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from tilewright.builder.access import Loading, request, store_planned
-from tilewright.builder.fragment import convert
+from tilewright.builder.fragment import convert, rounded_to_tf32
 from tilewright.builder.kernel import Builder
 from tilewright.ir.expr import Expr
 from tilewright.ir.stmt import Action, CopyAsync, CopyBox
@@ -20,9 +20,15 @@ from tilewright.tensor.view import View
 
 
 def plan(
-    k: Builder, action: Action, view: View, staged: View, grid: Grid, loose: Collection[str] = ()
+    k: Builder,
+    action: Action,
+    view: View,
+    staged: View,
+    grid: Grid,
+    loose: Collection[str] = (),
+    rounds_to_tf32: bool = False,
 ) -> BoxPlan | LinearCopy:
-    asked = replace(request(k, action, view), loose=frozenset(loose))
+    asked = replace(request(k, action, view), loose=frozenset(loose), rounds_to_tf32=rounds_to_tf32)
     # A box load completes on a signal, and only a kernel with loaders keeps signals.
     caps = k.caps if k.loaders or action is Action.STORE else replace(k.caps, box=None)
     chosen = plan_copy(asked, staged, grid, caps)
@@ -31,8 +37,11 @@ def plan(
     return chosen
 
 
-def plan_turned(k: Builder, view: View, staged: View, grid: Grid, along: str) -> list[LinearCopy]:
-    rounds = plan_turning(request(k, Action.LOAD, view), staged, along, grid, k.caps)
+def plan_turned(
+    k: Builder, view: View, staged: View, grid: Grid, along: str, rounds_to_tf32: bool
+) -> list[LinearCopy]:
+    asked = replace(request(k, Action.LOAD, view), rounds_to_tf32=rounds_to_tf32)
+    rounds = plan_turning(asked, staged, along, grid, k.caps)
     for each in rounds:
         k.requirements |= each.requirements
     k.note(f"{rounds[0]}, turned, in {len(rounds)} rounds")
@@ -73,6 +82,9 @@ def start_copy(k: Builder, copy: LinearCopy, when: Expr) -> Callable[[], None]:
 
     def finish() -> None:
         with k.guarded(when & copy.guard), k.unnoted():
-            store_planned(k, target, convert(k, fragment, target.request.view.type))
+            converted = convert(k, fragment, target.request.view.type)
+            if source.request.rounds_to_tf32:
+                converted = rounded_to_tf32(k, converted)
+            store_planned(k, target, converted)
 
     return finish

@@ -27,6 +27,7 @@ class Feed:
     staged: StagedTile | None = None
     loose: frozenset[str] = frozenset()
     lanes_along: str | None = None
+    rounds_to_tf32: bool = False
 
     @property
     def staging(self) -> StagedTile:
@@ -65,8 +66,9 @@ def plan_copies(
     """Each copy, with the view that it fills. A tile that is turned takes several."""
     plans: list[tuple[BoxPlan | LinearCopy, View]] = []
     for feed, to in zip(feeds, staged, strict=True):
+        view, tf32 = feed.view, feed.rounds_to_tf32
         if feed.lanes_along:
-            plans += ((p, to) for p in copy.plan_turned(k, feed.view, to, grid, feed.lanes_along))
+            plans += ((p, to) for p in copy.plan_turned(k, view, to, grid, feed.lanes_along, tf32))
         else:
-            plans.append((copy.plan(k, Action.LOAD, feed.view, to, grid, feed.loose), to))
+            plans.append((copy.plan(k, Action.LOAD, view, to, grid, feed.loose, tf32), to))
     return plans

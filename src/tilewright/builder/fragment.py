@@ -9,7 +9,7 @@ from functools import reduce as fold
 from tilewright.builder.kernel import Builder
 from tilewright.errors import KernelError
 from tilewright.ir import values
-from tilewright.ir.expr import Expr, Slot
+from tilewright.ir.expr import Expr, Function, Slot
 from tilewright.ir.rewrite import substitute
 from tilewright.ir.types import Type
 from tilewright.plan.reduce import plan_reduce
@@ -85,6 +85,11 @@ def convert(k: Builder, fragment: Fragment, type_: Type) -> Fragment:
     if fragment.type is type_:
         return fragment
     return map_elements(k, lambda x: values.cast(x, type_), fragment)
+
+
+def rounded_to_tf32(k: Builder, fragment: Fragment) -> Fragment:
+    """For a TF32 multiply alone, which would otherwise truncate. It must not be done twice."""
+    return map_elements(k, lambda x: values.unary(Function.TF32, x), fragment)
 
 
 def _shuffled(k: Builder, source: Fragment, move: Move) -> Expr:

@@ -9,7 +9,15 @@ from functools import cache
 
 from tilewright.builder.access import Loading, request
 from tilewright.builder.feed import Feed
-from tilewright.builder.fragment import Fragment, allocate, convert, map_elements, reorder, zeros
+from tilewright.builder.fragment import (
+    Fragment,
+    allocate,
+    convert,
+    map_elements,
+    reorder,
+    rounded_to_tf32,
+    zeros,
+)
 from tilewright.builder.kernel import Builder
 from tilewright.ir import values
 from tilewright.ir.expr import Expr, Index, Slot
@@ -54,6 +62,11 @@ def new_sums(k: Builder, plan: MultiplyPlan) -> Fragment:
     return zeros(k, "sums", plan.sums, plan.instruction.sum_type)
 
 
+def as_operand(plan: MultiplyPlan, feed: Feed) -> Feed:
+    """The feed of a tile that only the plan's multiply will read."""
+    return replace(feed, rounds_to_tf32=True) if plan.rounds_in_staging else feed
+
+
 def operand_feed(plan: MultiplyPlan, view: View, dim: str) -> Feed:
     """Stages `a` (whose `dim` is m) or `b` (n) in the order of its source, if that can be read."""
     instruction = plan.instruction
@@ -64,7 +77,7 @@ def operand_feed(plan: MultiplyPlan, view: View, dim: str) -> Feed:
     extents = view.extents.without([dim, "k"]) | view.extents.only([dim, "k"])
     staged = stage_tile(extents, type_, row_dim, grain if row_dim == dim else plan.tile.extent("k"))
     # Rows past the end only reach sums that are never stored.
-    return Feed(view, staged, loose=frozenset([dim]))
+    return as_operand(plan, Feed(view, staged, loose=frozenset([dim])))
 
 
 def operand_request(load: Request) -> Request:
@@ -108,6 +121,8 @@ def _operand(k: Builder, plan: MultiplyPlan, source: View | Fragment, dim: str) 
         if loading:
             loading.need(part.slots.values())
         converted = convert(k, part, type_)
+        if instruction.reduced_precision:
+            converted = rounded_to_tf32(k, converted)
         return tuple(converted.slots[slot] for slot in layout.slot_coords)
 
     return registers

@@ -40,7 +40,7 @@ def _encode(name: str, surface: TensorMap) -> Iterator[str]:
         yield _array("int", "lower", gather["lower"])
         yield _array("int", "upper", gather["upper"])
     yield f'static const auto encode = (decltype(&{encoder}))driver_function("{encoder}");'
-    type_ = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * surface['element_bytes']}"
+    type_ = f"CU_TENSOR_MAP_DATA_TYPE_{surface['data_type']}"
     yield f"if (!encode || encode(&{name}, {type_},"
     address = f"(char *){surface['pointer']} + {c_term(surface['offset_bytes'])}"
     yield f"    {len(surface['sizes'])}, {address}, sizes, strides, {shape}, steps,"

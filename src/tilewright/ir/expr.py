@@ -64,6 +64,8 @@ class Function(Enum):
     # Estimates in float32: within 2 ulp, with zero in place of any denormal.
     EXP2 = "exp2"
     RECIPROCAL = "reciprocal"
+    # The nearest TF32 number, as an operand of a multiply, which ignores a float32's 13 low bits.
+    TF32 = "tf32"
     ANY = "any"  # whether a condition holds in some lane; the same in them all
 
 

@@ -294,6 +294,7 @@ class TensorMap:
     steps: tuple[int, ...]
     swizzle_bytes: int  # 0, or the row width whose 16-byte pieces are XORed with address bits 7 up
     gather: Gather | None = None
+    rounds_to_tf32: bool = False  # a load rounds each float32 to the nearest
 
 
 @dataclass(frozen=True)

@@ -204,7 +204,11 @@ class _Lowering:
         if piece:
             layout = self._tiling.layout.inner(piece.tile).projected(layout.tile)
             view = view.sub(piece)
-        loaded = access.load(self._k, self._staged.get(window, view), layout)
+        product, plan = self._product, self._tiling.plan
+        is_rounded = product and plan and plan.rounds_in_staging and product.reads_in_place(window)
+        loaded = access.load(
+            self._k, view if is_rounded else self._staged.get(window, view), layout
+        )
         if not window.fill:
             return loaded
         is_whole = isinstance(window.fill, int) and view.type.is_integer
@@ -342,6 +346,8 @@ class _Lowering:
             self._bounds("k", side), value, _identity("sum", self._setting.real)
         )
         value = fragment.convert(k, value, product.type)
+        if plan.rounds_in_staging:
+            value = fragment.rounded_to_tf32(k, value)
         if self._caps.subgroups > 1:
             k.barrier()
         access.store(k, view, value)

@@ -37,6 +37,7 @@ _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _ROUNDER_BITS = 0x4B400000
 _SQRT_HALF_BITS = 0x3F3504F3
 _FRACTION_BITS = 23
+_TF32_STEP, _TF32_LARGEST = 2**13, (2 - 2**-10) * 2**127  # the step is in a float32's last places
 
 
 def polynomial(x: Expr, coefficients: tuple[float, ...]) -> Expr:
@@ -113,3 +114,10 @@ def erf(x: Expr) -> Expr:
     near = fma(polynomial(a * a, _ERF), a, a)
     far = 1 - _moderate_exp(polynomial(select(a > 4, 3.0, a - 1), _ERFC))
     return _times_sign(select(a < 1, near, far), x)
+
+
+def tf32(x: Expr) -> Expr:
+    """Ties go away from zero. A number that would overflow is rounded down."""
+    bits = bitcast(x, S32)
+    up = select(unary(Function.ABS, x) < _TF32_LARGEST, bits + _TF32_STEP // 2, bits)
+    return select(equal(x, x), bitcast(binary(Op.AND, up, -_TF32_STEP), F32), math.nan)

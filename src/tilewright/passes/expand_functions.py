@@ -19,6 +19,7 @@ _EXPANSIONS = {
     Function.SIN: elementary.sin,
     Function.TANH: elementary.tanh,
     Function.ERF: elementary.erf,
+    Function.TF32: elementary.tf32,
 }
 
 

@@ -100,7 +100,8 @@ def _tensor_map(
     sizes = tuple(arith.as_index(axis.size) for axis in axes)
     steps = tuple(axis.step for axis in axes)
     strides_bytes = tuple(map(arith.as_index, strides))
-    return TensorMap("", view.type, pointer, sizes, strides_bytes, (), steps, staged.swizzle_bytes)
+    plain = TensorMap("", view.type, pointer, sizes, strides_bytes, (), steps, staged.swizzle_bytes)
+    return replace(plain, rounds_to_tf32=request.rounds_to_tf32)
 
 
 def _staging_offset(staged: View, at: Coord, rules: BoxRules) -> Expr:

@@ -79,7 +79,7 @@ class MultiplyInstruction:
     b: FragmentLayout | None
     clocks: float
     spelling: str = ""
-    reduced_precision: bool = False  # multiplies float32 as TF32
+    reduced_precision: bool = False  # takes TF32: it ignores the 13 low bits of a float32
     transposes: bool = False  # a descriptor may have m or n, and not k, contiguous
     longest_sum: int = 0  # not 0: its sums keep so few bits that they can take only so many terms
 

@@ -40,6 +40,11 @@ class MultiplyPlan:
     def subgroups(self) -> int:
         return int(self.teams.elements) * self.instruction.subgroups
 
+    @property
+    def rounds_in_staging(self) -> bool:
+        """Whether operands must be staged as TF32, because no lane loads them from there."""
+        return self.instruction.reduced_precision and self.instruction.asynchronous
+
     def team_region(self, team: Expr) -> Region:
         whole = Layout.dense(self.instruction.sum_type, self.tile.only("mn"))
         split = exact_split(whole, Grid.of([int(self.teams.elements)], [team]), self.team_tile)

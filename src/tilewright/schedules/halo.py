@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tilewright.builder.kernel import Builder
-from tilewright.builder.multiply import multiply_all, new_sums, operand_feed
+from tilewright.builder.multiply import as_operand, multiply_all, new_sums, operand_feed
 from tilewright.builder.pipeline import Feed, pipeline
 from tilewright.builder.ring import resident
 from tilewright.ir import arith
@@ -129,7 +129,7 @@ def build_kernel(assembly: Assembly, form: Matrices, config: Halo) -> Kernel:
             return origin | tile_origin(chunk, tile)
 
         def feeds(chunk: Coord) -> list[Feed]:
-            return [_halo(form, config, chunk_at(chunk))[0]]
+            return [as_operand(plan, _halo(form, config, chunk_at(chunk))[0])]
 
         sums = new_sums(k, plan)
         with (

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilewright.builder.multiply import multiply, new_sums
+from tilewright.builder.multiply import as_operand, multiply, new_sums
 from tilewright.builder.pipeline import Feed, pipeline
 from tilewright.ir import arith, values
 from tilewright.ir.kernel import Kernel
@@ -68,7 +68,7 @@ def build_kernel(assembly: Assembly, form: Matrices, config: HaloSum) -> Kernel:
         def feeds(step: Coord) -> list[Feed]:
             window, b = window_of(form.a.tile(tile, box_at(step))), form.b.tile(tile, box_at(step))
             staged = stage_tile(b.extents.only([*config.box, "n"]), b.type, "n", plan.instruction.n)
-            return [_halo_feed(window, config), Feed(b, staged)]
+            return [as_operand(plan, x) for x in (_halo_feed(window, config), Feed(b, staged))]
 
         sums = new_sums(k, plan)
         steps = Tile(box=values.minimum(each, boxes.elements - first))

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias, TypedDict
 
 from tilewright.ir import magic
 
-VERSION = 1  # of the types below
+VERSION = 2  # of the types below
 
 Term: TypeAlias = int | str | list[Any]
 
@@ -49,7 +49,7 @@ class TensorMap(TypedDict):
 
     pointer: str
     offset_bytes: Term
-    element_bytes: int
+    data_type: str  # as the driver's enumeration ends
     sizes: list[Term]
     strides_bytes: list[Term]
     box: list[int]

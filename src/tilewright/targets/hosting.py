@@ -35,7 +35,7 @@ def _tensor_map(surface: stmt.TensorMap) -> TensorMap:
     return TensorMap(
         pointer=str(term_of(base)),
         offset_bytes=term_of(offset),
-        element_bytes=surface.type.bytes,
+        data_type="TFLOAT32" if surface.rounds_to_tf32 else f"UINT{8 * surface.type.bytes}",
         sizes=list(map(term_of, surface.sizes)),
         strides_bytes=list(map(term_of, surface.strides_bytes)),
         box=list(surface.box),

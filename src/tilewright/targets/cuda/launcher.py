@@ -24,7 +24,6 @@ from tilewright.targets.host_program import (
     with_derived,
 )
 
-_DATA_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
 _SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
 # Little-endian, so any other 32-bit parameter reads the start of a 64-bit cell.
 _CELL_TYPES: dict[str, Callable[[int], Any]] = {"f32": ctypes.c_float, "f64": ctypes.c_double}
@@ -39,7 +38,7 @@ def _encode(tensor_map: TensorMap, address: int, values: Mapping[str, int]) -> A
     def wide(terms: Sequence[Term]) -> list[Any]:
         return [driver.cuuint64_t(evaluate(term, values)) for term in terms]
 
-    data_type = f"CU_TENSOR_MAP_DATA_TYPE_{_DATA_TYPES[tensor_map['element_bytes']]}"
+    data_type = f"CU_TENSOR_MAP_DATA_TYPE_{tensor_map['data_type']}"
     swizzle = f"CU_TENSOR_MAP_SWIZZLE_{_SWIZZLES[tensor_map['swizzle_bytes']]}"
     surface = (
         getattr(driver.CUtensorMapDataType, data_type),

@@ -75,6 +75,9 @@ HELPERS = {
         )
         for t in ("f16", "bf16")
     },
+    # Adds half a step, and leaves the truncation to the multiply. Toward zero, it cannot overflow.
+    "to_tf32": "float to_tf32(float x) {"
+    " return __fmaf_rz(__uint_as_float(__float_as_uint(x) & 0xff800000), 0x1p-11f, x); }",
     "to_e4m3": _to_float8("e4m3", 3, 7, 448.0),
     "to_e5m2": _to_float8("e5m2", 2, 15, 57344.0),
     # Rounding to odd lets a second, narrower rounding give what a single one would.
@@ -127,6 +130,8 @@ class CudaExpressions(ExpressionPrinter):
                 return f"{op.value}_{node.type.name}({listed})"
             case e.Unary(Function.ANY):
                 return f"(bool)__any_sync(0xffffffff, {listed})"
+            case e.Unary(Function.TF32):
+                return f"to_tf32({listed})"
             case e.Unary(function) if function in _ESTIMATES:
                 return f"{_ESTIMATES[function]}_f32({listed})"
             case e.Unary(function):

@@ -117,7 +117,7 @@ SM80 = Capabilities(
     rates=Rates(108, 1.41, 1100, 40, 192 * 1024, 40 * 2**20),
     async_copy_bytes=(4, 8, 16),
     matrix_moves=frozenset({Action.LOAD}),
-    functions=frozenset({"exp", "log", "sin", "tanh", "erf", "exp2", "reciprocal"}),
+    functions=frozenset({"exp", "log", "sin", "tanh", "erf", "exp2", "reciprocal", "tf32"}),
 )
 
 SM90 = replace(

@@ -15,7 +15,7 @@ from tilewright.targets.interpreter.fault import Fault, require
 from tilewright.targets.interpreter.staging import swizzle
 from tilewright.targets.interpreter.state import Step, Subgroup
 from tilewright.targets.interpreter.synchronisation import signal_finder
-from tilewright.targets.interpreter.values import Array, require_aligned
+from tilewright.targets.interpreter.values import Array, nearest_tf32, require_aligned
 
 _MAX_SIZE = 2**32
 
@@ -153,7 +153,10 @@ def compile_copy_box(copy: CopyBox, context: Context) -> Step:
 
         def land_load() -> None:
             group.staging.data[staged] = 0
-            group.staging.data[staged[inside]] = group.memory.read(at)
+            loaded = group.memory.read(at)
+            if map_.rounds_to_tf32:
+                loaded = nearest_tf32(loaded.view(np.float32)).view(np.uint8)
+            group.staging.data[staged[inside]] = loaded
 
         def land_store() -> None:
             group.memory.write(at, group.staging.data[staged[inside]], group.number)

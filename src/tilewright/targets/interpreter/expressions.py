@@ -17,7 +17,14 @@ from tilewright.targets.interpreter.fault import Fault, require
 from tilewright.targets.interpreter.global_memory import zeros_address
 from tilewright.targets.interpreter.placement import Placement
 from tilewright.targets.interpreter.state import Evaluate, Subgroup
-from tilewright.targets.interpreter.values import Value, convert, dtype_of, is_exact, per_lane
+from tilewright.targets.interpreter.values import (
+    Value,
+    convert,
+    dtype_of,
+    is_exact,
+    nearest_tf32,
+    per_lane,
+)
 
 
 def _divide_by_magic(x: Value, number: Value) -> Value:
@@ -58,6 +65,7 @@ _FUNCTIONS: dict[Function, Callable[[Any], Value]] = {
     Function.ERF: np.vectorize(math.erf),
     Function.EXP2: np.exp2,
     Function.RECIPROCAL: np.reciprocal,
+    Function.TF32: nearest_tf32,
 }
 
 

@@ -18,12 +18,11 @@ from tilewright.targets.interpreter.fault import Fault, require
 from tilewright.targets.interpreter.registers import Registers
 from tilewright.targets.interpreter.staging import swizzle
 from tilewright.targets.interpreter.state import Step, Subgroup
-from tilewright.targets.interpreter.values import Array, bytes_at, dtype_of
+from tilewright.targets.interpreter.values import TF32_LOW_BITS, Array, bytes_at, dtype_of
 from tilewright.tensor.fragment import COPIES, LANE, SLOT, SUBGROUP, FragmentLayout
 
 _FIELD_MASK = 0x3FFF
 _ROW_BYTES_OF_SWIZZLE = {1: 128, 2: 64, 3: 32}
-_TF32_MASK = 0xFFFFE000
 
 
 @dataclass(frozen=True)
@@ -124,6 +123,13 @@ def _staged_operand(
     return gather
 
 
+def _already_tf32(matrix: Array, dim: str) -> Array:
+    """The hardware would drop the low bits, which shrinks every product."""
+    is_rounded = not (matrix.view(np.uint32) & TF32_LOW_BITS).any()
+    require(is_rounded, f"would truncate its operand along {dim}, which was not rounded to TF32")
+    return matrix
+
+
 def _operand(
     stmt: Multiply, instruction: MultiplyInstruction, dim: str, context: Context
 ) -> Callable[[Subgroup], Array]:
@@ -141,7 +147,7 @@ def _operand(
     else:
         gather = _register_operand(given, layout, type_, dim)
     if instruction.reduced_precision and type_ is F32:
-        return lambda s: (gather(s).view(np.uint32) & _TF32_MASK).view(np.float32).astype(float)
+        return lambda s: _already_tf32(gather(s), dim).astype(float)
     wide = np.float64 if type_.kind is Kind.FLOAT else np.int64
     return lambda s: gather(s).astype(wide)
 

@@ -21,6 +21,7 @@ from tilewright.targets.interpreter.fault import Fault, require
 Value: TypeAlias = Any
 Array: TypeAlias = NDArray[Any]
 
+TF32_LOW_BITS = 0x1FFF  # those of a float32 that TF32 lacks
 _LARGEST = {E4M3: 448.0, E5M2: 57344.0}
 
 
@@ -34,6 +35,14 @@ def dtype_of(type_: Type) -> np.dtype[Any]:
     if is_exact(type_):
         return np.dtype(np.int64)
     return np.dtype(getattr(ml_dtypes, type_.numpy_name, type_.numpy_name))
+
+
+def nearest_tf32(x: Value) -> Value:
+    """Ties go to even, as in a tensor map's conversion."""
+    single = np.asarray(x, np.float32)
+    bits = single.view(np.uint32).astype(np.int64)
+    rounded = (bits + TF32_LOW_BITS // 2 + (bits >> 13 & 1)) & ~TF32_LOW_BITS
+    return np.where(np.isnan(single), np.nan, rounded.astype(np.uint32).view(np.float32))[()]
 
 
 def _saturated(x: Array, target: Type) -> Array:
