@@ -12,6 +12,8 @@ import tilewright as tw
 from tests.api.support import draw, wide
 from tilewright.bench.contract import assert_close
 from tilewright.cli import execute
+from tilewright.targets.xe import devices
+from tilewright.targets.xe.target import XeTarget
 
 A, B = draw((9, 40), "float16"), draw((40, 17), "float16")
 
@@ -61,6 +63,24 @@ def test_arrays_that_cannot_be_used_together_are_refused(queue, to_device):
     ):
         with pytest.raises(ValueError, match=message):
             tw.matmul(a, other, **keywords)
+
+
+@pytest.mark.parametrize("name", ["xe", "xe-pvc"])
+def test_a_device_without_float64_refuses_it(queue, name, monkeypatch):
+    has = devices._has
+    monkeypatch.setattr(devices, "_has", lambda device, x: x != "cl_khr_fp64" and has(device, x))
+    target, out = XeTarget(name), np.zeros((len(A), B.shape[1]))
+    for a, b in ((wide(A), wide(B)), (A, B)):
+        with pytest.raises(tw.DeviceError, match="has no float64"):
+            tw.matmul(a, b, out=out, target=target)
+    assert not out.any()
+    assert_close(tw.matmul(A, B, target=target), wide(A) @ wide(B))
+
+
+def test_dg2_has_no_float64_source():
+    assert "double" in tw.explain(tw.matmul, wide(A), wide(B), target="xe-bmg").source
+    with pytest.raises(tw.DeviceError, match="xe-dg2 has no float64"):
+        _ = tw.explain(tw.matmul, wide(A), wide(B), target="xe-dg2").source
 
 
 def test_info_and_run_name_the_device(queue, capsys):

@@ -145,6 +145,7 @@ class Capabilities:
     zero_page_bytes: int = 0  # a uniform masked load may be pointed at this many zeros instead
     # Transcendental functions that the emitter has; a pass expands the others for float32.
     functions: frozenset[str] = frozenset()
+    has_float64: bool = True
     processor_subgroups: int = 64  # the most that are resident at once
 
     @cached_property

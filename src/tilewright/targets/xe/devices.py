@@ -61,11 +61,12 @@ def unfitness(device: Any) -> str | None:
 
 def table_for(device: Any) -> Capabilities:
     """A CPU runtime emulates the Data Center GPU."""
+    has_float64 = _has(device, "cl_khr_fp64")
     if is_emulated(device):
-        return PVC
+        return replace(PVC, has_float64=has_float64)
     table = DG2 if not _has(device, _2D_EXTENSION) else PVC if "Max" in device.name else BMG
     cores = max(1, device.max_compute_units // _UNITS_PER_CORE[table.name])
-    return replace(table, rates=replace(table.rates, processors=cores))
+    return replace(table, rates=replace(table.rates, processors=cores), has_float64=has_float64)
 
 
 def all_devices() -> list[Any]:

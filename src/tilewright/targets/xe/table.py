@@ -144,4 +144,5 @@ DG2 = replace(
     multiplies=_multiplies(8),
     rates=Rates(32, 2.1, 260, 64, 192 * 1024, 16 * 2**20),
     block_2d=None,
+    has_float64=False,
 )

@@ -7,6 +7,8 @@ from typing import Any
 
 from tilewright.errors import DeviceError, TargetUnavailable
 from tilewright.ir.kernel import Program
+from tilewright.ir.types import F64
+from tilewright.passes.analysis import nodes_in
 from tilewright.plan.capabilities import Capabilities
 from tilewright.targets.xe import devices
 from tilewright.targets.xe.emitter import emit_program
@@ -14,6 +16,15 @@ from tilewright.targets.xe.launcher import DeviceExecutable, HostExecutable
 from tilewright.targets.xe.table import BMG, DG2, PVC
 
 _TABLES = {table.name: table for table in (PVC, BMG, DG2)}
+
+
+def _refuse_float64(program: Program, lacking: str) -> None:
+    """An epilogue may compute in float64 though no array of the call has that type."""
+    nodes = (node for kernel in program.kernels for node in nodes_in(kernel.body))
+    if any(node.type.scalar is F64 for node in nodes):
+        raise TargetUnavailable(
+            f"{lacking} has no float64, which this call needs: use float32, or the CPU target"
+        )
 
 
 class XeTarget:
@@ -40,6 +51,8 @@ class XeTarget:
         return self._table
 
     def source(self, program: Program) -> str:
+        if not self._table.has_float64:
+            _refuse_float64(program, self._table.name)
         return emit_program(program, self._table)
 
     def load(self, program: Program, extents: Sequence[tuple[int, int]] = ()) -> DeviceExecutable:
@@ -49,6 +62,8 @@ class XeTarget:
             raise TargetUnavailable(
                 f"target {name} cannot run on {queue.device.name}: use {own.name}"
             )
+        if not own.has_float64:
+            _refuse_float64(program, queue.device.name)
         if self._queue is None:
             return HostExecutable(program, self.source(program), queue, extents)
         return DeviceExecutable(program, self.source(program), queue)
