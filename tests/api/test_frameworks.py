@@ -178,3 +178,28 @@ def test_dlpack_on_a_gpu(torch):
 def test_dlpack_with_a_type_that_numpy_lacks(torch):
     x = laid_out(draw((3, 5), "bfloat16"), "transposed")
     assert (tw.reorder(Exported(to_torch(x)), "ab") == x).all()
+
+
+class OverTorch(WithNamespace):
+    def from_dlpack(self, array):
+        import torch
+
+        return OverTorch(torch.from_dlpack(array))
+
+
+class OverOldTorch(OverTorch):
+    """Asks for a capsule from before DLPack 1.0."""
+
+    def from_dlpack(self, array):
+        return super().from_dlpack(array.__dlpack__())
+
+
+@every_device
+@pytest.mark.parametrize("library", [OverTorch, OverOldTorch])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_dlpack_hands_back_a_type_that_numpy_lacks(torch, device, library, dtype):
+    x = laid_out(draw((2, 3, 4, 5), dtype), "channels_last")
+    w = to_torch(np.eye(3).reshape(3, 3, 1, 1).astype(x.dtype), device)
+    got = tw.conv(library(to_torch(x, device)), w, out_dtype=dtype).array
+    assert (got.dtype, got.stride(1)) == (getattr(torch, dtype), 1)
+    assert (got.float().cpu().numpy() == x.astype(np.float32)).all()

@@ -66,12 +66,16 @@ def _exported(array: Array, argument: str, **keywords: object) -> tuple[object, 
             capsule = array.__dlpack__()
     except (BufferError, ValueError) as error:
         raise ArgumentError(f"{argument} cannot be shared through DLPack: {error}") from None
+    return capsule, *_contents(capsule, argument)
+
+
+def _contents(capsule: object, argument: str) -> tuple[_DLTensor, int]:
     if not _is_capsule_named(capsule, b"dltensor_versioned"):
-        return capsule, _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor")), 0
+        return _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor")), 0
     managed = _Versioned.from_address(_capsule_pointer(capsule, b"dltensor_versioned"))
     if managed.major != _VERSION[0]:
         raise ArgumentError(f"{argument} speaks DLPack {managed.major}, not {_VERSION[0]}")
-    return capsule, managed.tensor, managed.flags
+    return managed.tensor, managed.flags
 
 
 def require_writable(array: Array, argument: str) -> None:
@@ -106,7 +110,25 @@ def hand_back(result: Array, like: Array) -> Array:
     """The result as an array of the library that `like` is from, if that says how to make one."""
     if not hasattr(like, "__array_namespace__"):
         return result
+    codes = {type_.numpy_name: code for (code, _), type_ in _TYPES_UNKNOWN_TO_NUMPY.items()}
+    if isinstance(result, np.ndarray) and result.dtype.name in codes:
+        result = _Relabelled(result, codes[result.dtype.name])
     return like.__array_namespace__().from_dlpack(result)
+
+
+class _Relabelled:
+    """Exports a NumPy array of a type that NumPy cannot: as integers, with the code corrected."""
+
+    def __init__(self, array: Array, code: int) -> None:
+        self._bits, self._code = array.view(f"u{array.itemsize}"), code
+
+    def __dlpack_device__(self) -> object:
+        return self._bits.__dlpack_device__()
+
+    def __dlpack__(self, **keywords: object) -> object:
+        capsule = self._bits.__dlpack__(**keywords)
+        _contents(capsule, "the result")[0].code = self._code
+        return capsule
 
 
 def _view_of_capsule(array: Array, argument: str) -> Array:
