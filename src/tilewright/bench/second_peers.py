@@ -17,13 +17,13 @@ from tilewright.bench.timing import Contender
 from tilewright.bench.workers import run_in_workers
 from tilewright.errors import ArgumentError
 from tilewright.problems.batch import Task
+from tilewright.targets.cpu.cores import allowed_processors
 
 _COMPILE_SECONDS = 600
 _MOST_COMPILERS = 16  # each holds a context on the GPU
 
 
 def second_peer_named(name: str, target: str, types: str, packs: bool) -> Peers:
-    """Call this before `pin_threads`, which narrows the cores that the process may use."""
     if name == "torch.compile":
         if target.startswith("xe") or (target.startswith("cpu") and packs):
             raise ArgumentError("--also torch.compile needs a CUDA target, or --unpacked on a CPU")
@@ -42,19 +42,13 @@ def _require(peer: str, *packages: str) -> None:
         raise ArgumentError(f"--also {peer} needs: pip install {' '.join(missing)}")
 
 
-def _usable_cores() -> list[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return sorted(os.sched_getaffinity(0))
-    return list(range(os.cpu_count() or 1))
-
-
 class _Compiled(Peers):
     """PyTorch's plain calls through Inductor, which races its own kernels against the vendor's."""
 
     description = "torch.compile with max-autotune"
 
     def __init__(self, target: str) -> None:
-        self._target, self._cores = target, len(_usable_cores())
+        self._target, self._cores = target, len(allowed_processors())
 
     @property
     def _eager(self) -> Peers:
@@ -111,7 +105,7 @@ class _OnnxRuntime(Peers):
     def __init__(self) -> None:
         import onnxruntime
 
-        self._runtime, self._cores = onnxruntime, _usable_cores()
+        self._runtime, self._cores = onnxruntime, sorted(allowed_processors())
         self.description = f"ONNX Runtime {onnxruntime.__version__}, channels first"
 
     def name(self, task: Task) -> str | None:

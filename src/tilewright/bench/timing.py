@@ -73,7 +73,6 @@ def pin_threads() -> int:
         import torch
 
         torch.set_num_threads(threads)
-    tw.set_num_threads(threads)  # pinning narrows the affinity mask that the default comes from
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4  # from <malloc.h>
         libc = ctypes.CDLL(None)

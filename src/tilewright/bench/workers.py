@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Generic, TypeVar
 
 from tilewright.bench.outcome import Outcome
+from tilewright.targets.cpu.cores import unbound
 
 Task = TypeVar("Task")
 Runner = Callable[[Task], Outcome]
@@ -29,11 +30,12 @@ def run_in_workers(
     """
     waiting = deque(tasks)
     busy: list[_Worker[Task]] = []
-    threads_each = max(1, threads // max(1, min(jobs, len(tasks))))
+    at_once = max(1, min(jobs, len(tasks)))
+    threads_each = max(1, threads // at_once)
     try:
         while waiting or busy:
             while waiting and len(busy) < jobs:
-                busy.append(_Worker(runner, threads_each, timeout_seconds))
+                busy.append(_Worker(runner, threads_each, timeout_seconds, at_once == 1))
                 busy[-1].start(waiting.popleft())
             patience = min(worker.deadline for worker in busy) - time.monotonic()
             wait([worker.connection for worker in busy], max(0.0, patience))
@@ -57,14 +59,19 @@ class _Worker(Generic[Task]):
     task: Task
     deadline: float
 
-    def __init__(self, runner: Runner[Task], threads: int, timeout_seconds: float) -> None:
+    def __init__(
+        self, runner: Runner[Task], threads: int, timeout_seconds: float, is_alone: bool
+    ) -> None:
         # Neither CUDA nor OpenMP survives a fork.
         context = multiprocessing.get_context("spawn")
         self.connection, theirs = context.Pipe()
         self._timeout_seconds = timeout_seconds
         self._process = context.Process(target=_serve, args=(runner, theirs), daemon=True)
         # Thread pools read this as they load, before any code of ours runs in the worker.
-        with _environment("OMP_NUM_THREADS", str(threads)):
+        settings = {"OMP_NUM_THREADS": str(threads)}
+        if not is_alone:  # each would bind its threads to the same first cores
+            settings |= {"OMP_PROC_BIND": "false", "KMP_AFFINITY": "none"}
+        with _environment(settings), unbound():
             self._process.start()
         theirs.close()
 
@@ -95,16 +102,15 @@ class _Worker(Generic[Task]):
 
 
 @contextlib.contextmanager
-def _environment(name: str, value: str) -> Iterator[None]:
-    previous = os.environ.get(name)
-    os.environ[name] = value
+def _environment(settings: dict[str, str]) -> Iterator[None]:
+    previous = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
     try:
         yield
     finally:
-        if previous is None:
+        for name in settings:
             del os.environ[name]
-        else:
-            os.environ[name] = previous
+        os.environ.update(previous)
 
 
 def _serve(runner: Runner[Task], connection: Connection) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -20,6 +19,7 @@ from tilewright.runtime.stages import Build, NativeStage
 from tilewright.runtime.tables import COUNTS
 from tilewright.schedules.assembly import Assembly, Choice
 from tilewright.targets.compiled import NativeTarget
+from tilewright.targets.cpu.cores import allowed_processors, unbind
 from tilewright.targets.hosting import host_program_of
 
 Labels: TypeAlias = tuple[str, ...]
@@ -90,7 +90,7 @@ def _compiled(
     machine: Machine,
     target: NativeTarget,
 ) -> list[tuple[Labels, Build]]:
-    pool = ThreadPoolExecutor(min(_BATCH, os.cpu_count() or 1))
+    pool = ThreadPoolExecutor(min(_BATCH, len(allowed_processors())), initializer=unbind)
     batch, builds = [], []
     with BUILD_LOCK:
         try:

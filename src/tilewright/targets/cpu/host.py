@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import math
 import os
 import platform
 import sys
@@ -16,14 +15,15 @@ from tilewright.errors import DeviceError
 from tilewright.plan.capabilities import Capabilities
 from tilewright.targets.cpu.isa import ARM, INSTRUCTION_SETS, X86, InstructionSet
 
-_PROCESSORS = Path("/sys/devices/system/cpu")
+PROCESSORS = Path("/sys/devices/system/cpu")
 _MEMORY_BYTES_PER_CLOCK_PER_CORE = 4.0
 _CORES_THAT_SATURATE_MEMORY = 12
 
 
-def _read(path: Path) -> str:
+def read_setting(path: Path) -> str:
+    """The text of a file in /proc or /sys, or nothing if this system lacks it."""
     try:
-        return path.read_text().strip()
+        return os.fsdecode(path.read_bytes()).strip()
     except OSError:
         return ""
 
@@ -99,10 +99,10 @@ def processor_name() -> str:
 @cache
 def cache_bytes(level: int) -> int | None:
     """The size of the first core's data cache of level 1 or 2."""
-    for folder in sorted(_PROCESSORS.glob("cpu0/cache/index*")):
-        size = _read(folder / "size").removesuffix("K")
-        holds_data = _read(folder / "type") != "Instruction"
-        if holds_data and size.isdigit() and _read(folder / "level") == str(level):
+    for folder in sorted(PROCESSORS.glob("cpu0/cache/index*")):
+        size = read_setting(folder / "size").removesuffix("K")
+        holds_data = read_setting(folder / "type") != "Instruction"
+        if holds_data and size.isdigit() and read_setting(folder / "level") == str(level):
             return int(size) * 1024
     size_bytes = _sysctl("hw.l1dcachesize" if level == 1 else "hw.l2cachesize")
     return int.from_bytes(size_bytes, sys.byteorder) or None
@@ -111,25 +111,8 @@ def cache_bytes(level: int) -> int | None:
 @cache
 def _clock_ghz() -> float | None:
     """The top speed if it is known: the present one would change plans from run to run."""
-    kilohertz = _read(_PROCESSORS / "cpu0/cpufreq/cpuinfo_max_freq")
+    kilohertz = read_setting(PROCESSORS / "cpu0/cpufreq/cpuinfo_max_freq")
     return int(kilohertz) / 1e6 if kilohertz.isdigit() else None
-
-
-def usable_cores() -> int:
-    """The cores in the affinity mask, within the container's quota.
-
-    Hardware threads of one core share its FMA units, so they count once.
-    """
-    if not hasattr(os, "sched_getaffinity"):
-        return os.cpu_count() or 1
-    cores = {
-        _read(_PROCESSORS / f"cpu{number}/topology/thread_siblings_list") or number
-        for number in os.sched_getaffinity(0)
-    }
-    quota, _, period = _read(Path("/sys/fs/cgroup/cpu.max")).partition(" ")
-    if quota.isdigit() and period.isdigit():
-        return min(len(cores), math.ceil(int(quota) / int(period)))
-    return len(cores)
 
 
 @lru_cache(maxsize=32)

@@ -7,13 +7,19 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from tilewright.targets.cpu.host import read_setting
+
 TORCH_EXTENSION = "torch._C"
 
-_LIBRARIES = ("libgomp.so.1", "libomp.so.5", "libomp.so", "libiomp5.so", "libomp.dylib")
+_LIBRARIES = ("libiomp5.so", "libomp.so.5", "libomp.so", "libomp.dylib", "libgomp.so.1")
+_RUNTIME_PATH = r" (/.*/lib(?:gomp|iomp5|omp)[-.][^/\n]*)$"
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
 
 
@@ -33,17 +39,39 @@ def _is_forked() -> bool:
     return bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
 
 
+def _loaded(names: Iterable[str | None]) -> Iterator[ctypes.CDLL]:
+    """Those that are in the process, and have OpenMP's functions. Nothing new is loaded."""
+    for name in names:
+        with suppress(OSError):
+            if hasattr(library := ctypes.CDLL(name, mode=os.RTLD_NOLOAD), "GOMP_parallel"):
+                yield library
+
+
 def find_loaded() -> OpenMp | None:
     """None after a fork, where the runtime would wait for ever for its parent's threads."""
     if not hasattr(os, "RTLD_NOLOAD") or _is_forked():
         return None
-    # A search from PyTorch's extension reaches its runtime, whatever the wheel renamed it to.
+    # As the linker resolves PyTorch's own calls: first the global scope, where a preloaded runtime
+    # replaces its own, and then its extension's libraries, whatever the wheel renamed them to.
     torch_path = getattr(sys.modules.get(TORCH_EXTENSION), "__file__", None)
-    for name in (torch_path, *_LIBRARIES):
-        try:
-            library = ctypes.CDLL(name, mode=os.RTLD_NOLOAD)
-            functions = library.GOMP_parallel, library.omp_get_thread_num
-        except (OSError, AttributeError):
-            continue
+    for library in _loaded((None, torch_path, *_LIBRARIES)):
+        functions = library.GOMP_parallel, library.omp_get_thread_num
         return OpenMp(*(ctypes.cast(f, ctypes.c_void_p).value or 0 for f in functions))
     return None
+
+
+def bound_processors() -> set[int]:
+    """The processors of all the places to which any loaded runtime binds its threads.
+
+    Under `OMP_PROC_BIND` a runtime cuts the mask that it finds into places, and confines the
+    thread that started it to the first. Wheels bring renamed copies, and each of those does so.
+    """
+    paths = re.findall(_RUNTIME_PATH, read_setting(Path("/proc/self/maps")), re.MULTILINE)
+    processors: set[int] = set()
+    for library in _loaded(set(paths)):
+        if hasattr(library, "omp_get_num_places") and library.omp_get_proc_bind():
+            for place in range(library.omp_get_num_places()):
+                numbers = (ctypes.c_int * library.omp_get_place_num_procs(place))()
+                library.omp_get_place_proc_ids(place, numbers)
+                processors.update(numbers)
+    return processors

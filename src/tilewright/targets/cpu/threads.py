@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.build_lock import BUILD_LOCK
 from tilewright.errors import ArgumentError, ArgumentTypeError
 from tilewright.ir.arith import round_up
-from tilewright.targets.cpu import host, openmp
+from tilewright.targets.cpu import cores, openmp
 from tilewright.targets.cpu.arguments import Team
 from tilewright.targets.cpu.dealing import CURSOR_BYTES
 from tilewright.targets.cpu.pool import MAX_THREADS, Pool
@@ -37,7 +37,7 @@ class _Process:
         if not self.is_forked and (shared := openmp.find_loaded()):
             return shared.parallel, shared.thread_number, 0
         if (pool := self.pool) is None or pool.threads < threads:
-            with BUILD_LOCK:
+            with BUILD_LOCK, cores.unbound():
                 pool = self.pool = self.pool or Pool()
                 pool.grow(threads)
         return pool.fork, 0, pool.address
@@ -79,13 +79,14 @@ if hasattr(os, "register_at_fork"):
 def _default_threads() -> int:
     outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     asked = int(outermost) if outermost.isdecimal() else 0
-    return min(asked or host.usable_cores(), MAX_THREADS)
+    return min(asked or cores.usable_cores(), MAX_THREADS)
 
 
 def get_num_threads() -> int:
     """How many threads run a CPU kernel.
 
-    The default is `OMP_NUM_THREADS`, or else the number of cores in the affinity mask.
+    The default is `OMP_NUM_THREADS`, or else the number of cores in the affinity mask, within
+    the quota of the process's control groups.
     """
     if not _process.threads:
         _process.threads = _default_threads()
