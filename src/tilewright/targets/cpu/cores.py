@@ -16,7 +16,8 @@ def allowed_processors() -> set[int]:
     """The affinity mask, as it was before OpenMP bound this thread to one of its places."""
     if not hasattr(os, "sched_getaffinity"):
         return set(range(os.cpu_count() or 1))
-    return os.sched_getaffinity(0) | openmp.bound_processors()
+    mask = os.sched_getaffinity(0)
+    return mask if len(mask) == os.cpu_count() else mask | openmp.bound_processors()
 
 
 def unbind() -> None:
@@ -69,6 +70,6 @@ def usable_cores() -> int:
     """Within the quota. Hardware threads of one core share its FMA units, so they count once."""
     cores = {
         read_setting(PROCESSORS / f"cpu{number}/topology/thread_siblings_list") or number
-        for number in allowed_processors()
+        for number in openmp.team_processors() or allowed_processors()
     }
     return math.ceil(min(len(cores), quota_cores()))
