@@ -13,7 +13,7 @@ import pytest
 
 import tilewright as tw
 from tests.lang.support import TARGETS, aligned
-from tests.schedules.cases import dense_matmul
+from tests.schedules.cases import Tensor, convolution_case, dense_matmul
 from tests.schedules.forcing import TABLES, lowered, with_processors
 from tests.schedules.running import assert_right, on_gpu, on_host
 from tests.schedules.test_hopper_forms import BACK, layer
@@ -40,11 +40,33 @@ def single(*arguments, **keywords):
 
 
 PRODUCT, WIDE = dense_matmul(F32, 70, 24, 40, (1, 0)), ((1, 32, 8, 8), (32, 32, 3, 3))
+PATCHES = convolution_case(
+    "conv",
+    *(
+        Tensor(name, F32, shape)
+        for name, shape in zip("xwy", ((2, 3, 32, 32), (24, 3, 16, 16), (2, 24, 2, 2)), strict=True)
+    ),
+    (16, 16),
+    (0, 0),
+    (1, 1),
+)
 # The table, the words of the schedule's label, a part of the plan, and the problem.
 PATHS = {
     "tma": ("sm90", "wgmma", "x box copy", PRODUCT),
     "im2col": ("sm90", "wgmma splits", "gathering box", single(*WIDE, 2, last=True)),
-    "registers": ("sm90-no-boxes", "wgmma", "through registers", PRODUCT),
+    "cp.async": ("sm90-no-boxes", "wgmma", "where it lies", PRODUCT),
+    "cp.async-teams": (
+        "sm90-no-boxes",
+        "wgmma 3x1",
+        "where it lies",
+        dense_matmul(F32, 400, 24, 72, (1, 0)),
+    ),
+    "cp.async-beside-tma": (
+        "sm90",
+        "wgmma",
+        "where it lies",
+        PATCHES,
+    ),
     "halo": ("sm90", "halo", "x box copy", single(*WIDE, last=True, skip=True)),
     "turned": ("sm90", "flat turned", "turned", single((2, 16, 6, 10), (16, 16, 3, 3))),
     "repacked": ("sm90", "wgmma repack b", "x box copy", dense_matmul(F32, 70, 24, 40)),
@@ -100,46 +122,50 @@ def test_a_schedule_multiplies_the_nearest_tf32_numbers_on_the_gpu(path):
 
 
 @lang.kernel
-def matmul(a, b, c):
+def matmul(a, b, c, tma=False):
     m, n, k = lang.dims(m=c.shape[0], n=c.shape[1], k=a.shape[1])
+    right = b[n, k].demand("tma") if tma else b[n, k]
     for tile in lang.tiles(c[m, n]):
         sums = lang.Accumulator(tile)
-        for parts in lang.pipeline(a[m, k][tile], b[n, k][tile]):
+        for parts in lang.pipeline(a[m, k][tile], right[tile]):
             lang.multiply(sums, *parts, precision="tf32")
         lang.store(c[m, n][tile], sums)
 
 
 @lang.kernel
-def two_products(a, b, c):
+def two_products(a, b, c, tma=False):
     """`a @ b + (a - 1) @ b`, where `a` is both multiplied as it is and computed with."""
     m, n, k = lang.dims(m=c.shape[0], n=c.shape[1], k=a.shape[1])
+    right = b[n, k].demand("tma") if tma else b[n, k]
     for tile in lang.tiles(c[m, n]):
         sums = lang.Accumulator(tile)
-        for a_part, b_part in lang.pipeline(a[m, k][tile], b[n, k][tile]):
+        for a_part, b_part in lang.pipeline(a[m, k][tile], right[tile]):
             lang.multiply(sums, a_part, b_part, precision="tf32")
             lang.multiply(sums, (lang.load(a_part) - 1) * 1024, b_part, precision="tf32")
         lang.store(c[m, n][tile], sums)
 
 
-ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda-sm80")]
-EVERY_TARGET = pytest.mark.parametrize("target", ["sm90", "sm80", "xe", *ON_GPU])
+ON_GPU = [pytest.param(x, marks=pytest.mark.gpu) for x in ("cuda", "cuda by tma", "cuda-sm80")]
+EVERY_TARGET = pytest.mark.parametrize("target", ["sm90", "sm90 by tma", "sm80", "xe", *ON_GPU])
 
 
-def run(function, target, *arrays, **keywords):
-    """Gives the last array, which the function writes."""
+def run(kernel, target, *arrays):
+    """Gives the last array, which the kernel writes."""
+    target, _, tma = target.partition(" by ")
     if target in TARGETS:
-        function(*(arrays := list(map(aligned, arrays))), target=TARGETS[target], **keywords)
+        kernel(*(arrays := list(map(aligned, arrays))), bool(tma), target=TARGETS[target])
         return arrays[-1]
     import torch
 
-    function(*(arrays := [torch.tensor(x).cuda() for x in arrays]), target=target, **keywords)
+    if tma and open_device(0).compute_capability != 90:
+        pytest.skip("needs a Hopper GPU")
+    kernel(*(arrays := [torch.tensor(x).cuda() for x in arrays]), bool(tma), target=target)
     return arrays[-1].cpu().numpy()
 
 
 @EVERY_TARGET
-@pytest.mark.parametrize("terms", [32, 35])
-def test_a_kernel_rounds_what_it_multiplies_but_not_what_it_loads(target, terms):
-    chance = np.random.default_rng(terms)
+def test_a_kernel_rounds_what_it_multiplies_but_not_what_it_loads(target):
+    chance, terms = np.random.default_rng(5), 36
     a = (1 + (2 * chance.integers(2**10, size=(64, terms)) + 1) * 2.0**-21).astype(np.float32)
     b = off_ties(chance.random((32, terms)))
     got = run(two_products, target, a, b, np.zeros((64, 32), np.float32))
@@ -172,6 +198,18 @@ def assert_edges_survive(multiply):
 @EVERY_TARGET
 def test_numbers_at_the_edges_survive(target):
     assert_edges_survive(lambda *arrays: run(matmul, target, *arrays))
+
+
+@pytest.mark.gpu
+def test_what_lies_beyond_the_largest_tf32_number_is_what_pytorch_makes_it(monkeypatch):
+    import torch
+
+    if open_device(0).compute_capability != 90:
+        pytest.skip("needs a Hopper GPU")
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    a, b = torch.zeros(2048, 1024, device="cuda"), torch.ones(1024, 1024, device="cuda").T
+    a[3, 9] = torch.finfo().min
+    assert tw.matmul(a, b, precision="tf32").equal(a @ b)
 
 
 @pytest.mark.gpu

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 
-from tilewright.builder.access import Loading, request, store_planned
-from tilewright.builder.fragment import convert, rounded_to_tf32
+from tilewright.builder.access import Loading, load, request, store, store_planned
+from tilewright.builder.fragment import convert, pieces, rounded_to_tf32
 from tilewright.builder.kernel import Builder
 from tilewright.ir.expr import Expr
 from tilewright.ir.stmt import Action, CopyAsync, CopyBox
@@ -15,8 +15,11 @@ from tilewright.plan.box import BoxPlan, plan_box
 from tilewright.plan.copy import LinearCopy, plan_copy
 from tilewright.plan.request import Refused
 from tilewright.plan.turning import plan_turning
-from tilewright.tensor.grid import Grid
+from tilewright.tensor.algebra import largest_inner_tile
+from tilewright.tensor.grid import Grid, best_split
 from tilewright.tensor.view import View
+
+_ROUNDED_SLOTS = 16
 
 
 def plan(
@@ -88,3 +91,16 @@ def start_copy(k: Builder, copy: LinearCopy, when: Expr) -> Callable[[], None]:
             store_planned(k, target, converted)
 
     return finish
+
+
+def round_in_place(k: Builder, staged: View) -> None:
+    """The workers round a staged tile to TF32, each its own share, a few registers at a time."""
+    order = staged.indexing.layout
+    split = best_split(order, Grid.of([k.workers], [k.worker]))
+    share = order.partition(split.region.tile)[0]
+    piece = largest_inner_tile(share, _ROUNDED_SLOTS * k.caps.lanes)
+    k.note(f"round {staged.name} to TF32 where it lies")
+    with k.guarded(split.grid.is_member), k.unnoted():
+        for region in pieces(split.region.tile, piece):
+            part = staged.sub(split.region).sub(region)
+            store(k, part, rounded_to_tf32(k, load(k, part)))

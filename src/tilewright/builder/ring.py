@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from tilewright.builder import copy
 from tilewright.builder.feed import Feed, Slots, offsets_in_slot, plan_copies
@@ -37,6 +38,12 @@ SLOT_ALIGNMENT = SWIZZLE_ROWS * SWIZZLE_LINE_BYTES
 _SIGNAL_BYTES = 8
 
 
+class _Filled(NamedTuple):
+    arrivals: int  # on the slot's `full` signal
+    needs_fence: bool  # between the copies and the multiply that reads them
+    unrounded: list[View]  # TF32 operands whose copies could not convert them
+
+
 def _through_registers(
     k: Builder, copies: list[LinearCopy], await_room: Callable[[], None]
 ) -> None:
@@ -58,8 +65,8 @@ def _fill(
     staged: list[View],
     full: Expr,
     await_room: Callable[[], None] = lambda: None,
-) -> tuple[int, bool]:
-    """The loaders' copies. Returns their arrivals, and whether the reader must fence them."""
+) -> _Filled:
+    """The loaders' copies."""
     assert k.roles is not None
     copiers = k.loaders - k.box_loaders
     loader = k.subgroup % k.loaders
@@ -92,7 +99,13 @@ def _fill(
             k.barrier(1)
             k.emit(Arrive(full))
             arrivals += copiers
-    return arrivals, bool(asynchronous)
+    unrounded = [
+        to
+        for plan, to in plans
+        if isinstance(plan, LinearCopy)
+        if plan.asynchronous and plan.in_global.request.rounds_to_tf32
+    ]
+    return _Filled(arrivals, bool(asynchronous), unrounded)
 
 
 def _signals(k: Builder, count: int) -> Expr:
@@ -105,10 +118,16 @@ def _initialise(k: Builder, signals: Expr, count: int, arrivals: int) -> None:
             k.emit(InitSignal(signals + slot * _SIGNAL_BYTES, arrivals))
 
 
-def _await_filled(k: Builder, full: Expr, parity: Expr, needs_fence: bool) -> None:
+def _await_filled(k: Builder, full: Expr, parity: Expr, filled: _Filled) -> None:
+    """Workers round what `cp.async` brought while their last multiply runs. Passing it through the
+    loaders' registers would leave only one step in flight, which took up to twice as long."""
     k.emit(AwaitSignal(full, parity))
-    if needs_fence:
+    for staged in filled.unrounded:
+        copy.round_in_place(k, staged)
+    if filled.needs_fence:
         k.emit(Fence(FenceKind.PROXY))
+    if filled.unrounded:
+        k.barrier()
 
 
 def _lanes_read_boxes(step: Sequence[Stmt]) -> bool:
@@ -124,9 +143,9 @@ def resident(k: Builder, feeds: Sequence[Feed]) -> list[View]:
     """Tiles that the loaders stage once, for the rest of the kernel."""
     staged, full = Slots(k, feeds, 1).views(feeds, 0), _signals(k, 1)
     with k.as_loader():
-        arrivals, needs_fence = _fill(k, feeds, staged, full)
-    _initialise(k, full, 1, arrivals)
-    _await_filled(k, full, arith.as_index(0), needs_fence)
+        filled = _fill(k, feeds, staged, full)
+    _initialise(k, full, 1, filled.arrivals)
+    _await_filled(k, full, arith.as_index(0), filled)
     return staged
 
 
@@ -169,13 +188,14 @@ class Ring:
             signals + self._slot * _SIGNAL_BYTES for signals in (self._full, self._empty)
         )
         with k.as_loader():
-            self._arrivals, needs_fence = _fill(
+            filled = _fill(
                 k, feeds, staged, full, lambda: k.emit(AwaitSignal(empty, 1 - self._parity))
             )
+        self._arrivals = filled.arrivals
         if is_first:
             _initialise(k, self._full, self._depth, self._arrivals)
             _initialise(k, self._empty, self._depth, k.workers)
-        _await_filled(k, full, self._parity, needs_fence)
+        _await_filled(k, full, self._parity, filled)
         return staged
 
     def advance(self) -> None:

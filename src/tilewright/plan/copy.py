@@ -100,7 +100,7 @@ def _plan_linear_copy(
     )
     in_staging = plan_access(share, caps)
     paired = [m.slots for m in in_global.messages] == [m.slots for m in in_staging.messages]
-    as_it_is = view.type is staged.type and view.fill is None and not request.rounds_to_tf32
+    as_it_is = view.type is staged.type and view.fill is None
     asynchronous = loads and paired and as_it_is and in_global.lane_bytes in caps.async_copy_bytes
     if loads and caps.async_copy_bytes and not asynchronous:
         least = min(caps.async_copy_bytes)

@@ -57,7 +57,7 @@ class Request:
     loose: frozenset[str] = frozenset()
     reduction: str | None = None
     payload_bytes: int | None = None
-    rounds_to_tf32: bool = False  # for a copy to staging memory
+    rounds_to_tf32: bool = False  # for a copy to staging memory, unless it is `asynchronous`
 
     @cached_property
     def size_symbols(self) -> frozenset[Var]:

@@ -75,9 +75,10 @@ HELPERS = {
         )
         for t in ("f16", "bf16")
     },
-    # Adds half a step, and leaves the truncation to the multiply. Toward zero, it cannot overflow.
-    "to_tf32": "float to_tf32(float x) {"
-    " return __fmaf_rz(__uint_as_float(__float_as_uint(x) & 0xff800000), 0x1p-11f, x); }",
+    # Before sm90 it adds half a step, and leaves the truncation to the multiply.
+    "to_tf32": "float to_tf32(float x) {\n#if __CUDA_ARCH__ >= 900\n unsigned r;"
+    ' asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(r) : "f"(x)); return __uint_as_float(r);\n#else\n'
+    " return __fmaf_rz(__uint_as_float(__float_as_uint(x) & 0xff800000), 0x1p-11f, x);\n#endif\n}",
     "to_e4m3": _to_float8("e4m3", 3, 7, 448.0),
     "to_e5m2": _to_float8("e5m2", 2, 15, 57344.0),
     # Rounding to odd lets a second, narrower rounding give what a single one would.
