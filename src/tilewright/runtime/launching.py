@@ -12,6 +12,7 @@ from tilewright.runtime.frameworks.base import Allocator, Framework
 from tilewright.runtime.graphs import keep_new_for_graph
 from tilewright.runtime.stages import Build, Extents
 from tilewright.targets.compiled import Bound
+from tilewright.targets.cuda.capture import capture_query
 from tilewright.targets.host_program import Workspace, evaluate
 
 # Takes the addresses and numbers that change from call to call, and `out`. Returns the result.
@@ -74,6 +75,8 @@ def runner(
     With the `framework` of CUDA arrays, a graph that captures the call keeps what it allocates, and
     the `owner` of the fixed addresses.
     """
+    if framework:
+        query = capture_query()
 
     def run(addresses: list[int], numbers: list[float], result: Array) -> Array:
         new = workspaces = None
@@ -87,7 +90,7 @@ def runner(
             workspaces, starts = allocate_workspaces()
             addresses += starts
         launch(addresses, numbers, handle := stream())
-        if handle and framework:
+        if handle and framework and query(handle)[1]:
             keep_new_for_graph(handle, framework, (new, workspaces), owner)
         return deliver(result) if deliver else result
 

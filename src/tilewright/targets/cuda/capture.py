@@ -10,6 +10,7 @@ releases a lock, and a thread of ours that sleeps on that lock then drops the ob
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +32,12 @@ class Capture:
 
 _CAPTURES: dict[int, Capture] = {}  # by the driver's number, which is never reused
 _REGISTERING = threading.Lock()
+
+
+def capture_query() -> Callable[[int], tuple[Any, Any]]:
+    """The driver's own function, for a launch to call: `query(stream)[1]` is true in a capture."""
+    query: Callable[[int], tuple[Any, Any]] = cuda().cuStreamIsCapturing
+    return query
 
 
 def capture_on(stream: int) -> Capture | None:
