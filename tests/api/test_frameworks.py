@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import tilewright as tw
 from tests.api.support import CALLS, draw, every_device, laid_out, to_numpy, to_torch
 from tilewright.bench import reference
 from tilewright.bench.contract import assert_close
+from tilewright.runtime.frameworks import dlpack
 
 A, B = draw((5, 19)), draw((19, 21))
 PRODUCT = reference.matmul(A, B)
@@ -203,3 +205,28 @@ def test_dlpack_hands_back_a_type_that_numpy_lacks(torch, device, library, dtype
     got = tw.conv(library(to_torch(x, device)), w, out_dtype=dtype).array
     assert (got.dtype, got.stride(1)) == (getattr(torch, dtype), 1)
     assert (got.float().cpu().numpy() == x.astype(np.float32)).all()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "result", "library"),
+    [
+        ("bfloat16", "float16", "cupy"),
+        ("float8_e5m2", "float16", "torch"),
+        ("float32", "float8_e4m3fn", "torch"),
+    ],
+)
+def test_a_gpus_dlpack_arrays_go_to_a_library_that_has_their_types(
+    torch, dtype, result, library, monkeypatch
+):
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(__spec__=True))
+    arrays = [Exported(to_torch(draw((2, 2), name))) for name in ("float32", dtype)]
+    assert dlpack._gpu_library([*arrays, result], "a") == library
+
+
+@pytest.mark.gpu
+def test_float8_dlpack_arrays_work_beside_cupy(torch):
+    pytest.importorskip("cupy")
+    for given in (torch.float8_e4m3fn, torch.float32):
+        ones = OverTorch(torch.ones(16, 48, device="cuda").to(given))
+        got = tw.reduce(ones, 1, out_dtype="float8_e4m3fn").array
+        assert (got.float() == 48).all()

@@ -20,7 +20,7 @@ from tilewright.errors import ArgumentError, ArgumentTypeError
 from tilewright.problems.formula import Formula
 from tilewright.runtime import arguments
 from tilewright.runtime.arguments import READERS, map_arrays
-from tilewright.runtime.arrays import HOST, Array
+from tilewright.runtime.arrays import HOST, Array, name_of_dtype
 from tilewright.runtime.families import Families
 from tilewright.runtime.frameworks import dlpack
 from tilewright.runtime.launching import Place, Prepared
@@ -156,7 +156,8 @@ class Dispatcher:
         captured: list[float],
     ) -> Array:
         """Makes the arguments usable, builds what is missing, and copies what `out` overlaps."""
-        values = usable(given, self.constants)
+        out_dtype = (settings or self.settings)[len(self.operation.options)]
+        values = usable(given, self.constants, out_dtype)
         if _hashable(settings) is not settings:
             settings = options.frozen(settings)
         while True:
@@ -223,10 +224,13 @@ def checked_operands(operands: object) -> tuple[Array, ...]:
     return tuple(operands)
 
 
-def usable(given: Mapping[str, Any], constants: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def usable(
+    given: Mapping[str, Any], constants: Mapping[str, Any] | None = None, out_dtype: object = None
+) -> dict[str, Any]:
     """The arguments as arrays of known frameworks that kernels can address."""
     named = {**given, **(constants or {})}.items()
     beside = [array for name, value in named for _, array in arguments.leaves(name, value)]
+    beside += [] if out_dtype is None else [name_of_dtype(out_dtype, "out_dtype")]
     read, written = (partial(each, beside=beside) for each in (arguments.readable, _writable))
     return {
         name: map_arrays(name, x, written if name == OUT else read) for name, x in given.items()

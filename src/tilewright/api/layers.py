@@ -37,8 +37,8 @@ class Layer:
         dynamic: Sequence[int],
     ) -> None:
         check_epilogue(epilogue)
-        settings, weights = options.frozen(settings), usable(weights)
         count = len(operation.options)
+        settings, weights = options.frozen(settings), usable(weights, None, settings[count])
         assert operation.check_weights
         with BUILD_LOCK:
             binding = Binding(weights, {}, None, options.common(*settings[count:]), to_run=False)

@@ -8,6 +8,7 @@ import importlib.util
 import sys
 from collections.abc import Iterable
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
@@ -78,11 +79,14 @@ def _contents(capsule: object, argument: str) -> tuple[_DLTensor, int]:
     return managed.tensor, managed.flags
 
 
+def _stream_for(array: Array) -> int | None:
+    """For an export that is only looked at."""
+    return _NO_STREAM if array.__dlpack_device__()[0] in _CUDA_DEVICES else None
+
+
 def require_writable(array: Array, argument: str) -> None:
     """CuPy and PyTorch would adopt a read-only array, and any library a copy."""
-    is_on_gpu = array.__dlpack_device__()[0] in _CUDA_DEVICES
-    stream = _NO_STREAM if is_on_gpu else None
-    flags = _exported(array, argument, copy=False, stream=stream)[2]
+    flags = _exported(array, argument, copy=False, stream=_stream_for(array))[2]
     if flags & (_READ_ONLY | _COPIED):
         cause = "is read-only" if flags & _READ_ONLY else "can be shared only as a copy"
         raise ArgumentError(f"{argument} {cause}")
@@ -98,12 +102,35 @@ def adopt(array: Array, argument: str, beside: Iterable[object] = ()) -> Array:
             return _view_of_capsule(array, argument)
     if device_type not in _CUDA_DEVICES:
         raise ArgumentError(f"{argument} is on a device (DLPack type {device_type}) with no target")
-    # Results and workspaces need an allocator, which DLPack does not give.
+    if (library := _gpu_library(list(beside), argument)) is None:
+        raise ArgumentTypeError(
+            f"{argument} is a DLPack array on a GPU, which needs CuPy or PyTorch"
+        )
+    return importlib.import_module(library).from_dlpack(array)
+
+
+def _gpu_library(beside: list[object], argument: str) -> str | None:
+    """Results and workspaces need an allocator and a stream, which DLPack does not give."""
     used = {kind.__module__ for other in beside for kind in type(other).__mro__}
-    for library in sorted(("cupy", "torch"), key=lambda x: (x not in used, x not in sys.modules)):
-        if importlib.util.find_spec(library):
-            return importlib.import_module(library).from_dlpack(array)
-    raise ArgumentTypeError(f"{argument} is a DLPack array on a GPU, which needs CuPy or PyTorch")
+    libraries = ["cupy", "torch"]
+    if used.isdisjoint(libraries) and any(_is_float8(other, argument) for other in beside):
+        used.add("torch")  # CuPy has no such type
+    libraries.sort(key=lambda x: (x not in used, x not in sys.modules, not _is_capturing(x)))
+    return next(filter(importlib.util.find_spec, libraries), None)
+
+
+def _is_float8(given: Any, argument: str) -> bool:
+    """`given` is an argument, or the name of the result's type."""
+    if not hasattr(given, "__dlpack__"):
+        return isinstance(given, str) and given.startswith("float8")
+    _capsule, tensor, _ = _exported(given, argument, stream=_stream_for(given))
+    return _TYPES_UNKNOWN_TO_NUMPY.get((tensor.code, tensor.bits)) in (E4M3, E5M2)
+
+
+def _is_capturing(library: str) -> bool:
+    """CuPy comes first otherwise, so only PyTorch's capture can change the choice."""
+    torch = sys.modules.get(library) if library == "torch" else None
+    return bool(torch and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 def hand_back(result: Array, like: Array) -> Array:
