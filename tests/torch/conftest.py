@@ -42,3 +42,12 @@ def no_compiler(monkeypatch, fresh_dynamo):
     """As on a machine where Inductor cannot build anything, which is also much quicker."""
     monkeypatch.setattr("tilewright.torch.backend._inductor_works", lambda device_type: False)
     warnings.filterwarnings("ignore", "Inductor needs")
+
+
+@pytest.fixture(params=["optimize", "compile"])
+def route(request, no_compiler):
+    """Each way into a whole model, with no Inductor."""
+    from tests.torch.support import compiled
+    from tilewright.torch import optimize
+
+    return optimize if request.param == "optimize" else compiled

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tilewright.torch import report
+from tilewright.torch import optimize, report
 from tilewright.torch.backend import backend
 
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.bfloat16: 3e-2, torch.float16: 4e-3}
@@ -15,6 +15,20 @@ TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.bfloat16: 3e-2, t
 
 def compiled(model, **keywords):
     return torch.compile(model, backend=backend, **keywords)
+
+
+def frozen(route, model):
+    if route is optimize:
+        return optimize(model, freeze=True)
+    return compiled(model, options={"freeze": True})
+
+
+def holding(forward, **parts):
+    """A module in `eval()` mode, of a class of its own."""
+    model = type("Holder", (nn.Module,), {"forward": forward})()
+    for name, part in parts.items():
+        setattr(model, name, part)
+    return model.eval()
 
 
 def with_statistics(model):

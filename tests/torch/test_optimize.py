@@ -4,11 +4,13 @@ import copy
 import inspect
 import io
 import random
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, parametrize, prune
 from torch.utils.checkpoint import checkpoint
 
 import tilewright as tw
@@ -21,7 +23,6 @@ from tests.torch.support import (
     outcomes,
 )
 from tilewright.torch import optimize, report
-from tilewright.torch.eager import blocks
 
 FUSED = [
     ("first.0", "fused", "batch_norm, relu"),
@@ -73,48 +74,96 @@ def test_it_can_be_exported(model, x):
     assert_near(torch.export.export(optimize(model), (x,)).module()(2 * x), model(2 * x))
 
 
-def test_weights_are_live_unless_frozen(model, x):
-    before = copy.deepcopy(model)
-    live, frozen = optimize(model), optimize(model, freeze=True)
-    check_outputs(live, model, x)
+def test_weights_are_live(model, x):
+    fast = optimize(model)
+    check_outputs(fast, model, x)
     for tensor in (*model.parameters(), model.norm.running_var):
         tensor.data += 0.25
     model.second.weight = nn.Parameter(torch.randn(8, 8, 1, 1))
-    check_outputs(live, model, x)
-    check_outputs(frozen, before, x)
-    frozen.load_state_dict(model.state_dict())
-    check_outputs(frozen, model, x)
+    check_outputs(fast, model, x)
 
 
-@pytest.mark.parametrize("is_traced", [True, False])
-def test_a_frozen_model_follows_a_part_that_is_loaded_or_replaced(model, x, is_traced):
-    if not is_traced:
-        model.second.register_forward_hook(lambda *_: None)
-    frozen = optimize(model, freeze=True)
-    check_outputs(frozen, model, x)
-    model.norm.running_mean += 1
-    frozen.norm.load_state_dict(model.norm.state_dict())
-    check_outputs(frozen, model, x)
-    frozen.second.weight = model.second.weight = nn.Parameter(torch.randn(8, 8, 1, 1))
-    check_outputs(frozen, model, x)
+def test_train_and_eval_reach_both(model):
+    fast = optimize(model)
+    for each, mode in ((fast, True), (model, False), (model, True), (fast, False)):
+        assert each.train(mode) is each
+        assert {m.training for m in (*fast.modules(), *model.modules())} == {mode}
+    assert fast.second is model.second
+    assert optimize(fast).second is model.second
 
 
-class HandsIn(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.maker, self.layer = nn.Linear(4, 4), nn.Linear(4, 4)
-        del self.layer.weight
+@torch.no_grad()
+def test_an_attribute_of_either_is_the_others():
+    model = wrapping(lambda self, x: self.layer(x) * self.gain, gain=2)
+    fast, x = optimize(model), torch.randn(2, 4)
+    for each, gain in ((fast, 3), (model, 4), (fast, 5)):
+        each.gain = gain
+        assert_near(fast(x), model.layer(x) * gain)
+        assert fast.gain == model.gain == gain
+    fast.gain, model.gain = 6, 7
+    assert_near(fast(x), model.layer(x) * 7)
+    del fast.gain
+    assert_near(fast(x), model.layer(x) * 2)
 
-    def forward(self, x):
-        self.layer.weight = self.maker(x)
-        return self.layer(x)
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+@pytest.mark.parametrize("through_handle", [False, True])
+@pytest.mark.parametrize(
+    ("add", "remove"),
+    [
+        (nn.utils.weight_norm, nn.utils.remove_weight_norm),
+        (parametrizations.weight_norm, lambda m: parametrize.remove_parametrizations(m, "weight")),
+        (lambda m: prune.l1_unstructured(m, "weight", 0.5), lambda m: prune.remove(m, "weight")),
+    ],
+    ids=["hook", "parametrization", "prune"],
+)
+@torch.no_grad()
+def test_the_root_modules_weight_can_be_restated(add, remove, through_handle):
+    model, x = nn.Linear(4, 4).eval(), torch.randn(3, 4)
+    fast = optimize(model, freeze=True)
+    for change in (add, remove):
+        fast(x)
+        for weight in model.parameters():
+            weight *= -2
+        change(fast if through_handle else model)
+        expected = model(x)
+        assert_near(expected, x @ model.weight.T + model.bias)
+        assert_near(fast(x), expected)
+        assert list(fast.state_dict()) == list(model.state_dict())
 
 
-def test_a_weight_that_the_model_computes_is_not_frozen():
-    model = HandsIn().eval()
-    frozen = optimize(model, freeze=True)
-    for _ in range(2):
-        check_outputs(frozen, model, torch.randn(4, 4))
+class Coder(Block):
+    def encode(self, x):
+        self.calls = getattr(self, "calls", 0) + 1
+        return self(self.second(x))
+
+
+@torch.no_grad()
+def test_another_method_runs_our_kernels(x):
+    model = Coder().eval()
+    assert_near(optimize(model).encode(x), model.encode(x))
+    direct, *captured = outcomes(report(optimize(model).encode, x))
+    assert direct == ("second", "taken", "not fused: encode calls it, and only forward is captured")
+    assert (captured, model.calls) == (FUSED, 3)
+
+
+@torch.no_grad()
+def test_forward_can_be_wrapped_on_the_handle_alone(model, x):
+    fast = optimize(model)
+    fast.unwrapped = fast.forward
+    fast.forward = lambda x: -fast.unwrapped(x)
+    assert_near(fast(x), -model(x))
+    assert_near(copy.deepcopy(model).unwrapped(x), model(x))
+
+
+@pytest.mark.parametrize("name", ["live", "frozen"])
+def test_a_pickle_of_the_first_release_opens(name):
+    stored = torch.load(Path(__file__).parent / "samples/optimized-0.1.0.pt", weights_only=False)
+    fast = copy.deepcopy(stored[name])
+    fast.load_state_dict(stored["live"].state_dict())
+    with torch.no_grad():
+        assert_near(fast(stored["x"]), stored["y"])
+        assert outcomes(report(fast, stored["x"]))[-1] == ("2.0", "fused", "relu")
 
 
 @pytest.mark.parametrize("freeze", [False, True])
@@ -157,7 +206,7 @@ def test_hooks_see_what_they_would_have(model, x):
         found = report(fast, x)
         model(x)
     torch.testing.assert_close(*seen, check_stride=True)
-    assert ("second", "taken", "not fused: Conv2d has a hook") in outcomes(found)
+    assert ("second", "taken", "") in outcomes(found)
     hook.remove()
     assert outcomes(check_outputs(fast, model, x)) == FUSED
 
@@ -165,10 +214,9 @@ def test_hooks_see_what_they_would_have(model, x):
 def test_changes_to_the_modules_are_noticed(model, x):
     fast = optimize(model)
     check_outputs(fast, model, x)
-    for each in (fast, model):
-        each.norm.eps = 0.5
+    model.norm.eps = 0.5
     check_outputs(fast, model, x)
-    fast.first[2] = model.first[2] = nn.Identity()
+    fast.first[2] = nn.Identity()
     check_outputs(fast, model, x)
 
 
@@ -218,7 +266,7 @@ class Remembers(Wrapped):
 
 @pytest.mark.parametrize("kind", [Counts, Keeps, Draws, Reads, Branches, Overwrites, Remembers])
 @torch.no_grad()
-def test_what_a_trace_would_miss_is_not_traced(kind):
+def test_python_state_and_effects_are_kept(kind):
     model = kind().eval()
     fast = optimize(copy.deepcopy(model))
     for step, sign in enumerate((1, -1, 1)):
@@ -229,9 +277,7 @@ def test_what_a_trace_would_miss_is_not_traced(kind):
             x = torch.full((2, 4), float(sign))
             results.append((each(x), x, getattr(each, "kept", None)))
         assert_near(*results)
-    ((layer, status, detail),) = outcomes(report(fast, x))
-    assert (layer, status) == ("layer", "taken")
-    assert detail.startswith(f"not fused: {kind.__name__}")
+    assert report(fast, x).share == 1
 
 
 def wrapping(forward, **attributes):
@@ -303,8 +349,7 @@ def test_an_encoder_gives_its_zeros_at_padded_positions():
     assert_near(optimize(model)(*inputs), model(*inputs))
 
 
-def test_shapes_that_keep_changing_stop_compiling(monkeypatch):
-    monkeypatch.setattr(blocks, "MAX_TRACES", 4)
+def test_shapes_that_keep_changing_stop_compiling():
     model = nn.Sequential(nn.Linear(6, 5), nn.ReLU()).eval()
     fast = optimize(model)
     for rows in range(30, 6, -1):
@@ -346,6 +391,22 @@ def test_checkpoints_weight_norm_and_adapters(route, no_compiler):
     normed = nn.utils.parametrizations.weight_norm(nn.Conv1d(3, 3, 1))
     model, x = Checkpointed(normed, nn.Tanh(), Adapted()), torch.randn(2, 3, 6)
     assert check_gradients(route(model), model, x).share == 1
+
+
+def test_a_checkpoint_may_hold_the_handle_and_other_layers():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Tanh()), torch.randn(3, 4)
+    mixed = Checkpointed(model[0], optimize(Checkpointed(*model[1:])))
+    assert 0 < check_gradients(mixed, model, x).share < 1
+
+
+def test_a_gradient_penalty_has_its_own_gradient():
+    model, x = nn.Sequential(nn.Conv1d(2, 3, 2), nn.Tanh()), torch.randn(2, 2, 5).requires_grad_()
+
+    def penalty_gradient(run):
+        (slope,) = torch.autograd.grad(run(x).sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), model[0].weight)
+
+    assert_near(penalty_gradient(optimize(model)), penalty_gradient(model))
 
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")

@@ -26,6 +26,7 @@ from tilewright.runtime.families import Families
 from tilewright.runtime.machines import Machine, machine_for
 from tilewright.runtime.recipes import Recipe
 from tilewright.runtime.tuning_file import labels_for
+from tilewright.targets.cpu.cores import unbind
 
 _MAX_PROCESSES = 16
 _CALLS_FOR_A_PROCESS = 3  # fewer do not repay its start
@@ -95,6 +96,7 @@ def _drained(waiting: deque[Foreseen]) -> Iterator[Foreseen]:
 
 
 def _feed(waiting: deque[Foreseen]) -> None:
+    unbind()  # OpenMP may have pinned the caller to one core, which a worker would inherit
     command = [sys.executable, "-P", "-m", __name__]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -8,7 +8,8 @@ The functions have the signatures of `torch.nn.functional`'s, and record gradien
 package registers the operators in `torch.ops.tilewright`.
 """
 
-from tilewright.torch.eager.twins import optimize
+from tilewright.torch.eager import stored
+from tilewright.torch.eager.handles import optimize
 from tilewright.torch.functional import (
     conv1d,
     conv2d,
@@ -20,6 +21,8 @@ from tilewright.torch.functional import (
     matmul,
 )
 from tilewright.torch.reporting import report
+
+stored.register_names()
 
 __all__ = [
     "conv1d",

@@ -21,7 +21,6 @@ from tilewright.torch.kernels import CONV, MATMUL, TRANSPOSE, Window
 from tilewright.torch.operators import Call, compute
 
 PerAxis: TypeAlias = int | Sequence[int]
-Compute: TypeAlias = Callable[[Call, Tensor, Tensor, Tensor | None], Tensor]
 
 _MAX_SIGNATURES = 4096
 _ACCEPTED = (*support.PLAIN, FakeTensor, FunctionalTensor)
@@ -29,6 +28,7 @@ _PYTORCHS = {
     CONV: (torch.conv1d, torch.conv2d, torch.conv3d),
     TRANSPOSE: (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d),
 }
+_LINEAR = torch._C._nn.linear  # `nn.functional.linear` may have been patched to lead here
 
 _calls: dict[Hashable, Call | str] = {}  # or the reason why there is none
 
@@ -38,7 +38,7 @@ class _Refused(Exception):
 
 
 def _attempt(
-    state: Callable[..., Call], how: Compute, tensors: Sequence[Any], settings: tuple[Any, ...]
+    state: Callable[..., Call], tensors: Sequence[Any], settings: tuple[Any, ...]
 ) -> Tensor | str:
     """The result, or why there is none. `state` checks a new signature, and gives its call."""
     given = [tensor for tensor in tensors if tensor is not None]
@@ -69,7 +69,7 @@ def _attempt(
             call = support.refusal(given) or state(*tensors, *settings)
             if key is not None:
                 remember(_calls, key, call, _MAX_SIGNATURES)
-        return call if isinstance(call, str) else how(call, *tensors)
+        return call if isinstance(call, str) else compute(call, *tensors)
     except (_Refused, ArgumentError, ArgumentTypeError) as error:
         return str(error)
     except KernelError as error:
@@ -125,13 +125,11 @@ def _is_channels_last(x: Tensor, w: Tensor, *options: Any) -> bool:
     return bool(layout != torch.contiguous_format)
 
 
-def convolve(
-    x: Tensor, w: Tensor, bias: Tensor | None, settings: tuple[Any, ...], how: Compute = compute
-) -> Tensor:
+def _convolve(x: Tensor, w: Tensor, bias: Tensor | None, settings: tuple[Any, ...]) -> Tensor:
     """`settings` are the operation, rank, stride, padding, dilation, output padding and groups."""
     operation, rank, stride, padding, dilation, extra, groups = settings
     is_unbatched = isinstance(x, Tensor) and x.ndim == rank + 1
-    result = _attempt(_state_convolution, how, (x[None] if is_unbatched else x, w, bias), settings)
+    result = _attempt(_state_convolution, (x[None] if is_unbatched else x, w, bias), settings)
     if not isinstance(result, str):
         return result[0] if is_unbatched else result
     rest = (dilation, groups) if operation == CONV else (extra, groups, dilation)
@@ -160,7 +158,7 @@ def _conv_function(rank: int) -> Callable[..., Tensor]:
                 raise ArgumentError(f"padding is not valid with this stride: {error}") from None
             ends = [end for pair in reversed(pairs) for end in pair]
             input, padding = torch.nn.functional.pad(input, ends, padding_mode), 0
-        return convolve(input, weight, bias, (CONV, rank, stride, padding, dilation, 0, groups))
+        return _convolve(input, weight, bias, (CONV, rank, stride, padding, dilation, 0, groups))
 
     conv.__name__ = conv.__qualname__ = f"conv{rank}d"
     return conv
@@ -179,7 +177,7 @@ def _transpose_function(rank: int) -> Callable[..., Tensor]:
     ) -> Tensor:
         """As in `torch.nn.functional`."""
         settings = (TRANSPOSE, rank, stride, padding, dilation, output_padding, groups)
-        return convolve(input, weight, bias, settings)
+        return _convolve(input, weight, bias, settings)
 
     conv_transpose.__name__ = conv_transpose.__qualname__ = f"conv_transpose{rank}d"
     return conv_transpose
@@ -193,40 +191,37 @@ def _state_matmul(a: Tensor, b: Tensor, bias: Tensor | None) -> Call:
     return Call(MATMUL, kernels.plain_order(max(a.ndim, b.ndim)))
 
 
-def _multiply(a: Tensor, b: Tensor, bias: Tensor | None, how: Compute) -> Tensor | str:
+def _multiply(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor | str:
     if type(a) not in _ACCEPTED or type(b) not in _ACCEPTED:
         return "an argument is not a plain tensor"
     if a.ndim == b.ndim == 2:
-        return _attempt(_state_matmul, how, (a, b, bias), ())
+        return _attempt(_state_matmul, (a, b, bias), ())
     if reason := support.refusal([a]) if a.is_nested or a.layout is not torch.strided else None:
         return reason
     if not (a.ndim and b.ndim and a.numel() and b.numel()):
         return "a tensor is empty, or has no axis"
     if b.ndim == 1:
-        result = _multiply(a, b[:, None], bias, how)
+        result = _multiply(a, b[:, None], bias)
         return result if isinstance(result, str) else result.squeeze(-1)
     if b.ndim == 2:  # one kernel then serves every way of counting the rows
-        result = _multiply(a.reshape(-1, a.shape[-1]), b, bias, how)
+        result = _multiply(a.reshape(-1, a.shape[-1]), b, bias)
         return result if isinstance(result, str) else result.view(*a.shape[:-1], b.shape[1])
-    result = _attempt(_state_matmul, how, (a[None] if a.ndim == 1 else a, b, bias), ())
+    result = _attempt(_state_matmul, (a[None] if a.ndim == 1 else a, b, bias), ())
     return result if isinstance(result, str) or a.ndim > 1 else result.squeeze(-2)
 
 
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     """As `torch.matmul`."""
-    result = _multiply(input, other, None, compute)
+    result = _multiply(input, other, None)
     is_left = isinstance(result, str)
     return reporting.leave(result, torch.matmul, (input, other)) if is_left else result
 
 
-def apply_linear(x: Tensor, w: Tensor, bias: Tensor | None, how: Compute) -> Tensor:
-    result: Tensor | str = "the weight is not a plain matrix, or the bias not a vector"
-    if type(w) in _ACCEPTED and w.ndim <= 2 and (bias is None or getattr(bias, "ndim", 2) < w.ndim):
-        result = _multiply(x, w.t(), bias, how)
-    is_left = isinstance(result, str)
-    return reporting.leave(result, torch.nn.functional.linear, (x, w, bias)) if is_left else result
-
-
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As in `torch.nn.functional`."""
-    return apply_linear(input, weight, bias, compute)
+    result: Tensor | str = "the weight is not a plain matrix, or the bias not a vector"
+    is_matrix = type(weight) in _ACCEPTED and weight.ndim <= 2
+    if is_matrix and (bias is None or getattr(bias, "ndim", 2) < weight.ndim):
+        result = _multiply(input, weight.t(), bias)
+    is_left = isinstance(result, str)
+    return reporting.leave(result, _LINEAR, (input, weight, bias)) if is_left else result

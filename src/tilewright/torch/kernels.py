@@ -29,6 +29,8 @@ CONV, TRANSPOSE, MATMUL = "conv", "conv_transpose", "matmul"
 DATA_GRADIENT, WEIGHT_GRADIENT = "conv_backward_data", "conv_backward_weights"
 GRADIENTS = (DATA_GRADIENT, WEIGHT_GRADIENT)
 
+_GUESS = 64
+
 
 class Window(NamedTuple):
     """A convolution's options, with `(before, after)` padding. A matmul has the defaults."""
@@ -66,15 +68,21 @@ def channels_last_order(rank: int) -> Shape:
 
 def order_of(tensor: Tensor) -> Shape:
     """Its axes from outermost to innermost in memory."""
-    if tensor.is_contiguous():
+    if all(type(size) is int for size in tensor.shape) and tensor.is_contiguous():
         return plain_order(tensor.ndim)
     strides = [hint(stride) or math.inf for stride in tensor.stride()]
     return tuple(sorted(range(tensor.ndim), key=lambda i: (-strides[i], hint(tensor.size(i)) == 1)))
 
 
 def hint(size: Any) -> int:
-    """A symbolic size's value in the traced call, taken without making it a constant."""
-    return size if isinstance(size, int) else size.node.hint or 0
+    """A symbolic size's value in the traced call, taken without making it a constant.
+
+    Where it depends on data, this is a guess.
+    """
+    if isinstance(size, int):
+        return size
+    known = size.node.shape_env.backed_var_to_val
+    return int(size.node.expr.subs({x: known.get(x, _GUESS) for x in size.node.expr.free_symbols}))
 
 
 def strides_in(order: Shape, shape: Sequence[Any]) -> list[Any]:
@@ -100,13 +108,13 @@ def result_shape(operation: str, a: Tensor, b: Tensor, window: Window, shape: Sh
 
 
 def flops(operation: str, a: Shape, b: Shape, result: Shape) -> int:
-    """From the shapes of the two inputs and of the result."""
+    """From the shapes of the two inputs and of the result. It is symbolic if they are."""
     if operation == MATMUL:
         factors = (*result, a[-1])
     else:
         outputs = result if operation == CONV else a
         factors = (*outputs, *(result if operation == WEIGHT_GRADIENT else b)[1:])
-    return 2 * math.prod(map(hint, factors))
+    return 2 * math.prod(factors)
 
 
 def _precision(operation: str, first: Tensor) -> str | None:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +12,6 @@ from tilewright.torch import kernels
 from tilewright.torch.kernels import CONV, DATA_GRADIENT, MATMUL, TRANSPOSE, WEIGHT_GRADIENT, Window
 
 aten = torch.ops.aten
-
-# Operators that multiply inside, by amounts that are not counted.
-_ATTENTION = re.compile(r"attention")
-_OTHER_PRODUCTS = re.compile(r"rnn|lstm|gru|transformer|conv(?!er)|linear$|(_|b)mm|^(add)?mv|dot$")
 
 
 class Product(NamedTuple):
@@ -55,22 +50,10 @@ def _window(weight: Tensor, *options: Any) -> tuple[bool, Window]:
     return transposed, Window.of_aten(stride, padding, dilation, extra, groups, weight.ndim - 2)
 
 
-def flops_of(product: Product, args: Sequence[Any]) -> int:
+def flops_of(product: Product, args: Sequence[Any]) -> Any:
     a, b = args[product.a], args[product.b]
     if product.like is None:
         shape = kernels.result_shape(product.operation, a, b, product.window, ())
     else:
         shape = args[product.like].shape
     return kernels.flops(product.operation, a.shape, b.shape, shape)
-
-
-def work_of(op: Any, args: Sequence[Any]) -> Iterator[tuple[str, int, str]]:
-    """Each product's name and FLOPs, and a reason if its kind is never taken."""
-    if products := products_of(op, args):
-        yield from ((p.operation, flops_of(p, args), "") for p in products)
-    elif op.namespace == "aten":
-        name = op.overloadpacket.__name__
-        if _ATTENTION.search(name):
-            yield "attention", 0, "PyTorch fuses attention into a kernel of its own; not counted"
-        elif _OTHER_PRODUCTS.search(name) and not name.endswith("_bilinear"):
-            yield name, 0, "tilewright does not replace this operator; not counted"

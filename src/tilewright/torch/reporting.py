@@ -1,4 +1,4 @@
-"""The report of who ran each convolution and matmul of one call.
+"""The report of who ran each product of one call: convolutions, matmuls, attention and the like.
 
 Our kernels and graphs announce themselves, and a dispatch mode sees what reaches PyTorch's own
 kernels. So the report says what happened, and not what was meant to.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +16,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tilewright.errors import ArgumentTypeError
-from tilewright.torch import products
+from tilewright.torch import call_stack
+from tilewright.torch.work import work_of
 
 TAKEN, FUSED, LEFT = "taken", "fused", "left"
 
@@ -25,7 +26,10 @@ _UNSEEN = "it is called outside the layers and graphs that tilewright runs"
 
 @dataclass(frozen=True)
 class Entry:
-    """`detail` lists what was fused, or says why the operation was left or not fused."""
+    """`detail` lists what was fused, or says why the operation was left or not fused.
+
+    `flops` is 0 for an operator whose work is not known.
+    """
 
     layer: str
     operation: str
@@ -56,14 +60,17 @@ class Report:
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         counts = Counter(entry.status for entry in self.entries)
         summary = ", ".join(f"{counts[status]} {status}" for status in (FUSED, TAKEN, LEFT))
-        return "\n".join([*lines, f"{summary}: {self.share:.1%} of the FLOPs ran in tilewright"])
+        summary += f": {self.share:.1%} of the FLOPs ran in tilewright"
+        if unknown := sorted({e.operation for e in self.entries if not e.flops}):
+            summary += f", not counting {', '.join(unknown)}"
+        return "\n".join([*lines, summary])
 
 
 @dataclass(frozen=True)
 class Scope:
-    layer: str = ""
+    layer: str | None = None  # by default, the one whose code is running
     why_unfused: str = ""
-    why_left: str = _UNSEEN
+    why_left: str = ""
     is_announced: bool = False
 
 
@@ -80,19 +87,21 @@ class _Recording(TorchDispatchMode):
         return True
 
     def add(self, entry: Entry) -> None:
-        self.flops[replace(entry, flops=0)] += entry.flops
+        self.flops[replace(entry, flops=0)] += entry.flops or 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.scope.is_announced or getattr(op, "namespace", None) != "aten":
+        if self.scope.is_announced:
             return op(*args, **kwargs)
-        with self:  # inference mode does not take `linear` and the like apart
-            result = op.decompose(*args, **kwargs)
+        result = NotImplemented
+        if op.namespace == "aten":
+            with self:  # inference mode does not take `linear` and the like apart
+                result = op.decompose(*args, **kwargs)
         if result is NotImplemented:
             result = op(*args, **kwargs)
-            for operation, flops, reason in products.work_of(op, args):
-                detail = reason or self.scope.why_left
-                self.add(Entry(self.scope.layer, operation, LEFT, detail, flops))
+            for operation, flops, reason in work_of(op, args, result):
+                detail = reason or self.scope.why_left or call_stack.why_uncaptured() or _UNSEEN
+                self.add(Entry(current_layer(), operation, LEFT, detail, flops))
         return result
 
 
@@ -112,27 +121,41 @@ def scope(**changes: Any) -> Iterator[None]:
 
 
 def current_layer() -> str:
-    return RECORDINGS[-1].scope.layer if RECORDINGS else ""
+    layer = RECORDINGS[-1].scope.layer if RECORDINGS else ""
+    return call_stack.running_layer() if layer is None else layer
 
 
 def announce_kernel(operation: str, flops: int) -> None:
     for recording in RECORDINGS:
-        recording.add(
-            Entry(recording.scope.layer, operation, TAKEN, recording.scope.why_unfused, flops)
-        )
+        if reason := recording.scope.why_unfused:
+            reason = f"not fused: {call_stack.why_uncaptured() or reason}"
+        recording.add(Entry(current_layer(), operation, TAKEN, reason, flops))
 
 
-def announcing(run: Callable[..., Any], entries: Iterable[Entry]) -> Callable[..., Any]:
-    """`run`, which is a graph that does the work of `entries`."""
+def announcing(
+    run: Callable[[list[Any]], Any], entries: Sequence[Entry], traced: Sequence[Any]
+) -> Callable[[list[Any]], Any]:
+    """`run`, which is a graph that does the work of `entries`.
 
-    def announced(*args: Any) -> Any:
+    Their FLOPs may be in terms of symbols among the inputs that it was `traced` with.
+    """
+    symbols = {p: x.node.expr for p, x in enumerate(traced) if isinstance(x, torch.SymInt)}
+    counts = [x.flops.node.expr if isinstance(x.flops, torch.SymInt) else x.flops for x in entries]
+    entries = [replace(entry, flops=0) for entry in entries]
+
+    def announced(arguments: list[Any]) -> Any:
         if not RECORDINGS:
-            return run(*args)
-        for recording in RECORDINGS:
-            for entry in entries:
-                recording.add(entry)
+            return run(arguments)
+        outer = current_layer()
+        sizes = {symbol: arguments[position] for position, symbol in symbols.items()}
+        for entry, flops in zip(entries, counts, strict=True):
+            if not isinstance(flops, int | None):
+                flops = int(known) if (known := flops.subs(sizes)).is_number else 0
+            layer = ".".join(filter(None, (outer, entry.layer)))
+            for recording in RECORDINGS:
+                recording.add(replace(entry, layer=layer, flops=flops or 0))
         with scope(is_announced=True):
-            return run(*args)
+            return run(arguments)
 
     return announced
 
@@ -146,7 +169,7 @@ def leave(reason: str, function: Callable[..., Any], args: Sequence[Any]) -> Any
 
 
 def report(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
-    """Calls `model(*args, **kwargs)`, and lists each convolution and matmul that ran.
+    """Calls `model(*args, **kwargs)`, and lists each product that ran, with its FLOPs.
 
     An entry is `taken` by a tilewright kernel, `fused` with what follows it, or `left` to PyTorch,
     with the reason. `model` may be any callable, such as a whole training step.

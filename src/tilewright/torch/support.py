@@ -29,7 +29,7 @@ def refusal(tensors: Sequence[Tensor]) -> str | None:
         if tensor.dtype != first.dtype or tensor.device != first.device:
             return "the tensors differ in type or device"
         if not hint(tensor.numel()):
-            return "a tensor is empty, or its size depends on data"
+            return "a tensor is empty"
     if first.dtype not in FLOATS:
         return f"{first.dtype} is not supported"
     return _device_refusal(device_of(first))

@@ -1,1 +1,1 @@
-"""`optimize`: a model on our kernels, with no compiler for the rest of it."""
+"""`optimize`: the route that needs no compiler."""

@@ -94,19 +94,22 @@ class Chain:
     def epilogue(self, start: Value) -> Value:
         """The last link's value, from that of `affine_end`. It makes nodes for its operands."""
         links, known = list(self.frames), {self.affine_end: start}
+        dtype = value(links[0]).dtype
 
         def value_of(node: Node) -> Value:
             if node in known:
                 return known[node]
             if (number := pointwise.constant_of(node)) is not None:
                 return as_value(number)
-            if _is_test(node):
+            if _is_test(node, dtype):
                 return pointwise.apply(node, value_of)
             return self.operand(self.frames[link].undone(node))
 
         for link in links[links.index(self.affine_end) + 1 :]:
             is_view = link in self.frames[link].views
-            known[link] = known[link.args[0]] if is_view else pointwise.apply(link, value_of)
+            # The store rounds what the last link casts.
+            apply = pointwise.apply if link is self.last else pointwise.apply_with_casts
+            known[link] = known[link.args[0]] if is_view else apply(link, value_of)
         return known[self.last]
 
     @property
@@ -114,19 +117,18 @@ class Chain:
         """Of what is fused, as the user wrote it."""
         views = self.frames[self.last].views
         links = [link for link in list(self.frames)[1:] if link not in views]
-        targets = (str(link.meta.get("original_aten", link.target)) for link in links)
-        words = (re.sub(r".*batch_norm.*", "batch_norm", t.split(".")[1]) for t in targets)
+        words = (re.sub(r".*batch_norm.*", "batch_norm", nodes.origin_of(x)) for x in links)
         return list(
             dict.fromkeys(re.sub("_to_copy|convert_element_type", "cast", w) for w in words)
         )
 
 
-def _is_test(node: Node) -> bool:
-    """A comparison with a number, which is cheaper to repeat than to store."""
+def _is_test(node: Node, dtype: torch.dtype) -> bool:
+    """A comparison with a number, which a product of `dtype` would rather repeat than load."""
     return (
         pointwise.is_comparison(node)
         and len(node.all_input_nodes) == 1
-        and pointwise.is_supported(node, value(node.args[0]).dtype)
+        and pointwise.is_supported(node, dtype)
     )
 
 
@@ -179,14 +181,14 @@ class Chains:
         if affine and may_fold and (folded := affine.after(node, last, frame.channel_axis)):
             return Chain(frames, folded, node)
         operands = (x for x in node.all_input_nodes if x not in chain.frames)
-        if is_supported and all(self._admits(operand, frame) for operand in operands):
+        if is_supported and all(self._admits(x, frame, dtype) for x in operands):
             return replace(chain, frames=frames, operands=[])
         return None
 
-    def _admits(self, operand: Node, frame: Frame) -> bool:
+    def _admits(self, operand: Node, frame: Frame, dtype: torch.dtype) -> bool:
         if pointwise.constant_of(operand) is not None:
             return True
-        operand = operand.args[0] if _is_test(operand) else operand
+        operand = operand.args[0] if _is_test(operand, dtype) else operand
         return frame.admits(operand) and self._is_stored(operand)
 
 

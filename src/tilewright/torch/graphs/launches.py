@@ -45,7 +45,14 @@ def allow_packing(frozen: Tensor) -> None:
     """For a tensor that will never change. Its packed copies last as long as it does."""
     if (address := frozen.data_ptr()) not in _PACKED:
         _PACKED[address] = {}
-        weakref.finalize(frozen, _PACKED.pop, address)
+        weakref.finalize(frozen, _forget, address)
+
+
+def _forget(address: int) -> None:
+    del _PACKED[address]
+    for packed in list(_PACKED.values()):  # of which it may have been the bias
+        for key in [key for key in list(packed) if key[1] == address]:
+            del packed[key]
 
 
 def launch(

@@ -16,13 +16,13 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from tilewright.torch import kernels
-from tilewright.torch.graphs import launches, nodes
+from tilewright.torch.graphs import launches, nodes, upsampling
 from tilewright.torch.graphs.nodes import aten, emit, value
 
 _READS_STRIDES = re.compile(r"as_strided|resize|view\.dtype|view_as_|sym_stride|sym_storage|set_")
 # Other operators may count on a `contiguous()` that did nothing, and so was not traced.
 _TAKES_ANY_STRIDES = re.compile(
-    r"aten\.(.*pool\dd.*|upsample_.*|.*_pad.d|cat|mean|sum|amax|batch_norm|native_layer_norm"
+    r"aten\.(.*pool\dd.*|.*_pad.d|cat|mean|sum|amax|batch_norm|native_layer_norm"
     r"|_softmax|_to_copy|_unsafe_view|_unsafe_index|hard.*|leaky_relu|elu|gelu|glu|mish|softplus"
     r"|_prelu_kernel|convolution|convolution_backward|mm|addmm|bmm)\."
 )
@@ -34,12 +34,18 @@ def suits_inductor(node: Node) -> bool:
     if not nodes.is_operator(node):
         return not isinstance(node.target, torch._ops.HigherOrderOperator)
     is_known = node.target.namespace in ("aten", "prims")
-    return is_known and not _READS_STRIDES.search(str(node.target))
+    is_random = torch.Tag.nondeterministic_seeded in node.target.tags  # it draws in memory's order
+    reads_strides = _READS_STRIDES.search(str(node.target))
+    return is_known and not reads_strides and not (is_random and not _is_attention(node))
+
+
+def _is_attention(node: Node) -> bool:
+    return "attention" in str(node.target)
 
 
 def suits_eager(node: Node) -> bool:
     if not nodes.is_operator(node) or not suits_inductor(node):
-        return node.target is operator.getitem
+        return node.target in (operator.getitem, upsampling.INTERPOLATE)
     is_general = nodes.is_view(node) or torch.Tag.pointwise in node.target.tags
     return is_general or bool(_TAKES_ANY_STRIDES.match(str(node.target)))
 

@@ -91,6 +91,11 @@ def base_of(node: Node) -> Node:
     return node
 
 
+def origin_of(node: Node) -> str:
+    """The name of the operator that the model called, of whose decomposition this may be a part."""
+    return str(node.meta.get("original_aten", node.target)).partition(".")[2].partition(".")[0]
+
+
 def layer_of(node: Node) -> str:
     """The path of the module that the node came from, where PyTorch has recorded it."""
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")

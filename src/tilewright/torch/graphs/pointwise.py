@@ -1,4 +1,8 @@
-"""The ATen operators that an epilogue can compute, as functions of traced values."""
+"""The ATen operators that an epilogue can compute, as functions of traced values.
+
+An epilogue keeps float32 between steps where eager PyTorch would round to 16 bits. It does round
+where that is the point: before a comparison, and at a cast that the model makes itself.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from torch.fx.node import map_arg
 
 from tilewright.api import functions as tw
 from tilewright.api.tracing import Value, as_value
-from tilewright.torch.graphs.nodes import aten, is_tensor, value
+from tilewright.torch.graphs.nodes import aten, is_tensor, origin_of, value, values
 
 prims = torch.ops.prims
 
@@ -25,11 +29,6 @@ def _subtract(a: Any, b: Any, alpha: float = 1) -> Any:
     return a - (b if alpha == 1 else b * alpha)
 
 
-def _divide(a: Any, b: Any) -> Any:
-    """By a number as PyTorch's GPU kernels do, which is several times quicker."""
-    return a * (1 / b) if isinstance(b, int | float) and 1e-30 < abs(b) < 1e30 else a / b
-
-
 def _elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
     # Near zero `exp(x) - 1` cancels, and `tanh` does not.
     half = tw.tanh(x * (input_scale / 2))
@@ -37,7 +36,7 @@ def _elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -
 
 
 def _hardsigmoid(x: Value) -> Any:
-    return _divide(tw.clip(x + 3, 0, 6), 6)
+    return tw.clip(x + 3, 0, 6) * (1 / 6)
 
 
 _COMPARISONS = {
@@ -46,15 +45,16 @@ _COMPARISONS = {
     for overload in (getattr(aten, name).Scalar, getattr(aten, name).Tensor)
 }
 CONVERSIONS = (prims.convert_element_type.default, aten._to_copy.default)
+_ROUNDINGS = {torch.bfloat16: "to_bfloat16", torch.float16: "to_float16"}
+_DIVISIONS = (aten.div.Tensor, aten.div.Scalar)
 ADDITIONS = {aten.add.Tensor: _add, aten.sub.Tensor: _subtract}
-MULTIPLICATIONS = {aten.mul.Tensor: operator.mul, aten.div.Tensor: _divide}
 ARITHMETIC: dict[Any, Callable[..., Any]] = {
     **ADDITIONS,
-    **MULTIPLICATIONS,
+    **dict.fromkeys(_DIVISIONS, operator.truediv),
+    aten.mul.Tensor: operator.mul,
     **dict.fromkeys(CONVERSIONS, lambda x, *type_, **options: x),
     aten.add.Scalar: _add,
     aten.mul.Scalar: operator.mul,
-    aten.div.Scalar: _divide,
     aten.neg.default: operator.neg,
     aten.reciprocal.default: lambda x: 1 / x,
     aten.sqrt.default: tw.sqrt,
@@ -105,9 +105,42 @@ def constant_of(node: Node) -> float | None:
     position = {aten.full.default: 1, aten.scalar_tensor.default: 0}.get(node.target)
     if position is None or not isinstance(node.args[position], int | float):
         return None
-    number: float = node.args[position]
-    return number if value(node).is_floating_point() else None
+    is_float = value(node).is_floating_point()
+    return _number(node.args[position], value(node).dtype).item() if is_float else None
+
+
+def is_cast(node: Node) -> bool:
+    """One that the model or autocast makes. A decomposition's own only stand around its steps."""
+    return node.target in CONVERSIONS and origin_of(node) in ("_to_copy", "convert_element_type")
 
 
 def apply(node: Node, value_of: Callable[[Node], Value]) -> Value:
-    return as_value(_RULES[node.target](*map_arg(node.args, value_of), **node.kwargs))
+    args = list(map_arg(node.args, value_of))
+    if is_comparison(node):
+        dtype = torch.result_type(*values(node.args))
+        is_sign = dtype is torch.bfloat16 and node.args[1] == 0  # which rounding does not change
+        args = args if is_sign else [_rounded(x, dtype) for x in args]
+    elif node.target in _DIVISIONS and isinstance(args[1], int | float) and value(node).is_cuda:
+        # On a GPU, and only there, PyTorch multiplies by a number's reciprocal.
+        real = torch.promote_types(value(node).dtype, torch.float32)
+        return as_value(args[0] * _number(args[1], real).reciprocal().item())
+    return as_value(_RULES[node.target](*args, **node.kwargs))
+
+
+def apply_with_casts(node: Node, value_of: Callable[[Node], Value]) -> Value:
+    result = apply(node, value_of)
+    if not is_cast(node):
+        return result
+    return as_value(_rounded(_rounded(result, value(node.args[0]).dtype), value(node).dtype))
+
+
+def _number(number: float, dtype: torch.dtype) -> torch.Tensor:
+    return torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype)
+
+
+def _rounded(x: Any, dtype: torch.dtype) -> Any:
+    if not dtype.is_floating_point:
+        return x
+    if isinstance(x, int | float):
+        return _number(x, dtype).item()
+    return Value(_ROUNDINGS[dtype], (x,)) if dtype in _ROUNDINGS else x

@@ -18,10 +18,11 @@ from tilewright.torch.graphs import freezing, launches, layouts, nodes, sizes, s
 from tilewright.torch.graphs.chains import Chain, Chains
 from tilewright.torch.graphs.nodes import aten, emit, value
 from tilewright.torch.graphs.vectors import Affine, Vectors
-from tilewright.torch.kernels import CONV, GRADIENTS, MATMUL, TRANSPOSE, WEIGHT_GRADIENT
+from tilewright.torch.kernels import GRADIENTS, MATMUL, WEIGHT_GRADIENT
 from tilewright.torch.operators import TOO_MANY_SHAPES
 from tilewright.torch.products import Product
 from tilewright.torch.reporting import FUSED, LEFT, TAKEN, Entry
+from tilewright.torch.work import work_of
 
 _EVERY_SHAPE = 2**16
 
@@ -36,7 +37,6 @@ class Setting:
     frozen: Collection[Node] = ()
     packs: bool = False  # frozen weights
     is_backward: bool = False
-    shapes_vary: bool = False  # though this graph's are numbers
 
 
 def rewrite(module: GraphModule, setting: Setting) -> list[Entry]:
@@ -62,14 +62,12 @@ def rewrite(module: GraphModule, setting: Setting) -> list[Entry]:
 
 
 def _left(node: Node, reason: str) -> list[Entry]:
-    if not nodes.is_operator(node):
+    if not isinstance(node.target, torch._ops.OperatorBase):
         return []
-    work = products.work_of(node.target, nodes.values(node.args))
-    return [Entry(_layer(node), name, LEFT, why or reason, flops) for name, flops, why in work]
-
-
-def _layer(node: Node) -> str:
-    return str(node.meta.get("layer", "")) or nodes.layer_of(node)
+    work = work_of(node.target, nodes.values(node.args), value(node))
+    return [
+        Entry(nodes.layer_of(node), w.operation, LEFT, w.reason or reason, w.flops) for w in work
+    ]
 
 
 class _Rewriter:
@@ -80,7 +78,7 @@ class _Rewriter:
         self._setting, self._pinned, self._changed = setting, pinned, changed
         self._constant = freezing.constant_nodes(graph, setting.frozen)
         self._chains = Chains(graph, self._is_stored)
-        self.vectors = Vectors(graph, together=not setting.frozen, is_eager=setting.is_eager)
+        self.vectors = Vectors(graph, self._constant, setting.is_eager)
 
     def _is_stored(self, operand: Node) -> bool:
         """A backward pass recomputes much inside Inductor's kernels, and never stores it."""
@@ -89,7 +87,7 @@ class _Rewriter:
         return (base := nodes.base_of(operand)).op == "placeholder" or launches.is_launch(base)
 
     def visit(self, node: Node) -> Iterator[Entry]:
-        if node._erased or not nodes.is_operator(node):
+        if node._erased or not isinstance(node.target, torch._ops.OperatorBase):
             return
         args = nodes.values(node.args)
         found = products.products_of(node.target, args)
@@ -108,7 +106,7 @@ class _Rewriter:
                 fused = self._replace(node, product, result)
                 status, detail = FUSED if fused else TAKEN, ", ".join(fused)
             flops = products.flops_of(product, args)
-            yield Entry(_layer(node), product.operation, status, detail, flops)
+            yield Entry(nodes.layer_of(node), product.operation, status, detail, flops)
         if node.target is aten.convolution_backward.default:
             self._keep_gradients(node, kept, results.get(2))
 
@@ -158,7 +156,7 @@ class _Rewriter:
         is_frozen = b in self._constant and (bias is None or bias in self._constant)
         is_frozen &= operation != MATMUL or value(b).ndim == 2
         with graph.inserting_before(last):
-            b, bias, start = self._folded(chain, product, b, bias, is_frozen)
+            bias, start = self._affine_part(chain, product, bias, is_frozen)
             finished = chain.epilogue(start)
             formula, numbers = trace(lambda _: finished, 0)
             site = replace(
@@ -197,7 +195,7 @@ class _Rewriter:
         else:
             order = kernels.channels_last_order(rank)
         free = self._free_axes(product, a.ndim)
-        varying = [i for i in free if self._setting.shapes_vary or not nodes.is_static(a.shape[i])]
+        varying = [i for i in free if not nodes.is_static(a.shape[i])]
         dtype = value(last).dtype
         return Site(
             operation,
@@ -208,27 +206,24 @@ class _Rewriter:
             specialised_shapes=_EVERY_SHAPE,
         )
 
-    def _folded(
-        self, chain: Chain, product: Product, b: Node, bias: Node | None, is_frozen: bool
-    ) -> tuple[Node, Node | None, Value]:
-        """The weight and the bias, and the value of the chain's affine part."""
+    def _affine_part(
+        self, chain: Chain, product: Product, bias: Node | None, is_frozen: bool
+    ) -> tuple[Node | None, Value]:
+        """The kernel's bias, and the value of the chain's affine part.
+
+        A scale is never folded into the weights, where it could overflow or vanish in 16 bits.
+        """
         affine, total = chain.affine, Value("input", (0,))
         if affine is None:
-            return b, bias, total
-        rank, operation = value(b).ndim, product.operation
-        trailing_axes = 0 if operation == MATMUL else rank - 2
+            return bias, total
+        trailing_axes = len(product.window.stride)
         scale, shift = affine.scale, affine.shift
         is_constant = self._constant.issuperset(affine.leaves)
-        can_fold = operation != TRANSPOSE or product.window.groups == 1
-        if scale is not None and is_frozen and is_constant and can_fold:
-            factor = self.vectors.node(affine, scale, trailing_axes + (operation == CONV))
-            scaled = emit(self._graph, aten.mul.Tensor, b, factor)
-            b, scale = nodes.converted(scaled, value(b).dtype), None
         if scale is None and (is_constant or not is_frozen):
-            return b, None if shift is None else self.vectors.node(affine, shift, 0), total
+            return None if shift is None else self.vectors.node(affine, shift, 0), total
         for term, combine in ((scale, operator.mul), (shift, operator.add)):
             if term is not None:
                 total = combine(
                     total, chain.operand(self.vectors.node(affine, term, trailing_axes))
                 )
-        return b, None, total
+        return None, total

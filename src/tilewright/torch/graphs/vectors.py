@@ -2,13 +2,16 @@
 
 Batch norm and a bias are `sum * scale + shift`, where both vectors are small formulas of the
 model's parameters. They are worked out once a call, and not for each element of the result.
+
+Only a batch norm's factor is multiplied into an earlier scale or shift, as PyTorch's own kernel
+does. Any other could be infinite or huge, and make NaN where the model's order of steps does not.
 """
 
 from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +21,7 @@ from torch.fx import Graph, Node
 from tilewright.api import functions as tw
 from tilewright.api.tracing import Value, trace
 from tilewright.problems.formula import Formula
-from tilewright.torch.graphs import nodes, pointwise
+from tilewright.torch.graphs import batch_norms, nodes, pointwise
 from tilewright.torch.graphs.nodes import aten, emit, value
 from tilewright.torch.operators import LIBRARY
 
@@ -48,11 +51,14 @@ class Affine:
     def after(self, node: Node, source: Node, axis: int) -> Affine | None:
         """With `node` applied to `source`, which has its channels along `axis`."""
         if node.target in pointwise.CONVERSIONS:
-            return self
+            return None if pointwise.is_cast(node) else self
         if node.target is aten.batch_norm.default:
             return self._normalised(node) if axis == 1 and node.args[0] is source else None
-        is_product = node.target in pointwise.MULTIPLICATIONS
+        is_product = node.target is aten.mul.Tensor
         if node.kwargs or not (is_product or node.target in pointwise.ADDITIONS):
+            return None
+        is_first = self.scale is None and self.shift is None
+        if is_product and not (is_first or batch_norms.is_part(node)):
             return None
         first, other = node.args
         if first is not source and node.target in (aten.add.Tensor, aten.mul.Tensor):
@@ -64,7 +70,7 @@ class Affine:
             return None
         grown = replace(self, leaves=tuple(leaves))
         if is_product:
-            return grown._times(term if node.target is aten.mul.Tensor else 1 / term)
+            return grown._times(term)
         return grown._plus(term if node.target is aten.add.Tensor else -term)
 
     def with_bias(self, bias: Node) -> Affine | None:
@@ -113,6 +119,8 @@ class Affine:
             return self._term(node.args[0], leaves, depth + 1)
         if node.target not in pointwise.ARITHMETIC or not pointwise.is_supported(node, self.dtype):
             return None
+        if pointwise.is_cast(node) and pointwise.is_cast(node.args[0]):  # down and up again
+            return None
         terms = {x: self._term(x, leaves, depth + 1) for x in node.all_input_nodes}
         known = {x: term for x, term in terms.items() if term is not None}
         return pointwise.apply(node, known.__getitem__) if len(known) == len(terms) else None
@@ -121,12 +129,12 @@ class Affine:
 class Vectors:
     """Makes the nodes for scales and shifts.
 
-    With `together`, those that share a formula are computed as one long vector, so that a network
+    Those that are computed on every call and share a formula are one long vector, so that a network
     launches a few small kernels in all, and not a few for each layer.
     """
 
-    def __init__(self, graph: Graph, together: bool, is_eager: bool) -> None:
-        self._graph, self._together = graph, together
+    def __init__(self, graph: Graph, constant: Collection[Node], is_eager: bool) -> None:
+        self._graph, self._constant = graph, constant
         self._join = aten.cat.default if is_eager else JOIN
         self._requests: defaultdict[Hashable, list[tuple[Node, list[Node]]]] = defaultdict(list)
 
@@ -139,7 +147,7 @@ class Vectors:
         if len(formula) == 1 and value(used[0]).dtype in (real, affine.dtype):
             return nodes.reshaped(used[0], shape)
         formula = tuple(step[:1] if step[0] == "input" else step for step in formula)
-        if not self._together:
+        if all(leaf in self._constant for leaf in used):
             flat = [nodes.converted(nodes.reshaped(leaf, shape[:1]), real) for leaf in used]
             return nodes.reshaped(self._evaluate(formula, numbers, flat), shape)
         stand_in = emit(self._graph, aten.new_empty.default, used[0], shape, dtype=real)

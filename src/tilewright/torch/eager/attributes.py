@@ -1,0 +1,99 @@
+"""One set of attributes for two modules of the same class.
+
+A handle and its model must differ somewhere, or a call could not tell them apart, and the class is
+the same. So each has a `__dict__`. Parameters, buffers, children and hooks lie in containers that
+both hold. What is left, the root module's plain attributes and its class, is kept equal here.
+"""
+
+from __future__ import annotations
+
+import operator
+import threading
+import weakref
+from collections import UserDict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+# Each of the two has its own.
+_UNSHARED = frozenset(("forward", "_compiled_call_impl"))
+_ABSENT = object()
+_LOCK = threading.RLock()
+
+
+class SharedAttributes(dict[str, Any]):
+    """A handle's `__dict__`. `methods` are entries of its own, unless the model has their names.
+
+    `nn.Module` reads `__dict__` in Python before it sets an attribute and after it misses one, and
+    both reads are used here. `training` is left out so that it is always missed, and so is right
+    even just after `model.train()`.
+    """
+
+    def __init__(self, handle: nn.Module, model: nn.Module, methods: Mapping[str, Any]) -> None:
+        super().__init__(methods)
+        self._handle, self._model, self._methods = weakref.ref(handle), model, methods
+        self._class = type(model)
+        self._ours: dict[str, Any] = dict(methods)  # both dictionaries, as they were last merged
+        self._theirs: dict[str, Any] = {}
+        self.merge()
+
+    def merge(self) -> None:
+        """Gives each of the two what has been assigned to or deleted from the other."""
+        handle, theirs = self._handle(), vars(self._model)
+        if handle is None or (
+            type(handle) is type(self._model)
+            and _is_same(self, self._ours)
+            and _is_same(theirs, self._theirs)
+        ):
+            return
+        with _LOCK:
+            self._class = type(self._model if type(self._model) is not self._class else handle)
+            for each in (handle, self._model):
+                object.__setattr__(each, "__class__", self._class)
+            # Each assignment to the handle merges first, so the model's changes are the later.
+            later = set(_changed(theirs.copy(), self._theirs))
+            for name in set(_changed(self.copy(), self._ours)) - later - _UNSHARED:
+                value = super().get(name, _ABSENT)
+                if value is _ABSENT or value is self._methods.get(name, _ABSENT):
+                    theirs.pop(name, None)
+                else:
+                    theirs[name] = value
+                later.add(name)
+            self._theirs = theirs.copy()
+            for name in later - _UNSHARED:
+                value = self._theirs.get(name, self._methods.get(name, _ABSENT))
+                if value is _ABSENT or name == "training":
+                    self.pop(name, None)
+                else:
+                    self[name] = value
+            self._ours = self.copy()
+
+    def get(self, name: str, default: Any = None, /) -> Any:
+        if name == "_parameters":  # as `nn.Module.__setattr__` starts
+            self.merge()
+        return super().get(name, default)
+
+    def __getitem__(self, name: str) -> Any:
+        value = super().__getitem__(name)
+        # The last place where `nn.Module.__getattr__` looks.
+        return _ChildrenOrAttributes(value, vars(self._model)) if name == "_modules" else value
+
+
+class _ChildrenOrAttributes(UserDict[str, Any]):
+    def __init__(self, children: dict[str, Any], attributes: dict[str, Any]) -> None:
+        self.data, self._attributes = children, attributes
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.data or name in self._attributes
+
+    def __missing__(self, name: str) -> Any:
+        return self._attributes[name]
+
+
+def _is_same(now: dict[str, Any], then: dict[str, Any]) -> bool:
+    return [*now] == [*then] and all(map(operator.is_, now.values(), then.values()))
+
+
+def _changed(now: dict[str, Any], then: dict[str, Any]) -> Iterator[str]:
+    return (name for name in now | then if now.get(name, _ABSENT) is not then.get(name, _ABSENT))

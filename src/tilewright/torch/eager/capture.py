@@ -1,0 +1,138 @@
+"""Capturing a model's forward with Dynamo, for `optimize`. This module is slow to import."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import itertools
+import logging
+import types
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch.fx import GraphModule
+
+from tilewright.build_lock import BUILD_LOCK
+from tilewright.torch import call_stack, compiling, constants, guards, reporting
+from tilewright.torch.eager.redirection import Redirection
+
+_FAILED: ContextVar[list[types.CodeType]] = ContextVar("failed")  # during the current call
+_LOG = logging.getLogger("tilewright")
+
+_numbers = itertools.count()
+
+# Outside a graph this leads into tilewright's own code, which is not for Dynamo.
+set_code_exec_strategy(
+    Redirection.__torch_function__.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+)
+
+
+def _forward(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return model.forward(*args, **kwargs)
+
+
+def _backend(module: GraphModule, example_inputs: Sequence[Any], freeze: bool) -> Any:
+    if nn.TransformerEncoder.forward.__code__ in guards.traced_code() and any(
+        isinstance(x, nn.TransformerEncoder) and x.use_nested_tensor for x in guards.modules()
+    ):
+        raise NotImplementedError("TransformerEncoder skips padded positions, and a graph cannot")
+    guards.complete(module)
+    return compiling.without_inductor(module, example_inputs, freeze)
+
+
+# Dynamo's cache tells backends apart, so models of one class share graphs only through these.
+_BACKENDS = {freeze: partial(_backend, freeze=freeze) for freeze in (False, True)}
+
+
+class _Overtaken(Exception):
+    """Another thread compiled while this one waited, so the graph may be there by now."""
+
+
+class _NotWhole(Exception):
+    """The call cannot be one graph. None of the model's code has run."""
+
+
+class Capture:
+    """Runs a model as one graph if it can be, and otherwise in parts.
+
+    Layers between the parts need a `Redirection`. The whole is tried without one, since Dynamo
+    cannot trace every method of a tensor under a function mode.
+    """
+
+    def __init__(self, freeze: bool) -> None:
+        self._whole, self._parts = _Dynamo(freeze, is_whole=True), _Dynamo(freeze, is_whole=False)
+
+    def __call__(self, redirected: Callable[[], Any], *call: Any) -> Any:
+        """`call` is the model, its arguments and its keyword arguments."""
+        token = constants.OWNER.set(self)
+        failed = _FAILED.set([])
+        try:
+            with contextlib.suppress(_NotWhole):
+                return self._whole(*call)
+            with redirected():
+                if reason := call_stack.limit_reached(self._whole.code):
+                    with reporting.scope(why_unfused=reason):
+                        return _forward(*call)
+                return self._parts(*call)
+        except BaseException:  # the arguments may have been at fault, and not the code
+            for code in _FAILED.get():
+                call_stack.FAILURES.pop(code, None)
+            raise
+        finally:
+            _FAILED.reset(failed)
+            constants.OWNER.reset(token)
+
+
+class _Dynamo:
+    """`_forward` under Dynamo. A frame that it fails to compile runs as it is."""
+
+    def __init__(self, freeze: bool, is_whole: bool) -> None:
+        # Dynamo counts recompiles by code object, and learns which sizes vary by its name.
+        self.code = _forward.__code__.replace(co_name=f"forward_{next(_numbers)}")
+        context = torch._dynamo.optimize(_BACKENDS[freeze])
+        if callback := getattr(context, "callback", None):  # there is none if Dynamo is disabled
+            context.callback = _FrameCompiler(callback, self.code, is_whole)
+        self._run = context(types.FunctionType(self.code, {"__builtins__": builtins}))
+
+    def __call__(self, *call: Any) -> Any:
+        while True:
+            with contextlib.suppress(_Overtaken):
+                return self._run(*call)
+
+
+class _FrameCompiler:
+    """Wraps the callback that Dynamo has for a frame with no graph yet."""
+
+    def __init__(self, callback: Any, outermost: types.CodeType, is_whole: bool) -> None:
+        self._torchdynamo_orig_backend = callback
+        self._outermost, self._is_whole, self._compiles = outermost, is_whole, 0
+
+    def __call__(self, frame: Any, *rest: Any) -> Any:
+        code, compiles = frame.f_code, self._compiles
+        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        if not (is_capturing or code in call_stack.FAILURES or call_stack.limit_reached(code)):
+            # In the order that `torch.compile` takes them. The second puts Ctrl-C off.
+            with compile_lock, BUILD_LOCK:
+                if code is self._outermost and compiles != self._compiles:
+                    raise _Overtaken
+                try:
+                    # The flag is the process's, so it is set only under Dynamo's lock.
+                    with torch._dynamo.error_on_graph_break(self._is_whole):
+                        return self._torchdynamo_orig_backend(frame, *rest)
+                except Exception as error:  # if the model is at fault, its own code raises again
+                    cause = getattr(error, "inner_exception", error)
+                    call_stack.FAILURES[code] = str(cause).partition("\n")[0]
+                    _FAILED.get([]).append(code)
+                    _LOG.debug("%s was not captured", code.co_name, exc_info=True)
+                finally:
+                    self._compiles += 1
+        if code is self._outermost and self._is_whole:
+            raise _NotWhole
+        return ConvertFrameReturn(apply_to_code=False)

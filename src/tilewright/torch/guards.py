@@ -1,0 +1,117 @@
+"""The checks that Dynamo leaves out of a graph's guards, added for our graphs alone.
+
+By default it assumes that no hook is added to a module, that no method of a class or of `Tensor`
+is replaced, and (in PyTorch 2.11) that a parameter keeps its type and strides. Each would be a
+wrong result. These functions are for a backend to call, while Dynamo is compiling a frame.
+"""
+
+from __future__ import annotations
+
+import inspect
+import operator
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
+from torch._dynamo.source import AttrSource, GlobalStateSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._guards import Guard, TracingContext
+from torch.fx import GraphModule
+
+from tilewright.errors import ArgumentError
+from tilewright.torch import patches
+
+_METHODS = (types.FunctionType, staticmethod, classmethod, property)
+
+
+def complete(module: GraphModule) -> None:
+    """Adds the guards. `module` is Dynamo's graph."""
+    if not _guards():  # the backend was called by something else
+        return
+    calls = (node for node in module.graph.nodes if node.op.startswith("call_"))
+    called = (getattr(node.target, "__name__", node.target) for node in calls)
+    if replaced := patches.replaced_names().intersection(called):
+        raise ArgumentError(
+            f"PyTorch's {min(replaced)} has been replaced by another function, "
+            "which a graph would apply twice"
+        )
+    for guard in _guards():
+        source, kind = guard.originating_source, guard.create_fn_name()
+        if kind == "EMPTY_NN_MODULE_HOOKS_DICT":
+            install_guard(source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+        elif kind == "TENSOR_MATCH" and guard.source.is_unspecialized_nn_module():
+            # A tensor in an unchanged dictionary is checked only if an attribute of it is.
+            install_guard(AttrSource(source, "dtype").make_guard(GuardBuilder.ID_MATCH))
+    names: dict[Any, set[str]] = {}
+    for owner, name in (*_methods(), *_operators(module)):
+        names.setdefault(owner, set()).add(name)
+    readers = [operator.attrgetter(*each) for each in names.values()]
+    owners = list(names)
+    traced = list(map(operator.call, readers, owners))
+
+    def is_unchanged(frame_locals: Any) -> bool:
+        try:
+            return list(map(operator.call, readers, owners)) == traced
+        except AttributeError:
+            return False
+
+    def add(builder: Any, guard: Guard) -> None:
+        builder.guard_manager.root.add_lambda_guard(is_unchanged, ["no method is replaced"], None)
+
+    install_guard(GlobalStateSource().make_guard(add))
+
+
+def traced_code() -> list[types.CodeType]:
+    """Of the frame, and of each function that was inlined into it."""
+    return list(TracingContext.get().traced_code)
+
+
+def modules() -> list[nn.Module]:
+    """Those that the frame used."""
+    return [each for each in _objects() if isinstance(each, nn.Module)]
+
+
+def is_sharded() -> bool:
+    """Whether FSDP gathers the weights, which it does without counting versions."""
+    return any(getattr(each, "_is_fsdp_managed_module", False) for each in modules())
+
+
+def _guards() -> list[Guard]:
+    context = TracingContext.try_get()
+    return list(context.guards_context.dynamo_guards) if context else []
+
+
+def _objects() -> Iterator[Any]:
+    """Those whose class Dynamo checks."""
+    names, known = dict[str, Any](_get_closure_vars()), dict[Any, Any]()
+    for guard in _guards():
+        if guard.create_fn_name() == "TYPE_MATCH":
+            output = InstructionTranslator.current_tx().output
+            scopes = {"L": output.local_scope, "G": output.global_scope}
+            yield guard.originating_source.get_value(scopes, names, known)
+
+
+def _methods() -> Iterator[tuple[type, str]]:
+    """Of the classes whose objects the frame used, but for those that every module inherits."""
+    for class_ in set(map(type, _objects())):
+        for base in class_.__mro__:
+            if base is not nn.Module:
+                members = vars(base).items()
+                yield from ((class_, name) for name, x in members if isinstance(x, _METHODS))
+        if issubclass(class_, nn.Module):
+            yield class_, "__call__"
+
+
+def _operators(module: GraphModule) -> Iterator[tuple[Any, str]]:
+    """The names that the graph's calls look up, which Dynamo did not see being looked up."""
+    for node in module.graph.nodes:
+        if node.op == "call_method" and hasattr(Tensor, node.target):
+            yield Tensor, node.target
+        elif node.op == "call_function" and inspect.isfunction(node.target):
+            for owner in filter(None, (torch, sys.modules.get(node.target.__module__))):
+                names = node.target.__code__.co_names
+                yield from ((owner, name) for name in names if callable(vars(owner).get(name)))

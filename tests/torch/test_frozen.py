@@ -1,0 +1,167 @@
+"""Frozen weights follow the model's, lose nothing to folding, and go when the model does."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import prune, vector_to_parameters
+
+from tests.torch.support import Block, assert_near, check_outputs, frozen, holding
+from tilewright.torch import optimize
+from tilewright.torch.graphs import launches
+
+
+def stepped(model, x):
+    with torch.enable_grad():
+        model(x).square().mean().backward()
+    torch.optim.AdamW(model.parameters(), 0.1, fused=True).step()
+
+
+def recalibrated(model, x):
+    model.train()(x * 3 + 1)
+    model.eval()
+
+
+def pruned(model, x):
+    prune.random_unstructured(model.second, "weight", 0.3)
+
+
+CHANGES = {
+    "in place": lambda m, x: m.second.weight.neg_(),
+    "bias": lambda m, x: m.mix.bias.add_(1),
+    "view": lambda m, x: m.mix.weight[2].zero_(),
+    "data": lambda m, x: setattr(m.mix.weight, "data", m.mix.weight.flip(0)),
+    "parameter": lambda m, x: setattr(m.mix, "weight", nn.Parameter(-m.mix.weight)),
+    "load": lambda m, x: m.load_state_dict(Block().state_dict()),
+    "assign": lambda m, x: m.load_state_dict(Block().to(x.device).state_dict(), assign=True),
+    "fused optimiser": stepped,
+    "statistics": recalibrated,
+}
+
+
+@torch.no_grad()
+def test_each_change_is_followed(route, device):
+    model, x = Block().to(device).eval(), torch.randn(2, 8, 6, 6, device=device)
+    fast = frozen(route, model)
+    for name, change in [*CHANGES.items(), ("prune", pruned), ("prune again", pruned)]:
+        before = fast(x)
+        change(model, x)
+        assert not torch.allclose(model(x), before), name
+        assert_near(fast(x), model(x), 1e-4)
+
+
+@torch.no_grad()
+def test_a_flat_buffer_that_holds_the_parameters_is_followed(route):
+    model, x, flat = nn.Linear(5, 3).eval(), torch.randn(2, 5), torch.randn(18)
+    fast = frozen(route, model)
+    for _ in range(3):
+        assert_near(fast(x), model(x))
+        vector_to_parameters(flat.normal_(), model.parameters())
+
+
+@torch.inference_mode()
+def test_weights_with_no_version_are_followed(route):
+    model, x = nn.Conv1d(3, 4, 2).eval(), torch.randn(2, 3, 5)
+    fast = frozen(route, model)
+    for _ in range(2):
+        assert_near(fast(x), model(x))
+        model.weight.normal_()
+
+
+@torch.no_grad()
+def test_weights_are_packed_once_and_shared_between_graphs(route):
+    model = nn.Sequential(nn.Linear(16, 16), nn.ReLU()).eval()
+    gc.collect()
+    fast, before = frozen(route, model), set(launches._PACKED)
+    for rows in (4, 1):
+        check_outputs(fast, model, x := torch.randn(rows, 16))
+    assert len(set(launches._PACKED) - before) == 2  # the weight and the bias
+    kernels = [k for packed in launches._PACKED.values() for k in packed.values()]
+    fast(x)
+    assert kernels
+    assert kernels == [k for packed in launches._PACKED.values() for k in packed.values()]
+
+
+def test_a_weight_that_the_model_computes_is_not_frozen(route):
+    def forward(self, x):
+        self.layer.weight = self.maker(x)
+        return self.layer(x)
+
+    model = holding(forward, maker=nn.Linear(4, 4), layer=nn.Linear(4, 4))
+    del model.layer.weight
+    fast = frozen(route, model)
+    for _ in range(2):
+        check_outputs(fast, model, torch.randn(4, 4))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "weight", "gain", "size"),
+    [
+        (torch.float16, 500, 400, 1e-3),
+        (torch.float16, 1e-3, 1e-5, 1e4),
+        (torch.float32, 1e25, 1e25, 1e-30),
+        (torch.bfloat16, 1e-25, 1e-25, 1e30),
+    ],
+)
+@torch.no_grad()
+def test_a_norms_factor_and_the_weights_are_never_multiplied(route, dtype, weight, gain, size):
+    model = nn.Sequential(nn.Conv1d(6, 4, 2, bias=False), nn.BatchNorm1d(4)).eval()
+    model[0].weight.normal_(0, weight)
+    model[1].weight.fill_(gain)
+    x = (torch.randn(2, 6, 5) * size).to(dtype)
+    ours, theirs = frozen(route, model.to(dtype))(x).double(), model.double()(x.double())
+    assert_near(ours / theirs.abs().max(), theirs / theirs.abs().max(), 1e-2)
+
+
+@pytest.mark.parametrize("step", [torch.div, torch.mul, lambda y, t: y * t * t])
+@torch.no_grad()
+def test_an_extreme_factor_for_a_channel_makes_no_nan(route, step):
+    factors = nn.Parameter(torch.tensor([0, torch.inf, -3e38, 1e-44, 2]))
+    model = holding(lambda self, x: step(self.layer(x), self.t).tanh(), layer=nn.Linear(4, 5))
+    model.t, x = factors, torch.randn(9, 4) * 9
+    model.layer.bias *= 9
+    torch.testing.assert_close(frozen(route, model)(x), model(x), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("dropped", ["handle", "model"])
+@torch.no_grad()
+def test_memory_is_freed_with_no_collection(dropped):
+    model = nn.Sequential(nn.Linear(8, 8), nn.ReLU()).eval()
+    fast, memory = optimize(model, freeze=True), weakref.ref(model[0].weight.untyped_storage())
+    gc.collect()
+    before = set(launches._PACKED)
+    gc.disable()
+    try:
+        fast(torch.ones(2, 8))
+        assert set(launches._PACKED) > before
+        del fast
+        if dropped == "model":
+            del model
+        assert set(launches._PACKED) <= before
+        assert (memory() is None) == (dropped == "model")
+    finally:
+        gc.enable()
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_cuda_graph_keeps_the_constants_that_it_reads(route):
+    model, x = Block(64).cuda().eval(), torch.randn(4, 64, 14, 14, device="cuda")
+    fast = frozen(route, model)
+    expected = fast(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = fast(x)
+    for layer in (model.second, model.mix):
+        layer.weight.mul_(1)  # so the next call makes new constants
+    model.norm.eps *= 2
+    fast(x)
+    del fast
+    gc.collect()
+    others = [
+        torch.full((2**n,), torch.nan, device="cuda") for n in range(6, 18) for _ in range(20)
+    ]
+    graph.replay()
+    assert torch.equal(y, expected)
+    assert all(each.isnan().all() for each in others)
