@@ -1,0 +1,236 @@
+"""Taking a long float sum in blocks, so that its rounding error does not grow with its length.
+
+A running sum of `n` terms can be off by `n` roundings, and is when the terms are equal. So the
+accumulator takes one block of terms at a time, and is then flushed into a running total:
+
+    sums = zeros(...)
+    with summing_nest(k, sums, Tile(k=4096), block_steps=128) as at:
+        sums += a[at] * b[at]
+    # `sums` now holds the whole sum
+
+If there are many blocks, what the total rounds away stays in the accumulator and starts the next
+block (Kahan's summation), so one total serves for any length. A sum of one block is left as it is.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from tilewright.builder.access import load, store
+from tilewright.builder.fragment import Fragment, zeros
+from tilewright.builder.kernel import Builder
+from tilewright.builder.nest import nest
+from tilewright.ir import arith, values
+from tilewright.ir.expr import TRUE, UNBOUNDED, Expr, Function, Index, Slot
+from tilewright.ir.stmt import Queue, Wait
+from tilewright.ir.types import BF16, F16, F64, Type
+from tilewright.plan.capabilities import MultiplyInstruction
+from tilewright.plan.multiply import MultiplyPlan
+from tilewright.tensor.fragment import LANE, FragmentLayout
+from tilewright.tensor.layout import Layout
+from tilewright.tensor.tile import Coord, Tile
+from tilewright.tensor.view import View
+
+Guard = Callable[[Coord], Expr]
+
+# float32's bound of 1e-5 is 167 roundings, which a block and the additions of blocks share.
+FLOAT32_BLOCK = 128
+MOST_PLAIN_BLOCKS = 64
+_MOST_SHORT_SUMS = 384  # added with no carry; equal ones then lose 6e-6
+_FLOAT64_BLOCK = 2**13
+# Half of these types' bounds is left after the final rounding. Equal terms lose n/4 roundings.
+_FLOAT16_BLOCK, _BFLOAT16_BLOCK = 2**15, 2**16
+
+
+def block_terms(sum_type: Type, result_type: Type, coarse_products: bool = False) -> int:
+    """How many terms one running sum may take, for a result that keeps the numerical contract.
+
+    `coarse_products` are those of TF32 and float8, whose results have float16's bound.
+    """
+    if sum_type.is_integer:
+        return UNBOUNDED
+    if result_type is BF16 or result_type.bits == 8:
+        return _BFLOAT16_BLOCK
+    if result_type is F16 or coarse_products:
+        return _FLOAT16_BLOCK
+    return _FLOAT64_BLOCK if sum_type is F64 else FLOAT32_BLOCK
+
+
+def block_terms_of(instruction: MultiplyInstruction, terms: int) -> int:
+    """A block of so many `terms`, for this instruction. One that multiplies matrices adds its
+    products with a bit or two to spare, and so can take twice as many to float32's bound."""
+    if instruction.reduced_precision:
+        return max(terms, _FLOAT16_BLOCK)
+    is_matrix = bool(instruction.spelling) and instruction.m > 1
+    return max(terms, 2 * FLOAT32_BLOCK * is_matrix)
+
+
+def move_to_total(k: Builder, total: Slot, part: Slot, is_compensated: bool) -> None:
+    """Adds `part` to `total`, and leaves in `part` either zero or what that rounded away."""
+    if not is_compensated:
+        k.assign(total, total + part)
+        k.assign(part, 0)
+        return
+    new = k.let("total", total + part)
+    lost = part - (new - total)
+    # An infinite total loses nothing, where the difference would make it a NaN.
+    k.assign(part, values.select(values.unary(Function.ABS, lost) < math.inf, lost, 0))
+    k.assign(total, new)
+
+
+class _Total:
+    """The running total of up to so many blocks that the accumulator `sums` takes.
+
+    A CPU keeps it in staging memory: LLVM would make room for it by spilling the accumulator.
+    """
+
+    def __init__(self, k: Builder, sums: Fragment, blocks: Index) -> None:
+        self._k, self._slots = k, [sums.slots[slot] for slot in sums.layout.slot_coords]
+        self._is_compensated = arith.as_index(blocks).high > MOST_PLAIN_BLOCKS
+        self._lanes = FragmentLayout.of(("lane", k.caps.lanes, LANE))
+        self._places: list[View | Fragment]
+        if k.caps.subgroups == 1:
+            layout = Layout.dense(sums.type, Tile(slot=len(self._slots), lane=k.caps.lanes))
+            memory = k.staging("total", layout.size_bytes(), k.caps.cache_line_bytes)
+            staged, zero = (
+                View.of("total", memory, layout),
+                zeros(k, "zero", self._lanes, sums.type),
+            )
+            self._places = [*staged.tiles(self._lanes.tile)]
+            for place in staged.tiles(self._lanes.tile):
+                store(k, place, zero)
+        else:
+            self._places = [zeros(k, "total", self._lanes, sums.type) for _ in self._slots]
+
+    def _each(self, writes: bool) -> Iterator[tuple[Slot, Slot]]:
+        """Each register of the accumulator, with one that holds its total."""
+        k = self._k
+        for own, place in zip(self._slots, self._places, strict=True):
+            total = load(k, place, self._lanes) if isinstance(place, View) else place
+            yield own, total.slots[0]
+            if writes and isinstance(place, View):
+                store(k, place, total)
+
+    def flush(self) -> None:
+        k = self._k
+        if k.in_flight:
+            k.emit(Wait(Queue.MULTIPLY, 0, tuple(k.in_flight)))
+        for own, total in self._each(writes=True):
+            move_to_total(k, total, own, self._is_compensated)
+
+    def finish(self, is_flushed: bool) -> None:
+        """Leaves the whole sum in the accumulator."""
+        for own, total in self._each(writes=False):
+            self._k.assign(own, total if is_flushed else total + own)
+
+
+def _cut(counts: Tile, block_steps: int) -> tuple[Tile, str, int] | None:
+    """The loops outside a block, the one that blocks cut, and how many of its steps each takes."""
+    outer, block_steps = counts, max(1, block_steps)
+    for dim in reversed(list(counts)):
+        outer = outer.without([dim])
+        count = arith.as_index(counts[dim]).high
+        if count > block_steps:
+            return outer, dim, -(-count // -(-count // block_steps))
+        block_steps //= max(count, 1)
+    return None
+
+
+@contextmanager
+def _loops(k: Builder, ends: Tile, starts: Coord, outer: Coord, guard: Guard) -> Iterator[Coord]:
+    *others, last = ends
+    with (
+        nest(k, ends.only(others), starts) as at,
+        k.guarded(guard(outer | at)),
+        k.loop(last, ends[last], starts[last]) as step,
+    ):
+        yield outer | at | {last: step}
+
+
+def count_blocks(counts: Tile, block_steps: int) -> Index:
+    """How many blocks a `blocked_nest` has, at most."""
+    if (cut := _cut(counts, block_steps)) is None:
+        return 1
+    outer, dim, size = cut
+    return outer.elements * arith.ceil_div(counts[dim], size)
+
+
+@contextmanager
+def blocked_nest(
+    k: Builder,
+    counts: Tile,
+    block_steps: int,
+    flush: Callable[[], None],
+    starts: Coord | None = None,
+    guard: Guard = lambda _: TRUE,
+) -> Iterator[Coord]:
+    """A `nest` in blocks of up to `block_steps` steps. If there are several, `flush` follows each.
+
+    The innermost loop is skipped where `guard` fails, at the position in the others.
+    """
+    counts, starts = counts or Tile(once=1), starts or Coord()
+    if (cut := _cut(counts, block_steps)) is None:
+        with _loops(k, counts, starts, Coord(), guard) as at:
+            yield at
+        return
+    outer, dim, size = cut
+    with nest(k, outer, starts) as at, k.loop("block", counts[dim], starts[dim], size) as first:
+        ends = counts.without(outer) | {dim: values.minimum(first + size, counts[dim])}
+        with _loops(k, ends, starts | {dim: first}, at, guard) as step:
+            yield step
+        flush()
+
+
+@contextmanager
+def summing_nest(
+    k: Builder, sums: Fragment, counts: Tile, block_steps: int, guard: Guard = lambda _: TRUE
+) -> Iterator[Coord]:
+    """A `blocked_nest` whose body adds to `sums`, which holds the whole sum afterwards."""
+    block_steps = UNBOUNDED if sums.type.is_integer else block_steps
+    blocks = count_blocks(counts, block_steps)
+    total = _Total(k, sums, blocks) if blocks != 1 else None
+    with blocked_nest(
+        k, counts, block_steps, lambda: total.flush() if total else None, guard=guard
+    ) as at:
+        yield at
+    if total:
+        total.finish(is_flushed=True)
+
+
+@contextmanager
+def summing_steps(
+    k: Builder, sums: Fragment, steps: Index, block_steps: int
+) -> Iterator[Callable[[], None]]:
+    """The same for a loop of any shape, such as a pipeline, which goes inside this.
+
+    It gives a function to call after each of the loop's `steps` additions to `sums`.
+    """
+    block_steps = max(1, block_steps)
+    if sums.type.is_integer or arith.as_index(steps).high <= block_steps:
+        yield lambda: None
+        return
+    total = _Total(k, sums, arith.ceil_div(steps, block_steps))
+    taken = k.mutable("taken", 0, 0, block_steps - 1)
+
+    def after_step() -> None:
+        with k.when(taken + 1 < block_steps):
+            k.assign(taken, taken + 1)
+        with k.otherwise():
+            k.assign(taken, 0)
+            total.flush()
+
+    yield after_step
+    total.finish(is_flushed=False)
+
+
+def multiplying_steps(
+    k: Builder, plan: MultiplyPlan, sums: Fragment, steps: Index, block: int, pairs: int = 1
+) -> AbstractContextManager[Callable[[], None]]:
+    """`summing_steps` in blocks of `block` terms, where each step multiplies `pairs` of tiles."""
+    terms = pairs * plan.tile.extent("k")
+    block_steps = block_terms_of(plan.instruction, block) // terms
+    if short := plan.instruction.longest_sum:  # the multiply has then made blocks of its own
+        block_steps = max(block_steps, _MOST_SHORT_SUMS // -(-terms // short))
+    return summing_steps(k, sums, steps, block_steps)
