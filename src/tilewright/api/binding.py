@@ -14,8 +14,8 @@ from typing import Any
 from tilewright.api import limits, options
 from tilewright.errors import ArgumentError, ArgumentTypeError
 from tilewright.ir.expr import Var, variable
-from tilewright.ir.types import BOOL, F32, F64, Type
-from tilewright.problems.formula import Formula
+from tilewright.ir.types import BOOL, F32, F64, S32, Type
+from tilewright.problems.formula import Formula, shows_float32
 from tilewright.problems.operations import Problem
 from tilewright.problems.reorder import named_layout
 from tilewright.problems.result import Result
@@ -92,7 +92,11 @@ class Binding:
         self.machine = machine_for(common.target, self.device, to_run)
         self.new_result: NewResult | None = None
         types = [common.out_type, *(facts.type for facts in self.facts.values())]
-        self._number_type = F64 if F64 in types else F32
+        stored = self.facts[OUT].type if OUT in self.facts else common.out_type
+        is_whole = any(x.type.is_integer for name, x in self.facts.items() if name != OUT)
+        is_wide = F64 in types or (is_whole and stored is not None and shows_float32(stored))
+        self._number_type = F64 if is_wide else F32
+        self._epilogue_scalars = self._numbered(self._number_type)
 
     def _common_device(self, to_run: bool) -> Device | None:
         placed = {name: facts.device for name, facts in self.facts.items() if facts.device}
@@ -122,10 +126,9 @@ class Binding:
     def result_facts(self) -> ArrayFacts:
         return self.new_result.facts if self.new_result else self.facts[OUT]
 
-    @property
-    def _epilogue_scalars(self) -> tuple[Var, ...]:
+    def _numbered(self, type_: Type) -> tuple[Var, ...]:
         count = sum(instruction[0] == "number" for instruction in self._formula or ())
-        return tuple(self.scalar(f"number{position}") for position in range(count))
+        return tuple(variable(f"number{position}", type_) for position in range(count))
 
     def type_of(self, name: str) -> Type:
         return self.facts[name].type
@@ -193,7 +196,14 @@ class Binding:
             facts = ArrayFacts(shape, dense_strides(shape, order), type_, self.device, 0)
             self.new_result = NewResult(facts, blocked)
             output = self._stored(OUT, facts, blocked)
-        return Result(output, bias, tensors, self._formula, self._epilogue_scalars)
+        booleans = frozenset(i for i, name in enumerate(operands) if self.type_of(name) is BOOL)
+        result = Result(output, bias, tensors, self._formula, self._numbered(F64), booleans)
+        # A sum of narrow integers is wider than they are.
+        value_type = S32 if usual_type.is_integer and usual_type.bits < 32 else usual_type
+        may_widen = self._epilogue_scalars and self.machine.target.capabilities.has_float64
+        if may_widen and result.takes_float64_numbers(value_type):
+            self._epilogue_scalars = result.numbers
+        return replace(result, numbers=self._epilogue_scalars)
 
     @property
     def first_framework(self) -> Framework:

@@ -6,7 +6,8 @@ import math
 import os
 
 from tilewright.errors import ArgumentError, NotEnoughMemory
-from tilewright.problems.formula import Formula
+from tilewright.problems.arithmetic.floats import FUNCTIONS
+from tilewright.problems.formula import LEAVES, Formula
 from tilewright.runtime.arrays import Shape
 
 MAX_RANK = 32
@@ -15,8 +16,7 @@ MAX_OPERANDS = 64
 MAX_OPERATIONS = 256  # passes recurse through a chain of them, within Python's 1,000 frames
 MAX_FUNCTIONS = 32
 
-_LEAVES = ("input", "number", "integer")
-_LONG_FUNCTIONS = ("exp", "log", "sin", "tanh", "erf", "sigmoid", "silu", "gelu", "gelu_tanh")
+_LONG_FUNCTIONS = (*FUNCTIONS.keys() - {"sqrt"}, "pow", "floordiv", "mod")
 
 
 def check_shape(name: str, shape: Shape) -> None:
@@ -28,7 +28,7 @@ def check_shape(name: str, shape: Shape) -> None:
 
 
 def check_epilogue_size(formula: Formula, operands: int) -> None:
-    names = [instruction[0] for instruction in formula if instruction[0] not in _LEAVES]
+    names = [instruction[0] for instruction in formula if instruction[0] not in LEAVES]
     functions = sum(name in _LONG_FUNCTIONS for name in names)
     for count, most, what in (
         (operands, MAX_OPERANDS, "operands"),

@@ -20,13 +20,23 @@ Epilogue: TypeAlias = Callable[..., Any]
 Term: TypeAlias = "Value | Changing | float"
 
 _MAX_REPEATED_EXPONENT = 64
-_INTEGER_LIMIT = 2**63
 
 
 def _operator(name: str, swapped: bool = False) -> Callable[[Value, Term], Value]:
     if swapped:
         return lambda self, other: Value(name, (as_value(other), self))
     return lambda self, other: Value(name, (self, as_value(other)))
+
+
+def _comparison(name: str, swapped: bool = False) -> Callable[[Value, Term], Value]:
+    """Only here can a narrow NumPy scalar be told from a Python float: it is never rounded."""
+
+    def compare(self: Value, other: Term) -> Value:
+        is_narrow = isinstance(other, np.float32 | np.float16)
+        right = Value("number", (float(other), "float32")) if is_narrow else as_value(other)  # type: ignore[arg-type]
+        return Value(name, (right, self) if swapped else (self, right))
+
+    return compare
 
 
 class Value:
@@ -42,41 +52,31 @@ class Value:
     __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
     __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
     __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
-    __lt__, __gt__ = _operator("lt"), _operator("lt", swapped=True)
-    __le__, __ge__ = _operator("le"), _operator("le", swapped=True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", swapped=True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", swapped=True)
+    __rpow__ = _operator("pow", swapped=True)
+    __lshift__, __rlshift__ = _operator("lshift"), _operator("lshift", swapped=True)
+    __rshift__, __rrshift__ = _operator("rshift"), _operator("rshift", swapped=True)
     __and__ = __rand__ = _operator("and")
     __or__ = __ror__ = _operator("or")
     __xor__ = __rxor__ = _operator("xor")
-    __eq__ = _operator("eq")  # type: ignore[assignment]
-    __ne__ = _operator("ne")  # type: ignore[assignment]
+    __lt__, __gt__ = _comparison("lt"), _comparison("lt", swapped=True)
+    __le__, __ge__ = _comparison("le"), _comparison("le", swapped=True)
+    __eq__ = _comparison("eq")  # type: ignore[assignment]
+    __ne__ = _comparison("ne")  # type: ignore[assignment]
     __hash__ = None  # type: ignore[assignment]
 
-    def __floordiv__(self, other: Term) -> Value:
-        return Value("floor", (self / other,))
-
-    def __rfloordiv__(self, other: Term) -> Value:
-        return as_value(other) // self
-
-    def __mod__(self, other: Term) -> Value:
-        return self - self // other * other
-
-    def __rmod__(self, other: Term) -> Value:
-        return as_value(other) % self
-
     def __pow__(self, exponent: Term) -> Value:
-        """A whole exponent multiplies, and so allows a negative base."""
+        """A square root or a small whole power is quicker than the general one."""
         if isinstance(exponent, int | float | np.integer | np.floating):
             if exponent == 0.5:
                 return Value("sqrt", (self,))
-            if abs(exponent) <= _MAX_REPEATED_EXPONENT and exponent == int(exponent):
-                power = self if exponent else as_value(1)
+            if 0 < abs(exponent) <= _MAX_REPEATED_EXPONENT and exponent == int(exponent):
+                power = self
                 for _ in range(abs(int(exponent)) - 1):
                     power = power * self
                 return 1 / power if exponent < 0 else power
-        return Value("exp", (Value("log", (self,)) * exponent,))
-
-    def __rpow__(self, base: Term) -> Value:
-        return as_value(base) ** self
+        return Value("pow", (self, as_value(exponent)))
 
     def __neg__(self) -> Value:
         return Value("neg", (self,))
@@ -121,10 +121,15 @@ class Changing(ABC):
 def as_value(term: object) -> Value:
     if type(term) is Value:
         return term
-    if isinstance(term, int | np.integer | np.bool_) and abs(int(term)) < _INTEGER_LIMIT:
+    if type(term) is float:
+        return Value("number", (term,))
+    if isinstance(term, bool | np.bool_):
+        return Value("integer", (int(term), "bool"))
+    if isinstance(term, int | np.integer):
         return Value("integer", (int(term),))
-    if isinstance(term, float | int | np.floating):
-        return Value("number", (float(term),))
+    if isinstance(term, float | np.floating):
+        is_wide = isinstance(term, np.floating) and term.itemsize >= 8
+        return Value("number", (float(term), "float64") if is_wide else (float(term),))
     if isinstance(term, Changing):
         return term._now()
     if hasattr(term, "shape"):
@@ -198,10 +203,10 @@ def _record(
     if position is None:
         name, fields = value._name, value._fields
         if name == "number":
-            instructions.append((name, len(numbers)))
+            instructions.append((name, len(numbers), *fields[1:]))
             numbers.append(fields[0])
         elif name in ("input", "integer"):
-            instructions.append((name, fields[0]))
+            instructions.append((name, *fields))
         else:
             instructions.append((name, *[_record(x, instructions, numbers, seen) for x in fields]))
         position = seen[id(value)] = len(instructions) - 1

@@ -35,6 +35,9 @@ class Op(Enum):
     MUL = "*"
     DIV = "/"
     MOD = "%"
+    QUOTIENT = "quotient"  # of signed integers, towards zero; the divisor is not 0 or -1
+    FMOD = "fmod"  # of floats: the exact remainder, with the left side's sign
+    POW = "pow"  # of floats, with C's special cases
     MIN = "min"
     MAX = "max"
     AND = "&"

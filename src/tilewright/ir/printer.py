@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterator
 from enum import Enum
 from itertools import groupby
+from weakref import WeakKeyDictionary
 
 from tilewright.ir import expr as e
 from tilewright.ir import stmt as s
@@ -22,6 +24,10 @@ _PRECEDENCE = {
     **dict.fromkeys((Op.ADD, Op.SUB), _ADDITIVE),
     **dict.fromkeys((Op.MUL, Op.DIV, Op.MOD), _MULTIPLICATIVE),
 }
+
+# An expression that shares its parts takes exponential room as text, until a pass names them.
+_LONGEST_TEXT = 5000
+_ABRIDGED: WeakKeyDictionary[Expr, tuple[str, int]] = WeakKeyDictionary()
 
 
 def _call(name: object, node: Expr) -> tuple[str, int]:
@@ -77,7 +83,10 @@ def _format(node: Expr) -> tuple[str, int]:
 
 
 def format_expr(node: Expr, at_least: int = 0) -> str:
-    text, level = _format(node)
+    text, level = _ABRIDGED.get(node) or _format(node)
+    if len(text) > _LONGEST_TEXT:
+        digest = hashlib.sha256(text.encode()).hexdigest()[:16]
+        text, level = _ABRIDGED[node] = f"<long expression {digest}>", _ATOMIC
     return text if level >= at_least else f"({text})"
 
 

@@ -33,9 +33,9 @@ _NUMERIC = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.MIN, Op.MAX}) | (COMPARISONS - 
 _LOGICAL = frozenset({Op.AND, Op.OR, Op.XOR})
 _ALLOWED = {
     Kind.BOOL: _LOGICAL,
-    Kind.SIGNED: _NUMERIC | _LOGICAL | {Op.SHL, Op.SHR},
+    Kind.SIGNED: _NUMERIC | _LOGICAL | {Op.SHL, Op.SHR, Op.QUOTIENT},
     Kind.UNSIGNED: _NUMERIC | _LOGICAL | {Op.SHL, Op.SHR},
-    Kind.FLOAT: _NUMERIC | {Op.DIV},
+    Kind.FLOAT: _NUMERIC | {Op.DIV, Op.FMOD, Op.POW},
 }
 
 

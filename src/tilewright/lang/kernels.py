@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import itertools
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, overload
+from typing import Any, cast, overload
 
 import numpy as np
 
@@ -22,7 +24,10 @@ from tilewright.api.named_calls import NamedCall
 from tilewright.build_lock import BUILD_LOCK
 from tilewright.errors import ArgumentError, ArgumentTypeError
 from tilewright.ir.expr import Var
-from tilewright.lang.recipes import KernelRecipe, identifier, recipe_for
+from tilewright.ir.types import BOOL
+from tilewright.lang.captures import watch
+from tilewright.lang.overlaps import Overlaps
+from tilewright.lang.recipes import KernelRecipe, Recorder, Scalar, identifier
 from tilewright.lang.symbols import with_symbols
 from tilewright.lang.views import Array
 from tilewright.problems.stored import Stored
@@ -31,9 +36,10 @@ from tilewright.runtime.arguments import READERS, map_arrays
 from tilewright.runtime.arrays import HOST
 from tilewright.runtime.compiling import build
 from tilewright.runtime.composites import Quantized, Tensor
-from tilewright.runtime.launching import Place, runner
+from tilewright.runtime.launching import Place
 from tilewright.runtime.tables import COUNTS, remember
 from tilewright.runtime.tuning_file import labels_for
+from tilewright.targets.compiled import Bound
 
 _FLOATS = (float, np.floating)
 _CONSTANTS = (int, str, tuple, list, np.integer, type(None))
@@ -55,6 +61,20 @@ class _Call:
     recipe: KernelRecipe
     sizes: dict[str, int]
     written: list[str]
+    is_unchanged: Callable[[], bool]
+    records_the_same: Callable[[], bool]
+
+
+@dataclass(slots=True)
+class _Entry:
+    """What serves the calls with one signature, while the function would still do the same."""
+
+    launch: Bound
+    stream: Callable[[], int]
+    claims: list[tuple[int, Callable[[Any], None]]]
+    overlaps: Overlaps
+    is_unchanged: Callable[[], bool]
+    records_the_same: Callable[[], bool]
 
 
 class Kernel:
@@ -86,7 +106,8 @@ class Kernel:
         if unknown := [n for n in (*(self._writes or ()), *self._dynamic) if n not in self._names]:
             raise ArgumentError(f"{function.__name__} has no parameter {unknown[0]!r}")
         # Its table is emptied whenever tuning or the number of threads changes a call's program.
-        self._dispatcher = Dispatcher(Operation(self._names, (), recipe_for))
+        self._dispatcher = Dispatcher(Operation(self._names, (), Recorder.recipe))
+        self._entries = cast(dict[Hashable, _Entry], self._dispatcher.table)
         self._general: dict[Hashable, KernelRecipe] = {}
         self._number = next(_NUMBERS)
         KERNELS[self._number] = self
@@ -105,29 +126,65 @@ class Kernel:
         values = args if not kwargs and len(args) == len(self._names) else self._all(args, kwargs)
         try:
             key, addresses, numbers = _signature_of(values, target)
-            entry = self._dispatcher.table.get(key)
+            entry = self._entries.get(key)
+            if entry and not (entry.is_unchanged() or self._is_current(entry, values)):
+                entry = None
         except Exception:  # an array of a new kind, or a wrong argument, which is named below
             entry = None
-        given = values
         if entry is None:
-            values = self._usable(values)
+            self._launch_slowly(values, target)
+            return
+        for i, j, low, high in entry.overlaps.bounds:
+            if low < addresses[j] - addresses[i] < high and entry.overlaps.to_copy(addresses):
+                self._launch_slowly(values, target)
+                return
+        COUNTS.hits += 1
+        for position, claim in entry.claims:
+            claim(values[position])
+        entry.launch(addresses, numbers, entry.stream())
+
+    def _launch_slowly(self, given: Sequence[Any], target: Any) -> None:
+        """Makes the arguments usable, builds what is missing, and copies what a result overlaps."""
+        values = self._usable(given)
+        while True:
             key, addresses, numbers = _signature_of(values, target)
             entry = self._entry(key, values, target)
-        else:
-            COUNTS.hits += 1
-        entry.claim(values)
-        entry.run(addresses, numbers, None)
-        if values is not given:
-            arguments.settle_foreign(zip(self._names, given, strict=True), values)
+            if not (shared := entry.overlaps.to_copy(addresses)):
+                break
+            values = tuple(
+                map_arrays(name, x, arguments.copied) if identifier(name) in shared else x
+                for name, x in zip(self._names, values, strict=True)
+            )
+        for position, claim in entry.claims:
+            claim(values[position])
+        entry.launch(addresses, numbers, entry.stream())
+        arguments.settle_foreign(zip(self._names, given, strict=True), values)
 
-    def _entry(self, key: Hashable, values: Sequence[Any], target: Any) -> Entry:
+    def _watch(self, values: Sequence[Any]) -> Callable[[], bool]:
+        # A tuple's or a list's items are in the signature already.
+        given = (x for x in values if _is_constant(x) and type(x) not in (tuple, list))
+        return watch([self._function, *given])
+
+    def _is_current(self, entry: _Entry, values: Sequence[Any]) -> bool:
+        """Runs the function again, since what it reads from outside may have changed."""
+        with BUILD_LOCK:
+            is_unchanged = self._watch(values)
+            if is_same := entry.records_the_same():
+                entry.is_unchanged = is_unchanged
+            return is_same
+
+    def _entry(self, key: Hashable, values: Sequence[Any], target: Any) -> _Entry:
         with BUILD_LOCK:
             is_named = isinstance(target, str | None)  # a target object may not be hashable
-            if is_named and (known := self._dispatcher.table.get(key)):
-                COUNTS.hits += 1
-                return known
+            if is_named and (known := self._entries.get(key)):
+                with suppress(Exception):  # as when a global is deleted; the run below says so
+                    if known.is_unchanged() or self._is_current(known, values):
+                        COUNTS.hits += 1
+                        return known
             entry = self._new_entry(self._checked(values, target, to_run=True))
-            return self._dispatcher.remember(key, entry) if is_named else entry
+            if is_named:
+                self._dispatcher.remember(key, cast(Entry, entry))
+            return entry
 
     def _all(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         try:
@@ -166,21 +223,28 @@ class Kernel:
         for name in written:
             if binding.facts[name].may_overlap_itself:
                 raise ArgumentError(f"{name} is written, but its strides make elements overlap")
-        for name in given:
-            if (own := identifier(name)) in passed:
-                given[name] = (
-                    binding.scalar(f"{own}_value")
-                    if own in binding.numbers
-                    else replace(binding.tensor(own), name=own)
-                )
-        recipe = recipe_for(self._function, given, frozenset(written))
+        for name, value in given.items():
+            if (own := identifier(name)) in binding.numbers:
+                given[name] = Scalar(f"{own}_value", _type_name(value))
+            elif own in passed:
+                given[name] = replace(binding.tensor(own), name=own)
+            else:  # the caller may go on to change a list
+                given[name] = copy.deepcopy(value) if isinstance(value, list | tuple) else value
+        booleans = frozenset(name for name, facts in binding.facts.items() if facts.type is BOOL)
+        caps = binding.machine.target.capabilities
+        recorder = Recorder(self._function, frozenset(written), booleans, caps)
+        is_unchanged = self._watch(values)  # first, in case the function changes what it reads
+        recipe = exact = recorder.recipe(given)
         sizes: dict[Var, int] = {}
         if self._dynamic:
-            recipe, sizes = self._generalised(recipe, given, frozenset(written))
-        return _Call(binding, recipe, {size.name: n for size, n in sizes.items()}, written)
+            recipe, sizes = self._generalised(recorder, exact, given)
+        named = {size.name: n for size, n in sizes.items()}
+        return _Call(
+            binding, recipe, named, written, is_unchanged, lambda: recorder.recipe(given) == exact
+        )
 
     def _generalised(
-        self, exact: KernelRecipe, given: dict[str, Any], written: frozenset[str]
+        self, recorder: Recorder, exact: KernelRecipe, given: dict[str, Any]
     ) -> tuple[KernelRecipe, dict[Var, int]]:
         """Tiles are chosen for the first sizes that come."""
         arrays = {name: x for name, x in given.items() if isinstance(x, Stored)}
@@ -194,31 +258,31 @@ class Kernel:
         if exact.has_empty_loop or any(array.is_empty for array in arrays.values()):
             return exact, {}
         family, symbols = with_symbols(arrays, axes, examples=False)
-        key = recipe_for(self._function, given | family, written, list(symbols))
+        key = recorder.recipe(given | family, list(symbols))
         if key not in self._general:
             general, examples = with_symbols(arrays, axes, examples=True)
-            recipe = recipe_for(self._function, given | general, written, list(examples))
+            recipe = recorder.recipe(given | general, list(examples))
             remember(self._general, key, recipe, MAX_SIGNATURES)
         return self._general[key], symbols
 
-    def _new_entry(self, call: _Call) -> Entry:
+    def _new_entry(self, call: _Call) -> _Entry:
         binding, machine = call.binding, call.binding.machine
         built = build(call.recipe, machine, labels_for(call.recipe, machine))
         extents = {binding.pointer(n).name: x.extent_bytes for n, x in binding.facts.items()}
         place = Place(binding.first_framework, binding.device or HOST)
-        run = runner(built.main.bind(call.sizes, extents), place.stream, None, None, None, [], [])
-        claims = [
-            (position, binding.frameworks[name].claim)
-            for position, name in enumerate(map(identifier, self._names))
-            if name in call.written
-        ]
-
-        def claim(values: Sequence[Any]) -> None:
-            for position, claim_one in claims:
-                out = values[position]
-                claim_one(out.buffer if isinstance(out, Tensor) else out)
-
-        return Entry(run, None, claim)
+        launch = built.main.bind(call.sizes, extents)
+        claims: list[tuple[int, Callable[[Any], None]]] = []
+        for position, name in enumerate(map(identifier, self._names)):
+            if name in call.written:
+                claim = binding.frameworks[name].claim
+                is_blocked = isinstance(binding.values[name], Tensor)
+                claims.append(
+                    (position, functools.partial(_claim_buffer, claim) if is_blocked else claim)
+                )
+        overlaps = Overlaps(binding.facts, call.written, call.recipe.launches)
+        return _Entry(
+            launch, place.stream, claims, overlaps, call.is_unchanged, call.records_the_same
+        )
 
     def _asked(self, args: tuple[Any, ...], kwargs: dict[str, Any], to_run: bool) -> _Call:
         own = {name: value for name, value in kwargs.items() if name != "target"}
@@ -257,12 +321,22 @@ def _signature_of(values: Sequence[Any], target: Any) -> tuple[Hashable, list[in
             key.append(reader(value, addresses, numbers))
         elif isinstance(value, _FLOATS):
             numbers.append(float(value))
-            key.append(float)
+            key.append(type(value))
         elif _is_constant(value):
             key.append(value if inspect.isfunction(value) else repr(value))  # tells 1 from True
         else:
             raise KeyError(type(value))
     return tuple(key), addresses, numbers
+
+
+def _type_name(number: Any) -> str:
+    if not isinstance(number, np.floating):
+        return ""
+    return "float64" if number.itemsize >= 8 else "float32"
+
+
+def _claim_buffer(claim: Callable[[Any], None], tensor: Tensor) -> None:
+    claim(tensor.buffer)
 
 
 def _checked_constant(name: str, value: Any) -> Any:
@@ -289,13 +363,13 @@ def kernel(
 ) -> Any:
     """Makes a `Kernel` of a function: `@kernel`, or `@kernel(writes=("y", "mean"))`.
 
-    The function is run once for each new set of shapes, strides, types and constants, with an
-    `Array` in place of each array. What it reads from elsewhere is compiled in as it is then.
+    The function is run for each new set of shapes, strides, types and constants, with an `Array` in
+    place of each array. What it reads from elsewhere is compiled in, and again if it changes.
 
     Args:
         function: It stores to its arguments, and returns nothing.
-        writes: The parameters that it stores to; by default, its last array. They must not
-            overlap another argument, unless each element is read just where it is written.
+        writes: The parameters that it stores to; by default, its last array. They may overlap the
+            other arguments, which are read as they were before the call, but not each other.
         dynamic: For a parameter's name, the axes whose sizes are passed at each launch, so that a
             new size compiles nothing: `{"a": (0,), "c": (0,)}`.
     """

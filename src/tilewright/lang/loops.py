@@ -1,4 +1,4 @@
-"""The two loops. Python runs the body of each once, and that run stands for every turn."""
+"""The two loops. One run of a loop's body in Python stands for every turn."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from tilewright.api import options
 from tilewright.errors import KernelError
 from tilewright.lang.indices import Dimension, Index, dimension_of, merged
 from tilewright.lang.record import Loop, recording
+from tilewright.lang.turns import turns
 from tilewright.lang.views import Tile, View, checked_view
 from tilewright.tensor import tile as extents
 
@@ -34,7 +35,7 @@ def _once(loop: Loop, turn: Any) -> Iterator[Any]:
     record = recording()
     outside = record.open_loops[-1].body if record.open_loops else record.launches
     record.open_loops.append(loop)
-    yield turn
+    yield from turns(loop, turn)
     if record.open_loops[-1] is loop:  # else an inner loop was left early, and is reported later
         record.open_loops.pop()
     if loop.sizes.elements != 0:

@@ -7,10 +7,9 @@ it to staging memory.
 
 from __future__ import annotations
 
-import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 from tilewright.builder import access, fragment
@@ -23,19 +22,23 @@ from tilewright.builder.pipeline import Feed, pipeline
 from tilewright.builder.ring import settle
 from tilewright.errors import KernelError
 from tilewright.ir import arith, values
-from tilewright.ir.expr import Expr, Var
+from tilewright.ir.expr import Expr
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.stmt import Fence, FenceKind
-from tilewright.ir.types import S64, Kind, Type
+from tilewright.ir.types import S32
 from tilewright.lang import record
+from tilewright.lang.carrying import Carrying, terms_in
+from tilewright.lang.elements import Elements, Setting
+from tilewright.lang.held import Held, fragments_of, in_form, mapped, overwrite, settled
 from tilewright.lang.products import Product
 from tilewright.lang.record import Loop, Term, Window
+from tilewright.lang.summing import Summing, running_sums
 from tilewright.lang.tilings import Tiling, all_sizes, dealt, run_length
-from tilewright.lang.uses import TILE, changes_after, is_only_stored, uses_of
+from tilewright.lang.uses import TILE, is_only_stored, uses_of
 from tilewright.passes.assign_staging import assign_staging
 from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.copy import StagedTile, contiguous_dim
-from tilewright.problems import formula
+from tilewright.problems.arithmetic.numbers import Number
 from tilewright.problems.stored import pointer_to
 from tilewright.schedules.pipelined import each_tile, share_registers
 from tilewright.tensor.algebra import divisors
@@ -50,20 +53,6 @@ _REDUCTIONS: dict[str, Callable[[Expr, Expr], Expr]] = {
     "max": values.maximum,
     "min": values.minimum,
 }
-
-
-@dataclass(frozen=True)
-class Setting:
-    """What every launch of a kernel shares. Floats are computed in the type `real`."""
-
-    name: str
-    scalars: Mapping[int, Var]
-    real: Type
-
-
-def _identity(op: str, type_: Type) -> Expr:
-    low, high = (-math.inf, math.inf) if type_.kind is Kind.FLOAT else type_.limits
-    return values.constant({"sum": 0, "max": low, "min": high}[op], type_)
 
 
 class _Lowering:
@@ -83,7 +72,10 @@ class _Lowering:
         self._names |= {dim: role for role, dim in product.roles.items()} if product else {}
         self._sizes, self._extents = map(self._renamed, (all_sizes(launch)[0], tiling.extents))
         self._origin = Coord()
-        self._fragments: dict[tuple[int, str], Fragment] = {}
+        self._elements = Elements(launch, setting)
+        self._carried = Carrying(launch, self._elements, tiling.extents, product).forms
+        self._values: dict[tuple[int, str], Held] = {}
+        self._sums: dict[int, Fragment] = {}
         self._staged: dict[Window, View] = {}
         self._deferred: dict[int, record.Load] = {}
         self._k: Builder
@@ -146,24 +138,20 @@ class _Lowering:
             case record.Load(number) if self._product and is_only_stored(statement, after, launch):
                 # It is loaded piece by piece as the store goes, and never fills the registers.
                 self._deferred[number] = statement
-            case record.Load(number, window):
+            case record.Load(number):
                 for use in uses_of(number, launch, self._product):
-                    self._fragments[number, use] = self._load(window, use)
-            case record.Start(number):
-                self._fragments[number, TILE] = self._start(statement)
+                    self._values[number, use] = self._load(statement, use)
+            case record.Start(number, term) | record.Update(number, term):
+                assigned = partial(self._elements.assigned, number)
+                self._values[number, TILE] = self._assigned(statement, term, assigned)
             case record.Read(number, accumulator):
-                held = self._fragments[accumulator, TILE]
-                if changes_after(statement, launch):
-                    held = fragment.map_elements(self._k, lambda x: x, held)
-                self._fragments[number, TILE] = held
-            case record.Update(accumulator, term):
-                self._assign(self._fragments[accumulator, TILE], term)
+                self._values[number, TILE] = self._values[accumulator, TILE]
             case record.Reduce(number):
-                self._fragments[number, TILE] = self._reduce(statement)
+                self._values[number, TILE] = self._reduce(statement)
             case record.Multiply():
                 self._multiply(statement)
-            case record.Store(window, term):
-                self._store(window, term)
+            case record.Store():
+                self._store(statement)
 
     def _part(self, view: View, use: str) -> View:
         """What a subgroup's values cover, together with those of the others that share them."""
@@ -199,25 +187,24 @@ class _Lowering:
     def _whole(self, window: Window) -> View:
         return window.view.rename(self._names)
 
-    def _load(self, window: Window, use: str, piece: Region | None = None) -> Fragment:
+    def _load(self, load: record.Load, use: str, piece: Region | None = None) -> Held:
+        k, window = self._k, load.window
         layout, view = self._layout(list(window.sizes), use), self._part(self._whole(window), use)
         if piece:
             layout = self._tiling.layout.inner(piece.tile).projected(layout.tile)
             view = view.sub(piece)
         product, plan = self._product, self._tiling.plan
         is_rounded = product and plan and plan.rounds_in_staging and product.reads_in_place(window)
-        loaded = access.load(
-            self._k, view if is_rounded else self._staged.get(window, view), layout
-        )
+        loaded = access.load(k, view if is_rounded else self._staged.get(window, view), layout)
+        read = partial(self._elements.loaded, load)
         if not window.fill:
-            return loaded
-        is_whole = isinstance(window.fill, int) and view.type.is_integer
-        fill = values.constant(window.fill, S64 if is_whole else self._setting.real)
-        return self._where_inside(view, loaded, fill)
+            return Held(read, (loaded,))
+        padded = Held(read, (loaded, fragment.tests(k, view, loaded.layout)))
+        return mapped(k, loaded.layout, lambda x: x, [padded])
 
     def _where_inside(self, view: View, inside: Fragment, outside: Expr) -> Fragment:
         def choose(x: Expr, exists: Expr) -> Expr:
-            return values.select(exists, formula.convert(x, outside.type), outside)
+            return values.select(exists, x, outside)
 
         tests = fragment.tests(self._k, view, inside.layout)
         return fragment.map_elements(self._k, choose, inside, tests)
@@ -227,59 +214,53 @@ class _Lowering:
         layout = Layout.dense(self._setting.real, self._sizes.only(dims))
         return self._part(View.of("bounds", pointer_to("bounds", 1), layout), use)
 
-    def _evaluate(
-        self, term: Term, layout: FragmentLayout, get: Callable[[int], Fragment]
-    ) -> Fragment:
-        k, (scalars, real) = self._k, (self._setting.scalars, self._setting.real)
-        numbers = [values.constant(number, real) for number in term.numbers]
-        varying = [number for number in term.inputs if number not in scalars]
+    def _term(
+        self, statement: record.Statement, term: Term, get: Callable[[int], Held]
+    ) -> tuple[Callable[..., Number], list[Held]]:
+        """The term as a function of one element of each of its inputs, and those inputs."""
+        varying = [number for number in term.inputs if number not in self._setting.scalars]
 
-        def element(*inputs: Expr) -> Expr:
-            known = {**scalars, **dict(zip(varying, inputs, strict=True))}
-            return formula.evaluate(term.formula, known, numbers, real)  # type: ignore[arg-type]
+        def value(*inputs: Number) -> Number:
+            known = dict(zip(varying, inputs, strict=True))
+            return self._elements.term(statement, term, known.__getitem__)
 
-        if not varying:
-            return fragment.filled(k, "value", layout, element())
-        inputs = [fragment.reorder(k, get(number), layout) for number in varying]
-        return inputs[0] if len(term.formula) == 1 else fragment.map_elements(k, element, *inputs)
+        return value, list(map(get, varying))
 
-    def _held(self, use: str, number: int) -> Fragment:
-        if (number, use) not in self._fragments:
+    def _held(self, use: str, number: int) -> Held:
+        if (number, use) not in self._values:
             raise KernelError("an operand of a multiply can be computed only from loads")
-        return self._fragments[number, use]
+        return self._values[number, use]
 
-    def _start(self, start: record.Start) -> Fragment:
-        type_, product = start.type or self._setting.real, self._product
-        if product and any(each.accumulator == start.number for each in product.factors):
-            type_ = product.sum_type
-        if start.type not in (None, type_):
-            raise KernelError(f"the sums of {self._setting.name}'s multiply are {type_.numpy_name}")
-        layout = self._layout(list(self._launch.sizes), TILE)
-        held = fragment.allocate(self._k, "sums", layout, type_)
-        self._assign(held, start.first)
-        return held
+    def _assigned(
+        self, statement: record.Statement, term: Term, convert: Callable[[Number], Number]
+    ) -> Held:
+        """An accumulator's new value. It has registers only along the dimensions that it needs."""
+        value, inputs = self._term(statement, term, partial(self._held, TILE))
+        layout = self._layout(list(self._launch.sizes.only(term.dims)), TILE)
+        return mapped(self._k, layout, lambda *x: convert(value(*x)), inputs)
 
-    def _assign(self, held: Fragment, term: Term) -> None:
-        if term.inputs:
-            new = self._evaluate(term, held.layout, partial(self._held, TILE))
-            fragment.map_elements(self._k, lambda x: formula.convert(x, held.type), new, into=held)
-            return
-        numbers = [values.constant(number, self._setting.real) for number in term.numbers]
-        constant = formula.evaluate(term.formula, (), numbers, self._setting.real)
-        for slot in held.layout.slot_coords:
-            self._k.assign(held.slots[slot], formula.convert(constant, held.type))
-
-    def _reduce(self, statement: record.Reduce) -> Fragment:
+    def _reduce(self, statement: record.Reduce) -> Held:
+        k, elements = self._k, self._elements
         layout = self._layout(sorted(statement.term.dims), TILE)
-        source = self._evaluate(statement.term, layout, partial(self._held, TILE))
-        (first,) = formula.promote([source.slots[0]], self._setting.real)
-        dims = [self._names.get(dim, dim) for dim in statement.dims]
-        neutral = _identity(statement.op, first.type.scalar)
-        source = self._where_inside(self._bounds(dims, TILE), source, neutral)
-        return fragment.reduce(self._k, source, dims, _REDUCTIONS[statement.op])
+        value, inputs = self._term(statement, statement.term, partial(self._held, TILE))
+        form, terms = value(*(x.at(0) for x in inputs)), terms_in(statement, self._tiling.extents)
 
-    def _store(self, window: Window, term: Term) -> None:
-        k, counts = self._k, self._counts(self._launch)
+        def addends(*x: Number) -> list[Expr]:
+            return [part for part, _ in elements.addends(statement, value(*x), terms)]
+
+        dims = [self._names.get(dim, dim) for dim in statement.dims]
+        bounds, combine = self._bounds(dims, TILE), _REDUCTIONS[statement.op]
+        sources = fragments_of(k, layout, addends, inputs)
+        parts = (
+            fragment.reduce(k, self._where_inside(bounds, source, neutral), dims, combine)
+            for source, (_, neutral) in zip(
+                sources, elements.addends(statement, form, terms), strict=True
+            )
+        )
+        return Held(partial(elements.reduced, statement, form, terms), tuple(parts))
+
+    def _store(self, store: record.Store) -> None:
+        k, counts, window = self._k, self._counts(self._launch), store.window
         for dim in self._launch.sizes.without(window.sizes):
             if counts[self._names.get(dim, dim)] != 1:
                 raise KernelError(f"every tile along {dim} would store the same part of {window}")
@@ -287,36 +268,71 @@ class _Lowering:
         view = self._part(self._whole(window), TILE)
         by_pieces = self._product is not None and "m" in view.sizes and "n" in view.sizes
 
-        def operand(piece: Region | None, number: int) -> Fragment:
+        def operand(piece: Region | None, number: int) -> Held:
             if number in self._deferred:
                 with self._deferred[number].line.to_blame():
-                    return self._load(self._deferred[number].window, TILE, piece)
-            whole = fragment.reorder(k, self._held(TILE, number), layout)
+                    return self._load(self._deferred[number], TILE, piece)
+            whole = self._held(TILE, number).laid_out(k, layout)
             return whole.part(piece) if piece else whole
 
-        def produce(piece: Region) -> Fragment:
-            return self._evaluate(term, layout.inner(piece.tile), partial(operand, piece))
+        def produce(piece: Region | None) -> Fragment:
+            own = layout.inner(piece.tile) if piece else layout
+            value, inputs = self._term(store, store.term, partial(operand, piece))
+            if len(store.term.formula) == 1 and inputs and self._is_plain(store, inputs[0]):
+                return fragment.reorder(k, inputs[0].fragments[0], own)
+            return fragments_of(
+                k, own, lambda *x: [self._elements.stored(store, value(*x))], inputs
+            )[0]
 
         if by_pieces:
             staging = OutputStaging(choose_piece(layout, view.type), self._tiling.output_buffers)
             store_in_pieces(k, view, layout, produce, staging)
         else:
-            access.store(k, view, self._evaluate(term, layout, partial(operand, None)))
+            access.store(k, view, produce(None))
+
+    def _is_plain(self, store: record.Store, held: Held) -> bool:
+        """Whether its registers can be stored as they are."""
+        if len(held.fragments) != 1:
+            return False
+        stored, slot = self._elements.stored(store, held.at(0)), held.fragments[0].slots[0]
+        return stored is slot or (slot.type.is_integer and stored is values.cast(slot, S32))
 
     def _loop(self, loop: Loop) -> None:
-        outside, counts, product = self._origin, self._counts(loop), self._product
-        if product is None or loop is not product.loop:
-            with nest(self._k, counts) as step:
-                self._origin = outside | self._start_of(step)
-                self._block(loop)
-        else:
-            counts = counts.without("k") | counts.only("k")
-            feeds = partial(self._feeds, product, outside)
-            with pipeline(self._k, counts, feeds, self._tiling.stages) as (step, parts):
-                self._origin = outside | self._start_of(step)
-                self._staged = dict(zip(product.fed, parts, strict=True))
-                self._block(loop)
+        k, outside = self._k, self._origin
+        layout = self._layout(list(self._launch.sizes), TILE)
+        carried = {
+            (number, TILE): in_form(k, layout, form, self._values[number, TILE])
+            for number, form in self._carried[loop].items()
+        }
+        self._values |= carried
+        end_turn = running_sums(k, carried.values(), loop)
+        with self._turns(loop, layout) as step:
+            self._origin = outside | self._start_of(step)
+            self._block(loop)
+            for key, held in carried.items():
+                overwrite(k, held, self._values[key])
+            end_turn()
+        self._values |= {key: settled(held) for key, held in carried.items()}
         self._origin, self._staged = outside, {}
+
+    @contextmanager
+    def _turns(self, loop: Loop, layout: FragmentLayout) -> Iterator[Coord]:
+        k, counts, product, plan = self._k, self._counts(loop), self._product, self._tiling.plan
+        if product is None or loop is not product.loop:
+            with nest(k, counts) as step:
+                yield step
+            return
+        assert plan
+        counts = counts.without("k") | counts.only("k")
+        feeds = partial(self._feeds, product, self._origin)
+        starts = {number: self._values[number, TILE] for number in product.accumulators}
+        with Summing(k, product, self._elements, layout, starts, counts.elements, plan) as summing:
+            self._sums = summing.sums
+            with pipeline(k, counts, feeds, self._tiling.stages) as (step, parts):
+                self._staged = dict(zip(product.fed, parts, strict=True))
+                yield step
+                summing.end_turn()
+        self._values |= {(number, TILE): held for number, held in summing.results.items()}
 
     def _feeds(self, product: Product, outside: Coord, step: Coord) -> list[Feed]:
         plan, region = self._tiling.plan, Region(self._extents, outside | self._start_of(step))
@@ -328,7 +344,7 @@ class _Lowering:
             for window, side in product.fed.items()
         ]
 
-    def _staged_operand(self, term: Term, side: str) -> View:
+    def _staged_operand(self, statement: record.Multiply, term: Term, side: str) -> View:
         k, plan, product = self._k, self._tiling.plan, self._product
         assert plan
         assert product
@@ -340,11 +356,10 @@ class _Lowering:
             staged = operand_feed(plan, View.of("", pointer_to("", 1), dense), side).staging
         view = staged.at("operand", k.staging("operand", staged.size_bytes, staged.alignment))
         layout = self._layout([product.roles[side], product.roles["k"]], side)
-        value = self._evaluate(term, layout, partial(self._held, side))
+        function, inputs = self._term(statement, term, partial(self._held, side))
+        (value,) = fragments_of(k, layout, lambda *x: [self._elements.factor(function(*x))], inputs)
         # Past the end of the sum, the other operand's zero would not cancel an infinity.
-        value = self._where_inside(
-            self._bounds("k", side), value, _identity("sum", self._setting.real)
-        )
+        value = self._where_inside(self._bounds("k", side), value, values.constant(0, value.type))
         value = fragment.convert(k, value, product.type)
         if plan.rounds_in_staging:
             value = fragment.rounded_to_tf32(k, value)
@@ -362,10 +377,10 @@ class _Lowering:
         assert self._tiling.plan
         factors = self._product.factors[statement]
         a, b = (
-            self._staged_operand(x, side) if isinstance(x, Term) else self._staged[x]
+            self._staged_operand(statement, x, side) if isinstance(x, Term) else self._staged[x]
             for side, x in factors.items()
         )
-        multiply(self._k, self._tiling.plan, self._fragments[statement.accumulator, TILE], a, b)
+        multiply(self._k, self._tiling.plan, self._sums[statement.accumulator], a, b)
         if self._product.computed:  # the next turn overwrites the operand
             settle(self._k)
 

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 
+from tilewright.builder import long_sums
 from tilewright.errors import KernelError
+from tilewright.ir import arith
 from tilewright.ir.estimate import typical
-from tilewright.ir.types import F32, F64, S32, Kind, Type
+from tilewright.ir.types import F32, F64, S32, S64, Kind, Type
 from tilewright.lang.record import (
     Factor,
     Load,
@@ -15,11 +19,12 @@ from tilewright.lang.record import (
     Multiply,
     Read,
     Start,
+    Store,
     Term,
     Update,
     Window,
 )
-from tilewright.plan.capabilities import Capabilities
+from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.copy import contiguous_dim
 
 
@@ -33,10 +38,41 @@ class Product:
     type: Type
     factors: dict[Multiply, dict[str, Factor]]
     fed: dict[Window, str]
+    stored: frozenset[Type]  # the types of the launch's results
 
     @property
     def sum_type(self) -> Type:
         return F64 if self.type is F64 else F32 if self.type.kind is Kind.FLOAT else S32
+
+    @cached_property
+    def accumulators(self) -> Counter[int]:
+        """With how many multiplies add to each."""
+        return Counter(multiply.accumulator for multiply in self.factors)
+
+    @property
+    def _largest_term(self) -> int:
+        """0 for floats, which do not wrap."""
+        return max(map(abs, self.type.limits)) ** 2 if self.type.is_integer else 0
+
+    def _terms(self, accumulator: int) -> int:
+        return arith.as_index(self.loop.sizes.elements).high * self.accumulators[accumulator]
+
+    def largest_sum(self, accumulator: int) -> int:
+        return self._largest_term * self._terms(accumulator)
+
+    @property
+    def block_terms(self) -> int:
+        """How many terms may be added in a row."""
+        if self.type.is_integer:
+            return S32.limits[1] // self._largest_term
+        is_coarse = self.type.bits == 8
+        return min(long_sums.block_terms(self.sum_type, x, is_coarse) for x in self.stored)
+
+    def extra_sums(self, instruction: MultiplyInstruction) -> int:
+        """How many more tiles of sums the totals of long sums are worth in registers."""
+        block = long_sums.block_terms_of(instruction, self.block_terms)
+        long = sum(self._terms(n) > block for n in self.accumulators)
+        return long * (2 if self.type.is_integer else 1)
 
     @property
     def computed(self) -> list[str]:
@@ -107,11 +143,18 @@ def find_product(launch: Loop, caps: Capabilities, real: Type) -> Product | None
     loop, multiplies = loops[0], launch.all(Multiply)
     with multiplies[0].line.to_blame():
         roles, type_ = _roles(multiplies[0], launch, loop, caps), _product_type(multiplies[0], real)
-    product = Product(loop, roles, type_, {}, {})
+    stored = frozenset(store.window.array.type for store in launch.all(Store))
+    product = Product(loop, roles, type_, {}, {}, stored)
     for multiply in multiplies:
         with multiply.line.to_blame():
             _add(product, multiply, launch, real)
-    sums = {multiply.accumulator for multiply in multiplies}
+    sums = product.accumulators
+    for start in launch.all(Start):
+        allowed = (None, product.sum_type, S64 if type_.is_integer else None)
+        if start.number in sums and start.type not in allowed:
+            raise Mistake(
+                start.line, f"the sums of this multiply are {product.sum_type.numpy_name}"
+            )
     for statement in loop.body:
         touched = statement.accumulator if isinstance(statement, Read | Update) else None
         if touched in sums or (isinstance(statement, Start) and statement.number in sums):

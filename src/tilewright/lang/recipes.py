@@ -6,17 +6,20 @@ import hashlib
 import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright.api.explain import Explanation, Subject
 from tilewright.errors import KernelError, TilewrightError
+from tilewright.ir import arith
 from tilewright.ir.estimate import typical
-from tilewright.ir.expr import Var
+from tilewright.ir.expr import Var, variable
 from tilewright.ir.kernel import Program
-from tilewright.ir.types import F32, F64
-from tilewright.lang.lowering import Setting, lower_launch
+from tilewright.ir.types import F32, F64, Type
+from tilewright.lang.carrying import Carrying
+from tilewright.lang.elements import Elements, Setting
+from tilewright.lang.lowering import lower_launch
 from tilewright.lang.products import Product, find_product
 from tilewright.lang.record import (
     RECORDING,
@@ -30,15 +33,18 @@ from tilewright.lang.record import (
     Window,
     is_ours,
 )
-from tilewright.lang.tilings import Tiling, lane_tilings, product_tilings
+from tilewright.lang.tilings import Tiling, all_sizes, lane_tilings, product_tilings
 from tilewright.lang.values import numbered
 from tilewright.lang.views import argument
+from tilewright.plan.capabilities import Capabilities
+from tilewright.problems.formula import needs_float64
 from tilewright.problems.operations import Problem
 from tilewright.problems.stored import Stored
 from tilewright.report.advice import unmet_demand
 from tilewright.runtime.machines import Machine
 from tilewright.runtime.recipes import Recipe, Shortlist
 from tilewright.schedules.assembly import Assembly, Choice
+from tilewright.tensor.tile import Tile
 
 _ATTEMPTS = 4  # a mistake that so many tilings share is the writer's
 
@@ -136,41 +142,80 @@ def _run(function: Callable[..., object], arguments: Mapping[str, Any], record: 
     if record.open_loops:
         cause = "this loop was left early, but Python must run its body to the end"
         raise Mistake(record.open_loops[-1].line, cause)
+    if record.carried:
+        raise record.carried
     if returned is not None:
         code = function.__code__
         cause = "a kernel returns nothing: it stores to an array that its caller gives"
         raise KernelError(Line(code.co_filename, code.co_firstlineno).blamed(cause))
 
 
-def recipe_for(
-    function: Callable[..., Any],
-    arguments: Mapping[str, Any],
-    written: frozenset[str],
-    sizes: Sequence[Var] = (),
-) -> KernelRecipe:
-    """Runs the function. Each argument is a `Stored` array, a `Var` for a float, or a constant.
+class Scalar(NamedTuple):
+    """A float argument. `type_name` is a NumPy scalar's, and is empty for a Python float."""
 
-    Bounds are checked only where there are no symbolic `sizes`.
-    """
-    record, given = Record(written, checks_bounds=not sizes), dict(arguments)
-    arrays = [x for x in arguments.values() if isinstance(x, Stored)]
-    for name, value in arguments.items():
-        if isinstance(value, Stored):
-            given[name] = argument(value)
-        elif isinstance(value, Var):
-            record.scalars[number := record.new_number()] = value
-            given[name] = numbered(number)
-    _run(function, given, record)
-    launches = tuple(x for x in record.launches if isinstance(x, Loop) and x.all(Store))
-    real = F64 if any(array.type is F64 for array in arrays) else F32
-    return KernelRecipe(
-        function,
-        (*arrays, hashlib.sha256(repr(launches).encode()).hexdigest()),
-        tuple(array.pointer for array in arrays),
-        tuple(record.scalars.values()),
-        frozenset(),
-        sizes=tuple(sizes),
-        launches=launches,
-        setting=Setting(identifier(function.__name__), record.scalars, real),
-        has_empty_loop=record.has_empty_loop,
-    )
+    name: str
+    type_name: str
+
+
+@dataclass(frozen=True)
+class Recorder:
+    """Runs a kernel's function. `written` and `booleans` name some of its arrays."""
+
+    function: Callable[..., Any]
+    written: frozenset[str]
+    booleans: frozenset[str]
+    caps: Capabilities
+
+    def recipe(self, arguments: Mapping[str, Any], sizes: Sequence[Var] = ()) -> KernelRecipe:
+        """Each argument is a `Stored` array, a `Scalar` or a constant.
+
+        Bounds are checked only where there are no symbolic `sizes`.
+        """
+        record, given = Record(self.written, checks_bounds=not sizes), dict(arguments)
+        arrays = [x for x in arguments.values() if isinstance(x, Stored)]
+        scalars: dict[int, Scalar] = {}
+        for name, value in arguments.items():
+            if isinstance(value, Stored):
+                given[name] = argument(value)
+            elif isinstance(value, Scalar):
+                scalars[number := record.new_number()] = value
+                given[name] = numbered(number)
+        _run(self.function, given, record)
+        launches = tuple(x for x in record.launches if isinstance(x, Loop) and x.all(Store))
+        real = F64 if any(array.type is F64 for array in arrays) else F32
+        setting = self._setting(launches, scalars, real)
+        spelled = (launches, scalars, sorted(self.booleans), setting.number_type)
+        return KernelRecipe(
+            self.function,
+            (*arrays, hashlib.sha256(repr(spelled).encode()).hexdigest()),
+            tuple(array.pointer for array in arrays),
+            tuple(setting.scalars.values()),
+            frozenset(),
+            sizes=tuple(sizes),
+            launches=launches,
+            setting=setting,
+            has_empty_loop=record.has_empty_loop,
+        )
+
+    def _setting(
+        self, launches: Sequence[Loop], scalars: Mapping[int, Scalar], real: Type
+    ) -> Setting:
+        """Float arguments are passed as float32, unless that would lose something."""
+
+        def passed_as(type_: Type) -> dict[int, Var]:
+            return {number: variable(x.name, type_) for number, x in scalars.items()}
+
+        widest = F64 if self.caps.has_float64 else real
+        type_names = {number: x.type_name for number, x in scalars.items()}
+        name = identifier(self.function.__name__)
+        setting = Setting(name, passed_as(widest), real, widest, self.booleans, type_names)
+        if not scalars or widest is real:
+            return setting
+        results = []
+        for launch in launches:
+            with launch.line.to_blame():
+                product, sizes = find_product(launch, self.caps, real), all_sizes(launch)[0]
+            whole = Tile((dim, arith.as_index(n).high) for dim, n in sizes.items())
+            results += Carrying(launch, Elements(launch, setting), whole, product).results
+        is_wide = needs_float64(setting.scalars.values(), results)
+        return setting if is_wide else replace(setting, scalars=passed_as(F32))

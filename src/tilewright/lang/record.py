@@ -15,8 +15,8 @@ from functools import cached_property
 from types import FrameType
 from typing import TypeAlias, TypeVar
 
-from tilewright.errors import KernelError
-from tilewright.ir.expr import Index, Var
+from tilewright.errors import ArgumentError, ArgumentTypeError, KernelError
+from tilewright.ir.expr import Index
 from tilewright.ir.types import Type
 from tilewright.lang.indices import Dimension
 from tilewright.plan.request import Refused
@@ -57,7 +57,7 @@ class Line:
             yield
         except Mistake:
             raise
-        except KernelError as error:
+        except (KernelError, ArgumentError, ArgumentTypeError) as error:
             raise Mistake(self, error) from None
 
 
@@ -196,10 +196,10 @@ class Record:
     written: frozenset[str]
     checks_bounds: bool = True
     has_empty_loop: bool = False  # which is left out
+    carried: Mistake | None = None  # of a Python variable that goes from one turn to the next
     launches: list[Statement] = field(default_factory=list)
     open_loops: list[Loop] = field(default_factory=list)
     values: list[tuple[frozenset[str], Loop | None]] = field(default_factory=list)
-    scalars: dict[int, Var] = field(default_factory=dict)
 
     def add(self, statement: Statement) -> None:
         if not self.open_loops:

@@ -205,11 +205,15 @@ def _plans(
             continue
 
 
-def _registers(plan: MultiplyPlan, launch: Loop, caps: Capabilities) -> tuple[int, int]:
+def _registers(
+    plan: MultiplyPlan, launch: Loop, product: Product, caps: Capabilities
+) -> tuple[int, int]:
     """How many a subgroup's sums take, and how many would leave enough for the rest."""
     i = plan.instruction
     width = caps.lanes * i.sum_type.bytes / caps.register_bytes
-    taken = math.ceil(plan.sums.slots * width * len(launch.all(Start)))
+    # A CPU keeps a long sum's totals on its stack.
+    tiles = len(launch.all(Start)) + product.extra_sums(i) * (caps.subgroups > 1)
+    taken = math.ceil(plan.sums.slots * width * tiles)
     if caps.subgroups == 1:
         return taken, caps.registers - 1 - math.ceil(plan.tile.extent("n") // i.n * width)
     if i.asynchronous:
@@ -263,7 +267,7 @@ def product_tilings(launch: Loop, product: Product, caps: Capabilities) -> Itera
         raise KernelError(f"beside a multiply along {tiled}, the extent of {others[0]} must be 1")
     families = _families(product, caps)
     options = [list(_plans(launch, product, caps, family)) for family in families]
-    needs = {plan: _registers(plan, launch, caps) for plans in options for plan in plans}
+    needs = {plan: _registers(plan, launch, product, caps) for plans in options for plan in plans}
     for plans in options:
         roomy = [plan for plan in plans if needs[plan][0] <= needs[plan][1]]
         if usable := roomy or [plan for plan in plans if needs[plan][0] < caps.registers]:

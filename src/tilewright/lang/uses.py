@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.lang.products import Product
-from tilewright.lang.record import Load, Loop, Multiply, Read, Statement, Store, Term, Update
+from tilewright.lang.record import Load, Loop, Multiply, Statement, Store, Term
 
 TILE = "tile"  # where a value is needed, unless that is the side m or n of a multiply
 
@@ -33,9 +33,3 @@ def is_only_stored(load: Load, after: Sequence[Statement], launch: Loop) -> bool
     """Whether the load can wait for the next store, which is the only statement to use it."""
     following = [s for s in after if isinstance(s, Store | Loop)][:1]
     return bool(following) and _users(load.number, launch) == following
-
-
-def changes_after(read: Read, launch: Loop) -> bool:
-    statements = list(launch.walk())
-    changes = (s for s in statements[statements.index(read) :] if isinstance(s, Update | Multiply))
-    return any(change.accumulator == read.accumulator for change in changes)

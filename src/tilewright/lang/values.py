@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from types import EllipsisType
 from typing import Any, TypeAlias
@@ -10,9 +9,9 @@ from typing import Any, TypeAlias
 from tilewright.api import options
 from tilewright.api.tracing import Changing, Value, as_value, trace
 from tilewright.errors import KernelError
-from tilewright.ir.estimate import typical
 from tilewright.ir.types import F32, F64, S32, S64
 from tilewright.lang import record
+from tilewright.lang.collisions import check_apart, check_stored_once
 from tilewright.lang.indices import Index, dimension_of
 from tilewright.lang.record import Term, Window, recording
 from tilewright.lang.views import Array, Tile, View, tile_of
@@ -21,9 +20,13 @@ from tilewright.runtime.arrays import name_of_dtype
 Operand: TypeAlias = "Value | Accumulator | float"
 
 _ACCUMULATOR_TYPES = {type_.numpy_name: type_ for type_ in (F32, F64, S32, S64)}
-_OPERATORS = (
-    *(r + name for name in ("add", "sub", "mul", "truediv", "floordiv", "mod") for r in ("", "r")),
-    *("pow", "rpow", "lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "round", "bool"),
+_ARITHMETIC = (
+    *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"),
+    *("and", "or", "xor", "lshift", "rshift"),
+)
+_OTHER_OPERATORS = (
+    *("lt", "le", "gt", "ge", "eq", "ne"),
+    *("neg", "pos", "abs", "invert", "round", "bool", "float", "int"),
 )
 
 
@@ -61,14 +64,15 @@ def _read_window(view: object) -> Window:
 class Accumulator(Changing):
     """A tile in registers that can change, and so carries values through a `pipeline`.
 
-    Use it wherever a value can be used. Change it with `multiply`, with `+=`, `-=`, `*=` or `/=`,
-    or by `accumulator[...] = value`.
+    Use it wherever a value can be used. Change it with `multiply`, with `+=` or any other in-place
+    operator, or by `accumulator[...] = value`. A long sum keeps the numerical contract.
 
     Args:
         tile: It has this tile's dimensions.
         start: Its first value.
-        dtype: float32, float64, int32 or int64. By default, the type of the sums that `multiply`
-            adds to it; otherwise float32, or float64 if any array is.
+        dtype: float32 or float64 rounds each value to that type, and int32 or int64 each float.
+            Integers are kept exactly, in as many bits as they need. By default, it takes the
+            type of what it is given.
     """
 
     __array_ufunc__ = None
@@ -94,37 +98,31 @@ class Accumulator(Changing):
         term = _term(value, recording().dims_of(self._number), "the accumulator")
         recording().add(record.Update(self._number, term))
 
-    def __iadd__(self, value: Operand) -> Accumulator:
-        self[...] = self._now() + value
-        return self
-
-    def __isub__(self, value: Operand) -> Accumulator:
-        self[...] = self._now() - value
-        return self
-
-    def __imul__(self, value: Operand) -> Accumulator:
-        self[...] = self._now() * value
-        return self
-
-    def __itruediv__(self, value: Operand) -> Accumulator:
-        self[...] = self._now() / value
-        return self
-
 
 def _on_its_value(method: str) -> Callable[..., Any]:
     return lambda accumulator, *others: getattr(accumulator._now(), method)(*others)
 
 
-for _name in _OPERATORS:
+def _in_place(method: str) -> Callable[[Accumulator, Operand], Accumulator]:
+    def update(accumulator: Accumulator, value: Operand) -> Accumulator:
+        accumulator[...] = getattr(accumulator._now(), method)(value)
+        return accumulator
+
+    return update
+
+
+for _name in (*_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC), *_OTHER_OPERATORS):
     setattr(Accumulator, f"__{_name}__", _on_its_value(f"__{_name}__"))
+for _name in _ARITHMETIC:
+    setattr(Accumulator, f"__i{_name}__", _in_place(f"__{_name}__"))
 
 
 def load(view: View) -> Value:
     """Reads a tile of a view into registers.
 
     The value takes what an epilogue's does: arithmetic, comparisons, and `tw.relu`, `tw.where` and
-    the rest. Values broadcast along the dimensions that they lack. Arithmetic on floats is in
-    float32, or in float64 if any array is.
+    the rest. Values broadcast along the dimensions that they lack. Types are as in an
+    epilogue, but all floats are float64 if any array is.
     """
     window = _read_window(view)
     number = recording().new_number(frozenset(window.sizes))
@@ -144,9 +142,10 @@ def store(view: View, value: Operand) -> None:
         for read in (load.window for load in loop.all(record.Load)):
             if read.array.name == name and read.positions != window.positions:
                 raise KernelError(f"storing {window} could overwrite {read} before it is loaded")
-    room = math.prod(map(typical, window.array.shape))
-    if window.fill is None and recording().checks_bounds and typical(window.sizes.elements) > room:
-        raise KernelError(f"{window} has more elements than {name}, so some would be stored twice")
+    if recording().checks_bounds:
+        check_stored_once(window)
+        for earlier in {x.window for x in _stores_so_far() if x.window.array.name == name}:
+            check_apart(window, earlier)
     recording().add(record.Store(window, _term(value, frozenset(window.sizes), str(window))))
 
 

@@ -89,10 +89,10 @@ class Array:
 
         Without this, a view that may leave its array is an error.
         """
-        if not isinstance(fill, int | float | np.integer | np.floating):
+        if not isinstance(fill, int | float | np.integer | np.floating | np.bool_):
             raise KernelError(f"fill must be a Python number, not {fill!r}")
         padded = copy.copy(self)
-        padded._fill = fill if isinstance(fill, int) else float(fill)
+        padded._fill = fill.item() if isinstance(fill, np.generic) else fill
         return padded
 
     def __getitem__(self, where: Index | int | tuple[Index | int, ...]) -> View:

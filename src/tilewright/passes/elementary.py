@@ -32,7 +32,14 @@ _ERFC = (-1.8496056, -2.638963, -0.8431683, -0.041282956, 0.009495929, -0.001519
 
 _LOG2_HIGH = 0.693359375  # so short that its product with an exponent is exact
 _LOG2_LOW = math.log(2) - _LOG2_HIGH
-_PI_LOW = 1.2246467991473532e-16  # what float64 leaves out of pi
+# From each size of a float32 on, 1 / pi as two float64s, less the leading bits whose product with
+# it is an even integer.
+_OVER_PI = (
+    (0.0, 0.3183098861837907, -1.9678676675182486e-17),
+    (2.0**50, 1.284127663345183e-08, -2.7170920538718753e-25),
+    (2.0**77, 3.583247455607534e-17, -1.0721436282893004e-33),
+    (2.0**104, 5.554714071658402e-25, -2.6488254541402194e-41),
+)
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _ROUNDER_BITS = 0x4B400000
 _SQRT_HALF_BITS = 0x3F3504F3
@@ -76,31 +83,66 @@ def _moderate_exp(x: Expr) -> Expr:
     return fraction * _power_of_two(exponent)
 
 
-def exp(x: Expr) -> Expr:
-    fraction, exponent = _exp_parts(_clamp(x, -104.0, 89.0))
+def _times_power_of_two(x: Expr, exponent: Expr) -> Expr:
     half = binary(Op.SHR, exponent, 1)  # two factors reach the denormals and infinity
-    return fraction * _power_of_two(half) * _power_of_two(exponent - half)
+    return x * _power_of_two(half) * _power_of_two(exponent - half)
 
 
-def log(x: Expr) -> Expr:
+def exp(x: Expr) -> Expr:
+    return _times_power_of_two(*_exp_parts(_clamp(x, -104.0, 89.0)))
+
+
+def _log_parts(x: Expr) -> tuple[Expr, Expr]:
+    """`f` and `n` with `x = (1 + f) * 2**n`, for a positive finite `x`."""
     is_denormal = x < 2.0**-126
     bits = bitcast(select(is_denormal, x * 2.0**_FRACTION_BITS, x), S32)
     exponent = binary(Op.SHR, bits - _SQRT_HALF_BITS, _FRACTION_BITS)
     f = bitcast(bits - binary(Op.SHL, exponent, _FRACTION_BITS), F32) - 1
-    n = cast(exponent, F32) - select(is_denormal, float(_FRACTION_BITS), 0.0)
-    result = fma(n, _LOG2_HIGH, fma(n, _LOG2_LOW, fma(polynomial(f, _LOG) * f, f, f)))
+    return f, cast(exponent, F32) - select(is_denormal, float(_FRACTION_BITS), 0.0)
+
+
+def _or_special_log(x: Expr, result: Expr) -> Expr:
     special = select(equal(x, 0), -math.inf, select(x < 0, math.nan, x))
-    return select((x > 0) & (x < math.inf), result, special)
+    return select((x > 0) & (x < math.inf), result, cast(special, result.type))
+
+
+def log(x: Expr) -> Expr:
+    f, n = _log_parts(x)
+    result = fma(n, _LOG2_HIGH, fma(n, _LOG2_LOW, fma(polynomial(f, _LOG) * f, f, f)))
+    return _or_special_log(x, result)
+
+
+def power(x: Expr, y: Expr) -> Expr:
+    """The logarithm is taken in float64, since `y` magnifies its error."""
+    size = unary(Function.ABS, x)
+    f, n = (cast(part, F64) for part in _log_parts(size))
+    s = f / (f + 2)
+    series: Expr = constant(0, F64)  # log(1 + f) is 2 atanh(s)
+    for degree in (11, 9, 7, 5, 3, 1):
+        series = series * (s * s) + 2 / degree
+    scaled = _or_special_log(size, series * s + n * math.log(2)) * cast(y, F64)
+    high = cast(scaled, F32)
+    low = select(unary(Function.ABS, high) < 128, cast(scaled - cast(high, F64), F32), 0.0)
+    fraction, exponent = _exp_parts(_clamp(high, -105.0, 90.0))
+    result = _times_power_of_two(fma(fraction, low, fraction), exponent)
+    is_whole, half = equal(unary(Function.ROUND, y), y), y * 0.5
+    is_odd = is_whole & ~equal(unary(Function.ROUND, half), half)
+    result = select(is_odd, _times_sign(result, x), select(equal(size, 1), 1.0, result))
+    result = select((x < 0) & (x > -math.inf) & ~is_whole, math.nan, result)
+    return select(equal(y, 0) | equal(x, 1), 1.0, result)
 
 
 def sin(x: Expr) -> Expr:
-    """Accurate to beyond 1e9; far beyond, it only stays bounded."""
     wide = cast(unary(Function.ABS, x), F64)
-    n = unary(Function.ROUND, wide * (1 / math.pi))
-    r = cast(fma(n, -_PI_LOW, fma(n, -math.pi, wide)), F32)
-    is_even = equal(unary(Function.ROUND, n * 0.5), n * 0.5)
-    value = _odd_polynomial(_clamp(r, -math.pi / 2, math.pi / 2), _SIN)
-    return _times_sign(select(is_even, value, -value), x)
+    high: Expr = constant(_OVER_PI[0][1], F64)
+    low: Expr = constant(_OVER_PI[0][2], F64)
+    for start, own_high, own_low in _OVER_PI[1:]:
+        high, low = select(wide < start, high, own_high), select(wide < start, low, own_low)
+    # In half turns, less an even number of them, and then less the nearest whole one.
+    turns = fma(wide, low, fma(wide, high, unary(Function.ROUND, wide * high * 0.5) * -2))
+    n = unary(Function.ROUND, turns)
+    value = _odd_polynomial(cast((turns - n) * math.pi, F32), _SIN)
+    return _times_sign(select(equal(n, 0), value, -value), x)
 
 
 def tanh(x: Expr) -> Expr:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilewright.ir.expr import Expr, Function, Unary
+from tilewright.ir.expr import Binary, Expr, Function, Op, Unary
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.rewrite import rewriter
 from tilewright.ir.types import F32
@@ -27,12 +27,18 @@ def expand_functions(kernel: Kernel, capabilities: Capabilities) -> Kernel:
     missing = {function for function in _EXPANSIONS if function.value not in capabilities.functions}
 
     def is_missing(node: Expr) -> bool:
-        return isinstance(node, Unary) and node.function in missing and node.type.scalar is F32
+        if node.type.scalar is not F32:
+            return False
+        if isinstance(node, Binary):  # a library that has `exp` has `pow`
+            return node.op is Op.POW and Function.EXP in missing
+        return isinstance(node, Unary) and node.function in missing
 
     def expand(node: Expr) -> Expr:
-        if isinstance(node, Unary) and is_missing(node):
+        if not is_missing(node):
+            return node
+        if isinstance(node, Unary):
             return _EXPANSIONS[node.function](node.operand)
-        return node
+        return elementary.power(*node.operands)
 
     if not missing or not any(map(is_missing, nodes_in(kernel.body))):
         return kernel

@@ -5,133 +5,108 @@ gives the result. `lambda y, skip: tw.relu(y + 0.5 * skip)` is
 
     (("input", 0), ("number", 0), ("input", 1), ("mul", 1, 2), ("add", 0, 3), ("relu", 4))
 
-It is cheap to make and to hash, and the 0.5 is not in it. Integers stay integers, and so exact,
-until they meet a float or a function that needs one.
+It is cheap to make and to hash, and the 0.5 is not in it. An `integer` holds its value. A `number`
+or an `integer` that is no plain Python float or int ends with its type's name.
 """
 
 from __future__ import annotations
 
-import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
+from tilewright.errors import ArgumentError
 from tilewright.ir import values
-from tilewright.ir.expr import Const, Expr, Function, Op
-from tilewright.ir.types import BF16, F16, F32, F64, S32, S64, U32, Kind, Type
+from tilewright.ir.expr import Cast, Expr, Var
+from tilewright.ir.rewrite import nodes_of
+from tilewright.ir.types import BOOL, F32, F64, Type
+from tilewright.problems.arithmetic import integers, operators
+from tilewright.problems.arithmetic.numbers import Condition, Float, Number, Origin
+from tilewright.problems.arithmetic.numbers import convert as convert
+from tilewright.problems.arithmetic.promotion import Precision
 
 Formula: TypeAlias = tuple[tuple[Any, ...], ...]
 
-
-def convert(x: Expr, type_: Type) -> Expr:
-    """To a type that has arithmetic."""
-    if isinstance(x, Const):
-        return values.constant(x.value, type_)
-    if x.type.kind is Kind.BOOL:
-        return values.select(x, values.constant(1, type_), values.constant(0, type_))
-    if type_ is F64 and x.type.bits < 32:
-        x = values.cast(x, F32)
-    return values.cast(x, type_)
+LEAVES = ("input", "number", "integer")
+_DEEPEST = 400  # IR nodes; passes recurse through them, within Python's 1,000 frames
+_SHORT = 16  # so many instructions cannot get that deep
+# A small change in an operand can change these results by any amount.
+_SENSITIVE = frozenset({*operators.COMPARISONS, "floordiv", "mod", "sin"})
 
 
-def promote(operands: Sequence[Expr], real: Type) -> list[Expr]:
-    """The operands in one type: `real` if any is a float, else an integer that holds them all."""
-    types = {x.type.scalar for x in operands}
-    if any(type_.kind is Kind.FLOAT for type_ in types):
-        common = real
-    else:
-        common = S64 if types & {S64, U32} else S32
-    return [convert(x, common) for x in operands]
+def shows_float32(stored: Type) -> bool:
+    """Whether an array of this type holds integers that float32 would round."""
+    return stored.bits > 16 and (stored.is_integer or stored is F64)
 
 
-def _truth(x: Expr, real: Type) -> Expr:
-    return x if x.type.kind is Kind.BOOL else values.binary(Op.NE, promote([x], real)[0], 0)
+@lru_cache(maxsize=256)
+def exact_positions(formula: Formula, is_exact: bool, requantises: bool) -> frozenset[int]:
+    """The instructions in which float32 may not stand in for float64. `is_exact` is for the last.
+
+    If the result `requantises` to a narrow integer, `round` is no more sensitive than the store.
+    """
+    exact = {len(formula) - 1} if is_exact else set()
+    for position in reversed(range(len(formula))):
+        name, *fields = formula[position]
+        if name in _SENSITIVE or (name == "round" and not requantises):
+            exact.add(position)
+        if name == "where":
+            exact.add(fields[0])
+        if position in exact and name not in LEAVES:
+            exact.update(fields)
+    return frozenset(exact)
 
 
-def _function(function: Function) -> Callable[[Expr], Expr]:
-    return lambda x: values.unary(function, x)
+def exact_inputs(formula: Formula, exact: Iterable[int]) -> set[int]:
+    return {formula[position][1] for position in exact if formula[position][0] == "input"}
 
 
-_exp, _tanh, _erf = map(_function, (Function.EXP, Function.TANH, Function.ERF))
+def scalar(value: Expr, type_name: str = "") -> Float:
+    """A Python float, or a NumPy scalar of the named type."""
+    if type_name in ("", "float64"):
+        return Float((value,), Origin.NUMPY if type_name else Origin.PYTHON)
+    return Float((convert(value, F32),))
 
 
-def _round(x: Expr) -> Expr:
-    return x if x.type.is_integer else values.unary(Function.ROUND, x)
-
-
-def _floor(x: Expr) -> Expr:
-    nearest = _round(x)
-    return values.select(x < nearest, nearest - 1, nearest)
-
-
-def _gelu_tanh(x: Expr) -> Expr:
-    return 0.5 * x * (1 + _tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-
-
-_ON_NUMBERS: dict[str, Callable[..., Expr]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "neg": operator.neg,
-    "lt": operator.lt,
-    "le": operator.le,
-    "eq": values.equal,
-    "ne": lambda a, b: values.binary(Op.NE, a, b),
-    "minimum": values.minimum,
-    "maximum": values.maximum,
-    "abs": _function(Function.ABS),
-    "round": _round,
-    "relu": lambda x: values.maximum(x, 0),
-    "leaky_relu": lambda x, slope: values.select(x < 0, x * slope, x),
-}
-_ON_REALS: dict[str, Callable[..., Expr]] = {
-    "div": operator.truediv,
-    "floor": _floor,
-    "sqrt": _function(Function.SQRT),
-    "exp": _exp,
-    "log": _function(Function.LOG),
-    "sin": _function(Function.SIN),
-    "tanh": _tanh,
-    "erf": _erf,
-    "sigmoid": lambda x: 1 / (1 + _exp(-x)),
-    "silu": lambda x: x / (1 + _exp(-x)),
-    "gelu": lambda x: 0.5 * x * (1 + _erf(x * math.sqrt(0.5))),
-    "gelu_tanh": _gelu_tanh,
-}
-_ON_TRUTHS: dict[str, Callable[..., Expr]] = {
-    "and": operator.and_,
-    "or": operator.or_,
-    "xor": operator.xor,
-    "not": operator.invert,
-}
-# Casts down and up again, which the PyTorch routes ask for.
-_ROUNDINGS = {f"to_{type_.numpy_name}": type_ for type_ in (BF16, F16, F32)}
-
-
-def _apply(name: str, operands: Sequence[Expr], real: Type) -> Expr:
-    if name in _ON_NUMBERS:
-        return _ON_NUMBERS[name](*promote(operands, real))
-    if name in _ON_REALS:
-        return _ON_REALS[name](*(convert(x, real) for x in operands))
-    if name in _ON_TRUTHS:
-        return _ON_TRUTHS[name](*(_truth(x, real) for x in operands))
-    if name in _ROUNDINGS:
-        return convert(values.cast(operands[0], _ROUNDINGS[name]), real)
-    assert name == "where", name
-    return values.select(_truth(operands[0], real), *promote(operands[1:], real))
-
-
-def evaluate(formula: Formula, inputs: Sequence[Expr], numbers: Sequence[Expr], real: Type) -> Expr:
-    """The formula's value, with floats computed in the type `real`."""
-    done: list[Expr] = []
-    for name, *fields in formula:
+def evaluate(
+    formula: Formula,
+    get_input: Callable[[int], Number],
+    numbers: Sequence[Expr],
+    real: Type,
+    exact: frozenset[int],
+) -> Number:
+    """The formula's value. Floats are at least as wide as `real`, and see `exact_positions`."""
+    done: list[Number] = []
+    for position, (name, *fields) in enumerate(formula):
         if name == "input":
-            done.append(inputs[fields[0]])
+            done.append(get_input(fields[0]))
         elif name == "number":
-            done.append(numbers[fields[0]])
+            done.append(scalar(numbers[fields[0]], *fields[1:]))
+        elif name == "integer" and fields[1:]:
+            done.append(Condition((values.constant(fields[0], BOOL),)))
         elif name == "integer":
-            low, high = S32.limits
-            done.append(values.constant(fields[0], S32 if low <= fields[0] <= high else S64))
+            done.append(integers.literal(fields[0]))
         else:
-            done.append(_apply(name, [done[position] for position in fields], real))
-    return convert(done[-1], S32) if done[-1].type.kind is Kind.BOOL else done[-1]
+            operands = [done[each] for each in fields]
+            done.append(operators.apply(name, operands, Precision(real, position in exact)))
+    if len(formula) > _SHORT and _depth(done[-1].parts) > _DEEPEST:
+        raise ArgumentError(
+            "this is too long a chain of operations: shorten it, or keep its integers within "
+            "64 bits with tw.clip, & or %, since wider ones take several steps for each"
+        )
+    return done[-1]
+
+
+def _depth(roots: Sequence[Expr]) -> int:
+    level, depth = set(roots), 0
+    while level:
+        level, depth = {operand for node in level for operand in node.operands}, depth + 1
+    return depth
+
+
+def needs_float64(scalars: Iterable[Var], results: Iterable[Expr]) -> bool:
+    """Whether any of these float64 variables is used without first being rounded to float32."""
+    wide, results = set(scalars), list(results)
+    users = (node for node in nodes_of(results) if not wide.isdisjoint(node.operands))
+    narrowings = (isinstance(node, Cast) and node.target is F32 for node in users)
+    return not (wide.isdisjoint(results) and all(narrowings))

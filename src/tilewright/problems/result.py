@@ -5,13 +5,25 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.ir.expr import Expr, Var
+from tilewright.ir.expr import Expr, Var, variable
 from tilewright.ir.types import F32, F64, Type
 from tilewright.problems.access import Access
-from tilewright.problems.formula import Formula, evaluate, promote
+from tilewright.problems.arithmetic.numbers import element
+from tilewright.problems.arithmetic.operators import to_store, with_bias
+from tilewright.problems.arithmetic.promotion import Precision
+from tilewright.problems.formula import (
+    Formula,
+    evaluate,
+    exact_inputs,
+    exact_positions,
+    needs_float64,
+    shows_float32,
+)
 from tilewright.problems.operations import Elementwise, unchanged
 from tilewright.problems.stored import Stored
 from tilewright.tensor.view import View
+
+_SAME: Formula = (("input", 0),)
 
 
 @dataclass(frozen=True)
@@ -23,6 +35,7 @@ class Result:
     operands: tuple[Stored, ...] = ()
     formula: Formula | None = None
     numbers: tuple[Var, ...] = ()
+    booleans: frozenset[int] = frozenset()  # the operands whose bytes are bools
 
     @property
     def inputs(self) -> tuple[Stored, ...]:
@@ -45,21 +58,34 @@ class Result:
         return tuple(map(access.broadcast_view, self.inputs))
 
     def real_type(self, value_type: Type) -> Type:
-        """The type of the epilogue's floats."""
+        """The type in which a sum is scaled or averaged, ahead of the epilogue."""
+        is_whole = value_type.is_integer and shows_float32(self.output.type)
+        return F64 if is_whole else self._least_float(value_type)
+
+    def _least_float(self, value_type: Type) -> Type:
         return F64 if F64 in (value_type, self.output.type) else F32
 
-    def epilogue(self, value_type: Type) -> Elementwise:
-        """A function of the value and of `inputs`."""
+    def epilogue(self, value_type: Type, largest: int | None = None) -> Elementwise:
+        """A function of the value and of `inputs`. `largest` bounds an integer value's size."""
         if self.bias is None and self.formula is None:
             return unchanged
-        real = self.real_type(value_type)
+        real, stored, steps = self._least_float(value_type), self.output.type, self.formula or _SAME
+        is_exact = shows_float32(stored)
+        exact = exact_positions(steps, is_exact, stored.is_integer and not is_exact)
 
         def finish(value: Expr, *loaded: Expr) -> Expr:
+            total = element(value, largest=largest)
             if self.bias is not None:
-                total, bias = promote([value, loaded[0]], real)
-                value, loaded = total + bias, loaded[1:]
-            if self.formula is None:
-                return value
-            return evaluate(self.formula, [value, *loaded], self.numbers, real)
+                precision = Precision(real, 0 in exact_inputs(steps, exact))
+                total, loaded = with_bias(total, element(loaded[0]), precision), loaded[1:]
+            inputs = [total, *(element(x, i in self.booleans) for i, x in enumerate(loaded))]
+            result = evaluate(steps, inputs.__getitem__, self.numbers, real, exact)
+            return to_store(result, stored, Precision(real, is_exact))
 
         return finish
+
+    def takes_float64_numbers(self, value_type: Type) -> bool:
+        """Whether the epilogue would lose anything if `numbers` were float32."""
+        types = [value_type, *(x.type for x in self.inputs)]
+        elements = [variable(f"element{i}", type_) for i, type_ in enumerate(types)]
+        return needs_float64(self.numbers, [self.epilogue(value_type)(*elements)])

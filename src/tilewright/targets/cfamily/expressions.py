@@ -119,6 +119,10 @@ class ExpressionPrinter(ABC):
         kind, (a, b) = node.left.type.kind, map(self.text, node.operands)
         if node.op in (Op.MIN, Op.MAX):
             return self.call(node, [a, b]) if kind is Kind.FLOAT else f"{node.op.value}({a}, {b})"
+        if node.op in (Op.FMOD, Op.POW):
+            return self.call(node, [a, b])
+        if node.op is Op.QUOTIENT:
+            return f"({a} / {b})"
         if kind is Kind.SIGNED and node.op in (Op.ADD, Op.SUB, Op.MUL, Op.SHL):
             wrapping = UNSIGNED_OF_BITS[node.type.bits]
             return self._as(node.type, f"{self._as(wrapping, a)} {node.op.value} {b}")

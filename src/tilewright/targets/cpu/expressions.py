@@ -154,7 +154,28 @@ class Expressions:
             return self.code.binary(_FLOAT_OPCODES[op], a, b)
         if op in _FLOAT_PREDICATES:
             return self.code.compare(_FLOAT_PREDICATES[op], a, b)
+        if op is Op.FMOD and a.element == "float":
+            return self._float32_remainder(a, b)
+        if op in (Op.FMOD, Op.POW):
+            return self._library_call(op.value, a, b)
         return self._float_extreme(node, a, b)
+
+    def _float32_remainder(self, a: Value, b: Value) -> Value:
+        """Exact in float64 while the quotient has few bits, which spares the library's loop."""
+        code = self.code
+        x, y = (code.convert("fpext", side, "double") for side in (a, b))
+        quotient = code.intrinsic("trunc", code.binary("fdiv", x, y))
+        rest = code.convert(
+            "fptrunc", code.binary("fsub", x, code.binary("fmul", quotient, y)), "float"
+        )
+        is_large = code.compare("ugt", code.intrinsic("fabs", quotient), 2.0**28)
+        is_hard = code.binary("or", is_large, code.compare("uno", rest, rest))
+        (result,) = code.choose(
+            self._unary(Function.ANY, is_hard) if is_hard.lanes > 1 else is_hard,
+            lambda: [self._library_call("fmod", a, b)],
+            lambda: [code.intrinsic("copysign", rest, a)],
+        )
+        return result
 
     def logic(self, op: Op, a: Value, b: Value) -> Value:
         if truths := fold(_LOGIC[op], (a, b)):
@@ -167,6 +188,8 @@ class Expressions:
             return code.intrinsic(sign + name, a, b)
         if op in (Op.LT, Op.LE, Op.EQ, Op.NE):
             return code.compare(name if op in (Op.EQ, Op.NE) else sign + name, a, b)
+        if op is Op.QUOTIENT:
+            name = "sdiv"
         if op is Op.SHR:
             name = "ashr" if sign == "s" else "lshr"
         return code.binary(name, a, b)
@@ -193,9 +216,18 @@ class Expressions:
             return code.pure(f"fneg {x}", x.element, x.lanes)
         if function in _FLOAT_INTRINSICS:
             return code.intrinsic(_FLOAT_INTRINSICS[function], x)
-        c_name = function.value + ("f" if x.element == "float" else "")
-        calls = [code.call_text(c_name, x.element, [code.extract(x, i)]) for i in range(x.lanes)]
-        return code.assemble([code.pure(call, x.element) for call in calls])
+        return self._library_call(function.value, x)
+
+    def _library_call(self, name: str, *operands: Value) -> Value:
+        """A function of the C library, lane by lane."""
+        code, element = self.code, operands[0].element
+        c_name = name + ("f" if element == "float" else "")
+        lanes = (
+            [code.extract(x, i) for x in operands] for i in range(max(x.lanes for x in operands))
+        )
+        return code.assemble(
+            [code.pure(code.call_text(c_name, element, x), element) for x in lanes]
+        )
 
     def _select(self, node: Select, condition: Value, a: Value, b: Value) -> Value:
         if numbers := fold(lambda holds, x, y: x if holds else y, (condition, a, b)):

@@ -129,6 +129,8 @@ class CudaExpressions(ExpressionPrinter):
                 return f"({self.type_of(node)})__shfl_sync(0xffffffff, {listed})"
             case e.Binary(Op.MIN | Op.MAX as op):
                 return f"{op.value}_{node.type.name}({listed})"
+            case e.Binary(op):
+                return f"{op.value}{single}({listed})"
             case e.Unary(Function.ANY):
                 return f"(bool)__any_sync(0xffffffff, {listed})"
             case e.Unary(Function.TF32):

@@ -33,12 +33,21 @@ def _divide_by_magic(x: Value, number: Value) -> Value:
     return magic.divide(x, int(number))
 
 
+def _power(base: Value, exponent: Value) -> Value:
+    """NumPy takes a lone exponent of one half for a square root, whose special cases differ."""
+    sides = [x.astype(np.float64) for x in np.broadcast_arrays(base, exponent)]
+    return np.power(*(x.ravel() for x in sides)).reshape(sides[0].shape).astype(base.dtype)[()]
+
+
 _OPERATORS: dict[Op, Callable[[Any, Any], Value]] = {
     Op.ADD: operator.add,
     Op.SUB: operator.sub,
     Op.MUL: operator.mul,
     Op.DIV: operator.truediv,
     Op.MOD: operator.mod,
+    Op.QUOTIENT: lambda a, b: (a - np.fmod(a, b)) // b,
+    Op.FMOD: np.fmod,
+    Op.POW: _power,
     Op.MIN: np.minimum,
     Op.MAX: np.maximum,
     Op.AND: operator.and_,

@@ -56,13 +56,24 @@ def _saturated(x: Array, target: Type) -> Array:
     return np.where(whole >= high, dtype_of(target).type(high), inside)
 
 
+def _rounded_to_odd(x: Array) -> Array:
+    """As a float32 from which a narrower rounding gives what a single one would."""
+    if x.dtype.kind in "iu" and x.itemsize == 8:  # a float64 cannot hold every low bit
+        x = np.where(abs(x.astype(np.float64)) < 2**53, x, (x | (x & 2047) + 2047) >> 11 << 11)
+    wide = x.astype(np.float64)
+    nearest = wide.astype(np.float32)
+    bits = nearest.view(np.uint32) - (abs(nearest) > abs(wide)).astype(np.uint32)
+    return np.asarray(bits | (nearest != wide)).view(np.float32)
+
+
 def convert(value: Value, target: Type) -> Value:
     """The meaning of `Cast`."""
     x, dtype = np.asarray(value), dtype_of(target)
     if target.is_integer:
         x = _saturated(x, target)
     elif target.kind is Kind.FLOAT:
-        x = x.astype(np.float64)
+        if target.bits < 32:
+            x = _rounded_to_odd(x)
         if target.bits == 8:
             largest = _LARGEST[target.scalar]
             x = np.clip(x, -largest, largest)

@@ -129,6 +129,8 @@ class OpenClExpressions(ExpressionPrinter):
                 return f"({own})intel_sub_group_shuffle(({carrier}){listed})"
             case e.Binary(Op.MIN | Op.MAX as op):
                 return f"{op.value}_{node.type.name}({listed})"
+            case e.Binary(op):
+                return f"{op.value}({listed})"
             case e.Unary(Function.ABS) if node.type.is_integer:
                 return f"({self.type_of(node)})abs({listed})"
             case e.Unary(function):

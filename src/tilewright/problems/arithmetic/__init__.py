@@ -1,0 +1,1 @@
+"""The arithmetic of epilogues and of `lang`, as IR. `docs/operations.md` has its table of types."""
