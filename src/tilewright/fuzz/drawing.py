@@ -1,7 +1,8 @@
 """From a seed to a trial.
 
 Half of the seeds take their sizes from the edges where a plan changes. The rest are mostly aligned,
-as real layers are, because only those get the fast plans.
+as real layers are, because only those get the fast plans. Every fifth seed tries an operator of
+the epilogues instead.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from dataclasses import replace
 from random import Random
 from typing import TypeVar
 
+from tilewright.fuzz import arithmetic
 from tilewright.fuzz.meaning import EPILOGUES, EXACT_EPILOGUES
 from tilewright.fuzz.steering import PASSES
 from tilewright.fuzz.trial import LAYERED, PRODUCTS, Axis, Stored, Trial
@@ -26,6 +28,7 @@ _UNITS = (4, 8, 8, 16, 16, 32, 32, 64, 64, 128, 256)
 _EDGE_STRIDES, _EDGE_PADDINGS = (7, 8, 9), (15, 16, 17, 127, 128, 129)
 _MOST_GROWTH = 4  # of the cost, for a general layer's two calls
 _TRIES = 200
+_ARITHMETIC_PERIOD = 5
 _WIDE_FLOATS = ("float64", "float32", "float16", "bfloat16")
 _FLOAT8, _INTEGERS = ("float8_e4m3fn", "float8_e5m2"), ("int8", "uint8")
 _OPERATIONS = {
@@ -41,7 +44,10 @@ _OPERATIONS = {
 
 def draw_trial(target: str, seed: int, schedule: str = "") -> Trial:
     """`target` may stand for several tables, of which the trial names one."""
-    draw = _Drawer(Random(f"{target} {seed}"), on_edges=seed % 2 == 1)
+    chance = Random(f"{target} {seed}")
+    draw = _Drawer(chance, on_edges=seed % 2 == 1)
+    if schedule == "arithmetic" or (not schedule and seed % _ARITHMETIC_PERIOD == 1):
+        return arithmetic.drawn(replace(draw.machine(target), values=seed), chance)
     trial = draw.typed(replace(draw.machine(target), schedule=schedule, values=seed % 7))
     # The kind of layer is kept through many tries, or the cheap kinds would crowd out the others.
     while True:

@@ -13,7 +13,7 @@ import tilewright as tw
 from tilewright.bench.arrays import Array, is_integer
 from tilewright.bench.contract import check
 from tilewright.bench.outcome import Outcome
-from tilewright.fuzz import meaning
+from tilewright.fuzz import arithmetic, meaning
 from tilewright.fuzz.arguments import Arguments
 from tilewright.fuzz.steering import Steering, named_target
 from tilewright.fuzz.trial import CONVOLUTIONS, PRODUCTS, Shape, Stored, Trial
@@ -42,7 +42,10 @@ def run_trial(trial: Trial, target: Target | None = None, device: str | None = N
     threads = tw.get_num_threads()
     try:
         tw.set_num_threads(min(trial.processors or threads, _MOST_THREADS))
-        violation = _Run(trial, steering.machine, device).violation()
+        if trial.operation == "arithmetic":
+            violation = arithmetic.violation(trial, steering.machine, device)
+        else:
+            violation = _Run(trial, steering.machine, device).violation()
         outcome = Outcome("wrong" if violation else "ok", violation)
     except Exception as error:
         outcome = Outcome.from_exception(error)

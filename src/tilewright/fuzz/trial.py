@@ -15,7 +15,7 @@ TRANSPOSES = ("conv_transpose", "conv_backward_data")
 CONVOLUTIONS = ("conv", *TRANSPOSES, "conv_backward_weights")
 LAYERED = ("conv", "conv_transpose", "matmul")
 PRODUCTS = (*CONVOLUTIONS, "matmul")
-OPERATIONS = (*PRODUCTS, "reduce", "reorder")
+OPERATIONS = (*PRODUCTS, "reduce", "reorder", "arithmetic")
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,8 @@ class Trial:
     inputs: int = 1
     outputs: int = 1
     axes: tuple[Axis, ...] = ()
-    option: str = ""  # the padding mode, the reduction, or which side of a matmul is a vector
+    # The padding mode, the reduction, which side of a matmul is a vector, or "lang" for arithmetic.
+    option: str = ""
     tf32: bool = False
     is_layer: bool = False
     growth: int = 0  # not 0: the layer is general, and first meets sizes that are so much larger
@@ -84,14 +85,14 @@ class Trial:
     b: Stored = Stored()
     out: Stored = Stored()
     bias: bool = False
-    epilogue: str = ""
+    epilogue: str = ""  # its name; for arithmetic, an expression
     operand: str = ""  # as `out` is; or "out" itself, "channel", "scalar", or in another order
     values: int = 0  # their seed
 
     def shapes(self) -> tuple[Shape, ...]:
         """Of the inputs, in the call's order, and last of the result."""
         sizes = tuple(axis.size for axis in self.axes)
-        if self.operation == "reorder":
+        if self.operation in ("reorder", "arithmetic"):
             return sizes, sizes
         if self.operation == "reduce":
             return sizes, tuple(axis.size for axis in self.axes if axis.role != "summed")
@@ -145,6 +146,8 @@ class Trial:
             return False
         if not all(min(x.size, x.taps, x.stride, x.dilation) > 0 for x in self.axes):
             return False
+        if self.operation == "arithmetic":
+            return len(self.axes) == 2 and bool(self.epilogue)
         if self.operation not in CONVOLUTIONS:
             return self.operation == "matmul" or bool(self.axes)
         fits = all(axis.inputs > 0 and 0 <= axis.leftover < axis.stride for axis in self.axes)
