@@ -24,3 +24,8 @@ install_once() {
         cp pyproject.toml "$stamp"
     fi
 }
+
+# install_torch: a PyTorch that is already in .venv is kept.
+install_torch() {
+    python -m pip show --quiet torch 2>/dev/null || install_once torch torch==2.13.0
+}
