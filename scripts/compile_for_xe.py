@@ -23,7 +23,7 @@ import tilewright as tw
 from tilewright.bench.arrays import numpy_dtype
 from tilewright.bench.calls import call_for
 from tilewright.bench.suite import Entry, load_suite
-from tilewright.problems.batch import Task, parse_layouts
+from tilewright.problems.tasks import Task, parse_layouts
 from tilewright.runtime.arrays import Placeholder
 from tilewright.targets.xe.emitter import GPU_OPTIONS
 from tilewright.targets.xe.table import BMG, DG2, PVC

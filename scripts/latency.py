@@ -27,8 +27,8 @@ from tilewright.bench.devices import device_for, has_torch
 from tilewright.bench.runner import has_layer, layer_for
 from tilewright.bench.suite import load_suite
 from tilewright.bench.timing import Contender, pin_threads, time_side_by_side
-from tilewright.problems.batch import Task
 from tilewright.problems.descriptor import Case
+from tilewright.problems.tasks import Task
 from tilewright.runtime import tuning_file
 
 IMPORT_PROBE = """

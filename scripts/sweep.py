@@ -22,7 +22,7 @@ from tilewright.bench.devices import Cuda, device_for
 from tilewright.bench.suite import load_suite
 from tilewright.bench.timing import Contender, time_side_by_side
 from tilewright.passes.pipeline import lower_program
-from tilewright.problems.batch import Task
+from tilewright.problems.tasks import Task
 from tilewright.runtime.arrays import Placeholder
 from tilewright.schedules.select import build_program
 

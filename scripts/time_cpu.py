@@ -21,7 +21,7 @@ from tilewright.bench.devices import Host
 from tilewright.bench.peers import QUANTISED
 from tilewright.bench.runner import has_layer, layer_for
 from tilewright.bench.suite import load_suite
-from tilewright.problems.batch import Task
+from tilewright.problems.tasks import Task
 
 Document = dict[str, Any]
 

@@ -23,7 +23,7 @@ def compile_problems():
     import tilewright as tw
     from tilewright.bench.calls import call_for
     from tilewright.bench.suite import load_suite
-    from tilewright.problems.batch import Task
+    from tilewright.problems.tasks import Task
     from tilewright.runtime.arrays import Placeholder
     from tilewright.targets.cpu.table import AVX512
     from tilewright.targets.cuda.table import SM90

@@ -1,7 +1,8 @@
 import pytest
 
 from tilewright.errors import ArgumentError
-from tilewright.problems.batch import MAX_INCLUDE_DEPTH, Options, read_batch
+from tilewright.problems.batch import MAX_INCLUDE_DEPTH, read_batch
+from tilewright.problems.tasks import Options
 
 CONV = "ic4oc4ih5kh3"
 
@@ -41,6 +42,33 @@ def test_lists_multiply_and_reset_returns_to_the_callers_defaults(read):
     assert (last.case.x_shape[0], last.direction, last.types) == (2, "fwd", "bf16")
 
 
+def test_options_that_change_no_result_are_accepted(read):
+    options = "--mode=C --engine=gpu:1 -v6 --verbose=1 --fix-times-per-prb=9 --max-ms-per-prb=3e3"
+    options += " --perf-template=%prb%,%-time% --alg=auto --attr-scratchpad=user --attr-fpmath=tf32"
+    assert read(f"{options} --attr-post-ops= --bia-dt=undef {CONV}") == read(CONV)
+
+
+def test_attributes_multiply_and_reset(read):
+    text = "--bia-dt=f32 --attr-post-ops=,sum:0.5+relu+mul:bf16:per_oc"
+    text += f" {CONV} 2x5x3:1x3x4 --reset {CONV}"
+    assert [(task.bias, *map(str, task.post_ops)) for task in read(text)] == [
+        (True,),
+        (True, "sum:0.5", "relu:0", "mul:bf16:2"),
+        (True,),
+        (True, "sum:0.5", "relu:0", "mul:bf16:4"),
+        (False,),
+    ]
+
+
+def test_an_inner_product_and_its_gradients_are_matmuls(read):
+    tasks = read("--ip --reset --dir=FWD_B,BWD_D,BWD_W --dt=bf16:f16:f32 --mb=5 mb9ic4ih3oc7")
+    assert [(t.case.x_shape, t.case.w_shape, t.types, t.transposes_x) for t in tasks] == [
+        ((5, 36), (36, 7), "bf16:f16:f32", False),
+        ((5, 7), (7, 36), "f32:f16:bf16", False),
+        ((7, 5), (5, 36), "f32:bf16:f16", True),
+    ]
+
+
 def test_tags_choose_the_layout(read):
     text = f"{CONV} 2x3:3x4 --stag=abx,nhwc {CONV} --reset --wtag=ba 2x3:3x4"
     assert [task.layout for task in read(text)] == ["last", "first", "first", "last", "last"]
@@ -74,7 +102,20 @@ def test_includes_have_a_depth_limit(read, tmp_path):
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
-        (f"{CONV}\n--attr-post-ops=relu", "batch:2: option --attr-post-ops is not supported"),
+        (f"{CONV}\n--match=net.*", "batch:2: option --match is not supported"),
+        (f"--attr-post-ops=relu+dw:k3s1p1 {CONV}", "the post-op dw:k3s1p1 is not supported"),
+        (f"--attr-post-ops=sum:1:7 {CONV}", "the post-op sum:1:7 is not supported"),
+        (f"--attr-post-ops=clip:low {CONV}", "must be numbers"),
+        (f"--attr-post-ops=relu --dir=BWD_D {CONV}", "only forward"),
+        (
+            f"--attr-zero-points=wei:common:2 {CONV}",
+            "attr-zero-points wei:common:2 is not supported",
+        ),
+        ("--attr-scales=wei:per_ocic:f32:32x1 4x64:64x8", "attr-scales wei:per_ocic"),
+        ("--attr-dropout=0.5", "attr-dropout is not supported"),
+        ("--attr-acc-mode=f16", "attr-acc-mode is not supported"),
+        (f"--bia-dt=f32 --dir=BWD_W {CONV}", "the gradient of the bias"),
+        ("--pool", "option --pool is not supported"),
         ("--dir=BWD_WB", "--dir=bwd_wb is not supported"),
         ("--dt=f4_e2m1", "--dt=f4_e2m1 is not supported"),
         ("--dt=u8:s8", "one type, or three"),

@@ -58,6 +58,15 @@ def test_run_takes_lists_of_directions_and_layouts(command, flags):
     assert (status, out.splitlines()[-1]) == (0, "6 ok")
 
 
+@pytest.mark.parametrize("name", ["run", "explain", "emit --target cuda-sm80"])
+def test_benchdnns_flags_are_taken_anywhere_on_the_line(command, name):
+    status, out, err = command(
+        f"{name} --matmul --reset -v2 --engine=cpu {MATMUL} --attr-post-ops=sum+tanh --mode=P"
+    )
+    assert (status, err) == (0, "")
+    assert ("with sum:1, tanh" if name == "run" else "operand0") in out
+
+
 def test_the_interpreter_is_checked_but_not_timed(command):
     status, out, _ = command(f"run {MATMUL} --target interpreter --json")
     assert (status, json.loads(out)["results"][0]["seconds"]) == (0, None)
@@ -107,6 +116,11 @@ def test_a_batch_runs_in_workers_and_resumes(command, tmp_path):
         (f"run {CONV} --jobs 0", "--jobs"),
         (f"run {CONV} --fast", "--fast"),
         (f"run {CONV} --resume absent/journal", "cannot write"),
+        (f"run --conv {CONV} --deconv {CONV}", "use a batch file"),
+        (f"run --stag=abx {CONV} --stag=axb {CONV}", "use a batch file"),
+        (f"run --stag=abx {CONV} --reset {CONV}", "use a batch file"),
+        ("run onednn_verbose,v1,info,gpu,runtime:none", "runs no convolution"),
+        ("run onednn_verbose,exec,cpu,matmul,jit", "cut short"),
         ("run --batch absent", "cannot read absent"),
         ("run 99999999x99999999:99999999x1", "not enough memory"),
         ("bench absent", "cannot read absent"),

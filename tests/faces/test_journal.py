@@ -3,7 +3,7 @@ import pytest
 from tilewright.bench.journal import Journal
 from tilewright.bench.outcome import Outcome
 from tilewright.errors import ArgumentError
-from tilewright.problems.batch import Options
+from tilewright.problems.tasks import Options
 
 FORWARD, GRADIENT = Options().updated("dir", "fwd,bwd_d").tasks("ic4oc4ih5kh3")
 PASSED = Outcome("ok", schedule="plain", relative_error=1e-7)

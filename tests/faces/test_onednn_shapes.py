@@ -6,7 +6,8 @@ from random import Random
 import pytest
 
 from tilewright.bench.runner import run_task
-from tilewright.problems.batch import Options, read_batch
+from tilewright.problems.batch import read_batch
+from tilewright.problems.tasks import Options
 
 MOST_FLOPS = 2e8
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from tilewright.bench import reference
 from tilewright.bench.calls import call_for
 from tilewright.errors import ArgumentError
-from tilewright.problems.batch import Task
 from tilewright.problems.descriptor import parse_descriptor
+from tilewright.problems.tasks import Task
 
 torch = pytest.importorskip("torch")
 

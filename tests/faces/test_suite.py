@@ -14,7 +14,7 @@ from tilewright.bench.roofline import H100
 from tilewright.bench.runner import attempt
 from tilewright.bench.suite import load_suite
 from tilewright.errors import ArgumentError
-from tilewright.problems.batch import Options, Task
+from tilewright.problems.tasks import Options, Task
 
 CONV = {"op": "conv", "x": [1, 4, 9], "w": [6, 4, 3]}
 
@@ -132,3 +132,17 @@ def test_best_layout_gives_each_side_its_better_one_and_gaps_are_counted(load):
         ("best", 2, pytest.approx(2)),
     ]
     assert means[-1].share_of_roofline == pytest.approx(0.5)
+
+
+def test_no_share_of_the_roofline_is_claimed_where_it_is_no_bound():
+    entry = load_suite("cpu")[0]
+
+    def timed(schedule, seconds, **others):
+        ours = {"last": Outcome("ok", schedule=schedule, seconds=seconds)}
+        return Comparison(entry, 1.0, "peer", ours, {"last": 8.0}, **others)
+
+    comparisons = [timed("tiled/fma", 4.0), timed("winograd", 2.0), timed("sliding", 0.9)]
+    comparisons.append(timed("staged/dot", 2.0, has_roofline=False))
+    assert [c.share_of_roofline("best") for c in comparisons] == [0.25, None, None, None]
+    (mean,) = summarise(comparisons, ["last"])
+    assert (mean.timed, mean.compared, mean.share_of_roofline) == (4, 4, pytest.approx(0.25))

@@ -5,7 +5,7 @@ import threading
 
 from tilewright.bench.outcome import Outcome
 from tilewright.bench.workers import run_in_workers
-from tilewright.problems.batch import Options
+from tilewright.problems.tasks import Options
 
 
 def behave_as_named(task):

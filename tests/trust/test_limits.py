@@ -121,6 +121,6 @@ def test_lists_that_multiply(tmp_path, monkeypatch):
     assert_refused("batch:1: .* more than 100000 runs", batch.read_batch, path)
     path.write_text(f"--stag={tags} --wtag={tags} --dtag={tags} 2x3:3x4")
     assert len(batch.read_batch(path)) == 1
-    monkeypatch.setattr(batch, "MAX_TASKS", 2)
+    monkeypatch.setattr("tilewright.problems.tasks.MAX_TASKS", 2)
     path.write_text("2x3:3x4\n" * 3)
     assert_refused("batch:3: .* more than 2 runs", batch.read_batch, path)

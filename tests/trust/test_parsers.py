@@ -9,15 +9,17 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tests.faces.test_verbose import LINES
 from tilewright.bench.journal import Journal
 from tilewright.bench.outcome import Outcome
 from tilewright.bench.suite import BUILT_IN, load_suite
 from tilewright.fuzz.drawing import draw_trial
 from tilewright.fuzz.trial import Trial
 from tilewright.ir.types import F32
-from tilewright.problems.batch import Options, read_batch
+from tilewright.problems.batch import read_batch
 from tilewright.problems.descriptor import parse_descriptor
 from tilewright.problems.reorder import named_layout
+from tilewright.problems.tasks import Options
 from tilewright.runtime import tuning_file
 
 DESCRIPTORS = ["g2mb3_ic4ih9iw8oc6kh3kw2sh2ph1dw1n'a'", "ic3id5oc2od3kd2", "7x32x16:1x16x8:7x32x8"]
@@ -89,6 +91,12 @@ def test_descriptors():
 def test_batch_files(saved):
     Path("other").write_text(DESCRIPTORS[1])
     for tasks in accepted(lambda text: read_batch(saved(text)), damaged([BATCH])):
+        for task in tasks:
+            assert_consistent(task.case)
+
+
+def test_verbose_lines(saved):
+    for tasks in accepted(lambda text: read_batch(saved(text)), damaged(list(LINES), 600)):
         for task in tasks:
             assert_consistent(task.case)
 

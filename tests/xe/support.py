@@ -7,7 +7,7 @@ from tilewright.ir.expr import variable
 from tilewright.ir.kernel import Program
 from tilewright.ir.types import Space, pointer_type
 from tilewright.passes.pipeline import lower_program
-from tilewright.problems.batch import Options
+from tilewright.problems.tasks import Options
 
 SOURCE = variable("source", pointer_type(Space.GLOBAL), multiple=64)
 RESULT = variable("result", pointer_type(Space.GLOBAL), multiple=64)

@@ -10,7 +10,8 @@ from tests.api.support import draw, every_operation, laid_out
 from tests.xe.support import aligned, assert_right, task_of
 from tilewright.bench import reference
 from tilewright.bench.contract import assert_close
-from tilewright.problems.batch import Options, read_batch
+from tilewright.problems.batch import read_batch
+from tilewright.problems.tasks import Options
 from tilewright.targets.interpreter.target import InterpreterTarget
 from tilewright.targets.xe.table import DG2
 

@@ -11,7 +11,7 @@ import tilewright as tw
 from tilewright.bench.arrays import numpy_dtype
 from tilewright.bench.calls import call_for
 from tilewright.bench.suite import load_suite
-from tilewright.problems.batch import Task
+from tilewright.problems.tasks import Task
 from tilewright.runtime.arrays import Placeholder
 
 SUITE = {entry.case.name: entry for entry in load_suite("gpu")}

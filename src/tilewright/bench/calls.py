@@ -9,8 +9,10 @@ import tilewright as tw
 from tilewright.bench import reference
 from tilewright.bench.arrays import Array, computable, is_integer, numpy_dtype, to_float64
 from tilewright.bench.contract import Verdict, check
-from tilewright.problems.batch import TYPE_NAMES, Task
-from tilewright.problems.descriptor import Case, Shape
+from tilewright.bench.post_ops import Chain
+from tilewright.problems.attributes import PostOp
+from tilewright.problems.descriptor import TYPE_NAMES, Case, Shape
+from tilewright.problems.tasks import Task
 
 # With fewer results than this, their own size is too noisy a measure of the terms that made them.
 _FEW_RESULTS = 32
@@ -46,6 +48,9 @@ class Call:
     takes_result_shape: bool = False
     converts_result: bool = False  # whether `out_dtype` has to be passed
     needs_out: bool = False  # whether only `out=` gives the result its layout
+    epilogue: Chain | None = None
+    operand_count: int = 0  # the epilogue's operands are the last of the `inputs`
+    zero_point: int = 0  # of the first input
 
     @property
     def size_bytes(self) -> int:
@@ -58,11 +63,22 @@ class Call:
         return operation
 
     def arguments(self, arrays: Sequence[Array]) -> tuple[Any, ...]:
-        return (*arrays, self.result.shape) if self.takes_result_shape else tuple(arrays)
+        """The positional ones, from an array for each of the `inputs`."""
+        first, *others = arrays[: len(arrays) - self.operand_count]
+        shape = [self.result.shape] * self.takes_result_shape
+        return self.first_argument(first), *others, *shape
+
+    def first_argument(self, array: Array) -> Any:
+        return tw.Quantized(array, zero_point=self.zero_point) if self.zero_point else array
+
+    def operands(self, arrays: Sequence[Array]) -> dict[str, Any]:
+        """The keyword for the last of the arrays, if the epilogue takes any."""
+        return {"operands": tuple(arrays[-self.operand_count :])} if self.operand_count else {}
 
     def keywords(self, target: str, dtype_named: Callable[[str], Any]) -> dict[str, Any]:
         conversion = {"out_dtype": dtype_named(self.result.dtype)} if self.converts_result else {}
-        return {**self.geometry, **conversion, "target": target}
+        fused = {"epilogue": self.epilogue} if self.epilogue else {}
+        return {**self.geometry, **conversion, **fused, "target": target}
 
 
 class Expectation:
@@ -71,11 +87,18 @@ class Expectation:
     def __init__(self, call: Call, arrays: Sequence[Array]) -> None:
         compute, arrays = getattr(reference, call.function), list(map(computable, arrays))
         self._coarse_products = call.inputs[0].dtype.startswith("float8")
+        if call.zero_point:
+            arrays[0], call = to_float64(arrays[0]) - call.zero_point, replace(call, zero_point=0)
         self._want = compute(*call.arguments(arrays), **call.geometry)
         self._magnitudes = None
         if call.result.size < _FEW_RESULTS:
             absolute = [abs(to_float64(array)) for array in arrays]
             self._magnitudes = compute(*call.arguments(absolute), **call.geometry)
+        if call.epilogue:
+            operands = [to_float64(x) for x in call.operands(arrays).get("operands", ())]
+            self._want = call.epilogue.reference(self._want, operands)
+            if self._magnitudes is not None:
+                self._magnitudes = self._magnitudes + abs(self._want)
 
     def judge(self, got: Array) -> Verdict:
         return check(
@@ -102,17 +125,28 @@ def call_for(task: Task) -> Call:
         result = replace(result, dtype=usual_type)
     channels = case.y_shape[-1 if case.op == "matmul" else 1]
     bias = (Operand((channels,), usual_type, (1,)),) if task.bias else ()
+    operands = [_post_operand(op, result) for op in task.post_ops if op.operand_type]
     inherits_layout = function != "conv_backward_weights" and inputs[0].is_channels_last
     return Call(
         function,
-        (*inputs, *bias),
+        (*inputs, *bias, *operands),
         result,
         _geometry(case, function),
         terms=max(1, case.flops // (2 * result.size)),
         takes_result_shape=function.startswith("conv_backward"),
-        converts_result=result.dtype != usual_type,
+        converts_result=result.dtype != usual_type or bool(task.post_ops),
         needs_out=function != "matmul" and result.is_channels_last and not inherits_layout,
+        epilogue=Chain(task.post_ops) if task.post_ops else None,
+        operand_count=len(operands),
+        zero_point=task.zero_point,
     )
+
+
+def _post_operand(op: PostOp, result: Operand) -> Operand:
+    """It lies as the result does, but has size 1 along the axes that are not in its mask."""
+    shape = tuple(n if op.mask >> axis & 1 else 1 for axis, n in enumerate(result.shape))
+    innermost = 1 if result.is_channels_last else len(shape) - 1
+    return Operand(shape, TYPE_NAMES[op.operand_type], _dense_strides(shape, innermost))
 
 
 def _usual_result_type(input_type: str) -> str:
@@ -127,6 +161,8 @@ def _operands(task: Task, dtypes: Sequence[str]) -> list[Operand]:
     innermost_axes = (-1, -1, -1)
     if task.layout == "last":
         innermost_axes = (-1, -2, -1) if case.op == "matmul" else (1, 1, 1)
+    if task.transposes_x:
+        innermost_axes = (-2, *innermost_axes[1:])
     shapes = (case.x_shape, case.w_shape, case.y_shape)
     return [
         Operand(shape, dtype, _dense_strides(shape, axis % len(shape)))

@@ -16,7 +16,7 @@ from tilewright.bench.second_peers import second_peer_named
 from tilewright.bench.suite import Entry
 from tilewright.bench.timing import pin_threads, time_side_by_side
 from tilewright.errors import ArgumentError
-from tilewright.problems.batch import Direction, MemoryOrder, Task
+from tilewright.problems.tasks import Direction, MemoryOrder, Task
 from tilewright.runtime.machines import Untuned
 
 
@@ -36,6 +36,7 @@ class Comparison:
     peer_seconds: dict[str, float]
     tuned: dict[str, Outcome] = field(default_factory=dict)  # `ours` are never tuned
     second_peer_seconds: dict[str, float] = field(default_factory=dict)
+    has_roofline: bool = True  # a CPU's is for float32 alone
 
     def our_time(self, layout: str, tuned: bool = False) -> float | None:
         outcomes = self.tuned if tuned else self.ours
@@ -58,8 +59,15 @@ class Comparison:
         return theirs / ours if ours and theirs else None
 
     def share_of_roofline(self, layout: str) -> float | None:
+        """None where the floor is no bound, since it counts every product of a direct sum.
+
+        Winograd's method does fewer, and so does a kernel that beats the floor by skipping padding.
+        """
         ours = self.our_time(layout)
-        return self.floor_seconds / ours if ours else None
+        schedule = next((o.schedule for o in self.ours.values() if o.seconds == ours), None)
+        if not (ours and self.has_roofline) or "winograd" in (schedule or ""):
+            return None
+        return self.floor_seconds / ours if self.floor_seconds <= ours else None
 
 
 @dataclass(frozen=True)
@@ -122,7 +130,10 @@ class Benchmark:
             for is_tuned in (False, True)
         )
         floor = self.roofline.floor_seconds(entry.case.flops, size_bytes)
-        return Comparison(entry, floor, self.peers.name(task), ours, theirs, tuned, seconds)
+        has_roofline = self.types == "f32" or isinstance(self.device, Cuda | OpenCl)
+        return Comparison(
+            entry, floor, self.peers.name(task), ours, theirs, tuned, seconds, has_roofline
+        )
 
     @property
     def _runs(self) -> list[_Run]:
@@ -228,8 +239,8 @@ def _mean(family: str, members: Sequence[Comparison], layout: str) -> Mean:
     seconds = [value for c in members if (value := c.second_speedup(layout))]
     samples = (speedups, shares, tuned, gains, seconds)
     means = (statistics.geometric_mean(values) if values else None for values in samples)
-    direction = members[0].entry.direction
-    return Mean(family, direction, layout, len(members), len(shares), len(speedups), *means)
+    direction, timed = members[0].entry.direction, sum(bool(before) for before, _ in times)
+    return Mean(family, direction, layout, len(members), timed, len(speedups), *means)
 
 
 def _time_in(layout: str, times: dict[str, float]) -> float | None:

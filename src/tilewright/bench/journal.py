@@ -30,7 +30,7 @@ class Journal:
         self._check_header(_parse(header))
         for record in map(_parse, lines):
             # A line that an interruption cut short is dropped, and its task runs again.
-            with contextlib.suppress(KeyError, TypeError):
+            with contextlib.suppress(KeyError, TypeError, ValueError):
                 self._outcomes[_key(record["target"], record["task"])] = kind(**record["outcome"])
         if not text.endswith("\n"):
             self._append("")
@@ -72,4 +72,5 @@ def _parse(line: str) -> dict[str, Any]:
 
 
 def _key(target: str, task: dict[str, Any]) -> str:
-    return json.dumps([target, task], sort_keys=True)
+    """A field that is empty counts as absent, as it is in journals from before it existed."""
+    return json.dumps([target, {name: x for name, x in dict(task).items() if x}], sort_keys=True)

@@ -14,8 +14,8 @@ from tilewright.bench.arrays import Array, numpy_dtype
 from tilewright.bench.calls import call_for
 from tilewright.bench.devices import Cuda, Device, OpenCl, has_torch
 from tilewright.bench.timing import Contender
-from tilewright.problems.batch import MemoryOrder, Task
 from tilewright.problems.descriptor import Case
+from tilewright.problems.tasks import MemoryOrder, Task
 
 QUANTISED = "u8:s8:f32"
 

@@ -9,8 +9,8 @@ from tilewright.bench.calls import call_for
 from tilewright.bench.devices import Cuda, Device, OpenCl
 from tilewright.bench.peak import peak_flops_per_second
 from tilewright.bench.timing import Contender, time_side_by_side
-from tilewright.problems.batch import Task
 from tilewright.problems.descriptor import matmul_case
+from tilewright.problems.tasks import Task
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import tilewright as tw
@@ -13,7 +14,7 @@ from tilewright.bench.calls import Call, Expectation, call_for
 from tilewright.bench.devices import Device, device_for
 from tilewright.bench.outcome import Outcome
 from tilewright.bench.timing import Contender, Timing, time_side_by_side
-from tilewright.problems.batch import Task
+from tilewright.problems.tasks import Task
 from tilewright.runtime.tuning_file import Tuning
 
 _LAYERS = {"conv": "Conv", "conv_transpose": "ConvTranspose", "matmul": "Matmul"}
@@ -48,14 +49,19 @@ def attempt(
     device.synchronize()
     start = time.perf_counter()
     layer = layer_for(call, arrays, **keywords) if prepacked else None
-    function = _with_new_out(layer or _bound(call, keywords), call, device)
-    contender = Contender(function, arrays[:1] if layer else arrays)
+    operands = call.operands(arrays)
+    if layer:
+        contender = Contender(
+            _with_new_out(_on_input(layer, call, operands), call, device), arrays[:1]
+        )
+    else:
+        contender = Contender(_with_new_out(_bound(call, keywords), call, device), arrays)
     result = contender()
     device.synchronize()
     seconds = time.perf_counter() - start
-    out = {"out": result} if call.needs_out else {}
+    out = operands | ({"out": result} if call.needs_out else {})
     if layer:
-        explanation = tw.explain(layer, *contender.arrays, **out)
+        explanation = tw.explain(layer, call.first_argument(arrays[0]), **out)
     else:
         explanation = tw.explain(call.operation, *call.arguments(arrays), **keywords, **out)
     outcome = Outcome.from_verdict(expectation.judge(result), explanation.schedule, seconds)
@@ -69,7 +75,9 @@ def has_layer(call: Call) -> bool:
 
 
 def layer_for(call: Call, arrays: Sequence[Array], **keywords: Any) -> Callable[..., Array]:
-    layer: Callable[..., Array] = getattr(tw, _LAYERS[call.function])(*arrays[1:], **keywords)
+    layer: Callable[..., Array] = getattr(tw, _LAYERS[call.function])(
+        *call.arguments(arrays)[1:], **keywords
+    )
     return layer
 
 
@@ -87,7 +95,8 @@ def tune_call(
     operation, arguments = call.operation, call.arguments(arrays)
     keywords = call.keywords(target, device.dtype_named)
     if prepacked:
-        operation, arguments, keywords = layer_for(call, arrays, **keywords), (arrays[0],), {}
+        operation, arguments, keywords = layer_for(call, arrays, **keywords), arguments[:1], {}
+    keywords |= call.operands(arrays)
     if call.needs_out:
         keywords["out"] = device.empty(call.result)
     if not again and is_tuned(operation, *arguments, **keywords):
@@ -118,7 +127,19 @@ def _run(call: Call, target: str, device: Device, timed: bool) -> Outcome:
 
 def _bound(call: Call, keywords: dict[str, object]) -> Callable[..., Array]:
     operation = call.operation
-    return lambda *arrays, **out: operation(*call.arguments(arrays), **keywords, **out)
+    if not (call.takes_result_shape or call.operand_count or call.zero_point):
+        return partial(operation, **keywords)
+    return lambda *arrays, **out: operation(
+        *call.arguments(arrays), **call.operands(arrays), **keywords, **out
+    )
+
+
+def _on_input(
+    layer: Callable[..., Array], call: Call, operands: dict[str, Any]
+) -> Callable[..., Array]:
+    if not (operands or call.zero_point):
+        return layer
+    return lambda x, **out: layer(call.first_argument(x), **operands, **out)
 
 
 def _with_new_out(

@@ -16,7 +16,7 @@ from tilewright.bench.peers import Peers, peers_for
 from tilewright.bench.timing import Contender
 from tilewright.bench.workers import run_in_workers
 from tilewright.errors import ArgumentError
-from tilewright.problems.batch import Task
+from tilewright.problems.tasks import Task
 from tilewright.targets.cpu.cores import allowed_processors
 
 _COMPILE_SECONDS = 600

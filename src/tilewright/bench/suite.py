@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any, get_args
 
 from tilewright.errors import ArgumentError
-from tilewright.problems.batch import Direction, MemoryOrder, Task, read_text
+from tilewright.problems.batch import read_text
 from tilewright.problems.descriptor import Case, Operation, Shape, matmul_case
+from tilewright.problems.tasks import Direction, MemoryOrder, Task
 
 BUILT_IN = {name: Path(__file__).parent / "suites" / f"{name}.jsonl" for name in ("cpu", "gpu")}
 

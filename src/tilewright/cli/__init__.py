@@ -10,6 +10,7 @@ from tilewright.cli.bench import bench
 from tilewright.cli.cache import cache
 from tilewright.cli.fuzz import fuzz
 from tilewright.cli.info import info
+from tilewright.cli.options import TAKES_BENCHDNN_OPTIONS
 from tilewright.cli.output import BAD_INPUT, complain
 from tilewright.cli.run import run
 from tilewright.cli.show import emit, explain
@@ -18,14 +19,16 @@ from tilewright.errors import TilewrightError
 
 app = typer.Typer(
     help="A JIT compiler for convolution and matmul.\n\n"
-    "A PROBLEM is a benchdnn descriptor, such as mb1ic64ih56oc64kh3ph1 or 128x768:768x3072.",
+    "A PROBLEM is a benchdnn descriptor, such as mb1ic64ih56oc64kh3ph1 or 128x768:768x3072, "
+    "or a line of ONEDNN_VERBOSE output.",
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _command in (run, bench, explain, emit, tune, fuzz, info, cache):
-    app.command()(_command)
+    _reads_problems = _command in (run, explain, emit, tune)
+    app.command(context_settings=TAKES_BENCHDNN_OPTIONS if _reads_problems else None)(_command)
 
 
 def execute(arguments: Sequence[str]) -> int:

@@ -14,7 +14,7 @@ from tilewright.bench.peers import QUANTISED
 from tilewright.bench.suite import Entry, load_suite
 from tilewright.cli import options, output
 from tilewright.errors import ArgumentError
-from tilewright.problems.batch import Direction, Options, parse_layouts
+from tilewright.problems.tasks import Direction, Options, parse_layouts
 from tilewright.report.roofline import Row, draw_roofline
 
 _TYPES = ("f32", "bf16", QUANTISED)
@@ -246,7 +246,12 @@ def _write_plot(path: Path, benchmark: Benchmark, comparisons: Sequence[Comparis
         times = {"tilewright": c.our_time("best"), peer: c.peer_time("best")}
         times[second] = c.second_peer_time("best")
         name = c.entry.case.name + f" {c.entry.direction}" * directed
-        rows.append(Row(name, c.floor_seconds, {who: t for who, t in times.items() if t}))
+        if c.share_of_roofline("best") is None:
+            del times["tilewright"]
+        bounded = {
+            who: t for who, t in times.items() if t and t >= c.floor_seconds and c.has_roofline
+        }
+        rows.append(Row(name, c.floor_seconds, bounded))
     layouts = benchmark.layouts
     layout = "each in its better layout" if len(layouts) > 1 else f"channels {layouts[0]}"
     title = f"{benchmark.device.name}, {benchmark.types}, {layout}"
@@ -269,6 +274,7 @@ def _document(
             "peer": comparison.peer,
             "peer_seconds": comparison.peer_time(layout),
             "floor_seconds": comparison.floor_seconds,
+            "share_of_roofline": comparison.share_of_roofline(layout),
             "speedup": comparison.speedup(layout),
             "second_peer_seconds": comparison.second_peer_time(layout),
             "tuned": asdict(comparison.tuned[layout]) if comparison.tuned else None,

@@ -5,8 +5,11 @@ from typing import Annotated
 
 import typer
 
+from tilewright.cli.output import complain
 from tilewright.errors import ArgumentError
-from tilewright.problems.batch import TYPE_NAMES, Options, Task, read_batch
+from tilewright.problems.batch import Reader
+from tilewright.problems.descriptor import TYPE_NAMES
+from tilewright.problems.tasks import Options
 from tilewright.runtime.machines import TARGET_NAMES
 
 LAYOUT_HELP = "Channels first or last; for matmul, B row-major (first) or transposed (last)."
@@ -18,13 +21,14 @@ def checked_target(name: str | None) -> str | None:
     return name
 
 
-Problem = Annotated[str, typer.Argument(metavar="PROBLEM", help="A benchdnn descriptor.")]
-Problems = Annotated[
-    list[str] | None, typer.Argument(metavar="[PROBLEM]...", help="benchdnn descriptors.")
-]
+# Options that Typer does not know stay among the problems, and are read as benchdnn's.
+TAKES_BENCHDNN_OPTIONS = {"ignore_unknown_options": True}
+_PROBLEM_HELP = "benchdnn's descriptors and options, or lines of ONEDNN_VERBOSE output."
+Problem = Annotated[list[str], typer.Argument(metavar="PROBLEM", help=_PROBLEM_HELP)]
+Problems = Annotated[list[str] | None, typer.Argument(metavar="[PROBLEM]...", help=_PROBLEM_HELP)]
 Batches = Annotated[
     list[Path] | None,
-    typer.Option(metavar="FILE", help="A benchdnn batch file. May be given more than once."),
+    typer.Option(metavar="FILE", help="A benchdnn batch file, or a verbose log. May be repeated."),
 ]
 Deconv = Annotated[bool, typer.Option("--deconv", help="Convolutions are transposed.")]
 Direction = Annotated[
@@ -71,9 +75,21 @@ def options_from(
     return options
 
 
-def tasks_from(problems: Problems, batches: Batches, defaults: Options) -> list[Task]:
-    tasks = [task for problem in problems or () for task in defaults.tasks(problem)]
-    tasks += [task for path in batches or () for task in read_batch(path, defaults)]
-    if not tasks:
-        raise ArgumentError("give a PROBLEM, such as mb1ic64ih56oc64kh3ph1, or --batch FILE")
-    return tasks
+def read_problems(problems: Problems, batches: Batches, defaults: Options) -> Reader:
+    """Says on standard error what it passed over in a log."""
+    reader = Reader(defaults)
+    reader.read_arguments(problems or ())
+    for path in batches or ():
+        reader.read_file(path)
+    if not reader.tasks:
+        advice = "give a PROBLEM, such as mb1ic64ih56oc64kh3ph1, or --batch FILE"
+        raise ArgumentError(next(iter(reader.refusals.values()), advice))
+    for refusal in reader.refusals.values():
+        complain(refusal)
+    if skipped := +reader.skipped:
+        complain("note: lines skipped: " + ", ".join(f"{n} {why}" for why, n in skipped.items()))
+    if reader.bias_gradients:
+        complain(
+            f"note: weight gradients that run without their bias gradient: {reader.bias_gradients}"
+        )
+    return reader

@@ -30,11 +30,11 @@ def print_json(command: str, document: dict[str, Any]) -> None:
     print(json.dumps(header | document, indent=2, allow_nan=False))
 
 
-def exit_status(outcomes: Iterable[Outcome]) -> int:
+def exit_status(outcomes: Iterable[Outcome], has_refusals: bool = False) -> int:
     statuses = {outcome.status for outcome in outcomes}
     if statuses & {"wrong", "failed"}:
         return WRONG_RESULT
-    return BAD_INPUT if "refused" in statuses else 0
+    return BAD_INPUT if has_refusals or "refused" in statuses else 0
 
 
 def number(value: float | None, spec: str, scale: float = 1.0) -> str:

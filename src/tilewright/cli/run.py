@@ -16,7 +16,7 @@ from tilewright.bench.runner import run_task
 from tilewright.bench.workers import run_in_workers
 from tilewright.cli import options, output
 from tilewright.errors import ArgumentError
-from tilewright.problems.batch import Task
+from tilewright.problems.tasks import Task
 
 
 def run(
@@ -52,7 +52,8 @@ def run(
     the values that a batch file starts from; options in the file replace them.
     """
     defaults = options.options_from(deconv, direction, types, layout, batch_size)
-    tasks = options.tasks_from(problems, batch, defaults)
+    given = options.read_problems(problems, batch, defaults)
+    tasks = given.tasks
     device_name = device_for(target).name
     timed = not check_only and not is_simulated(target)
     if jobs is None and batch:  # a batch always has workers, so that it outlives a crash
@@ -84,12 +85,19 @@ def run(
     if as_json:
         results = [_record(task, outcomes[task]) for task in tasks]
         output.print_json(
-            "run", {"target": target, "device": device_name, "counts": counts, "results": results}
+            "run",
+            {
+                "target": target,
+                "device": device_name,
+                "counts": counts,
+                "skipped_lines": +given.skipped,
+                "results": results,
+            },
         )
     else:
         summary = ", ".join(f"{count} {status}" for status, count in counts.items())
         print(summary + (f" ({resumed} from the journal)" if resumed else ""))
-    return output.exit_status(outcomes.values())
+    return output.exit_status(outcomes.values(), bool(given.refusals))
 
 
 def _outcomes(
@@ -132,8 +140,15 @@ def _add_row(table: output.Table, task: Task, outcome: Outcome) -> None:
         output.number(outcome.first_call_seconds, ".2f"),
         output.number(outcome.seconds, ".1f", 1e6),
         output.number(task.case.flops / outcome.seconds if outcome.seconds else None, ".1f", 1e-9),
-        output.remark(outcome),
+        output.remark(outcome) + _extras(task),
     )
+
+
+def _extras(task: Task) -> str:
+    """What the task has besides its columns."""
+    words = ["transposed x"] * task.transposes_x + ["zero point"] * bool(task.zero_point)
+    words += map(str, task.post_ops)
+    return f" with {', '.join(words)}" if words else ""
 
 
 def _batch_size(task: Task) -> str:
@@ -142,4 +157,5 @@ def _batch_size(task: Task) -> str:
 
 def _record(task: Task, outcome: Outcome) -> dict[str, object]:
     fields = asdict(task)
+    fields["post_ops"] = list(map(str, task.post_ops))
     return {**fields.pop("case"), "flops": task.case.flops, **fields, **asdict(outcome)}

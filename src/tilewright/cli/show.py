@@ -10,7 +10,7 @@ from tilewright.bench.arrays import numpy_dtype
 from tilewright.bench.calls import call_for
 from tilewright.cli import options
 from tilewright.errors import ArgumentError
-from tilewright.problems.batch import Task
+from tilewright.problems.tasks import Task
 from tilewright.runtime.arrays import Placeholder
 
 
@@ -29,7 +29,8 @@ def explain(
     ] = None,
 ) -> None:
     """Show a problem's schedule, access plans and requirements."""
-    tasks = options.options_from(deconv, direction, types, layout, batch_size).tasks(problem)
+    defaults = options.options_from(deconv, direction, types, layout, batch_size)
+    tasks = options.read_problems(problem, None, defaults).tasks
     if html is not None and len(tasks) > 1:
         raise ArgumentError("--html shows one plan: give one direction, type, layout and batch")
     for task in tasks:
@@ -37,7 +38,7 @@ def explain(
         if html is not None:
             from tilewright.export.files import write_all
 
-            write_all({html: explanation.html(problem).encode(errors="replace")})
+            write_all({html: explanation.html(" ".join(problem)).encode(errors="replace")})
         if len(tasks) > 1:
             print(f"== {task.direction}, {task.types}, {task.layout}, x {task.case.x_shape}")
         print(explanation)
@@ -59,20 +60,21 @@ def emit(
     ] = None,
 ) -> None:
     """Print a kernel's source, or export it for use with no Python. Needs no such device."""
-    tasks = options.options_from(deconv, direction, types, layout, batch_size).tasks(problem)
+    defaults = options.options_from(deconv, direction, types, layout, batch_size)
+    tasks = options.read_problems(problem, None, defaults).tasks
     if len(tasks) > 1:
         raise ArgumentError("emit writes one kernel: give one direction, type, layout and batch")
     explanation = _explanation(tasks[0], target)
     if path is None:
         print(explanation.source.rstrip("\n"))
     else:
-        print(*explanation.export(path, problem), sep="\n")
+        print(*explanation.export(path, " ".join(problem)), sep="\n")
 
 
 def _explanation(task: Task, target: str) -> Any:
     call = call_for(task)
     arrays = [Placeholder(array.shape, array.dtype, array.strides) for array in call.inputs]
-    keywords = call.keywords(target, numpy_dtype)
+    keywords = call.keywords(target, numpy_dtype) | call.operands(arrays)
     if call.needs_out:
         keywords["out"] = Placeholder(call.result.shape, call.result.dtype, call.result.strides)
     return tw.explain(call.operation, *call.arguments(arrays), **keywords)

@@ -38,7 +38,8 @@ def tune(
     Each winner is checked against float64. An interrupted run keeps what it has found.
     """
     defaults = options.options_from(deconv, direction, types, layout, batch_size)
-    tasks = list(dict.fromkeys(options.tasks_from(problems, batch, defaults)))
+    given = options.read_problems(problems, batch, defaults)
+    tasks = list(dict.fromkeys(given.tasks))
     if not target.startswith(("cpu", "cuda")):
         raise ArgumentError(f"target {target} cannot be tuned: only the cpu and cuda targets can")
     if layer and (odd := next((t for t in tasks if not has_layer(call_for(t))), None)):
@@ -72,4 +73,4 @@ def tune(
                 " + ".join(found.schedules) if is_right else output.remark(first.outcome),
             ]
         table.add(task.case.name, task.direction, task.layout, *cells)
-    return output.exit_status(outcomes)
+    return output.exit_status(outcomes, bool(given.refusals))

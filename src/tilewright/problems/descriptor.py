@@ -15,6 +15,18 @@ from tilewright.errors import ArgumentError
 Shape = tuple[int, ...]
 Operation = Literal["conv", "conv_transpose", "matmul"]
 
+TYPE_NAMES = {
+    "f64": "float64",
+    "f32": "float32",
+    "bf16": "bfloat16",
+    "f16": "float16",
+    "f8_e4m3": "float8_e4m3fn",
+    "f8_e5m2": "float8_e5m2",
+    "s8": "int8",
+    "u8": "uint8",
+    "s32": "int32",
+}
+
 _MAX_ELEMENTS = 2**56  # so that a byte offset fits in 64 bits whatever the type
 _AXIS_FIELDS = "iokspd"
 _KEYS = {"g", "mb", "ic", "oc"} | {field + axis for field in _AXIS_FIELDS for axis in "dhw"}
@@ -65,6 +77,21 @@ def parse_descriptor(text: str, *, transposed: bool = False) -> Case:
         if sizes[:1].isdigit() or ":" in sizes:
             return _parse_matmul(name, sizes)
         return _parse_convolution(name, sizes, transposed)
+    except ArgumentError as error:
+        raise ArgumentError(f"bad problem {text!r}: {error}") from None
+
+
+def parse_inner_product(text: str) -> Case:
+    """`mb8ic16ih3oc4` is the matmul 8x144:144x4: the input's spatial axes join its channels."""
+    sizes, _, name = text.partition("n")
+    try:
+        values = {"mb": 2} | _read_entries(sizes)
+        if odd := values.keys() - {"mb", "ic", "oc", "id", "ih", "iw"}:
+            raise ArgumentError(f"an inner product has no {min(odd)}")
+        axes = _axis_letters(values) if values.keys() & {"id", "ih", "iw"} else ""
+        terms = math.prod(_positive(values, f"i{axis}") for axis in f"c{axes}")
+        rows, columns = _positive(values, "mb"), _positive(values, "oc")
+        return matmul_case(name.strip('"') or sizes, (rows, terms), (terms, columns))
     except ArgumentError as error:
         raise ArgumentError(f"bad problem {text!r}: {error}") from None
 

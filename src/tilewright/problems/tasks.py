@@ -1,42 +1,41 @@
-"""benchdnn's batch files: descriptors, and the options that say how to run them.
-
-    --dir=FWD_D,BWD_W --dt=bf16   # two tasks for each descriptor that follows
-    ic16ih7oc32kh3
-    --reset --batch=more_shapes
+"""Tasks, from a descriptor and benchdnn's options, or from a primitive in a verbose log.
 
 An option that would change what is computed is honoured or refused by name, never skipped.
 """
 
 import itertools
-import os
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Literal, TypeVar
 
 from tilewright.errors import ArgumentError
-from tilewright.problems.descriptor import Case, parse_descriptor
+from tilewright.problems.attributes import Attributes, PostOp, channel_mask
+from tilewright.problems.descriptor import (
+    TYPE_NAMES,
+    Case,
+    matmul_case,
+    parse_descriptor,
+    parse_inner_product,
+)
+from tilewright.problems.verbose import Primitive
 
 Direction = Literal["fwd", "bwd_d", "bwd_w"]
 # Channels first or last; for a matmul, the right operand row-major or transposed.
 MemoryOrder = Literal["first", "last"]
 _Choice = TypeVar("_Choice")
 
-TYPE_NAMES = {
-    "f64": "float64",
-    "f32": "float32",
-    "bf16": "bfloat16",
-    "f16": "float16",
-    "f8_e4m3": "float8_e4m3fn",
-    "f8_e5m2": "float8_e5m2",
-    "s8": "int8",
-    "u8": "uint8",
-    "s32": "int32",
-}
-MAX_INCLUDE_DEPTH = 32
-# Files that each include the next twice, or a few long lists, would otherwise never be done.
-MAX_INCLUDES, MAX_TASKS = 2000, 100_000
+MAX_TASKS = 100_000  # a few long lists would otherwise never be done
+DRIVERS = ("conv", "deconv", "matmul", "ip")
+# benchdnn's options for how it times, checks and reports, and for which of oneDNN's kernels runs.
+_HARMLESS = (
+    *("mode", "mode-modifier", "engine", "verbose", "summary", "canonical", "perf-template"),
+    *("fix-times-per-prb", "max-ms-per-prb", "repeats-per-prb", "cold-cache", "num-streams"),
+    *("fast-ref", "fast-ref-gpu", "check-ref-impl", "mem-check", "allow-enum-tags-only"),
+    *("memory-kind", "stream-kind", "execution-mode", "ctx-init", "ctx-exe", "cpu-isa-hints"),
+    *("alg", "impl", "skip-impl", "global-impl", "global-skip-impl"),
+)
 
 # The flag says whether a bias is added.
 _DIRECTIONS: dict[str, tuple[Direction, bool]] = {
@@ -61,6 +60,12 @@ _MATRIX_TAGS: dict[str, MemoryOrder] = {
     **dict.fromkeys(_ROW_MAJOR_TAGS, "first"),
     **dict.fromkeys(("ba", "acb", "abdc", "abced"), "last"),
 }
+# An inner product's weights have the result's channels as their first axis.
+_WEIGHT_TAGS: dict[str, MemoryOrder] = {
+    **dict.fromkeys((*_ROW_MAJOR_TAGS, "oi"), "last"),
+    "ba": "first",
+    "io": "first",
+}
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,9 @@ class Task:
     types: str = "f32"  # one type for the inputs, or one each for x:w:y
     layout: MemoryOrder = "last"
     bias: bool = False
+    post_ops: tuple[PostOp, ...] = ()
+    zero_point: int = 0  # of x
+    transposes_x: bool = False  # a matmul's left operand is column-major
 
 
 @dataclass(frozen=True)
@@ -79,6 +87,7 @@ class Options:
     """The options in force. Each holds several values, and every combination is run."""
 
     transposed: bool = False
+    inner_products: bool = False
     batch_sizes: tuple[int, ...] = (0,)
     directions: tuple[tuple[Direction, bool], ...] = (("fwd", False),)
     types: tuple[str, ...] = ("f32",)
@@ -86,6 +95,8 @@ class Options:
     x_tags: tuple[str, ...] = ("any",)
     w_tags: tuple[str, ...] = ("any",)
     y_tags: tuple[str, ...] = ("any",)
+    biases: tuple[bool, ...] = (False,)  # besides that of the direction `fwd_b`
+    attributes: tuple[Attributes, ...] = (Attributes(),)
 
     def updated(self, name: str, text: str) -> "Options":
         """These options after `--name=text`."""
@@ -106,12 +117,27 @@ class Options:
                 return replace(self, w_tags=values)
             case "dtag":
                 return replace(self, y_tags=values)
+            case "bia-dt" | "bia_dt":
+                known = dict.fromkeys(TYPE_NAMES, True) | {"undef": False}
+                return replace(self, biases=tuple({_choose(name, x, known) for x in values}))
+            case _ if name in DRIVERS and not text:
+                return replace(self, transposed=name == "deconv", inner_products=name == "ip")
+            case _ if name.startswith("attr-"):
+                check_task_count(len(self.attributes) * len(values))
+                each = (old.updated(name[5:], x) for old in self.attributes for x in values)
+                return replace(self, attributes=tuple(dict.fromkeys(each)))
+            case _ if name in _HARMLESS:
+                return self
         raise ArgumentError(f"option --{name} is not supported")
 
     def tasks(self, descriptor: str) -> list[Task]:
         """Every distinct way in which these options run one descriptor."""
-        case = parse_descriptor(descriptor, transposed=self.transposed)
-        directions = [pair for pair in self.directions if case.op != "matmul" or pair[0] == "fwd"]
+        if self.inner_products:
+            case = parse_inner_product(descriptor)
+        else:
+            case = parse_descriptor(descriptor, transposed=self.transposed)
+        has_gradients = case.op != "matmul" or self.inner_products
+        directions = [pair for pair in self.directions if has_gradients or pair[0] == "fwd"]
         if not directions:
             raise ArgumentError(f"{descriptor!r} is a matmul, which runs only with --dir=fwd")
         layouts = dict.fromkeys(
@@ -119,13 +145,51 @@ class Options:
             for tags in itertools.product(self.x_tags, self.w_tags, self.y_tags)
             for layout in self._layouts_for(case, *tags)
         )
-        _check_task_count(len(self.batch_sizes) * len(directions) * len(self.types) * len(layouts))
-        combinations = itertools.product(self.batch_sizes, directions, self.types, layouts)
-        tasks = (
-            Task(case.with_batch(size), direction, types, layout, bias)
-            for size, (direction, bias), types, layout in combinations
-        )
+        choices = self.batch_sizes, directions, self.types, layouts, self.biases, self.attributes
+        check_task_count(math.prod(map(len, choices)))
+        tasks = []
+        for size, (direction, bias), types, layout, also_bias, attributes in itertools.product(
+            self.batch_sizes, directions, self.types, layouts, self.biases, self.attributes
+        ):
+            if also_bias and direction == "bwd_w":
+                raise ArgumentError("--bia-dt with --dir=bwd_w asks for the gradient of the bias")
+            task = Task(case.with_batch(size), direction, types, layout)
+            mask = channel_mask(case) if direction == "fwd" and (bias or also_bias) else None
+            task = _with_attributes(task, attributes, mask)
+            tasks.append(_as_product(task, size) if self.inner_products else task)
         return list(dict.fromkeys(tasks))
+
+    def tasks_of(self, primitive: Primitive) -> list[Task]:
+        """Only `--mb` applies, and `--layout` where oneDNN used a blocked layout of its own."""
+        x, w, y = (primitive.tensors[name] for name in ("src", "wei", "dst"))
+        is_inner = primitive.kind == "inner_product"
+        if is_inner:
+            case, layout = parse_inner_product(primitive.descriptor), _WEIGHT_TAGS.get(w.tag)
+        else:
+            transposed = primitive.kind == "deconvolution"
+            case = parse_descriptor(primitive.descriptor, transposed=transposed)
+            stated = _ACTIVATION_TAGS.get(x.tag) or _ACTIVATION_TAGS.get(y.tag)
+            layout = _MATRIX_TAGS.get(w.tag) if case.op == "matmul" else stated
+        direction = _DIRECTIONS[primitive.direction][0]
+        if case.op == "matmul" and direction != "fwd" and not is_inner:
+            raise ArgumentError("a matmul has no gradients")
+        is_plain = x.type == w.type == y.type and x.type in ("f64", "f32", "f16", "bf16")
+        types = _checked_types(x.type if is_plain else f"{x.type}:{w.type}:{y.type}")
+        mask = None
+        if (bias := primitive.tensors.get("bia")) and direction == "fwd":
+            mask = channel_mask(case) if bias.mask is None else bias.mask
+        transposes_x = primitive.kind == "matmul" and _MATRIX_TAGS.get(x.tag) == "last"
+        tasks = []
+        for size, each in itertools.product(
+            self.batch_sizes, [layout] if layout else self._usual_layouts(case)
+        ):
+            task = Task(case.with_batch(size), direction, types, each, transposes_x=transposes_x)
+            task = _with_attributes(task, primitive.attributes, mask)
+            tasks.append(_as_product(task, size) if is_inner else task)
+        return list(dict.fromkeys(tasks))
+
+    def _usual_layouts(self, case: Case) -> tuple[MemoryOrder, ...]:
+        return self.layouts or ("first" if case.op == "matmul" else "last",)
 
     def _layouts_for(
         self, case: Case, x_tag: str, w_tag: str, y_tag: str
@@ -134,8 +198,8 @@ class Options:
             for name, tag in (("stag", x_tag), ("dtag", y_tag)):
                 _choose(name, tag, dict.fromkeys(("any", *_ROW_MAJOR_TAGS)))
             if w_tag == "any":
-                return self.layouts or ("first",)
-            return (_choose("wtag", w_tag, _MATRIX_TAGS),)
+                return self._usual_layouts(case)
+            return (_choose("wtag", w_tag, _WEIGHT_TAGS if self.inner_products else _MATRIX_TAGS),)
         _choose("wtag", w_tag, {"any": None})
         stated = {
             _choose(name, tag, _ACTIVATION_TAGS)
@@ -144,7 +208,29 @@ class Options:
         }
         if len(stated) > 1:
             raise ArgumentError(f"--stag={x_tag} with --dtag={y_tag} is not supported: they differ")
-        return tuple(stated) or self.layouts or ("last",)
+        return tuple(stated) or self._usual_layouts(case)
+
+
+def _with_attributes(task: Task, attributes: Attributes, bias_mask: int | None) -> Task:
+    bias, post_ops = attributes.steps(task.case, task.types.split(":")[-1], bias_mask)
+    zero_point = attributes.input_zero_point()
+    if (post_ops or zero_point) and task.direction != "fwd":
+        raise ArgumentError("post-ops, scales and zero points are supported only forward")
+    return replace(task, bias=bias, post_ops=post_ops, zero_point=zero_point)
+
+
+def _as_product(task: Task, batch_size: int) -> Task:
+    """An inner product, or one of its gradients, as the matmul that computes it."""
+    name, (rows, terms), columns = task.case.name, task.case.x_shape, task.case.y_shape[1]
+    x, w, y = (batch_size or rows, terms), (terms, columns), (batch_size or rows, columns)
+    types = task.types.split(":")
+    if task.direction == "fwd":
+        return replace(task, case=matmul_case(name, x, w))
+    if task.direction == "bwd_d":
+        layout: MemoryOrder = "first" if task.layout == "last" else "last"
+        return Task(matmul_case(f"{name}:bwd_d", y, w[::-1]), "fwd", ":".join(types[::-1]), layout)
+    case, order = matmul_case(f"{name}:bwd_w", y[::-1], x), ":".join(types[2:] + types[:2])
+    return Task(case, "fwd", order, "first", transposes_x=True)
 
 
 def parse_layouts(text: str) -> tuple[MemoryOrder, ...]:
@@ -153,95 +239,7 @@ def parse_layouts(text: str) -> tuple[MemoryOrder, ...]:
     return tuple(dict.fromkeys(itertools.chain.from_iterable(chosen)))
 
 
-def read_text(path: Path) -> str:
-    """A user's text file, or an error that names it."""
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ArgumentError(f"cannot read {path}: it is not UTF-8 text") from None
-
-
-def read_batch(path: Path, defaults: Options | None = None) -> list[Task]:
-    """The tasks of a batch file. It starts from `defaults`, and `--reset` returns to them."""
-    reader = _Reader(defaults or Options())
-    reader.read(path)
-    if not reader.tasks:
-        raise ArgumentError(f"{path} holds no problems")
-    return reader.tasks
-
-
-class _LocatedError(ArgumentError):
-    """Already names its file and line, so the files that include that one add nothing."""
-
-
-class _Reader:
-    def __init__(self, defaults: Options) -> None:
-        self.tasks: list[Task] = []
-        self._defaults = self._options = defaults
-        self._folders: list[Path] = []
-        self._open_files: list[Path] = []
-        self._includes = 0
-
-    def read(self, path: Path) -> None:
-        text = read_text(path)
-        if path.resolve() in self._open_files:
-            raise ArgumentError(f"{path} includes itself")
-        if len(self._open_files) == MAX_INCLUDE_DEPTH:
-            raise ArgumentError(f"includes nest more than {MAX_INCLUDE_DEPTH} deep")
-        if path.parent not in self._folders:
-            self._folders.append(path.parent)
-        self._open_files.append(path.resolve())
-        for line_number, token in _tokens(text):
-            try:
-                self._apply(token)
-            except _LocatedError:
-                raise
-            except ArgumentError as error:
-                raise _LocatedError(f"{path}:{line_number}: {error}") from None
-        self._open_files.pop()
-
-    def _apply(self, token: str) -> None:
-        if not token.startswith("--"):
-            self.tasks += self._options.tasks(token)
-            _check_task_count(len(self.tasks))
-        elif token == "--reset":
-            self._options = replace(self._defaults, transposed=self._options.transposed)
-        elif token in ("--conv", "--deconv", "--matmul"):
-            self._options = replace(self._options, transposed=token == "--deconv")
-        else:
-            name, _, value = token[2:].partition("=")
-            if name == "batch":
-                self._includes += 1
-                if self._includes > MAX_INCLUDES:
-                    raise ArgumentError(f"files are included more than {MAX_INCLUDES} times")
-                self.read(self._find(value))
-            else:
-                self._options = self._options.updated(name, value)
-
-    def _find(self, name: str) -> Path:
-        for folder in (Path(), *self._folders):
-            if os.path.isfile(folder / name):  # noqa: PTH113 (`is_file` raises for a long name)
-                return folder / name
-        raise ArgumentError(f"cannot find the included file {name!r}")
-
-
-def _tokens(text: str) -> list[tuple[int, str]]:
-    """Each token and the line it starts on, with comments dropped and continuations joined."""
-    tokens: list[tuple[int, str]] = []
-    joining = False
-    for line_number, line in enumerate(text.split("\n"), 1):
-        for word in itertools.takewhile(lambda word: not word.startswith("#"), line.split()):
-            # A lone backslash joins its two neighbours.
-            continues = tokens and (joining or word == "\\")
-            first_line, start = tokens.pop() if continues else (line_number, "")
-            tokens.append((first_line, start + word.removesuffix("\\")))
-            joining = word.endswith("\\")
-    return [(line_number, token) for line_number, token in tokens if token]
-
-
-def _check_task_count(count: int) -> None:
+def check_task_count(count: int) -> None:
     if count > MAX_TASKS:
         raise ArgumentError(f"the problems and their options make more than {MAX_TASKS} runs")
 
