@@ -129,9 +129,8 @@ def print_times(document: Document) -> None:
         last, first = (results.get((name, layout), {}) for layout in ("last", "first"))
         ours, either = [last.get("seconds"), first.get("seconds")], last or first
         times = [*ours, either["peer_seconds"], either["second_peer_seconds"]]
-        share = either["floor_seconds"] / min(filter(None, ours))
-        rows.append([name, *(f"{t * 1e6:.0f}" if t else "" for t in times), f"{share:.0%}"])
-    print_table(["Problem", "Last", "First", "oneDNN", "ONNX Runtime", "Of the peak"], rows)
+        rows.append([name, *(f"{t * 1e6:.0f}" if t else "" for t in times)])
+    print_table(["Problem", "Last", "First", "oneDNN", "ONNX Runtime"], rows)
 
 
 def main() -> None:

@@ -18,6 +18,7 @@ from tilewright.runtime.arrays import HOST, Array
 from tilewright.runtime.composites import Quantized, Tensor
 from tilewright.runtime.frameworks import dlpack, framework_of
 from tilewright.runtime.frameworks.base import Framework, Reader
+from tilewright.runtime.graphs import keep_for_graph
 from tilewright.runtime.launching import Place
 
 NUMBERS = (int, float, np.integer, np.floating)
@@ -126,12 +127,16 @@ def readable(name: str, array: Array, beside: Iterable[object] = ()) -> Array:
 
 
 def settle_foreign(given: Iterable[tuple[str, Any]], usable: Iterable[Any]) -> None:
-    """Waits for a launch on adopted arrays, as DLPack cannot make their owner's stream do so."""
+    """Waits for a launch on adopted arrays, as DLPack cannot make their owner's stream do so.
+
+    A capture cannot be waited for. Its graph keeps the arrays, which their owner may have copied.
+    """
     for (name, value), adoption in zip(given, usable, strict=True):
         for (_, own), (_, array) in zip(leaves(name, value), leaves(name, adoption), strict=True):
             if is_foreign(own):
                 framework = framework_for(array, name)
-                device = framework.facts(array, name).device
-                if device and not framework.is_capturing(device):
+                device = framework.facts(array, name).device or HOST
+                if not framework.is_capturing(device):
                     framework.settle(device)
-                return
+                    return
+                keep_for_graph(Place(framework, device).stream(), array)
