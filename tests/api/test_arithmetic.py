@@ -59,6 +59,10 @@ def test_every_operator_at_every_type(types, device, target):
     assert_right(texts, types, device, target)
 
 
+def test_an_integer_product_is_never_a_negative_zero():
+    assert_right(("truediv 0.5 mul a b",), ("int32", "int32", "float32"), "cpu")
+
+
 @every_device
 def test_integers_stay_exact_past_64_bits(device):
     texts = (

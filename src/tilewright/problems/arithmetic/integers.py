@@ -156,7 +156,9 @@ def multiply(a: Integer, b: Integer) -> Integer:
     result = from_columns(columns, 0 if a is b else span.low, span.high)
     if result.fits(S32) or max(result.magnitude, a.magnitude, b.magnitude) >= 2**127:
         return result
-    return replace(result, rough=to_rough_float(a) * to_rough_float(b))
+    rough = to_rough_float(a) * to_rough_float(b)
+    # An integer has no negative zero.
+    return replace(result, rough=rough if a.low > 0 or b.low > 0 else rough + 0.0)
 
 
 def compare(op: Op, a: Integer, b: Integer) -> Expr:
