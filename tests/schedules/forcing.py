@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from tilewright.passes.pipeline import lower_program
+from tilewright.runtime.machines import Machine
 from tilewright.schedules.select import build_program
 from tilewright.targets.cpu.target import CpuTarget
 from tilewright.targets.cuda.table import SM80, SM90
@@ -60,6 +61,17 @@ def cheapest_with(*words):
 def lowered(case, table, shortlist=list, known=None):
     program = build_program(case.problem, table, known=known, shortlist=shortlist)
     return lower_program(program, table)
+
+
+def machine_taking(target, *words):
+    """A `target=` for the public functions, which takes the cheapest choice with these keywords."""
+    table = target.capabilities
+
+    def plan(recipe):
+        return lower_program(recipe.program(machine, cheapest_with(*words)), table)
+
+    machine = Machine(target, object(), planner=plan)
+    return machine
 
 
 def target_for(machine, table):

@@ -26,10 +26,11 @@ pytest.importorskip("cuda.bindings.nvrtc")
 
 STORED_TYPES = [t for t in types.ELEMENT_TYPES.values() if t.bits >= 8 and t.numpy_name]
 FUNCTIONS = {
-    1: "neg abs round relu floor sqrt exp log sin tanh erf sigmoid silu gelu gelu_tanh not",
-    2: "add sub mul div lt le eq ne minimum maximum leaky_relu and or xor",
+    1: "neg abs round relu sqrt exp log sin tanh erf sigmoid silu gelu gelu_tanh",
+    2: "add sub mul div lt le eq ne minimum maximum leaky_relu floordiv mod pow",
     3: "where",
 }
+INTEGER_FUNCTIONS = {1: "not", 2: "and or xor lshift rshift"}
 
 
 def assert_compiles(program, table):
@@ -93,7 +94,7 @@ def test_conversions_to_and_from_every_type_compile(machine):
 def test_every_epilogue_function_compiles(machine, type_):
     """The result is the sum of them all, so that none is dead."""
     formula = [("input", 0), ("input", 1), ("number", 0), ("integer", 3), ("add", 2, 3)]
-    for arity, names in FUNCTIONS.items():
+    for arity, names in (*FUNCTIONS.items(), *[*INTEGER_FUNCTIONS.items()] * type_.is_integer):
         for name in names.split():
             last = len(formula) - 1
             formula += [(name, *(0, 1, 1)[:arity]), ("add", last, last + 1)]

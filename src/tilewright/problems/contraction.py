@@ -9,12 +9,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.ir import values
+from tilewright.builder.long_sums import block_terms
+from tilewright.ir import arith, values
 from tilewright.ir.expr import Const, Expr, Var
-from tilewright.ir.types import F32, Type
+from tilewright.ir.types import E4M3, E5M2, F32, F64, S32, S64, Type
 from tilewright.problems.access import Access
 from tilewright.problems.factors import Factor, product_type, ready_to_multiply, sum_type
 from tilewright.problems.formula import convert
+from tilewright.problems.integer_sums import add_in_parts
 from tilewright.problems.operations import Contraction, Elementwise, Map, Problem, Whole
 from tilewright.problems.result import Result
 from tilewright.problems.steps import Steps, fill
@@ -54,19 +56,28 @@ def contract(
         return steps.problem(scalars)
     if a.values.is_empty or b.values.is_empty:
         nests = ()
+    is_exact = all(factor.is_integral and factor.scale is None for factor in (a, b))
     a, a_scale = _split_scale(a, [(nest.a, nest.k) for nest in nests])
     b, b_scale = _split_scale(b, [(nest.b, nest.k) for nest in nests])
-    product = product_type(a, b, result.output.type)
+    product = product_type(a, b, result.output.type, is_exact)
     total = sum_type(product)
-    zero = values.constant(0, total)
+    terms = max((arith.as_index(nest.k.elements).high for nest in nests), default=0)
+    largest = a.largest * b.largest * terms if total is S32 else None
+    may_wrap = largest is not None and largest > S32.limits[1]
+    seen = S64 if may_wrap or (is_exact and total is F64) else total  # by the epilogue
+    zero = values.constant(0, seen)
     if not nests:
         steps.add(fill(result, zero, Access.elementwise(result.output.name, result.output)))
         return steps.problem(scalars)
     left, right = ready_to_multiply(a, product, steps), ready_to_multiply(b, product, steps)
+    are_float8 = {a.values.type, b.values.type} <= {E4M3, E5M2}
     with steps.unblocked(result) as plain:
         if fill_gaps:
             steps.add(fill_gaps(plain, zero))
-        epilogue = _scaled_epilogue(plain, total, [s for s in (a_scale, b_scale) if s is not None])
+        late_scales = [scale for scale in (a_scale, b_scale) if scale is not None]
+        epilogue = _scaled_epilogue(plain, seen, largest, late_scales)
+        if total is F64 and seen is S64:
+            epilogue = _of_integers(epilogue)
 
         def contraction(nest: Nest) -> Contraction:
             scales = ((nest.a, a_scale), (nest.b, b_scale))
@@ -83,15 +94,23 @@ def contract(
                 sum_type=total,
                 operands=(*plain.input_views(nest.c), *scale_views),
                 epilogue=epilogue,
+                block_terms=block_terms(total, result.output.type, are_float8),
                 reduced_precision=reduced_precision and product is F32,
             )
 
         first, *later = map(contraction, nests)
-        if whole:
+        if whole and not may_wrap:
             first = replace(first, whole=Whole(contraction(whole), tuple(later), bool(fill_gaps)))
         for step in (first, *later):
-            steps.add(step)
+            if may_wrap:
+                add_in_parts(steps, step, S32.limits[1] // (a.largest * b.largest))
+            else:
+                steps.add(step)
     return steps.problem(scalars)
+
+
+def _of_integers(epilogue: Elementwise) -> Elementwise:
+    return lambda value, *loaded: epilogue(values.cast(value, S64), *loaded)
 
 
 def _split_scale(
@@ -106,11 +125,13 @@ def _split_scale(
     return replace(factor, scale=None), scale
 
 
-def _scaled_epilogue(result: Result, total: Type, scales: Sequence[Stored | Var]) -> Elementwise:
+def _scaled_epilogue(
+    result: Result, total: Type, largest: int | None, scales: Sequence[Stored | Var]
+) -> Elementwise:
     """The result's epilogue, taking the scales that are tensors after its own inputs."""
-    epilogue, real, count = result.epilogue(total), result.real_type(total), len(result.inputs)
     if not scales:
-        return epilogue
+        return result.epilogue(total, largest)
+    epilogue, real, count = result.epilogue(total), result.real_type(total), len(result.inputs)
 
     def finish(value: Expr, *loaded: Expr) -> Expr:
         pending = iter(loaded[count:])

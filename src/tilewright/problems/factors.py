@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tilewright.ir.expr import Expr, Op, Var
-from tilewright.ir.types import BF16, F16, F32, F64, S4, S8, S16, S32, Kind, Type
+from tilewright.ir.types import BF16, F16, F32, F64, S4, S8, S16, S32, U8, Kind, Type
 from tilewright.ir.values import binary
 from tilewright.problems.access import Access
-from tilewright.problems.formula import convert
+from tilewright.problems.formula import convert, shows_float32
 from tilewright.problems.operations import Map
 from tilewright.problems.steps import Steps
 from tilewright.problems.stored import Stored
@@ -50,6 +50,15 @@ class Factor:
         """Whether `values - zero_point` is an integer."""
         return self.values.type.is_integer and self.whole_zero_point
 
+    @property
+    def largest(self) -> int:
+        """The most that `abs(values - zero_point)` can be, if that is an integer."""
+        low, high = (self.nibble or self.values.type).limits
+        least, most = (0, 0) if self.zero_point is None else (S8.limits[0], U8.limits[1])
+        if isinstance(self.zero_point, Stored):
+            least, most = self.zero_point.type.limits
+        return max(high - least, most - low)
+
     def mapped(self, change: Callable[[Stored], Stored]) -> Factor:
         scale, zero_point = (
             change(p) if isinstance(p, Stored) else p for p in (self.scale, self.zero_point)
@@ -60,8 +69,11 @@ class Factor:
         return self.mapped(lambda tensor: tensor.arranged(order))
 
 
-def product_type(a: Factor, b: Factor, output_type: Type) -> Type:
-    """For factors that have only the scales which must be applied before the sum."""
+def product_type(a: Factor, b: Factor, output_type: Type, is_exact: bool) -> Type:
+    """For factors that have only the scales which must be applied before the sum.
+
+    The sum `is_exact` if it is of integers that had no scale at all.
+    """
     types = {a.values.type, b.values.type}
     wide = [type_ for type_ in types if type_.kind is Kind.FLOAT and type_.bits > 8]
     rounds = any(
@@ -73,6 +85,8 @@ def product_type(a: Factor, b: Factor, output_type: Type) -> Type:
         is_hidden = output_type in (wide[0], BF16) or output_type.bits == 8
         return F32 if rounds and wide[0].bits == 16 and not is_hidden else wide[0]
     if a.is_integral and b.is_integral and a.scale is None and b.scale is None:
+        if rounds:  # a zero point may be so large that int32 cannot hold a single product
+            return F64 if is_exact or shows_float32(output_type) else F32
         return S8 if types == {S8} and a.zero_point is None and b.zero_point is None else S32
     return F32 if rounds else F16
 
@@ -94,7 +108,7 @@ def ready_to_multiply(factor: Factor, product: Type, steps: Steps) -> Stored:
     converts_on_load = product.is_integer or (product is F16 and not values.type.is_integer)
     if plain and (values.type is product or converts_on_load):
         return values
-    stored_type = S16 if product is S32 and _has_narrow_difference(factor) else product
+    stored_type = S16 if product is S32 else product
     prepared = steps.workspace(f"{values.name}_dequantised", values, stored_type)
     access = Access.elementwise(prepared.name, prepared)
     inputs = _value_views(factor, replace(access, role=values.name))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import TypeAlias
 
+from tilewright.builder.long_sums import FLOAT32_BLOCK
 from tilewright.ir.expr import Expr, Var
 from tilewright.ir.kernel import Workspace
 from tilewright.ir.types import Type
@@ -57,7 +58,8 @@ class Contraction:
     dimension of `n`, and `b` none of `m`. A view may lack any dimension along which it is
     constant, except that `a` and `b` have all of `k`, and `c` all of the others. A masked element
     of `c` is not stored. `a` and `b` are converted to `product_type` as they are loaded; the sum
-    has `sum_type`, and operands reach the epilogue in their own types.
+    has `sum_type`, and operands reach the epilogue in their own types. To keep the result's
+    bound on error, no running sum may take more than `block_terms` terms.
 
     A schedule may pad the sum with terms whose `b` is zero. Those turn an infinity in `a` into a
     NaN, so it must then give the `true_terms`, from which such a sum is taken again.
@@ -74,6 +76,7 @@ class Contraction:
     sum_type: Type
     operands: tuple[View, ...] = ()
     epilogue: Elementwise = unchanged
+    block_terms: int = FLOAT32_BLOCK
     reduced_precision: bool = False  # float32 may be multiplied as TF32
     true_terms: Terms | None = None
     whole: Whole | None = None
@@ -109,6 +112,7 @@ class Reduction:
     sum_type: Type
     operands: tuple[View, ...] = ()
     epilogue: Elementwise = unchanged
+    block_terms: int = FLOAT32_BLOCK  # as a contraction's
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 
+from tilewright.builder.long_sums import block_terms
 from tilewright.ir import arith, values
-from tilewright.ir.expr import Expr, Index
+from tilewright.ir.expr import UNBOUNDED, Expr, Index
 from tilewright.ir.types import F32, F64, S32, S64, U32, Kind, Type
 from tilewright.problems.access import Access
 from tilewright.problems.dimensions import Role, anonymous
@@ -30,6 +31,9 @@ def reduce(
     sizes, k = loops.without(names[axis] for axis in axes), loops.without(kept)
     sizes, k = sizes or Tile(kept=1), k or Tile(reduced=1)
     total = _sum_type(x.type, k.elements if combine is Combine.SUM else 1)
+    if x.type.is_integer and x.type.bits == 64 and combine is Combine.SUM:
+        # Their sum can pass 2^63, which a mean or a float result can still hold.
+        total = total if result.output.type.is_integer and not averages else F64
     if x.is_empty:
         real = result.real_type(total)
         nothing = values.constant(math.nan, real) if averages else values.constant(0, total)
@@ -39,7 +43,8 @@ def reduce(
     with steps.unblocked(result) as plain:
         epilogue = _mean(plain, total, k.elements) if averages else plain.epilogue(total)
         output, operands = dst.view(plain.output), plain.input_views(dst)
-        steps.add(Reduction(sizes, k, source, output, combine, total, operands, epilogue))
+        block = block_terms(total, output.type) if combine is Combine.SUM else UNBOUNDED
+        steps.add(Reduction(sizes, k, source, output, combine, total, operands, epilogue, block))
     return steps.problem(result.numbers)
 
 

@@ -50,11 +50,19 @@ class Steps:
 
     def workspace(self, name: str, like: Stored, type_: Type) -> Stored:
         """A dense tensor whose axes lie in memory in the order of another's."""
-        names, pointer = anonymous(like.rank), pointer_to(name, WORKSPACE_ALIGNMENT_BYTES)
+        names = anonymous(like.rank)
         layout = Layout.dense(type_, [(names[i], like.shape[i]) for i in like.memory_order])
-        size_bytes = arith.product([*like.shape, type_.bytes])
+        return Stored.laid_out(name, self._allocated(name, layout), layout, like.shape)
+
+    def scratch(self, name: str, layout: Layout) -> View:
+        """A dense workspace over a step's own dimensions. Several may be given the same name."""
+        return View.of(name, self._allocated(f"{name}{len(self._workspaces)}", layout), layout)
+
+    def _allocated(self, name: str, dense: Layout) -> Var:
+        pointer = pointer_to(name, WORKSPACE_ALIGNMENT_BYTES)
+        size_bytes = arith.product([*(block.size for block in dense.blocks), dense.type.bytes])
         self._workspaces.append(Workspace(pointer, arith.as_index(size_bytes)))
-        return Stored.laid_out(name, pointer, layout, like.shape)
+        return pointer
 
     @contextmanager
     def unblocked(self, result: Result) -> Iterator[Result]:

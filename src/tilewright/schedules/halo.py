@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tilewright.builder.kernel import Builder
+from tilewright.builder.long_sums import multiplying_steps
 from tilewright.builder.multiply import as_operand, multiply_all, new_sums, operand_feed
 from tilewright.builder.pipeline import Feed, pipeline
 from tilewright.builder.ring import resident
@@ -132,7 +133,10 @@ def build_kernel(assembly: Assembly, form: Matrices, config: Halo) -> Kernel:
             return [as_operand(plan, _halo(form, config, chunk_at(chunk))[0])]
 
         sums = new_sums(k, plan)
+        taps = int(config.taps.elements)
+        steps = chunks * (form.outer_k.elements // taps)
         with (
+            multiplying_steps(k, plan, sums, steps, form.block_terms, taps) as after_step,
             pipeline(k, Tile(k=chunks), feeds, config.base.depth) as (chunk, (staged,)),
             _each_step(k, form, config, chunk_at(chunk), kept) as (first, weights),
         ):
@@ -142,6 +146,7 @@ def build_kernel(assembly: Assembly, form: Matrices, config: Halo) -> Kernel:
                 for tap in config.taps.origins()
             ]
             multiply_all(k, plan, sums, pairs if rows == "m" else [(b, a) for a, b in pairs])
+            after_step()
         store_sums(k, form, plan, origin, sums, config.base.output_buffers, (rows, config.box))
     share_registers(k, plan)
     return k.finish()

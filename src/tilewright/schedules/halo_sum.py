@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tilewright.builder.long_sums import multiplying_steps
 from tilewright.builder.multiply import as_operand, multiply, new_sums
 from tilewright.builder.pipeline import Feed, pipeline
 from tilewright.ir import arith, values
@@ -72,10 +73,14 @@ def build_kernel(assembly: Assembly, form: Matrices, config: HaloSum) -> Kernel:
 
         sums = new_sums(k, plan)
         steps = Tile(box=values.minimum(each, boxes.elements - first))
-        with pipeline(k, steps, feeds, config.base.depth) as (step, (halo, b)):
+        with (
+            multiplying_steps(k, plan, sums, each, form.block_terms) as after_step,
+            pipeline(k, steps, feeds, config.base.depth) as (step, (halo, b)),
+        ):
             windows = window_of(form.a.tile(tile, box_at(step))).read_from(halo)
             a = windows.fuse("m", config.rows).fuse("k", config.box)
             multiply(k, plan, sums, a, b.fuse("k", config.box))
+            after_step()
         store_sums(k, form, plan, origin, sums, config.base.output_buffers, ("m", config.rows))
     share_registers(k, plan)
     return k.finish()

@@ -16,7 +16,7 @@ from tilewright.builder.access import exchange, load, request, store
 from tilewright.builder.block_copy import copy_block
 from tilewright.builder.fragment import Fragment, filled, map_elements, reduce, tests
 from tilewright.builder.kernel import Builder
-from tilewright.builder.nest import nest
+from tilewright.builder.long_sums import summing_nest
 from tilewright.ir import arith, values
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Expr
@@ -267,7 +267,7 @@ def _total(
         steps = arith.ceil_div(step.k.elements, tile["k"])
         first += at[SPLIT] * arith.ceil_div(steps, splits)
         loops = Tile(k=values.minimum(arith.ceil_div(steps, splits), steps - first))
-    with nest(k, loops) as term:
+    with summing_nest(k, total, loops, step.block_terms) as term:
         if "k" in tiling.groups:
             term = Coord(k=(term["k"] + first) * tile["k"])
         else:

@@ -51,6 +51,7 @@ class Matrices:
     c: View
     operands: tuple[View, ...]
     epilogue: Elementwise
+    block_terms: int
     true_terms: Terms | None = None
 
     def with_positions(self, sizes: Tile, positions: Coord) -> Matrices:
@@ -128,6 +129,7 @@ def as_matrices(problem: Contraction, grouping: Grouping) -> Matrices:
         fused(problem.c),
         tuple(map(fused, problem.operands)),
         problem.epilogue,
+        problem.block_terms,
         problem.true_terms and problem.true_terms.mapped(fused),
     )
 

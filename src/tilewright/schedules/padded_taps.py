@@ -13,7 +13,7 @@ from tilewright.builder.finite import all_finite
 from tilewright.builder.kernel import Builder
 from tilewright.ir import arith, values
 from tilewright.ir.estimate import typical
-from tilewright.ir.expr import TRUE, Expr
+from tilewright.ir.expr import TRUE, UNBOUNDED, Expr
 from tilewright.ir.types import Type
 from tilewright.problems.operations import Combine, Reduction
 from tilewright.schedules import lanewise
@@ -58,7 +58,8 @@ def total_of(assembly: Assembly, view: View, type_: Type) -> View | None:
         return None
     layout, one = Layout.dense(type_, Tile(total=1)), Tile(total=1)
     total = View.of("total", assembly.workspace("total", layout), layout)
-    lanewise.add_sum(assembly, Reduction(one, view.sizes, view, total, Combine.SUM, type_))
+    rough = Reduction(one, view.sizes, view, total, Combine.SUM, type_, block_terms=UNBOUNDED)
+    lanewise.add_sum(assembly, rough)
     return total
 
 

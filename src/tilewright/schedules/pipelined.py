@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from tilewright.builder.kernel import Builder
+from tilewright.builder.long_sums import multiplying_steps
 from tilewright.builder.multiply import (
     multiply,
     multiplying_kernel,
@@ -136,8 +137,12 @@ def build_kernel(assembly: Assembly, form: Matrices, config: Pipelined) -> Kerne
             return [operand_feed(plan, view.tile(tile, at), dim) for view, dim in operands]
 
         sums = new_sums(k, plan)
-        with pipeline(k, steps, feeds, config.depth, config.staged) as (_, (a, b)):
+        with (
+            multiplying_steps(k, plan, sums, steps.elements, form.block_terms) as after_step,
+            pipeline(k, steps, feeds, config.depth, config.staged) as (_, (a, b)),
+        ):
             multiply(k, plan, sums, a, b)
+            after_step()
         store_sums(k, form, plan, origin, sums, config.output_buffers)
     share_registers(k, plan)
     return k.finish()

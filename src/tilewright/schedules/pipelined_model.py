@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from tilewright.builder.long_sums import block_terms_of
+from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.types import Type
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
@@ -47,7 +49,12 @@ from tilewright.schedules.order import distance, significant
 from tilewright.schedules.pipelined import Pipelined, build_kernel
 from tilewright.schedules.repack import has_aligned_rows
 from tilewright.schedules.skipping import skip_for, without_idle_taps
-from tilewright.schedules.split import finishing_clocks, split_counts, with_partial_sums
+from tilewright.schedules.split import (
+    LONGEST_SUM,
+    finishing_clocks,
+    split_counts,
+    with_partial_sums,
+)
 
 _SLOW_CLOCKS_PER_ELEMENT = 0.15
 _MOST_SUMS_BESIDE_COPIES = 128 * 192
@@ -142,6 +149,16 @@ def _taking(caps: Capabilities, a: Type, b: Type, sum_type: Type) -> list[Multip
     return [i for i in caps.multiplies if (i.a_type, i.b_type, i.sum_type) == (a, b, sum_type)]
 
 
+def _with_short_sums(instruction: MultiplyInstruction, problem: Contraction) -> MultiplyInstruction:
+    """Tensor cores truncate as they add, so to float32's bound they can take only short sums.
+    An asynchronous one hands those over within a step, which in a halo is longer than a block."""
+    terms = block_terms_of(instruction, problem.block_terms)
+    is_long = terms < min(LONGEST_SUM, arith.as_index(problem.k.elements).high)
+    if instruction.asynchronous and is_long and not instruction.longest_sum:
+        return replace(instruction, longest_sum=terms)
+    return instruction
+
+
 def instruction_families(
     caps: Capabilities, problem: Contraction
 ) -> list[list[MultiplyInstruction]]:
@@ -155,7 +172,7 @@ def instruction_families(
     a, b = problem.a.type, problem.b.type
     if a.bits == b.bits == 8 != problem.product_type.bits:
         usable = _taking(caps, a, b, problem.sum_type) + usable
-    usable = [i for i in usable if i.spelling] or usable
+    usable = [_with_short_sums(i, problem) for i in usable if i.spelling] or usable
     return [list(own) for _, own in itertools.groupby(usable, lambda i: (i.family, i.a_type))]
 
 

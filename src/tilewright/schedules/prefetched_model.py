@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+from tilewright.builder.long_sums import block_terms_of
 from tilewright.ir.estimate import typical
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import MultiplyPlan, usable_instructions
@@ -32,7 +33,7 @@ from tilewright.schedules.operand_forms import features_of
 from tilewright.schedules.order import contiguous_run, distance, significant
 from tilewright.schedules.pipelined import Pipelined, build_kernel
 from tilewright.schedules.repack import Repack, repack_clocks, with_contiguous_axis
-from tilewright.schedules.split import split_counts, with_partial_sums
+from tilewright.schedules.split import LONGEST_SUM, split_counts, with_partial_sums
 from tilewright.tensor.tile import Tile
 from tilewright.tensor.view import View
 
@@ -220,7 +221,9 @@ def _build(
         lanewise.add_sum(assembly, finish)
 
 
-def _shapes(caps: Capabilities, form: _Form, i: MultiplyInstruction) -> Iterator[_Shape]:
+def _shapes(
+    caps: Capabilities, form: _Form, i: MultiplyInstruction, has_total: bool
+) -> Iterator[_Shape]:
     """Those that are not mostly padding, and whose plans leave no register to spill."""
     m, n, _ = form.grouping.shape
     room_bytes = (caps.registers - _SPARE_REGISTERS) * caps.register_bytes
@@ -229,7 +232,7 @@ def _shapes(caps: Capabilities, form: _Form, i: MultiplyInstruction) -> Iterator
         shape = _Shape(form, down, across, teams_m, teams_n)
         sides = ((down * teams_m, i.m, m), (across * teams_n, i.n, n))
         snug = all(count == 1 or count * side < 2 * size for count, side, size in sides)
-        sum_bytes = down * across * i.m * i.n * i.sum_type.bytes
+        sum_bytes = down * across * i.m * i.n * i.sum_type.bytes * (1 + has_total)
         if snug and shape.teams <= caps.subgroups and sum_bytes + shape.message_bytes <= room_bytes:
             yield shape
 
@@ -243,7 +246,8 @@ def _timed_configs(
     steps, sum_bytes = -(-length // form.step), products * m * n * problem.sum_type.bytes
     seats = caps.processor_registers // caps.registers
     can_split, terms = isinstance(form.grouping.k.elements, int), typical(problem.k.elements)
-    for shape in _shapes(caps, form, i):
+    has_total = min(terms, LONGEST_SUM) > block_terms_of(i, problem.block_terms)
+    for shape in _shapes(caps, form, i, has_total):
         rows, columns = shape.down * shape.teams_m * i.m, shape.across * shape.teams_n * i.n
         repeats = shape.teams * shape.down * shape.across
         multiplies, loads = repeats * form.step / i.k * i.clocks, shape.load_clocks

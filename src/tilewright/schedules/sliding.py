@@ -15,7 +15,7 @@ from tilewright.builder.access import Loading, load, request, store
 from tilewright.builder.fragment import Fragment, map_elements, zeros
 from tilewright.builder.interior import with_interior
 from tilewright.builder.kernel import Builder
-from tilewright.builder.nest import nest
+from tilewright.builder.long_sums import summing_nest
 from tilewright.ir import arith, values
 from tilewright.ir.expr import TRUE, Expr, Index
 from tilewright.ir.kernel import Kernel
@@ -169,7 +169,8 @@ def _sum_tile(
 ) -> None:
     region = Region(config.tile.without(problem.k), origin)
     sums = zeros(k, "sums", _layout(k, region.tile), problem.sum_type)
-    with nest(k, loops) as step:
+    block_steps = problem.block_terms // int(config.tile.only(problem.k).elements)
+    with summing_nest(k, sums, loops, block_steps) as step:
         type_ = factor_type(problem)
         part = sums if type_ is sums.type else zeros(k, "part", sums.layout, type_)
         _step(k, problem, config, origin + tile_origin(step, config.tile), part)

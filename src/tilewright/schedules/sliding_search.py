@@ -107,6 +107,8 @@ class Search(ABC):
         tile, counts, spread = self._split(extents)
         if math.prod(tile.values()) > _MOST_PRODUCTS or not self._fits_registers(tile, counts):
             return math.inf
+        if math.prod(tile.get(dim, 1) for dim in self._problem.k) > self._problem.block_terms:
+            return math.inf
         if any(footprint.box_elements(tile) > _LARGEST_BOX for footprint in self._operands):
             return math.inf
         tiles = math.prod(spread.values())

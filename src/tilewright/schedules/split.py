@@ -17,7 +17,7 @@ from tilewright.tensor.layout import Layout
 from tilewright.tensor.tile import Tile
 from tilewright.tensor.view import View
 
-# Rounding errors grow with the length of a running sum; this keeps float32's within its bound.
+# Longer sums are split, and so those of 16-bit results need no blocks within their kernels.
 LONGEST_SUM = 2**14
 _HIDDEN_LAUNCH_CLOCKS = 1000  # of the finishing kernel, where it starts early
 
@@ -63,7 +63,16 @@ def with_partial_sums(
     sums = View.of("partial", assembly.workspace("partial", layout), layout, count | sizes)
     # Under another name, because adding very many of them may be split in turn.
     terms = Tile(partial=splits), sums.rename({SPLIT: "partial"})
-    finish = Reduction(sizes, *terms, result, combine, step.sum_type, step.operands, step.epilogue)
+    finish = Reduction(
+        sizes,
+        *terms,
+        result,
+        combine,
+        step.sum_type,
+        step.operands,
+        step.epilogue,
+        step.block_terms,
+    )
     if isinstance(step, Contraction):
         return replace(step, c=sums, operands=(), epilogue=unchanged), finish
     return replace(step, output=sums, operands=(), epilogue=unchanged), finish

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from tilewright.builder.long_sums import block_terms_of
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.plan.capabilities import MultiplyInstruction
@@ -203,6 +204,8 @@ def choices(
     taps = original.k.without([term])
     if original.k.extent(term) > _MOST_CHANNELS or not taps or original.a.type is not i.a_type:
         return
+    if int(original.k.elements) > block_terms_of(i, original.block_terms):
+        return  # the whole sum is one multiply
     tracks = tracks_of(original.a, original.m, taps)
     rows = tracks and _along_rows(original, [*tracks.values()][-1], term)
     if not tracks or not rows:

@@ -12,8 +12,8 @@ from functools import reduce
 from operator import or_
 
 from tilewright.builder.access import store
+from tilewright.builder.long_sums import summing_nest
 from tilewright.builder.multiply import multiply, multiplying_kernel, new_sums
-from tilewright.builder.nest import nest
 from tilewright.ir import arith, values
 from tilewright.ir.expr import FALSE, TRUE, Expr
 from tilewright.ir.kernel import Kernel
@@ -58,13 +58,18 @@ def build_kernel(
     steps, first = form.steps(tile.extent("k"), config.splits, place[SPLIT])
     may_skip = padded_taps.may_skip(k, total_of_b) if config.skips else FALSE
 
+    def is_needed(tap: Coord) -> Expr:
+        if may_skip is FALSE:
+            return TRUE
+        return _reaches_data(form.a.tile(tile, origin | tap)) | ~may_skip
+
     with k.guarded(arith.less(row, rows)):
         sums = new_sums(k, plan)
-        with nest(k, steps.without(["k"])) as tap:
-            needed = TRUE if may_skip is FALSE else _reaches_data(form.a.tile(tile, origin | tap))
-            with k.guarded(needed | ~may_skip), k.loop("k", steps["k"]) as step:
-                at = origin | tap | {"k": (first + step) * tile["k"]}
-                multiply(k, plan, sums, form.a.tile(tile, at), form.b.tile(tile, at))
+        with summing_nest(
+            k, sums, steps, form.block_terms // tile.extent("k"), guard=is_needed
+        ) as step:
+            at = origin | step | {"k": (first + step["k"]) * tile["k"]}
+            multiply(k, plan, sums, form.a.tile(tile, at), form.b.tile(tile, at))
         region = Region(tile.only("mn"), origin)
         result = form.c.sub(region)
         # Masked stores are slow on some cores, so only the last panel has them.

@@ -72,6 +72,7 @@ class Direct(Method):
         self._sums = panel_layout(instruction.sum_type, self._summed_rows, self.width)
         self.panel_bytes = self._panel.size_bytes(LINE_BYTES)
         self.sums_bytes = self._sums.size_bytes(LINE_BYTES)
+        self.summing = self.summing_of(self.terms, self.sums_bytes)
 
     def stage_rows(self, k: Builder, at: Coord) -> View:
         instruction, block = self.plan.instruction, self.terms | self._staged_rows
@@ -113,7 +114,7 @@ class Direct(Method):
                     starts |= {tap: named(k, "start", values.select(may_skip, start, 0))}
                     terms |= {tap: named(k, "end", values.select(may_skip, end, terms[tap]))}
             fetched = ahead if self.blocking.fetches else None
-            multiply_tile(k, self.plan, (a, b, c), terms, is_first, fetched, starts)
+            multiply_tile(k, self.plan, (a, b, c), terms, is_first, self.summing, fetched, starts)
 
     def results(self, k: Builder, at: Coord, sums: Expr) -> View:
         return laid_at("sums", sums, self._sums)

@@ -9,6 +9,7 @@ from tilewright.schedules import padded_taps
 from tilewright.schedules.staged.costs import Costs, Extents, Work, pieces, volume
 from tilewright.schedules.staged.direct import shared_windows, staged_pitch
 from tilewright.schedules.staged.offer import Offer
+from tilewright.schedules.staged.product import longest_step
 from tilewright.schedules.staged.scratch import spans
 from tilewright.tensor.algebra import divisors
 
@@ -91,10 +92,12 @@ def _work(costs: Costs, tile: Extents, shape: tuple[int, int], block: Extents, k
 def offers(costs: Costs) -> Iterator[Offer]:
     instruction, cores = costs.instruction, costs.caps.rates.processors
     may_split = isinstance(costs.form.problem.k.elements, int)
+    most_terms = longest_step(instruction, costs.form.problem.block_terms)
     for tile, rows, vectors in _tiles(costs):
         height, width = rows * instruction.m, vectors * instruction.n
         unroll = _unroll(costs, rows * vectors)
-        term_blocks, kept = costs.term_blocks(unroll), _kept_share(costs, tile)
+        term_blocks = [terms for terms in costs.term_blocks(unroll) if volume(terms) <= most_terms]
+        kept = _kept_share(costs, tile)
         for results in costs.row_blocks(tile, _MOST_ROWS):
             if not tile and 1 in list(results.values())[-2:]:
                 continue

@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 from tilewright.builder.block_copy import copy_block
 from tilewright.builder.kernel import Builder
+from tilewright.builder.long_sums import MOST_PLAIN_BLOCKS
 from tilewright.ir import arith, values
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import TRUE, Expr, Index
@@ -30,6 +31,7 @@ from tilewright.schedules import traffic
 from tilewright.schedules.assembly import Assembly
 from tilewright.schedules.matrices import SPLIT
 from tilewright.schedules.staged.form import Form
+from tilewright.schedules.staged.product import Summing, longest_step
 from tilewright.schedules.staged.scratch import LINE_BYTES
 from tilewright.tensor.flat import block_of, moved
 from tilewright.tensor.layout import Layout
@@ -70,6 +72,7 @@ class Method(ABC):
     name: str
     panel_bytes: int
     sums_bytes: int
+    summing: Summing
 
     def __init__(self, form: Form, blocking: Blocking) -> None:
         self.form, self.problem, self.blocking = form, form.problem, blocking
@@ -92,11 +95,23 @@ class Method(ABC):
     def results(self, k: Builder, at: Coord, sums: Expr) -> View:
         """The finished sums, over the block's rows and `n`."""
 
+    @property
+    def steps_per_split(self) -> Index:
+        return arith.ceil_div(_counts(self.problem.k, self.terms).elements, self.blocking.splits)
+
+    def summing_of(self, terms: Tile, sums_bytes: int) -> Summing:
+        """For staged sums of this size, to which each step adds so many terms."""
+        block, steps = self.problem.block_terms, arith.as_index(self.steps_per_split).high
+        length, additions = steps * int(terms.elements), steps * -(-int(terms.elements) // block)
+        carries = length > block and additions > MOST_PLAIN_BLOCKS
+        carries |= length > longest_step(self.plan.instruction, block)
+        return Summing(block, sums_bytes * (carries and not self.problem.sum_type.is_integer))
+
     @contextmanager
     def each_step(self, k: Builder, origin: Coord) -> Iterator[Step]:
         """The blocks of the sum that belong to the origin's split."""
         steps, splits = _counts(self.problem.k, self.terms), self.blocking.splits
-        each = arith.ceil_div(steps.elements, splits)
+        each = self.steps_per_split
         first = origin[SPLIT] * each
         count = each if splits == 1 else values.minimum(each, steps.elements - first)
         with k.loop("step", count) as step:
@@ -172,11 +187,11 @@ def add_kernels(assembly: Assembly, method: Method) -> None:
     k = Builder(method.name, assembly.caps, order.elements, known=assembly.known)
     k.note(method.plan, f"blocks of {blocking.block}, {blocking.panels} panels to a group")
     origin = block_origin(k, order, k.group, method.rows)
-    each = arith.ceil_div(steps.elements, blocking.splits)
     first_panel = origin[_SHARE] * blocking.panels
     panel_count = values.minimum(blocking.panels, panels.elements - first_panel)
-    kept = 1 if each == 1 else blocking.panels
-    all_sums = k.staging("sums", kept * method.sums_bytes, LINE_BYTES)
+    kept = 1 if method.steps_per_split == 1 else blocking.panels
+    sums_bytes = method.sums_bytes + method.summing.carry_bytes
+    all_sums = k.staging("sums", kept * sums_bytes, LINE_BYTES)
     with method.each_step(k, origin) as (at, step, is_first, is_last):
         rows = method.stage_rows(k, at)
         with k.loop("panel", panel_count) as number:
@@ -187,7 +202,7 @@ def add_kernels(assembly: Assembly, method: Method) -> None:
             else:
                 place = {"panel": first_panel + number, "step": step}
                 panel = packed.pointer + packed.offset_bytes(origin.only(problem.batch) | place)
-            sums = all_sums + (number * method.sums_bytes if kept > 1 else 0)
+            sums = all_sums + (number * sums_bytes if kept > 1 else 0)
             method.multiply(k, at, rows, panel, sums, is_first)
             with k.guarded(is_last):
                 block = method.rows | {"n": method.width}

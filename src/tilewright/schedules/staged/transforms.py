@@ -14,11 +14,11 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from tilewright.builder.access import load, store
-from tilewright.builder.fragment import Fragment, allocate
+from tilewright.builder.fragment import allocate
 from tilewright.builder.kernel import Builder
 from tilewright.builder.nest import nest
 from tilewright.ir import values
-from tilewright.ir.expr import Expr, Slot
+from tilewright.ir.expr import Expr
 from tilewright.schedules.staged.scratch import scratch
 from tilewright.tensor.fragment import LANE, FragmentLayout
 from tilewright.tensor.layout import Layout
@@ -100,7 +100,7 @@ def _applied(matrix: Matrix, inputs: Sequence[Expr]) -> list[Expr]:
     return results
 
 
-def _along(k: Builder, source: View, target: View, dim: str, matrix: Matrix, at: Coord) -> Fragment:
+def _along(k: Builder, source: View, target: View, dim: str, matrix: Matrix, at: Coord) -> None:
     lanes = FragmentLayout.of((VECTOR, k.caps.lanes, LANE))
     tiles = [Tile({dim: count}) | lanes.tile for count in (len(matrix[0]), len(matrix))]
     loaded = load(k, source.sub(Region(tiles[0], at)), lanes.covering(tiles[0]))
@@ -108,23 +108,15 @@ def _along(k: Builder, source: View, target: View, dim: str, matrix: Matrix, at:
     for slot, x in enumerate(_applied(matrix, [loaded.slots[i] for i in range(len(matrix[0]))])):
         k.assign(result.slots[slot], x)
     store(k, target.sub(Region(tiles[1], at)), result)
-    return result
 
 
-def transform(
-    k: Builder, source: View, target: View, axes: dict[str, Matrix], total: Slot | None = None
-) -> None:
-    """Applies a matrix along each axis in turn. The views have those and one `VECTOR`.
-
-    All the results are added to `total`, which therefore shows whether they were finite.
-    """
+def transform(k: Builder, source: View, target: View, axes: dict[str, Matrix]) -> None:
+    """Applies a matrix along each axis in turn. The views have those and one `VECTOR`."""
     sizes = source.sizes.only(axes)
     for number, (dim, matrix) in enumerate(axes.items(), 1):
         sizes |= {dim: len(matrix)}
         is_last, layout = number == len(axes), sizes | {VECTOR: k.caps.lanes}
         result = target if is_last else scratch(k, "halfway", Layout.dense(target.type, layout))
         with nest(k, sizes.without([dim])) as at:
-            fragment = _along(k, source, result, dim, matrix, at)
-            if is_last and total is not None:
-                k.assign(total, total + _sum([(1, fragment.slots[i]) for i in range(len(matrix))]))
+            _along(k, source, result, dim, matrix, at)
         source = result

@@ -1,27 +1,32 @@
 """Multiplying a staged block in Winograd's domain: 36 products for 4 x 4 outputs of 3 x 3 taps.
 
 A dilated or strided window is a dense one in each of its phases, and a longer filter is a sum of
-short ones. The transforms would spread a NaN or an infinity over a whole tile, so a block whose
-results are not all finite is summed again, term by term.
+short ones. The transforms spread a large input's rounding error, or a NaN, over a whole tile. So
+each tile is tested (see `accuracy`), and one that fails is multiplied again directly.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 from tilewright.builder.access import load, store
-from tilewright.builder.finite import all_finite
-from tilewright.builder.fragment import map_elements, zeros
+from tilewright.builder.fragment import zeros
 from tilewright.builder.kernel import Builder
+from tilewright.builder.long_sums import FLOAT32_BLOCK
 from tilewright.builder.nest import nest
 from tilewright.ir import arith, values
-from tilewright.ir.expr import Expr, Index
+from tilewright.ir.expr import Expr, Function, Index
 from tilewright.ir.types import F32
+from tilewright.schedules.matrices import tile_origin
+from tilewright.schedules.staged.accuracy import Accuracy
 from tilewright.schedules.staged.form import Form, Window
-from tilewright.schedules.staged.kernel import Blocking, Method, named
-from tilewright.schedules.staged.product import Ahead, multiply_tile
+from tilewright.schedules.staged.kernel import Blocking, Method, Step, named
+from tilewright.schedules.staged.product import Ahead, Summing, multiply_tile
 from tilewright.schedules.staged.scratch import (
     LINE_BYTES,
     laid_at,
@@ -32,15 +37,17 @@ from tilewright.schedules.staged.scratch import (
     stage_panel,
 )
 from tilewright.schedules.staged.transforms import VECTOR, matrices, transform
-from tilewright.tensor.flat import block_of, flattened, moved
+from tilewright.tensor.algebra import divisors
+from tilewright.tensor.flat import flattened, moved
 from tilewright.tensor.fragment import LANE, FragmentLayout
 from tilewright.tensor.layout import Block, Layout
-from tilewright.tensor.tile import Coord, Region, Tile, index_of
+from tilewright.tensor.tile import Coord, Tile, index_of
 from tilewright.tensor.view import View
 
 # By the dimension that fills the transforms' vectors. That is `k`, the channels of a convolution,
 # or `m`, those of a weight gradient, whose "taps" are positions and whose outputs are the taps.
 MOST_TAPS = {"k": 3, "m": 4}
+_POINT = "point"
 
 
 def _sizes_after(view: View, new: Tile, moves: Mapping[str, Index]) -> Tile:
@@ -76,7 +83,8 @@ def with_short_windows(form: Form, windows: Sequence[Window], most_taps: int) ->
 
 
 class Winograd(Method):
-    """One transform gives the rows `tile`. Its points are numbered by the windows' terms."""
+    """One transform gives the rows `tile`. Its points are numbered by the windows' terms, and lie
+    along `_POINT` in staging memory, where the accuracy test's floor follows them."""
 
     name = "winograd"
 
@@ -86,15 +94,21 @@ class Winograd(Method):
         self._matrices = {
             w.term: matrices(tile.extent(w.row), self.terms.extent(w.term)) for w in form.windows
         }
+        self._accuracy = Accuracy(self._matrices, self.problem.block_terms > FLOAT32_BLOCK)
         self._lanes = self.plan.instruction.n
         self._points = Tile((term, len(each.inputs)) for term, each in self._matrices.items())
+        self._products = Tile({_POINT: self._points.elements + 1})
         self._channels = self.terms.without(self._points)
         tiles = int(arith.product(n // tile[dim] for dim, n in self.rows.items()))
         self._tiles = Tile(m=arith.round_up(tiles, self.plan.tile.extent("m")))
-        self._panel = self._spaced_panel(self._points)
-        self._sums = spaced(F32, self._points | self._tiles | {"n": self.width})
+        self._panel = self._spaced_panel(self._products)
+        self._sums = spaced(F32, self._products | self._tiles | {"n": self.width})
         self.panel_bytes = self._panel.size_bytes(LINE_BYTES)
         self.sums_bytes = self._sums.size_bytes(LINE_BYTES)
+        self.summing = self.summing_of(self._channels, self.sums_bytes)
+        # The last that were staged, as they were before their transforms.
+        self._box: View
+        self._taps: View
 
     def _spaced_panel(self, points: Tile) -> Layout:
         """A transform writes to all the points at once, so they must not share a cache's set."""
@@ -104,6 +118,17 @@ class Winograd(Method):
             blocks.append(Block(dim, points[dim], stride))
             stride *= points.extent(dim)
         return Layout(F32, tuple(blocks))
+
+    def _points_and_floor(self, staged: View, place: Coord) -> tuple[View, View]:
+        """The vectors of a staged array at one place."""
+        vector = Tile({VECTOR: self._lanes})
+        number = Layout.dense(F32, self._points).offset(
+            Coord((d, index_of(d)) for d in self._points)
+        )
+        return (
+            moved(staged, self._points | vector, place | {_POINT: number}),
+            moved(staged, vector, place | {_POINT: self._points.elements}),
+        )
 
     def _live_tiles(self, at: Coord) -> Tile:
         live = self.live(self.rows, at)
@@ -128,28 +153,40 @@ class Winograd(Method):
         with nest(k, sizes | {last: sizes[last] // k.caps.lanes}) as place:
             yield place | {last: place[last] * k.caps.lanes + index_of(VECTOR)}
 
+    def _has_output(self, first: Coord, term: str, offset: int) -> Expr:
+        """Whether the result has the row so far after `first`, along the window of this term."""
+        (row,) = (w.row for w in self.form.windows if w.term == term)
+        problem, at = self.problem, first + Coord({row: offset})
+        varying = {index_of(dim) for dim in (*problem.n, *self._tile, self._vector_dim)}
+        masks = [m for m in problem.c.indexing.masks if m.value.free & varying == {index_of(row)}]
+        return arith.less(at[row], problem.m[row]) & problem.c.test(at, masks)
+
     def stage_rows(self, k: Builder, at: Coord) -> View:
-        box, vector = self._stage_box(k, at), Tile({VECTOR: k.caps.lanes})
-        sizes, by_rows = self._points | vector, self._vector_dim == "m"
+        self._box, by_rows = self._stage_box(k, at), self._vector_dim == "m"
         order = self._channels | self._tiles if by_rows else self._tiles | self._channels
-        rows = scratch(k, "points", spaced(F32, self._points | order))
-        axes = {term: each.inputs for term, each in self._matrices.items()}
+        rows = scratch(k, "points", spaced(F32, self._products | order))
+
+        def transform_one(row: Coord, lanes: Coord, place: Coord) -> Expr:
+            source = moved(self._box, self._points | {VECTOR: self._lanes}, row + lanes)
+            points, floor = self._points_and_floor(rows, place)
+            transform(k, source, points, {t: each.inputs for t, each in self._matrices.items()})
+            exists = partial(self._has_output, at + row)
+            return self._accuracy.store_input_floor(k, source, points, floor, exists)
+
         if by_rows:
             with (
                 nest(k, self._channels) as terms,
                 self._each_tile(k, at, self._lanes) as (row, tile),
             ):
-                source = moved(box, sizes, (row + Coord(m=index_of(VECTOR))) | terms)
-                transform(
-                    k, source, moved(rows, sizes, terms | {"m": tile + index_of(VECTOR)}), axes
-                )
+                lanes = terms | {"m": index_of(VECTOR)}
+                transform_one(row, lanes, lanes + Coord(m=tile))
         else:
-            with (
-                self._each_tile(k, at) as (row, tile),
-                self._each_vector(k, self._channels) as terms,
-            ):
-                source = moved(box, sizes, row | terms)
-                transform(k, source, moved(rows, sizes, terms | {"m": tile}), axes)
+            with self._each_tile(k, at) as (row, tile):
+                total = k.mutable("floors", values.broadcast(values.constant(0, F32), self._lanes))
+                with self._each_vector(k, self._channels) as terms:
+                    k.assign(total, total + transform_one(row, terms, terms | {"m": tile}))
+                _, first = self._points_and_floor(rows, Coord(m=tile, k=index_of(VECTOR)))
+                self._accuracy.refuse_if_negative(k, total, first)
             self._clear_spare_rows(k, at, rows)
         k.barrier(1)
         return rows
@@ -171,20 +208,24 @@ class Winograd(Method):
         layout = FragmentLayout.of((VECTOR, k.caps.lanes, LANE))
         with (
             k.loop("spare", -used % height) as spare,
-            self._each_vector(k, self._points | self._channels) as terms,
+            self._each_vector(k, self._products | self._channels) as terms,
         ):
             store(
                 k, moved(rows, vector, terms | {"m": used + spare}), zeros(k, "none", layout, F32)
             )
 
-    def fill_panel(self, k: Builder, at: Coord, panel: Expr) -> None:
+    def _stage_taps(self, k: Builder, at: Coord) -> View:
         taps = scratch(k, "taps", self._spaced_panel(self.terms.only(self._points)))
         stage_panel(k, self.problem.b, at, taps)
-        points, vector = laid_at("panel", panel, self._panel), Tile({VECTOR: k.caps.lanes})
+        return taps
+
+    def fill_panel(self, k: Builder, at: Coord, panel: Expr) -> None:
+        self._taps, vector = self._stage_taps(k, at), Tile({VECTOR: k.caps.lanes})
         with self._each_vector(k, self._channels | {"n": self.width}) as place:
-            source = moved(taps, self.terms.only(self._points) | vector, place)
-            target = moved(points, self._points | vector, place)
-            transform(k, source, target, {t: each.taps for t, each in self._matrices.items()})
+            source = moved(self._taps, self.terms.only(self._points) | vector, place)
+            points, floor = self._points_and_floor(laid_at("panel", panel, self._panel), place)
+            transform(k, source, points, {t: each.taps for t, each in self._matrices.items()})
+            self._accuracy.store_filter_floor(k, source, floor)
         k.barrier(1)
 
     def multiply(
@@ -192,53 +233,100 @@ class Winograd(Method):
     ) -> None:
         tile, terms = self.plan.tile, self.live(self._channels, at)
         count = arith.ceil_div(self._live_tiles(at).elements, tile["m"])
-        with nest(k, self._points | {"m": count}) as place:
+        with nest(k, self._products | {"m": count}) as place:
             here = place | {"m": place["m"] * tile["m"] + index_of("m")}
             a = moved(rows, self._channels | tile.only("m"), here)
             b = moved(laid_at("panel", panel, self._panel), self._channels | tile.only("n"), here)
             c = moved(laid_at("sums", sums, self._sums), tile.only("mn"), here)
             following = (
-                b.pointer + b.offset_bytes(Coord()) + self.panel_bytes // self._points.elements
+                b.pointer + b.offset_bytes(Coord()) + self.panel_bytes // self._products.elements
             )
             ahead = Ahead(following, self._channels, place["m"], int(self._tiles["m"] // tile["m"]))
-            multiply_tile(
-                k, self.plan, (a, b, c), terms, is_first, ahead if self.blocking.fetches else None
-            )
+            fetched = ahead if self.blocking.fetches else None
+            multiply_tile(k, self.plan, (a, b, c), terms, is_first, self.summing, fetched)
 
     def results(self, k: Builder, at: Coord, sums: Expr) -> View:
         windows, vector = self.form.windows, Tile({VECTOR: k.caps.lanes})
-        results = scratch(k, "results", panel_layout(F32, self.rows, self.width))
-        total = zeros(k, "total", FragmentLayout.of((VECTOR, k.caps.lanes, LANE)), F32)
+        layout = panel_layout(F32, self.rows, self.width)
+        size_bytes = layout.size_bytes(LINE_BYTES)
+        summing = self.summing_of(self.terms, size_bytes)
+        memory = k.staging("results", size_bytes + summing.carry_bytes, LINE_BYTES)
+        results, redo = laid_at("results", memory, layout), _Redo(k, self._tiles)
         outputs = Tile((w.term, self._tile[w.row]) for w in windows)
-        with self._each_tile(k, at) as (first, tile), self._each_vector(k, Tile(n=self.width)) as n:
-            source = moved(
-                laid_at("sums", sums, self._sums), self._points | vector, n | {"m": tile}
-            )
+        with (
+            self._each_tile(k, at) as (first, tile),
+            redo.judging(tile) as require,
+            self._each_vector(k, Tile(n=self.width)) as n,
+        ):
+            staged = laid_at("sums", sums, self._sums)
+            points, floor = self._points_and_floor(staged, n | {"m": tile})
             inside = Coord((w.row, index_of(w.term)) for w in windows)
             target = moved(results, outputs | vector, (first + inside) | n)
-            axes = {term: each.outputs for term, each in self._matrices.items()}
-            transform(k, source, target, axes, total.slots[0])
-        with k.when(~all_finite(total.slots[0])):
-            self._sum_term_by_term(k, at, results)
+            transform(k, points, target, {t: each.outputs for t, each in self._matrices.items()})
+            require(self._accuracy.is_accurate(k, points, floor))
+        k.barrier(1)
+        with k.when(redo.is_needed), k.unnoted(), self.each_step(k, at) as step:
+            is_staged = self.steps_per_split == 1
+            box = self._box if is_staged else self._stage_box(k, step.at)
+            has_taps = is_staged and not self.blocking.packs
+            taps = self._taps if has_taps else self._stage_taps(k, step.at)
+            with self._each_tile(k, at) as (first, tile), k.when(redo.has(tile)):
+                self._multiply_directly(k, step, first, (box, taps, results), summing)
+            k.barrier(1)
         return results
 
-    def _sum_term_by_term(self, k: Builder, at: Coord, results: View) -> None:
-        problem, layout = self.problem, FragmentLayout.of(("n", k.caps.lanes, LANE))
-        live, vector = self.live(self.rows, at), Tile(n=k.caps.lanes)
-        a = problem.a
-        for mask in problem.b.indexing.masks:  # a long filter's last run may have taps to spare
-            if mask.value.free <= set(map(index_of, problem.k)):
-                a = a.where(mask.name, mask.value, mask.bound)
-        with k.loop("n", self.width, step=k.caps.lanes) as n:
-            with nest(k, live) as row:
-                store(k, results.sub(Region(vector, row | {"n": n})), zeros(k, "none", layout, F32))
-            with self.each_step(k, at) as step, nest(k, self.live(self.terms, step.at)) as term:
-                weights = load(k, block_of(problem.b, vector, step.at + term + Coord(n=n)), layout)
-                with nest(k, live) as row:
-                    x = load(k, block_of(a, Tile(), step.at + term + row), layout)
-                    place = results.sub(Region(vector, row | {"n": n}))
-                    store(k, place, map_elements(k, _fma, load(k, place, layout), x, weights))
+    def _direct_rows(self, k: Builder) -> Tile:
+        """The largest even part of a tile whose sums fit into registers."""
+        most = (k.caps.registers - 1) // (self.width // self._lanes) - 1
+        parts = itertools.product(*(divisors(int(n)) for n in self._tile.values()))
+        best = max((part for part in parts if math.prod(part) <= max(1, most)), key=math.prod)
+        return Tile(zip(self._tile, best, strict=True))
+
+    def _multiply_directly(
+        self, k: Builder, step: Step, first: Coord, views: tuple[View, View, View], summing: Summing
+    ) -> None:
+        """One step of the sums of the tile whose first row is `first`, with no transform."""
+        (box, taps, results), part, b = views, self._direct_rows(k), self.problem.b
+        tile = Tile(m=part.elements, n=self.width, k=1)
+        # A long filter's last run may have taps to spare, whose zeros must meet no infinity.
+        spare = [m for m in b.indexing.masks if m.value.free <= set(map(index_of, self.terms))]
+        with nest(k, Tile((dim, n // part[dim]) for dim, n in self._tile.items())) as place:
+            rows = first + tile_origin(place, part) + part.unravel(index_of("m"))
+            multiply_tile(
+                k,
+                replace(self.plan, tile=tile),
+                (
+                    moved(box, self.terms | tile.only("m"), rows),
+                    moved(taps, self.terms | tile.only("n"), {}),
+                    moved(results, tile.only("mn"), rows),
+                ),
+                self.live(self.terms, step.at),
+                step.is_first,
+                summing,
+                has_term=lambda term: b.test(step.at + term, spare),
+            )
 
 
-def _fma(total: Expr, x: Expr, weight: Expr) -> Expr:
-    return values.fma(values.cast(x, F32), values.cast(weight, F32), total)
+class _Redo:
+    """The tiles of a block that have to be summed again."""
+
+    def __init__(self, k: Builder, tiles: Tile) -> None:
+        self._k, self._lanes = k, FragmentLayout.of((VECTOR, k.caps.lanes, LANE))
+        self._marks = scratch(k, "marks", Layout.dense(F32, tiles | self._lanes.tile))
+        self._any = zeros(k, "failed", self._lanes, F32).slots[0]
+
+    @contextmanager
+    def judging(self, tile: Index) -> Iterator[Callable[[Expr], None]]:
+        """Gives a function of a condition. If one fails in any lane, the tile is marked."""
+        k, mark = self._k, zeros(self._k, "mark", self._lanes, F32)
+        yield lambda holds: k.assign(mark.slots[0], values.select(holds, mark.slots[0], 1))
+        store(k, self._marks.tile({}, {"m": tile}), mark)
+        k.assign(self._any, self._any + mark.slots[0])
+
+    @property
+    def is_needed(self) -> Expr:
+        return values.unary(Function.ANY, self._any > 0)
+
+    def has(self, tile: Index) -> Expr:
+        mark = load(self._k, self._marks.tile({}, {"m": tile}), self._lanes)
+        return values.unary(Function.ANY, mark.slots[0] > 0)
