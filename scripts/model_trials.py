@@ -5,7 +5,6 @@ import os
 import statistics
 import time
 from collections.abc import Callable
-from itertools import pairwise
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from networks import NETWORKS
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 import tilewright.torch
 from tilewright.torch.backend import backend
@@ -26,58 +26,51 @@ Step = Callable[[], Tensor]
 class Trial(NamedTuple):
     network: str
     task: str
-    shape: tuple[int, ...]
     modes: tuple[str, ...]
     device: str
 
 
-def channels_last(model: nn.Module) -> nn.Module:
-    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
-    for weight in model.parameters():
-        weight.data = weight.data.to(memory_format=formats.get(weight.ndim, torch.preserve_format))
-    return model
+def channels_last(model: nn.Module, inputs: list[Tensor]) -> tuple[nn.Module, list[Tensor]]:
+    layout = torch.channels_last
+    inputs = [x.contiguous(memory_format=layout) if x.ndim == 4 else x for x in inputs]
+    return model.to(memory_format=layout), inputs
 
 
-def folded(model: nn.Module) -> nn.Module:
-    for parent in [each for each in model.modules() if isinstance(each, nn.Sequential)]:
-        for position, (conv, norm) in enumerate(pairwise(list(parent))):
-            if isinstance(norm, nn.BatchNorm2d | nn.BatchNorm3d):
-                parent[position] = nn.utils.fuse_conv_bn_eval(conv, norm)
-                parent[position + 1] = nn.Identity()
-    return model
+def compiled(model: nn.Module, **options: Any) -> nn.Module:
+    """In inference both sides freeze their weights."""
+    return torch.compile(model, options={"freezing": not model.training}, **options)
 
 
-# A mode that ends in "off" has our layouts and folding, and PyTorch's kernels.
-MODES: dict[str, Callable[[nn.Module], Callable[[Tensor], Tensor]]] = {
+MODES: dict[str, Callable[[nn.Module], nn.Module]] = {
     "eager": lambda model: model,
-    "inductor": torch.compile,
-    "compile": lambda model: torch.compile(model, backend=backend),
-    "compile-off": lambda model: torch.compile(
-        channels_last(model), options={"force_layout_optimization": True}
-    ),
+    "peer": compiled,  # with channels-last tensors and `cudnn.benchmark`
+    "compile": lambda model: compiled(model, backend=backend),
     "optimize": tilewright.torch.optimize,
     "frozen": lambda model: tilewright.torch.optimize(model, freeze=True),
-    "frozen-off": lambda model: channels_last(folded(model)),
 }
 
 
-def make_step(trial: Trial, model: nn.Module, x: Tensor, mode: str, is_exact: bool) -> Step:
+def make_step(
+    trial: Trial, model: nn.Module, inputs: list[Tensor], mode: str, is_exact: bool
+) -> Step:
     """It returns the output, or in training the last layer's gradient."""
     is_narrow = trial.device == "cuda" and not is_exact
     model = copy.deepcopy(model).train(trial.task == "training")
+    torch.backends.cudnn.benchmark = mode == "peer"
+    if mode == "peer":
+        model, inputs = channels_last(model, inputs)
     if trial.task == "inference":
         dtype = torch.bfloat16 if is_narrow else torch.float32
-        run, x = MODES[mode](model.to(dtype)), x.to(dtype)
-        return torch.no_grad()(lambda: run(x))
+        run = MODES[mode](model.to(dtype))
+        inputs = [x.to(dtype) if x.is_floating_point() else x for x in inputs]
+        return torch.no_grad()(lambda: tree_leaves(run(*inputs))[0])
     run, weights = MODES[mode](model), list(model.parameters())
-    optimiser = torch.optim.SGD(weights, 1e-4, momentum=0.9, fused=True)
 
     def step() -> Tensor:
-        optimiser.zero_grad()
+        model.zero_grad()
         with torch.autocast(trial.device, torch.bfloat16, is_narrow, cache_enabled=False):
-            y = run(x)
+            y = run(*inputs)
         (y.float() - 1).square().mean().backward()
-        optimiser.step()
         return weights[-2].grad
 
     return step
@@ -121,8 +114,9 @@ def serve(trial: Trial, threads: int, caches: Path, parent: Connection) -> None:
     torch._inductor.config.compile_threads = threads
     torch._inductor.config.worker_start_method = "fork"
     torch.manual_seed(0)
-    model = NETWORKS[trial.network].make().to(trial.device)
-    x = torch.randn(trial.shape).to(trial.device)
+    network = NETWORKS[trial.network]
+    with torch.device(trial.device):
+        model, inputs = network.make(), network.inputs(*(network.gpu if is_gpu else network.cpu))
     wait = torch.cuda.synchronize if is_gpu else lambda: None
     calls, records = {}, {}
     for mode in trial.modes:
@@ -131,9 +125,9 @@ def serve(trial: Trial, threads: int, caches: Path, parent: Connection) -> None:
         records[mode] = record = {}
         if mode == "eager":
             torch.backends.cudnn.allow_tf32 = False
-            record["truth"] = sample(make_step(trial, model, x, mode, is_exact=True)())
+            record["truth"] = sample(make_step(trial, model, inputs, mode, is_exact=True)())
             torch.cuda.empty_cache()
-        step = calls[mode, "seconds"] = make_step(trial, model, x, mode, is_exact=False)
+        step = calls[mode, "seconds"] = make_step(trial, model, inputs, mode, is_exact=False)
         record["started"] = time.monotonic()
         record["sample"] = sample(step())
         record["finished"] = time.monotonic()

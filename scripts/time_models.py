@@ -4,6 +4,7 @@
 
 Trials compile side by side, each with empty caches. While one is timed the others are stopped.
 Given the same results again, it runs only the trials that are missing there, or that failed.
+It needs timm, transformers and diffusers.
 """
 
 import argparse
@@ -25,9 +26,14 @@ import numpy as np
 from model_trials import MODES, Trial, serve
 from networks import NETWORKS
 
-CPU_MODES = ("eager", "optimize", "frozen", "frozen-off")
-COMPARISONS = [("compile", peer) for peer in ("eager", "inductor", "compile-off")]
-COMPARISONS += [("frozen", "eager"), ("frozen", "frozen-off"), ("optimize", "eager")]
+CPU_MODES = ("eager", "optimize", "frozen")
+GPU_MODES = {
+    "inference": ("peer", "compile", "frozen", "eager"),
+    "training": ("peer", "compile", "optimize", "eager"),
+}
+COMPARISONS = [
+    (ours, peer) for ours in ("compile", "frozen", "optimize") for peer in ("peer", "eager")
+]
 
 Record = dict[str, Any]
 
@@ -35,30 +41,22 @@ Record = dict[str, Any]
 def trials_of(options: argparse.Namespace) -> list[Trial]:
     if options.device == "cpu":  # in one process, so that the modes can take turns
         modes = tuple(options.modes or CPU_MODES)
-        sizes = ((name, shape) for name in options.networks for shape in NETWORKS[name].cpu)
-        return [Trial(name, "inference", shape, modes, "cpu") for name, shape in sizes]
+        names = (name for name in options.networks if NETWORKS[name].cpu)
+        return [Trial(name, "inference", modes, "cpu") for name in names]
     trials = [
-        Trial(name, task, getattr(NETWORKS[name], f"gpu_{task}"), (mode,), "cuda")
+        Trial(name, task, (mode,), "cuda")
         for task in options.tasks
-        for mode in options.modes or MODES
+        for mode in options.modes or GPU_MODES[task]
         for name in options.networks
-        if task == "inference" or "frozen" not in mode
+        if task == "inference" or (NETWORKS[name].trains and mode != "frozen")
     ]
-    return sorted(trials, key=urgency)
+    # Inductor's compiles are the slow ones, so they start first.
+    return sorted(trials, key=lambda trial: trial.modes[0] not in ("peer", "compile"))
 
 
 def is_done(trial: Trial, records: list[Record]) -> bool:
-    own = [trial.network, trial.task, list(trial.shape)]
-    done = {r["mode"] for r in records if [r["network"], r["task"], list(r["shape"])] == own}
+    done = {r["mode"] for r in records if (r["network"], r["task"]) == (trial.network, trial.task)}
     return done.issuperset(trial.modes)
-
-
-def urgency(trial: Trial) -> int:
-    """The slow compiles start first, and what a time limit may cut off matters least."""
-    (mode,), is_training = trial.modes, trial.task == "training"
-    if mode in ("optimize", "compile-off"):
-        return 3 + is_training + (is_training and mode == "optimize")
-    return int(mode == "eager") if is_training else 2
 
 
 def send_signal(process: Any, number: signal.Signals) -> None:
@@ -99,7 +97,7 @@ def run(trials: list[Trial], jobs: int, deadline: float, caches: Path) -> Iterat
                         start, end = record.pop("started"), record.pop("finished")
                         stopped = sum(b - a for a, b in pauses if start < a < end)
                         record["first_call_seconds"] = end - start - stopped
-                    place = {"network": trial.network, "task": trial.task, "shape": trial.shape}
+                    place = {"network": trial.network, "task": trial.task}
                     yield {**place, "mode": mode, "machine": machine, **record}
     finally:
         for process, _ in running.values():
@@ -126,7 +124,7 @@ def summarise(records: list[Record]) -> bool:
     """Prints tables, and returns whether every mode ran and agreed with eager float32."""
     rows: dict[tuple[str, str], dict[str, Record]] = {}
     for record in records:
-        row = rows.setdefault((record["task"], f"{record['network']} x {record['shape'][0]}"), {})
+        row = rows.setdefault((record["task"], record["network"]), {})
         if not record.get("failed"):
             row[record["mode"]] = record
     faults = [f"{r['network']} {r['task']} {r['mode']} failed" for r in records if r.get("failed")]

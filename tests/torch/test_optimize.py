@@ -20,6 +20,7 @@ from tests.torch.support import (
     check_gradients,
     check_outputs,
     compiled,
+    holding,
     outcomes,
 )
 from tilewright.torch import optimize, report
@@ -55,6 +56,15 @@ def test_pooling_a_whole_channels_last_image_is_traced(x):
     model = nn.Sequential(nn.Conv2d(8, 4, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1)).eval()
     x = x.contiguous(memory_format=torch.channels_last)
     assert outcomes(check_outputs(optimize(model), model, x)) == [("0", "fused", "relu")]
+
+
+def test_one_image_that_passes_through_tokens_comes_out_as_eagers_does():
+    def forward(self, x):
+        tokens = self.mix(x.flatten(2).transpose(1, 2))
+        return self.conv(tokens.transpose(1, 2).reshape(x.shape) + x)
+
+    model = holding(forward, mix=nn.Linear(8, 8), conv=nn.Conv2d(8, 3, 3))
+    check_outputs(optimize(model), model, torch.randn(1, 8, 4, 4))
 
 
 def test_a_result_on_huge_pages_is_right():

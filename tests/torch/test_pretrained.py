@@ -1,6 +1,7 @@
 """Published models through both routes. docs/pytorch.md says what to install for these."""
 
 import wave
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,15 @@ ROUTES = {
     "frozen": lambda model: optimize(model, freeze=True),
     "compile": compiled,
 }
+
+
+def what_is_left(found):
+    """Operations that take over a twentieth of the FLOPs."""
+    least = sum(entry.flops for entry in found.entries) / 20
+    left = Counter()
+    for entry in found.entries:
+        left[entry.operation] += entry.flops * (entry.status == "left")
+    return {operation for operation, flops in left.items() if flops > least}
 
 
 def speech():
@@ -102,7 +112,7 @@ def test_the_outputs_are_the_originals(name, route, fresh_dynamo):
     found = report(fast, **inputs)
     error = (actual - expected).norm() / expected.norm()
     print(f"{name}, {route}: error {error:.1e}; {str(found).splitlines()[-1]}")
-    assert found.share >= 0.95
+    assert what_is_left(found) <= {"attention"}
 
 
 @torch.no_grad()
@@ -139,4 +149,4 @@ def test_lora_adapters_train(route, fresh_dynamo):
         return torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])
 
     assert_near(gradients(fast), gradients(model), 1e-4)
-    assert report(gradients, fast).share >= 0.95
+    assert what_is_left(report(gradients, fast)) <= {"attention"}

@@ -20,18 +20,13 @@ from torch.utils._triton import has_triton
 from tilewright.api.ahead import Foreseen
 from tilewright.api.options import flag
 from tilewright.errors import ArgumentError
-from tilewright.torch import compiling, guards, lowering
+from tilewright.torch import compiling, exactness, guards, lowering
 from tilewright.torch.constants import Boxed
 from tilewright.torch.graphs import nodes, running
 from tilewright.torch.graphs.rewrite import Setting
 
-_INDUCTOR_SETTINGS = {
-    "shape_padding": False,  # it would be decided by timing PyTorch's kernels
-    # Each of these keeps a result of eager's that Inductor would change.
-    "emulate_precision_casts": True,  # a rounding before a comparison, or a cast down and up
-    "eager_numerics.division_rounding": True,
-    "joint_graph_constant_folding": False,  # `y * 1` would be `y` itself, and not a new tensor
-}
+# Padding a matmul would be decided by timing PyTorch's kernels.
+_INDUCTOR_SETTINGS = {"shape_padding": False}
 _NO_INDUCTOR = (
     "Inductor needs a C++ compiler for the CPU and Triton for a GPU, and one is missing. "
     "Convolutions and matmuls run in tilewright, and the other operators one by one."
@@ -74,7 +69,9 @@ def backend(
             module,
             example_inputs,
             inner_compile=partial(_with_inductor, freezable=freezable),
-            config_patches={**_INDUCTOR_SETTINGS, **settings, "freezing": False},
+            config_patches=exactness.with_settings(
+                {**_INDUCTOR_SETTINGS, **settings, "freezing": False}
+            ),
         )
 
 
@@ -128,9 +125,10 @@ def _with_inductor(
         calls: list[Foreseen] = []
         token = lowering.FORESEEN.set(calls)
         try:
-            compiled: Boxed = compile_fx.compile_fx_inner(
-                module, [*example_inputs, *extra], **keywords
-            )
+            with exactness.generating_code():
+                compiled: Boxed = compile_fx.compile_fx_inner(
+                    module, [*example_inputs, *extra], **keywords
+                )
         finally:
             lowering.FORESEEN.reset(token)
         running.compile_kernels(calls)

@@ -16,17 +16,20 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright.torch import constants, guards, reporting
 from tilewright.torch.constants import Boxed
-from tilewright.torch.graphs import batch_norms, freezing, nodes, running, upsampling
+from tilewright.torch.graphs import batch_norms, freezing, nodes, outputs, running, upsampling
 from tilewright.torch.graphs.rewrite import Setting, rewrite
 
 
 def without_inductor(module: GraphModule, example_inputs: Sequence[Any], freeze: bool) -> Any:
     """A backend for Dynamo, under which PyTorch's eager kernels run whatever is not ours."""
+    outputs.restore_contiguity(module, example_inputs)
     upsampling.keep_whole(module)
     compiler = partial(_node_by_node, freezable=freezable(example_inputs, freeze))
-    return aot_autograd(fw_compiler=compiler, keep_inference_input_mutations=True)(
-        module, example_inputs
-    )
+    return aot_autograd(
+        fw_compiler=compiler,
+        decompositions=batch_norms.DECOMPOSITIONS,
+        keep_inference_input_mutations=True,
+    )(module, example_inputs)
 
 
 def _node_by_node(

@@ -58,7 +58,7 @@ def _settled(tensor: Any) -> Any:
 def _like(tensor: Any) -> torch.Tensor:
     """A fake tensor with the same strides."""
     with V.fake_mode:
-        return ir.ir_node_to_tensor(tensor, False)
+        return ir.ir_node_to_tensor(tensor)
 
 
 def _is_fixed(argument: Any) -> bool:
