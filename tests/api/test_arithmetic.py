@@ -1,6 +1,7 @@
 """The table of types: every operator at every type against NumPy and Python's integers."""
 
 import math
+import re
 
 import ml_dtypes
 import numpy as np
@@ -163,6 +164,21 @@ def test_what_has_no_meaning_is_refused(epilogue, message):
     with pytest.raises(tw.TilewrightError, match=message):
         tw.reorder(draw((5,)), "a", epilogue=epilogue, out=out)
     assert not out.any()
+
+
+@pytest.mark.parametrize(
+    "epilogue",
+    [
+        lambda y, z: tw.clip(tw.round(tw.relu(y) * 0.01) + 3, -128, 127),
+        lambda y, z: y * z / np.sqrt(7) + 1.5,
+        lambda y, z: tw.gelu(y * 100000 / 2**26),
+    ],
+)
+def test_requantising_needs_no_64_bit_arithmetic(epilogue):
+    a, b, bias = draw((64, 64), "int8"), draw((64, 64), "int8"), draw((64,), "int32")
+    keywords = {"operands": (draw((64,)),), "out_dtype": "int8", "target": "cpu-avx2"}
+    source = tw.explain(tw.matmul, a, b, bias, epilogue=epilogue, **keywords).source
+    assert not re.search(r"x (double|i64)>", source)
 
 
 @every_device

@@ -199,6 +199,20 @@ def summing_nest(
         total.finish(is_flushed=True)
 
 
+def every(k: Builder, steps: int, action: Callable[[], None]) -> Callable[[], None]:
+    """A function for a loop's body, which then does the action once in so many steps."""
+    taken = k.mutable("taken", 0, 0, steps - 1)
+
+    def after_step() -> None:
+        with k.when(taken + 1 < steps):
+            k.assign(taken, taken + 1)
+        with k.otherwise():
+            k.assign(taken, 0)
+            action()
+
+    return after_step
+
+
 @contextmanager
 def summing_steps(
     k: Builder, sums: Fragment, steps: Index, block_steps: int
@@ -212,16 +226,7 @@ def summing_steps(
         yield lambda: None
         return
     total = _Total(k, sums, arith.ceil_div(steps, block_steps))
-    taken = k.mutable("taken", 0, 0, block_steps - 1)
-
-    def after_step() -> None:
-        with k.when(taken + 1 < block_steps):
-            k.assign(taken, taken + 1)
-        with k.otherwise():
-            k.assign(taken, 0)
-            total.flush()
-
-    yield after_step
+    yield every(k, block_steps, total.flush)
     total.finish(is_flushed=False)
 
 

@@ -14,7 +14,7 @@ from functools import partial
 from tilewright.builder import fragment
 from tilewright.builder.fragment import Fragment
 from tilewright.builder.kernel import Builder
-from tilewright.builder.long_sums import FLOAT32_BLOCK, move_to_total, multiplying_steps
+from tilewright.builder.long_sums import FLOAT32_BLOCK, every, move_to_total, multiplying_steps
 from tilewright.ir import values
 from tilewright.ir.expr import Expr, Index
 from tilewright.ir.stmt import Queue, Wait
@@ -52,20 +52,6 @@ def finished(
     return operators.apply("add", (total, start), elements.precision(number))
 
 
-def _every(k: Builder, steps: int, action: Callable[[], None]) -> Callable[[], None]:
-    """A function for a loop's body, which then does the action once in so many steps."""
-    taken = k.mutable("taken", 0, 0, steps - 1)
-
-    def after_step() -> None:
-        with k.when(taken + 1 < steps):
-            k.assign(taken, taken + 1)
-        with k.otherwise():
-            k.assign(taken, 0)
-            action()
-
-    return after_step
-
-
 def running_sums(k: Builder, carried: Iterable[Held], loop: Loop) -> Callable[[], None]:
     """A function for the end of a turn, which now and then moves each block into its total."""
     pairs = [held.fragments for held in carried if operators.is_blocked(held.at(0))]
@@ -78,7 +64,7 @@ def running_sums(k: Builder, carried: Iterable[Held], loop: Loop) -> Callable[[]
     if not pairs:
         return flush
     most = max(Counter(update.accumulator for update in loop.all(Update)).values())
-    return _every(k, max(1, FLOAT32_BLOCK // most), flush)
+    return every(k, max(1, FLOAT32_BLOCK // most), flush)
 
 
 @contextmanager
@@ -91,7 +77,7 @@ def _widening_steps(
         fragment.map_elements(k, lambda x, y: x + values.cast(y, S64), total, sums, into=total)
         fragment.map_elements(k, lambda _: values.constant(0, S32), sums, into=sums)
 
-    yield _every(k, block_steps, flush)
+    yield every(k, block_steps, flush)
     flush()
 
 

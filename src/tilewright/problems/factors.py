@@ -14,7 +14,8 @@ from tilewright.ir.expr import Expr, Op, Var
 from tilewright.ir.types import BF16, F16, F32, F64, S4, S8, S16, S32, U8, Kind, Type
 from tilewright.ir.values import binary
 from tilewright.problems.access import Access
-from tilewright.problems.formula import convert, shows_float32
+from tilewright.problems.arithmetic.numbers import convert
+from tilewright.problems.formula import shows_float32
 from tilewright.problems.operations import Map
 from tilewright.problems.steps import Steps
 from tilewright.problems.stored import Stored

@@ -21,8 +21,7 @@ from tilewright.ir.expr import Cast, Expr, Var
 from tilewright.ir.rewrite import nodes_of
 from tilewright.ir.types import BOOL, F32, F64, Type
 from tilewright.problems.arithmetic import integers, operators
-from tilewright.problems.arithmetic.numbers import Condition, Float, Number, Origin
-from tilewright.problems.arithmetic.numbers import convert as convert
+from tilewright.problems.arithmetic.numbers import Condition, Float, Number, Origin, convert
 from tilewright.problems.arithmetic.promotion import Precision
 
 Formula: TypeAlias = tuple[tuple[Any, ...], ...]

@@ -9,8 +9,8 @@ from tilewright.ir import arith, values
 from tilewright.ir.expr import UNBOUNDED, Expr, Index
 from tilewright.ir.types import F32, F64, S32, S64, U32, Kind, Type
 from tilewright.problems.access import Access
+from tilewright.problems.arithmetic.numbers import convert
 from tilewright.problems.dimensions import Role, anonymous
-from tilewright.problems.formula import convert
 from tilewright.problems.operations import Combine, Elementwise, Problem, Reduction
 from tilewright.problems.result import Result
 from tilewright.problems.steps import Steps, fill
@@ -30,7 +30,8 @@ def reduce(
     loops = Tile((names[axis], x.shape[axis]) for axis in x.memory_order)
     sizes, k = loops.without(names[axis] for axis in axes), loops.without(kept)
     sizes, k = sizes or Tile(kept=1), k or Tile(reduced=1)
-    total = _sum_type(x.type, k.elements if combine is Combine.SUM else 1)
+    largest = _largest(x.type, k.elements if combine is Combine.SUM else 1)
+    total = _sum_type(x.type, largest)
     if x.type.is_integer and x.type.bits == 64 and combine is Combine.SUM:
         # Their sum can pass 2^63, which a mean or a float result can still hold.
         total = total if result.output.type.is_integer and not averages else F64
@@ -41,17 +42,23 @@ def reduce(
         return steps.problem(result.numbers)
     source, dst = Access(Role.SRC, names, sizes | k).view(x), Access(Role.DST, kept, sizes)
     with steps.unblocked(result) as plain:
-        epilogue = _mean(plain, total, k.elements) if averages else plain.epilogue(total)
+        epilogue = _mean(plain, total, k.elements) if averages else plain.epilogue(total, largest)
         output, operands = dst.view(plain.output), plain.input_views(dst)
         block = block_terms(total, output.type) if combine is Combine.SUM else UNBOUNDED
         steps.add(Reduction(sizes, k, source, output, combine, total, operands, epilogue, block))
     return steps.problem(result.numbers)
 
 
-def _sum_type(element: Type, terms: Index) -> Type:
+def _largest(element: Type, terms: Index) -> int | None:
+    """The greatest size of a sum of so many integers; None for floats."""
     if element.kind is Kind.FLOAT:
+        return None
+    return max(map(abs, element.limits)) * arith.as_index(terms).high
+
+
+def _sum_type(element: Type, largest: int | None) -> Type:
+    if largest is None:
         return F64 if element is F64 else F32
-    largest = max(map(abs, element.limits)) * arith.as_index(terms).high
     return S64 if element is U32 or largest > -S32.limits[0] else S32
 
 
