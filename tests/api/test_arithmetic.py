@@ -65,6 +65,20 @@ def test_an_integer_product_is_never_a_negative_zero():
 
 
 @every_device
+@pytest.mark.parametrize("bits", [35, 100])
+def test_a_wide_integer_is_rounded_once(bits, device):
+    ties = np.array([[2**24 + 1], [-(2**24) - 3]], np.int64).repeat(3, 1)
+    got = tw.reorder(
+        on(device, ties),
+        "ab",
+        epilogue=lambda y, nudge: y * 2**bits + nudge,
+        operands=(on(device, np.array([-1, 0, 1], np.int64)),),
+        out_dtype="float32",
+    )
+    np.testing.assert_array_equal(to_numpy(got), (ties + np.array([-1, -1, 1])) * 2.0**bits)
+
+
+@every_device
 def test_integers_stay_exact_past_64_bits(device):
     texts = (
         "floordiv mul a b add a 3",

@@ -20,6 +20,7 @@ Epilogue: TypeAlias = Callable[..., Any]
 Term: TypeAlias = "Value | Changing | float"
 
 _MAX_REPEATED_EXPONENT = 64
+_MAX_REPEATED_FLOAT_EXPONENT = 8  # a higher power of an int64 would be refused as too wide
 
 
 def _operator(name: str, swapped: bool = False) -> Callable[[Value, Term], Value]:
@@ -71,7 +72,9 @@ class Value:
         if isinstance(exponent, int | float | np.integer | np.floating):
             if exponent == 0.5:
                 return Value("sqrt", (self,))
-            if 0 < abs(exponent) <= _MAX_REPEATED_EXPONENT and exponent == int(exponent):
+            is_whole = isinstance(exponent, int | np.integer)
+            most = _MAX_REPEATED_EXPONENT if is_whole else _MAX_REPEATED_FLOAT_EXPONENT
+            if 0 < abs(exponent) <= most and exponent == int(exponent):
                 power = self
                 for _ in range(abs(int(exponent)) - 1):
                     power = power * self

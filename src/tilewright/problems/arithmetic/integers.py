@@ -100,7 +100,7 @@ def to_float(x: Integer, type_: Type) -> Expr:
     if x.is_literal:
         return values.constant(x.low, type_)
     if len(x.parts) > 1:
-        return values.cast(limbs.to_float64(x.parts), type_)
+        return values.cast(limbs.to_float64(x.parts, to_odd=type_ is not F64), type_)
     return values.cast(convert(x.parts[0], S32) if x.fits(S32) else x.parts[0], type_)
 
 

@@ -74,9 +74,21 @@ def less(a: Limbs, b: Limbs) -> Expr:
     return result
 
 
-def to_float64(limbs: Limbs) -> Expr:
-    digits = [values.cast(x, F64) for x in reversed(limbs)]
-    return reduce(lambda higher, digit: higher * _BASE + digit, digits)
+def to_float64(limbs: Limbs, to_odd: bool = False) -> Expr:
+    """Rounding `to_odd` lets a second, narrower rounding give what a single one would."""
+    high, *digits = (values.cast(x, F64) for x in reversed(limbs))
+    low: Expr = values.constant(0, F64)  # what rounding has lost from `high`
+    for digit in digits:
+        shifted = high * _BASE
+        high = shifted + digit
+        low = low * _BASE + ((shifted - high) + digit)
+    result = high + low
+    if not to_odd:
+        return result
+    lost, bits = (high - result) + low, values.bitcast(result, S64)
+    towards_lost = values.select((lost < 0) ^ (result < 0), bits - 1, bits + 1)
+    stays = values.equal(lost, 0) | values.equal(bits & 1, 1)
+    return values.bitcast(values.select(stays, bits, towards_lost), F64)
 
 
 def nearest(x: Expr, count: int) -> Limbs:

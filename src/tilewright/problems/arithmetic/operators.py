@@ -240,8 +240,9 @@ def to_store(x: Number, type_: Type, precision: Precision) -> Expr:
     if isinstance(x, Integer):
         if len(x.parts) == 1:
             return x.parts[0]
-        is_float = type_.kind is Kind.FLOAT
-        return limbs.to_float64(x.parts) if is_float else integers.saturated(x, S64).parts[0]
+        if type_.kind is Kind.FLOAT:
+            return limbs.to_float64(x.parts, to_odd=type_ is not F64)
+        return integers.saturated(x, S64).parts[0]
     if x.whole is not None and type_ is S64:
         return values.select(*x.whole, values.cast(x.parts[0], S64))
     is_loose = not precision.exact and type_ is not F64
