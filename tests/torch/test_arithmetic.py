@@ -58,6 +58,7 @@ def test_a_comparison_is_made_in_eagers_type(check, dtype):
         lambda y, other: torch.where(y >= other, y, -y),
         lambda y, other: torch.where(other > 0.7, y, -y),
         lambda y, other: torch.where(y.float() > 0.7, y, -y),
+        lambda y, other: torch.where(other.float() > 0.7, y, -y),
     ]
     assert set(check(steps, near(0.7, dtype), near(0.7, dtype))) == {"fused"}
 

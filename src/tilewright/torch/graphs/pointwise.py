@@ -45,7 +45,7 @@ _COMPARISONS = {
     for overload in (getattr(aten, name).Scalar, getattr(aten, name).Tensor)
 }
 CONVERSIONS = (prims.convert_element_type.default, aten._to_copy.default)
-_ROUNDINGS = {torch.bfloat16: "to_bfloat16", torch.float16: "to_float16"}
+_ROUNDINGS = {getattr(torch, name): f"to_{name}" for name in ("bfloat16", "float16", "float32")}
 _DIVISIONS = (aten.div.Tensor, aten.div.Scalar)
 ADDITIONS = {aten.add.Tensor: _add, aten.sub.Tensor: _subtract}
 ARITHMETIC: dict[Any, Callable[..., Any]] = {
