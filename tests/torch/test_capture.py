@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -91,6 +92,43 @@ def test_a_hook_that_is_added_later(route, part):
         with register(hook):
             assert_near(fast(x), model(x))
     assert torch._dynamo.config.skip_nnmodule_hook_guards
+
+
+@torch.no_grad()
+def test_hooks_that_differ_only_in_a_default(route):
+    model, x = nn.Sequential(nn.Linear(4, 4)).eval(), torch.randn(2, 4)
+    fast = route(model)
+    for amount in (1, 2):
+        with model[0].register_forward_hook(lambda layer, args, y, k=amount: y + k):
+            assert_near(fast(x), model(x))
+
+
+@torch.no_grad()
+def test_an_input_that_comes_to_overlap_what_the_model_writes(route):
+    def forward(self, x):
+        self.state.add_(1)
+        return self.layer(x)
+
+    model = holding(forward, layer=nn.Linear(4, 2), state=nn.Buffer(torch.zeros(8)))
+    fast = route(model)
+    fast(torch.ones(4))
+    assert_near(fast(model.state[:4]), model.layer(torch.full((4,), 2.0)))
+
+
+@torch.no_grad()
+def test_random_numbers_come_from_where_the_model_draws_them():
+    def forward(self, x):
+        torch.rand(3)
+        return self.layer(x) + torch.rand(4)
+
+    inner = holding(forward, layer=nn.Linear(4, 4))
+    model = holding(lambda self, x: self.inner(x) * float(np.random.rand()), inner=inner)  # noqa: NPY002
+    results = []
+    for each in (optimize(model), model):
+        torch.manual_seed(1)
+        np.random.seed(1)  # noqa: NPY002
+        results.append(each(torch.ones(4)))
+    assert_near(*results)
 
 
 @torch.no_grad()
@@ -233,6 +271,7 @@ try:
     fast(torch.ones(3))
 except KeyboardInterrupt:
     print(tilewright.torch.report(fast, torch.ones(3)).entries[0].status)
+assert torch.distributions.Distribution._validate_args
 """
 
 

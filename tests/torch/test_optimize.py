@@ -108,6 +108,7 @@ def test_an_attribute_of_either_is_the_others():
     fast, x = optimize(model), torch.randn(2, 4)
     for each, gain in ((fast, 3), (model, 4), (fast, 5)):
         each.gain = gain
+        assert model.gain == gain
         assert_near(fast(x), model.layer(x) * gain)
         assert fast.gain == model.gain == gain
     fast.gain, model.gain = 6, 7
@@ -145,7 +146,10 @@ def test_the_root_modules_weight_can_be_restated(add, remove, through_handle):
 class Coder(Block):
     def encode(self, x):
         self.calls = getattr(self, "calls", 0) + 1
-        return self(self.second(x))
+        return self(self.second(x if x.sum() else -x))
+
+    def decode(self, x):
+        return self.first(x)
 
 
 @torch.no_grad()
@@ -153,8 +157,9 @@ def test_another_method_runs_our_kernels(x):
     model = Coder().eval()
     assert_near(optimize(model).encode(x), model.encode(x))
     direct, *captured = outcomes(report(optimize(model).encode, x))
-    assert direct == ("second", "taken", "not fused: encode calls it, and only forward is captured")
+    assert direct == ("second", "taken", "not fused: encode calls it, and is not one graph")
     assert (captured, model.calls) == (FUSED, 3)
+    assert outcomes(report(optimize(model).decode, x)) == FUSED[:1]
 
 
 @torch.no_grad()
@@ -164,6 +169,15 @@ def test_forward_can_be_wrapped_on_the_handle_alone(model, x):
     fast.forward = lambda x: -fast.unwrapped(x)
     assert_near(fast(x), -model(x))
     assert_near(copy.deepcopy(model).unwrapped(x), model(x))
+    assert_near(copy.deepcopy(fast)(x), -model(x))
+
+
+@torch.no_grad()
+def test_a_handle_inside_a_captured_model_follows_its_attributes(route):
+    inner = optimize(wrapping(lambda self, x: self.layer(x) * self.gain, gain=2))
+    parent, x = route(nn.Sequential(inner, nn.Tanh())), torch.randn(2, 4)
+    for inner.gain in (2, 3):
+        assert_near(parent(x), (inner.layer(x) * vars(inner)["gain"]).tanh())
 
 
 @pytest.mark.parametrize("name", ["live", "frozen"])
@@ -332,6 +346,23 @@ def test_a_plain_tensor_among_the_attributes_gets_its_gradient():
     assert_near(gradient, model.layer(x).sum(0))
 
 
+@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_tensor_from_outside_gets_gradients_of_any_order(freeze, breaks):
+    def forward(self, x):
+        return self.layer(x.box if not breaks or x.box.sum() else None).tanh()
+
+    model, shift = wrapping(forward).requires_grad_(freeze), nn.Parameter(torch.randn(4))
+    model.layer.register_forward_hook(lambda layer, args, y: y + shift)
+    x = SimpleNamespace(box=torch.randn(2, 4))
+
+    def derivatives(run):
+        (first,) = torch.autograd.grad(run(x).sum(), shift, create_graph=True)
+        return first, torch.autograd.grad(first.square().sum(), shift)
+
+    assert_near(derivatives(optimize(model, freeze=freeze)), derivatives(model))
+
+
 def test_a_layers_own_code_is_taken_though_it_has_a_child():
     class Padded(nn.Conv1d):
         def forward(self, x):
@@ -357,6 +388,10 @@ def test_an_encoder_gives_its_zeros_at_padded_positions():
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 1).eval()
     inputs = torch.randn(2, 3, 4), None, torch.tensor([[0, 0, 1], [0, 0, 0]]).bool()
     assert_near(optimize(model)(*inputs), model(*inputs))
+    stemmed = optimize(nn.Sequential(nn.Linear(4, 4), model))
+    assert report(stemmed, inputs[0]).entries[0].status == "taken"
+    with torch.enable_grad():
+        assert report(stemmed, inputs[0]).entries[0].status == "taken"
 
 
 def test_shapes_that_keep_changing_stop_compiling():

@@ -58,14 +58,14 @@ def backend(
         )
     guards.complete(module)
     if any(x.is_neg() or x.is_conj() for x in tensors):  # Inductor would read past the sign
-        return compiling.without_inductor(module, example_inputs, freeze)  # type: ignore[no-any-return]
+        return compiling.without_inductor(module, example_inputs, freeze)
     if not all(map(_inductor_works, {x.device.type for x in tensors} or {"cpu"})):
         warnings.warn(_NO_INDUCTOR, RuntimeWarning, stacklevel=1)
-        return compiling.without_inductor(module, example_inputs, freeze)  # type: ignore[no-any-return]
+        return compiling.without_inductor(module, example_inputs, freeze)
     freezable = compiling.freezable(example_inputs, freeze)
     # That cache's key would not tell our graphs from plain Inductor's. The one for code does.
     with torch._functorch.config.patch(enable_autograd_cache=False):
-        return compile_fx.compile_fx(  # type: ignore[no-any-return]
+        run = compile_fx.compile_fx(
             module,
             example_inputs,
             inner_compile=partial(_with_inductor, freezable=freezable),
@@ -73,6 +73,7 @@ def backend(
                 {**_INDUCTOR_SETTINGS, **settings, "freezing": False}
             ),
         )
+    return guards.unless_overlapping(run, module, example_inputs)
 
 
 def _reset() -> None:

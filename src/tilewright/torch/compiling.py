@@ -20,16 +20,21 @@ from tilewright.torch.graphs import batch_norms, freezing, nodes, outputs, runni
 from tilewright.torch.graphs.rewrite import Setting, rewrite
 
 
-def without_inductor(module: GraphModule, example_inputs: Sequence[Any], freeze: bool) -> Any:
+def without_inductor(
+    module: GraphModule, example_inputs: Sequence[Any], freeze: bool
+) -> Callable[..., Any]:
     """A backend for Dynamo, under which PyTorch's eager kernels run whatever is not ours."""
     outputs.restore_contiguity(module, example_inputs)
     upsampling.keep_whole(module)
     compiler = partial(_node_by_node, freezable=freezable(example_inputs, freeze))
-    return aot_autograd(
+    backend = aot_autograd(
         fw_compiler=compiler,
         decompositions=batch_norms.DECOMPOSITIONS,
         keep_inference_input_mutations=True,
-    )(module, example_inputs)
+    )
+    with torch._inductor.config.patch(fallback_random=True):  # an unused draw moves the later ones
+        run = backend(module, example_inputs)
+    return guards.unless_overlapping(run, module, example_inputs)
 
 
 def _node_by_node(

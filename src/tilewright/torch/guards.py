@@ -1,7 +1,8 @@
 """The checks that Dynamo leaves out of a graph's guards, added for our graphs alone.
 
 By default it assumes that no hook is added to a module, that no method of a class or of `Tensor`
-is replaced, and (in PyTorch 2.11) that a parameter keeps its type and strides. Each would be a
+is replaced, and (in PyTorch 2.11) that a parameter keeps its type and strides, and that functions
+with the same code have the same defaults. Each would be a
 wrong result. These functions are for a backend to call, while Dynamo is compiling a frame.
 """
 
@@ -11,21 +12,22 @@ import inspect
 import operator
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
-from torch._dynamo.source import AttrSource, GlobalStateSource
+from torch._dynamo.source import AttrSource, DefaultsSource, GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._guards import Guard, TracingContext
+from torch._guards import Guard, Source, TracingContext
 from torch.fx import GraphModule
 
 from tilewright.errors import ArgumentError
-from tilewright.torch import patches
+from tilewright.torch import patches, support
 
 _METHODS = (types.FunctionType, staticmethod, classmethod, property)
+_LITERALS = (int, float, bool, str, type(None))
 
 
 def complete(module: GraphModule) -> None:
@@ -46,11 +48,18 @@ def complete(module: GraphModule) -> None:
         elif kind == "TENSOR_MATCH" and guard.source.is_unspecialized_nn_module():
             # A tensor in an unchanged dictionary is checked only if an attribute of it is.
             install_guard(AttrSource(source, "dtype").make_guard(GuardBuilder.ID_MATCH))
+    for source, function in _guarded("CLOSURE_MATCH"):
+        for position, default in enumerate(getattr(function, "__defaults__", None) or ()):
+            if type(default) in _LITERALS and inspect.isfunction(function):
+                defaults = DefaultsSource(source, position)
+                install_guard(defaults.make_guard(GuardBuilder.CONSTANT_MATCH))
     names: dict[Any, set[str]] = {}
     for owner, name in (*_methods(), *_operators(module)):
         names.setdefault(owner, set()).add(name)
-    readers = [operator.attrgetter(*each) for each in names.values()]
+    readers: list[Any] = [operator.attrgetter(*each) for each in names.values()]
     owners = list(names)
+    readers.append(operator.call)
+    owners.append(nn.modules.module._has_any_global_hook)
     traced = list(map(operator.call, readers, owners))
 
     def is_unchanged(frame_locals: Any) -> bool:
@@ -60,9 +69,34 @@ def complete(module: GraphModule) -> None:
             return False
 
     def add(builder: Any, guard: Guard) -> None:
-        builder.guard_manager.root.add_lambda_guard(is_unchanged, ["no method is replaced"], None)
+        builder.guard_manager.root.add_lambda_guard(
+            is_unchanged, ["methods and global hooks are the same"], None
+        )
 
     install_guard(GlobalStateSource().make_guard(add))
+
+
+def unless_overlapping(
+    run: Callable[..., Any], module: GraphModule, example_inputs: Sequence[Any]
+) -> Callable[..., Any]:
+    """A graph that writes to an input assumes that inputs which were apart in memory still are.
+
+    Where they are not, Dynamo's own graph runs. Call this once AOTAutograd has made `run`.
+    """
+    facts = getattr(TracingContext.try_get(), "fw_metadata", None)
+    if not (facts and any(x.mutates_data for x in facts.input_info)):
+        return run
+    positions = [
+        position
+        for position, x in enumerate(example_inputs)
+        if type(x) in support.PLAIN and x.layout is torch.strided
+    ]
+
+    def storages(inputs: Sequence[Any]) -> int:
+        return len({id(inputs[position].untyped_storage()) for position in positions})
+
+    traced = storages(example_inputs)
+    return lambda *inputs: (run if storages(inputs) >= traced else module.forward)(*inputs)
 
 
 def traced_code() -> list[types.CodeType]:
@@ -70,14 +104,13 @@ def traced_code() -> list[types.CodeType]:
     return list(TracingContext.get().traced_code)
 
 
-def modules() -> list[nn.Module]:
-    """Those that the frame used."""
-    return [each for each in _objects() if isinstance(each, nn.Module)]
-
-
 def is_sharded() -> bool:
     """Whether FSDP gathers the weights, which it does without counting versions."""
-    return any(getattr(each, "_is_fsdp_managed_module", False) for each in modules())
+    return any(
+        getattr(each, "_is_fsdp_managed_module", False)
+        for each in _objects()
+        if isinstance(each, nn.Module)
+    )
 
 
 def _guards() -> list[Guard]:
@@ -85,14 +118,19 @@ def _guards() -> list[Guard]:
     return list(context.guards_context.dynamo_guards) if context else []
 
 
-def _objects() -> Iterator[Any]:
+def _objects() -> list[Any]:
     """Those whose class Dynamo checks."""
+    return [each for _, each in _guarded("TYPE_MATCH")]
+
+
+def _guarded(kind: str) -> Iterator[tuple[Source, Any]]:
+    """What the guards of that kind check: where each value was found, and the value."""
     names, known = dict[str, Any](_get_closure_vars()), dict[Any, Any]()
     for guard in _guards():
-        if guard.create_fn_name() == "TYPE_MATCH":
-            output = InstructionTranslator.current_tx().output
+        if guard.create_fn_name() == kind:
+            output, source = InstructionTranslator.current_tx().output, guard.originating_source
             scopes = {"L": output.local_scope, "G": output.global_scope}
-            yield guard.originating_source.get_value(scopes, names, known)
+            yield source, source.get_value(scopes, names, known)
 
 
 def _methods() -> Iterator[tuple[type, str]]:

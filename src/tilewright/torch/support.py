@@ -18,6 +18,7 @@ from tilewright.torch.kernels import device_of, hint
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 PLAIN = (Tensor, torch.nn.Parameter)
+RECORDS_GRADIENTS = "gradients are being recorded"
 
 
 def refusal(tensors: Sequence[Tensor]) -> str | None:

@@ -7,7 +7,9 @@ both hold. What is left, the root module's plain attributes and its class, is ke
 
 from __future__ import annotations
 
+import inspect
 import operator
+import sys
 import threading
 import weakref
 from collections import UserDict
@@ -26,8 +28,8 @@ class SharedAttributes(dict[str, Any]):
     """A handle's `__dict__`. `methods` are entries of its own, unless the model has their names.
 
     `nn.Module` reads `__dict__` in Python before it sets an attribute and after it misses one, and
-    both reads are used here. `training` is left out so that it is always missed, and so is right
-    even just after `model.train()`.
+    both reads are used here. So an assignment to the handle reaches the model at once. The model's
+    own show at the next merge, but `training` is left out, so it is always missed and read live.
     """
 
     def __init__(self, handle: nn.Module, model: nn.Module, methods: Mapping[str, Any]) -> None:
@@ -70,9 +72,20 @@ class SharedAttributes(dict[str, Any]):
             self._ours = self.copy()
 
     def get(self, name: str, default: Any = None, /) -> Any:
-        if name == "_parameters":  # as `nn.Module.__setattr__` starts
+        caller = sys._getframe(1)
+        if caller.f_code is nn.Module.__setattr__.__code__:
             self.merge()
+            if name == "_buffers":  # the last place where it looks
+                self._assign(caller.f_locals["name"], caller.f_locals["value"])
         return super().get(name, default)
+
+    def _assign(self, name: str, value: Any) -> None:
+        """Makes a plain assignment a moment early, so that the model has it at once."""
+        is_buffer = isinstance(value, nn.Buffer) or name in super().get("_buffers", ())
+        is_property = inspect.isdatadescriptor(inspect.getattr_static(self._class, name, None))
+        if not (is_buffer or is_property or name == "__class__"):
+            self[name] = value
+            self.merge()
 
     def __getitem__(self, name: str) -> Any:
         value = super().__getitem__(name)

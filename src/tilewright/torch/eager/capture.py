@@ -1,4 +1,4 @@
-"""Capturing a model's forward with Dynamo, for `optimize`. This module is slow to import."""
+"""Capturing a model's methods with Dynamo, for `optimize`. This module is slow to import."""
 
 from __future__ import annotations
 
@@ -7,21 +7,22 @@ import contextlib
 import itertools
 import logging
 import types
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable
 from contextvars import ContextVar
-from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
 from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.eval_frame import TorchPatcher
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
-from torch.fx import GraphModule
 
 from tilewright.build_lock import BUILD_LOCK
-from tilewright.torch import call_stack, compiling, constants, guards, reporting
-from tilewright.torch.eager.redirection import Redirection
+from tilewright.torch import call_stack, constants, reporting, support
+from tilewright.torch.eager import backends, redirection
 
 _FAILED: ContextVar[list[types.CodeType]] = ContextVar("failed")  # during the current call
 _LOG = logging.getLogger("tilewright")
@@ -30,25 +31,13 @@ _numbers = itertools.count()
 
 # Outside a graph this leads into tilewright's own code, which is not for Dynamo.
 set_code_exec_strategy(
-    Redirection.__torch_function__.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+    redirection.Redirection.__torch_function__.__code__,
+    FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP),
 )
 
 
-def _forward(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return model.forward(*args, **kwargs)
-
-
-def _backend(module: GraphModule, example_inputs: Sequence[Any], freeze: bool) -> Any:
-    if nn.TransformerEncoder.forward.__code__ in guards.traced_code() and any(
-        isinstance(x, nn.TransformerEncoder) and x.use_nested_tensor for x in guards.modules()
-    ):
-        raise NotImplementedError("TransformerEncoder skips padded positions, and a graph cannot")
-    guards.complete(module)
-    return compiling.without_inductor(module, example_inputs, freeze)
-
-
-# Dynamo's cache tells backends apart, so models of one class share graphs only through these.
-_BACKENDS = {freeze: partial(_backend, freeze=freeze) for freeze in (False, True)}
+def _call(model: nn.Module, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return getattr(model, name)(*args, **kwargs)
 
 
 class _Overtaken(Exception):
@@ -60,46 +49,64 @@ class _NotWhole(Exception):
 
 
 class Capture:
-    """Runs a model as one graph if it can be, and otherwise in parts.
+    """Runs a model's method as one graph if it can be, or else its `forward` in parts.
 
     Layers between the parts need a `Redirection`. The whole is tried without one, since Dynamo
     cannot trace every method of a tensor under a function mode.
     """
 
-    def __init__(self, freeze: bool) -> None:
+    def __init__(self, model: nn.Module, name: str, freeze: bool) -> None:
+        self._model, self._name, self._is_frozen = model, name, freeze
         self._whole, self._parts = _Dynamo(freeze, is_whole=True), _Dynamo(freeze, is_whole=False)
 
-    def __call__(self, redirected: Callable[[], Any], *call: Any) -> Any:
-        """`call` is the model, its arguments and its keyword arguments."""
-        token = constants.OWNER.set(self)
-        failed = _FAILED.set([])
+    def __call__(self, redirected: Callable[[], Any], *arguments: Any) -> tuple[Any, str]:
+        """The result, or else why the call has not been made."""
+        owner, failed = constants.OWNER.set(self), _FAILED.set([])
         try:
-            with contextlib.suppress(_NotWhole):
-                return self._whole(*call)
-            with redirected():
-                if reason := call_stack.limit_reached(self._whole.code):
-                    with reporting.scope(why_unfused=reason):
-                        return _forward(*call)
-                return self._parts(*call)
+            with redirection.lifted():
+                return self._attempt(redirected, (self._model, self._name, *arguments))
         except BaseException:  # the arguments may have been at fault, and not the code
             for code in _FAILED.get():
                 call_stack.FAILURES.pop(code, None)
             raise
         finally:
             _FAILED.reset(failed)
-            constants.OWNER.reset(token)
+            constants.OWNER.reset(owner)
+
+    def _attempt(self, redirected: Callable[[], Any], call: tuple[Any, ...]) -> tuple[Any, str]:
+        fixed = self._model if self._is_frozen and torch.is_grad_enabled() else None
+        try:
+            with backends.without_gradients_for(fixed):
+                return self._whole(*call), ""
+        except backends.NeedsGradients:
+            return None, support.RECORDS_GRADIENTS
+        except _NotWhole:
+            if reason := call_stack.limit_reached(self._whole.code):
+                return None, reason
+        if self._name != "forward":
+            return None, f"{self._name} calls it, and is not one graph"
+        if fixed is not None:  # between the parts, nothing would see who else needs a gradient
+            return None, support.RECORDS_GRADIENTS
+        with (
+            redirected(),
+            reporting.scope(why_unfused="a graph break leaves it outside the graphs"),
+        ):
+            return self._parts(*call), ""
 
 
 class _Dynamo:
-    """`_forward` under Dynamo. A frame that it fails to compile runs as it is."""
+    """`_call` under Dynamo. A frame that it fails to compile runs as it is."""
 
     def __init__(self, freeze: bool, is_whole: bool) -> None:
         # Dynamo counts recompiles by code object, and learns which sizes vary by its name.
-        self.code = _forward.__code__.replace(co_name=f"forward_{next(_numbers)}")
-        context = torch._dynamo.optimize(_BACKENDS[freeze])
+        self.code = _call.__code__.replace(co_name=f"call_{next(_numbers)}")
+        # Its patches are for the whole process: one stops `torch.distributions` checking arguments.
+        with mock.patch.object(TorchPatcher, "patch"):
+            context = torch._dynamo.optimize(backends.BACKENDS[freeze, is_whole])
         if callback := getattr(context, "callback", None):  # there is none if Dynamo is disabled
             context.callback = _FrameCompiler(callback, self.code, is_whole)
         self._run = context(types.FunctionType(self.code, {"__builtins__": builtins}))
+        weakref.finalize(self, torch._dynamo.reset_code, self.code).atexit = False
 
     def __call__(self, *call: Any) -> Any:
         while True:

@@ -1,8 +1,8 @@
 """`optimize`, which returns a second handle on a model.
 
-A handle is an object of the model's class with the model's attributes. Its `forward` runs the
-model's own code: captured by Dynamo where no gradient is needed, and otherwise as it is, with each
-convolution and matmul redirected to our kernels.
+A handle is an object of the model's class with the model's attributes. Its `forward`, and the
+class's other public methods, run the model's own code: captured by Dynamo where no gradient is
+needed, and otherwise as it is, with each convolution and matmul redirected to our kernels.
 """
 
 from __future__ import annotations
@@ -10,9 +10,11 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
+import itertools
 import sys
 import weakref
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -30,8 +32,6 @@ if TYPE_CHECKING:
     from tilewright.torch.eager.capture import Capture
 
 Model = TypeVar("Model", bound=nn.Module)
-
-_GRAPH_BREAK = "a graph break leaves it outside Dynamo's graphs"
 
 
 def optimize(model: Model, freeze: bool = False) -> Model:
@@ -54,7 +54,7 @@ def optimize(model: Model, freeze: bool = False) -> Model:
         raise ArgumentError("model is scripted or compiled: pass the module that it was made from")
     if flag("freeze", freeze) and model.training:
         raise ArgumentError("freeze is for inference, but model is training: call model.eval()")
-    if isinstance(forward := vars(model).get("forward"), _Forward):
+    if isinstance(forward := vars(model).get("forward"), _Method):
         forward.route.merge()
         model = forward.route.model
     handle: Model = restore(model, freeze)
@@ -71,19 +71,19 @@ class Route:
 
     def __init__(self, model: nn.Module, is_frozen: bool) -> None:
         self.model, self.is_frozen = model, is_frozen
-        self._capture: Capture | None = None
+        self._captures: dict[str, Capture] = {}
 
     def attach(self, handle: nn.Module) -> nn.Module:
         """Makes an empty object of the model's class its handle."""
-        self.handle = weakref.ref(handle)
-        methods: dict[str, Any] = {
-            name: _Method(self, name)
-            for name in dir(type(handle))
+        self.handle, class_ = weakref.ref(handle), type(handle)
+        own = [
+            name
+            for name in dir(class_)
             if not (name.startswith("_") or hasattr(nn.Module, name))
-            and inspect.isfunction(inspect.getattr_static(type(handle), name))
-        }
-        methods |= {name: _Merging(self, name) for name in ("_call_impl", "train")}
-        methods |= {"forward": _Forward(self, "forward")}
+            and inspect.isfunction(inspect.getattr_static(class_, name))
+        ]
+        methods: dict[str, Any] = {name: _Method(self, name) for name in ("forward", *own)}
+        methods |= {name: _Method(self, name, computes=False) for name in ("_call_impl", "train")}
         methods |= {"__reduce_ex__": self._reduce, "__deepcopy__": self._deepcopy}
         object.__setattr__(handle, "__dict__", SharedAttributes(handle, self.model, methods))
         return handle
@@ -97,95 +97,103 @@ class Route:
         if (handle := self.handle()) is not None:
             vars(handle).merge()
 
-    @cached_property
-    def _redirects(self) -> bool:
-        return redirection.is_harmless_to(self.model)
-
-    def redirected(self) -> contextlib.AbstractContextManager[Any]:
-        is_wanted = self._redirects and redirection.can_enter()
-        return redirection.Redirection() if is_wanted else contextlib.nullcontext()
-
-    def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.is_frozen:
+    def compute(self, name: str, own_code: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Calls one of the model's methods. `own_code` is that method, to run uncaptured."""
+        if self.is_frozen and name == "forward":
             self._refuse_training(args, kwargs)
-            if torch.is_grad_enabled():
-                with torch.no_grad():
-                    return self.forward(args, kwargs)
-        if reason := self._obstacle(args, kwargs):
-            with self.redirected(), reporting.scope(why_unfused=reason):
-                return self.model.forward(*args, **kwargs)
-        if self._capture is None:
-            with BUILD_LOCK:  # Ctrl-C would leave Dynamo half imported
-                from tilewright.torch.eager.capture import Capture
+        reason = self._obstacle(args, kwargs)
+        if not reason and name != "forward" and not _tensors_in(args, kwargs):
+            reason = f"{name} takes no tensor"
+        if not reason:
+            if name not in self._captures:
+                with BUILD_LOCK:  # Ctrl-C would leave Dynamo half imported
+                    from tilewright.torch.eager.capture import Capture
 
-                self._capture = self._capture or Capture(self.is_frozen)
-        with redirection.lifted(), reporting.scope(why_unfused=_GRAPH_BREAK):
-            return self._capture(self.redirected, self.model, args, kwargs)
+                    self._captures.setdefault(name, Capture(self.model, name, self.is_frozen))
+            result, reason = self._captures[name](self._redirected, args, kwargs)
+            if not reason:
+                return result
+        with self._redirected(), reporting.scope(why_unfused=reason):
+            return own_code(*args, **kwargs)
 
-    def _obstacle(self, *arguments: Any) -> str:
+    def _obstacle(self, args: Any, kwargs: Any) -> str:
         """Why this call is not to be captured."""
-        if torch.is_grad_enabled() and (
-            any(p.requires_grad for p in self.model.parameters()) or _needs_gradient(arguments)
-        ):
-            return "gradients are being recorded"
+        if torch.is_grad_enabled() and not self.is_frozen:
+            tensors = itertools.chain(self.model.parameters(), _tensors_in(args, kwargs))
+            if any(x.requires_grad for x in tensors):
+                return support.RECORDS_GRADIENTS
         if nn.modules.module._has_any_global_hook():
             return "there is a hook on every module"
         if support.is_watched() or redirection.has_foreign_mode():
             return "a mode is watching each operation"
-        if any(isinstance(x, torch.fx.Proxy) for x in arguments[0]):
+        if any(isinstance(x, torch.fx.Proxy) for x in args):
             return "it runs under torch.fx.symbolic_trace"
         return support.transform_refusal() or ""
 
-    def _refuse_training(self, *arguments: Any) -> None:
+    def _refuse_training(self, args: Any, kwargs: Any) -> None:
         if self.model.training:
             raise ArgumentError("a frozen model is for inference: call eval(), or do not freeze it")
-        if torch.is_grad_enabled() and _needs_gradient(arguments):
+        if torch.is_grad_enabled() and any(x.requires_grad for x in _tensors_in(args, kwargs)):
             raise ArgumentError(
                 "a frozen model records no gradients, but a tensor requires one: "
                 "call it under torch.no_grad(), or do not freeze it"
             )
 
-    # A copy or a pickle takes no graph and no packed weight.
+    @cached_property
+    def _encoders(self) -> list[nn.Module]:
+        return [x for x in self.model.modules() if isinstance(x, nn.TransformerEncoder)]
+
+    def _redirected(self) -> contextlib.AbstractContextManager[Any]:
+        is_wanted = redirection.can_enter(self._encoders)
+        return redirection.Redirection() if is_wanted else contextlib.nullcontext()
+
+    # A copy or a pickle takes no graph and no packed weight, but does take a wrapped `forward`.
     def _reduce(self, protocol: int) -> tuple[Any, ...]:
         self.merge()
-        return restore, (self.model, self.is_frozen)
+        forward = vars(self.live_handle()).get("forward")
+        state = None if forward is None or isinstance(forward, _Method) else {"forward": forward}
+        return restore, (self.model, self.is_frozen), state
 
     def _deepcopy(self, memo: dict[int, Any]) -> nn.Module:
-        self.merge()
-        return restore(copy.deepcopy(self.model, memo), self.is_frozen)
+        _, arguments, state = self._reduce(0)
+        handle = memo[id(self.live_handle())] = restore(*copy.deepcopy(arguments, memo))
+        vars(handle).update(copy.deepcopy(state or {}, memo))
+        return handle
 
 
-def _needs_gradient(arguments: Any) -> bool:
-    return any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves(arguments))
+def _tensors_in(*arguments: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(arguments) if isinstance(x, Tensor)]
 
 
-class _Merging:
-    """A handle's method, before and after which the handle and the model agree."""
+class _Method:
+    """A handle's method, before and after which the handle and the model agree.
 
-    def __init__(self, route: Route, name: str) -> None:
-        self.route, self.name = route, name
+    One that `computes` is the class's own, and may run layers. The others are `nn.Module`'s.
+    """
+
+    def __init__(self, route: Route, name: str, computes: bool = True) -> None:
+        self.route, self.name, self._computes = route, name, computes
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        route = self.route
-        if torch.compiler.is_dynamo_compiling():
-            return self.traced(args, kwargs)
+        route, name = self.route, self.name
+        if torch.compiler.is_dynamo_compiling():  # someone else's graph gets the plain model
+            if self._computes:
+                return getattr(route.model, name)(*args, **kwargs)
+            return getattr(type(route.handle()), name)(route.handle(), *args, **kwargs)
         handle = route.live_handle()
         route.merge()
         try:
-            return self.run(handle, args, kwargs)
+            # On the handle, `generate` and the like reach our `forward` when they call `self`.
+            own_code = partial(getattr(type(handle), name), handle)
+            if not self._computes:
+                return own_code(*args, **kwargs)
+            own_code = route.model.forward if name == "forward" else own_code
+            return route.compute(name, own_code, args, kwargs)
         finally:
             route.merge()
 
-    def run(self, handle: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return getattr(type(handle), self.name)(handle, *args, **kwargs)
-
-    def traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """What `torch.compile` and `torch.export` see."""
-        handle = self.route.handle()
-        return getattr(type(handle), self.name)(handle, *args, **kwargs)
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (self.route.live_handle(), self.name)
+        return _method_of, (self.route.model, self.route.is_frozen, self.name)
 
     def __getattr__(self, name: str) -> Any:
         """Libraries read the signature and the source of a model's methods."""
@@ -195,18 +203,5 @@ class _Merging:
         return method if name == "__wrapped__" else getattr(method, name)
 
 
-class _Method(_Merging):
-    """One of the class's own, such as `generate` or `decode`, which may call layers directly."""
-
-    def run(self, handle: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        reason = f"{self.name} calls it, and only forward is captured"
-        with self.route.redirected(), reporting.scope(why_unfused=reason):
-            return super().run(handle, args, kwargs)
-
-    def traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return getattr(self.route.model, self.name)(*args, **kwargs)
-
-
-class _Forward(_Method):
-    def run(self, handle: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.route.forward(args, kwargs)
+def _method_of(model: nn.Module, freeze: bool, name: str) -> Any:
+    return getattr(restore(model, freeze), name)

@@ -7,7 +7,7 @@ missed; nor is anything fused.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from torch.overrides import (
 )
 from torch.utils._device import DeviceContext
 
-from tilewright.torch import functional, patches
+from tilewright.torch import functional, patches, support
 
 _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
@@ -84,15 +84,14 @@ def has_foreign_mode() -> bool:
     return any(type(mode) not in (DeviceContext, Redirection) for mode in modes)
 
 
-def can_enter() -> bool:
-    """Not twice, nor where a function mode would change what the model computes."""
+def can_enter(encoders: Iterable[nn.Module]) -> bool:
+    """Not twice, nor where a function mode would change what the model computes.
+
+    Under one, an `nn.TransformerEncoder` in inference no longer gives zeros at padded positions.
+    """
+    for encoder in encoders:
+        is_learning = encoder.training or support.needs_gradient(*encoder.layers[0].parameters())
+        if encoder.use_nested_tensor and not is_learning:
+            return False
     modes = _get_current_function_mode_stack()
     return all(type(mode) is DeviceContext for mode in modes) and not patches.replaced_names()
-
-
-def is_harmless_to(model: nn.Module) -> bool:
-    """Under any function mode, such an encoder no longer gives zeros at padded positions."""
-    return not any(
-        isinstance(each, nn.TransformerEncoder) and each.use_nested_tensor
-        for each in model.modules()
-    )

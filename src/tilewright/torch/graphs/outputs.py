@@ -28,6 +28,7 @@ def restore_contiguity(module: GraphModule, example_inputs: Sequence[Any]) -> No
         isinstance(x, Parameter) and (fake.is_inference() or fake._version)
         for x, fake in zip(example_inputs, inputs, strict=True)
     )
+    # The run must leave no trace: no write to a parameter, no autograd graph, no collective.
     if is_written or torch.is_grad_enabled() or torch.distributed.is_initialized():
         return
     with torch.no_grad():

@@ -1,0 +1,80 @@
+"""Dynamo's backends for `optimize`. They refuse a graph that would act unlike the model's code."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+
+from tilewright.torch import compiling, guards, support
+
+_KEY_PADDING = 1  # the kind of mask that `nn.TransformerEncoderLayer`'s own kernel is given
+_FIXED: ContextVar[nn.Module | None] = ContextVar("fixed", default=None)
+
+
+class NeedsGradients(Exception):
+    """Raised in place of running a graph, whose gradients would have no gradients of their own."""
+
+
+@contextlib.contextmanager
+def without_gradients_for(model: nn.Module | None) -> Iterator[None]:
+    """Turns gradients off, but a graph that reads anyone else's trainable tensor does not run."""
+    token = _FIXED.set(model)
+    try:
+        with contextlib.nullcontext() if model is None else torch.no_grad():
+            yield
+    finally:
+        _FIXED.reset(token)
+
+
+def _backend(
+    module: GraphModule, example_inputs: Sequence[Any], freeze: bool, is_whole: bool
+) -> Callable[..., Any]:
+    guards.complete(module)
+    if reason := _difference(module):
+        raise NotImplementedError(reason)
+    computed = (x.meta.get("example_value") for x in module.graph.nodes if x.op != "placeholder")
+    if any(isinstance(x, Tensor) and x.grad_fn for x in computed):
+        if not is_whole:
+            raise NotImplementedError(support.RECORDS_GRADIENTS)
+        return _refuse
+    run = compiling.without_inductor(module, example_inputs, freeze)
+    trainable = [p for p, x in enumerate(example_inputs) if getattr(x, "requires_grad", False)]
+
+    def checked(*inputs: Any) -> Any:
+        if trainable and (model := _FIXED.get()) is not None:
+            own = set(map(id, model.parameters()))
+            if any(id(inputs[position]) not in own for position in trainable):
+                raise NeedsGradients
+        return run(*inputs)
+
+    return checked
+
+
+def _refuse(*inputs: Any) -> Any:
+    raise NeedsGradients
+
+
+def _difference(module: GraphModule) -> str | None:
+    is_in_encoder = nn.TransformerEncoder.forward.__code__ in guards.traced_code()
+    for node in module.graph.nodes:
+        if "numpy" in type(node.target).__name__:
+            return "it calls NumPy, which a graph only imitates"
+        is_layer = is_in_encoder and node.target is torch._transformer_encoder_layer_fwd
+        if is_layer and node.args[-1] == _KEY_PADDING:
+            return "TransformerEncoder skips padded positions, and a graph cannot"
+    return None
+
+
+# By `freeze` and `is_whole`. Dynamo's cache tells backends apart, so handles share these.
+BACKENDS = {
+    (freeze, is_whole): partial(_backend, freeze=freeze, is_whole=is_whole)
+    for freeze, is_whole in itertools.product((False, True), repeat=2)
+}
