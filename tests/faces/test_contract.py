@@ -36,6 +36,14 @@ def test_values_that_are_not_finite_must_be_in_the_same_places(got, ok):
     assert check(np.array(got, np.float32), np.array([np.nan, np.inf, 1])).ok == ok
 
 
+def test_each_element_can_be_held_to_its_own_terms():
+    want, magnitudes = np.array([1e9, 1.0, 0.0]), np.array([1e9, 2.0, 0.0])
+    for error, ok in (([0, 1e-5, 0], True), ([0, 3e-5, 0], False), ([0, 0, 1e-20], False)):
+        got = (want + error).astype(np.float32)
+        assert check(got, want, magnitudes=magnitudes).ok
+        assert check(got, want, magnitudes=magnitudes, each=True).ok == ok
+
+
 def test_where_terms_cancel_the_error_is_relative_to_their_magnitudes():
     got, want = np.array([2e-7], np.float32), np.array([1e-7])
     assert not check(got, want).ok

@@ -51,12 +51,18 @@ class Verdict:
 
 @np.errstate(invalid="ignore", over="ignore")
 def check(
-    got: Array, want: Array, *, magnitudes: Array | None = None, coarse_products: bool = False
+    got: Array,
+    want: Array,
+    *,
+    magnitudes: Array | None = None,
+    coarse_products: bool = False,
+    each: bool = False,
 ) -> Verdict:
     """Judge `got`, by its own type, against the float64 `want` of the same library and device.
 
     Where terms cancel, pass `magnitudes`: the same operation on the inputs' absolute values.
-    `coarse_products` is for TF32 and float8 multiplication.
+    `coarse_products` is for TF32 and float8 multiplication. With `each`, every element must keep
+    the bound against its own magnitudes, however large the others are.
     """
     if tuple(got.shape) != tuple(want.shape):
         return Verdict(math.inf, f"the shape is {tuple(got.shape)}, not {tuple(want.shape)}")
@@ -86,7 +92,8 @@ def check(
         # Outputs that only padding reaches are zero, and say nothing of a typical sum.
         typical = scale_norm / math.sqrt(max(1, int(library.count_nonzero(scale))))
         underflow = float(info.smallest_subnormal) / 2
-        allowed = size * (float(info.eps) / 2) + (scale + typical) * bounds.element + underflow
+        slack = scale * bounds.l2 if each else (scale + typical) * bounds.element
+        allowed = size * (float(info.eps) / 2) + slack + underflow
         l2_bound = max(bounds.l2, _BOUNDS[name].l2) + (underflow / typical if typical else 0.0)
     outside = difference > allowed
     if outside.any():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import zlib
 from dataclasses import replace
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 
 from tilewright.bench.arrays import Array, is_integer
 from tilewright.fuzz.memory import Placed
+from tilewright.fuzz.patterns import PATTERNS
 from tilewright.fuzz.trial import Shape, Stored, Trial
 from tilewright.runtime.composites import Quantized
 
@@ -23,11 +23,6 @@ class Arguments:
     def __init__(self, trial: Trial, device: str | None) -> None:
         self._trial, self._device = trial, device
         self.placed: dict[str, Placed] = {}
-        # So that int32 sums cannot overflow, even with zero points and a general layer's growth.
-        terms = trial.products // max(1, math.prod(trial.shapes()[-1]))
-        self._largest = (
-            math.isqrt(2**31 // (1 + terms * math.prod(x.stride for x in trial.axes))) // 2
-        )
 
     def _chance(self, name: str) -> np.random.Generator:
         return np.random.default_rng([self._trial.values, zlib.crc32(name.encode())])
@@ -43,9 +38,11 @@ class Arguments:
         values: Any
         if is_integer(stored.type):
             low, high = (0, 255) if stored.type == "uint8" else (-128, 127)
-            values = chance.integers(max(low, -self._largest), min(high, self._largest) + 1, shape)
+            values = chance.integers(low, high + 1, shape)
         else:
             values = np.asarray(chance.standard_normal(shape))
+            if stored.pattern and values.size and values.ndim:
+                values = PATTERNS[stored.pattern](values, chance)
             for special in [np.inf, np.nan, -np.inf][: stored.specials * bool(values.size)]:
                 values.flat[chance.integers(values.size)] = special
         placed = self.place(name, stored, shape, values)

@@ -15,6 +15,7 @@ from typing import TypeVar
 
 from tilewright.fuzz import arithmetic
 from tilewright.fuzz.meaning import EPILOGUES, EXACT_EPILOGUES
+from tilewright.fuzz.patterns import with_patterns
 from tilewright.fuzz.steering import PASSES
 from tilewright.fuzz.trial import LAYERED, PRODUCTS, Axis, Stored, Trial
 from tilewright.targets.cpu import host
@@ -57,7 +58,7 @@ def draw_trial(target: str, seed: int, schedule: str = "") -> Trial:
             if sized.is_valid and _cost(sized) <= (most := draw.most_products(sized)):
                 finished = draw.finished(sized)
                 if sum(map(_cost, finished.calls)) <= _MOST_GROWTH * most:
-                    return finished
+                    return with_patterns(finished, chance)
 
 
 def _cost(trial: Trial) -> int:

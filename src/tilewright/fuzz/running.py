@@ -144,12 +144,16 @@ class _Run:
         want = np.broadcast_to(want, shapes[-1])
         scale = np.nan_to_num(abs(y), posinf=0) + abs(z) + abs(self._bias[1])
         is_uneven = trial.a.repeats or trial.b.repeats or trial.b.scale.isdigit()
-        if is_uneven or np.unique(scale).size < _FEW_RESULTS:
+        is_strict = bool(trial.a.pattern or trial.b.pattern) and not trial.epilogue
+        if is_strict:  # what is not finite has spoilt its outputs, or was skipped with padding
+            sizes = (np.nan_to_num(abs(x), posinf=0) for x in (a_values, self._b[1]))
+            scale = meaning.sums(trial, *sizes) + abs(self._bias[1])
+        elif is_uneven or np.unique(scale).size < _FEW_RESULTS:
             terms = meaning.sums(trial, abs(a_values), abs(self._b[1]))
             scale = scale + np.nan_to_num(terms, posinf=0)
         is_coarse = trial.tf32 or (trial.operation in PRODUCTS and "float8" in trial.a.type)
         magnitudes = None if is_integer(trial.out.type) else np.maximum(scale, abs(want))
-        verdict = check(got, want, magnitudes=magnitudes, coarse_products=is_coarse)
+        verdict = check(got, want, magnitudes=magnitudes, coarse_products=is_coarse, each=is_strict)
         if not verdict.ok or trial.interpreted or operand is out.argument:
             return verdict.violation
         self._call(a, operands=operands, out=out.argument)

@@ -54,6 +54,7 @@ class Stored:
     group_size: int = 0
     packed_axis: int = 0
     specials: int = 0  # so many elements are infinite or NaN
+    pattern: str = ""  # of its floats, if they are not normal: see `patterns`
 
 
 @dataclass(frozen=True)
