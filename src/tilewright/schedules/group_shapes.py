@@ -108,14 +108,22 @@ def slot_bytes(*tile_bytes: int) -> int:
 
 
 def staging_budget(
-    caps: Capabilities, shape: Shape, stage_bytes: int, slow_elements: int = 0
+    caps: Capabilities,
+    shape: Shape,
+    stage_bytes: int,
+    slow_elements: int = 0,
+    has_total: bool = False,
 ) -> tuple[int, int, int]:
-    """The depth of the pipeline, the output buffers of each team, and the resident groups."""
+    """The depth of the pipeline, the output buffers of each team, and the resident groups.
+
+    A sum that is taken in blocks `has_total` registers beside its accumulator.
+    """
     if not shape.instruction.asynchronous:
         output_bytes = shape.teams * min(PIECE_BYTES, shape.sum_registers * caps.register_bytes)
         depth = min(3, (caps.staging_bytes - output_bytes) // stage_bytes)
         # An element that goes through a register holds that, and its address, until it is staged.
-        registers = 2 * shape.sum_registers + 40 + 2 * slow_elements // (shape.teams * caps.lanes)
+        registers = (2 + has_total) * shape.sum_registers + 40
+        registers += 2 * slow_elements // (shape.teams * caps.lanes)
         by_registers = caps.processor_registers // (shape.teams * min(registers, caps.registers))
         by_staging = caps.rates.near_cache_bytes * 7 // 8 // (depth * stage_bytes + output_bytes)
         return depth, 1, max(1, min(by_registers, by_staging, _MOST_RESIDENT))

@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import partial
 
 from tilewright.builder.long_sums import block_terms_of
-from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.types import Type
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
@@ -50,8 +49,8 @@ from tilewright.schedules.pipelined import Pipelined, build_kernel
 from tilewright.schedules.repack import has_aligned_rows
 from tilewright.schedules.skipping import skip_for, without_idle_taps
 from tilewright.schedules.split import (
-    LONGEST_SUM,
     finishing_clocks,
+    needs_total,
     split_counts,
     with_partial_sums,
 )
@@ -106,7 +105,9 @@ def _choices(
         i = shape.instruction
         slow_elements = (slow_m * shape.m + slow_n * shape.n) * tile_k
         stage_bytes = slot_bytes(*(rows * tile_k * i.a_type.bytes for rows in (shape.m, shape.n)))
-        depth, _, resident = budget = staging_budget(caps, shape, stage_bytes, slow_elements)
+        has_total = needs_total(i, problem)
+        budget = staging_budget(caps, shape, stage_bytes, slow_elements, has_total)
+        depth, _, resident = budget
         # Loaders that copy by runs need their own registers, and have none to hand over.
         crowded = by_runs and shape.teams > 1 and shape.m * shape.n > _MOST_SUMS_BESIDE_COPIES
         if depth < 2 or crowded:
@@ -152,10 +153,12 @@ def _taking(caps: Capabilities, a: Type, b: Type, sum_type: Type) -> list[Multip
 def _with_short_sums(instruction: MultiplyInstruction, problem: Contraction) -> MultiplyInstruction:
     """Tensor cores truncate as they add, so to float32's bound they can take only short sums.
     An asynchronous one hands those over within a step, which in a halo is longer than a block."""
-    terms = block_terms_of(instruction, problem.block_terms)
-    is_long = terms < min(LONGEST_SUM, arith.as_index(problem.k.elements).high)
-    if instruction.asynchronous and is_long and not instruction.longest_sum:
-        return replace(instruction, longest_sum=terms)
+    if (
+        instruction.asynchronous
+        and not instruction.longest_sum
+        and needs_total(instruction, problem)
+    ):
+        return replace(instruction, longest_sum=block_terms_of(instruction, problem.block_terms))
     return instruction
 
 

@@ -13,7 +13,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from tilewright.builder.long_sums import block_terms_of
 from tilewright.ir.estimate import typical
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import MultiplyPlan, usable_instructions
@@ -33,7 +32,7 @@ from tilewright.schedules.operand_forms import features_of
 from tilewright.schedules.order import contiguous_run, distance, significant
 from tilewright.schedules.pipelined import Pipelined, build_kernel
 from tilewright.schedules.repack import Repack, repack_clocks, with_contiguous_axis
-from tilewright.schedules.split import LONGEST_SUM, split_counts, with_partial_sums
+from tilewright.schedules.split import needs_total, split_counts, with_partial_sums
 from tilewright.tensor.tile import Tile
 from tilewright.tensor.view import View
 
@@ -246,8 +245,7 @@ def _timed_configs(
     steps, sum_bytes = -(-length // form.step), products * m * n * problem.sum_type.bytes
     seats = caps.processor_registers // caps.registers
     can_split, terms = isinstance(form.grouping.k.elements, int), typical(problem.k.elements)
-    has_total = min(terms, LONGEST_SUM) > block_terms_of(i, problem.block_terms)
-    for shape in _shapes(caps, form, i, has_total):
+    for shape in _shapes(caps, form, i, needs_total(i, problem)):
         rows, columns = shape.down * shape.teams_m * i.m, shape.across * shape.teams_n * i.n
         repeats = shape.teams * shape.down * shape.across
         multiplies, loads = repeats * form.step / i.k * i.clocks, shape.load_clocks

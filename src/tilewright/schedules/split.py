@@ -6,9 +6,11 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import TypeVar
 
+from tilewright.builder.long_sums import block_terms_of
+from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.types import Type
-from tilewright.plan.capabilities import Capabilities
+from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.problems.operations import Combine, Contraction, Reduction, unchanged
 from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly
 from tilewright.schedules.matrices import SPLIT
@@ -30,6 +32,12 @@ def split_counts(steps: int, length: int, tiles: int, processors: int) -> list[i
     filling = [processors * waves // (tiles * part) for waves, part in ((1, 1), (1, 2), (2, 1))]
     wanted = {min(steps, max(least, count)) for count in (1, *filling)}
     return sorted({-(-steps // -(-steps // count)) for count in wanted})
+
+
+def needs_total(instruction: MultiplyInstruction, problem: Contraction) -> bool:
+    """Whether even a split of the sum may be too long for the instruction's accumulator alone."""
+    length = min(LONGEST_SUM, arith.as_index(problem.k.elements).high)
+    return length > block_terms_of(instruction, problem.block_terms)
 
 
 def partial_type(step: Contraction | Reduction, splits: int) -> Type:
