@@ -20,24 +20,26 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import reduce
 
 from tilewright.builder import fragment
 from tilewright.builder.access import load, store
-from tilewright.builder.fragment import filled
+from tilewright.builder.fragment import Fragment, filled
 from tilewright.builder.kernel import Builder
 from tilewright.ir import values
-from tilewright.ir.expr import FALSE, Expr, Function
+from tilewright.ir.expr import Expr, Function, Index
 from tilewright.schedules.staged.transforms import VECTOR, Matrices
 from tilewright.tensor.fragment import LANE, FragmentLayout
 from tilewright.tensor.tile import Coord, Region, Tile
 from tilewright.tensor.view import View
 
+Magnitudes = dict[tuple[int, ...], Expr]
+
 # The least floor, as a share of the sums' size, times the root of the number of points. Errors are
 # about 3e-8 of that size with 36 points, and more where fewer points average them out.
 _LEAST_FLOOR, _LEAST_COARSE_FLOOR = 0.025, 0.002
-_LEAST_LINE_FACTOR = 16.0
+_FILTER_LINE_FACTOR, _PATCH_LINE_FACTOR = 2.0, 16.0  # on the mean of the least row or column
 # Equal taps are likely to give equal terms, whose rounding errors add up and do not average out.
 _EVEN_TAPS_DISCOUNT = 0.75
 # Of a channel's large inputs, to take off its floor: they may cancel between channels, and then
@@ -61,7 +63,7 @@ def _lanes(k: Builder) -> FragmentLayout:
     return FragmentLayout.of((VECTOR, k.caps.lanes, LANE))
 
 
-def _magnitudes(k: Builder, view: View, tile: Tile, at: Coord) -> dict[tuple[int, ...], Expr]:
+def _magnitudes(k: Builder, view: View, tile: Tile, at: Coord) -> Magnitudes:
     """Of each vector in this part of the view, by its place in the part."""
     whole = tile | {VECTOR: k.caps.lanes}
     loaded = load(k, view.sub(Region(whole, at)), _lanes(k).covering(whole))
@@ -69,6 +71,17 @@ def _magnitudes(k: Builder, view: View, tile: Tile, at: Coord) -> dict[tuple[int
         place: values.unary(Function.ABS, loaded.at(Coord(zip(tile, place, strict=True))))
         for place in itertools.product(*map(range, map(int, tile.values())))
     }
+
+
+def _lines(sizes: Magnitudes, taps: Tile, axis: int) -> list[list[Expr]]:
+    count = taps.extent(list(taps)[axis])
+    return [[x for place, x in sizes.items() if place[axis] == n] for n in range(count)]
+
+
+def _least_line(sizes: Magnitudes, taps: Tile) -> Expr:
+    """The least mean of a row or a column."""
+    both = (_lines(sizes, taps, axis) for axis in range(len(taps)))
+    return _least(_least(map(_total, lines)) * (1 / len(lines[0])) for lines in both)
 
 
 class Accuracy:
@@ -90,11 +103,17 @@ class Accuracy:
         least = _LEAST_COARSE_FLOOR if is_coarse else _LEAST_FLOOR
         self._least_share = least * (1 + self._by_lines) / math.sqrt(int(self._points.elements))
 
-    def _groups(self, dim: str) -> dict[int, range]:
-        """For each run of inputs, by its first: the neighbouring outputs that all read it."""
+    def _runs(self, dim: str, exists: Callable[[str, int], Expr]) -> Iterator[tuple[Index, Expr]]:
+        """For each group of neighbouring outputs along an axis: the first of a run of inputs that
+        they all read, and whether the result has any of them."""
         size, outputs = self._taps.extent(dim) + 1 - self._run, len(self._axes[dim].outputs)
-        groups = (range(n, min(n + size, outputs)) for n in range(0, outputs, size))
-        return {group[-1]: group for group in groups}
+        for start in range(0, outputs, size):
+            group = range(start, min(start + size, outputs))
+            tests = [exists(dim, output) for output in group]
+            first: Index = group[-1]
+            if len(group) > 1:  # where the result ends, the inputs that come later are padding
+                first = values.select(tests[-1], first, first - 1)
+            yield first, reduce(operator.or_, tests)
 
     def store_input_floor(
         self,
@@ -106,55 +125,38 @@ class Accuracy:
     ) -> Expr:
         """Returns it too. `points` are the transformed `inputs`, and `exists` says whether the
         result has a given output along an axis."""
-        groups = {dim: self._groups(dim) for dim in self._axes}
-        start = Coord((dim, min(own)) for dim, own in groups.items())
-        span = Tile((dim, max(own) + self._run - min(own)) for dim, own in groups.items())
-        sizes, shares = _magnitudes(k, inputs, span, start), []
-        for corner in itertools.product(*groups.values()):
-            firsts = dict(zip(groups, corner, strict=True))
-            runs = (
-                range(n - int(start[d]), n - int(start[d]) + self._run) for d, n in firsts.items()
-            )
-            held = [sizes[place] for place in itertools.product(*runs)]
+        shares, run = [], Tile(dict.fromkeys(self._axes, self._run))
+        for corner in itertools.product(*(self._runs(dim, exists) for dim in self._axes)):
+            firsts, tests = zip(*corner, strict=True)
+            held = list(_magnitudes(k, inputs, run, Coord(zip(run, firsts, strict=True))).values())
             share = _total(held)
             if self._by_lines:  # all but the largest
                 left, right = held[:2], held[2:]
                 larger = [values.select(a < b, b, a) for a, b in (left, right)]
                 share = _total(map(_least, (left, right, larger)))
-            is_needed = values.all_of(
-                reduce(operator.or_, (exists(dim, output) for output in groups[dim][n]), FALSE)
-                for dim, n in firsts.items()
-            )
+            is_needed = values.all_of(tests)
             shares.append(values.select(is_needed, share, _HUGE / int(self._taps.elements)))
         # Between them, these points depend on every input, and the second keeps a constant.
         samples = itertools.product(*((0, 1, int(n) - 1) for n in self._points.values()))
         places = (Coord(zip(self._axes, sample, strict=True)) for sample in samples)
         largest = _total(_magnitudes(k, points, Tile(), place)[()] for place in places)
-        scale = int(self._taps.elements) / (self._run ** len(groups) - self._by_lines)
+        scale = int(self._taps.elements) / (int(run.elements) - self._by_lines)
         value = values.fma(_least(shares), scale, largest * -_CANCELLING_SHARE)
         store(k, floor, stored := filled(k, "floor", _lanes(k), value))
         return stored.slots[0]
 
-    def refuse_if_negative(self, k: Builder, total: Expr, floor: View) -> None:
-        """Takes a tile's input floors, added lane by lane. If they come to less than nothing, one
-        of them becomes a NaN, which fails the tile even for filters whose own floors are zero."""
-        lanes = filled(k, "floors", _lanes(k), total)
-        whole = fragment.reduce(k, lanes, [VECTOR], operator.add).slots[0]
-        with k.when(values.unary(Function.ANY, whole < 0)):
-            store(k, floor, filled(k, "refused", _lanes(k), values.constant(math.nan, total.type)))
-
     def store_filter_floor(self, k: Builder, taps: View, floor: View) -> None:
         sizes = _magnitudes(k, taps, self._taps, Coord())
+        # Real networks need 8 with 36 points and 9 taps, and next to nothing with half as many.
+        factor = max(1, min(int(self._points.elements) // 3, len(sizes)) ** 3 / 90)
+        least, limits = _least(sizes.values()), []
         if self._by_lines:
-            lines = itertools.product(range(2), range(4))
-            sums = [_total(x for at, x in sizes.items() if at[axis] == n) for axis, n in lines]
-            least, total, factor = _least(sums) * 0.25, _total(sums[:4]), _LEAST_LINE_FACTOR
-        else:
-            # Real networks need 8 with 36 points and 9 taps, and next to nothing with half as many.
-            least, total = _least(sizes.values()), _total(sizes.values())
-            factor = max(1, min(int(self._points.elements) // 3, len(sizes)) ** 3 / 90)
-        most = values.fma(least, -_EVEN_TAPS_DISCOUNT, total * (1 / len(sizes)))
-        store(k, floor, filled(k, "floor", _lanes(k), _least([least * factor, most])))
+            least, factor = _least_line(sizes, self._taps), _PATCH_LINE_FACTOR
+        elif factor > _FILTER_LINE_FACTOR:  # a whole line of small taps is no accident
+            limits.append(_least_line(sizes, self._taps) * _FILTER_LINE_FACTOR)
+        rows = (_total(line) for line in _lines(sizes, self._taps, 0))
+        limits.append(values.fma(least, -_EVEN_TAPS_DISCOUNT, _total(rows) * (1 / len(sizes))))
+        store(k, floor, filled(k, "floor", _lanes(k), _least([least * factor, *limits])))
 
     def is_accurate(self, k: Builder, sums: View, floor: View) -> Expr:
         """For each lane, from the sums at a tile's points and at the one more."""
@@ -169,3 +171,9 @@ class Accuracy:
         # No output, and no step towards one, is larger than this: so none overflows unnoticed.
         size = _total(_total(sizes) * weight for weight, sizes in alike.items())
         return values.fma(size, -self._least_share, load(k, floor, _lanes(k)).slots[0]) >= 0
+
+
+def has_no_outlier(k: Builder, floors: Fragment) -> Expr:
+    """From a tile's input floors, added up lane by lane. Unlike `is_accurate`, this also sees large
+    inputs that cancel in channels whose filters have no floor."""
+    return fragment.reduce(k, floors, [VECTOR], operator.add).slots[0] >= 0

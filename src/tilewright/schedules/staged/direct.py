@@ -74,7 +74,7 @@ class Direct(Method):
         self.sums_bytes = self._sums.size_bytes(LINE_BYTES)
         self.summing = self.summing_of(self.terms, self.sums_bytes)
 
-    def stage_rows(self, k: Builder, at: Coord) -> View:
+    def stage_rows(self, k: Builder, at: Coord, is_first: Expr) -> View:
         instruction, block = self.plan.instruction, self.terms | self._staged_rows
         type_, innermost = instruction.a_type, "k" if instruction.k > 1 else ""
         return stage_block(

@@ -81,7 +81,7 @@ class Method(ABC):
         self.terms = Tile((dim, blocking.block[dim]) for dim in self.problem.k)
 
     @abstractmethod
-    def stage_rows(self, k: Builder, at: Coord) -> View: ...
+    def stage_rows(self, k: Builder, at: Coord, is_first: Expr) -> View: ...
 
     @abstractmethod
     def fill_panel(self, k: Builder, at: Coord, panel: Expr) -> None: ...
@@ -193,7 +193,7 @@ def add_kernels(assembly: Assembly, method: Method) -> None:
     sums_bytes = method.sums_bytes + method.summing.carry_bytes
     all_sums = k.staging("sums", kept * sums_bytes, LINE_BYTES)
     with method.each_step(k, origin) as (at, step, is_first, is_last):
-        rows = method.stage_rows(k, at)
+        rows = method.stage_rows(k, at, is_first)
         with k.loop("panel", panel_count) as number:
             at |= block_origin(k, panels, first_panel + number, Tile(n=method.width))
             if packed is None:

@@ -7,9 +7,7 @@ each tile is tested (see `accuracy`), and one that fails is multiplied again dir
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -19,14 +17,14 @@ from tilewright.builder.fragment import zeros
 from tilewright.builder.kernel import Builder
 from tilewright.builder.long_sums import FLOAT32_BLOCK
 from tilewright.builder.nest import nest
-from tilewright.ir import arith, values
-from tilewright.ir.expr import Expr, Function, Index
+from tilewright.ir import arith
+from tilewright.ir.expr import Expr, Index
 from tilewright.ir.types import F32
-from tilewright.schedules.matrices import tile_origin
-from tilewright.schedules.staged.accuracy import Accuracy
+from tilewright.schedules.staged.accuracy import Accuracy, has_no_outlier
 from tilewright.schedules.staged.form import Form, Window
-from tilewright.schedules.staged.kernel import Blocking, Method, Step, named
-from tilewright.schedules.staged.product import Ahead, Summing, multiply_tile
+from tilewright.schedules.staged.kernel import Blocking, Method, named
+from tilewright.schedules.staged.product import Ahead, multiply_tile
+from tilewright.schedules.staged.redo import Marks, multiply_directly
 from tilewright.schedules.staged.scratch import (
     LINE_BYTES,
     laid_at,
@@ -37,11 +35,10 @@ from tilewright.schedules.staged.scratch import (
     stage_panel,
 )
 from tilewright.schedules.staged.transforms import VECTOR, matrices, transform
-from tilewright.tensor.algebra import divisors
 from tilewright.tensor.flat import flattened, moved
 from tilewright.tensor.fragment import LANE, FragmentLayout
 from tilewright.tensor.layout import Block, Layout
-from tilewright.tensor.tile import Coord, Tile, index_of
+from tilewright.tensor.tile import Coord, Region, Tile, index_of
 from tilewright.tensor.view import View
 
 # By the dimension that fills the transforms' vectors. That is `k`, the channels of a convolution,
@@ -96,6 +93,7 @@ class Winograd(Method):
         }
         self._accuracy = Accuracy(self._matrices, self.problem.block_terms > FLOAT32_BLOCK)
         self._lanes = self.plan.instruction.n
+        self._vector = FragmentLayout.of((VECTOR, self._lanes, LANE))
         self._points = Tile((term, len(each.inputs)) for term, each in self._matrices.items())
         self._products = Tile({_POINT: self._points.elements + 1})
         self._channels = self.terms.without(self._points)
@@ -109,6 +107,7 @@ class Winograd(Method):
         # The last that were staged, as they were before their transforms.
         self._box: View
         self._taps: View
+        self._floors: View | None = None  # of each tile, added over the channels
 
     def _spaced_panel(self, points: Tile) -> Layout:
         """A transform writes to all the points at once, so they must not share a cache's set."""
@@ -161,7 +160,7 @@ class Winograd(Method):
         masks = [m for m in problem.c.indexing.masks if m.value.free & varying == {index_of(row)}]
         return arith.less(at[row], problem.m[row]) & problem.c.test(at, masks)
 
-    def stage_rows(self, k: Builder, at: Coord) -> View:
+    def stage_rows(self, k: Builder, at: Coord, is_first: Expr) -> View:
         self._box, by_rows = self._stage_box(k, at), self._vector_dim == "m"
         order = self._channels | self._tiles if by_rows else self._tiles | self._channels
         rows = scratch(k, "points", spaced(F32, self._products | order))
@@ -181,12 +180,18 @@ class Winograd(Method):
                 lanes = terms | {"m": index_of(VECTOR)}
                 transform_one(row, lanes, lanes + Coord(m=tile))
         else:
+            self._floors = scratch(k, "floors", Layout.dense(F32, self._tiles | self._vector.tile))
             with self._each_tile(k, at) as (row, tile):
-                total = k.mutable("floors", values.broadcast(values.constant(0, F32), self._lanes))
+                own, total = (
+                    self._floors.tile({}, {"m": tile}),
+                    zeros(k, "floors", self._vector, F32),
+                )
+                with k.when(~is_first):
+                    k.assign(total.slots[0], load(k, own, self._vector).slots[0])
                 with self._each_vector(k, self._channels) as terms:
-                    k.assign(total, total + transform_one(row, terms, terms | {"m": tile}))
-                _, first = self._points_and_floor(rows, Coord(m=tile, k=index_of(VECTOR)))
-                self._accuracy.refuse_if_negative(k, total, first)
+                    floor = transform_one(row, terms, terms | {"m": tile})
+                    k.assign(total.slots[0], total.slots[0] + floor)
+                store(k, own, total)
             self._clear_spare_rows(k, at, rows)
         k.barrier(1)
         return rows
@@ -205,13 +210,14 @@ class Winograd(Method):
         """Those of the last register tile."""
         vector = Tile({VECTOR: k.caps.lanes})
         used, height = self._live_tiles(at).elements, self.plan.tile["m"]
-        layout = FragmentLayout.of((VECTOR, k.caps.lanes, LANE))
         with (
             k.loop("spare", -used % height) as spare,
             self._each_vector(k, self._products | self._channels) as terms,
         ):
             store(
-                k, moved(rows, vector, terms | {"m": used + spare}), zeros(k, "none", layout, F32)
+                k,
+                moved(rows, vector, terms | {"m": used + spare}),
+                zeros(k, "none", self._vector, F32),
             )
 
     def _stage_taps(self, k: Builder, at: Coord) -> View:
@@ -251,82 +257,33 @@ class Winograd(Method):
         size_bytes = layout.size_bytes(LINE_BYTES)
         summing = self.summing_of(self.terms, size_bytes)
         memory = k.staging("results", size_bytes + summing.carry_bytes, LINE_BYTES)
-        results, redo = laid_at("results", memory, layout), _Redo(k, self._tiles)
+        results, marks = laid_at("results", memory, layout), Marks(k, self._tiles)
         outputs = Tile((w.term, self._tile[w.row]) for w in windows)
-        with (
-            self._each_tile(k, at) as (first, tile),
-            redo.judging(tile) as require,
-            self._each_vector(k, Tile(n=self.width)) as n,
-        ):
-            staged = laid_at("sums", sums, self._sums)
-            points, floor = self._points_and_floor(staged, n | {"m": tile})
-            inside = Coord((w.row, index_of(w.term)) for w in windows)
-            target = moved(results, outputs | vector, (first + inside) | n)
-            transform(k, points, target, {t: each.outputs for t, each in self._matrices.items()})
-            require(self._accuracy.is_accurate(k, points, floor))
+        with self._each_tile(k, at) as (first, tile), marks.judging(tile) as require:
+            if self._floors:
+                require(
+                    has_no_outlier(k, load(k, self._floors.tile({}, {"m": tile}), self._vector))
+                )
+            with self._each_vector(k, Tile(n=self.width)) as n:
+                staged = laid_at("sums", sums, self._sums)
+                points, floor = self._points_and_floor(staged, n | {"m": tile})
+                inside = Coord((w.row, index_of(w.term)) for w in windows)
+                target = moved(results, outputs | vector, (first + inside) | n)
+                transform(
+                    k, points, target, {t: each.outputs for t, each in self._matrices.items()}
+                )
+                require(self._accuracy.is_accurate(k, points, floor))
         k.barrier(1)
-        with k.when(redo.is_needed), k.unnoted(), self.each_step(k, at) as step:
+        terms = self.terms
+        if self._vector_dim == "m":  # the box has each term in its own line, which taps can share
+            terms = self._channels | terms.only(self._points)
+        with k.when(marks.is_needed), k.unnoted(), self.each_step(k, at) as step:
             is_staged = self.steps_per_split == 1
             box = self._box if is_staged else self._stage_box(k, step.at)
             has_taps = is_staged and not self.blocking.packs
             taps = self._taps if has_taps else self._stage_taps(k, step.at)
-            with self._each_tile(k, at) as (first, tile), k.when(redo.has(tile)):
-                self._multiply_directly(k, step, first, (box, taps, results), summing)
+            with self._each_tile(k, at) as (first, tile), k.when(marks.has(tile)):
+                views = box, taps, results
+                multiply_directly(k, self, Region(self._tile, first), terms, step, views, summing)
             k.barrier(1)
         return results
-
-    def _direct_rows(self, k: Builder) -> Tile:
-        """The largest even part of a tile whose sums fit into registers."""
-        most = (k.caps.registers - 1) // (self.width // self._lanes) - 1
-        parts = itertools.product(*(divisors(int(n)) for n in self._tile.values()))
-        best = max((part for part in parts if math.prod(part) <= max(1, most)), key=math.prod)
-        return Tile(zip(self._tile, best, strict=True))
-
-    def _multiply_directly(
-        self, k: Builder, step: Step, first: Coord, views: tuple[View, View, View], summing: Summing
-    ) -> None:
-        """One step of the sums of the tile whose first row is `first`, with no transform."""
-        (box, taps, results), part, b = views, self._direct_rows(k), self.problem.b
-        tile = Tile(m=part.elements, n=self.width, k=1)
-        # A long filter's last run may have taps to spare, whose zeros must meet no infinity.
-        spare = [m for m in b.indexing.masks if m.value.free <= set(map(index_of, self.terms))]
-        with nest(k, Tile((dim, n // part[dim]) for dim, n in self._tile.items())) as place:
-            rows = first + tile_origin(place, part) + part.unravel(index_of("m"))
-            multiply_tile(
-                k,
-                replace(self.plan, tile=tile),
-                (
-                    moved(box, self.terms | tile.only("m"), rows),
-                    moved(taps, self.terms | tile.only("n"), {}),
-                    moved(results, tile.only("mn"), rows),
-                ),
-                self.live(self.terms, step.at),
-                step.is_first,
-                summing,
-                has_term=lambda term: b.test(step.at + term, spare),
-            )
-
-
-class _Redo:
-    """The tiles of a block that have to be summed again."""
-
-    def __init__(self, k: Builder, tiles: Tile) -> None:
-        self._k, self._lanes = k, FragmentLayout.of((VECTOR, k.caps.lanes, LANE))
-        self._marks = scratch(k, "marks", Layout.dense(F32, tiles | self._lanes.tile))
-        self._any = zeros(k, "failed", self._lanes, F32).slots[0]
-
-    @contextmanager
-    def judging(self, tile: Index) -> Iterator[Callable[[Expr], None]]:
-        """Gives a function of a condition. If one fails in any lane, the tile is marked."""
-        k, mark = self._k, zeros(self._k, "mark", self._lanes, F32)
-        yield lambda holds: k.assign(mark.slots[0], values.select(holds, mark.slots[0], 1))
-        store(k, self._marks.tile({}, {"m": tile}), mark)
-        k.assign(self._any, self._any + mark.slots[0])
-
-    @property
-    def is_needed(self) -> Expr:
-        return values.unary(Function.ANY, self._any > 0)
-
-    def has(self, tile: Index) -> Expr:
-        mark = load(self._k, self._marks.tile({}, {"m": tile}), self._lanes)
-        return values.unary(Function.ANY, mark.slots[0] > 0)
