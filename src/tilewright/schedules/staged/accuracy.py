@@ -101,6 +101,8 @@ class Accuracy:
         # stands in for it, and an input that is large by itself is not counted on.
         self._by_lines = list(self._taps.values()) == [4, 4]
         least = _LEAST_COARSE_FLOOR if is_coarse else _LEAST_FLOOR
+        if all(len(each.outputs) == 2 for each in axes.values()):
+            least *= 3  # these sums are hardly larger than their outputs, so there is room
         self._least_share = least * (1 + self._by_lines) / math.sqrt(int(self._points.elements))
 
     def _runs(self, dim: str, exists: Callable[[str, int], Expr]) -> Iterator[tuple[Index, Expr]]:
