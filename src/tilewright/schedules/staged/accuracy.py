@@ -39,12 +39,12 @@ Magnitudes = dict[tuple[int, ...], Expr]
 # The least floor, as a share of the sums' size, times the root of the number of points. Errors are
 # about 3e-8 of that size with 36 points, and more where fewer points average them out.
 _LEAST_FLOOR, _LEAST_COARSE_FLOOR = 0.025, 0.002
-_FILTER_LINE_FACTOR, _PATCH_LINE_FACTOR = 2.0, 16.0  # on the mean of the least row or column
+_FILTER_LINE_FACTOR, _PATCH_LINE_FACTOR = 1.0, 16.0  # on the mean of the least row or column
 # Equal taps are likely to give equal terms, whose rounding errors add up and do not average out.
-_EVEN_TAPS_DISCOUNT = 0.75
+_EVEN_TAPS_DISCOUNT = 0.92
 # Of a channel's large inputs, to take off its floor: they may cancel between channels, and then
 # leave their rounding errors in sums that are small.
-_CANCELLING_SHARE = 2**-11
+_CANCELLING_SHARE = 2**-10
 _HUGE = 3e38
 
 
@@ -101,9 +101,10 @@ class Accuracy:
         # stands in for it, and an input that is large by itself is not counted on.
         self._by_lines = list(self._taps.values()) == [4, 4]
         least = _LEAST_COARSE_FLOOR if is_coarse else _LEAST_FLOOR
+        least *= 6 if self._by_lines else 1  # a line says less about a single term
         if all(len(each.outputs) == 2 for each in axes.values()):
             least *= 3  # these sums are hardly larger than their outputs, so there is room
-        self._least_share = least * (1 + self._by_lines) / math.sqrt(int(self._points.elements))
+        self._least_share = least / math.sqrt(int(self._points.elements))
 
     def _runs(self, dim: str, exists: Callable[[str, int], Expr]) -> Iterator[tuple[Index, Expr]]:
         """For each group of neighbouring outputs along an axis: the first of a run of inputs that
