@@ -24,8 +24,8 @@ from tilewright.builder.kernel import Builder
 from tilewright.builder.nest import nest
 from tilewright.ir import arith, values
 from tilewright.ir.expr import TRUE, UNBOUNDED, Expr, Function, Index, Slot
+from tilewright.ir.rounding import FLOAT16_BLOCK, FLOAT32_BLOCK
 from tilewright.ir.stmt import Queue, Wait
-from tilewright.ir.types import BF16, F16, F64, Type
 from tilewright.plan.capabilities import MultiplyInstruction
 from tilewright.plan.multiply import MultiplyPlan
 from tilewright.tensor.fragment import LANE, FragmentLayout
@@ -35,34 +35,15 @@ from tilewright.tensor.view import View
 
 Guard = Callable[[Coord], Expr]
 
-# float32's bound of 1e-5 is 167 roundings, which a block and the additions of blocks share.
-FLOAT32_BLOCK = 128
 MOST_PLAIN_BLOCKS = 64
 _MOST_SHORT_SUMS = 384  # added with no carry; equal ones then lose 6e-6
-_FLOAT64_BLOCK = 2**13
-# Half of these types' bounds is left after the final rounding. Equal terms lose n/4 roundings.
-_FLOAT16_BLOCK, _BFLOAT16_BLOCK = 2**15, 2**16
-
-
-def block_terms(sum_type: Type, result_type: Type, coarse_products: bool = False) -> int:
-    """How many terms one running sum may take, for a result that keeps the numerical contract.
-
-    `coarse_products` are those of TF32 and float8, whose results have float16's bound.
-    """
-    if sum_type.is_integer:
-        return UNBOUNDED
-    if result_type is BF16 or result_type.bits == 8:
-        return _BFLOAT16_BLOCK
-    if result_type is F16 or coarse_products:
-        return _FLOAT16_BLOCK
-    return _FLOAT64_BLOCK if sum_type is F64 else FLOAT32_BLOCK
 
 
 def block_terms_of(instruction: MultiplyInstruction, terms: int) -> int:
     """A block of so many `terms`, for this instruction. One that multiplies matrices adds its
     products with a bit or two to spare, and so can take twice as many to float32's bound."""
     if instruction.reduced_precision:
-        return max(terms, _FLOAT16_BLOCK)
+        return max(terms, FLOAT16_BLOCK)
     is_matrix = bool(instruction.spelling) and instruction.m > 1
     return max(terms, 2 * FLOAT32_BLOCK * is_matrix)
 

@@ -11,9 +11,9 @@ from __future__ import annotations
 import itertools
 import math
 
-from tilewright.builder.long_sums import block_terms
 from tilewright.ir import arith
 from tilewright.ir.expr import Expr, variable
+from tilewright.ir.rounding import block_terms
 from tilewright.ir.types import BOOL, F64, S32, S64
 from tilewright.lang import record
 from tilewright.lang.elements import Elements, joined, like, parts_like

@@ -10,6 +10,7 @@ from tilewright.builder import long_sums
 from tilewright.errors import KernelError
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
+from tilewright.ir.rounding import block_terms
 from tilewright.ir.types import F32, F64, S32, S64, Kind, Type
 from tilewright.lang.record import (
     Factor,
@@ -66,7 +67,7 @@ class Product:
         if self.type.is_integer:
             return S32.limits[1] // self._largest_term
         is_coarse = self.type.bits == 8
-        return min(long_sums.block_terms(self.sum_type, x, is_coarse) for x in self.stored)
+        return min(block_terms(self.sum_type, x, is_coarse) for x in self.stored)
 
     def extra_sums(self, instruction: MultiplyInstruction) -> int:
         """How many more tiles of sums the totals of long sums are worth in registers."""

@@ -14,9 +14,10 @@ from functools import partial
 from tilewright.builder import fragment
 from tilewright.builder.fragment import Fragment
 from tilewright.builder.kernel import Builder
-from tilewright.builder.long_sums import FLOAT32_BLOCK, every, move_to_total, multiplying_steps
+from tilewright.builder.long_sums import every, move_to_total, multiplying_steps
 from tilewright.ir import values
 from tilewright.ir.expr import Expr, Index
+from tilewright.ir.rounding import FLOAT32_BLOCK
 from tilewright.ir.stmt import Queue, Wait
 from tilewright.ir.types import S32, S64, Type
 from tilewright.lang.elements import Elements

@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.builder.long_sums import block_terms
 from tilewright.ir import arith, values
 from tilewright.ir.expr import Const, Expr, Var
+from tilewright.ir.rounding import block_terms
 from tilewright.ir.types import E4M3, E5M2, F32, F64, S32, S64, Type
 from tilewright.problems.access import Access
 from tilewright.problems.arithmetic.numbers import convert

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import TypeAlias
 
-from tilewright.builder.long_sums import FLOAT32_BLOCK
 from tilewright.ir.expr import Expr, Var
 from tilewright.ir.kernel import Workspace
+from tilewright.ir.rounding import FLOAT32_BLOCK
 from tilewright.ir.types import Type
 from tilewright.tensor.tile import Coord, Tile, index_of
 from tilewright.tensor.view import View

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from tilewright.builder.long_sums import block_terms
 from tilewright.ir import arith, values
 from tilewright.ir.expr import UNBOUNDED, Expr, Index
+from tilewright.ir.rounding import block_terms
 from tilewright.ir.types import F32, F64, S32, S64, U32, Kind, Type
 from tilewright.problems.access import Access
 from tilewright.problems.arithmetic.numbers import convert

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import operator
+import platform
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 import torch
@@ -23,6 +25,7 @@ Boxed: TypeAlias = Callable[[list[Any]], Sequence[Any]]  # it empties the list
 # An object that the constants of the current call should not outlive.
 OWNER: ContextVar[object] = ContextVar("owner", default=None)
 
+_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 _version = operator.attrgetter("_version")
 _HELD: weakref.WeakSet[_Constants] = weakref.WeakSet()
 # A model's graphs, one for each kind of input, share the constants that are equal.
@@ -66,7 +69,7 @@ class Frozen:
                 keep_for_graph(torch._C._cuda_getCurrentRawStream(first.device.index), tensors)
         else:
             held = None
-            self._held.pop(key, None)
+            _drop(self._held, key)
             tensors = self._prepared(arguments, weights, key)
         arguments += tensors
         return self._run(arguments)
@@ -76,13 +79,12 @@ class Frozen:
             tensors = list(map(layouts.restrided, self._preparation(*arguments), self._strides))
             # What is launched during a capture has not run, and is good only for that graph.
             is_capturing = weights[0].is_cuda and torch.cuda.is_current_stream_capturing()
-            if is_capturing or not all(map(can_watch, weights)):
+            if is_capturing or not all(map(_can_watch, weights)):
                 return tensors
             tensors = list(map(_packable, tensors, self._sources(weights)))
             if weights[0].is_cuda:  # the next call may be on another stream
                 torch.cuda.current_stream(weights[0].device).synchronize()
-        held = self._held
-        held[key] = _Constants(tensors, weights, lambda _: held.pop(key, None))
+        self._held[key] = _Constants(tensors, weights, partial(_drop, self._held, key))
         return tensors
 
     def _sources(self, weights: list[Tensor]) -> list[int]:
@@ -96,7 +98,12 @@ class Frozen:
         return [found[node] for node in graph.output_node().args[0]]
 
 
-def can_watch(weight: Tensor) -> bool:
+def _drop(held: dict[Hashable, _Constants], key: Hashable, *dead: object) -> None:
+    if held.pop(key, None) is not None and _HAS_GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)  # it would keep the holes that large tensors leave
+
+
+def _can_watch(weight: Tensor) -> bool:
     """Whether writes to it show in its version.
 
     An inference tensor has none, and part of a flat buffer is written through the whole.

@@ -15,10 +15,10 @@ from functools import partial
 from tilewright.builder.access import load, store
 from tilewright.builder.fragment import zeros
 from tilewright.builder.kernel import Builder
-from tilewright.builder.long_sums import FLOAT32_BLOCK
 from tilewright.builder.nest import nest
 from tilewright.ir import arith
 from tilewright.ir.expr import Expr, Index
+from tilewright.ir.rounding import FLOAT32_BLOCK
 from tilewright.ir.types import F32
 from tilewright.schedules.staged.accuracy import Accuracy, has_no_outlier
 from tilewright.schedules.staged.form import Form, Window
