@@ -101,7 +101,7 @@ class Accuracy:
         # stands in for it, and an input that is large by itself is not counted on.
         self._by_lines = list(self._taps.values()) == [4, 4]
         least = _LEAST_COARSE_FLOOR if is_coarse else _LEAST_FLOOR
-        least *= 6 if self._by_lines else 1  # a line says less about a single term
+        least *= 5 if self._by_lines else 1  # a line says less about a single term
         if all(len(each.outputs) == 2 for each in axes.values()):
             least *= 3  # these sums are hardly larger than their outputs, so there is room
         self._least_share = least / math.sqrt(int(self._points.elements))
