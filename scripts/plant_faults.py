@@ -79,7 +79,7 @@ FAULTS = [
     Fault(
         "a slot refilled a lap early",
         "builder/ring.py",
-        "lambda: k.emit(AwaitSignal(empty, 1 - self._parity))",
+        "lambda: k.emit(AwaitMbarrier(empty, 1 - self._parity))",
         "lambda: None",
         FORMS,
     ),

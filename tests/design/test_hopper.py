@@ -9,7 +9,16 @@ from tests.schedules.cases import dense_convolution, dense_matmul
 from tests.schedules.forcing import TABLES, lowered, with_processors
 from tests.schedules.running import assert_right
 from tilewright.errors import ExecutionError
-from tilewright.ir.stmt import Arrive, AwaitSignal, Barrier, CopyBox, Fence, FenceKind, Queue, Wait
+from tilewright.ir.stmt import (
+    Arrive,
+    AwaitMbarrier,
+    Barrier,
+    Fence,
+    FenceKind,
+    Queue,
+    TmaCopy,
+    Wait,
+)
 from tilewright.ir.types import BF16
 from tilewright.ir.walk import blocks_of, statements_of, transform
 from tilewright.targets.interpreter.target import InterpreterTarget
@@ -30,10 +39,10 @@ def warp_specialised():
 
 
 def loads_boxes(block):
-    return any(isinstance(s, CopyBox) and s.signal is not None for s in statements_of(block))
+    return any(isinstance(s, TmaCopy) and s.mbarrier is not None for s in statements_of(block))
 
 
-def loader_statements(kernel):
+def producer_statements(kernel):
     """Those of the branch that loads boxes."""
     return next(
         statements_of(block)
@@ -43,25 +52,25 @@ def loader_statements(kernel):
     )
 
 
-def is_loaders(stmt, kernel):
-    return any(stmt is other for other in loader_statements(kernel))
+def is_producers(stmt, kernel):
+    return any(stmt is other for other in producer_statements(kernel))
 
 
 REMOVALS = {
-    "full-signal wait": lambda s, k: isinstance(s, AwaitSignal) and not is_loaders(s, k),
-    "empty-signal wait": lambda s, k: isinstance(s, AwaitSignal) and is_loaders(s, k),
+    "full-mbarrier wait": lambda s, k: isinstance(s, AwaitMbarrier) and not is_producers(s, k),
+    "empty-mbarrier wait": lambda s, k: isinstance(s, AwaitMbarrier) and is_producers(s, k),
     "multiply wait before a slot is released": (
         lambda s, _: isinstance(s, Wait) and s.queue is Queue.MULTIPLY and s.pending > 0
     ),
     "multiply wait before the sums are read": (
         lambda s, _: isinstance(s, Wait) and s.queue is Queue.MULTIPLY and s.pending == 0
     ),
-    "box-store wait": lambda s, _: isinstance(s, Wait) and s.queue is Queue.BOX_STORE,
+    "box-store wait": lambda s, _: isinstance(s, Wait) and s.queue is Queue.TMA_STORE,
     "proxy fence": lambda s, _: isinstance(s, Fence) and s.kind is FenceKind.PROXY,
     "multiply fence": lambda s, _: isinstance(s, Fence) and s.kind is FenceKind.MULTIPLY,
-    "barrier of a team": lambda s, k: isinstance(s, Barrier) and 1 < s.subgroups < k.subgroups,
+    "barrier of a warpgroup": lambda s, k: isinstance(s, Barrier) and 1 < s.subgroups < k.subgroups,
     "barrier of the group": lambda s, k: isinstance(s, Barrier) and s.subgroups == k.subgroups,
-    "release of a slot": lambda s, k: isinstance(s, Arrive) and not is_loaders(s, k),
+    "release of a slot": lambda s, k: isinstance(s, Arrive) and not is_producers(s, k),
 }
 
 
@@ -69,9 +78,9 @@ REMOVALS = {
 def test_the_interpreter_runs_the_warp_specialised_kernel(seed):
     program = warp_specialised()
     (kernel,) = program.kernels
-    assert kernel.roles.loaders
+    assert kernel.roles.producers
     counts = assert_right(MATMUL, program, InterpreterTarget(HOPPER, seed)).counts
-    assert all(counts[name] for name in ("CopyBox", "AwaitSignal", "Multiply"))
+    assert all(counts[name] for name in ("TmaCopy", "AwaitMbarrier", "Multiply"))
     assert not counts["CopyAsync"]
 
 
@@ -89,11 +98,11 @@ def test_the_interpreter_catches_a_missing(removed):
 @pytest.mark.parametrize("case", [MATMUL, CONVOLUTION], ids=["matmul", "convolution"])
 def test_without_boxes_the_same_schedule_falls_back_to_asynchronous_copies(case):
     runs = []
-    for table in (HOPPER, replace(HOPPER, box=None)):
+    for table in (HOPPER, replace(HOPPER, tma=None)):
         program = lowered(case, table, unsplit_wgmma)
-        assert program.kernels[0].roles.loaders
+        assert program.kernels[0].roles.producers
         counts = assert_right(case, program, InterpreterTarget(table)).counts
-        runs.append((program.kernels[0].name, bool(counts["CopyBox"]), bool(counts["CopyAsync"])))
+        runs.append((program.kernels[0].name, bool(counts["TmaCopy"]), bool(counts["CopyAsync"])))
     name = runs[0][0]
     assert runs == [(name, True, False), (name, False, True)]
 

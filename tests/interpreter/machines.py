@@ -13,12 +13,12 @@ from tilewright.ir.types import BF16, F32, INDEX, Space, pointer_type
 from tilewright.ir.values import constant
 from tilewright.plan.capabilities import (
     Block2DRules,
-    BoxRules,
     Capabilities,
-    GatherLimits,
+    Im2colLimits,
     LinearRules,
     MultiplyInstruction,
     Rates,
+    TmaRules,
 )
 from tilewright.targets.interpreter.target import InterpreterTarget
 from tilewright.tensor.fragment import COPIES, LANE, SLOT, SUBGROUP, FragmentLayout
@@ -54,10 +54,10 @@ HOPPER = Capabilities(
         replace(FMA, name="tf32", reduced_precision=True),
     ),
     rates=Rates(1, 1, 1, 1, 1, 1),
-    box=BoxRules(gather=(GatherLimits(2**15, 2**16), GatherLimits(128, 256))),
+    tma=TmaRules(gather=(Im2colLimits(2**15, 2**16), Im2colLimits(128, 256))),
     async_copy_bytes=(4, 8, 16),
     matrix_moves=frozenset({Action.LOAD, Action.STORE}),
-    signals=True,
+    mbarriers=True,
     register_budgets=True,
 )
 

@@ -21,7 +21,7 @@ from tilewright.ir import stmt as s
 from tilewright.ir import values
 from tilewright.ir.types import BF16, F32, INDEX
 
-A, B, SIGNAL = staged("a", 8192), staged("b", 4096), staged("signal", 8, 8)
+A, B, MBARRIER = staged("a", 8192), staged("b", 4096), staged("mbarrier", 8, 8)
 SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 RIGHT = "load await zero fence multiply commit wait put"
 
@@ -37,13 +37,13 @@ def boxes(name, pointer, shape, buffer, row_bytes):
     sizes, box = (index(columns), index(rows)), (row_bytes // 2, rows)
     map_ = s.TensorMap(name, BF16, pointer, sizes, (index(2 * columns),), box, (1, 1), row_bytes)
     return map_, [
-        s.CopyBox(s.Action.LOAD, name, (index(x), index(0)), buffer + 2 * x * rows, SIGNAL)
+        s.TmaCopy(s.Action.LOAD, name, (index(x), index(0)), buffer + 2 * x * rows, MBARRIER)
         for x in range(0, columns, box[0])
     ]
 
 
 def product(steps=RIGHT, row_bytes=128, transposed=False, in_registers=False, seed=0):
-    """Returns the 64 x 32 product by a team of four subgroups, and NumPy's."""
+    """Returns the 64 x 32 product by a warpgroup of four subgroups, and NumPy's."""
     machine, random, depth = (
         Machine(subgroups=4, seed=seed),
         np.random.default_rng(0),
@@ -71,10 +71,10 @@ def product(steps=RIGHT, row_bytes=128, transposed=False, in_registers=False, se
         return s.Multiply("wgmma", sums, descriptor(A + 2 * k, row_bytes), right)
 
     first, barrier = machine.subgroup < 1, s.Barrier(index(0), 4)
-    loads = s.If(first, (s.Arrive(SIGNAL, 2 * (a.size + b.size)), *a_loads, *b_loads))
+    loads = s.If(first, (s.Arrive(MBARRIER, 2 * (a.size + b.size)), *a_loads, *b_loads))
     statements = {
         "load": [loads],
-        "await": [s.AwaitSignal(SIGNAL, index(0))],
+        "await": [s.AwaitMbarrier(MBARRIER, index(0))],
         "zero": zeroed(sums),
         "fragment": list(pairs(load, fragment, X, depth)),
         "fence": [s.Fence(s.FenceKind.MULTIPLY, sums)],
@@ -86,7 +86,7 @@ def product(steps=RIGHT, row_bytes=128, transposed=False, in_registers=False, se
         "scribble": [s.If(first, (store(fragment[:1], B),))],
         "put": list(pairs(store, sums, Z, 32)),
     }
-    body = [s.If(first, (s.InitSignal(SIGNAL, 1),)), barrier]
+    body = [s.If(first, (s.InitMbarrier(MBARRIER, 1),)), barrier]
     body += [stmt for step in steps.split() for stmt in statements[step]]
     out = aligned(np.zeros((64, 32), np.float32))
     machine.run(

@@ -1,4 +1,4 @@
-"""Races, deadlocks and signals. A broken program must fail in every order of its subgroups."""
+"""Races, deadlocks and mbarriers. A broken program must fail in every order of its subgroups."""
 
 import numpy as np
 import pytest
@@ -20,8 +20,8 @@ from tilewright.ir import stmt as s
 from tilewright.ir.expr import variable
 from tilewright.ir.types import F32
 
-BUFFER, SIGNALS = staged("buffer", 256), staged("signals", 16, 8)
-FULL, EMPTY = SIGNALS, SIGNALS + 8
+BUFFER, MBARRIERS = staged("buffer", 256), staged("mbarriers", 16, 8)
+FULL, EMPTY = MBARRIERS, MBARRIERS + 8
 BOTH, LANES = s.Barrier(index(0), 2), s.Barrier(index(0), 1)
 COMMIT = s.Commit(s.Queue.COPY)
 
@@ -159,20 +159,20 @@ def ring(machine, asynchronous, omit=None):
     else:
         fill = {"fetch": load(x, X, 128 * i + at), "write": store(x, BUFFER, at)}
         fill |= {"publish": LANES, "commit": s.Arrive(FULL)}
-    loader = without(omit, acquire=s.AwaitSignal(EMPTY, (i + 1) % 2), **fill)
-    worker = without(
+    producer = without(omit, acquire=s.AwaitMbarrier(EMPTY, (i + 1) % 2), **fill)
+    consumer = without(
         omit,
-        wait=s.AwaitSignal(FULL, i % 2),
+        wait=s.AwaitMbarrier(FULL, i % 2),
         read=load(x, BUFFER, at),
         release=s.Arrive(EMPTY),
         put=store(x, Y, 128 * i + at),
     )
-    set_up = s.InitSignal(FULL, 32 if asynchronous else 1), s.InitSignal(EMPTY, 1)
+    set_up = s.InitMbarrier(FULL, 32 if asynchronous else 1), s.InitMbarrier(EMPTY, 1)
     body = without(
         omit,
         set_up=s.If(machine.subgroup < 1, set_up),
         start=BOTH,
-        loop=s.For(i, *map(index, (0, 3, 1)), (s.If(machine.subgroup < 1, loader, worker),)),
+        loop=s.For(i, *map(index, (0, 3, 1)), (s.If(machine.subgroup < 1, producer, consumer),)),
     )
     out = numbers(96) * 0
     machine.run(body, numbers(96), out)
@@ -181,7 +181,7 @@ def ring(machine, asynchronous, omit=None):
 
 @pytest.mark.parametrize("asynchronous", [False, True])
 class TestRing:
-    def test_signals_order_it(self, pair, asynchronous):
+    def test_mbarriers_order_it(self, pair, asynchronous):
         assert ring(pair, asynchronous).tolist() == list(range(96))
 
     @pytest.mark.parametrize(
@@ -205,18 +205,18 @@ def test_an_arrival_publishes_writes_only_after_a_barrier_of_the_lanes(pair):
         ring(pair, False, "publish")
 
 
-def test_a_signal_may_not_be_overwritten():
+def test_an_mbarrier_may_not_be_overwritten():
     machine = Machine()
     x = machine.registers(F32, uniform=True)
-    with rejected("the signal was overwritten"):
-        machine.run([s.InitSignal(FULL, 1), *zeroed(x), store(x, FULL), s.Arrive(FULL)])
+    with rejected("the mbarrier was overwritten"):
+        machine.run([s.InitMbarrier(FULL, 1), *zeroed(x), store(x, FULL), s.Arrive(FULL)])
 
 
 def test_a_phase_takes_only_its_count_of_arrivals():
     with rejected("has all its arrivals"):
-        Machine().run([s.InitSignal(FULL, 1), s.ArriveWhenCopied(FULL)])
+        Machine().run([s.InitMbarrier(FULL, 1), s.ArriveWhenCopied(FULL)])
 
 
-def test_the_table_must_offer_signals():
-    with rejected("xe does not offer signals"):
-        Machine(XE).run([s.InitSignal(FULL, 1)])
+def test_the_table_must_offer_mbarriers():
+    with rejected("xe does not offer mbarriers"):
+        Machine(XE).run([s.InitMbarrier(FULL, 1)])

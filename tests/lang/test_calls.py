@@ -66,7 +66,7 @@ def test_dynamic_axes_share_one_kernel(target):
 
 
 @pytest.mark.parametrize("target", ["sm80", "sm90"])
-def test_a_team_that_starts_past_a_dynamic_size_stores_nothing(target):
+def test_a_warpgroup_that_starts_past_a_dynamic_size_stores_nothing(target):
     general = lang.kernel(dynamic={"b": (1,), "c": (1,)})(matmul.__wrapped__)
     for n in (64, 8, 24):
         a, b, c = normal(16, 32, dtype=BF16), normal(32, n, dtype=BF16), unwritten(16, n)
@@ -93,7 +93,7 @@ def test_pins_are_followed():
 
     a, b, c = normal(130, 112, dtype=BF16), normal(112, 56, dtype=BF16), unwritten(130, 56)
     plan = str(tw.explain(pinned, a, b, c, target="cuda-sm90"))
-    assert "multiply m128 n48 k32: wgmma.m64n48k16.bf16 by teams m1 n1" in plan
+    assert "multiply m128 n48 k32: wgmma.m64n48k16.bf16 by warpgroups m1 n1" in plan
     assert "4 tiles, 3 stages" in plan
     pinned(a, b, c, target="interpreter")
     assert_close(c, np.matmul(*wide(a, b)))

@@ -47,7 +47,7 @@ def test_each_role_keeps_only_the_counters_that_it_needs():
         loop(K, Role((copy,)), *work, advance_head, advance_tail),
         Barrier(ZERO + 1, 4),
         subgroups=8,
-        roles=Roles(loaders=4, active_loaders=1, loader_registers=40, worker_registers=232),
+        roles=Roles(producers=4, active_producers=1, producer_registers=40, consumer_registers=232),
     )
     loading = If(kernel.subgroup < 1, (*start_head, loop(K, copy, advance_head)))
     working = (*start_tail, Alloc(X.buffer), loop(K, *work, advance_tail), Barrier(ZERO + 1, 4))

@@ -5,7 +5,7 @@ import pytest
 from tests.passes.kernels import GROUP, PLAIN, SOURCE, counter, kernel_of, loop, register, store
 from tilewright.errors import KernelError
 from tilewright.ir.expr import ZERO, Address, Buffer
-from tilewright.ir.stmt import Alloc, Barrier, CopyAsync, If, InitSignal, Queue, Wait
+from tilewright.ir.stmt import Alloc, Barrier, CopyAsync, If, InitMbarrier, Queue, Wait
 from tilewright.ir.types import F32, Space
 from tilewright.passes.assign_staging import assign_staging
 
@@ -24,7 +24,7 @@ CASES = {
     "used again": (4, (USE_FIRST, ALL, USE_SECOND, ALL, USE_FIRST), 512),
     "copy in flight": (4, (COPY, ALL, USE_SECOND), 512),
     "copy landed": (4, (COPY, Wait(Queue.COPY, 0), ALL, USE_SECOND), 0),
-    "signal": (4, (InitSignal(Address(FIRST), 1), ALL, USE_SECOND), 512),
+    "mbarrier": (4, (InitMbarrier(Address(FIRST), 1), ALL, USE_SECOND), 512),
     "lone subgroup": (1, (USE_FIRST, USE_SECOND), 0),
     "lone subgroup that copies": (1, (COPY, USE_SECOND), 512),
 }

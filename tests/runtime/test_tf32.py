@@ -55,7 +55,7 @@ PATHS = {
     "tma": ("sm90", "wgmma", "x box copy", PRODUCT),
     "im2col": ("sm90", "wgmma splits", "gathering box", single(*WIDE, 2, last=True)),
     "cp.async": ("sm90-no-boxes", "wgmma", "where it lies", PRODUCT),
-    "cp.async-teams": (
+    "cp.async-warpgroups": (
         "sm90-no-boxes",
         "wgmma 3x1",
         "where it lies",

@@ -20,7 +20,7 @@ from tilewright.runtime import tuning_file
 from tilewright.runtime.arrays import Placeholder
 from tilewright.runtime.candidates import diverse_labels
 from tilewright.runtime.machines import Untuned
-from tilewright.schedules.assembly import Choice
+from tilewright.schedules.assembly import Candidate
 from tilewright.targets.cpu.measuring import Cpu
 
 A, B = draw((12, 8)), draw((8, 16))
@@ -109,7 +109,7 @@ def test_an_interrupted_search_keeps_its_best(clock):
 
 def test_kinds_of_schedule_take_turns():
     clocks = {"a 1": 10, "a 2": 11, "a 3": 12, "b 1": 20, "c 1": 90}
-    choices = [Choice(label, (), cost, print) for label, cost in clocks.items()]
+    choices = [Candidate(label, (), cost, print) for label, cost in clocks.items()]
     assert diverse_labels(choices) == ["a 1", "b 1", "a 2", "a 3", "c 1"]
 
 

@@ -9,9 +9,9 @@ from tests.schedules.cases import Tensor
 from tilewright.ir.types import BF16
 from tilewright.runtime.arrays import Placeholder
 from tilewright.schedules import select
-from tilewright.schedules.footprint import Footprint, Reach
-from tilewright.schedules.group_shapes import fetch_clocks
-from tilewright.schedules.operand_forms import Fetch, Supply
+from tilewright.schedules.analysis.footprint import Footprint, Reach
+from tilewright.schedules.cost.group_shapes import fetch_clocks
+from tilewright.schedules.rewrites.operand_forms import Fetch, Supply
 from tilewright.targets.cuda.table import SM90
 from tilewright.tensor.layout import Layout
 from tilewright.tensor.tile import Tile

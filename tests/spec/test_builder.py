@@ -37,8 +37,8 @@ NUMBERS = np.arange(256).reshape(16, 16)
 class Rig:
     """A builder of one group, and the arrays that its views are of."""
 
-    def __init__(self, workers=1):
-        self.k, self._arrays = Builder("test", XE_1D, 1, workers), {}
+    def __init__(self, consumers=1):
+        self.k, self._arrays = Builder("test", XE_1D, 1, consumers), {}
 
     def view(self, contents, dims="mn", type_=F32):
         """The view, and the array behind it."""
@@ -212,7 +212,7 @@ def test_b4_a_reorder_changes_the_order_and_the_type():
 
 
 def test_b4_a_reorder_between_subgroups_is_staged():
-    rig = Rig(workers=2)
+    rig = Rig(consumers=2)
     k, (source, _), (target, array) = rig.k, rig.view(NUMBERS), rig.view(NUMBERS * 0)
     rows = FragmentLayout.of(("n", 16, LANE), ("m", 8, SLOT), ("m", 2, SUBGROUP))
     columns = rows.renamed({"m": "n", "n": "m"})

@@ -60,12 +60,12 @@ def assert_follows_ptx(program):
 
 
 def assert_budgets_fit(kernel, at_launch):
-    """A worker waits for ever for registers that its group was not launched with."""
-    roles, workers = kernel.roles, kernel.subgroups - kernel.roles.loaders
-    less, more = roles.loader_registers, roles.worker_registers
+    """A consumer waits for ever for registers that its group was not launched with."""
+    roles, consumers = kernel.roles, kernel.subgroups - kernel.roles.producers
+    less, more = roles.producer_registers, roles.consumer_registers
     assert 24 <= less <= at_launch <= more <= 256
-    assert less % 8 == more % 8 == roles.loaders % 4 == workers % 4 == 0
-    assert less * roles.loaders + more * workers <= at_launch * kernel.subgroups
+    assert less % 8 == more % 8 == roles.producers % 4 == consumers % 4 == 0
+    assert less * roles.producers + more * consumers <= at_launch * kernel.subgroups
 
 
 @pytest.mark.parametrize(
@@ -79,9 +79,9 @@ def test_each_form_follows_ptx(words, case):
     assert_follows_ptx(program_with(words, case))
 
 
-def test_workers_get_no_more_registers_than_loaders_give_up():
+def test_consumers_get_no_more_registers_than_producers_give_up():
     program = lowered(dense_matmul(BF16, 4096, 4096, 4096), SM90)
-    assert program.kernels[0].roles.worker_registers
+    assert program.kernels[0].roles.consumer_registers
     assert_follows_ptx(program)
 
 
@@ -161,7 +161,7 @@ def with_residual_in_the_ring(schedule, images=1, table=ONE_GROUP):
 
 
 def without_fences_before_releases(block):
-    """The other proxy fences come before a barrier of a whole team."""
+    """The other proxy fences come before a barrier of a whole warpgroup."""
     kept = [
         map_blocks(stmt, without_fences_before_releases)
         for stmt, after in zip(block, [*block[1:], None], strict=False)
@@ -194,8 +194,8 @@ def test_a_ring_that_turns_many_times_gives_the_right_residual(schedule, hopper)
 
 
 @GPU
-def test_a_loader_may_end_before_its_copies_land(hopper):
-    table, case = replace(SM90, box=None), dense_matmul(BF16, 512, 512, 64, b_order=(1, 0))
+def test_a_producer_may_end_before_its_copies_land(hopper):
+    table, case = replace(SM90, tma=None), dense_matmul(BF16, 512, 512, 64, b_order=(1, 0))
     program = lowered(case, table, lambda choices: [c for c in choices if "wgmma" in c.label])
     target = CudaTarget(SM90.name, 0, table)
     assert "cp.async.mbarrier.arrive" in target.source(program)
@@ -216,9 +216,9 @@ def test_the_driver_encodes_maps_wherever_they_lie_and_in_any_order_of_strides(h
 
 
 def test_the_table_has_the_limits_in_cuda_h():
-    box = SM90.box
+    box = SM90.tma
     assert (box.max_rank, box.max_side, box.max_step, box.max_gather_rows) == (5, 256, 8, 1024)
     assert (box.alignment, box.staging_alignment, box.max_stride_bytes) == (16, 128, 2**40)
     reaches = [(limits.corner, limits.shift) for limits in box.gather]
     assert reaches == [(32768, 65536), (128, 256), (16, 32)]
-    assert SM80.box is None
+    assert SM80.tma is None

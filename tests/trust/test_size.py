@@ -11,7 +11,7 @@ import pytest
 import tilewright as tw
 from tests.api.support import Call
 from tilewright import lang
-from tilewright.ir.stmt import CopyBox
+from tilewright.ir.stmt import TmaCopy
 from tilewright.ir.walk import statements_of
 from tilewright.runtime.arrays import Placeholder, dense_strides
 from tilewright.targets.cfamily.expressions import is_wide
@@ -93,14 +93,14 @@ def assert_fits_the_gpu(explanation):
             assert all(size.high <= 2**32 for size in tensor_map.sizes)
             assert all(stride.high < 2**40 for stride in tensor_map.strides_bytes)
     for copy in statements(explanation):
-        if isinstance(copy, CopyBox):
+        if isinstance(copy, TmaCopy):
             assert not any(map(is_wide, copy.coordinates))
             assert all(0 <= shift.low <= shift.high < 2**16 for shift in copy.shifts)
 
 
 def uses(explanation):
     """Matrix instructions or not, and box copies or not."""
-    has_boxes = any(isinstance(x, CopyBox) for x in statements(explanation))
+    has_boxes = any(isinstance(x, TmaCopy) for x in statements(explanation))
     return explanation.schedule.partition("/")[2], has_boxes
 
 

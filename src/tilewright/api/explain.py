@@ -230,7 +230,7 @@ def _cut(lines: list[str], most: int) -> list[str]:
 
 
 def _main_kernels(kernels: Sequence[Kernel]) -> Sequence[Kernel]:
-    from tilewright.schedules import lanewise
+    from tilewright.schedules.generic.plain import kernel as lanewise
 
     # The plain schedule also makes the copies before a contraction, and the sums after one.
     return [kernel for kernel in kernels if kernel.name != lanewise.NAME] or kernels

@@ -23,7 +23,7 @@ from tilewright.tensor.view import View
 def request(
     k: Builder, action: Action, view: View, layout: FragmentLayout | None = None
 ) -> Request:
-    return Request(action, view, k.lane, k.worker, layout, known=k.known)
+    return Request(action, view, k.lane, k.consumer, layout, known=k.known)
 
 
 def adopt(k: Builder, plan: AccessPlan) -> AccessPlan:
@@ -118,12 +118,12 @@ def prefetch(k: Builder, view: View) -> None:
 
 
 def exchange(k: Builder, fragment: Fragment, layout: FragmentLayout) -> Fragment:
-    """A change of layout through staging memory, among the subgroups of each team."""
+    """A change of layout through staging memory, among the subgroups of each warpgroup."""
     size = max(fragment.layout.count(SUBGROUP), layout.count(SUBGROUP))
     row_dim = next(d.dim for d in layout.digits if d.dim in layout.tile)
     tile = stage_tile(layout.tile, fragment.type, row_dim)
-    memory = k.staging("exchange", tile.size_bytes * (k.workers // size), tile.alignment)
-    staged = tile.at("exchange", memory + k.worker // size * tile.size_bytes)
+    memory = k.staging("exchange", tile.size_bytes * (k.consumers // size), tile.alignment)
+    staged = tile.at("exchange", memory + k.consumer // size * tile.size_bytes)
     k.barrier(size)
     store(k, staged.tile(layout.tile, Coord()), fragment)
     k.barrier(size)

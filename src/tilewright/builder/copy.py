@@ -10,11 +10,11 @@ from tilewright.builder.access import Loading, load, request, store, store_plann
 from tilewright.builder.fragment import convert, pieces, rounded_to_tf32
 from tilewright.builder.kernel import Builder
 from tilewright.ir.expr import Expr
-from tilewright.ir.stmt import Action, CopyAsync, CopyBox
-from tilewright.plan.box import BoxPlan, plan_box
+from tilewright.ir.stmt import Action, CopyAsync, TmaCopy
 from tilewright.plan.copy import LinearCopy, plan_copy
 from tilewright.plan.request import Refused
-from tilewright.plan.turning import plan_turning
+from tilewright.plan.tma import TmaPlan, plan_tma
+from tilewright.plan.transposing import plan_transposing
 from tilewright.tensor.algebra import largest_inner_tile
 from tilewright.tensor.grid import Grid, best_split
 from tilewright.tensor.view import View
@@ -30,41 +30,41 @@ def plan(
     grid: Grid,
     loose: Collection[str] = (),
     rounds_to_tf32: bool = False,
-) -> BoxPlan | LinearCopy:
+) -> TmaPlan | LinearCopy:
     asked = replace(request(k, action, view), loose=frozenset(loose), rounds_to_tf32=rounds_to_tf32)
-    # A box load completes on a signal, and only a kernel with loaders keeps signals.
-    caps = k.caps if k.loaders or action is Action.STORE else replace(k.caps, box=None)
+    # A box load completes on an mbarrier, and only a kernel with producers keeps mbarriers.
+    caps = k.caps if k.producers or action is Action.STORE else replace(k.caps, tma=None)
     chosen = plan_copy(asked, staged, grid, caps)
     k.requirements |= chosen.requirements
     k.note(chosen, *(f"  {view.name}: {refusal}" for refusal in chosen.refusals))
     return chosen
 
 
-def plan_turned(
+def plan_transposed(
     k: Builder, view: View, staged: View, grid: Grid, along: str, rounds_to_tf32: bool
 ) -> list[LinearCopy]:
     asked = replace(request(k, Action.LOAD, view), rounds_to_tf32=rounds_to_tf32)
-    rounds = plan_turning(asked, staged, along, grid, k.caps)
+    rounds = plan_transposing(asked, staged, along, grid, k.caps)
     for each in rounds:
         k.requirements |= each.requirements
     k.note(f"{rounds[0]}, turned, in {len(rounds)} rounds")
     return rounds
 
 
-def loads_as_boxes(k: Builder, view: View, staged: View, loose: Collection[str] = ()) -> bool:
-    if k.caps.box is not None:
+def loads_by_tma(k: Builder, view: View, staged: View, loose: Collection[str] = ()) -> bool:
+    if k.caps.tma is not None:
         with suppress(Refused):
             asked = replace(request(k, Action.LOAD, view), loose=frozenset(loose))
-            return bool(plan_box(asked, staged, k.caps.box))
+            return bool(plan_tma(asked, staged, k.caps.tma))
     return False
 
 
-def copy_boxes(k: Builder, boxes: BoxPlan, staged: View, signal: Expr | None = None) -> None:
+def copy_by_tma(k: Builder, boxes: TmaPlan, staged: View, mbarrier: Expr | None = None) -> None:
     """To be run by one subgroup."""
     name = k.tensor_map(boxes.request.view.name, boxes.tensor_map)
     for box in boxes.messages:
         where = staged.pointer + box.staging_offset_bytes
-        k.emit(CopyBox(boxes.request.action, name, box.coordinates, where, signal, box.shifts))
+        k.emit(TmaCopy(boxes.request.action, name, box.coordinates, where, mbarrier, box.shifts))
 
 
 def start_copy(k: Builder, copy: LinearCopy, when: Expr) -> Callable[[], None]:
@@ -94,9 +94,9 @@ def start_copy(k: Builder, copy: LinearCopy, when: Expr) -> Callable[[], None]:
 
 
 def round_in_place(k: Builder, staged: View) -> None:
-    """The workers round a staged tile to TF32, each its own share, a few registers at a time."""
+    """The consumers round a staged tile to TF32, each its own share, a few registers at a time."""
     order = staged.indexing.layout
-    split = best_split(order, Grid.of([k.workers], [k.worker]))
+    split = best_split(order, Grid.of([k.consumers], [k.consumer]))
     share = order.partition(split.region.tile)[0]
     piece = largest_inner_tile(share, _ROUNDED_SLOTS * k.caps.lanes)
     k.note(f"round {staged.name} to TF32 where it lies")

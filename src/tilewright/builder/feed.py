@@ -10,8 +10,8 @@ from tilewright.builder.kernel import Builder
 from tilewright.ir import arith
 from tilewright.ir.expr import Index
 from tilewright.ir.stmt import Action
-from tilewright.plan.box import BoxPlan
 from tilewright.plan.copy import LinearCopy, StagedTile, contiguous_dim, stage_tile
+from tilewright.plan.tma import TmaPlan
 from tilewright.tensor.grid import Grid
 from tilewright.tensor.view import View
 
@@ -62,13 +62,15 @@ class Slots:
 
 def plan_copies(
     k: Builder, feeds: Sequence[Feed], staged: Sequence[View], grid: Grid
-) -> list[tuple[BoxPlan | LinearCopy, View]]:
+) -> list[tuple[TmaPlan | LinearCopy, View]]:
     """Each copy, with the view that it fills. A tile that is turned takes several."""
-    plans: list[tuple[BoxPlan | LinearCopy, View]] = []
+    plans: list[tuple[TmaPlan | LinearCopy, View]] = []
     for feed, to in zip(feeds, staged, strict=True):
         view, tf32 = feed.view, feed.rounds_to_tf32
         if feed.lanes_along:
-            plans += ((p, to) for p in copy.plan_turned(k, view, to, grid, feed.lanes_along, tf32))
+            plans += (
+                (p, to) for p in copy.plan_transposed(k, view, to, grid, feed.lanes_along, tf32)
+            )
         else:
             plans.append((copy.plan(k, Action.LOAD, view, to, grid, feed.loose, tf32), to))
     return plans

@@ -62,7 +62,7 @@ def zeros(k: Builder, name: str, layout: FragmentLayout, type_: Type) -> Fragmen
 
 def tests(k: Builder, view: View, layout: FragmentLayout) -> Fragment:
     """Whether each element of the view exists."""
-    place = layout.place(k.lane, k.worker)[0]
+    place = layout.place(k.lane, k.consumer)[0]
     exists = {slot: view.test(coord + place) for slot, coord in layout.slot_coords.items()}
     return _holding(k, "exists", layout, exists)
 

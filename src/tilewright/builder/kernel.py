@@ -54,7 +54,8 @@ if TYPE_CHECKING:
 
 
 class Builder:
-    """A group has `loaders` subgroups that run what is written `as_loader`, then its `workers`.
+    """A group has `producers` subgroups that run what is written `as_producer`, then its
+    `consumers`.
 
     `known` are facts about sizes that plans may rely on; those they do become requirements.
     """
@@ -64,23 +65,23 @@ class Builder:
         name: str,
         caps: Capabilities,
         groups: Index,
-        workers: int = 1,
-        loaders: int = 0,
+        consumers: int = 1,
+        producers: int = 0,
         known: Requirements | None = None,
     ) -> None:
-        if workers + loaders > caps.subgroups:
+        if consumers + producers > caps.subgroups:
             raise KernelError(f"{caps.name} has at most {caps.subgroups} subgroups in a group")
         self.name, self.caps, self.known = name, caps, known or Requirements()
-        self.workers, self.loaders = workers, loaders
+        self.consumers, self.producers = consumers, producers
         self.groups = arith.as_index(groups)
         self.group = variable("group", low=0, high=self.groups.high - 1)
-        self.subgroup = variable("subgroup", low=0, high=workers + loaders - 1)
+        self.subgroup = variable("subgroup", low=0, high=consumers + producers - 1)
         self.lane = variable("lane", INDEX.with_lanes(caps.lanes), 0, caps.lanes - 1)
-        self.worker = values.maximum(self.subgroup - loaders, 0)
-        self.roles = Roles(loaders, active_loaders=1) if loaders else None
+        self.consumer = values.maximum(self.subgroup - producers, 0)
+        self.roles = Roles(producers, active_producers=1) if producers else None
         self.resident_groups = 1
-        self.box_loaders = 0  # loaders that issue boxes, and take no part in other copies
-        self.copies_in_flight = 2  # through one loader's registers
+        self.tma_producers = 0  # producers that issue boxes, and take no part in other copies
+        self.copies_in_flight = 2  # through one producer's registers
         self.rings: list[Ring] = []
         self.requirements = Requirements()
         self.body: list[Stmt] = []
@@ -156,7 +157,7 @@ class Builder:
         """A `when` that opens no scope if it always holds."""
         return self.writing_to(self.body) if condition is TRUE else self.when(condition)
 
-    def as_loader(self) -> AbstractContextManager[None]:
+    def as_producer(self) -> AbstractContextManager[None]:
         return self._scope(Role)
 
     def let(self, name: str, value: Expr) -> Var:
@@ -205,19 +206,22 @@ class Builder:
             self._tensor_maps[unnamed] = self.unique(f"{name}_map")
         return self._tensor_maps[unnamed]
 
-    def barrier(self, team_size: int | None = None) -> None:
-        """For all the workers, or for each team of so many neighbouring ones."""
-        size = team_size or self.workers
-        everyone = size == self.workers + self.loaders
-        # Barrier 0 counts the loaders too, 1 is the workers', and each team has its own after.
-        number = 0 if everyone or size == 1 else 1 if size == self.workers else None
+    def barrier(self, warpgroup_size: int | None = None) -> None:
+        """For all the consumers, or for each warpgroup of so many neighbouring ones."""
+        size = warpgroup_size or self.consumers
+        everyone = size == self.consumers + self.producers
+        # Barrier 0 counts the producers too, 1 is the consumers', and each warpgroup has its own
+        # after.
+        number = 0 if everyone or size == 1 else 1 if size == self.consumers else None
         self.emit(
-            Barrier(arith.as_index(2 + self.worker // size if number is None else number), size)
+            Barrier(arith.as_index(2 + self.consumer // size if number is None else number), size)
         )
 
     def finish(self) -> Kernel:
         """The parameters are the variables that the kernel uses and does not define."""
-        opening = [Barrier(arith.as_index(0), self.workers + self.loaders)] * bool(self.loaders)
+        opening = [Barrier(arith.as_index(0), self.consumers + self.producers)] * bool(
+            self.producers
+        )
         body = (*self.prologue, *opening, *self.body, *self.ending)
         maps = tuple(replace(m, name=name) for m, name in self._tensor_maps.items())
         mentioned = {

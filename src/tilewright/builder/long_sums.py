@@ -72,7 +72,7 @@ class _Total:
         self._is_compensated = arith.as_index(blocks).high > MOST_PLAIN_BLOCKS
         self._lanes = FragmentLayout.of(("lane", k.caps.lanes, LANE))
         self._places: list[View | Fragment]
-        if k.caps.subgroups == 1:
+        if k.caps.stages_in_cache:
             layout = Layout.dense(sums.type, Tile(slot=len(self._slots), lane=k.caps.lanes))
             memory = k.staging("total", layout.size_bytes(), k.caps.cache_line_bytes)
             staged, zero = (

@@ -43,22 +43,24 @@ def multiplying_kernel(
     plan: MultiplyPlan,
     groups: Index,
     known: Requirements | None = None,
-    loader_teams: int = 1,
+    producer_warpgroups: int = 1,
 ) -> Builder:
-    """A builder with the plan's workers, and with loaders if the multiply is asynchronous."""
+    """A builder with the plan's consumers, and with producers if the multiply is asynchronous."""
     instruction = plan.instruction
-    loaders = loader_teams * instruction.subgroups * (caps.signals and instruction.asynchronous)
-    k = Builder(name, caps, groups, plan.subgroups, loaders, known)
+    producers = (
+        producer_warpgroups * instruction.subgroups * (caps.mbarriers and instruction.asynchronous)
+    )
+    k = Builder(name, caps, groups, plan.subgroups, producers, known)
     k.note(plan)
     return k
 
 
-def team_region(k: Builder, plan: MultiplyPlan) -> Region:
-    """The part of the group's tile whose sums this subgroup's team holds."""
-    return plan.team_region(k.worker // plan.instruction.subgroups)
+def warpgroup_region(k: Builder, plan: MultiplyPlan) -> Region:
+    """The part of the group's tile whose sums this subgroup's warpgroup holds."""
+    return plan.warpgroup_region(k.consumer // plan.instruction.subgroups)
 
 
-def new_sums(k: Builder, plan: MultiplyPlan) -> Fragment:
+def new_accumulator(k: Builder, plan: MultiplyPlan) -> Fragment:
     return zeros(k, "sums", plan.sums, plan.instruction.sum_type)
 
 
@@ -93,20 +95,20 @@ def _start_loading(k: Builder, view: View, layout: FragmentLayout) -> tuple[Load
 
 
 def operand_layout(plan: MultiplyPlan, dim: str) -> FragmentLayout:
-    """Of a team's part of an operand that the instruction takes from registers."""
+    """Of a warpgroup's part of an operand that the instruction takes from registers."""
     layout = plan.instruction.a if dim == "m" else plan.instruction.b
     assert layout is not None
-    return layout.covering(Tile({dim: plan.team_tile[dim], "k": plan.tile["k"]}))
+    return layout.covering(Tile({dim: plan.warpgroup_tile[dim], "k": plan.tile["k"]}))
 
 
 def _operand(k: Builder, plan: MultiplyPlan, source: View | Fragment, dim: str) -> Operand:
-    """A view is the whole group's, and a fragment the team's own."""
+    """A view is the whole group's, and a fragment the warpgroup's own."""
     instruction, loading = plan.instruction, None
     layout, type_ = (
         (instruction.a, instruction.a_type) if dim == "m" else (instruction.b, instruction.b_type)
     )
     if isinstance(source, View):
-        region = team_region(k, plan)
+        region = warpgroup_region(k, plan)
         view = source.tile(region.tile, region.origin)
         if layout is None:
             return plan_descriptor(view, dim, instruction).at
@@ -145,7 +147,7 @@ def _issue(k: Builder, plan: MultiplyPlan, sums: Fragment, a: View, b: View | Fr
     instruction = plan.instruction
     a_at, b_at = _operand(k, plan, a, "m"), _operand(k, plan, b, "n")
     products = [] if instruction.spelling else _lane_products(plan)
-    steps = Tile(k=plan.tile["k"]) | plan.team_tile
+    steps = Tile(k=plan.tile["k"]) | plan.warpgroup_tile
     for at in steps.origins(instruction.sums.tile | {"k": instruction.k}):
         own = tuple(sums.at(at.without("k") + c) for c in instruction.sums.slot_coords.values())
         right, left = b_at(at.only("kn")), a_at(at.only("mk"))
@@ -171,7 +173,7 @@ def _add_short_sums(k: Builder, plan: MultiplyPlan, sums: Fragment, pairs: Pairs
     slots = tuple(short.slots[slot] for slot in instruction.sums.slot_coords)
     together = instruction.longest_sum // instruction.k
     for start in range(0, len(terms), together):
-        for at in plan.team_tile.origins(instruction.sums.tile):
+        for at in plan.warpgroup_tile.origins(instruction.sums.tile):
             k.emit(Fence(FenceKind.MULTIPLY))
             for number, (a_at, b_at, term) in enumerate(terms[start : start + together]):
                 left, right = a_at(at.only("m") | term), b_at(at.only("n") | term)

@@ -1,4 +1,5 @@
-"""Storing a team's tile piece by piece, through staging memory where that widens the writes."""
+"""Storing a warpgroup's tile piece by piece, through staging memory where that widens the
+writes."""
 
 from __future__ import annotations
 
@@ -14,8 +15,8 @@ from tilewright.ir.expr import TRUE
 from tilewright.ir.stmt import Action, Commit, Fence, FenceKind, Queue, Wait
 from tilewright.ir.types import Type
 from tilewright.plan.access import plan_access
-from tilewright.plan.box import BoxPlan
 from tilewright.plan.copy import contiguous_dim, stage_tile
+from tilewright.plan.tma import TmaPlan
 from tilewright.tensor.fragment import SLOT, SUBGROUP, FragmentLayout
 from tilewright.tensor.grid import Grid
 from tilewright.tensor.tile import Region, Tile
@@ -26,7 +27,7 @@ _PIECE_SIDE = 64
 
 @dataclass(frozen=True)
 class OutputStaging:
-    """Each team has `buffers` buffers of one `piece`, and uses them in turn."""
+    """Each warpgroup has `buffers` buffers of one `piece`, and uses them in turn."""
 
     piece: Tile
     buffers: int
@@ -57,7 +58,7 @@ def store_in_pieces(
     produce: Callable[[Region], Fragment],
     staging: OutputStaging | None = None,
 ) -> None:
-    """Stores the fragments that `produce` makes for the pieces of a team's tile."""
+    """Stores the fragments that `produce` makes for the pieces of a warpgroup's tile."""
     staging = staging or OutputStaging(choose_piece(layout, view.type), 1)
     regions = pieces(layout.tile, staging.piece)
     if not _worth_staging(k, view.sub(regions[0]), layout.inner(staging.piece)):
@@ -69,31 +70,31 @@ def store_in_pieces(
     alignment = max(tile.alignment for tile in tiles)
     piece_bytes = arith.round_up(tiles[0].size_bytes, alignment)
     buffers = min(staging.buffers, len(regions))
-    memory = k.staging("output", piece_bytes * buffers * (k.workers // size), alignment)
-    member, boxed = k.worker % size, False
+    memory = k.staging("output", piece_bytes * buffers * (k.consumers // size), alignment)
+    member, boxed = k.consumer % size, False
     for number, (region, tile) in enumerate(zip(regions, tiles, strict=True)):
-        buffer = k.worker // size * buffers + number % buffers
+        buffer = k.consumer // size * buffers + number % buffers
         staged = tile.at("output", memory + buffer * piece_bytes)
         plan = copy.plan(k, Action.STORE, view.sub(region), staged, Grid.of([size], [member]))
         fragment = convert(k, produce(region), view.type)
-        boxed |= isinstance(plan, BoxPlan)
-        if k.caps.box is not None:
+        boxed |= isinstance(plan, TmaPlan)
+        if k.caps.tma is not None:
             # The stores since this buffer's last one, perhaps in the previous tile, may go on.
             since = (
                 buffers - 1 if number >= buffers else (len(regions) - 1 - number) % buffers + number
             )
-            k.emit(Wait(Queue.BOX_STORE, since))
+            k.emit(Wait(Queue.TMA_STORE, since))
         k.barrier(size)
         store(k, staged, fragment)
-        if isinstance(plan, BoxPlan):
+        if isinstance(plan, TmaPlan):
             k.emit(Fence(FenceKind.PROXY))
         k.barrier(size)
-        if isinstance(plan, BoxPlan):
+        if isinstance(plan, TmaPlan):
             with k.guarded(arith.equal(member, 0)):
-                copy.copy_boxes(k, plan, staged)
+                copy.copy_by_tma(k, plan, staged)
         else:
             copy.start_copy(k, plan, TRUE)()
-        if k.caps.box is not None:
-            k.emit(Commit(Queue.BOX_STORE))
+        if k.caps.tma is not None:
+            k.emit(Commit(Queue.TMA_STORE))
     if boxed:
-        k.ending.append(Wait(Queue.BOX_STORE, 0))
+        k.ending.append(Wait(Queue.TMA_STORE, 0))

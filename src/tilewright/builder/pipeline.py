@@ -3,9 +3,9 @@
     with pipeline(k, Tile(k=steps), lambda at: [Feed(a(at)), Feed(b(at))], 4) as (_, tiles):
         multiply(k, plan, sums, *tiles)
 
-The body is traced once, and gets each tile wherever this target keeps it. With loaders, that is a
-ring of staging slots guarded by signals. With asynchronous copies alone it is a ring that the
-workers fill themselves. Otherwise the tile stays where it is, prefetched if that helps.
+The body is traced once, and gets each tile wherever this target keeps it. With producers, that is a
+ring of staging slots guarded by mbarriers. With asynchronous copies alone it is a ring that the
+consumers fill themselves. Otherwise the tile stays where it is, prefetched if that helps.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ Step: TypeAlias = tuple[Coord, list[View]]
 
 
 @contextmanager
-def _with_loaders(k: Builder, counts: Tile, feeds: Feeds, depth: int) -> Iterator[Step]:
+def _with_producers(k: Builder, counts: Tile, feeds: Feeds, depth: int) -> Iterator[Step]:
     ring, is_outermost = Ring(k, depth), not k.releases
     k.rings.append(ring)
     k.releases.append(ring.release)
@@ -55,7 +55,7 @@ def _with_own_copies(k: Builder, counts: Tile, feeds: Feeds, depth: int) -> Iter
         if k.caps.async_copy_bytes:
             k.emit(Wait(Queue.COPY, depth - 2))
         k.barrier()
-        grid = Grid.of([k.workers], [k.worker])
+        grid = Grid.of([k.consumers], [k.consumer])
         plans = plan_copies(k, tiles, slots.views(tiles, step % depth), grid)
         more = step < counts.elements
         finishes = [copy.start_copy(k, p, more) for p, _ in plans if isinstance(p, LinearCopy)]
@@ -76,7 +76,7 @@ def _with_prefetches(k: Builder, counts: Tile, feeds: Feeds, depth: int) -> Iter
         with k.when(step < counts.elements):
             for feed in feeds(ahead.position):
                 order = feed.staging.layout.made_dense()
-                split = best_split(order, Grid.of([k.workers], [k.worker]))
+                split = best_split(order, Grid.of([k.consumers], [k.consumer]))
                 with k.guarded(split.grid.is_member):
                     prefetch(k, feed.view.sub(split.region))
             ahead.advance()
@@ -98,8 +98,8 @@ def pipeline(
 
     `staged` asks for staging memory even where tiles can reach it only through registers.
     """
-    if k.loaders:
-        return _with_loaders(k, counts, feeds, depth)
+    if k.producers:
+        return _with_producers(k, counts, feeds, depth)
     if k.caps.async_copy_bytes or staged:
         return _with_own_copies(k, counts, feeds, depth)
     if k.caps.prefetches:

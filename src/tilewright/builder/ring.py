@@ -1,4 +1,5 @@
-"""Rings: staging slots that a kernel's loaders fill and its workers read, with signals between."""
+"""Rings: staging slots that a kernel's producers fill and its consumers read, with mbarriers
+between."""
 
 from __future__ import annotations
 
@@ -16,30 +17,30 @@ from tilewright.ir.stmt import (
     Action,
     Arrive,
     ArriveWhenCopied,
-    AwaitSignal,
-    CopyBox,
+    AwaitMbarrier,
     Fence,
     FenceKind,
-    InitSignal,
+    InitMbarrier,
     MoveMatrices,
     Queue,
     Send,
     Stmt,
+    TmaCopy,
     Wait,
 )
 from tilewright.ir.types import Space
 from tilewright.ir.walk import statements_of
-from tilewright.plan.box import BoxPlan
 from tilewright.plan.copy import SWIZZLE_ROWS, LinearCopy
+from tilewright.plan.tma import TmaPlan
 from tilewright.tensor.grid import Grid
 from tilewright.tensor.view import SWIZZLE_LINE_BYTES, View
 
 SLOT_ALIGNMENT = SWIZZLE_ROWS * SWIZZLE_LINE_BYTES
-_SIGNAL_BYTES = 8
+_MBARRIER_BYTES = 8
 
 
 class _Filled(NamedTuple):
-    arrivals: int  # on the slot's `full` signal
+    arrivals: int  # on the slot's `full` mbarrier
     needs_fence: bool  # between the copies and the multiply that reads them
     unrounded: list[View]  # TF32 operands whose copies could not convert them
 
@@ -66,17 +67,17 @@ def _fill(
     full: Expr,
     await_room: Callable[[], None] = lambda: None,
 ) -> _Filled:
-    """The loaders' copies."""
+    """The producers' copies."""
     assert k.roles is not None
-    copiers = k.loaders - k.box_loaders
-    loader = k.subgroup % k.loaders
-    copier = values.maximum(loader - k.box_loaders, 0)
+    copiers = k.producers - k.tma_producers
+    producer = k.subgroup % k.producers
+    copier = values.maximum(producer - k.tma_producers, 0)
     plans = plan_copies(k, feeds, staged, Grid.of([copiers], [copier]))
-    boxes = [(plan, to) for plan, to in plans if isinstance(plan, BoxPlan)]
+    boxes = [(plan, to) for plan, to in plans if isinstance(plan, TmaPlan)]
     linear = [plan for plan, _ in plans if isinstance(plan, LinearCopy)]
     asynchronous = [plan for plan in linear if plan.asynchronous]
     if linear:
-        k.roles = replace(k.roles, active_loaders=k.loaders)
+        k.roles = replace(k.roles, active_producers=k.producers)
 
     def start_asynchronous() -> None:
         await_room()
@@ -84,14 +85,14 @@ def _fill(
             with k.guarded(arith.equal(copier, 0) if linear else TRUE):
                 k.emit(Arrive(full, sum(plan.total_bytes for plan, _ in boxes)))
                 for plan, to in boxes:
-                    copy.copy_boxes(k, plan, to, full)
+                    copy.copy_by_tma(k, plan, to, full)
         for each in asynchronous:
             copy.start_copy(k, each, TRUE)
 
     arrivals = int(bool(boxes))
-    with k.guarded(loader >= k.box_loaders if linear else arith.equal(loader, 0)):
+    with k.guarded(producer >= k.tma_producers if linear else arith.equal(producer, 0)):
         _through_registers(k, [p for p in linear if not p.asynchronous], start_asynchronous)
-        if asynchronous:  # measured, and not promised: they land even if this loader has ended
+        if asynchronous:  # measured, and not promised: they land even if this producer has ended
             k.emit(ArriveWhenCopied(full))
             arrivals += copiers * k.caps.lanes
         if len(asynchronous) < len(linear):
@@ -108,20 +109,21 @@ def _fill(
     return _Filled(arrivals, bool(asynchronous), unrounded)
 
 
-def _signals(k: Builder, count: int) -> Expr:
-    return k.staging("signals", count * _SIGNAL_BYTES, _SIGNAL_BYTES)
+def _mbarriers(k: Builder, count: int) -> Expr:
+    return k.staging("mbarriers", count * _MBARRIER_BYTES, _MBARRIER_BYTES)
 
 
-def _initialise(k: Builder, signals: Expr, count: int, arrivals: int) -> None:
+def _initialise(k: Builder, mbarriers: Expr, count: int, arrivals: int) -> None:
     with k.writing_to(k.prologue), k.when(arith.equal(k.subgroup, 0)):
         for slot in range(count):
-            k.emit(InitSignal(signals + slot * _SIGNAL_BYTES, arrivals))
+            k.emit(InitMbarrier(mbarriers + slot * _MBARRIER_BYTES, arrivals))
 
 
 def _await_filled(k: Builder, full: Expr, parity: Expr, filled: _Filled) -> None:
-    """Workers round what `cp.async` brought while their last multiply runs. Passing it through the
-    loaders' registers would leave only one step in flight, which took up to twice as long."""
-    k.emit(AwaitSignal(full, parity))
+    """Consumers round what `cp.async` brought while their last multiply runs. Passing it through
+    the
+    producers' registers would leave only one step in flight, which took up to twice as long."""
+    k.emit(AwaitMbarrier(full, parity))
     for staged in filled.unrounded:
         copy.round_in_place(k, staged)
     if filled.needs_fence:
@@ -132,7 +134,7 @@ def _await_filled(k: Builder, full: Expr, parity: Expr, filled: _Filled) -> None
 
 def _lanes_read_boxes(step: Sequence[Stmt]) -> bool:
     inside = statements_of(tuple(step))
-    return any(isinstance(s, CopyBox) for s in inside) and any(
+    return any(isinstance(s, TmaCopy) for s in inside) and any(
         s.action is Action.LOAD and s.pointer.type.space is Space.STAGING
         for s in inside
         if isinstance(s, Send | MoveMatrices)
@@ -140,9 +142,9 @@ def _lanes_read_boxes(step: Sequence[Stmt]) -> bool:
 
 
 def resident(k: Builder, feeds: Sequence[Feed]) -> list[View]:
-    """Tiles that the loaders stage once, for the rest of the kernel."""
-    staged, full = Slots(k, feeds, 1).views(feeds, 0), _signals(k, 1)
-    with k.as_loader():
+    """Tiles that the producers stage once, for the rest of the kernel."""
+    staged, full = Slots(k, feeds, 1).views(feeds, 0), _mbarriers(k, 1)
+    with k.as_producer():
         filled = _fill(k, feeds, staged, full)
     _initialise(k, full, 1, filled.arrivals)
     _await_filled(k, full, arith.as_index(0), filled)
@@ -163,7 +165,7 @@ class Ring:
 
     def __init__(self, k: Builder, depth: int) -> None:
         self._k, self._depth = k, depth
-        self._full, self._empty = _signals(k, depth), _signals(k, depth)
+        self._full, self._empty = _mbarriers(k, depth), _mbarriers(k, depth)
         with k.writing_to(k.prologue):
             self._slot, self._parity = k.mutable("slot", 0, 0, depth - 1), k.mutable("lap", 0, 0, 1)
             self._held = k.mutable("held", -1, -1, depth - 1)
@@ -171,30 +173,31 @@ class Ring:
         self._arrivals = self._step_start = 0
 
     def can_also_take(self, feeds: Sequence[Feed]) -> bool:
-        """A signal counts the same arrivals every time, so only boxes can share a ring."""
+        """An mbarrier counts the same arrivals every time, so only boxes can share a ring."""
         if self._slots is None or self._arrivals != 1:
             return False
         pairs = zip(feeds, self._slots.views(feeds, 0), strict=True)
         return offsets_in_slot(feeds)[-1] <= self._slots.slot_bytes and all(
-            copy.loads_as_boxes(self._k, feed.view, to, feed.loose) for feed, to in pairs
+            copy.loads_by_tma(self._k, feed.view, to, feed.loose) for feed, to in pairs
         )
 
     def take(self, feeds: Sequence[Feed]) -> list[View]:
-        """The loaders fill the next slot, and the workers wait for it. `advance` must follow."""
+        """The producers fill the next slot, and the consumers wait for it. `advance` must
+        follow."""
         k, is_first = self._k, self._slots is None
         self._slots = self._slots or Slots(k, feeds, self._depth, SLOT_ALIGNMENT)
         staged, self._step_start = self._slots.views(feeds, self._slot), len(k.body)
         full, empty = (
-            signals + self._slot * _SIGNAL_BYTES for signals in (self._full, self._empty)
+            mbarriers + self._slot * _MBARRIER_BYTES for mbarriers in (self._full, self._empty)
         )
-        with k.as_loader():
+        with k.as_producer():
             filled = _fill(
-                k, feeds, staged, full, lambda: k.emit(AwaitSignal(empty, 1 - self._parity))
+                k, feeds, staged, full, lambda: k.emit(AwaitMbarrier(empty, 1 - self._parity))
             )
         self._arrivals = filled.arrivals
         if is_first:
             _initialise(k, self._full, self._depth, self._arrivals)
-            _initialise(k, self._empty, self._depth, k.workers)
+            _initialise(k, self._empty, self._depth, k.consumers)
         _await_filled(k, full, self._parity, filled)
         return staged
 
@@ -207,12 +210,12 @@ class Ring:
             k.assign(self._held, slot)
         else:
             k.barrier(1)
-            k.emit(Arrive(self._empty + slot * _SIGNAL_BYTES))
+            k.emit(Arrive(self._empty + slot * _MBARRIER_BYTES))
         wraps = arith.equal(slot, self._depth - 1)
         k.assign(self._parity, values.select(wraps, 1 - self._parity, self._parity))
         k.assign(slot, values.select(wraps, 0, slot + 1))
 
     def release(self) -> None:
         with self._k.when(self._held >= 0):
-            self._k.emit(Arrive(self._empty + self._held * _SIGNAL_BYTES))
+            self._k.emit(Arrive(self._empty + self._held * _MBARRIER_BYTES))
         self._k.assign(self._held, -1)

@@ -95,7 +95,7 @@ def files(interface: Interface, target: CudaTarget) -> dict[str, bytes]:
     # So that one program can link several exports.
     kernels = (replace(k, name=f"{interface.name}_{k.name}") for k in interface.program.kernels)
     interface = replace(interface, program=replace(interface.program, kernels=tuple(kernels)))
-    is_hopper = target.capabilities.box is not None
+    is_hopper = target.capabilities.tma is not None
     architecture = "-gencode arch=compute_90a,code=sm_90a" if is_hopper else "-arch=sm_80"
     parameters = ", ".join([*interface.parameters(), "cudaStream_t stream"])
     signature = f"int {interface.name}({parameters})"

@@ -16,14 +16,14 @@ from tilewright.fuzz.trial import Trial
 from tilewright.ir.kernel import Kernel, Program
 from tilewright.passes.drop_unused_parameters import drop_unused_parameters
 from tilewright.passes.pipeline import PassRecord, lower
-from tilewright.plan.box import BoxPlan
 from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.copy import LinearCopy
 from tilewright.plan.request import AccessPlan
+from tilewright.plan.tma import TmaPlan
 from tilewright.runtime.arrays import Device
 from tilewright.runtime.machines import Machine, machine_for
 from tilewright.runtime.recipes import Recipe
-from tilewright.schedules.assembly import Assembly, Choice, Kind
+from tilewright.schedules.assembly import Assembly, Candidate, Kind
 from tilewright.targets.base import Executable, Target
 from tilewright.targets.interpreter.target import InterpreterTarget
 
@@ -61,7 +61,7 @@ def _table(trial: Trial, table: Capabilities) -> Capabilities:
         processors=trial.processors or table.rates.processors,
         far_cache_bytes=1024 * trial.cache_kib or table.rates.far_cache_bytes,
     )
-    return replace(table, rates=rates, box=None if trial.lacks_boxes else table.box)
+    return replace(table, rates=rates, tma=None if trial.lacks_boxes else table.tma)
 
 
 class Steering:
@@ -91,8 +91,8 @@ class Steering:
             return lowered
         return drop_unused_parameters(records[: self._trial.passes + 1][-1].kernel)
 
-    def _shortlist(self, choices: list[Choice]) -> list[Choice]:
-        kinds: dict[Kind, list[Choice]] = {}
+    def _shortlist(self, choices: list[Candidate]) -> list[Candidate]:
+        kinds: dict[Kind, list[Candidate]] = {}
         for choice in choices:
             kinds.setdefault(choice.kind, []).append(choice)
         self.offered.update(*kinds)
@@ -102,7 +102,7 @@ class Steering:
             picks = self._picks(wanted or kinds)
         return [replace(c, build=partial(self._build, c)) for c in (*picks, *choices)]
 
-    def _picks(self, kinds: dict[Kind, list[Choice]]) -> list[Choice]:
+    def _picks(self, kinds: dict[Kind, list[Candidate]]) -> list[Candidate]:
         """A schedule is no likelier for coming in many kinds, nor a kind for having many tiles."""
         sizes = Counter(kind[0] for kind in kinds)
 
@@ -120,7 +120,7 @@ class Steering:
             for kind in sorted(kinds, key=kind_rank)[:_MOST_ATTEMPTS]
         ]
 
-    def _build(self, choice: Choice, assembly: Assembly) -> None:
+    def _build(self, choice: Candidate, assembly: Assembly) -> None:
         choice.build(assembly)
         self.labels.append(choice.label)
         self.reached.update(choice.kind)
@@ -132,7 +132,7 @@ def _possible_plans(table: Capabilities) -> Iterator[str]:
         yield from ("block load", "block store")
     if table.block_2d:
         yield from ("2d load", "2d store", "2d prefetch")
-    if table.box:
+    if table.tma:
         yield from ("box load", "box store", "gathering box load")
     if table.async_copy_bytes:
         yield "asynchronous copy"
@@ -147,5 +147,5 @@ def _plans(kernel: Kernel) -> Iterator[str]:
             plan = plan.in_global
         if isinstance(plan, AccessPlan):
             yield f"{plan.kind.value} {plan.request.action.value}"
-        elif isinstance(plan, BoxPlan):
+        elif isinstance(plan, TmaPlan):
             yield f"{'gathering ' * bool(plan.tensor_map.gather)}box {plan.request.action.value}"

@@ -25,15 +25,15 @@ class Derived:
 
 @dataclass(frozen=True)
 class Roles:
-    """The first `loaders` subgroups run the kernel's `Role` statements, and the others the rest.
+    """The first `producers` subgroups run the kernel's `Role` statements, and the others the rest.
 
-    Only the first `active_loaders` have work. Register budgets are per lane; 0 leaves them be.
+    Only the first `active_producers` have work. Register budgets are per lane; 0 leaves them be.
     """
 
-    loaders: int
-    active_loaders: int
-    loader_registers: int = 0
-    worker_registers: int = 0
+    producers: int
+    active_producers: int
+    producer_registers: int = 0
+    consumer_registers: int = 0
 
 
 @dataclass(frozen=True)

@@ -127,7 +127,7 @@ def _lines(block: s.Block, indent: str) -> Iterator[str]:
             case s.While(condition) | s.If(condition):
                 yield f"{indent}{type(stmt).__name__.lower()} {condition}:"
             case s.Role():
-                yield f"{indent}loaders:"
+                yield f"{indent}producers:"
             case _:
                 usual = (None, e.TRUE, ())
                 fields = [(k, v) for k, v in vars(stmt).items() if not any(v is u for u in usual)]

@@ -4,7 +4,7 @@ All lanes run every statement together. Conditions and loop bounds are uniform; 
 by masks and shuffles. `Let` and `Alloc` reach to the end of their block.
 
 An asynchronous statement only starts its work. The work is known to be done after a `Wait` on
-its queue, or after an `AwaitSignal` on the signal that it completes on.
+its queue, or after an `AwaitMbarrier` on the mbarrier that it completes on.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ class Queue(Enum):
     """Asynchronous work that completes in counted groups, oldest first."""
 
     COPY = "copy"
-    BOX_STORE = "box_store"  # complete once the staging memory has been read
+    TMA_STORE = "tma_store"  # complete once the staging memory has been read
     MULTIPLY = "multiply"
 
 
@@ -135,7 +135,7 @@ class If(Stmt):
 
 @dataclass(frozen=True)
 class Role(Stmt):
-    """Work for the kernel's loader subgroups, written in the midst of the other subgroups' work.
+    """Work for the kernel's producer subgroups, written in the midst of the other subgroups' work.
 
     `passes.split_roles` gives each side its own copy of the loops around it.
     """
@@ -264,7 +264,7 @@ class CopyAsync(Stmt):
 
 
 @dataclass(frozen=True)
-class Gather:
+class Im2col:
     """Makes a tensor map walk positions instead of a box.
 
     A copy takes `rows` positions, from its coordinates on. Along each middle axis, positions run
@@ -293,23 +293,23 @@ class TensorMap:
     box: tuple[int, ...]
     steps: tuple[int, ...]
     swizzle_bytes: int  # 0, or the row width whose 16-byte pieces are XORed with address bits 7 up
-    gather: Gather | None = None
+    gather: Im2col | None = None
     rounds_to_tf32: bool = False  # a load rounds each float32 to the nearest
 
 
 @dataclass(frozen=True)
-class CopyBox(Stmt):
+class TmaCopy(Stmt):
     """Starts, once for the subgroup, a copy between a tensor map and staging memory.
 
     Elements outside the map load as zero and are not stored. A load adds all its bytes to
-    `signal`; a store is on `Queue.BOX_STORE`.
+    `mbarrier`; a store is on `Queue.TMA_STORE`.
     """
 
     action: Action
     map_name: str
     coordinates: tuple[Expr, ...]
     staging: Expr
-    signal: Expr | None = None
+    mbarrier: Expr | None = None
     shifts: tuple[Expr, ...] = ()
 
 
@@ -331,7 +331,8 @@ class Descriptor:
 class Multiply(Stmt):
     """`sums += a @ b` by the target's instruction of that name, which fixes all the layouts.
 
-    An asynchronous instruction is on `Queue.MULTIPLY`, and every subgroup of its team issues it.
+    An asynchronous instruction is on `Queue.MULTIPLY`, and every subgroup of its warpgroup issues
+    it.
     Only such an instruction can be `fresh`, which replaces the sums instead of adding to them.
     """
 
@@ -386,13 +387,13 @@ class Barrier(Stmt):
 
 
 @dataclass(frozen=True)
-class InitSignal(Stmt):
-    """Sets up 8 bytes of staging memory as a signal, in phase 0.
+class InitMbarrier(Stmt):
+    """Sets up 8 bytes of staging memory as an mbarrier, in phase 0.
 
     A phase ends when `arrivals` have arrived and all the bytes they announced have landed.
     """
 
-    signal: Expr
+    mbarrier: Expr
     arrivals: int
 
 
@@ -403,7 +404,7 @@ class Arrive(Stmt):
     It publishes the writes of the subgroup's other lanes only after a one-subgroup `Barrier`.
     """
 
-    signal: Expr
+    mbarrier: Expr
     expect_bytes: int = 0
 
 
@@ -411,14 +412,14 @@ class Arrive(Stmt):
 class ArriveWhenCopied(Stmt):
     """One arrival for each lane, made when that lane's `CopyAsync`s so far have landed."""
 
-    signal: Expr
+    mbarrier: Expr
 
 
 @dataclass(frozen=True)
-class AwaitSignal(Stmt):
-    """Waits while the parity of the signal's current phase equals `parity`."""
+class AwaitMbarrier(Stmt):
+    """Waits while the parity of the mbarrier's current phase equals `parity`."""
 
-    signal: Expr
+    mbarrier: Expr
     parity: Expr
 
 

@@ -1,7 +1,7 @@
 """From a recorded loop over tiles, and one tiling of it, to a kernel, by the schedules' builder.
 
 No layout is asked of the user. Every value lies as the tile does, less the dimensions that it
-lacks. The exception is a value that will be multiplied: all the workers share that out, and write
+lacks. The exception is a value that will be multiplied: all the consumers share that out, and write
 it to staging memory.
 """
 
@@ -15,7 +15,7 @@ from functools import partial
 from tilewright.builder import access, fragment
 from tilewright.builder.fragment import Fragment
 from tilewright.builder.kernel import Builder
-from tilewright.builder.multiply import multiply, multiplying_kernel, operand_feed, team_region
+from tilewright.builder.multiply import multiply, multiplying_kernel, operand_feed, warpgroup_region
 from tilewright.builder.nest import nest
 from tilewright.builder.output import OutputStaging, choose_piece, store_in_pieces
 from tilewright.builder.pipeline import Feed, pipeline
@@ -40,7 +40,7 @@ from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.copy import StagedTile, contiguous_dim
 from tilewright.problems.arithmetic.numbers import Number
 from tilewright.problems.stored import pointer_to
-from tilewright.schedules.pipelined import each_tile, share_registers
+from tilewright.schedules.gpu.pipelined.kernel import each_tile, share_registers
 from tilewright.tensor.algebra import divisors
 from tilewright.tensor.fragment import FragmentLayout
 from tilewright.tensor.layout import Layout
@@ -93,10 +93,10 @@ class _Lowering:
     def kernel(self) -> Kernel:
         counts, tiling, name = self._counts(self._launch), self._tiling, self._setting.name
         if tiling.plan is None:
-            groups = arith.ceil_div(counts.elements, tiling.workers)
-            k = self._k = Builder(name, self._caps, groups, tiling.workers)
+            groups = arith.ceil_div(counts.elements, tiling.consumers)
+            k = self._k = Builder(name, self._caps, groups, tiling.consumers)
             k.note(tiling)
-            number = k.group * k.workers + k.worker
+            number = k.group * k.consumers + k.consumer
             with k.guarded(number < counts.elements):
                 last = counts.elements - 1
                 self._origin = self._start_of(counts.unravel(values.minimum(number, last)))
@@ -158,8 +158,8 @@ class _Lowering:
         tile, plan = view.sub(Region(self._extents, self._origin)), self._tiling.plan
         if plan is None or use != TILE:
             return tile
-        team = team_region(self._k, plan)
-        return tile.tile(team.tile, team.origin)
+        warpgroup = warpgroup_region(self._k, plan)
+        return tile.tile(warpgroup.tile, warpgroup.origin)
 
     def _row_dim(self, side: str) -> str:
         """Along which a computed operand is read, and then staged."""
@@ -177,7 +177,7 @@ class _Lowering:
         if self._product and use != TILE:
             tile = self._extents.only([self._row_dim(use), use, "k"])
             run = run_length(self._caps, self._product.type)
-            layout = dealt(tile, run, self._caps.lanes, self._tiling.workers)
+            layout = dealt(tile, run, self._caps.lanes, self._tiling.consumers)
         elif self._product and "k" in own:
             raise KernelError(
                 f"a value that varies along {self._product.roles['k']} can only be multiplied here"

@@ -43,7 +43,7 @@ from tilewright.problems.stored import Stored
 from tilewright.report.advice import unmet_demand
 from tilewright.runtime.machines import Machine
 from tilewright.runtime.recipes import Recipe, Shortlist
-from tilewright.schedules.assembly import Assembly, Choice
+from tilewright.schedules.assembly import Assembly, Candidate
 from tilewright.tensor.tile import Tile
 
 _ATTEMPTS = 4  # a mistake that so many tilings share is the writer's
@@ -113,7 +113,7 @@ class KernelRecipe(Recipe):
         subject = Subject(self.make.__name__, "\n".join(lines), views, flops, outputs)
         return Explanation(self, machine, subject)
 
-    def _choices(self, launch: Loop, assembly: Assembly) -> list[Choice]:
+    def _choices(self, launch: Loop, assembly: Assembly) -> list[Candidate]:
         caps = assembly.caps
         with launch.line.to_blame():
             product = find_product(launch, caps, self.setting.real)
@@ -122,7 +122,7 @@ class KernelRecipe(Recipe):
             )
             add = partial(_add_launch, launch, product)
             return [
-                Choice(str(t), (str(t).split()[0],), t.clocks, partial(add, t, self.setting))
+                Candidate(str(t), (str(t).split()[0],), t.clocks, partial(add, t, self.setting))
                 for t in sorted(tilings, key=lambda tiling: tiling.clocks)
             ]
 

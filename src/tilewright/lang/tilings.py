@@ -23,14 +23,26 @@ from tilewright.plan.run import prove_run
 from tilewright.tensor.fragment import COPIES, LANE, SLOT, SUBGROUP, FragmentLayout
 from tilewright.tensor.tile import Coord, Tile
 
-_WORKERS = 4
+_CONSUMERS = 4
 _ROWS = (2, 1, 4)  # vectors that each lane holds, the usual number first
 _MOST_SLOTS = 256
-_TEAMS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4), (8, 1), (8, 2), (4, 4))
+_WARPGROUPS = (
+    (1, 1),
+    (2, 1),
+    (1, 2),
+    (2, 2),
+    (4, 1),
+    (1, 4),
+    (4, 2),
+    (2, 4),
+    (8, 1),
+    (8, 2),
+    (4, 4),
+)
 _GPU_SIDES = (8, 16, 32, 64, 96, 128, 192, 256)
 _LINE_BYTES = 128
 _OUTPUT_BUFFER_BYTES = 8192
-_SIGNAL_BYTES = 2048  # with what alignment loses
+_MBARRIER_BYTES = 2048  # with what alignment loses
 _MOST_STAGES = 6
 _STEP_CLOCKS, _TILE_CLOCKS = 30, 600
 
@@ -40,7 +52,7 @@ class Tiling:
     """`extents` are by the user's names. A loop with no `plan` gives each subgroup its own tile."""
 
     extents: Tile
-    workers: int
+    consumers: int
     layout: FragmentLayout
     clocks: float
     plan: MultiplyPlan | None = None
@@ -49,9 +61,9 @@ class Tiling:
 
     def __str__(self) -> str:
         if self.plan is None:
-            return f"lanes {self.extents}, {self.workers} warps"
-        family, teams = self.plan.instruction.family, self.plan.teams
-        return f"{family} {self.extents} by teams {teams}, {self.stages} stages"
+            return f"lanes {self.extents}, {self.consumers} warps"
+        family, warpgroups = self.plan.instruction.family, self.plan.warpgroups
+        return f"{family} {self.extents} by warpgroups {warpgroups}, {self.stages} stages"
 
 
 def dealt(tile: Tile, run: int, lanes: int, subgroups: int = 1) -> FragmentLayout:
@@ -126,8 +138,8 @@ def lane_tilings(launch: Loop, caps: Capabilities) -> Iterator[Tiling]:
                 f"a tile of {tile} does not fit the registers of {caps.name}, which hold "
                 f"{_MOST_SLOTS * caps.lanes} elements: step through it with lang.pipeline"
             )
-        workers = launch.warps or min(_WORKERS, caps.subgroups)
-        yield Tiling(tile, workers, dealt(tile, run, caps.lanes), 1 + rank / 10)
+        consumers = launch.warps or min(_CONSUMERS, caps.subgroups)
+        yield Tiling(tile, consumers, dealt(tile, run, caps.lanes), 1 + rank / 10)
 
 
 def _comes_in_words(window: Window, side: str, product: Product) -> bool:
@@ -145,7 +157,7 @@ def _comes_in_words(window: Window, side: str, product: Product) -> bool:
 
 
 def _families(product: Product, caps: Capabilities) -> list[list[MultiplyInstruction]]:
-    """Best first. A few loaders cannot keep up element by element, so there all must help."""
+    """Best first. A few producers cannot keep up element by element, so there all must help."""
     reduced = all(multiply.reduced_precision for multiply in product.factors)
     usable = usable_instructions(caps, product.type, product.sum_type, reduced)
     usable = [i for i in usable if i.spelling] or usable
@@ -167,9 +179,9 @@ def _families(product: Product, caps: Capabilities) -> list[list[MultiplyInstruc
 def _step(product: Product, caps: Capabilities, i: MultiplyInstruction) -> int:
     """The extent along k: the longest of the useful ones that pads the sum little."""
     length = product.loop.sizes[product.roles["k"]]
-    if caps.subgroups == 1 and product.computed:
+    if caps.stages_in_cache and product.computed:
         return max(caps.lanes, _covering(typical(length), 2 * caps.lanes))
-    if caps.subgroups == 1:
+    if caps.stages_in_cache:
         return max(n for n in range(1, 5) if length % n == 0)
     longest = _LINE_BYTES // i.a_type.bytes // (1 if i.asynchronous else 2)
     if caps.prefetches:
@@ -184,20 +196,22 @@ def _plans(
 ) -> Iterator[MultiplyPlan]:
     pins, whole, roles = all_sizes(launch)[1], _whole_dims(launch), product.roles
     free = {"m": _GPU_SIDES, "n": _GPU_SIDES, "k": (_step(product, caps, family[0]),)}
-    if caps.subgroups == 1:
+    if caps.stages_in_cache:
         free |= {"m": tuple(range(1, 9)), "n": tuple(caps.lanes * n for n in range(1, 9))}
     sides = [
         [pins[dim]] if dim in pins else [n for n in free[role] if n >= whole.get(dim, 1)]
         for role, dim in roles.items()
     ]
-    for (m, n, k), (down, across) in itertools.product(itertools.product(*sides), _TEAMS):
-        workers = down * across * family[0].subgroups
+    for (m, n, k), (down, across) in itertools.product(itertools.product(*sides), _WARPGROUPS):
+        consumers = down * across * family[0].subgroups
         shared = {roles["m"]: down, roles["n"]: across}
-        if workers != (launch.warps or workers) or any(shared.get(d, 1) > 1 for d in whole):
+        if consumers != (launch.warps or consumers) or any(shared.get(d, 1) > 1 for d in whole):
             continue
-        if family[0].subgroups > 1 and roles["m"] in whole:  # a team's warps share out its rows
+        if (
+            family[0].subgroups > 1 and roles["m"] in whole
+        ):  # a warpgroup's warps share out its rows
             continue
-        if workers + family[0].subgroups * family[0].asynchronous > caps.subgroups:
+        if consumers + family[0].subgroups * family[0].asynchronous > caps.subgroups:
             continue
         try:
             yield plan_multiply(family, Tile(m=m, n=n, k=k), Tile(m=down, n=across))
@@ -212,38 +226,41 @@ def _registers(
     i = plan.instruction
     width = caps.lanes * i.sum_type.bytes / caps.register_bytes
     # A CPU keeps a long sum's totals on its stack.
-    tiles = len(launch.all(Start)) + product.extra_sums(i) * (caps.subgroups > 1)
+    tiles = len(launch.all(Start)) + product.extra_sums(i) * (not caps.stages_in_cache)
     taken = math.ceil(plan.sums.slots * width * tiles)
-    if caps.subgroups == 1:
+    if caps.stages_in_cache:
         return taken, caps.registers - 1 - math.ceil(plan.tile.extent("n") // i.n * width)
     if i.asynchronous:
-        return taken, 160 if int(plan.teams.elements) <= 2 else 0
+        return taken, 160 if int(plan.warpgroups.elements) <= 2 else 0
     return taken, 128 if caps.prefetches and i.spelling else 64
 
 
 def _timed(plan: MultiplyPlan, launch: Loop, product: Product, caps: Capabilities) -> Tiling:
     i, roles, rates = plan.instruction, product.roles, caps.rates
     m, n, k = (plan.tile.extent(dim) for dim in "mnk")
-    extents, teams = Tile((roles[dim], plan.tile[dim]) for dim in "mnk"), int(plan.teams.elements)
+    extents, warpgroups = (
+        Tile((roles[dim], plan.tile[dim]) for dim in "mnk"),
+        int(plan.warpgroups.elements),
+    )
     stage_bytes = sum(
         plan.tile.extent(side) * k * max(window.array.type.bytes, i.a_type.bytes)
         for window, side in product.fed.items()
     )
     computed_bytes = sum(plan.tile.extent(side) * k * i.a_type.bytes for side in product.computed)
-    output_bytes = teams * _OUTPUT_BUFFER_BYTES * len(launch.all(Store))
-    room = caps.staging_bytes - _SIGNAL_BYTES - computed_bytes - output_bytes
+    output_bytes = warpgroups * _OUTPUT_BUFFER_BYTES * len(launch.all(Store))
+    room = caps.staging_bytes - _MBARRIER_BYTES - computed_bytes - output_bytes
     fitting = room // max(1, stage_bytes) if caps.async_copy_bytes else _MOST_STAGES
     stages = product.loop.stages or max(2, min(fitting, _MOST_STAGES if i.asynchronous else 3))
     buffers = 1 + (i.asynchronous and room - stages * stage_bytes >= output_bytes)
 
     work = len(product.factors) * m * n * k / (i.m * i.n * i.k) * i.clocks
     feed = stage_bytes / rates.cache_bytes_per_clock
-    if caps.subgroups == 1:
+    if caps.stages_in_cache:
         reads = k * (m + n / i.n) / 2 + stage_bytes * bool(computed_bytes) / caps.register_bytes
         step = max(work, reads, feed, 4 * k) + 0.2 * (feed + reads)
     else:
-        # An operand in registers is read once by each team, and one in staging at each use.
-        height, width = (i.m, i.n) if i.asynchronous else map(int, plan.team_tile.values())
+        # An operand in registers is read once by each warpgroup, and one in staging at each use.
+        height, width = (i.m, i.n) if i.asynchronous else map(int, plan.warpgroup_tile.values())
         rows_read = m * n / (height * width) * (height + width)
         reads = (rows_read * k * i.a_type.bytes + stage_bytes * bool(computed_bytes)) / _LINE_BYTES
         step = max(work, reads, feed) + 0.4 * feed + 0.2 * reads + _STEP_CLOCKS
@@ -253,7 +270,7 @@ def _timed(plan: MultiplyPlan, launch: Loop, product: Product, caps: Capabilitie
         math.prod(-(-typical(size) // extents.extent(dim)) for dim, size in loop.sizes.items())
         for loop in (launch, product.loop)
     )
-    storing = m * n / caps.lanes + _TILE_CLOCKS * (caps.subgroups > 1)
+    storing = m * n / caps.lanes + _TILE_CLOCKS * (not caps.stages_in_cache)
     clocks = -(-tiles // rates.processors) * (steps * step + storing)
     clocks *= 1 if stages <= fitting else 100 * stages * stage_bytes
     return Tiling(extents, plan.subgroups, plan.sums, clocks, plan, stages, buffers)

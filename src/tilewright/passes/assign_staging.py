@@ -19,12 +19,12 @@ from tilewright.ir.stmt import (
     Alloc,
     Barrier,
     CopyAsync,
-    CopyBox,
-    InitSignal,
+    InitMbarrier,
     Let,
     Queue,
     Set,
     Stmt,
+    TmaCopy,
     Wait,
 )
 from tilewright.ir.types import Kind, Space
@@ -58,23 +58,23 @@ def assign_staging(kernel: Kernel, capabilities: Capabilities) -> Kernel:
 
 
 def _queue_of(stmt: Stmt) -> Queue | None:
-    if isinstance(stmt, CopyBox) and stmt.action is Action.STORE:
-        return Queue.BOX_STORE
+    if isinstance(stmt, TmaCopy) and stmt.action is Action.STORE:
+        return Queue.TMA_STORE
     if isinstance(stmt, CopyAsync):
         return Queue.COPY
     return Queue.MULTIPLY if is_asynchronous_multiply(stmt) else None
 
 
 def _holds_for_good(stmt: Stmt) -> bool:
-    """Work that ends on a signal, and addresses kept in variables, are not followed."""
+    """Work that ends on an mbarrier, and addresses kept in variables, are not followed."""
     if isinstance(stmt, (Let, Set)):
         return stmt.value.type.kind is not Kind.FLOAT
-    return isinstance(stmt, (InitSignal, CopyBox)) and _queue_of(stmt) is None
+    return isinstance(stmt, (InitMbarrier, TmaCopy)) and _queue_of(stmt) is None
 
 
 def _lifetimes(kernel: Kernel, buffers: set[Buffer]) -> dict[Buffer, set[int]]:
     in_order = kernel.subgroups == 1 and not any(
-        isinstance(stmt, CopyBox) or _queue_of(stmt) for stmt in statements_of(kernel.body)
+        isinstance(stmt, TmaCopy) or _queue_of(stmt) for stmt in statements_of(kernel.body)
     )
     first: dict[Buffer, int] = {}
     last: dict[Buffer, int] = {}

@@ -17,15 +17,15 @@ from tilewright.ir.kernel import Kernel
 from tilewright.ir.rewrite import rebuild, substitute
 from tilewright.ir.stmt import (
     Alloc,
-    AwaitSignal,
+    AwaitMbarrier,
     Barrier,
     Block,
-    CopyBox,
     For,
     MoveMatrices,
     Send2D,
     Set,
     Stmt,
+    TmaCopy,
 )
 from tilewright.ir.types import INDEX, Kind
 from tilewright.ir.walk import map_blocks, statements_of, transform
@@ -63,7 +63,7 @@ def _nest_from(outermost: For) -> list[For]:
     # An offset would hold a register throughout an inner loop. In a pipelined loop, the vendor's
     # compiler does better from the plain indices.
     for stmt in statements_of(body):
-        if isinstance(stmt, (Loop, CopyBox, Barrier, AwaitSignal)) or is_asynchronous_multiply(
+        if isinstance(stmt, (Loop, TmaCopy, Barrier, AwaitMbarrier)) or is_asynchronous_multiply(
             stmt
         ):
             return []

@@ -1,8 +1,8 @@
-"""Gives the loaders and the workers each their own copy of the loops that they share.
+"""Gives the producers and the consumers each their own copy of the loops that they share.
 
     barrier                         barrier
-    for k:                          if subgroup < loaders:
-      loaders: copy(k)       ->       for k: copy(k)
+    for k:                          if subgroup < producers:
+      producers: copy(k)       ->       for k: copy(k)
       multiply(k)                   else:
                                       for k: multiply(k)
 
@@ -33,18 +33,18 @@ def split_roles(kernel: Kernel) -> Kernel:
     end = max(ends, default=0)
     prologue, rest = kernel.body[:end], kernel.body[end:]
     if any(isinstance(stmt, Role) for stmt in statements_of(prologue)):
-        raise KernelError(f"{kernel.name} has loaders' work before a barrier of all subgroups")
+        raise KernelError(f"{kernel.name} has producers' work before a barrier of all subgroups")
 
     staging = tuple(filter(_allocates_staging, statements_of(rest)))
     rest = transform(rest, lambda stmt: () if _allocates_staging(stmt) else (stmt,))
-    loading = prune(_loader_side(rest))
-    if roles.active_loaders < roles.loaders:
-        loading = (If(kernel.subgroup < roles.active_loaders, loading),)
+    loading = prune(_producer_side(rest))
+    if roles.active_producers < roles.producers:
+        loading = (If(kernel.subgroup < roles.active_producers, loading),)
     working = prune(transform(rest, lambda stmt: () if isinstance(stmt, Role) else (stmt,)))
     branch = If(
-        kernel.subgroup < roles.loaders,
-        _budget(roles.loader_registers, grows=False) + loading,
-        _budget(roles.worker_registers, grows=True) + working,
+        kernel.subgroup < roles.producers,
+        _budget(roles.producer_registers, grows=False) + loading,
+        _budget(roles.consumer_registers, grows=True) + working,
     )
     return replace(kernel, body=(*prologue, *staging, branch))
 
@@ -57,12 +57,12 @@ def _budget(registers: int, grows: bool) -> Block:
     return (SetRegisterBudget(registers, grows),) if registers else ()
 
 
-def _loader_side(block: Block) -> Block:
+def _producer_side(block: Block) -> Block:
     """The roles' bodies, among whatever has no effect of its own."""
     kept: list[Stmt] = []
     for stmt in block:
         if isinstance(stmt, Role):
             kept += stmt.body
         elif isinstance(stmt, Alloc) or results_of(stmt) or blocks_of(stmt):
-            kept.append(map_blocks(stmt, _loader_side))
+            kept.append(map_blocks(stmt, _producer_side))
     return tuple(kept)

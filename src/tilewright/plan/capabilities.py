@@ -39,7 +39,7 @@ class Block2DRules:
 
 
 @dataclass(frozen=True)
-class GatherLimits:
+class Im2colLimits:
     """For a tensor map that walks positions over some number of middle axes."""
 
     corner: int  # corners lie in [-corner, corner)
@@ -47,7 +47,7 @@ class GatherLimits:
 
 
 @dataclass(frozen=True)
-class BoxRules:
+class TmaRules:
     """Asynchronous N-D copies between a tensor map and staging memory."""
 
     max_rank: int = 5
@@ -57,7 +57,7 @@ class BoxRules:
     staging_alignment: int = 128
     max_stride_bytes: int = 2**40
     max_gather_rows: int = 1024
-    gather: tuple[GatherLimits, ...] = ()  # for 1, 2, ... middle axes
+    gather: tuple[Im2colLimits, ...] = ()  # for 1, 2, ... middle axes
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class MultiplyInstruction:
 
     @property
     def subgroups(self) -> int:
-        """The size of the team that issues it together."""
+        """The size of the warpgroup that issues it together."""
         return self.sums.count(SUBGROUP)
 
     @property
@@ -135,12 +135,13 @@ class Capabilities:
     # Their operands must first be copied into words or tiles, which one schedule does.
     packed_multiplies: tuple[MultiplyInstruction, ...] = ()
     block_2d: Block2DRules | None = None
-    box: BoxRules | None = None
+    tma: TmaRules | None = None
     async_copy_bytes: tuple[int, ...] = ()
     matrix_moves: frozenset[Action] = frozenset()
-    signals: bool = False  # barriers with phases and byte counts, and with them roles
+    mbarriers: bool = False  # barriers with phases and byte counts, and with them roles
     register_budgets: bool = False  # a role can give its registers to another
     overlaps_launches: bool = False  # a kernel starts early, and itself waits for the one before
+    stages_in_cache: bool = False  # staging memory is a lone thread's cache, and needs no barrier
     prefetches: bool = False  # a pipeline prefetches into the cache instead of staging
     zero_page_bytes: int = 0  # a uniform masked load may be pointed at this many zeros instead
     # Transcendental functions that the emitter has; a pass expands the others for float32.

@@ -10,9 +10,9 @@ from tilewright.ir.requirements import Requirements
 from tilewright.ir.stmt import Action
 from tilewright.ir.types import Type
 from tilewright.plan.access import plan_access
-from tilewright.plan.box import BoxPlan, plan_box
 from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.request import AccessPlan, MessageKind, Refused, Request
+from tilewright.plan.tma import TmaPlan, plan_tma
 from tilewright.tensor.grid import Grid, best_split
 from tilewright.tensor.layout import Layout
 from tilewright.tensor.tile import Tile
@@ -110,12 +110,12 @@ def _plan_linear_copy(
 
 def plan_copy(
     request: Request, staged: View, grid: Grid, caps: Capabilities
-) -> BoxPlan | LinearCopy:
+) -> TmaPlan | LinearCopy:
     """The grid's subgroups load the request's view into `staged`, or store it from there."""
     refusals = []
-    if caps.box is not None:
+    if caps.tma is not None:
         try:
-            return plan_box(request, staged, caps.box)
+            return plan_tma(request, staged, caps.tma)
         except Refused as refusal:
             refusals.append(refusal)
     return _plan_linear_copy(request, staged, grid, caps, refusals)

@@ -1,4 +1,5 @@
-"""A group's tile of a matrix product, shared out among teams that each repeat one instruction."""
+"""A group's tile of a matrix product, shared out among warpgroups that each repeat one
+instruction."""
 
 from __future__ import annotations
 
@@ -17,19 +18,19 @@ from tilewright.tensor.tile import Region, Tile
 
 @dataclass(frozen=True)
 class MultiplyPlan:
-    """`tile` has `m`, `n` and the `k` of one step; `teams` cuts it along `m` and `n`."""
+    """`tile` has `m`, `n` and the `k` of one step; `warpgroups` cuts it along `m` and `n`."""
 
     instruction: MultiplyInstruction
     tile: Tile
-    teams: Tile
+    warpgroups: Tile
 
     @cached_property
-    def team_tile(self) -> Tile:
-        return Tile((dim, self.tile[dim] // self.teams[dim]) for dim in "mn")
+    def warpgroup_tile(self) -> Tile:
+        return Tile((dim, self.tile[dim] // self.warpgroups[dim]) for dim in "mn")
 
     @cached_property
     def sums(self) -> FragmentLayout:
-        return self.instruction.sums.covering(self.team_tile)
+        return self.instruction.sums.covering(self.warpgroup_tile)
 
     @property
     def sum_slots(self) -> int:
@@ -38,21 +39,23 @@ class MultiplyPlan:
 
     @property
     def subgroups(self) -> int:
-        return int(self.teams.elements) * self.instruction.subgroups
+        return int(self.warpgroups.elements) * self.instruction.subgroups
 
     @property
     def rounds_in_staging(self) -> bool:
         """Whether operands must be staged as TF32, because no lane loads them from there."""
         return self.instruction.reduced_precision and self.instruction.asynchronous
 
-    def team_region(self, team: Expr) -> Region:
+    def warpgroup_region(self, warpgroup: Expr) -> Region:
         whole = Layout.dense(self.instruction.sum_type, self.tile.only("mn"))
-        split = exact_split(whole, Grid.of([int(self.teams.elements)], [team]), self.team_tile)
+        split = exact_split(
+            whole, Grid.of([int(self.warpgroups.elements)], [warpgroup]), self.warpgroup_tile
+        )
         assert split is not None
         return split.region
 
     def __str__(self) -> str:
-        return f"multiply {self.tile}: {self.instruction.name} by teams {self.teams}"
+        return f"multiply {self.tile}: {self.instruction.name} by warpgroups {self.warpgroups}"
 
 
 def usable_instructions(
@@ -70,20 +73,23 @@ def usable_instructions(
 
 
 def plan_multiply(
-    instructions: list[MultiplyInstruction], tile: Tile, teams: Tile | None = None
+    instructions: list[MultiplyInstruction], tile: Tile, warpgroups: Tile | None = None
 ) -> MultiplyPlan:
-    """By the fastest instruction that divides each team's part. An asynchronous one comes first,
+    """By the fastest instruction that divides each warpgroup's part. An asynchronous one comes
+    first,
     because it also spares the loading of its operands."""
-    teams = teams or Tile()
+    warpgroups = warpgroups or Tile()
     fitting = [
         i
         for i in instructions
         if all(
-            tile.extent(d) % (teams.extent(d) * n) == 0
+            tile.extent(d) % (warpgroups.extent(d) * n) == 0
             for d, n in zip("mnk", (i.m, i.n, i.k), strict=True)
         )
     ]
     if not fitting:
-        raise Refused("multiply", f"an instruction that divides {tile} among teams {teams}")
+        raise Refused(
+            "multiply", f"an instruction that divides {tile} among warpgroups {warpgroups}"
+        )
     best = max(fitting, key=lambda i: (i.asynchronous, i.m * i.n * i.k / i.clocks, i.n))
-    return MultiplyPlan(best, tile, teams)
+    return MultiplyPlan(best, tile, warpgroups)

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from tilewright.ir import arith
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.stmt import Action
-from tilewright.plan.box import BoxPlan
 from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.copy import LinearCopy
 from tilewright.plan.multiply import MultiplyPlan
 from tilewright.plan.request import AccessPlan, MessageKind, Request
+from tilewright.plan.tma import TmaPlan
 from tilewright.problems.dimensions import family_of
 from tilewright.tensor.view import View
 
-Plan = AccessPlan | BoxPlan | LinearCopy
+Plan = AccessPlan | TmaPlan | LinearCopy
 
 # By the name that a kernel demands it by: what people call it, and what its refusals do.
 PLAN_NAMES = {
@@ -43,14 +43,14 @@ def kind_of(plan: Plan) -> str | None:
     """Its key in `PLAN_NAMES`."""
     if isinstance(plan, AccessPlan):
         return {MessageKind.BLOCK_2D: "2d", MessageKind.BLOCK: "block"}.get(plan.kind)
-    return "tma" if isinstance(plan, BoxPlan) else "async" if plan.asynchronous else None
+    return "tma" if isinstance(plan, TmaPlan) else "async" if plan.asynchronous else None
 
 
 def offered(caps: Capabilities) -> dict[str, tuple[int, int]]:
     """The target's kinds, fastest first, with the bytes that divide an address and a row."""
     kinds = {}
-    if caps.box:
-        kinds["tma"] = caps.box.alignment, caps.box.alignment
+    if caps.tma:
+        kinds["tma"] = caps.tma.alignment, caps.tma.alignment
     if caps.async_copy_bytes:
         kinds["async"] = min(caps.async_copy_bytes), min(caps.async_copy_bytes)
     if caps.block_2d:

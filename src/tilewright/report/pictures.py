@@ -19,8 +19,8 @@ import numpy as np
 from tilewright.ir import arith
 from tilewright.ir import expr as e
 from tilewright.ir.estimate import typical
-from tilewright.plan.box import BoxPlan
 from tilewright.plan.copy import LinearCopy, contiguous_dim
+from tilewright.plan.tma import TmaPlan
 from tilewright.report.advice import Plan, request_of
 from tilewright.tensor.fragment import COPIES, LANE, OWN
 from tilewright.tensor.tile import Tile, index_of
@@ -142,7 +142,7 @@ def offsets(view: View, caption: str) -> str:
 
 def _movers(plan: Plan, points: Mapping[str, Any]) -> tuple[Any, str]:
     """The number of the lane, or of the copy, that moves each point."""
-    if isinstance(plan, BoxPlan):
+    if isinstance(plan, TmaPlan):
         number = 0
         for dim, extent in plan.request.view.extents.items():
             side = plan.tile.extent(dim)

@@ -17,7 +17,7 @@ from tilewright.runtime.machines import Machine
 from tilewright.runtime.recipes import Recipe
 from tilewright.runtime.stages import Build, NativeStage
 from tilewright.runtime.tables import COUNTS
-from tilewright.schedules.assembly import Assembly, Choice
+from tilewright.schedules.assembly import Assembly, Candidate
 from tilewright.targets.compiled import NativeTarget
 from tilewright.targets.cpu.cores import allowed_processors, unbind
 from tilewright.targets.hosting import host_program_of
@@ -30,7 +30,7 @@ _BATCH = 16  # compiled together, and then timed with no compiler running
 BUILD_LOCK.take_first_at_forks()  # an executor has a lock that forks take
 
 
-def diverse_labels(choices: list[Choice]) -> list[str]:
+def diverse_labels(choices: list[Candidate]) -> list[str]:
     """From choices that are cheapest first. Promising kinds take turns, and the rest follow."""
     kinds: dict[str, list[str]] = {}
     for choice in choices:
@@ -48,14 +48,14 @@ class _Pick:
         self.taken: list[str] = []
         self.most_labels = 0
 
-    def __call__(self, choices: list[Choice]) -> list[Choice]:
+    def __call__(self, choices: list[Candidate]) -> list[Candidate]:
         labels = diverse_labels(choices)
         self.most_labels = max(self.most_labels, len(labels))
         if self._rank is not None and self._rank < len(labels):
             choices = [choice for choice in choices if choice.label == labels[self._rank]]
         return [replace(choice, build=partial(self._build, choice)) for choice in choices]
 
-    def _build(self, choice: Choice, assembly: Assembly) -> None:
+    def _build(self, choice: Candidate, assembly: Assembly) -> None:
         choice.build(assembly)
         self.taken.append(choice.label)
 

@@ -56,7 +56,7 @@ class Machine:
             linear.block_load_alignment,
             linear.block_store_alignment,
             table.block_2d.base_alignment if table.block_2d else 0,
-            table.box.alignment if table.box else 0,
+            table.tma.alignment if table.tma else 0,
             *table.async_copy_bytes,
         )
 

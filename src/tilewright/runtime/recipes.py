@@ -14,9 +14,9 @@ from tilewright.problems.operations import Problem
 from tilewright.runtime.machines import Machine
 
 if TYPE_CHECKING:
-    from tilewright.schedules.assembly import Choice
+    from tilewright.schedules.assembly import Candidate
 
-Shortlist: TypeAlias = "Callable[[list[Choice]], Sequence[Choice]]"
+Shortlist: TypeAlias = "Callable[[list[Candidate]], Sequence[Candidate]]"
 
 
 class Stretch(NamedTuple):
@@ -65,7 +65,7 @@ def preferring(labels: Sequence[str]) -> Shortlist:
     """One label for each contraction. Where it is not on offer, the cost model chooses."""
     pending = iter(labels)
 
-    def shortlist(choices: list[Choice]) -> list[Choice]:
+    def shortlist(choices: list[Candidate]) -> list[Candidate]:
         label = next(pending, None)
         return [*(choice for choice in choices if choice.label == label), *choices]
 

@@ -13,7 +13,7 @@ from tilewright.ir.requirements import Requirements
 from tilewright.ir.types import Space, pointer_type
 from tilewright.plan.capabilities import Capabilities
 from tilewright.problems.operations import Contraction
-from tilewright.schedules.order import contiguous_run, distance, significant
+from tilewright.schedules.analysis.order import contiguous_run, distance, significant
 from tilewright.tensor.layout import Layout
 from tilewright.tensor.view import View
 
@@ -79,7 +79,7 @@ class Assembly:
 
 
 @dataclass(frozen=True)
-class Choice:
+class Candidate:
     """One way to run a step. `build` adds its kernels, or raises `Refused`.
 
     `kind` is its schedule's name, and then a word for each feature that changes the kernels' form.
@@ -91,7 +91,7 @@ class Choice:
     build: Callable[[Assembly], None]
     is_whole: bool = False  # it also does all that the step's `whole` stands for
 
-    def with_feature(self, word: str, text: str = "") -> Choice:
+    def with_feature(self, word: str, text: str = "") -> Candidate:
         return replace(self, label=f"{self.label}, {text or word}", kind=(*self.kind, word))
 
 

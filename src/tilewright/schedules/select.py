@@ -12,27 +12,25 @@ from tilewright.ir.requirements import Requirements
 from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.request import Refused
 from tilewright.problems.operations import Contraction, Map, Problem
-from tilewright.schedules import (
-    lanewise,
-    pipelined_model,
-    prefetched_model,
-    sliding_model,
-    tiled_model,
-)
-from tilewright.schedules.assembly import Assembly, Choice
-from tilewright.schedules.staged import model as staged_model
-from tilewright.schedules.whole import with_whole
+from tilewright.schedules.assembly import Assembly, Candidate
+from tilewright.schedules.cpu.staged import candidates as staged_model
+from tilewright.schedules.cpu.tiled import candidates as tiled_model
+from tilewright.schedules.generic.plain import kernel as plain
+from tilewright.schedules.generic.sliding import candidates as sliding_model
+from tilewright.schedules.gpu.pipelined import candidates as pipelined_model
+from tilewright.schedules.gpu.pipelined import prefetched as prefetched_model
+from tilewright.schedules.rewrites.whole import with_whole
 
 
-def choices(assembly: Assembly, step: Contraction) -> list[Choice]:
+def choices(assembly: Assembly, step: Contraction) -> list[Candidate]:
     """Cheapest first. The plain schedule takes anything, so there is always one."""
     caps = assembly.caps
     gpu_model = prefetched_model if caps.prefetches else pipelined_model
-    model = tiled_model if caps.subgroups == 1 else gpu_model
-    clocks = lanewise.contraction_clocks(caps, step)
-    plain = Choice(lanewise.NAME, (lanewise.NAME,), clocks, partial(lanewise.add_sum, step=step))
-    offers = [*model.choices(assembly, step), plain]
-    if caps.subgroups == 1:
+    model = tiled_model if caps.stages_in_cache else gpu_model
+    clocks = plain.contraction_clocks(caps, step)
+    last_resort = Candidate(plain.NAME, (plain.NAME,), clocks, partial(plain.add_sum, step=step))
+    offers = [*model.choices(assembly, step), last_resort]
+    if caps.stages_in_cache:
         offers += staged_model.choices(assembly, step, min(offer.clocks for offer in offers))
     offers += sliding_model.choices(assembly, step, min(offer.clocks for offer in offers))
     if step.whole and caps.async_copy_bytes:
@@ -40,7 +38,9 @@ def choices(assembly: Assembly, step: Contraction) -> list[Choice]:
     return sorted(offers, key=lambda choice: choice.clocks)
 
 
-def _first_that_builds(assembly: Assembly, offers: Sequence[Choice]) -> tuple[Assembly, Choice]:
+def _first_that_builds(
+    assembly: Assembly, offers: Sequence[Candidate]
+) -> tuple[Assembly, Candidate]:
     for choice in offers[:-1]:
         attempt = assembly.fork()
         try:
@@ -57,7 +57,7 @@ def build_program(
     capabilities: Capabilities,
     constants: frozenset[Var] = frozenset(),
     known: Requirements | None = None,
-    shortlist: Callable[[list[Choice]], Sequence[Choice]] = list,
+    shortlist: Callable[[list[Candidate]], Sequence[Candidate]] = list,
 ) -> Program:
     """`known` are facts about the sizes that are symbols. `shortlist` overrides the cost model."""
     assembly = Assembly(capabilities, known or Requirements(), constants)
@@ -72,11 +72,11 @@ def build_program(
                 for _ in step.whole.later:
                     steps.popleft()
         elif isinstance(step, Map):
-            lanewise.add_map(assembly, step)
+            plain.add_map(assembly, step)
             written = {w.pointer for w in assembly.workspaces} & step.output.pointer.free
             if step.inputs and all(map(assembly.is_constant, step.inputs)):
                 assembly.constants |= written
         else:
-            lanewise.add_sum(assembly, step)
+            plain.add_sum(assembly, step)
     kernels, workspaces = tuple(assembly.kernels), tuple(assembly.workspaces)
     return Program(problem.arrays, kernels, problem.sizes, problem.scalars, workspaces)

@@ -18,7 +18,7 @@ from tilewright.plan.copy import contiguous_dim, stage_tile
 from tilewright.plan.multiply import MultiplyPlan
 from tilewright.problems.operations import Terms
 from tilewright.schedules.assembly import tensor_bytes
-from tilewright.schedules.matrices import Matrices
+from tilewright.schedules.rewrites.matrices import Matrices
 from tilewright.tensor.tile import Coord, Region, Tile
 from tilewright.tensor.view import View
 
@@ -57,8 +57,9 @@ def redo_spoilt(k: Builder, terms: Terms, start: Coord, sums: Fragment, piece: T
 class _Operands:
     """The epilogue's large operands follow the multiply's through its ring, if that can take them.
 
-    The loaders run ahead, so these are there before the last multiply ends. `starts` has the origin
-    of each team's sums, and a step of the ring holds some pieces for all the teams.
+    The producers run ahead, so these are there before the last multiply ends. `starts` has the
+    origin
+    of each warpgroup's sums, and a step of the ring holds some pieces for all the warpgroups.
     """
 
     def __init__(
@@ -89,19 +90,21 @@ class _Operands:
         return feeds
 
     def with_staged(
-        self, region: Region, team: Expr, finish: Callable[[dict[int, View]], Fragment]
+        self, region: Region, warpgroup: Expr, finish: Callable[[dict[int, View]], Fragment]
     ) -> Fragment:
         """To be called for each region in turn."""
         if not self._per_step:
             return finish({})
-        ring, number, teams = self._k.rings[-1], self._regions.index(region), len(self._starts)
+        ring, number, warpgroups = self._k.rings[-1], self._regions.index(region), len(self._starts)
         if number % self._per_step == 0:
             self._staged = ring.take(self._feeds(self._regions[number : number + self._per_step]))
         own = {}
         for operand in self._large:
-            views, self._staged = self._staged[:teams], self._staged[teams:]
-            first, second = (values.cast(v.pointer, team.type) for v in (views * 2)[:2])
-            own[operand] = replace(views[0], pointer=views[0].pointer + team * (second - first))
+            views, self._staged = self._staged[:warpgroups], self._staged[warpgroups:]
+            first, second = (values.cast(v.pointer, warpgroup.type) for v in (views * 2)[:2])
+            own[operand] = replace(
+                views[0], pointer=views[0].pointer + warpgroup * (second - first)
+            )
         result = finish(own)
         if not self._staged:
             ring.advance()
@@ -126,27 +129,30 @@ def store_sums(
     boxed: tuple[str, Tile] | None = None,
 ) -> None:
     """`boxed` names a dimension of the sums, and the box of the result that it counts through."""
-    piece, team = choose_piece(sums.layout, form.c.type), k.worker // plan.instruction.subgroups
+    piece, warpgroup = (
+        choose_piece(sums.layout, form.c.type),
+        k.consumer // plan.instruction.subgroups,
+    )
     whole = plan.tile.only("mn")
     if boxed:
-        piece, own, whole = (_as_box(tile, *boxed) for tile in (piece, plan.team_tile, whole))
+        piece, own, whole = (_as_box(tile, *boxed) for tile in (piece, plan.warpgroup_tile, whole))
         sums = Fragment(sums.layout.unfused(boxed[0], own.only(boxed[1])), sums.slots)
     form = form.within(Region(whole, origin))
 
     def start_of(number: Expr) -> Coord:
-        at = plan.team_region(number).origin
+        at = plan.warpgroup_region(number).origin
         return at.without([boxed[0]]) + boxed[1].unravel(at[boxed[0]]) if boxed else at
 
-    start, tile = start_of(team), sums.layout.tile
+    start, tile = start_of(warpgroup), sums.layout.tile
     if form.true_terms and not sums.type.is_integer:
         redo_spoilt(k, form.true_terms, start, sums, piece)
-    starts = [start_of(arith.as_index(number)) for number in range(int(plan.teams.elements))]
+    starts = [start_of(arith.as_index(number)) for number in range(int(plan.warpgroups.elements))]
     operands = _Operands(k, form, starts, pieces(tile, piece))
 
     def produce(region: Region) -> Fragment:
         where = Region(region.tile, start + region.origin)
         finish = partial(form.finished, k, where, sums.part(region), ())
-        return operands.with_staged(region, team, finish)
+        return operands.with_staged(region, warpgroup, finish)
 
     result = form.c.sub(Region(tile, start))
     store_in_pieces(k, result, sums.layout, produce, OutputStaging(piece, buffers))

@@ -193,7 +193,7 @@ class View:
         """A sub-view, which must start inside this one but may run past its end.
 
         A dimension with an origin and no extent is fixed there; one with neither is kept whole.
-        A team's part may start past the end, so it must be cut from its group's tile.
+        A warpgroup's part may start past the end, so it must be cut from its group's tile.
         """
         start = Coord(origin or {}).only(self.sizes)
         cut = Tile({**dict.fromkeys(start, 1), **extents}).only(self.sizes)

@@ -44,7 +44,7 @@ class StatementPrinter(ABC):
         wide = is_wide(loop.stop + loop.step) or is_wide(loop.start)
         type_ = self.expressions.type_names[S64.name] if wide else "int"
         inside = statements_of(loop.body)
-        waits = any(isinstance(stmt, s.AwaitSignal | s.Barrier) for stmt in inside)
+        waits = any(isinstance(stmt, s.AwaitMbarrier | s.Barrier) for stmt in inside)
         if waits or len(inside) > _UNROLLABLE_STATEMENTS:
             yield "#pragma unroll 1"
         start = f"{type_} {index} = {self.text(loop.start)}, {stop} = {self.text(loop.stop)}"

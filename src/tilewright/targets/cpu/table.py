@@ -47,6 +47,7 @@ def _table(lanes: int, registers: int) -> Capabilities:
             near_cache_bytes=32 * KIB,
             far_cache_bytes=1024 * KIB,
         ),
+        stages_in_cache=True,
         zero_page_bytes=ZERO_PAGE_BYTES,
     )
 

@@ -20,12 +20,12 @@ from tilewright.targets.cuda.scalars import HELPERS, CudaExpressions
 
 _COMMITS = {
     Queue.COPY: "cp.async.commit_group;",
-    Queue.BOX_STORE: "cp.async.bulk.commit_group;",
+    Queue.TMA_STORE: "cp.async.bulk.commit_group;",
     Queue.MULTIPLY: "wgmma.commit_group.sync.aligned;",
 }
 _WAITS = {
     Queue.COPY: "cp.async.wait_group",
-    Queue.BOX_STORE: "cp.async.bulk.wait_group.read",
+    Queue.TMA_STORE: "cp.async.bulk.wait_group.read",
     Queue.MULTIPLY: "wgmma.wait_group.sync.aligned",
 }
 _FENCES = {
@@ -104,9 +104,9 @@ class _CudaStatements(StatementPrinter):
         self._sums(asm, slots)
         return asm.statement(instruction)
 
-    def _on_signal(self, instruction: str, signal: Expr, count: int | None = None) -> str:
+    def _on_mbarrier(self, instruction: str, mbarrier: Expr, count: int | None = None) -> str:
         asm = Asm()
-        operands = f"[{asm.input('r', self.text(signal))}]" + (f", {count}" if count else "")
+        operands = f"[{asm.input('r', self.text(mbarrier))}]" + (f", {count}" if count else "")
         return asm.statement(f"mbarrier.{instruction} {operands};")
 
     def _instruction(self, stmt: s.Stmt) -> Iterator[str]:
@@ -117,8 +117,8 @@ class _CudaStatements(StatementPrinter):
                 yield from memory.print_matrices(self._printer, stmt)
             case s.CopyAsync():
                 yield memory.print_async_copy(self._printer, stmt)
-            case s.CopyBox():
-                yield memory.print_box(self._printer, stmt, self._maps)
+            case s.TmaCopy():
+                yield memory.print_tma(self._printer, stmt, self._maps)
             case s.Commit(queue):
                 yield Asm().statement(_COMMITS[queue])
             case s.Wait(queue, pending, ready):
@@ -132,17 +132,17 @@ class _CudaStatements(StatementPrinter):
                 yield asm.statement(
                     f"bar.sync {asm.input('r', self.text(number))}, {subgroups * 32};"
                 )
-            case s.InitSignal(signal, arrivals):
-                yield self._on_signal("init.shared::cta.b64", signal, arrivals)
-            case s.Arrive(signal, size):
+            case s.InitMbarrier(mbarrier, arrivals):
+                yield self._on_mbarrier("init.shared::cta.b64", mbarrier, arrivals)
+            case s.Arrive(mbarrier, size):
                 name = f"arrive{'.expect_tx' * bool(size)}.shared::cta.b64 _,"
-                yield self._on_signal(name, signal, size)
-            case s.ArriveWhenCopied(signal):
+                yield self._on_mbarrier(name, mbarrier, size)
+            case s.ArriveWhenCopied(mbarrier):
                 asm = Asm()
-                where = asm.input("r", self.text(signal))
+                where = asm.input("r", self.text(mbarrier))
                 yield asm.statement(f"cp.async.mbarrier.arrive.noinc.shared::cta.b64 [{where}];")
-            case s.AwaitSignal(signal, parity):
-                yield f"await_signal({self.text(signal)}, {self.text(parity)});"
+            case s.AwaitMbarrier(mbarrier, parity):
+                yield f"await_mbarrier({self.text(mbarrier)}, {self.text(parity)});"
             case s.SetRegisterBudget(count, grows):
                 way = "inc" if grows else "dec"
                 yield Asm().statement(f"setmaxnreg.{way}.sync.aligned.u32 {count};")
@@ -158,9 +158,9 @@ class _CudaStatements(StatementPrinter):
             )
             return
         lines = [line for stmt in run for line in self._instruction(stmt)]
-        if isinstance(run[0], s.InitSignal):
+        if isinstance(run[0], s.InitMbarrier):
             lines.append(Asm().statement("fence.mbarrier_init.release.cluster;"))
-        if isinstance(run[0], s.InitSignal | s.Arrive | s.CopyBox):
+        if isinstance(run[0], s.InitMbarrier | s.Arrive | s.TmaCopy):
             lines = ["if (elected()) {", *indented(lines), "}"]
         yield from lines
 

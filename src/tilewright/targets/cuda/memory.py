@@ -109,15 +109,15 @@ def print_async_copy(printer: CudaExpressions, copy: s.CopyAsync) -> str:
     return _guard(printer, copy.active) + asm.statement(instruction)
 
 
-def print_box(printer: CudaExpressions, box: s.CopyBox, maps: Mapping[str, TensorMap]) -> str:
+def print_tma(printer: CudaExpressions, box: s.TmaCopy, maps: Mapping[str, TensorMap]) -> str:
     asm = Asm()
     coordinates = braced([asm.input("r", f"(int){printer.text(x)}") for x in box.coordinates])
     tensor = f"[{asm.input('l', f'&{box.map_name}')}, {coordinates}]"
     staged = f"[{asm.input('r', printer.text(box.staging))}]"
     name = f"cp.async.bulk.tensor.{len(box.coordinates)}d"
-    if box.signal is None:
+    if box.mbarrier is None:
         return asm.statement(f"{name}.global.shared::cta.bulk_group {tensor}, {staged};")
-    operands = f"{staged}, {tensor}, [{asm.input('r', printer.text(box.signal))}]"
+    operands = f"{staged}, {tensor}, [{asm.input('r', printer.text(box.mbarrier))}]"
     name += ".shared::cluster.global"
     if maps[box.map_name].gather is not None:
         shifts = [asm.input("h", f"(unsigned short){printer.text(x)}") for x in box.shifts]

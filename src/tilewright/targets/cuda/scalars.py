@@ -106,9 +106,9 @@ HELPERS = {
     "max_f64": "double max_f64(double a, double b) { return a != a || a > b ? a : b; }",
     "elected": 'bool elected() { unsigned r; asm volatile("{.reg .pred p;'
     ' elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(r)); return r; }',
-    "await_signal": "void await_signal(unsigned signal, unsigned parity) { asm volatile("
+    "await_mbarrier": "void await_mbarrier(unsigned mbarrier, unsigned parity) { asm volatile("
     '"{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;'
-    ' @!p bra again;}" :: "r"(signal), "r"(parity) : "memory"); }',
+    ' @!p bra again;}" :: "r"(mbarrier), "r"(parity) : "memory"); }',
 }
 
 

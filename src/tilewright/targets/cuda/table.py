@@ -9,12 +9,12 @@ from dataclasses import replace
 from tilewright.ir.stmt import Action
 from tilewright.ir.types import BF16, E4M3, E5M2, F16, F32, F64, S8, S32, U8, Kind, Type
 from tilewright.plan.capabilities import (
-    BoxRules,
     Capabilities,
-    GatherLimits,
+    Im2colLimits,
     LinearRules,
     MultiplyInstruction,
     Rates,
+    TmaRules,
 )
 from tilewright.tensor.fragment import COPIES, LANE, SLOT, SUBGROUP, FragmentLayout
 
@@ -132,9 +132,9 @@ SM90 = replace(
         *_fmas(S32, 64),
     ),
     rates=Rates(132, 1.7, 1750, 72, 256 * 1024, 50 * 2**20),
-    box=BoxRules(gather=(GatherLimits(2**15, 2**16), GatherLimits(128, 256), GatherLimits(16, 32))),
+    tma=TmaRules(gather=(Im2colLimits(2**15, 2**16), Im2colLimits(128, 256), Im2colLimits(16, 32))),
     matrix_moves=frozenset({Action.LOAD, Action.STORE}),
-    signals=True,
+    mbarriers=True,
     register_budgets=True,
     overlaps_launches=True,
 )

@@ -1,7 +1,7 @@
 """Vector clocks: what a subgroup knows to have finished.
 
 An *agent* does its work in order and numbers it with tickets. A subgroup is five agents: its
-ordinary reads, its ordinary writes, and its three queues. A signal is the agent of the box loads
+ordinary reads, its ordinary writes, and its three queues. An mbarrier is the agent of the box loads
 that complete on it, with a ticket for each phase. A clock has each agent's last finished ticket.
 
 Asynchronous work takes its ticket when it is issued, but enters a clock only at its wait. So
@@ -16,7 +16,7 @@ import numpy as np
 
 from tilewright.targets.interpreter.values import Array
 
-MAX_SIGNALS = 256
+MAX_MBARRIERS = 256
 # A clock's rows: the work that is finished, and the work that a proxy fence came after.
 FINISHED, FENCED = 0, 1
 
@@ -25,25 +25,25 @@ class Work(IntEnum):
     READ = 0
     WRITE = 1
     COPY = 2
-    BOX_STORE = 3
+    TMA_STORE = 3
     MULTIPLY = 4
 
 
 class Agents:
-    """The numbering of one group's agents: the subgroups' first, then the signals'."""
+    """The numbering of one group's agents: the subgroups' first, then the mbarriers'."""
 
     def __init__(self, subgroups: int) -> None:
-        self.first_signal = subgroups * len(Work)
+        self.first_mbarrier = subgroups * len(Work)
 
     @staticmethod
     def of(subgroup: int, work: Work) -> int:
         return subgroup * len(Work) + work
 
     def new_clock(self) -> Array:
-        return np.zeros((2, self.first_signal + MAX_SIGNALS), np.int32)
+        return np.zeros((2, self.first_mbarrier + MAX_MBARRIERS), np.int32)
 
     def describe(self, agent: int) -> str:
-        if agent >= self.first_signal:
+        if agent >= self.first_mbarrier:
             return "a box load"
         subgroup, work = divmod(agent, len(Work))
         kind = Work(work).name.lower().replace("_", " ")

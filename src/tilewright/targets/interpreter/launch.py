@@ -13,7 +13,6 @@ from tilewright.ir.expr import Expr, Var
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.rewrite import substitute
 from tilewright.plan.capabilities import Capabilities
-from tilewright.targets.interpreter.boxes import CompiledMap
 from tilewright.targets.interpreter.clocks import Agents, Work
 from tilewright.targets.interpreter.context import Context
 from tilewright.targets.interpreter.fault import Fault, quote, require
@@ -22,6 +21,7 @@ from tilewright.targets.interpreter.registers import Registers
 from tilewright.targets.interpreter.staging import Staging
 from tilewright.targets.interpreter.state import Group, Pause, Subgroup
 from tilewright.targets.interpreter.statements import compile_block
+from tilewright.targets.interpreter.tma import CompiledMap
 from tilewright.targets.interpreter.values import Value, bounds_checker, convert
 
 
@@ -117,7 +117,9 @@ class CompiledKernel:
                 raise ExecutionError(f"{where}, {at}: {fault}") from None
         # The next group would get this staging memory while it was still in use.
         for subgroup in subgroups:
-            storing = subgroup.queues[Work.BOX_STORE].landings
+            storing = subgroup.queues[Work.TMA_STORE].landings
             require(not storing, f"ends with a box store of subgroup {subgroup.number} in flight")
-        loading = any(signal.loads_in_flight for signal in subgroups[0].group.signals.values())
+        loading = any(
+            mbarrier.loads_in_flight for mbarrier in subgroups[0].group.mbarriers.values()
+        )
         require(not loading, "ends with a box load in flight")

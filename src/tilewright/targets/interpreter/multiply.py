@@ -37,7 +37,7 @@ class _Share:
 
 @lru_cache(maxsize=256)
 def _shares(layout: FragmentLayout, row_dim: str, column_dim: str) -> list[_Share]:
-    """One for each subgroup of the team."""
+    """One for each subgroup of the warpgroup."""
     digits = np.indices([digit.size for digit in layout.digits] + [1])
     total = {key: np.zeros(digits[0].size, int) for key in (SLOT, LANE, SUBGROUP)}
     coordinate = {dim: np.zeros(digits[0].size, int) for dim in (row_dim, column_dim, COPIES)}

@@ -90,8 +90,8 @@ class Staging:
             if exchanged.any():
                 where = _name_byte(at[exchanged][0], reach)
                 raise Fault(f"race: reads {where} with no barrier since another lane wrote it")
-        if lanes is None and writers.min() < self._agents.first_signal:
-            unfenced = writers < self._agents.first_signal
+        if lanes is None and writers.min() < self._agents.first_mbarrier:
+            unfenced = writers < self._agents.first_mbarrier
             unfenced &= tickets > who.clock[FENCED].take(writers)
             if unfenced.any():
                 where = _name_byte(at[unfenced][0], reach)
@@ -103,9 +103,9 @@ class Staging:
         self._read_tickets[agent][at] = self._last_read[agent] = who.issue(work)
 
     def _require_fenced(self, who: Knowledge, at: Array, reach: tuple[Place, ...]) -> None:
-        """A box load can overtake the lanes' accesses, whatever signal lies between them."""
+        """A box load can overtake the lanes' accesses, whatever mbarrier lies between them."""
         fenced, writers = who.clock[FENCED], self._writer.take(at)
-        by_lanes = writers < self._agents.first_signal
+        by_lanes = writers < self._agents.first_mbarrier
         late = writers[by_lanes & (self._write_ticket.take(at) > fenced.take(writers))].tolist()
         late += [
             agent
@@ -138,7 +138,7 @@ class Staging:
                 unordered = self._read_tickets[agent].take(at) > known[agent]
                 if unordered.any():
                     raise self._race("writes", at[unordered][0], reach, agent)
-        if stamp[0] >= self._agents.first_signal:
+        if stamp[0] >= self._agents.first_mbarrier:
             self._require_fenced(who, at, reach)
         self._buffer[at] = number
         self._writer[at], self._write_ticket[at] = stamp

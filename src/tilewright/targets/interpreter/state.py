@@ -11,8 +11,8 @@ from tilewright.ir.expr import Expr
 from tilewright.ir.stmt import Stmt
 from tilewright.targets.interpreter.clocks import Agents, Knowledge, Work
 from tilewright.targets.interpreter.global_memory import GlobalMemory
+from tilewright.targets.interpreter.mbarriers import Mbarrier
 from tilewright.targets.interpreter.registers import Registers
-from tilewright.targets.interpreter.signals import Signal
 from tilewright.targets.interpreter.staging import Staging
 from tilewright.targets.interpreter.values import Value
 
@@ -57,7 +57,7 @@ class Group:
     agents: Agents
     counts: Counter[str]
     meetings: dict[int, Meeting] = field(default_factory=dict)
-    signals: dict[int, Signal] = field(default_factory=dict)
+    mbarriers: dict[int, Mbarrier] = field(default_factory=dict)
 
 
 class Subgroup:
@@ -69,7 +69,7 @@ class Subgroup:
         self.registers = registers
         self.values = registers.values
         self.knowledge = Knowledge(group.agents, number)
-        self.queues = {work: WorkQueue() for work in (Work.COPY, Work.BOX_STORE, Work.MULTIPLY)}
+        self.queues = {work: WorkQueue() for work in (Work.COPY, Work.TMA_STORE, Work.MULTIPLY)}
         self.statement: Stmt | None = None
         self.invariants = invariants  # values that are the same in every group
         self.shared: dict[Expr, Value] = {}  # values that the current statement uses again

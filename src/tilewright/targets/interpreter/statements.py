@@ -11,7 +11,7 @@ from tilewright.ir.expr import Buffer, Expr, Fma, Var
 from tilewright.ir.rewrite import nodes_of
 from tilewright.ir.types import Kind
 from tilewright.ir.walk import expressions_of
-from tilewright.targets.interpreter import block2d, boxes, messages, multiply, synchronisation
+from tilewright.targets.interpreter import block2d, messages, multiply, synchronisation, tma
 from tilewright.targets.interpreter.context import Context
 from tilewright.targets.interpreter.fault import Fault, quote
 from tilewright.targets.interpreter.placement import is_staged
@@ -114,16 +114,16 @@ _SIMPLE: dict[type[s.Stmt], Callable[[Any, Context], Step]] = {
     s.MoveMatrices: messages.compile_move_matrices,
     s.CopyAsync: messages.compile_copy_async,
     s.Send2D: block2d.compile_send_2d,
-    s.CopyBox: boxes.compile_copy_box,
+    s.TmaCopy: tma.compile_tma_copy,
     s.Multiply: multiply.compile_multiply,
     s.Commit: synchronisation.compile_commit,
     s.Wait: synchronisation.compile_wait,
     s.Fence: synchronisation.compile_fence,
     s.Barrier: synchronisation.compile_barrier,
-    s.InitSignal: synchronisation.compile_init_signal,
+    s.InitMbarrier: synchronisation.compile_init_mbarrier,
     s.Arrive: synchronisation.compile_arrive,
     s.ArriveWhenCopied: synchronisation.compile_arrive_when_copied,
-    s.AwaitSignal: synchronisation.compile_await_signal,
+    s.AwaitMbarrier: synchronisation.compile_await_mbarrier,
     s.SetRegisterBudget: synchronisation.compile_register_budget,
 }
 

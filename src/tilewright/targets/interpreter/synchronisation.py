@@ -1,4 +1,4 @@
-"""The statements that order work: queues, fences, barriers and signals."""
+"""The statements that order work: queues, fences, barriers and mbarriers."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ import numpy as np
 from tilewright.ir import stmt as s
 from tilewright.ir.expr import Expr
 from tilewright.ir.types import Space
-from tilewright.targets.interpreter.clocks import FINISHED, MAX_SIGNALS, Work
+from tilewright.targets.interpreter.clocks import FINISHED, MAX_MBARRIERS, Work
 from tilewright.targets.interpreter.context import Context, require_space
 from tilewright.targets.interpreter.fault import Fault, require
-from tilewright.targets.interpreter.signals import Signal
+from tilewright.targets.interpreter.mbarriers import Mbarrier
 from tilewright.targets.interpreter.state import Meeting, Pause, Step, Subgroup
 from tilewright.targets.interpreter.values import require_aligned
 
-_SIGNAL_BYTES = 8
+_MBARRIER_BYTES = 8
 
 
 def compile_commit(commit: s.Commit, context: Context) -> Step:
@@ -65,46 +65,51 @@ def compile_barrier(barrier: s.Barrier, context: Context) -> Step:
     return run
 
 
-def _signal_address(pointer: Expr, context: Context) -> Callable[[Subgroup], int]:
-    context.require_offered(context.capabilities.signals, "signals")
+def _mbarrier_address(pointer: Expr, context: Context) -> Callable[[Subgroup], int]:
+    context.require_offered(context.capabilities.mbarriers, "mbarriers")
     require_space(pointer, Space.STAGING)
     return context.uniform(pointer)
 
 
-def signal_finder(pointer: Expr, context: Context) -> Callable[[Subgroup], Signal]:
-    address_of = _signal_address(pointer, context)
+def mbarrier_finder(pointer: Expr, context: Context) -> Callable[[Subgroup], Mbarrier]:
+    address_of = _mbarrier_address(pointer, context)
 
-    def find(subgroup: Subgroup) -> Signal:
+    def find(subgroup: Subgroup) -> Mbarrier:
         group, address = subgroup.group, address_of(subgroup)
-        signal = group.signals.get(address)
-        if signal is None or not subgroup.knowledge.knows(*signal.stamp):
-            raise Fault("uses a signal that is not known to have been set up")
-        require(group.staging.last_write(address) == signal.stamp, "the signal was overwritten")
-        return signal
+        mbarrier = group.mbarriers.get(address)
+        if mbarrier is None or not subgroup.knowledge.knows(*mbarrier.stamp):
+            raise Fault("uses an mbarrier that is not known to have been set up")
+        require(group.staging.last_write(address) == mbarrier.stamp, "the mbarrier was overwritten")
+        return mbarrier
 
     return find
 
 
-def compile_init_signal(init: s.InitSignal, context: Context) -> Step:
-    address_of, reach = _signal_address(init.signal, context), context.placement.reach(init.signal)
-    require(init.arrivals > 0, "a signal needs at least one arrival")
+def compile_init_mbarrier(init: s.InitMbarrier, context: Context) -> Step:
+    address_of, reach = (
+        _mbarrier_address(init.mbarrier, context),
+        context.placement.reach(init.mbarrier),
+    )
+    require(init.arrivals > 0, "an mbarrier needs at least one arrival")
 
     def run(subgroup: Subgroup) -> None:
         group, who, address = subgroup.group, subgroup.knowledge, address_of(subgroup)
-        require_aligned(address, _SIGNAL_BYTES, "the signal")
+        require_aligned(address, _MBARRIER_BYTES, "the mbarrier")
         stamp = who.agent(Work.WRITE), who.issue(Work.WRITE)
-        group.staging.note_write(who, stamp, address + np.arange(_SIGNAL_BYTES), reach)
-        if address not in group.signals:
-            require(len(group.signals) < MAX_SIGNALS, f"has more than {MAX_SIGNALS} signals")
-            agent = group.agents.first_signal + len(group.signals)
-            group.signals[address] = Signal(agent, group.agents.new_clock())
-        group.signals[address].set_up(init.arrivals, stamp)
+        group.staging.note_write(who, stamp, address + np.arange(_MBARRIER_BYTES), reach)
+        if address not in group.mbarriers:
+            require(
+                len(group.mbarriers) < MAX_MBARRIERS, f"has more than {MAX_MBARRIERS} mbarriers"
+            )
+            agent = group.agents.first_mbarrier + len(group.mbarriers)
+            group.mbarriers[address] = Mbarrier(agent, group.agents.new_clock())
+        group.mbarriers[address].set_up(init.arrivals, stamp)
 
     return run
 
 
 def compile_arrive(arrive: s.Arrive, context: Context) -> Step:
-    find = signal_finder(arrive.signal, context)
+    find = mbarrier_finder(arrive.mbarrier, context)
 
     def run(subgroup: Subgroup) -> Iterator[Pause]:
         find(subgroup).arrive(1, subgroup.knowledge.clock, arrive.expect_bytes)
@@ -114,7 +119,7 @@ def compile_arrive(arrive: s.Arrive, context: Context) -> Step:
 
 
 def compile_arrive_when_copied(arrive: s.ArriveWhenCopied, context: Context) -> Step:
-    find = signal_finder(arrive.signal, context)
+    find = mbarrier_finder(arrive.mbarrier, context)
 
     def run(subgroup: Subgroup) -> Iterator[Pause]:
         who, queue = subgroup.knowledge, subgroup.queues[Work.COPY]
@@ -126,15 +131,15 @@ def compile_arrive_when_copied(arrive: s.ArriveWhenCopied, context: Context) -> 
     return run
 
 
-def compile_await_signal(wait: s.AwaitSignal, context: Context) -> Step:
-    find, parity_of = signal_finder(wait.signal, context), context.uniform(wait.parity)
+def compile_await_mbarrier(wait: s.AwaitMbarrier, context: Context) -> Step:
+    find, parity_of = mbarrier_finder(wait.mbarrier, context), context.uniform(wait.parity)
 
     def run(subgroup: Subgroup) -> Iterator[Pause]:
-        signal, parity = find(subgroup), parity_of(subgroup)
+        mbarrier, parity = find(subgroup), parity_of(subgroup)
         require(parity in (0, 1), f"the parity is {parity}, not 0 or 1")
-        yield Pause(lambda: signal.can_pass(parity), signal)
-        signal.pass_phase(parity)
-        subgroup.knowledge.learn(signal.released)
+        yield Pause(lambda: mbarrier.can_pass(parity), mbarrier)
+        mbarrier.pass_phase(parity)
+        subgroup.knowledge.learn(mbarrier.released)
 
     return run
 

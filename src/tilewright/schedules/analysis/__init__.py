@@ -1,0 +1,1 @@
+"""What schedules need to know about a view: its order in memory, its windows, its footprint."""

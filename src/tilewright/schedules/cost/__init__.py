@@ -1,0 +1,1 @@
+"""What kernels' cost models share."""

@@ -1,0 +1,1 @@
+"""Kernels for threads that stage in their own caches. Each has a folder."""

@@ -1,0 +1,50 @@
+"""One way to run a contraction by the staged schedule."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright.plan.capabilities import MultiplyInstruction
+from tilewright.schedules.assembly import Kind, kind_of
+from tilewright.schedules.cpu.staged.cost import Extents, Sharing
+from tilewright.schedules.cpu.staged.form import Window
+from tilewright.tensor.tile import Tile
+
+
+@dataclass(frozen=True)
+class Offer:
+    """`tile` is the method's. Winograd takes `windows`, with its vectors along `channels`."""
+
+    sharing: Sharing
+    instruction: MultiplyInstruction
+    rows: int
+    width: int
+    unroll: int
+    tile: Extents
+    block: Extents
+    windows: Sequence[Window] = ()
+    channels: str = ""
+    skips: bool = False
+
+    @property
+    def clocks(self) -> float:
+        return self.sharing.clocks
+
+    def label(self, swapped: bool) -> str:
+        sharing = self.sharing
+        name = "winograd" if self.windows else f"staged/{self.instruction.family}"
+        tile = Tile(self.tile) if self.tile else "lines"
+        label = f"{name} {self.rows}x{self.width} {tile}, blocks {Tile(self.block)}"
+        label += f", {sharing.panels} panels, {sharing.splits} splits"
+        return ", ".join((label, *self._features(swapped)))
+
+    def kind(self, swapped: bool) -> Kind:
+        name = ("winograd",) if self.windows else ("staged", self.instruction.family)
+        return kind_of(
+            *name, *self._features(swapped), lines=not self.tile, splits=self.sharing.splits > 1
+        )
+
+    def _features(self, swapped: bool) -> Kind:
+        packs, fetches = self.sharing.packs, self.sharing.fetches
+        return kind_of(swapped=swapped, packed=packs, prefetched=fetches, skipping=self.skips)

@@ -1,0 +1,269 @@
+"""What a staged kernel would cost, in plain numbers: the search asks it often."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from tilewright.ir.estimate import typical
+from tilewright.ir.rewrite import split_linear
+from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
+from tilewright.schedules.analysis.order import distance
+from tilewright.schedules.assembly import Assembly, tensor_bytes
+from tilewright.schedules.cost import traffic
+from tilewright.schedules.cpu.staged.form import Form, Window
+from tilewright.tensor.tile import Tile, index_of
+from tilewright.tensor.view import View
+
+Extents: TypeAlias = dict[str, int]
+
+_CUTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 2**10, 2**12, 2**14, 2**16)
+_RUN_BYTES = 96  # what starting a run of adjacent elements costs
+_SHORTEST_INNER_SUM = 64
+_JUMPS = 2**20
+_LATENCY_CLOCKS = 4
+_TILE_CLOCKS = 25
+_GROUP_CLOCKS = 300
+
+
+def volume(extents: Mapping[str, int]) -> int:
+    return math.prod(extents.values())
+
+
+def pieces(sizes: Mapping[str, int], extents: Mapping[str, int]) -> int:
+    return math.prod(-(-size // extents.get(dim, 1)) for dim, size in sizes.items())
+
+
+def even_extents(size: int, grain: int, most: int) -> list[int]:
+    """Multiples of `grain` that cut `size` into nearly equal parts, largest first."""
+    units = -(-size // grain)
+    found = {-(-units // cuts) * grain for cuts in _CUTS} | {grain}
+    return sorted((n for n in found if n <= max(most, grain)), reverse=True)
+
+
+class Copying:
+    """The cost of moving blocks of a view, whose bytes come or go at `rate`."""
+
+    def __init__(self, caps: Capabilities, view: View, sizes: Extents, rate: float) -> None:
+        self._lanes, self._sizes, self._rate = caps.lanes, sizes, rate
+        self._bytes = view.type.bytes
+        self.steps = {dim: distance(view, dim) for dim in sizes}
+        for dim in sizes:  # a fused dimension that jumps has to be gathered
+            if self.steps[dim] == 1 and split_linear(view.indexing.offset, index_of(dim)) is None:
+                self.steps[dim] = 0 if sizes[dim] == 1 else _JUMPS
+
+    def each(self, step: int, can_turn: bool, run: int) -> float:
+        """For one element, where the `run` of them that fill vectors lie `step` apart."""
+        lanes, narrow = self._lanes, 1 + (self._bytes < 4)
+        turning = (3 + 1.5 * lanes.bit_length() if can_turn else 1.5 * lanes) * narrow
+        vector = 1.5 if step <= 1 else 2 * step * narrow if 2 * step <= lanes else turning
+        return (-(-run // lanes) * vector + 2) / run
+
+    def far(self, block: Extents, steps: Extents | None = None) -> float:
+        """For one element. Short runs waste parts of lines, and defeat prefetching."""
+        steps, run = steps or self.steps, 1
+        for dim in self._nearest_first(block, steps):
+            if steps[dim] > 2 * run:
+                break
+            run *= block[dim]
+            if block[dim] < self._sizes[dim]:
+                break
+        return (self._bytes + _RUN_BYTES / run) / self._rate
+
+    @staticmethod
+    def _nearest_first(block: Extents, steps: Extents) -> list[str]:
+        return sorted(block, key=lambda dim: (block[dim] == 1, steps[dim] or math.inf))
+
+    def staging(self, staged: Extents, along: str, windows: Sequence[Window]) -> float:
+        """For a whole block that has `along` innermost, or else the view's own order."""
+        steps = self.steps | {w.row: self.steps[w.row] // w.row_step for w in windows}
+        nearest = self._nearest_first(staged, steps)[0]
+        along = along or nearest
+        can_turn = 0 < 2 * steps[nearest] <= self._lanes and steps[along] != _JUMPS
+        each = self.each(steps[along], can_turn, max(staged[along], self._lanes // 2))
+        if can_turn and nearest != along and steps[nearest] > 1:
+            each += 1.5 * steps[nearest] / self._lanes
+        return volume(staged) * (each + self.far(staged, steps))
+
+
+class Work(NamedTuple):
+    """The clocks of one block of rows over its whole sum: once, and for each panel."""
+
+    rows: float
+    product: float
+    finish: float
+    fill: float  # to prepare a panel
+    panel_bytes: float  # over the whole sum
+    rows_bytes: int  # of staging memory, for one step
+    sums_bytes: int
+    steps: int
+    fetched_bytes: int  # how far ahead a prefetch would run
+
+
+class Sharing(NamedTuple):
+    clocks: float
+    panels: int
+    packs: bool
+    keeps_panels: bool
+    splits: int
+    fetches: bool
+
+
+class Costs:
+    def __init__(self, assembly: Assembly, form: Form, instruction: MultiplyInstruction) -> None:
+        problem = form.problem
+        self.form, self.caps, self.instruction = form, assembly.caps, instruction
+        self.m, self.n, self.k = (_typical(dims) for dims in (problem.m, problem.n, problem.k))
+        self.batch = typical(problem.batch.elements)
+        self.is_constant = assembly.is_constant(problem.b)
+        self.budget_bytes = min(self.caps.rates.far_cache_bytes, self.caps.staging_bytes // 4)
+        rate, b_rate = (
+            traffic.activation_rate(self.caps, problem),
+            traffic.far_rate(self.caps, tensor_bytes(problem.b)),
+        )
+        self._a = Copying(self.caps, problem.a, self.m | self.k, rate)
+        self._b = Copying(self.caps, problem.b, self.n | self.k, 1.5 * b_rate)
+        self._c = Copying(self.caps, problem.c, self.m | self.n, rate)
+        self._a_bytes = tensor_bytes(problem.a)
+        self._launch = traffic.launch_clocks(self.caps)
+        self.staging_clocks = self._a.staging
+
+    def register_tiles(self) -> Iterator[tuple[int, int]]:
+        """The most rows for each count of vectors, both in instructions."""
+        instruction = self.instruction
+        registers = self.caps.registers * 4 // instruction.sum_type.bytes
+        registers -= 1 + bool(instruction.spelling)
+        for vectors in range(1, min(6, -(-self.n["n"] // instruction.n)) + 1):
+            if instruction.m > 1:  # eight tiles hold the sums and both operands
+                rows = 2 * (vectors <= 2)
+            else:
+                rows = min((registers + 1) // 2, registers // vectors - 1)
+            if rows:
+                yield rows, vectors
+
+    def fill_clocks(self, width: int) -> float:
+        """For each element of a panel."""
+        b, panel = self._b, self.k | {"n": min(width, self.n["n"])}
+        can_turn = any(b.steps[dim] == 1 for dim in self.k) and b.steps["n"] != _JUMPS
+        return b.each(b.steps["n"], can_turn, width) + b.far(panel)
+
+    def write_clocks(self, block: Extents, width: int) -> float:
+        """For each result."""
+        c, width = self._c, min(width, self.n["n"])
+        if c.steps["n"] == 1:
+            return c.each(1, False, width) + c.far(block | {"n": max(width, 32)})
+        nearest = min(block, key=lambda dim: c.steps[dim] or math.inf)
+        if c.steps[nearest] != 1:
+            return 1.5 + 16 / traffic.far_rate(self.caps)
+        run = volume(block) if block[nearest] == self.m[nearest] else block[nearest]
+        return c.each(self.caps.lanes, True, run) + c.far(block)
+
+    def overflow_clocks(self, size_bytes: int) -> float:
+        """Of writing and reading a buffer, if that goes beyond the nearest cache."""
+        rates = self.caps.rates
+        overflows = size_bytes > rates.near_cache_bytes / 3
+        return overflows * 2.5 * size_bytes / rates.cache_bytes_per_clock
+
+    def tile_clocks(self, rows: int, vectors: int, terms: int, inner: int) -> float:
+        """Of a register tile of so many instructions, over `terms`, `inner` at a time."""
+        instruction, count = self.instruction, rows * vectors
+        if instruction.m > 1:
+            step = max(count * instruction.clocks, (rows + vectors) * 1.3 * instruction.m, 52)
+            return terms / instruction.k * step + count * 2 * instruction.m + 60
+        wide = instruction.sum_type.bytes // 4
+        loads = (rows + vectors * wide) / 2
+        feed = vectors * wide * self.caps.register_bytes / self.caps.rates.cache_bytes_per_clock
+        step = max(count * instruction.clocks, loads, feed, _LATENCY_CLOCKS)
+        step += 0.17 * loads + 0.05 * feed + 0.1 * loads * (vectors == 1)
+        return terms / instruction.k * step + 2 * terms / inner + count + _TILE_CLOCKS
+
+    def row_blocks(self, grain: Mapping[str, int], most: int) -> Iterator[Extents]:
+        """Blocks of up to `most` rows. Only overlapping windows make two cut dimensions pay."""
+        windowed = {window.row for window in self.form.windows}
+        options = [even_extents(size, grain.get(dim, 1), most) for dim, size in self.m.items()]
+        for extents in itertools.product(*options):
+            if math.prod(extents) > max(most, volume(grain)):
+                continue
+            block, cuts = dict(zip(self.m, extents, strict=True)), 0
+            for dim in reversed(self.m):
+                if cuts and block[dim] > grain.get(dim, 1) and (cuts > 1 or dim not in windowed):
+                    break
+                cuts += block[dim] < self.m[dim]
+            else:
+                yield block
+
+    def term_blocks(self, grain: int, whole: Sequence[str] = ()) -> list[Extents]:
+        """From the whole sum down. Windows are cut last, as their overlap is what saves copying."""
+        windowed = {window.term for window in self.form.windows}
+        block = self.k | {"k": -(-self.k["k"] // grain) * grain}
+        blocks = [block]
+        for dim in sorted((d for d in self.k if d not in whole), key=windowed.__contains__):
+            least = min(_SHORTEST_INNER_SUM, block[dim]) if dim == "k" else 1
+            extents = even_extents(self.k[dim], grain if dim == "k" else 1, block[dim] - 1)
+            blocks += [block | {dim: extent} for extent in extents if least <= extent < block[dim]]
+            block = blocks[-1]
+        return blocks
+
+    def _keeps_sums(self, work: Work) -> bool:
+        """Between steps, for every panel. A sum whose length varies may always have several."""
+        return work.steps > 1 or not isinstance(self.form.problem.k.elements, int)
+
+    def sharings(self, work: Work, block: Extents, width: int, splits: int) -> Iterator[Sharing]:
+        """Ways to deal out the panels, and unless `splits` is 0, at least so many partial sums."""
+        cores, panels = self.caps.rates.processors, pieces(self.n, {"n": width})
+        blocks = pieces(self.m, block)
+        room = max(1, self.caps.staging_bytes // 4 // work.sums_bytes)
+        most = room if self._keeps_sums(work) else panels
+        shares = {1, 2, 4, *(max(1, n * cores // (self.batch * blocks)) for n in (1, 2, 3, 4))}
+        for count in {-(-panels // min(most, -(-panels // n))) for n in shares}:
+            idle = max(1, cores // (self.batch * blocks * count)) if splits else 1
+            wanted = (max(1, splits), max(idle, -(-splits // idle) * idle))
+            for parts in {-(-work.steps // -(-work.steps // n)) for n in wanted}:
+                yield from self._sharings(work, blocks, panels, count, parts)
+
+    def _sharings(
+        self, work: Work, blocks: int, panels: int, shares: int, splits: int
+    ) -> Iterator[Sharing]:
+        caps, cores = self.caps, self.caps.rates.processors
+        cache = traffic.USABLE * self.budget_bytes
+        each, part = -(-panels // shares), -(-work.steps // splits) / work.steps
+        # The last group to end holds the others up, and cores are never equally fast.
+        waves = -(-self.batch * blocks * shares * splits // cores) + 0.1 * (cores > 1)
+        all_bytes = self.batch * panels * work.panel_bytes
+        rate = traffic.far_rate(caps, all_bytes)
+        own_bytes = work.rows_bytes + work.sums_bytes * (each if self._keeps_sums(work) else 1)
+        spilled = (own_bytes > cache) * (work.steps - 1) * work.sums_bytes / rate
+        once = part * work.rows + each * (work.finish + part * spilled) + _GROUP_CLOCKS
+        adding = 0.0
+        if splits > 1:
+            partial_bytes = 4 * splits * self.batch * volume(self.m) * volume(self.n)
+            adding = self._launch + 1.5 * partial_bytes / cores / traffic.fresh_rate(caps)
+        keeps = shares > 1 and all_bytes > self._a_bytes
+        if work.panel_bytes / work.steps + work.rows_bytes < cache:
+            clocks = waves * (once + each * part * (work.product + work.fill)) + adding
+            yield Sharing(clocks, each, False, keeps, splits, False)
+
+        # A thread's groups that have the same panels find them in its cache, if they fit.
+        met_bytes = (each if keeps else min(panels, each * waves)) * work.panel_bytes * part
+        thread_bytes = max(met_bytes, all_bytes / cores)
+        needed_bytes = waves * each * part * work.panel_bytes
+        far_bytes = (
+            min(thread_bytes, needed_bytes) if met_bytes + own_bytes < cache else needed_bytes
+        )
+        packing = 0.0
+        if not self.is_constant:
+            moved_bytes = all_bytes / cores + 0.7 * thread_bytes
+            packing = self._launch + self.batch * panels * work.fill / cores
+            packing += moved_bytes / traffic.fresh_rate(caps)
+        elif thread_bytes + own_bytes < cache:
+            far_bytes = 0
+        product, far = waves * each * part * work.product, far_bytes / rate
+        clocks = waves * once + traffic.beside(product, far) + adding + packing
+        fetches = far > 0.05 * product and work.fetched_bytes < cache / 4
+        yield Sharing(clocks, each, True, keeps, splits, fetches)
+
+
+def _typical(sizes: Tile) -> Extents:
+    return {dim: typical(size) for dim, size in sizes.items()}

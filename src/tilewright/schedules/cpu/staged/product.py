@@ -1,0 +1,185 @@
+"""One tile of sums, kept in registers while a block's terms go by."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from tilewright.builder.access import Loading, adopt, load, request, send, store, store_planned
+from tilewright.builder.fragment import Fragment, map_elements, reorder, zeros
+from tilewright.builder.kernel import Builder
+from tilewright.builder.long_sums import blocked_nest, count_blocks, move_to_total
+from tilewright.builder.multiply import multiply, new_accumulator
+from tilewright.ir import arith
+from tilewright.ir.expr import TRUE, UNBOUNDED, Expr, Index, Slot
+from tilewright.ir.stmt import Action, Multiply
+from tilewright.ir.types import U8
+from tilewright.plan.access import plan_access
+from tilewright.plan.capabilities import MultiplyInstruction
+from tilewright.plan.multiply import MultiplyPlan
+from tilewright.plan.request import AccessPlan
+from tilewright.plan.rows import plan_rows, row_of
+from tilewright.schedules.cpu.staged.scratch import LINE_BYTES, laid_at
+from tilewright.tensor.flat import moved
+from tilewright.tensor.fragment import COPIES, LANE, FragmentLayout
+from tilewright.tensor.layout import Layout
+from tilewright.tensor.tile import Coord, Region, Tile, index_of
+from tilewright.tensor.view import View
+
+
+def _rows_plan(k: Builder, action: Action, view: View, one: FragmentLayout) -> AccessPlan:
+    tile = Tile((dim, n) for dim, n in view.extents.items() if n != 1)
+    return plan_rows(request(k, action, view, one.covering(tile)), row_of(one))
+
+
+def _slots(fragment: Fragment, one: FragmentLayout, at: Coord) -> tuple[Slot, ...]:
+    return tuple(fragment.at(at + coord) for coord in one.slot_coords.values())
+
+
+def _multiply_packed(k: Builder, plan: MultiplyPlan, sums: Fragment, a: View, b: View) -> None:
+    instruction = plan.instruction
+    assert instruction.a is not None
+    assert instruction.b is not None
+    sides = [
+        (Loading(k, _rows_plan(k, Action.LOAD, view, one)), one, dims)
+        for view, one, dims in ((b, instruction.b, "kn"), (a, instruction.a, "mk"))
+    ]
+    for at in plan.tile.only("kmn").origins(instruction.sums.tile | {"k": instruction.k}):
+        operands = []
+        for loading, one, dims in sides:
+            operands.append(_slots(loading.fragment, one, at.only(dims)))
+            loading.need(operands[-1])
+        own = _slots(sums, instruction.sums, at.only("mn"))
+        k.emit(Multiply(instruction.name, own, operands[1], operands[0]))
+
+
+def longest_step(instruction: MultiplyInstruction, block_terms: int) -> int:
+    """The most terms of one staged block. A matrix unit cannot flush its sums within that, but it
+    rounds them only once for each instruction."""
+    return block_terms * instruction.k if instruction.m > 1 else UNBOUNDED
+
+
+class Ahead(NamedTuple):
+    """The part of `b` that comes next. Each of `tiles` tiles fetches its share, a little in each
+    step, so that the memory's latency is spread over all their multiplies."""
+
+    pointer: Expr
+    terms: Tile
+    tile: Index
+    tiles: int
+
+    def fetch(self, k: Builder, plan: MultiplyPlan, step: Coord) -> None:
+        steps = self.terms | {"k": self.terms["k"] // plan.tile["k"]}
+        step_bytes = int(plan.tile.only("kn").elements) * plan.instruction.b_type.bytes
+        share_bytes = -(-step_bytes // self.tiles)
+        lines = Tile(line=-(-share_bytes // LINE_BYTES))
+        order = Tile(tile=self.tiles) | steps | {"byte": share_bytes}
+        view = laid_at("ahead", self.pointer, Layout.dense(U8, order))
+        view = moved(view, lines, step | {"tile": self.tile, "byte": index_of("line") * LINE_BYTES})
+        layout = FragmentLayout.of((COPIES, k.caps.lanes, LANE)).covering(lines)
+        asked = plan_access(request(k, Action.PREFETCH, view, layout), k.caps)
+        for message in asked.messages:
+            send(k, asked, message, ())
+
+
+class _StagedSums:
+    """A tile of staged sums, as the running total of an accumulator: see `builder.long_sums`.
+
+    If there is a carry, that holds what the total has rounded away, from one step to the next.
+    """
+
+    def __init__(self, k: Builder, plan: MultiplyPlan, total: View, carry_bytes: int) -> None:
+        self._k, self._tile, self.total = k, plan.tile, total
+        self.carry = replace(total, pointer=total.pointer + carry_bytes) if carry_bytes else None
+        self._row = FragmentLayout.of(("n", k.caps.lanes, LANE)).covering(plan.tile.only("n"))
+
+    def clear(self) -> None:
+        k = self._k
+        with k.loop("row", self._tile["m"]) as row:
+            none = zeros(k, "none", self._row, self.total.type)
+            for view in filter(None, (self.total, self.carry)):
+                store(k, view.tile({}, {"m": row}), none)
+        k.barrier(1)
+
+    def flush(self, sums: Fragment, row: Index | None = None) -> None:
+        """The whole accumulator, or the given row of it."""
+        k, view = self._k, self.total if row is None else self.total.tile({}, {"m": row})
+        total = load(k, view, sums.layout)
+        for slot in sums.layout.slot_coords:
+            move_to_total(k, total.slots[slot], sums.slots[slot], self.carry is not None)
+        store(k, view, total)
+
+    def flush_carry(self) -> None:
+        """For a matrix unit, whose registers reach the vector unit only through memory."""
+        k = self._k
+        assert self.carry is not None
+        k.barrier(1)
+        with k.loop("row", self._tile["m"]) as row:
+            view = self.carry.tile({}, {"m": row})
+            self.flush(part := load(k, view, self._row), row)
+            store(k, view, part)
+        k.barrier(1)
+
+
+class Summing(NamedTuple):
+    """`block_terms` are the problem's. Unless `carry_bytes` is 0, each staged sum has a carry so
+    far after it."""
+
+    block_terms: int
+    carry_bytes: int = 0
+
+
+def multiply_tile(
+    k: Builder,
+    plan: MultiplyPlan,
+    views: tuple[View, View, View],
+    terms: Tile,
+    is_first: Expr,
+    summing: Summing,
+    ahead: Ahead | None = None,
+    starts: Coord | None = None,
+    has_term: Callable[[Coord], Expr] = lambda _: TRUE,
+) -> None:
+    """`c = a @ b` from `starts` up to `terms`, or unless `is_first`, `c += a @ b`."""
+    a, b, c = views
+    instruction, tile = plan.instruction, plan.tile
+    staged = _StagedSums(k, plan, c.sub(Region(tile.only("mn"), Coord())), summing.carry_bytes)
+    steps = terms | {"k": arith.ceil_div(terms["k"], tile["k"])}
+    in_tiles = instruction.m > 1  # whose registers can only be loaded, multiplied into and stored
+    is_unbroken = in_tiles or instruction.sum_type.is_integer
+    block_steps = UNBOUNDED if is_unbroken else summing.block_terms // tile.extent("k")
+    has_blocks = count_blocks(steps, block_steps) != 1
+    if has_blocks or staged.carry:
+        with k.guarded(is_first):
+            staged.clear()
+    sums, resumed = new_accumulator(k, plan), staged.carry or staged.total
+    if in_tiles and is_first is not TRUE:
+        with k.when(~is_first):
+            earlier = adopt(k, _rows_plan(k, Action.LOAD, resumed, instruction.sums))
+            for message in earlier.messages:
+                send(k, earlier, message, tuple(sums.slots[slot] for slot in message.slots))
+    elif staged.carry and not in_tiles:
+        reorder(k, load(k, staged.carry, sums.layout), sums.layout, into=sums)
+    with blocked_nest(k, steps, block_steps, partial(staged.flush, sums), starts) as step:
+        at = Coord(step | {"k": step["k"] * tile["k"]})
+        operands = a.sub(Region(tile.only("mk"), at)), b.sub(Region(tile.only("kn"), at))
+        with k.guarded(has_term(at)):
+            (_multiply_packed if instruction.spelling else multiply)(k, plan, sums, *operands)
+        if ahead:
+            ahead.fetch(k, plan, step)
+    if in_tiles:
+        store_planned(k, _rows_plan(k, Action.STORE, resumed, instruction.sums), sums)
+        if staged.carry:
+            staged.flush_carry()
+    elif staged.carry:
+        if not has_blocks:
+            staged.flush(sums)
+        store(k, staged.carry, sums)
+    elif not has_blocks:
+        if is_first is not TRUE:
+            with k.when(~is_first):
+                map_elements(k, operator.add, sums, load(k, staged.total, sums.layout), into=sums)
+        store(k, staged.total, sums)

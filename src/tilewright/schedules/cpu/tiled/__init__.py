@@ -1,0 +1,1 @@
+"""Dense products whose operands are read where they lie."""

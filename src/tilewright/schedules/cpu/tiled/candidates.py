@@ -1,0 +1,218 @@
+"""The register tiles that the CPU contraction could take, and what each would cost."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+from tilewright.ir.estimate import typical
+from tilewright.ir.types import Type
+from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
+from tilewright.plan.multiply import MultiplyPlan, usable_instructions
+from tilewright.problems.operations import Contraction
+from tilewright.schedules.analysis.order import contiguous_run, distance, is_masked
+from tilewright.schedules.assembly import Assembly, Candidate, kind_of, tensor_bytes
+from tilewright.schedules.cost import traffic
+from tilewright.schedules.cpu.tiled.kernel import Tiled, add_kernel
+from tilewright.schedules.rewrites import padded_taps
+from tilewright.schedules.rewrites.matrices import Grouping, as_matrices, innermost, loop_counts
+from tilewright.schedules.rewrites.partial_sums import split_counts
+from tilewright.schedules.rewrites.repack import into_panels, repack_clocks, with_contiguous_axis
+from tilewright.schedules.rewrites.split_k import split_k
+from tilewright.tensor.algebra import divisors
+from tilewright.tensor.tile import Tile
+
+_FMA_LATENCY_CLOCKS = 4
+_LOADS_PER_CLOCK = 2
+_MOST_ROWS = 8  # each needs an address register of its own
+_MOST_UNROLLED = 4
+_COPY_CLOCKS_PER_BYTE = 0.2
+
+
+@dataclass(frozen=True)
+class _Form:
+    """`packs` copies the vector operand into panels. `turns` names the axis that a copy of the
+    broadcast operand is to have contiguous."""
+
+    grouping: Grouping
+    packs: bool
+    turns: str | None = None
+
+
+def _inner_sum(problem: Contraction, swapped: bool, packs: bool) -> Tile:
+    """The longest end of the sum that both operands step through evenly, with no mask."""
+    rows, columns = (problem.b, problem.a) if swapped else (problem.a, problem.b)
+    run = contiguous_run(rows, problem.k)
+    if packs and run and list(run)[-1] in innermost(problem.k):
+        return run
+    unmasked = [d for d in problem.k if not (is_masked(rows, d) or is_masked(columns, d))]
+    return innermost(problem.k.only(unmasked) or problem.k)
+
+
+def _forms(problem: Contraction) -> Iterator[_Form]:
+    for swapped in (False, True):
+        rows, columns = (problem.n, problem.m) if swapped else (problem.m, problem.n)
+        broadcast, vector = (problem.b, problem.a) if swapped else (problem.a, problem.b)
+        direct = contiguous_run(vector, columns, through_masks=True)
+        options = [(direct, False)] if direct else []
+        # Packing a view of overlapping windows would multiply its size.
+        if typical(vector.sizes.elements) <= 2 * typical(vector.indexing.shape.elements):
+            options.append((innermost(columns), True))
+        for parts, packs in options:
+            m, n = (parts, rows) if swapped else (rows, parts)
+            form = _Form(Grouping(m, n, _inner_sum(problem, swapped, packs), swapped), packs)
+            yield form
+            inner = list(form.grouping.k)[-1]
+            if distance(broadcast, inner) > 1 and (axis := broadcast.indexing.direct_axis(inner)):
+                yield replace(form, turns=axis)
+
+
+def _band(caps: Capabilities, rows: int, columns: int, row_bytes: float, panel_bytes: float) -> int:
+    """Rows few enough to stay in the cache, and a thread's share as square as can be."""
+    rates = caps.rates
+    share = max(1.0, rows * columns / rates.processors)
+    fitting = rates.far_cache_bytes / 2 / row_bytes
+    wanted = min(fitting, (share * panel_bytes / row_bytes) ** 0.5)
+    if columns * panel_bytes <= rates.far_cache_bytes / 2:
+        wanted = min(wanted, 4)
+    bands = max(1, round(rows / max(1.0, wanted)))
+    return -(-rows // bands)
+
+
+def _build(problem: Contraction, form: _Form, config: Tiled, assembly: Assembly) -> None:
+    plan, grouping = config.plan, form.grouping
+    broadcast, vector = (problem.b, problem.a) if grouping.swapped else (problem.a, problem.b)
+    type_ = plan.instruction.a_type
+    total = padded_taps.total_of(assembly, vector, type_) if config.skips else None
+    if form.turns:
+        turned = with_contiguous_axis(assembly, broadcast, form.turns, type_)
+        turned.add_to(assembly)
+        broadcast = turned.view
+    if form.packs:
+        (dim,) = grouping.m if grouping.swapped else grouping.n
+        order = problem.k.without(grouping.k) | grouping.k
+        vector = vector.compose(vector.sizes | (problem.m | problem.n).only([dim]))
+        stored = _packed_type(problem, form, plan.instruction)
+        packed = into_panels(assembly, vector, dim, plan.tile.extent("n"), order, stored)
+        packed.add_to(assembly)
+        vector = packed.view
+    a, b = (vector, broadcast) if grouping.swapped else (broadcast, vector)
+    with split_k(assembly, replace(problem, a=a, b=b), config.splits) as part:
+        add_kernel(assembly, as_matrices(part, grouping), config, total)
+
+
+def _far_clocks(
+    assembly: Assembly, problem: Contraction, form: _Form, met_bytes: tuple[float, float]
+) -> float:
+    """Of making the copies, and of fetching what a thread meets of each operand."""
+    caps, clocks = assembly.caps, 0.0
+    operands = (problem.b, problem.a) if form.grouping.swapped else (problem.a, problem.b)
+    for view, is_copied, size_bytes in zip(
+        operands, (form.turns, form.packs), met_bytes, strict=True
+    ):
+        share_bytes = tensor_bytes(view) / caps.rates.processors
+        size_bytes = min(size_bytes, 2 * tensor_bytes(view))
+        if is_copied and not assembly.is_constant(view):
+            clocks += traffic.launch_clocks(caps) + share_bytes * _COPY_CLOCKS_PER_BYTE
+            clocks += (share_bytes + size_bytes) / traffic.fresh_rate(caps)
+        elif view is problem.b and size_bytes > traffic.USABLE * caps.rates.far_cache_bytes:
+            clocks += size_bytes / traffic.far_rate(caps, tensor_bytes(view))
+    return clocks
+
+
+def _packed_type(problem: Contraction, form: _Form, fma: MultiplyInstruction) -> Type:
+    """A panel that only one tile reads is worth more narrow than converted."""
+    vector = problem.a if form.grouping.swapped else problem.b
+    return vector.type if form.grouping.shape[0] <= _MOST_ROWS else fma.a_type
+
+
+def _choices(
+    assembly: Assembly, problem: Contraction, form: _Form, fma: MultiplyInstruction
+) -> Iterator[Candidate]:
+    caps, grouping = assembly.caps, form.grouping
+    rates, size = caps.rates, fma.a_type.bytes
+    broadcast, vector = (problem.b, problem.a) if grouping.swapped else (problem.a, problem.b)
+    m, n, inner = grouping.shape
+    products, outer = loop_counts(problem, grouping)
+    length, last = inner * outer, list(grouping.k)[-1]
+    can_split = isinstance(grouping.k.elements, int)
+    unroll = max(d for d in divisors(inner) if d <= _MOST_UNROLLED) if can_split else 1
+    vector_bytes = _packed_type(problem, form, fma).bytes if form.packs else vector.type.bytes
+    # Rows of a panel that lie whole pages apart crowd each other out of the caches and the TLB.
+    pitch_bytes = distance(vector, last) * vector.type.bytes
+    crowds = not form.packs and (
+        length * pitch_bytes > 2**23 or (length > 128 and pitch_bytes % 1024 == 0)
+    )
+    row_step = 1 if form.turns else distance(broadcast, last)
+    # Beyond the zero page, a masked row needs a branch for every element.
+    branches = broadcast.indexing.masks and (
+        is_masked(broadcast, last) or row_step * inner * size > caps.zero_page_bytes
+    )
+    row_clocks = (
+        1 / _LOADS_PER_CLOCK + 1.5 * bool(branches) + 1.5 * (broadcast.type is not fma.a_type)
+    )
+    vector_clocks = 1 / _LOADS_PER_CLOCK if form.packs else 1 + bool(vector.indexing.masks)
+    columns_of_c = list(grouping.m if grouping.swapped else grouping.n)[-1]
+    store_clocks = 2 if distance(problem.c, columns_of_c) == 1 else 8 * caps.lanes
+    store_clocks += 4 * (problem.c.type.bytes < size)
+    registers = caps.registers * caps.register_bytes // (caps.lanes * size)
+    unskipped = padded_taps.unskipped_share(broadcast, problem.m, problem.k.without(grouping.k))
+    inner_batch = tuple(traffic.inner_batch(caps, problem, tensor_bytes(problem.b)))
+    for rows, vectors in itertools.product(range(1, _MOST_ROWS + 1), range(1, 9)):
+        if (rows + 1) * vectors + 1 > registers or rows > m or (vectors - 1) * fma.n >= n:
+            continue
+        width = vectors * fma.n
+        panel_bytes = length * width * vector_bytes
+        feed = rates.cache_bytes_per_clock / (
+            3 if crowds or panel_bytes > rates.far_cache_bytes * 0.7 else 1
+        )
+        work = max(rows * vectors * fma.clocks, _FMA_LATENCY_CLOCKS)
+        loads = rows * row_clocks + vectors * vector_clocks
+        feeding = width * vector_bytes / feed
+        step = max(work, loads, feeding) + 0.17 * loads + 0.05 * feeding
+        step += 0.1 * loads * (vectors == 1) + crowds * 0.6 * work
+        step += (row_step > 1) * 0.1 * work + (not form.packs) * 0.1 * work
+        counts = -(-m // rows), -(-n // width)
+        tiles = products * counts[0] * counts[1]
+        row_bytes = rows * min(length * size, tensor_bytes(broadcast) / (products * m) * 2)
+        kept = 1.0 if grouping.swapped else unskipped(rows)
+        skips = kept < padded_taps.WORTH_SKIPPING
+        band = _band(caps, *counts, row_bytes, panel_bytes)
+        plan = MultiplyPlan(fma, Tile(m=rows, n=width, k=unroll), Tile())
+        for splits in (
+            split_counts(inner // unroll, length, tiles, rates.processors) if can_split else [1]
+        ):
+            each = (
+                length / splits * step * (kept if skips else 1)
+                + outer * (10 + 2 * rows)
+                + rows * vectors * store_clocks
+                + 40
+            )
+            own = -(-tiles * splits // rates.processors)
+            panels = min(counts[1] * products, -(-own // band))  # that a thread meets
+            met = (max(band, own / panels) * row_bytes / splits, panels * panel_bytes / splits)
+            clocks = traffic.beside(own * each, traffic.activation_clocks(caps, problem))
+            clocks += _far_clocks(assembly, problem, form, met)
+            if splits > 1:
+                partial_bytes = splits * products * m * n * size / rates.processors
+                clocks += traffic.launch_clocks(caps) + 1.5 * partial_bytes / traffic.fresh_rate(
+                    caps
+                )
+            clocks += skips * repack_clocks(assembly, vector)
+            features = kind_of(
+                swapped=grouping.swapped, packed=form.packs, turned=form.turns, skipping=skips
+            )
+            label = ", ".join(
+                (f"{rows}x{width}, k{unroll}, band {band}, {splits} splits", *features)
+            )
+            kind = kind_of("tiled", *features, splits=splits > 1)
+            config = Tiled(plan, band, splits, skips, inner_batch)
+            yield Candidate(label, kind, clocks, partial(_build, problem, form, config))
+
+
+def choices(assembly: Assembly, problem: Contraction) -> Iterator[Candidate]:
+    for fma in usable_instructions(assembly.caps, problem.product_type, problem.sum_type):
+        for form in _forms(problem):
+            yield from _choices(assembly, problem, form, fma)

@@ -1,0 +1,1 @@
+"""The staged kernel, with its blocks multiplied in Winograd's domain."""

@@ -1,0 +1,1 @@
+"""Kernels that run on every target. Each has a folder."""

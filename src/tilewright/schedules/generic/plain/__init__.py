@@ -1,0 +1,1 @@
+"""Maps, reductions and any product, with no multiply instruction."""

@@ -1,0 +1,1 @@
+"""Products too thin for a matrix instruction, such as depthwise convolutions."""

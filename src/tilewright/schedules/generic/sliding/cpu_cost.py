@@ -1,0 +1,128 @@
+"""What a tile of the sliding schedule costs a CPU, whose lanes lie along one dimension."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from tilewright.ir import arith
+from tilewright.problems.operations import Contraction
+from tilewright.schedules.analysis.footprint import Footprint
+from tilewright.schedules.analysis.order import distance
+from tilewright.schedules.assembly import (
+    Assembly,
+    tensor_bytes,
+)
+from tilewright.schedules.cpu.staged_sliding import kernel as staged_sliding
+from tilewright.schedules.generic.sliding.kernel import Sliding, factor_type
+from tilewright.schedules.generic.sliding.search import Search, Sizes
+from tilewright.tensor.tile import index_of
+
+LONGEST_FLOAT_STEP = 256  # terms, where a step's float sum is added to an integer one
+_SPARE_REGISTERS = 2
+_STRIDED_CLOCKS = 4
+_MISS_CLOCKS = 4
+_CONVERTING_CLOCKS = 4
+_MOST_TESTS = 40  # beyond which their results crowd out the registers
+_LONGEST_ROW = 8
+_PAGE_ELEMENTS, _MOST_STREAMS = 1024, 32  # that a core prefetches at once
+_WORTH_A_VERSION = 0.25  # of the tiles
+
+
+class CpuSearch(Search):
+    def __init__(
+        self, assembly: Assembly, problem: Contraction, lane_dim: str | None, staged: bool = False
+    ) -> None:
+        super().__init__(assembly, problem, lane_dim, staged)
+        self._is_general = not isinstance(problem.m.elements, int)
+        self._converts_steps = factor_type(problem) is not problem.sum_type
+        self._is_streamed = tensor_bytes(problem.c) > self._caps.rates.far_cache_bytes
+        self._borders = [
+            (dim, -(start // steps[index_of(dim)]))
+            for steps, start in (arith.terms_of(mask.value) for mask in problem.a.indexing.masks)
+            for dim in problem.m.only(self._sizes).without([lane_dim or ""])
+            if steps.get(index_of(dim), 0) > 0 > start
+        ]
+
+    def _finished(self, config: Sliding, tile: Sizes) -> Sliding:
+        # Tiles that read the same part of the largest tensor follow each other.
+        idle = [d for d in self._problem.m | self._problem.n if not distance(self._largest, d)]
+        spread = config.spread.without(idle) | config.spread.only(idle)
+        has_interior = (
+            self._is_general or self._is_staged or self._interior_share(tile) >= _WORTH_A_VERSION
+        )
+        return replace(config, spread=spread, has_interior=has_interior)
+
+    def _fits_registers(self, tile: Sizes, counts: Sizes) -> bool:
+        sums, kept = self._result.elements(tile), min(f.elements(tile) for f in self._operands)
+        if self._converts_steps and math.prod(tile.values()) > LONGEST_FLOAT_STEP * sums:
+            return False
+        moving = [extent for extent in tile.values() if extent > 1]
+        if len(moving) == 2 and self._operands[0].elements(tile) == sum(moving) - 1:
+            kept = min(kept, sums)  # along one window, each tap is soon done with
+        return (sums + kept) * self._sum_registers + _SPARE_REGISTERS <= self._caps.registers
+
+    def _work_clocks(self, tile: Sizes, counts: Sizes, spread: Sizes, steps: int) -> float:
+        # A part of the sum that is spread inside one that is not reads thin slices of memory.
+        terms = [dim in spread for dim in counts if dim in self._problem.k and counts[dim] > 1]
+        clocks = self._tiles_clocks(tile, steps, math.prod(spread.values()))
+        return clocks * (1 + (terms != sorted(terms, reverse=True)))
+
+    def _access_clocks(self, footprint: Footprint) -> float:
+        """For one vector, by how far apart its lanes' elements are."""
+        step = abs(footprint.strides.get(self._lane_dim or "", 0))
+        if self._is_staged and footprint is not self._result:
+            is_window = footprint is self._operands[0] and self._lane_dim in self._problem.m
+            # A window is not aligned, so this share of its vectors lie in two lines.
+            straddling = self._caps.register_bytes / self._caps.cache_line_bytes
+            return 0.5 + is_window * (straddling + 1.2 * (step == 2))
+        if self._is_staged and staged_sliding.stages_c(self._problem, self._lane_dim or ""):
+            return 0.5
+        if step == 2:
+            return _STRIDED_CLOCKS
+        if step > 1:
+            return min(_STRIDED_CLOCKS * step, 2 * self._caps.lanes)
+        return 0.5 + 1.25 * footprint.is_masked + 0.75 * (footprint.element_bytes < 4)
+
+    def _interior_share(self, tile: Sizes) -> float:
+        """Of the tiles, those whose windows meet no border."""
+        share = 1.0
+        for dim, padded in self._borders:
+            count = -(-self._sizes[dim] // tile[dim])
+            share *= max(0, count - 2 * -(-padded // tile[dim])) / count
+        return share
+
+    def _tiles_clocks(self, tile: Sizes, steps: int, tiles: int) -> float:
+        sums, products = self._result.elements(tile), math.prod(tile.values())
+        loaded = [footprint.elements(tile) for footprint in self._operands]
+        loads = sum(n * self._access_clocks(f) for n, f in zip(loaded, self._operands, strict=True))
+        work = products * (1.5 if factor_type(self._problem).is_integer else 0.5)
+        work += self._converts_steps * sums * _CONVERTING_CLOCKS
+        step = max(work, 4 * products / sums, loads) + 0.2 * loads + 4
+        stores = 3 * sums * self._access_clocks(self._result)
+        window, by_rows = self._operands[0], self._lane_dim in self._problem.m
+        if not (self._is_staged or self._cached[0]):
+            near = [dim for dim, n in window.strides.items() if abs(n) < _PAGE_ELEMENTS]
+            in_step = tile | dict.fromkeys(near, 1)
+            step += max(0, window.elements(in_step) - _MOST_STREAMS)
+            # Each tile comes back to all the planes of its sum, such as channels that lie first.
+            planes = {
+                d: n for d, n in self._sizes.items() if d in self._problem.k and d not in near
+            }
+            unfetched = max(0, 1 - _MOST_STREAMS / window.elements(in_step | planes))
+            step += by_rows * loaded[0] * unfetched * _MISS_CLOCKS
+        if self._is_streamed and self._lane_dim in self._problem.n:
+            # Going over a long row again and again, a line here and there, defeats prefetching.
+            stores *= max(
+                1, max((tile.get(d, 1) for d in self._problem.m), default=1) / _LONGEST_ROW
+            )
+        if by_rows and self._result.strides[self._lane_dim or ""] == 1:
+            # Each column of results is a stream of its own.
+            stores *= 1 + math.prod(tile.get(dim, 1) for dim in self._problem.n) / 4
+        elif window.is_masked and not self._is_staged:
+            # Each load of a wide window, or of an unknown size, has a test of its own.
+            tests = (self._is_general or loaded[0] > 2.5 * sums) * 2.5 * loaded[0]
+            step += tests * (1 - self._interior_share(tile)) * max(1, loaded[0] / _MOST_TESTS)
+        cores = self._caps.rates.processors
+        rounds = tiles / cores if self._is_staged else -(-tiles // cores)
+        return rounds * (steps * step + stores + (10 if self._is_staged else 30))

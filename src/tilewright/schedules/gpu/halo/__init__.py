@@ -1,0 +1,1 @@
+"""Overlapping windows, staged once with their border."""

@@ -1,0 +1,314 @@
+"""The boxes that the halo schedule could take, and what each would cost."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+from tilewright.ir import arith
+from tilewright.ir.estimate import typical
+from tilewright.ir.requirements import Requirements
+from tilewright.plan.capabilities import Capabilities
+from tilewright.plan.transposing import ROUND_LOADS, WORD_BYTES
+from tilewright.problems.operations import Contraction
+from tilewright.schedules.analysis.order import distance, significant
+from tilewright.schedules.analysis.windows import WindowAxis, window_axes
+from tilewright.schedules.assembly import (
+    LAUNCH_CLOCKS,
+    Assembly,
+    Candidate,
+    kind_of,
+    memory_clocks,
+    overlapped,
+    sliver_clocks,
+)
+from tilewright.schedules.cost.group_shapes import (
+    MBARRIER_BYTES,
+    MEMORY_LATENCY_CLOCKS,
+    PIECE_BYTES,
+    Shape,
+    fetch_clocks,
+    operand_clocks,
+    slot_bytes,
+    step_clocks,
+    store_clocks,
+)
+from tilewright.schedules.gpu.halo.kernel import NAME, RUN, Halo, add_kernel
+from tilewright.schedules.gpu.halo.patches import FLAT, Patch
+from tilewright.schedules.gpu.pipelined.kernel import Pipelined, register_budgets
+from tilewright.schedules.rewrites.matrices import as_matrices
+from tilewright.schedules.rewrites.operand_forms import Fetch, Form, Supply, add_repacks
+from tilewright.schedules.rewrites.partial_sums import LONGEST_SUM
+from tilewright.tensor.algebra import divisors
+from tilewright.tensor.tile import Tile, index_of
+from tilewright.tensor.view import View
+
+_MOST_MULTIPLIES = 256  # in one step; the compile time grows with them
+_STEP_BYTES = 24 * 1024
+_DEEPEST = 4
+_MOST_WASTE = 1.6
+_MOST_BEHIND = 1.1  # multiplies alone that take this much of the best time so far are not offered
+_MOST_IDLE = 8  # one processor in so many may be left without columns of its own
+_TURNING_REGISTERS = 30  # beside those that the loads fill
+_TURN_CLOCKS = 16  # for a producer to issue one load, and its share of the stores
+_TURN_PORT_BYTES = 256  # what a load and its stores take from staging's ports, for each element
+_FLAT_STORE_CLOCKS = 0.08
+_CHECK_CLOCKS = 0.01
+
+Tracks = Mapping[str, WindowAxis]
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    """`rows` are staged for each of `tiles` boxes."""
+
+    box: Tile
+    tiles: int
+    rows: int
+    patch: Patch | None = None
+
+
+def _boxes(positions: Tile, count: int, block: int) -> Iterator[Tile]:
+    """A row; runs or whole blocks down a second dimension; or blocks of those along a third."""
+    dims = list(positions)
+    yield Tile({dims[-1]: count})
+    if len(dims) > 1 and count > RUN:
+        yield Tile({dims[-2]: count // RUN, dims[-1]: RUN})
+    if len(dims) > 1 and count > block > RUN:
+        yield Tile({dims[-2]: count // block, dims[-1]: block})
+    if len(dims) > 2 and count > block > RUN:
+        yield Tile({dims[-3]: count // block, dims[-2]: block // RUN, dims[-1]: RUN})
+    if len(dims) > 2 and count == 4 * block > 4 * RUN:
+        yield Tile({dims[-3]: 2, dims[-2]: 2, dims[-1]: block})
+
+
+def _tile_count(positions: Tile, box: Tile) -> int:
+    return math.prod(-(-typical(size) // box.extent(dim)) for dim, size in positions.items())
+
+
+def _fetched_boxes(
+    caps: Capabilities, positions: Tile, tracks: Tracks, count: int, block: int
+) -> Iterator[_Tiling]:
+    for box in _boxes(significant(positions), count, block):
+        sides = [box.extent(dim) + t.highest - t.lowest for dim, t in tracks.items()]
+        if caps.tma is not None and max(sides) <= caps.tma.max_side:
+            yield _Tiling(box, _tile_count(positions, box), math.prod(sides))
+
+
+def _patches(
+    positions: Tile, tracks: Tracks, unit: int, count: int, block: int
+) -> Iterator[_Tiling]:
+    *_, last = positions
+    boxes = [box for box in _boxes(significant(positions), count, block) if box[last] != RUN]
+    sizes = [size for dim, track in tracks.items() for size in (positions[dim], track.size)]
+    if all(isinstance(size, int) for size in sizes[2:]):
+        boxes.append(Tile({FLAT: count}))
+    for box in boxes:
+        patch = Patch(tracks, positions, box, unit)
+        rows = patch.rows * int(patch.phases.elements)
+        yield _Tiling(box, _tile_count(patch.positions, box), rows, patch)
+
+
+def _build(problem: Contraction, form: Form, config: Halo, assembly: Assembly) -> None:
+    problem = add_repacks(assembly, problem, form, config.base.plan.instruction)
+    matrices = as_matrices(problem, replace(form.grouping, m=Tile()))
+    add_kernel(assembly, matrices, config)
+
+
+@dataclass(frozen=True)
+class _Turning:
+    """What the producers take to turn one chunk of a patch, and what they use of staging's
+    ports."""
+
+    warpgroups: int = 1
+    in_flight: int = 0
+    clocks: float = 0
+    port_bytes: float = 0
+
+
+def _turnings(
+    caps: Capabilities, patch: Patch, shape: Shape, tile_k: int, streams: bool
+) -> Iterator[_Turning]:
+    warpgroup, *_, track = shape.instruction.subgroups, *patch.tracks.values()
+    along = patch.unit if track.stride == 1 else 1
+    word = patch.unit if track.stride == 1 or track.phases % patch.unit == 0 else 1
+    loads = min(tile_k, ROUND_LOADS)
+    blocks = -(-patch.rows // (caps.lanes * along)) * int(patch.phases.elements) * along // word
+    blocks *= tile_k // loads
+    for warpgroups in (1, 2)[: 4 - shape.warpgroups]:
+        subgroups = shape.warpgroups * warpgroup, warpgroups * warpgroup
+        registers = register_budgets(caps, shape.sum_registers, *subgroups, True)[0]
+        # The assembler wants one instruction to fit the registers that the kernel starts with.
+        even = register_budgets(caps, 0, *subgroups, True)[0]
+        fits = shape.instruction.sums.slots + _TURNING_REGISTERS <= even
+        rounds = -(-blocks // (warpgroups * warpgroup - streams))
+        # Each round also keeps its addresses and its mask.
+        in_flight = (registers - _TURNING_REGISTERS - 2 * rounds) // loads
+        if fits and in_flight > 0:
+            clocks = (
+                rounds * loads * _TURN_CLOCKS * track.stride / word**0.5
+                + -(-rounds // in_flight) * MEMORY_LATENCY_CLOCKS
+            )
+            yield _Turning(warpgroups, in_flight, clocks, blocks * loads * _TURN_PORT_BYTES * word)
+
+
+class _Model:
+    def __init__(self, caps: Capabilities, problem: Contraction, form: Form, memory: float) -> None:
+        self._caps, self._problem, self._form, self._memory = caps, problem, form, memory
+        grouping, self._least = form.grouping, math.inf
+        self._n = typical(grouping.n.elements)
+        self._chunks = -(-typical(grouping.k.elements) // form.tile_k)
+        self._taps = problem.k.without(grouping.k)
+        self._tap_count, self._label = int(self._taps.elements), str(form)
+        self._products = typical((problem.batch | problem.n.without(grouping.n)).elements)
+        *_, inner = significant(problem.m)
+        self._cuts_rows = distance(problem.c, inner) <= 2 and typical(problem.m[inner]) > RUN
+        columns = problem.m if grouping.swapped else problem.n
+        self._per_sum = [operand_clocks(problem, columns, staged) for staged in (False, True)]
+
+    def _store_clocks(self, shape: Shape, tiling: _Tiling, shares_ring: bool) -> float:
+        clocks = store_clocks(shape, self._problem.c.type)
+        if tiling.patch and tiling.patch.is_flat:
+            clocks += shape.m * shape.n * _FLAT_STORE_CLOCKS / tiling.patch.unit
+            shares_ring = False
+        elif self._cuts_rows and [*tiling.box.values()][-1] == RUN:
+            clocks *= 3  # rows of one run fill half a sector each
+        checks = _CHECK_CLOCKS * bool(self._problem.true_terms)
+        return clocks + shape.m * shape.n * (self._per_sum[shares_ring] + checks)
+
+    def _staging(self, shape: Shape, tiling: _Tiling, width: int, columns: int) -> Halo | None:
+        """The weights stay if they fit. Otherwise they come a few taps at a time."""
+        caps, form, i, all_taps = self._caps, self._form, shape.instruction, self._taps
+        taps, row_bytes = self._tap_count, form.tile_k * i.a_type.bytes
+        tap_bytes, box_bytes = width * row_bytes, slot_bytes(tiling.rows * row_bytes)
+        room = caps.staging_bytes - MBARRIER_BYTES - shape.warpgroups * PIECE_BYTES
+        weight_bytes, step_taps, tap_depth = (
+            slot_bytes(self._chunks * taps * tap_bytes),
+            all_taps,
+            0,
+        )
+        keeps = taps * (shape.warpgroup_m // i.m) * form.tile_k // i.k <= _MOST_MULTIPLIES
+        keeps &= columns <= caps.rates.processors and weight_bytes + 2 * box_bytes <= room
+        idle = caps.rates.processors % columns * _MOST_IDLE > caps.rates.processors
+        if not keeps or idle or not isinstance(form.grouping.n.elements, int):
+            last = [*(significant(all_taps) or all_taps)][-1]
+            counts = divisors(all_taps.extent(last))
+            together = max(n for n in counts if n == 1 or n * tap_bytes <= _STEP_BYTES)
+            step_taps = Tile(dict.fromkeys(all_taps, 1)) | {last: together}
+            ring_bytes = slot_bytes(together * tap_bytes)
+            spare = (room - 2 * box_bytes) // ring_bytes
+            tap_depth = min(2 * _DEEPEST if taps > together else _DEEPEST, spare)
+            if tap_depth < 3:
+                return None
+            weight_bytes = tap_depth * ring_bytes
+        depth = min(_DEEPEST, (room - weight_bytes) // box_bytes)
+        buffers = 1 + (room - weight_bytes - depth * box_bytes) // (shape.warpgroups * PIECE_BYTES)
+        base = Pipelined(shape.plan(form.tile_k), depth, buffers)
+        rows, patch = "n" if form.grouping.swapped else "m", tiling.patch
+        positions = patch.positions if patch else self._problem.m
+        return Halo(base, rows, positions, tiling.box, step_taps, tap_depth, patch)
+
+    def _clocks(
+        self, shape: Shape, tiling: _Tiling, config: Halo, columns: int, turning: _Turning
+    ) -> float:
+        caps, form, i, streams = self._caps, self._form, shape.instruction, config.tap_depth > 0
+        width, side = (shape.m, i.m) if form.grouping.swapped else (shape.n, i.n)
+        tile_k, taps, type_ = form.tile_k, self._tap_count, i.a_type
+        box_bytes, weight_bytes = (n * tile_k * type_.bytes for n in (tiling.rows, taps * width))
+        steps = taps // int(config.taps.elements)
+        turns = max(1 / (config.base.depth - 1), steps / (config.tap_depth - 1) * streams)
+        weights = fetch_clocks(caps, form.supplies[1], taps * width * tile_k, side, tile_k, type_)
+        boxes = fetch_clocks(caps, Supply(Fetch.BOX, False), tiling.rows * tile_k, 1, tile_k, type_)
+        fetched = (2 * turning.port_bytes or box_bytes) + streams * weight_bytes
+        latency = max(MEMORY_LATENCY_CLOCKS * turns, turning.clocks)
+        chunk = step_clocks(
+            shape, taps * tile_k, fetched, boxes + weights * streams, latency, steps
+        )
+        store = self._store_clocks(shape, tiling, streams or not tiling.patch)
+        seats = caps.rates.processors // (1 if streams else columns) * (1 if streams else columns)
+        first_bytes = box_bytes + (not streams) * self._chunks * weight_bytes
+        start = first_bytes / caps.rates.cache_bytes_per_clock * 1.5 + turning.clocks / 2
+        work = -(-tiling.tiles * columns // seats) * (self._chunks * chunk + store) + start
+        return overlapped(work, self._memory) + form.repack_clocks
+
+    def choices(
+        self, shape: Shape, tilings: Callable[[int, int], list[_Tiling]]
+    ) -> Iterator[Candidate]:
+        form, i = self._form, shape.instruction
+        count, width, block = (
+            (shape.n, shape.m, i.n) if form.grouping.swapped else (shape.m, shape.n, i.m)
+        )
+        if arith.round_up(self._n, width) > _MOST_WASTE * arith.round_up(self._n, RUN):
+            return
+        columns = self._products * -(-self._n // width)
+        terms = self._chunks * form.tile_k * self._tap_count
+        multiplying = count * width * terms / (i.m * i.n * i.k) * i.clocks
+        for tiling in tilings(count, block):
+            waves = -(-tiling.tiles * columns // self._caps.rates.processors)
+            if waves * multiplying > _MOST_BEHIND * self._least:
+                continue
+            if (config := self._staging(shape, tiling, width, columns)) is None:
+                continue
+            patch, streams = tiling.patch, config.tap_depth > 0
+            label = f"{NAME} {tiling.box}, {shape}, {self._label}{', resident' * (not streams)}"
+            features = {"flat": patch and patch.is_flat, "resident": not streams, "turned": patch}
+            kind = kind_of(NAME, i.family, *form.features, **features)
+            for turning in (
+                _turnings(self._caps, patch, shape, form.tile_k, streams) if patch else [_Turning()]
+            ):
+                base = replace(config.base, producer_warpgroups=turning.warpgroups)
+                own = replace(config, base=base, copies_in_flight=turning.in_flight)
+                clocks = self._clocks(shape, tiling, own, columns, turning)
+                self._least = min(self._least, clocks - form.repack_clocks - LAUNCH_CLOCKS)
+                turned = f", turned by {turning.warpgroups}" * bool(patch)
+                yield Candidate(
+                    label + turned, kind, clocks, partial(_build, self._problem, form, own)
+                )
+
+
+def _word(problem: Contraction, last: WindowAxis, known: Requirements) -> int:
+    """How many neighbouring positions a lane can load at once."""
+    view, count = problem.a, max(1, WORD_BYTES // problem.a.type.bytes)
+    blocks = view.indexing.layout.normalised().blocks
+    whole = all(known.multiple(b.known_stride) % count == 0 for b in blocks[1:])
+    aligned = whole and last.rest == 0 and known.multiple(last.size) % count == 0
+    return count if aligned and blocks and blocks[0].dim == last.axis else 1
+
+
+def _ends_with_its_axis(view: View, dim: str) -> bool:
+    axis = view.indexing.direct_axis(dim)
+    return axis is not None and view.indexing.shape[axis] == view.sizes[dim]
+
+
+def choices(
+    assembly: Assembly, problem: Contraction, form: Form, options: list[Shape]
+) -> Iterator[Candidate]:
+    length, inner = problem.k.elements, list(significant(form.grouping.k))
+    taps = problem.k.without(form.grouping.k)
+    if not isinstance(length, int) or length > 4 * LONGEST_SUM or len(inner) != 1:
+        return
+    tracks = window_axes(problem.a, problem.m, taps) if taps and significant(problem.m) else None
+    if tracks is None or not options:
+        return
+    if not (problem.true_terms or _ends_with_its_axis(problem.a, inner[0])):
+        return  # the last chunk would multiply real elements, perhaps infinite ones, by zeros
+    if form.supplies[0].fetch is Fetch.TURNED:
+        if any(index_of(inner[0]) in track.rest.free for track in tracks.values()):
+            return  # a patch's row holds all the terms of one position
+        word = _word(problem, [*tracks.values()][-1], assembly.known)
+        tilings = partial(_patches, problem.m, tracks, word)
+    else:
+        contiguous = distance(problem.a, inner[0]) == 1 or 0 in dict(form.repacked)
+        strided = any(tracks[dim].stride != 1 for dim in significant(problem.m))
+        if not contiguous or strided or taps.elements == 1:
+            return
+        tilings = partial(_fetched_boxes, assembly.caps, problem.m, tracks)
+    listed = cache(lambda count, block: list(tilings(count, block)))
+    memory = memory_clocks(assembly.caps, problem) + sliver_clocks(assembly.caps, problem)
+    narrower = form.tile_k // 2
+    for tile_k in (form.tile_k, narrower)[: 1 + (narrower >= 2 * options[0].instruction.k)]:
+        model = _Model(assembly.caps, problem, replace(form, tile_k=tile_k), memory)
+        for shape in sorted(options, key=lambda shape: -shape.instruction.n):
+            yield from model.choices(shape, listed)

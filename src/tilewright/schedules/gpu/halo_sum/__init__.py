@@ -1,0 +1,1 @@
+"""Windows that slide along the sum, as a weight gradient's do."""

@@ -1,0 +1,1 @@
+"""Dense products: a group multiplies one tile after another, fed by a pipeline."""

@@ -1,0 +1,260 @@
+"""The tiles that the pipelined schedule could take, and what each would cost."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from tilewright.builder.long_sums import block_terms_of
+from tilewright.ir.estimate import typical
+from tilewright.ir.types import Type
+from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
+from tilewright.plan.multiply import usable_instructions
+from tilewright.problems.operations import Contraction
+from tilewright.schedules.analysis.order import distance, significant
+from tilewright.schedules.assembly import (
+    Assembly,
+    Candidate,
+    kind_of,
+    memory_clocks,
+    overlapped,
+    sliver_clocks,
+)
+from tilewright.schedules.cost.group_shapes import (
+    MEMORY_LATENCY_CLOCKS,
+    PIECE_BYTES,
+    Shape,
+    fetch_clocks,
+    operand_clocks,
+    shapes,
+    slot_bytes,
+    staging_budget,
+    step_clocks,
+    store_clocks,
+)
+from tilewright.schedules.gpu.halo import candidates as halo_model
+from tilewright.schedules.gpu.halo_sum import candidates as halo_sum_model
+from tilewright.schedules.gpu.pipelined.kernel import Pipelined, add_kernel
+from tilewright.schedules.gpu.thin import candidates as thin_model
+from tilewright.schedules.rewrites import restating, structured
+from tilewright.schedules.rewrites.matrices import (
+    as_matrices,
+    innermost,
+    loop_counts,
+    with_widest_columns,
+)
+from tilewright.schedules.rewrites.merge import merged_batches
+from tilewright.schedules.rewrites.operand_forms import (
+    Fetch,
+    Form,
+    add_repacks,
+    operand_forms,
+    turning_form,
+)
+from tilewright.schedules.rewrites.partial_sums import (
+    finishing_clocks,
+    needs_total,
+    split_counts,
+)
+from tilewright.schedules.rewrites.repack import has_aligned_rows
+from tilewright.schedules.rewrites.skipping import skip_for, without_idle_taps
+from tilewright.schedules.rewrites.split_k import split_k
+
+_SLOW_CLOCKS_PER_ELEMENT = 0.15
+_MOST_SUMS_BESIDE_COPIES = 128 * 192
+_WIDEST_TURNED_STEP = 4
+
+
+def _build(
+    problem: Contraction,
+    form: Form,
+    shape: Shape,
+    budget: tuple[int, int, int],
+    splits: int,
+    finished: bool,
+    assembly: Assembly,
+) -> None:
+    problem = add_repacks(assembly, problem, form, shape.instruction)
+    config = Pipelined(shape.plan(form.tile_k), budget[0], budget[1], splits, budget[2])
+    grouping = form.grouping
+    if skip := skip_for(problem, grouping.m, grouping.k):
+        config = replace(config, skip=("n" if grouping.swapped else "m", skip))
+    with split_k(assembly, problem, splits, grouping.batch_of(problem), always=finished) as part:
+        add_kernel(assembly, as_matrices(part, grouping), config)
+
+
+def _choices(
+    caps: Capabilities, problem: Contraction, form: Form, options: list[Shape]
+) -> Iterator[Candidate]:
+    rates, tile_k = caps.rates, form.tile_k
+    m, n, length = form.grouping.shape
+    products, outer_steps = loop_counts(problem, form.grouping)
+    supplies = form.in_multiply_order
+    slow_m, slow_n = (supply.fetch is Fetch.ELEMENTS for supply in supplies)
+    by_runs = any(supply.fetch is Fetch.RUNS for supply in supplies)
+    # Sums go through a workspace, split or not, if the tile's stores would be scattered.
+    tiled = form.grouping.m | form.grouping.n
+    gap = min((distance(problem.c, dim) for dim in significant(tiled)), default=1)
+    scattered = gap > 2
+    steps = -(-length // tile_k)
+    columns = problem.m if form.grouping.swapped else problem.n
+    per_sum = [operand_clocks(problem, columns, staged) for staged in (False, True)]
+    memory = memory_clocks(caps, problem) + sliver_clocks(caps, problem)
+    all_terms = typical(problem.k.elements)
+    for shape in options:
+        i = shape.instruction
+        slow_elements = (slow_m * shape.m + slow_n * shape.n) * tile_k
+        stage_bytes = slot_bytes(*(rows * tile_k * i.a_type.bytes for rows in (shape.m, shape.n)))
+        has_total = needs_total(i, problem)
+        budget = staging_budget(caps, shape, stage_bytes, slow_elements, has_total)
+        depth, _, resident = budget
+        # Producers that copy by runs need their own registers, and have none to hand over.
+        crowded = by_runs and shape.warpgroups > 1 and shape.m * shape.n > _MOST_SUMS_BESIDE_COPIES
+        if depth < 2 or crowded:
+            continue
+        tiles = products * -(-m // shape.m) * -(-n // shape.n)
+        slow = slow_elements * _SLOW_CLOCKS_PER_ELEMENT
+        sides = (i.m, i.n) if i.asynchronous else (shape.m, shape.n)
+        fetching = sum(
+            fetch_clocks(caps, supply, rows * tile_k, side, tile_k, i.a_type)
+            for supply, rows, side in zip(supplies, (shape.m, shape.n), sides, strict=True)
+        )
+        counts = split_counts(steps, all_terms, tiles, rates.processors * resident)
+        may_split = isinstance(form.grouping.k.elements, int) and not problem.true_terms
+        for splits in counts if may_split else [1]:
+            finished = splits > 1 or scattered
+            waves = -(-tiles * splits // rates.processors)
+            # Groups that share a processor hide each other's waits.
+            together = min(waves, resident)
+            latency = MEMORY_LATENCY_CLOCKS / (together * (1 if slow else depth - 1))
+            step = step_clocks(shape, tile_k, stage_bytes, fetching, latency - slow) + slow
+            # A copy through registers is waited for at once; only other groups work meanwhile.
+            step += (latency + slow * (together == 1)) / 2 * bool(slow)
+            store = store_clocks(shape, problem.sum_type if finished else problem.c.type)
+            # Single elements go out one by one, and along a lane's columns they meet more sectors.
+            store *= 2 if gap == 2 and form.grouping.swapped and not finished else 1
+            staged = (
+                i.asynchronous and not by_runs and stage_bytes >= shape.warpgroups * PIECE_BYTES
+            )
+            store += shape.m * shape.n * per_sum[staged] * (not finished)
+            # Too few subgroups cannot issue back to back.
+            step *= 1 if i.asynchronous else 1 + 1 / (together * shape.warpgroups)
+            clocks = waves * (outer_steps * -(-steps // splits) * step + store / together)
+            clocks = overlapped(clocks, memory) + form.repack_clocks
+            if finished:
+                clocks += finishing_clocks(caps, problem, splits)
+            build = partial(_build, problem, form, shape, budget, splits, finished)
+            kind = kind_of(i.family, *form.features, splits=splits > 1)
+            yield Candidate(f"{shape}, {splits} splits, {form}", kind, clocks, build)
+
+
+def _taking(caps: Capabilities, a: Type, b: Type, sum_type: Type) -> list[MultiplyInstruction]:
+    return [i for i in caps.multiplies if (i.a_type, i.b_type, i.sum_type) == (a, b, sum_type)]
+
+
+def _with_short_sums(instruction: MultiplyInstruction, problem: Contraction) -> MultiplyInstruction:
+    """Tensor cores truncate as they add, so to float32's bound they can take only short sums.
+    An asynchronous one hands those over within a step, which in a halo is longer than a block."""
+    if (
+        instruction.asynchronous
+        and not instruction.longest_sum
+        and needs_total(instruction, problem)
+    ):
+        return replace(instruction, longest_sum=block_terms_of(instruction, problem.block_terms))
+    return instruction
+
+
+def instruction_families(
+    caps: Capabilities, problem: Contraction
+) -> list[list[MultiplyInstruction]]:
+    """The matrix instructions that fit, or else the plain multiply-add.
+
+    Those that take two 8-bit types as they are come before those for which they must be widened.
+    """
+    usable = usable_instructions(
+        caps, problem.product_type, problem.sum_type, problem.reduced_precision
+    )
+    a, b = problem.a.type, problem.b.type
+    if a.bits == b.bits == 8 != problem.product_type.bits:
+        usable = _taking(caps, a, b, problem.sum_type) + usable
+    usable = [_with_short_sums(i, problem) for i in usable if i.spelling] or usable
+    return [list(own) for _, own in itertools.groupby(usable, lambda i: (i.family, i.a_type))]
+
+
+def _apart_and_merged(assembly: Assembly, problem: Contraction) -> Iterator[Candidate]:
+    yield from _all_forms(assembly, with_widest_columns(problem))
+    width = assembly.caps.cache_line_bytes // problem.a.type.bytes
+    for members, merged in merged_batches(problem, width):
+        offers = _all_forms(assembly, merged)
+        yield from (offer.with_feature("merged", f"{members} merged") for offer in offers)
+
+
+def choices(assembly: Assembly, problem: Contraction) -> Iterator[Candidate]:
+    problem = without_idle_taps(problem)
+    yield from _apart_and_merged(assembly, problem)
+    families = instruction_families(assembly.caps, problem)
+    if families[0][0].asynchronous:
+        yield from structured.choices(assembly, problem, partial(_all_forms, most_families=1))
+        yield from restating.copied_choices(assembly, problem, _apart_and_merged)
+    yield from thin_model.choices(assembly, with_widest_columns(problem), families[-1])
+
+
+def padded_choices(assembly: Assembly, problem: Contraction) -> Iterator[Candidate]:
+    """For a problem that has `true_terms`, because its weights are masked."""
+    if instruction_families(assembly.caps, problem)[0][0].spelling:
+        yield from restating.dense_choices(assembly, problem, _all_forms)
+
+
+def _both_ways(caps: Capabilities, family: list[MultiplyInstruction]) -> list[list[Shape]]:
+    """The shapes for the operands in their order, and swapped."""
+    i, straight = family[0], list(shapes(family))
+    if i.a_type is i.b_type:
+        return [straight, straight]
+    mirrored = _taking(caps, i.b_type, i.a_type, i.sum_type)
+    return [straight, list(shapes([other for other in mirrored if other.family == i.family]))]
+
+
+def _all_forms(
+    assembly: Assembly, problem: Contraction, most_families: int | None = None
+) -> Iterator[Candidate]:
+    caps = assembly.caps
+    for family in instruction_families(caps, problem)[:most_families]:
+        every_shape, asynchronous = _both_ways(caps, family), family[0].asynchronous
+        forms = operand_forms(assembly, problem, family[-1])
+        # A few producers cannot keep up element by element; there every subgroup must help.
+        usable = [form for form in forms if not (asynchronous and any(form.slow))]
+        as_it_is = bool(usable) and usable[0] is forms[0]
+        if asynchronous and forms[0].slow == (True, False) and _has_whole_rows(problem):
+            usable.append(forms[0])  # a halo is a plain box, even where a tile of windows is none
+        if asynchronous and _may_turn(problem, forms[0], family[0]):
+            usable += filter(None, [turning_form(assembly, problem, family[-1])])
+        for form, swapped in itertools.product(usable, (False, True)):
+            ordered = replace(form, grouping=replace(form.grouping, swapped=swapped))
+            options = [s for s in every_shape[swapped] if s.suits(ordered.in_multiply_order)]
+            only_halo = form.supplies[0].fetch is Fetch.TURNED or (asynchronous and form.slow[0])
+            if not only_halo:
+                yield from _choices(caps, problem, ordered, options)
+            if asynchronous:
+                yield from halo_model.choices(assembly, problem, ordered, options)
+            if asynchronous and not swapped and not only_halo:
+                yield from halo_sum_model.choices(assembly, problem, ordered, family)
+        if as_it_is and asynchronous:
+            return
+
+
+def _has_whole_rows(problem: Contraction) -> bool:
+    (term,), a = innermost(problem.k), problem.a
+    axis = a.indexing.direct_axis(term)
+    if problem.true_terms and distance(a, term) == 1:  # each block of a band starts somewhere else
+        axis = a.indexing.layout.normalised().blocks[0].dim
+    return axis is not None and has_aligned_rows(a, axis) and a.type is problem.product_type
+
+
+def _may_turn(problem: Contraction, form: Form, instruction: MultiplyInstruction) -> bool:
+    """Whether `a` is slow to fetch as it is, and its neighbours are positions."""
+    ((term, terms),), a = innermost(problem.k).items(), problem.a
+    near = any(0 < distance(a, dim) <= _WIDEST_TURNED_STEP for dim in innermost(problem.m))
+    wide = typical(terms) * 2 >= instruction.k and distance(a, term) != 1
+    return form.slow[0] and near and wide and a.type is instruction.a_type

@@ -1,0 +1,1 @@
+"""Inputs of very few channels."""

@@ -1,0 +1,1 @@
+"""Restatements of a problem that let a faster kernel take it."""

@@ -1,0 +1,86 @@
+"""Splitting a long sum: partial sums go to a workspace, and a second kernel adds them in order."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import TypeVar
+
+from tilewright.builder.long_sums import block_terms_of
+from tilewright.ir import arith
+from tilewright.ir.estimate import typical
+from tilewright.ir.types import Type
+from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
+from tilewright.problems.operations import Combine, Contraction, Reduction, unchanged
+from tilewright.schedules.analysis.order import in_memory_order
+from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly
+from tilewright.schedules.rewrites.matrices import SPLIT
+from tilewright.tensor.layout import Layout
+from tilewright.tensor.tile import Tile
+from tilewright.tensor.view import View
+
+# Longer sums are split, and so those of 16-bit results need no blocks within their kernels.
+LONGEST_SUM = 2**14
+_HIDDEN_LAUNCH_CLOCKS = 1000  # of the finishing kernel, where it starts early
+
+Summing = TypeVar("Summing", bound=Contraction | Reduction)
+
+
+def split_counts(steps: int, length: int, tiles: int, processors: int) -> list[int]:
+    """Counts worth trying for a sum of `length` terms in `steps` steps. No split is empty."""
+    least = -(-length // LONGEST_SUM)
+    filling = [processors * waves // (tiles * part) for waves, part in ((1, 1), (1, 2), (2, 1))]
+    wanted = {min(steps, max(least, count)) for count in (1, *filling)}
+    return sorted({-(-steps // -(-steps // count)) for count in wanted})
+
+
+def needs_total(instruction: MultiplyInstruction, problem: Contraction) -> bool:
+    """Whether even a split of the sum may be too long for the instruction's accumulator alone."""
+    length = min(LONGEST_SUM, arith.as_index(problem.k.elements).high)
+    return length > block_terms_of(instruction, problem.block_terms)
+
+
+def partial_type(step: Contraction | Reduction, splits: int) -> Type:
+    """Whole sums that only wait to be put in order can be rounded at once."""
+    if isinstance(step, Contraction) and splits == 1 and step.epilogue is unchanged:
+        return step.c.type
+    return step.sum_type
+
+
+def finishing_clocks(caps: Capabilities, problem: Contraction, splits: int) -> float:
+    sums = typical((problem.batch | problem.m | problem.n).elements)
+    sum_bytes = sums * problem.sum_type.bytes
+    launch = LAUNCH_CLOCKS - _HIDDEN_LAUNCH_CLOCKS * caps.overlaps_launches
+    return launch + splits * (5 + sum_bytes / caps.rates.memory_bytes_per_clock)
+
+
+def with_partial_sums(
+    assembly: Assembly, step: Summing, splits: int, outermost: Collection[str] = ()
+) -> tuple[Summing, Reduction]:
+    """The step, writing bare sums to a result that also has `SPLIT`, and what finishes it.
+
+    The sums are in the result's order, but for the `outermost` dimensions.
+    """
+    if isinstance(step, Contraction):
+        sizes, result, combine = step.batch | step.m | step.n, step.c, Combine.SUM
+    else:
+        sizes, result, combine = step.sizes, step.output, step.combine
+    count = Tile({SPLIT: splits})
+    order = count | sizes.only(outermost) | in_memory_order(result, sizes.without(outermost))
+    layout = Layout.dense(partial_type(step, splits), order)
+    sums = View.of("partial", assembly.workspace("partial", layout), layout, count | sizes)
+    # Under another name, because adding very many of them may be split in turn.
+    terms = Tile(partial=splits), sums.rename({SPLIT: "partial"})
+    finish = Reduction(
+        sizes,
+        *terms,
+        result,
+        combine,
+        step.sum_type,
+        step.operands,
+        step.epilogue,
+        step.block_terms,
+    )
+    if isinstance(step, Contraction):
+        return replace(step, c=sums, operands=(), epilogue=unchanged), finish
+    return replace(step, output=sums, operands=(), epilogue=unchanged), finish

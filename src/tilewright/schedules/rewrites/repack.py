@@ -1,0 +1,109 @@
+"""Copying an operand into a layout that a faster plan can read."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from tilewright.ir import arith
+from tilewright.ir.estimate import typical
+from tilewright.ir.types import Type
+from tilewright.problems.operations import Map
+from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly, tensor_bytes
+from tilewright.schedules.generic.plain import kernel as plain
+from tilewright.tensor.algebra import divisors
+from tilewright.tensor.layout import Block, Layout
+from tilewright.tensor.tile import Tile
+from tilewright.tensor.view import View
+
+_PITCH_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Repack:
+    """`copy` fills a workspace, after which `view` stands for the operand."""
+
+    view: View
+    copy: Map
+
+    def add_to(self, assembly: Assembly) -> None:
+        plain.add_map(assembly, self.copy)
+
+
+def is_sparse(view: View) -> bool:
+    """Whether the view skips most of its tensor, as a strided 1x1 convolution does."""
+    return 2 * typical(view.sizes.elements) <= typical(view.indexing.shape.elements)
+
+
+def repack_clocks(assembly: Assembly, view: View) -> float:
+    if assembly.is_constant(view):
+        return 0
+    rates = assembly.caps.rates
+    passes = 2.5 + 1.5 * is_sparse(view)
+    return LAUNCH_CLOCKS + passes * tensor_bytes(view) / rates.memory_bytes_per_clock
+
+
+def has_aligned_rows(view: View, axis: str) -> bool:
+    """Whether the tensor is already as `with_contiguous_axis` would make it."""
+    blocks = view.indexing.layout.normalised().blocks
+    starts = [view.pointer, *(arith.as_index(b.known_stride * view.type.bytes) for b in blocks[1:])]
+    contiguous = bool(blocks) and (blocks[0].dim, blocks[0].stride) == (axis, 1)
+    return contiguous and all(start.multiple % _PITCH_BYTES == 0 for start in starts)
+
+
+def with_contiguous_axis(
+    assembly: Assembly,
+    view: View,
+    axis: str,
+    type_: Type,
+    beside: Collection[str] = (),
+    joins: bool = False,
+) -> Repack:
+    """The same tensor with `axis` innermost, `beside` next, and rows on multiples of 16 bytes.
+
+    If it `joins` them, rows that go evenly into 16 bytes follow each other along `beside` unpadded.
+    """
+    indexing = view.indexing
+    shape = indexing.shape
+    strides = {block.dim: abs(typical(block.known_stride)) for block in indexing.layout.blocks}
+    others = sorted(shape.without([axis]), key=lambda a: (a not in beside, strides.get(a, 0)))
+    unit = _PITCH_BYTES // type_.bytes
+    joins = joins and shape[axis] in divisors(unit)
+    blocks, stride, is_padded = [Block(axis, shape[axis], 1)], shape[axis], False
+    for name in others:
+        if not (is_padded or (joins and name in beside)):
+            stride, is_padded = arith.ceil_div(stride, unit) * unit, True
+        blocks.append(Block(name, shape[name], stride))
+        stride = arith.plain(stride * shape[name])
+    layout = Layout(type_, tuple(blocks))
+    name = f"packed_{view.name}"
+    pointer = assembly.workspace(name, layout)
+    source = View.of(view.name, view.pointer, indexing.layout, shape)
+    copy = Map(shape, (source,), View.of(name, pointer, layout, shape))
+    return Repack(view.stored_as(name, pointer, layout), copy)
+
+
+def _copied(assembly: Assembly, view: View, layout: Layout) -> Repack:
+    name = f"packed_{view.name}"
+    packed = View.of(name, assembly.workspace(name, layout), layout, view.sizes)
+    return Repack(packed, Map(view.sizes, (view,), packed))
+
+
+def into_panels(
+    assembly: Assembly, view: View, dim: str, width: int, reduction: Tile, type_: Type
+) -> Repack:
+    """The view itself, as panels of `width` along `dim`, each holding a whole sum in order."""
+    sizes = view.sizes
+    outer = sizes.without([dim, *reduction])
+    blocks = [
+        *outer.items(),
+        (dim, arith.ceil_div(sizes[dim], width)),
+        *reduction.items(),
+        (dim, width),
+    ]
+    return _copied(assembly, view, Layout.dense(type_, blocks))
+
+
+def in_order(assembly: Assembly, view: View, order: Tile, type_: Type) -> Repack:
+    """The view itself, dense, with its dimensions in this order."""
+    return _copied(assembly, view, Layout.dense(type_, order))
