@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from tilewright.ir.expr import Var
 from tilewright.ir.kernel import Program
@@ -15,6 +14,7 @@ from tilewright.problems.operations import Contraction, Map, Problem
 from tilewright.schedules.assembly import Assembly, Candidate
 from tilewright.schedules.cpu.staged import candidates as staged_model
 from tilewright.schedules.cpu.tiled import candidates as tiled_model
+from tilewright.schedules.generic.plain import candidates as plain_candidates
 from tilewright.schedules.generic.plain import kernel as plain
 from tilewright.schedules.generic.sliding import candidates as sliding_model
 from tilewright.schedules.gpu.pipelined import candidates as pipelined_model
@@ -27,9 +27,7 @@ def choices(assembly: Assembly, step: Contraction) -> list[Candidate]:
     caps = assembly.caps
     gpu_model = prefetched_model if caps.prefetches else pipelined_model
     model = tiled_model if caps.stages_in_cache else gpu_model
-    clocks = plain.contraction_clocks(caps, step)
-    last_resort = Candidate(plain.NAME, (plain.NAME,), clocks, partial(plain.add_sum, step=step))
-    offers = [*model.choices(assembly, step), last_resort]
+    offers = [*model.choices(assembly, step), plain_candidates.candidate(caps, step)]
     if caps.stages_in_cache:
         offers += staged_model.choices(assembly, step, min(offer.clocks for offer in offers))
     offers += sliding_model.choices(assembly, step, min(offer.clocks for offer in offers))

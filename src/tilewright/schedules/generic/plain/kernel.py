@@ -33,8 +33,7 @@ from tilewright.schedules.analysis.order import (
     is_masked,
     significant,
 )
-from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly, memory_clocks, overlapped
-from tilewright.schedules.cost import traffic
+from tilewright.schedules.assembly import Assembly
 from tilewright.schedules.rewrites.matrices import SPLIT, fuse_groups, part_name, tile_origin
 from tilewright.schedules.rewrites.partial_sums import LONGEST_SUM, with_partial_sums
 from tilewright.tensor.flat import block_of, flattened
@@ -49,7 +48,6 @@ _ROWS = 4  # independent results for each lane, to hide latency
 _SHORT_RUN = 16
 _TRANSPOSED_SIDE = 32
 _TURNED_SIDE = 64
-_GPU_STEP_CLOCKS = 400
 _COMBINERS: dict[Combine, Callable[[Expr, Expr], Expr]] = {
     Combine.SUM: lambda a, b: a + b,
     Combine.MAX: values.maximum,
@@ -223,7 +221,7 @@ def _with_shared_sums(caps: Capabilities, tiling: _Tiling, step: Reduction) -> _
     return _Tiling({**tiling.groups, "k": step.k}, tile)
 
 
-def _sum_tiling(caps: Capabilities, step: Contraction | Reduction) -> _Tiling:
+def sum_tiling(caps: Capabilities, step: Contraction | Reduction) -> _Tiling:
     sizes, output, sources, _ = _sum_parts(step)
     tiling = _tiling(caps, sizes, output, sources)
     terms = in_memory_order(sources[0], step.k)
@@ -238,7 +236,7 @@ def _sum_tiling(caps: Capabilities, step: Contraction | Reduction) -> _Tiling:
     return _Tiling(groups, Tile(m=_snug(typical(sizes.elements), _ROWS), k=width))
 
 
-def _split_count(caps: Capabilities, tiling: _Tiling, length: int) -> int:
+def split_count(caps: Capabilities, tiling: _Tiling, length: int) -> int:
     """Enough subgroups to fill the device, each with a sum that is worth its start."""
     steps = -(-length // tiling.tile.extent("k"))
     wanted = (
@@ -282,8 +280,8 @@ def _total(
 
 
 def add_sum(assembly: Assembly, step: Contraction | Reduction) -> None:
-    tiling = _sum_tiling(assembly.caps, step)
-    splits = _split_count(assembly.caps, tiling, typical(step.k.elements))
+    tiling = sum_tiling(assembly.caps, step)
+    splits = split_count(assembly.caps, tiling, typical(step.k.elements))
     finish = None
     if splits > 1:
         tiling = replace(tiling, groups={"k": step.k, **tiling.groups})
@@ -297,31 +295,3 @@ def add_sum(assembly: Assembly, step: Contraction | Reduction) -> None:
         store(k, output, map_elements(k, step.epilogue, total, *operands))
     if finish:
         add_sum(assembly, finish)
-
-
-def contraction_clocks(caps: Capabilities, step: Contraction) -> float:
-    """Each product costs two loads and their addresses; a gather costs more."""
-    tiling, on_cpu = _sum_tiling(caps, step), caps.stages_in_cache
-    along, length = "k" if tiling.tile["k"] != 1 else "n", typical(step.k.elements)
-    inner = list(significant(tiling.groups[along]))[-1:]
-    jumps = [distance(view, dim) for view in (step.a, step.b) for dim in inner]
-    gathers = sum(min(1, n / caps.lanes if on_cpu else 1) for n in jumps if n > 1)
-    results = significant(tiling.groups["m"] | tiling.groups["n"])
-    if along == "n" and len(results) > 1 and not on_cpu:
-        # Lanes that a short dimension leaves over go along the next one, and so meet more lines.
-        *_, outer, last = results
-        more_rows = max(0, caps.lanes // typical(results[last]) - 1)
-        pitches = (distance(view, outer) * view.type.bytes for view in (step.a, step.b))
-        gathers += more_rows * sum(min(1, pitch / caps.cache_line_bytes) for pitch in pitches)
-    busy = min(caps.lanes, typical(tiling.groups[along].elements)) if on_cpu else caps.lanes
-    rounds = typical((step.batch | step.m | step.n).elements) * length / busy
-    clocks = rounds * (3 + gathers * (4 * caps.lanes if on_cpu else 2)) / caps.rates.processors
-    if on_cpu:
-        far = traffic.activation_clocks(caps, step) + traffic.weight_clocks(caps, step)
-        return traffic.beside(clocks * (1 + 0.3 * bool(step.a.indexing.masks)), far)
-    # A GPU subgroup waits for each step's loads.
-    splits = _split_count(caps, tiling, length)
-    steps = length / tiling.tile.extent("k") / splits
-    work = max(clocks, steps * _GPU_STEP_CLOCKS)
-    # Its loads wait in turn at the start and in the epilogue too, so it is no quicker to launch.
-    return LAUNCH_CLOCKS * min(splits, 2) + overlapped(work, memory_clocks(caps, step))

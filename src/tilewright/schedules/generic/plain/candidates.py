@@ -1,0 +1,47 @@
+"""The plain schedule's one candidate for a contraction, and its estimated time."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from tilewright.ir.estimate import typical
+from tilewright.plan.capabilities import Capabilities
+from tilewright.problems.operations import Contraction
+from tilewright.schedules.analysis.order import distance, significant
+from tilewright.schedules.assembly import LAUNCH_CLOCKS, Candidate, memory_clocks, overlapped
+from tilewright.schedules.cost import traffic
+from tilewright.schedules.generic.plain.kernel import NAME, add_sum, split_count, sum_tiling
+
+_GPU_STEP_CLOCKS = 400
+
+
+def _clocks(caps: Capabilities, step: Contraction) -> float:
+    """Each product costs two loads and their addresses; a gather costs more."""
+    tiling, on_cpu = sum_tiling(caps, step), caps.stages_in_cache
+    along, length = "k" if tiling.tile["k"] != 1 else "n", typical(step.k.elements)
+    inner = list(significant(tiling.groups[along]))[-1:]
+    jumps = [distance(view, dim) for view in (step.a, step.b) for dim in inner]
+    gathers = sum(min(1, n / caps.lanes if on_cpu else 1) for n in jumps if n > 1)
+    results = significant(tiling.groups["m"] | tiling.groups["n"])
+    if along == "n" and len(results) > 1 and not on_cpu:
+        # Lanes that a short dimension leaves over go along the next one, and so meet more lines.
+        *_, outer, last = results
+        more_rows = max(0, caps.lanes // typical(results[last]) - 1)
+        pitches = (distance(view, outer) * view.type.bytes for view in (step.a, step.b))
+        gathers += more_rows * sum(min(1, pitch / caps.cache_line_bytes) for pitch in pitches)
+    busy = min(caps.lanes, typical(tiling.groups[along].elements)) if on_cpu else caps.lanes
+    rounds = typical((step.batch | step.m | step.n).elements) * length / busy
+    clocks = rounds * (3 + gathers * (4 * caps.lanes if on_cpu else 2)) / caps.rates.processors
+    if on_cpu:
+        far = traffic.activation_clocks(caps, step) + traffic.weight_clocks(caps, step)
+        return traffic.beside(clocks * (1 + 0.3 * bool(step.a.indexing.masks)), far)
+    # A GPU subgroup waits for each step's loads.
+    splits = split_count(caps, tiling, length)
+    steps = length / tiling.tile.extent("k") / splits
+    work = max(clocks, steps * _GPU_STEP_CLOCKS)
+    # Its loads wait in turn at the start and in the epilogue too, so it is no quicker to launch.
+    return LAUNCH_CLOCKS * min(splits, 2) + overlapped(work, memory_clocks(caps, step))
+
+
+def candidate(caps: Capabilities, step: Contraction) -> Candidate:
+    return Candidate(NAME, (NAME,), _clocks(caps, step), partial(add_sum, step=step))
