@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from tilewright.passes.pipeline import lower_program
-from tilewright.runtime.machines import Machine
+from tilewright.runtime.recipes import SteeredMachine
 from tilewright.schedules.select import build_program
 from tilewright.targets.cpu.target import CpuTarget
 from tilewright.targets.cuda.table import SM80, SM90
@@ -70,7 +70,7 @@ def machine_taking(target, *words):
     def plan(recipe):
         return lower_program(recipe.program(machine, cheapest_with(*words)), table)
 
-    machine = Machine(target, object(), planner=plan)
+    machine = SteeredMachine(target, object(), planner=plan)
     return machine
 
 

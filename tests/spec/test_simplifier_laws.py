@@ -9,7 +9,7 @@ from random import Random
 import numpy as np
 import pytest
 
-from tilewright.ir import arith, values
+from tilewright.ir import arith, operators, values
 from tilewright.ir import expr as e
 from tilewright.ir.expr import TRUE, Op, variable
 from tilewright.ir.requirements import Prover, Requirements
@@ -152,6 +152,18 @@ def test_a_condition_keeps_its_truth(seed):
     for _ in range(300):
         node, expected = points.condition(points.random.randint(1, 3))
         assert (points.evaluate(node) == expected).all(), node
+
+
+def test_the_algebra_does_not_depend_on_the_operators_above_it(monkeypatch):
+    points = Points(INDICES, seed=100)
+    pairs = [(points.index(2)[0], points.index(2)[0]) for _ in range(100)]
+    for name in operators._OPERATORS:
+        monkeypatch.delattr(e.Expr, name)
+    for a, b in pairs:
+        for op in MEANINGS.keys() - {Op.AND, Op.OR, Op.XOR}:
+            right = values.maximum(b, 3) if op in (Op.DIV, Op.MOD) else b
+            expected = MEANINGS[op](points.evaluate(a), points.evaluate(right))
+            assert (points.evaluate(values.binary(op, a, right)) == expected).all()
 
 
 @SEEDS

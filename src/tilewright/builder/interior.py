@@ -49,7 +49,7 @@ def with_interior(k: Builder, write: Callable[[], None]) -> None:
     masks = (s.mask for s in statements if isinstance(s, Send))
     settled: set[Expr] = set()
     tightest: dict[Expr, int] = {}
-    for test in dict.fromkeys(test for mask in masks for test in values.split_on(Op.AND, mask)):
+    for test in dict.fromkeys(test for mask in masks for test in arith.split_on(Op.AND, mask)):
         margins = [_least(margin, inner) for margin in _margins(test)]
         known = [margin for margin in margins if margin is not None and margin.high >= 0]
         if known and len(known) == len(margins):
@@ -62,7 +62,7 @@ def with_interior(k: Builder, write: Callable[[], None]) -> None:
     def unmasked(stmt: Stmt) -> list[Stmt]:
         if not isinstance(stmt, Send):
             return [stmt]
-        tests = values.split_on(Op.AND, stmt.mask)
+        tests = arith.split_on(Op.AND, stmt.mask)
         return [replace(stmt, mask=values.all_of(t for t in tests if t not in settled))]
 
     if is_inside is TRUE or is_inside is FALSE:

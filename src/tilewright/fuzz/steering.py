@@ -21,8 +21,8 @@ from tilewright.plan.copy import LinearCopy
 from tilewright.plan.request import AccessPlan
 from tilewright.plan.tma import TmaPlan
 from tilewright.runtime.arrays import Device
-from tilewright.runtime.machines import Machine, machine_for
-from tilewright.runtime.recipes import Recipe
+from tilewright.runtime.machines import machine_for
+from tilewright.runtime.recipes import Recipe, SteeredMachine
 from tilewright.schedules.assembly import Assembly, Candidate, Kind
 from tilewright.targets.base import Executable, Target
 from tilewright.targets.interpreter.target import InterpreterTarget
@@ -72,7 +72,7 @@ class Steering:
         self._trial, self._table = trial, _table(trial, target.capabilities)
         if trial.interpreted:
             target = InterpreterTarget(self._table, trial.pick)
-        self.machine = Machine(_Retabled(self._table, target), self, planner=self._plan)
+        self.machine = SteeredMachine(_Retabled(self._table, target), self, planner=self._plan)
         self.labels: list[str] = []
         self.offered = set(_possible_plans(self._table))
         self.reached: set[str] = set()

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import TypeAlias
 
 from tilewright.errors import KernelError
@@ -65,6 +65,12 @@ def weighted_sum(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Expr:
         for atom, factor in terms.items():
             total[atom] = total.get(atom, 0) + weight * factor
     return from_terms(total, constant)
+
+
+@lru_cache(maxsize=4096, typed=True)
+def add(a: Index, b: Index, weight: int = 1) -> Expr:
+    """`a + weight * b`."""
+    return weighted_sum([(a, 1), (b, weight)])
 
 
 def factors_of(atom: Expr) -> tuple[Expr, ...]:
@@ -157,20 +163,20 @@ def divide(a: Index, b: Index) -> Expr:
     divisor = _positive(b)
     whole, x = _split_multiples(as_index(a), divisor)
     if not isinstance(divisor, Const):
-        return whole if within(x, divisor) is TRUE else whole + Binary(Op.DIV, x, divisor)
+        return whole if within(x, divisor) is TRUE else add(whole, Binary(Op.DIV, x, divisor))
     d = int(divisor)
     if x.low // d == x.high // d:
-        return whole + x.low // d
+        return add(whole, x.low // d)
     if split := _split_fine(x, d):
         coarse, common = _common_factor(split[0], d)
         if coarse is not x:
-            return whole + divide(coarse, d // common)
+            return add(whole, divide(coarse, d // common))
     if isinstance(x, Binary) and isinstance(x.right, Const):
         if x.op is Op.DIV:
-            return whole + divide(x.left, int(x.right) * d)
+            return add(whole, divide(x.left, int(x.right) * d))
         if x.op is Op.MOD and int(x.right) % d == 0:
-            return whole + remainder(divide(x.left, d), int(x.right) // d)
-    return whole + Binary(Op.DIV, x, divisor)
+            return add(whole, remainder(divide(x.left, d), int(x.right) // d))
+    return add(whole, Binary(Op.DIV, x, divisor))
 
 
 @lru_cache(maxsize=1024, typed=True)
@@ -184,11 +190,11 @@ def remainder(a: Index, b: Index) -> Expr:
     terms, constant = terms_of(x)
     x = from_terms({atom: c for atom, c in terms.items() if c * atom.multiple % d}, constant)
     if x.low // d == x.high // d:
-        return x - x.low // d * d
+        return add(x, x.low // d, -d)
     if split := _split_fine(x, d):
         coarse, common = _common_factor(split[0], d)
         if coarse is not x:
-            return common * remainder(coarse, d // common) + split[1]
+            return add(split[1], remainder(coarse, d // common), common)
     if isinstance(x, Binary) and x.op is Op.MOD and x.right.multiple % d == 0:
         return remainder(x.left, d)
     return Binary(Op.MOD, x, divisor)
@@ -205,7 +211,7 @@ def _sides(difference: Expr) -> tuple[Expr, Expr]:
 
 
 def less(a: Index, b: Index) -> Expr:
-    difference = weighted_sum([(a, 1), (b, -1)])
+    difference = add(a, b, -1)
     if difference.high < 0 or difference.low >= 0:
         return TRUE if difference.high < 0 else FALSE
     if split := _split_fine(difference, 0):
@@ -214,7 +220,7 @@ def less(a: Index, b: Index) -> Expr:
 
 
 def equal(a: Index, b: Index) -> Expr:
-    difference = weighted_sum([(a, 1), (b, -1)])
+    difference = add(a, b, -1)
     terms, constant = terms_of(difference)
     if not terms:
         return FALSE if constant else TRUE
@@ -225,7 +231,25 @@ def equal(a: Index, b: Index) -> Expr:
         return TRUE
     difference, _ = _common_factor(difference)
     leading = next(iter(terms.values()))
-    return Binary(Op.EQ, *_sides(difference if leading > 0 else -difference))
+    return Binary(Op.EQ, *_sides(difference if leading > 0 else multiply(difference, -1)))
+
+
+def split_on(op: Op, condition: Expr) -> list[Expr]:
+    """The operands of a chain of `AND`s or of `OR`s."""
+    if isinstance(condition, Binary) and condition.op is op:
+        return split_on(op, condition.left) + split_on(op, condition.right)
+    return [condition]
+
+
+def connect(op: Op, conditions: Iterable[Expr]) -> Expr:
+    """The `AND` or `OR` of conditions, each once and in a fixed order."""
+    neutral, absorbing = (TRUE, FALSE) if op is Op.AND else (FALSE, TRUE)
+    parts = {part for condition in conditions for part in split_on(op, condition)} - {neutral}
+    if absorbing in parts or not parts:
+        return absorbing if parts else neutral
+    # Uniform tests first, so that their conjunction stays scalar.
+    ordered = sorted(parts, key=lambda part: (part.type.lanes, part.order))
+    return reduce(lambda a, b: Binary(op, a, b), ordered)
 
 
 @lru_cache(maxsize=1024, typed=True)
@@ -234,7 +258,7 @@ def within(value: Index, bound: Index) -> Expr:
     x, limit = as_index(value), as_index(bound)
     above, below = less(-1, x), less(x, limit)
     if isinstance(above, Const) or isinstance(below, Const) or limit.low < 0:
-        return above & below
+        return connect(Op.AND, (above, below))
     if split := _split_fine(x, limit.multiple):
         x = split[0]
     return Binary(Op.WITHIN, x, limit)
@@ -243,7 +267,7 @@ def within(value: Index, bound: Index) -> Expr:
 def extreme(op: Op, a: Index, b: Index) -> Expr:
     """`MIN` or `MAX`."""
     x, y = sorted((as_index(a), as_index(b)), key=lambda side: side.order)
-    difference = x - y
+    difference = add(x, y, -1)
     if difference.high <= 0 or difference.low >= 0:
         return x if (difference.high <= 0) == (op is Op.MIN) else y
     return Binary(op, x, y)
@@ -256,18 +280,23 @@ def xor(a: Index, b: Index) -> Expr:
     if isinstance(x, Const) and isinstance(y, Const):
         return as_index(int(x) ^ int(y))
     if any(p == 0 or q.high < (p.multiple & -p.multiple) for p, q in ((x, y), (y, x))):
-        return x + y
+        return add(x, y)
     return Binary(Op.XOR, x, y)
 
 
 def ceil_div(a: Index, b: Index) -> Index:
-    return plain((a + b - 1) // b)
+    if isinstance(a, Expr) or isinstance(b, Expr):
+        return plain(divide(add(add(a, b), -1), b))
+    return (a + b - 1) // b
 
 
 def product(values: Iterable[Index]) -> Index:
     result: Index = 1
     for value in values:
-        result = result * value
+        if isinstance(result, Expr) or isinstance(value, Expr):
+            result = multiply(result, value)
+        else:
+            result *= value
     return plain(result)
 
 

@@ -1,7 +1,7 @@
 """Expression nodes.
 
 Nodes are interned, so equal expressions are the same object and `==` is an identity test (a
-constant also equals its Python number). Build them with the operators here and the functions of
+constant also equals its Python number). Build them with Python's operators or the functions of
 `arith` and `values`, which check types and simplify; calling a class directly does neither.
 
 Index expressions are kept as polynomials over atoms, and carry their bounds and a number known
@@ -157,79 +157,34 @@ class Expr(metaclass=_Interned):
         def __eq__(self, other: object) -> bool: ...
         def __hash__(self) -> int: ...
 
-    def __add__(self, other: Operand) -> Expr:
-        return values.binary(Op.ADD, self, other)
-
-    def __radd__(self, other: Operand) -> Expr:
-        return values.binary(Op.ADD, other, self)
-
-    def __sub__(self, other: Operand) -> Expr:
-        return values.binary(Op.SUB, self, other)
-
-    def __rsub__(self, other: Operand) -> Expr:
-        return values.binary(Op.SUB, other, self)
-
-    def __mul__(self, other: Operand) -> Expr:
-        return values.binary(Op.MUL, self, other)
-
-    def __rmul__(self, other: Operand) -> Expr:
-        return values.binary(Op.MUL, other, self)
-
-    def __truediv__(self, other: Operand) -> Expr:
-        return values.binary(Op.DIV, self, other)
-
-    def __rtruediv__(self, other: Operand) -> Expr:
-        return values.binary(Op.DIV, other, self)
-
-    def __floordiv__(self, other: Index) -> Expr:
-        return arith.divide(self, other)
-
-    def __rfloordiv__(self, other: Index) -> Expr:
-        return arith.divide(other, self)
-
-    def __mod__(self, other: Index) -> Expr:
-        return arith.remainder(self, other)
-
-    def __rmod__(self, other: Index) -> Expr:
-        return arith.remainder(other, self)
-
-    def __neg__(self) -> Expr:
-        return values.unary(Function.NEG, self)
-
-    def __invert__(self) -> Expr:
-        return values.unary(Function.NOT, self)
-
-    def __and__(self, other: Operand) -> Expr:
-        return values.binary(Op.AND, self, other)
-
-    def __or__(self, other: Operand) -> Expr:
-        return values.binary(Op.OR, self, other)
-
-    def __xor__(self, other: Operand) -> Expr:
-        return values.binary(Op.XOR, self, other)
-
-    def __lt__(self, other: Operand) -> Expr:
-        return values.binary(Op.LT, self, other)
-
-    def __le__(self, other: Operand) -> Expr:
-        return values.binary(Op.LE, self, other)
-
-    def __gt__(self, other: Operand) -> Expr:
-        return values.binary(Op.LT, other, self)
-
-    def __ge__(self, other: Operand) -> Expr:
-        return values.binary(Op.LE, other, self)
+        # Defined in `operators`, above the algebra that they call.
+        def __add__(self, other: Operand) -> Expr: ...
+        def __radd__(self, other: Operand) -> Expr: ...
+        def __sub__(self, other: Operand) -> Expr: ...
+        def __rsub__(self, other: Operand) -> Expr: ...
+        def __mul__(self, other: Operand) -> Expr: ...
+        def __rmul__(self, other: Operand) -> Expr: ...
+        def __truediv__(self, other: Operand) -> Expr: ...
+        def __rtruediv__(self, other: Operand) -> Expr: ...
+        def __floordiv__(self, other: Index) -> Expr: ...
+        def __rfloordiv__(self, other: Index) -> Expr: ...
+        def __mod__(self, other: Index) -> Expr: ...
+        def __rmod__(self, other: Index) -> Expr: ...
+        def __neg__(self) -> Expr: ...
+        def __invert__(self) -> Expr: ...
+        def __and__(self, other: Operand) -> Expr: ...
+        def __or__(self, other: Operand) -> Expr: ...
+        def __xor__(self, other: Operand) -> Expr: ...
+        def __lt__(self, other: Operand) -> Expr: ...
+        def __le__(self, other: Operand) -> Expr: ...
+        def __gt__(self, other: Operand) -> Expr: ...
+        def __ge__(self, other: Operand) -> Expr: ...
 
     def __bool__(self) -> bool:
         raise KernelError(f"the truth of {self} is known only when the kernel runs")
 
     def __int__(self) -> int:
         raise KernelError(f"{self} must be a constant here")
-
-    def __repr__(self) -> str:
-        from tilewright.ir.printer import format_expr
-
-        return format_expr(self)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -503,6 +458,3 @@ def size_symbol(name: str, low: int = 1) -> Var:
 TRUE = Const(True, BOOL)
 FALSE = Const(False, BOOL)
 ZERO = Const(0, INDEX)
-
-# The operators above call into these modules, which need the classes above.
-from tilewright.ir import arith, values  # noqa: E402

@@ -26,7 +26,6 @@ from tilewright.ir.expr import (
 )
 from tilewright.ir.rewrite import nodes_of, rewriter, substitute, substituter
 from tilewright.ir.types import INDEX, Kind
-from tilewright.ir.values import split_on
 
 Bounds = tuple[int, int, int]
 
@@ -55,7 +54,7 @@ class Requirements:
     """An immutable set of facts, kept sorted."""
 
     def __init__(self, facts: Iterable[Expr] = ()) -> None:
-        parts = {part for fact in facts for part in split_on(Op.AND, fact)} - {TRUE}
+        parts = {part for fact in facts for part in arith.split_on(Op.AND, fact)} - {TRUE}
         self.facts = tuple(sorted(parts, key=lambda fact: fact.order))
 
     def __iter__(self) -> Iterator[Expr]:
@@ -139,16 +138,16 @@ class Requirements:
     def proves(self, claim: Expr) -> bool:
         if claim is TRUE or not self.facts:
             return claim is TRUE
-        return all(self._proves_one(part) for part in split_on(Op.AND, claim))
+        return all(self._proves_one(part) for part in arith.split_on(Op.AND, claim))
 
     def _proves_one(self, claim: Expr) -> bool:
         if claim in self.facts or TRUE in (self.simplify(claim), self._over_products(claim)):
             return True
-        options = split_on(Op.OR, claim)
+        options = arith.split_on(Op.OR, claim)
         if len(options) > 1 and any(self.proves(option) for option in options):
             return True
         for fact in self.facts:
-            cases = split_on(Op.OR, fact)
+            cases = arith.split_on(Op.OR, fact)
             others = [other for other in self.facts if other is not fact]
             if len(cases) > 1 and all(Requirements([*others, c]).proves(claim) for c in cases):
                 return True

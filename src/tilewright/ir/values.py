@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import lru_cache, reduce
+from functools import lru_cache
 
 from tilewright.errors import KernelError
 from tilewright.ir import arith
@@ -79,9 +79,9 @@ def _index_binary(op: Op, a: Expr, b: Expr) -> Expr:
         case Op.XOR:
             return arith.xor(a, b)
         case Op.LT | Op.LE:
-            return arith.less(a, b if op is Op.LT else b + 1)
+            return arith.less(a, b if op is Op.LT else arith.add(b, 1))
         case Op.EQ | Op.NE:
-            return arith.equal(a, b) if op is Op.EQ else ~arith.equal(a, b)
+            return arith.equal(a, b) if op is Op.EQ else unary(Function.NOT, arith.equal(a, b))
         case Op.WITHIN:
             return arith.within(a, b)
         case Op.DIV_MAGIC:
@@ -89,25 +89,8 @@ def _index_binary(op: Op, a: Expr, b: Expr) -> Expr:
     raise KernelError(f"{op.value} is not defined for an index")
 
 
-def split_on(op: Op, condition: Expr) -> list[Expr]:
-    """The operands of a chain of `AND`s or of `OR`s."""
-    if isinstance(condition, Binary) and condition.op is op:
-        return split_on(op, condition.left) + split_on(op, condition.right)
-    return [condition]
-
-
-def _connect(op: Op, conditions: Iterable[Expr]) -> Expr:
-    neutral, absorbing = (TRUE, FALSE) if op is Op.AND else (FALSE, TRUE)
-    parts = {part for condition in conditions for part in split_on(op, condition)} - {neutral}
-    if absorbing in parts or not parts:
-        return absorbing if parts else neutral
-    # Uniform tests first, so that their conjunction stays scalar.
-    ordered = sorted(parts, key=lambda part: (part.type.lanes, part.order))
-    return reduce(lambda a, b: Binary(op, a, b), ordered)
-
-
 def all_of(conditions: Iterable[Expr]) -> Expr:
-    return _connect(Op.AND, conditions)
+    return arith.connect(Op.AND, conditions)
 
 
 def _is_index(x: Operand) -> bool:
@@ -126,7 +109,7 @@ def binary(op: Op, left: Operand, right: Operand) -> Expr:
     if op not in _ALLOWED.get(kind, ()) or (kind is not Kind.BOOL and a.type.bits < 32):
         raise KernelError(f"{op.value} is not defined for {a.type}")
     if kind is Kind.BOOL and op is not Op.XOR:
-        return _connect(op, (a, b))
+        return arith.connect(op, (a, b))
     return Binary(op, a, b)
 
 
@@ -151,10 +134,11 @@ def unary(function: Function, x: Expr) -> Expr:
         if isinstance(x, Const):
             return constant(not x.value, BOOL)
         if isinstance(x, Binary) and x.op is Op.LT and x.left.type.kind is Kind.INDEX:
-            return x.right <= x.left
+            return binary(Op.LE, x.right, x.left)
         return x.operand if isinstance(x, Unary) and x.function is function else Unary(function, x)
     if x.type.is_integer and function in (Function.NEG, Function.ABS):
-        return 0 - x if function is Function.NEG else maximum(x, 0 - x)
+        negated = binary(Op.SUB, 0, x)
+        return negated if function is Function.NEG else maximum(x, negated)
     if function is Function.NOT or x.type.kind is not Kind.FLOAT or x.type.bits < 32:
         raise KernelError(f"{function.value} is not defined for {x.type}")
     return Unary(function, x)
@@ -164,7 +148,7 @@ def fma(left: Operand, right: Operand, addend: Operand) -> Expr:
     a, b, c = _alike("fma", left, right, addend)
     if a.type.kind is Kind.FLOAT and a.type.bits >= 32:
         return Fma(a, b, c)
-    return a * b + c
+    return binary(Op.ADD, binary(Op.MUL, a, b), c)
 
 
 def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
@@ -185,7 +169,7 @@ def cast(x: Expr, target: Type) -> Expr:
     if Kind.POINTER in (source.kind, target.kind) and INDEX not in (source, target):
         raise KernelError(f"{source} cannot be converted to {target}")
     if isinstance(x, Advance):
-        return cast(x.pointer, target) + x.offset_bytes
+        return binary(Op.ADD, cast(x.pointer, target), x.offset_bytes)
     if isinstance(x, Const) and x.value in (0, 1) and str(x.value) != "-0.0":
         return Cast(x, target) if target.kind is Kind.POINTER else constant(x.value, target)
     return Cast(x, target)
@@ -218,5 +202,5 @@ def advance(pointer: Expr, offset_bytes: Index) -> Expr:
         raise KernelError(f"expected a pointer, but {pointer} is {pointer.type}")
     offset = arith.as_index(offset_bytes)
     if isinstance(pointer, Advance):
-        return advance(pointer.pointer, pointer.offset_bytes + offset)
+        return advance(pointer.pointer, arith.add(pointer.offset_bytes, offset))
     return pointer if offset == 0 else Advance(pointer, offset)

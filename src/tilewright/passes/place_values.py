@@ -208,7 +208,7 @@ class _Numbering:
             if early := self._earlier(node.factors):
                 return arith.monomial(early), arith.monomial(_without(node.factors, early))
         elif isinstance(node, Binary) and node.op is Op.AND and node.type.kind is Kind.BOOL:
-            tests = values.split_on(Op.AND, node)
+            tests = arith.split_on(Op.AND, node)
             if early := self._earlier(tests):
                 return values.all_of(early), values.all_of(_without(tests, early))
         return None

@@ -17,7 +17,7 @@ from tilewright.ir.kernel import Program, Workspace
 from tilewright.problems.steps import views_of
 from tilewright.runtime import stored_builds
 from tilewright.runtime.machines import Machine
-from tilewright.runtime.recipes import Recipe, preferring
+from tilewright.runtime.recipes import Recipe, SteeredMachine, preferring
 from tilewright.runtime.stages import Build, NativeStage, ProgramStage
 from tilewright.runtime.tables import COUNTS, remember
 from tilewright.targets.compiled import NativeTarget
@@ -40,7 +40,7 @@ def build(recipe: Recipe, machine: Machine, labels: tuple[str, ...] = ()) -> Bui
         with _collector_paused():
             built = Build.of(_native_stages(recipe, machine, machine.native, labels))
     else:
-        if machine.planner:
+        if isinstance(machine, SteeredMachine):
             parts = split_preparations(machine.planner(recipe), recipe)
         else:
             parts = lowered_parts(recipe.program(machine, preferring(labels)), recipe, machine)

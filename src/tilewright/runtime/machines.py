@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import platform
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING
@@ -13,8 +13,6 @@ from tilewright.runtime.arrays import HOST, Device
 from tilewright.targets.compiled import NativeTarget
 
 if TYPE_CHECKING:
-    from tilewright.ir.kernel import Program
-    from tilewright.runtime.recipes import Recipe
     from tilewright.targets.base import Target
 
 TARGET_NAMES = (
@@ -37,8 +35,6 @@ class Machine:
     key: Hashable  # equal for machines that compile a problem to the same executable
     native: NativeTarget | None = None  # the target again, if its code can be stored and tuned
     follows_tuning: bool = False
-    # Stands in for the cost model and the passes, on a machine that is not `native`.
-    planner: Callable[[Recipe], Program] | None = None
 
     @property
     def kind(self) -> str:
@@ -130,17 +126,6 @@ def _target(name: str, gpu: int | None) -> Target:
     from tilewright.targets.xe.table import PVC
 
     return InterpreterTarget(SM90 if name == "interpreter" else PVC)
-
-
-def wait_for(device: Device) -> None:
-    """Waits for a GPU's default stream."""
-    from tilewright.targets.cuda.driver import checked, cuda, open_device
-
-    checked(cuda().cuCtxPushCurrent(open_device(device.number).context))
-    try:
-        checked(cuda().cuStreamSynchronize(0))
-    finally:
-        cuda().cuCtxPopCurrent()
 
 
 def describe() -> list[tuple[str, str]]:

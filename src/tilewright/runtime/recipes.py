@@ -61,6 +61,13 @@ class Recipe:
         return build_program(self.problem, capabilities, constant_arrays, known, shortlist)
 
 
+@dataclass(frozen=True, kw_only=True)
+class SteeredMachine(Machine):
+    """A machine on which `planner` replaces the cost model and the passes, as in the fuzzer."""
+
+    planner: Callable[[Recipe], Program]
+
+
 def preferring(labels: Sequence[str]) -> Shortlist:
     """One label for each contraction. Where it is not on offer, the cost model chooses."""
     pending = iter(labels)

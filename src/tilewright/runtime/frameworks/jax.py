@@ -22,6 +22,7 @@ from tilewright.runtime.arrays import (
 )
 from tilewright.runtime.frameworks.base import ALIGNMENT_OF, Allocator, Framework
 from tilewright.runtime.frameworks.numpy import NUMPY, numpy_dtype
+from tilewright.targets.cuda.driver import wait_for_default_stream
 
 
 def _address_of(array: Array) -> int:
@@ -93,9 +94,7 @@ class JaxFramework(Framework):
 
     def settle(self, device: Device) -> None:
         if device != HOST:
-            from tilewright.runtime.machines import wait_for
-
-            wait_for(device)
+            wait_for_default_stream(device.number)
 
 
 JAX = JaxFramework()

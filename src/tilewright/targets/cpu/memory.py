@@ -11,7 +11,7 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 from tilewright.errors import KernelError
-from tilewright.ir import values
+from tilewright.ir import arith
 from tilewright.ir.expr import TRUE, Advance, Op
 from tilewright.ir.stmt import Action, Send
 from tilewright.ir.types import Kind
@@ -99,7 +99,7 @@ class Memory:
         if send.slots in self.multiplies.tile_numbers:
             self._move_tile(send, places[0])
             return
-        tests = [self.evaluate(test) for test in values.split_on(Op.AND, send.mask)]
+        tests = [self.evaluate(test) for test in arith.split_on(Op.AND, send.mask)]
         guard = self._all([test for test in tests if test.lanes == 1])
         mask = self._all([test for test in tests if test.lanes > 1])
         if _is_word(send):

@@ -182,6 +182,14 @@ def compile_source(source: str, architecture: str) -> Compiled:
         nvrtc.nvrtcDestroyProgram(program)
 
 
+def wait_for_default_stream(ordinal: int) -> None:
+    checked(cuda().cuCtxPushCurrent(open_device(ordinal).context))
+    try:
+        checked(cuda().cuStreamSynchronize(0))
+    finally:
+        cuda().cuCtxPopCurrent()
+
+
 def describe() -> list[tuple[str, str]]:
     """What was found, or why not."""
     rows = []
