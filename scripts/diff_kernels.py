@@ -36,7 +36,7 @@ def emit(options: argparse.Namespace, folder: Path) -> None:
     for target, types in (each.split(":") for each in options.target or TARGETS):
         entries = load_suite(options.suite or ("cpu" if target.startswith("cpu") else "gpu"))
         tasks = [
-            (entry.name, Task(entry.case, direction, types, layout))
+            (entry.case.name, Task(entry.case, direction, types, layout))
             for entry in entries
             for direction in options.dir.split(",")
             for layout in ("last", "first")
