@@ -77,7 +77,7 @@ FAULTS = [
         FORMS,
     ),
     Fault(
-        "a slot refilled a lap early",
+        "a slot refilled a phase early",
         "builder/ring.py",
         "lambda: k.emit(AwaitMbarrier(empty, 1 - self._parity))",
         "lambda: None",

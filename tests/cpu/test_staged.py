@@ -70,10 +70,10 @@ def normal(tensor):
 )
 def test_what_is_not_finite_reaches_only_the_outputs_that_depend_on_it(name, word, case):
     x, w = map(normal, case.inputs)
-    spoilt_x, spoilt_w = x.copy(), w.copy()
-    spoilt_x[0, 1, 2, 3], spoilt_x[0, 2, -1, -1] = np.nan, np.inf
-    spoilt_w[3, 2, 0, 0] = -np.inf
-    for inputs in ({"x": spoilt_x, "w": w}, {"x": x, "w": spoilt_w}):
+    nonfinite_x, nonfinite_w = x.copy(), w.copy()
+    nonfinite_x[0, 1, 2, 3], nonfinite_x[0, 2, -1, -1] = np.nan, np.inf
+    nonfinite_w[3, 2, 0, 0] = -np.inf
+    for inputs in ({"x": nonfinite_x, "w": w}, {"x": x, "w": nonfinite_w}):
         with np.errstate(invalid="ignore"):
             got, want = result_of(case, target_named(name), word, **inputs)
         assert_close(got, want)

@@ -38,17 +38,17 @@ def warp_specialised():
     return lowered(MATMUL, HOPPER, unsplit_wgmma)
 
 
-def loads_boxes(block):
+def loads_by_tma(block):
     return any(isinstance(s, TmaCopy) and s.mbarrier is not None for s in statements_of(block))
 
 
 def producer_statements(kernel):
-    """Those of the branch that loads boxes."""
+    """Those of the branch that loads by TMA."""
     return next(
         statements_of(block)
         for stmt in kernel.body
         for block in blocks_of(stmt)
-        if loads_boxes(block)
+        if loads_by_tma(block)
     )
 
 
@@ -65,7 +65,7 @@ REMOVALS = {
     "multiply wait before the sums are read": (
         lambda s, _: isinstance(s, Wait) and s.queue is Queue.MULTIPLY and s.pending == 0
     ),
-    "box-store wait": lambda s, _: isinstance(s, Wait) and s.queue is Queue.TMA_STORE,
+    "TMA-store wait": lambda s, _: isinstance(s, Wait) and s.queue is Queue.TMA_STORE,
     "proxy fence": lambda s, _: isinstance(s, Fence) and s.kind is FenceKind.PROXY,
     "multiply fence": lambda s, _: isinstance(s, Fence) and s.kind is FenceKind.MULTIPLY,
     "barrier of a warpgroup": lambda s, k: isinstance(s, Barrier) and 1 < s.subgroups < k.subgroups,
@@ -96,7 +96,7 @@ def test_the_interpreter_catches_a_missing(removed):
 
 
 @pytest.mark.parametrize("case", [MATMUL, CONVOLUTION], ids=["matmul", "convolution"])
-def test_without_boxes_the_same_schedule_falls_back_to_asynchronous_copies(case):
+def test_without_tma_the_same_schedule_falls_back_to_asynchronous_copies(case):
     runs = []
     for table in (HOPPER, replace(HOPPER, tma=None)):
         program = lowered(case, table, unsplit_wgmma)

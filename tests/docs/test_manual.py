@@ -44,5 +44,7 @@ def test_the_site_builds_with_every_public_name_in_its_reference(tmp_path):
     build = [sys.executable, "-m", "mkdocs", "build", "--strict", "--quiet", "-d", tmp_path]
     subprocess.run(build, cwd=ROOT, check=True)
     anchors = set(re.findall(r'id="([\w.]+)"', text_of(tmp_path / "reference.html")))
-    assert {f"{room.__name__}.{name}" for room in (tw, lang) for name in room.__all__} <= anchors
+    assert {
+        f"{module.__name__}.{name}" for module in (tw, lang) for name in module.__all__
+    } <= anchors
     assert text_of(tmp_path / "examples/matmul.py.txt") == text_of(ROOT / "examples/matmul.py")

@@ -21,6 +21,6 @@ def test_a_sample_meets_the_contract(kind, count, target, shared):
     for task in Random(0).sample([t for t in tasks if t.case.flops < MOST_FLOPS], count):
         for direction in ["fwd"] if kind == "matmul" else ["fwd", "bwd_d", "bwd_w"]:
             for layout in ("first", "last"):
-                turned = replace(task, direction=direction, layout=layout)
-                outcome = run_task(turned, target, timed=False)
-                assert outcome.status == "ok", f"{turned}: {outcome.message}"
+                variant = replace(task, direction=direction, layout=layout)
+                outcome = run_task(variant, target, timed=False)
+                assert outcome.status == "ok", f"{variant}: {outcome.message}"

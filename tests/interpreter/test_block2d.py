@@ -67,7 +67,7 @@ def test_what_lies_outside_the_surface_loads_as_zero(how):
         ({"height": 0}, "height 0 is outside"),
         ({"x": 1}, "x is misaligned"),
         ({"height": 40, "y": 28}, "out of bounds"),
-        ({"shape": BlockShape(16, 1, 3, 16)}, "does not offer a 2D load of 1x3x16"),
+        ({"shape": BlockShape(16, 1, 3, 16)}, "does not support a 2D load of 1x3x16"),
         ({"count": 4}, "has 4 slots, not 8"),
         ({"unit": 2}, "deals 4 bytes to a lane at a time, not 2"),
         ({"header": (64, 31, 63, 0, 0, 0x70F)}, "width is misaligned"),

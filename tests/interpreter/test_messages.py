@@ -83,7 +83,7 @@ def test_a_message_must_be_in_the_table():
         (xe, load(xe.registers(F32), X, block=True, mask=xe.lane < 3), "blocks masked"),
         (xe, send(Action.ATOMIC_ADD, xe.registers(F32), X), "atomic_add of f32"),
     ):
-        with rejected(f"does not offer {what}"):
+        with rejected(f"does not support {what}"):
             machine.run([message], numbers(256))
 
 
@@ -141,6 +141,6 @@ class TestMatrices:
         with rejected("a matrix row is misaligned"):
             self.run(Action.LOAD, skew=8)
 
-    def test_the_table_must_offer_it(self):
-        with rejected("does not offer a matrix store"):
+    def test_the_table_must_support_it(self):
+        with rejected("does not support a matrix store"):
             self.run(Action.STORE, capabilities=replace(HOPPER, matrix_moves={Action.LOAD}))

@@ -97,7 +97,7 @@ def product(steps=RIGHT, row_bytes=128, transposed=False, in_registers=False, se
 
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("row_bytes", [32, 64, 128])
-def test_descriptors_read_what_boxes_wrote(row_bytes, transposed):
+def test_descriptors_read_what_tma_wrote(row_bytes, transposed):
     np.testing.assert_array_equal(*product(row_bytes=row_bytes, transposed=transposed))
 
 
@@ -143,7 +143,7 @@ def test_a_register_operand_is_in_use_from_the_fence_to_the_wait(steps, cause):
 
 
 def test_only_some_instructions_transpose():
-    with rejected("does not offer this operand transposed"):
+    with rejected("does not support this operand transposed"):
         product(f"fragment {RIGHT}", transposed=True, in_registers=True)
 
 
@@ -167,7 +167,7 @@ def test_an_operand_that_tf32_would_truncate_is_rejected():
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"instruction": "dpas"}, "does not offer the instruction dpas"),
+        ({"instruction": "dpas"}, "does not support the instruction dpas"),
         ({"instruction": "wgmma"}, "through a descriptor"),
         ({"replicated": False}, "copies of an element differ"),
         ({"operand_type": BF16}, "is bf16, not f32"),

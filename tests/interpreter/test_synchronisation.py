@@ -142,7 +142,7 @@ class TestCopies:
             ({"pending": 2}, "an asynchronous copy by subgroup 0"),
             ({"skew": 2}, "source is misaligned"),
             ({"skew": 4}, "out of bounds"),
-            ({"size": 2}, "does not offer an asynchronous copy of 2 bytes"),
+            ({"size": 2}, "does not support an asynchronous copy of 2 bytes"),
         ],
     )
     def test_a_broken_copy_is_rejected(self, changes, cause):
@@ -217,6 +217,6 @@ def test_a_phase_takes_only_its_count_of_arrivals():
         Machine().run([s.InitMbarrier(FULL, 1), s.ArriveWhenCopied(FULL)])
 
 
-def test_the_table_must_offer_mbarriers():
-    with rejected("xe does not offer mbarriers"):
+def test_the_table_must_support_mbarriers():
+    with rejected("xe does not support mbarriers"):
         Machine(XE).run([s.InitMbarrier(FULL, 1)])

@@ -55,7 +55,7 @@ def fetched(map_=TILED, start=(0, 0, 0, 0), shifts=(), expect=512, skew=0, waits
 
 
 @pytest.mark.parametrize("swizzle_bytes", [0, 32])
-def test_a_box_lies_densely_with_zeros_outside_the_map(swizzle_bytes):
+def test_a_tma_tile_lies_densely_with_zeros_outside_the_map(swizzle_bytes):
     box = fetched(replace(TILED, swizzle_bytes=swizzle_bytes), (4, -1, 2, 1))
     expected = np.pad(IMAGE[1, 2:, :3, 4:], ((0, 1), (1, 0), (0, 4)))
     np.testing.assert_array_equal(box, expected.reshape(16, 8))
@@ -105,7 +105,7 @@ def test_a_map_that_breaks_the_rules_is_rejected(changes, cause):
         ({"map_": GATHERED, "shifts": (0, 0), "start": (0, 5, 0, 0)}, "outside the corners"),
         ({"expect": 256}, "loads 512 bytes but announced 256"),
         ({"expect": 1024}, "deadlock.*0 arrivals and 512 bytes"),
-        ({"waits": False}, "race: reads byte 0 of buffer, but a box load"),
+        ({"waits": False}, "race: reads byte 0 of buffer, but a TMA load"),
     ],
 )
 def test_a_load_that_breaks_the_rules_is_rejected(changes, cause):
@@ -113,15 +113,15 @@ def test_a_load_that_breaks_the_rules_is_rejected(changes, cause):
         fetched(**changes)
 
 
-def test_the_table_must_offer_tensor_maps():
-    with rejected("xe does not offer tensor maps"):
+def test_the_table_must_support_tensor_maps():
+    with rejected("xe does not support tensor maps"):
         Machine(XE).run([], IMAGE, tensor_maps=(TILED,))
 
 
 def test_a_group_may_not_end_with_a_load_in_flight():
     copy = s.TmaCopy(s.Action.LOAD, "image", indices(0, 0, 0, 0), BUFFER, MBARRIER)
     body = [s.InitMbarrier(MBARRIER, 1), s.Arrive(MBARRIER, 512), copy]
-    with rejected("ends with a box load in flight"):
+    with rejected("ends with a TMA load in flight"):
         Machine().run(body, IMAGE, tensor_maps=(TILED,))
 
 
@@ -158,8 +158,8 @@ def test_a_store_is_clipped_and_its_fence_may_be_on_either_side(middle):
         ("writer_fence write barrier store wait", "no proxy fence"),
         ("write reader_fence barrier store wait", "no proxy fence"),
         ("write barrier writer_fence store wait", "no proxy fence"),
-        ("write writer_fence barrier store", "ends with a box store of subgroup 0 in flight"),
-        ("write writer_fence barrier store barrier write wait", "race.*asynchronous tma store"),
+        ("write writer_fence barrier store", "ends with a TMA store of subgroup 0 in flight"),
+        ("write writer_fence barrier store barrier write wait", "race.*a TMA store"),
     ],
 )
 def test_a_store_out_of_order_is_rejected(steps, cause):

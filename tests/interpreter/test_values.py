@@ -156,9 +156,9 @@ def test_roles_must_be_split_first():
 
 def test_a_kernel_must_fit_the_machine():
     Machine().run([SetRegisterBudget(40, grows=False)])
-    with rejected("does not offer a budget"):
+    with rejected("does not support a budget"):
         Machine(XE).run([SetRegisterBudget(40, grows=False)])
-    with rejected("does not offer 33 subgroups"):
+    with rejected("does not support 33 subgroups"):
         Machine(subgroups=33).run([])
     with rejected("bytes of staging memory"):
         Machine().run([], staging_offsets={staged("s", 16).buffer: HOPPER.staging_bytes})

@@ -203,7 +203,7 @@ def test_a_demand_that_cannot_be_met_says_why_and_its_advice_works():
         planned(54, "tma", "cuda-sm90")
     assert "strides of n x 16 bytes, not 108" in str(caught.value)
     assert "lang.multiply(sums, *parts)" in str(caught.value)
-    assert "box copy" in planned(56, "tma", "cuda-sm90").split("load a")[1].splitlines()[0]
+    assert "TMA tile" in planned(56, "tma", "cuda-sm90").split("load a")[1].splitlines()[0]
     with pytest.raises(tw.KernelError, match="TMA, which cuda-sm80 does not have"):
         planned(56, "tma", "cuda-sm80")
     assert "asynchronous" in planned(56, "async", "cuda-sm80")

@@ -64,7 +64,7 @@ def test_pooled_convolution(target):
 @pytest.mark.parametrize(
     ("target", "wanted"),
     [
-        ("cuda-sm90", ["wgmma.m64n256k16", "load a m128 k64: 1 x box copy", "store c m64"]),
+        ("cuda-sm90", ["wgmma.m64n256k16", "load a m128 k64: 1 x TMA tile", "store c m64"]),
         ("cuda-sm80", ["mma.m16n8k16", "asynchronous copies"]),
         ("xe-pvc", ["dpas", "x 2d"]),
     ],
@@ -79,7 +79,7 @@ def test_the_convolution_gathers_its_windows_by_tma_and_does_not_spill():
     pytest.importorskip("cuda.bindings")
     x, w = lang.Array((32, 28, 28, 128), "bfloat16"), lang.Array((3, 3, 128, 128), "bfloat16")
     plan = tw.explain(convolution.convolution, x, w, x, padding=1, target="cuda-sm90")
-    assert "gathering box copy" in str(plan)
+    assert "TMA im2col" in str(plan)
     assert "cp.async.bulk.tensor.4d" in plan.assembly
     (launch,) = plan.resources
     assert (launch.spilled_bytes, launch.registers > 32) == (0, True)

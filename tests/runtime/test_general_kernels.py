@@ -126,11 +126,11 @@ def test_hopper_gathers_strided_windows_of_any_image(padding):
     layer = tw.Conv(w, stride=2, padding=padding, dynamic=(0, 2, 3), target="interpreter")
     shape = (8, 64, 28, 28)
     large = Placeholder(shape, "bfloat16", dense_strides(shape, (0, 2, 3, 1)))
-    assert "x gathering box copy" in str(tw.explain(layer, large))
+    assert "x TMA im2col" in str(tw.explain(layer, large))
     for shape in ((1, 64, 12, 12), (2, 64, 7, 4), (1, 64, 4, 5)):
         x = laid_out(draw(shape, "bfloat16"), "channels_last")
         assert_close(layer(x), reference.conv(x, w, stride=2, padding=padding))
-    assert "x gathering box copy" in str(tw.explain(layer, x))
+    assert "x TMA im2col" in str(tw.explain(layer, x))
 
 
 def test_hopper_copies_aligned_rows_of_three_channels_whole():

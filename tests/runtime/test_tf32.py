@@ -52,11 +52,11 @@ PATCHES = convolution_case(
 )
 # The table, the words of the schedule's label, a part of the plan, and the problem.
 PATHS = {
-    "tma": ("sm90", "wgmma", "x box copy", PRODUCT),
-    "im2col": ("sm90", "wgmma splits", "gathering box", single(*WIDE, 2, last=True)),
-    "cp.async": ("sm90-no-boxes", "wgmma", "where it lies", PRODUCT),
+    "tma": ("sm90", "wgmma", "x TMA tile", PRODUCT),
+    "im2col": ("sm90", "wgmma splits", "TMA im2col", single(*WIDE, 2, last=True)),
+    "cp.async": ("sm90-no-tma", "wgmma", "where it lies", PRODUCT),
     "cp.async-warpgroups": (
-        "sm90-no-boxes",
+        "sm90-no-tma",
         "wgmma 3x1",
         "where it lies",
         dense_matmul(F32, 400, 24, 72, (1, 0)),
@@ -67,10 +67,10 @@ PATHS = {
         "where it lies",
         PATCHES,
     ),
-    "halo": ("sm90", "halo", "x box copy", single(*WIDE, last=True, skip=True)),
+    "halo": ("sm90", "halo", "x TMA tile", single(*WIDE, last=True, skip=True)),
     "turned": ("sm90", "flat turned", "turned", single((2, 16, 6, 10), (16, 16, 3, 3))),
-    "repacked": ("sm90", "wgmma repack b", "x box copy", dense_matmul(F32, 70, 24, 40)),
-    "phases": ("sm90", "wgmma", "box copy", single(*WIDE, 2, 1, True, BACK)),
+    "repacked": ("sm90", "wgmma repack b", "x TMA tile", dense_matmul(F32, 70, 24, 40)),
+    "phases": ("sm90", "wgmma", "TMA tile", single(*WIDE, 2, 1, True, BACK)),
     "residual": (
         *("sm90", "wgmma splits", "load skip"),
         single((1, 32, 12, 12), (96, 32, 1, 1), last=True, skip=True),

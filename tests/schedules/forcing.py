@@ -11,7 +11,7 @@ from tilewright.targets.cuda.table import SM80, SM90
 from tilewright.targets.interpreter.target import InterpreterTarget
 from tilewright.targets.xe.table import PVC
 
-TABLES = {"sm90": SM90, "sm90-no-boxes": replace(SM90, tma=None), "sm80": SM80, "pvc": PVC}
+TABLES = {"sm90": SM90, "sm90-no-tma": replace(SM90, tma=None), "sm80": SM80, "pvc": PVC}
 _MOST_ATTEMPTS = 6
 # These are on offer for nearly every problem, and would crowd out the kinds that seldom are.
 _COMMON_WEIGHTS = {("plain",): 0.04, ("sliding",): 0.2, ("mma",): 0.3}

@@ -66,7 +66,7 @@ def test_a_program_requires_the_facts_that_it_relied_on(machine, keyword, operat
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
-def test_facts_earn_box_copies_and_are_checked(operation):
+def test_facts_earn_tma_copies_and_are_checked(operation):
     _, run = build("sm90", operation, FACTS, "wgmma")
     assert run(ALIGNED[1]).counts["TmaCopy"]
     with pytest.raises(ExecutionError, match="break the requirement"):

@@ -175,7 +175,7 @@ def test_b3_a_store_insists_on_its_plans_layout():
     rig = Rig()
     k = rig.k
     plan = plan_access(access.request(k, Action.STORE, rig.view(NUMBERS)[0], ACROSS), k.caps)
-    for wrong in (zeros(k, "turned", DOWN, F32), zeros(k, "integers", ACROSS, S32)):
+    for wrong in (zeros(k, "transposed", DOWN, F32), zeros(k, "integers", ACROSS, S32)):
         with pytest.raises(KernelError, match="the store needs f32 in"):
             access.store_planned(k, plan, wrong)
 
@@ -205,8 +205,10 @@ def test_b3_a_view_needs_no_facts_but_uses_those_that_there_are(divisor):
 def test_b4_a_reorder_changes_the_order_and_the_type():
     rig = Rig()
     k, (source, _), (target, array) = rig.k, rig.view(NUMBERS), rig.view(NUMBERS * 0, "mn", S32)
-    turned = reorder(k, access.load(k, source, ACROSS), DOWN, allocate(k, "turned", DOWN, S32))
-    access.store(k, target, turned)
+    transposed = reorder(
+        k, access.load(k, source, ACROSS), DOWN, allocate(k, "transposed", DOWN, S32)
+    )
+    access.store(k, target, transposed)
     rig.run()
     assert (array == NUMBERS).all()
 

@@ -1,4 +1,4 @@
-"""Box copies: what the planner makes of a view, and the reason for each refusal."""
+"""TMA copies: what the planner makes of a view, and the reason for each refusal."""
 
 from dataclasses import replace
 
@@ -27,7 +27,7 @@ def staged(view, row_dim="k", type_=None):
     return stage_tile(view.extents, type_ or view.type, row_dim).at("staged", STAGING)
 
 
-def boxes(view, action=Action.LOAD, into=None, **request):
+def tma_plan(view, action=Action.LOAD, into=None, **request):
     return plan_tma(Request(action, view, LANE, **request), into or staged(view), SM90.tma)
 
 
@@ -57,8 +57,8 @@ def windows(padding=1, dilation=1, size=14):
     return tile(view.fuse("m", rows))
 
 
-def test_a_ragged_matrix_tile_is_one_clipped_box():
-    plan = boxes(tile(MATRIX))
+def test_a_ragged_matrix_tile_is_one_clipped_copy():
+    plan = tma_plan(tile(MATRIX))
     surface = plan.tensor_map
     assert (surface.sizes, surface.strides_bytes) == ((128, 1000), (256,))
     assert (surface.box, surface.swizzle_bytes, plan.total_bytes) == ((64, 64), 128, 8192)
@@ -66,13 +66,13 @@ def test_a_ragged_matrix_tile_is_one_clipped_box():
     assert [at(x, m_tile=15, k_tile=1) for x in message.coordinates] == [64, 960]
 
 
-def test_a_tile_wider_than_a_swizzled_row_takes_several_boxes():
-    plan = boxes(any_tile(MATRIX, m=8, k=128))
+def test_a_tile_wider_than_a_swizzled_row_takes_several_copies():
+    plan = tma_plan(any_tile(MATRIX, m=8, k=128))
     assert [message.staging_offset_bytes for message in plan.messages] == [0, 1024]
 
 
 def test_windows_over_fused_rows_are_gathered():
-    plan = boxes(windows())
+    plan = tma_plan(windows())
     assert plan.tensor_map.gather == Im2col(64, (-1, -1), (-1, -1))
     (message,) = plan.messages
     assert [at(x, m_tile=4) for x in message.coordinates] == [0, 3, 3, 1]
@@ -82,8 +82,8 @@ def test_windows_over_fused_rows_are_gathered():
 def test_symbolic_sizes_need_facts_which_become_requirements():
     view = tile(tensor(BF16, m=M, k=K))
     with pytest.raises(Refused, match="strides of n x 16 bytes"):
-        boxes(view)
-    assert boxes(view, known=multiple(K, 8)).requirements == multiple(K, 8)
+        tma_plan(view)
+    assert tma_plan(view, known=multiple(K, 8)).requirements == multiple(K, 8)
 
 
 @pytest.mark.parametrize(
@@ -108,25 +108,25 @@ def test_symbolic_sizes_need_facts_which_become_requirements():
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_refusal_says_what_was_needed(view, reason):
-    with pytest.raises(Refused, match=f"box copy: needs .*{reason}"):
-        boxes(view)
+    with pytest.raises(Refused, match=f"TMA( tile| im2col)?: needs .*{reason}"):
+        tma_plan(view)
 
 
-def test_a_box_converts_nothing():
+def test_tma_converts_nothing():
     with pytest.raises(Refused, match="bf16 becomes f32"):
-        boxes(tile(MATRIX), into=staged(tile(MATRIX), type_=F32))
+        tma_plan(tile(MATRIX), into=staged(tile(MATRIX), type_=F32))
 
 
 def test_only_a_load_may_have_ragged_rows_or_gather():
     for view, reason in ((strided(m=64, k=1), "multiples of 16 bytes"), (windows(), "even step")):
-        assert boxes(view).messages
+        assert tma_plan(view).messages
         with pytest.raises(Refused, match=reason):
-            boxes(view, Action.STORE)
+            tma_plan(view, Action.STORE)
 
 
-def test_the_copy_that_replaces_a_box_keeps_the_reason():
+def test_the_copy_that_replaces_tma_keeps_the_reason():
     view, grid = tile(tensor(BF16, m=1000, k=100)), Grid.of([1], [arith.as_index(0)])
     copy = plan_copy(Request(Action.LOAD, view, LANE), staged(view), grid, SM90)
     assert isinstance(copy, LinearCopy)
     assert (copy.asynchronous, copy.in_global.lane_bytes) == (True, 8)
-    assert [refusal.plan for refusal in copy.refusals] == ["box copy"]
+    assert [refusal.plan for refusal in copy.refusals] == ["TMA"]

@@ -90,9 +90,9 @@ def test_ptxas_takes_each_wgmma_as_it_is_spelled(widths):
     def kernel(number, instruction):
         count, real = instruction.n // 2, instruction.sum_type is F32
         sums = "{" + ", ".join(f"%{i}" for i in range(count)) + "}"
-        fields = {"a": f"%{count}", "b": f"%{count}", "adds": 0, "turn_a": 1, "turn_b": 1}
+        fields = {"a": f"%{count}", "b": f"%{count}", "adds": 0, "transpose_a": 1, "transpose_b": 1}
         outputs = ", ".join(f'"={"rf"[real]}"(sums[{i}])' for i in range(count))
-        code = instruction.spelling.format(sums=sums, **fields)
+        code = instruction.spelling.format(accumulator=sums, **fields)
         return (
             f"__global__ void k{number}({'float' if real else 'int'}* sums, long long tile) "
             f'{{ asm volatile("{code}" : {outputs} : "l"(tile)); }}'
@@ -176,12 +176,12 @@ def without_fences_before_releases(block):
 
 
 @pytest.mark.parametrize("schedule", RESIDUALS)
-def test_a_box_cannot_overtake_the_reads_of_its_slot(schedule):
+def test_a_tma_load_cannot_overtake_the_reads_of_its_slot(schedule):
     case, program = with_residual_in_the_ring(schedule)
     assert_right(case, program, InterpreterTarget(ONE_GROUP))
     (kernel,) = program.kernels
     broken = replace(kernel, body=without_fences_before_releases(kernel.body))
-    with pytest.raises(ExecutionError, match=r"loads a box .* no proxy fence since a read"):
+    with pytest.raises(ExecutionError, match=r"starts a TMA load .* no proxy fence since a read"):
         assert_right(case, replace(program, kernels=(broken,)), InterpreterTarget(ONE_GROUP))
 
 

@@ -103,7 +103,9 @@ def test_each_pass_keeps_a_real_kernel_right(target, word, passes):
 @pytest.mark.parametrize(
     ("groups", "channels", "word"), [(1, 16, "summing"), (8, 8, "merged"), (12, 4, "merged")]
 )
-def test_a_channels_first_weight_gradient_can_take_the_other_layouts_offers(groups, channels, word):
+def test_a_channels_first_weight_gradient_can_take_the_other_layouts_candidates(
+    groups, channels, word
+):
     trial = replace(
         LAYER,
         target="cuda-sm90",
@@ -193,7 +195,7 @@ FOUND = {
         is_layer=True,
         **dict.fromkeys("ab", Stored("float8_e5m2")),
     ),
-    "a team of a general kernel starts past the last row": Trial(
+    "a warpgroup of a general kernel starts past the last row": Trial(
         "cuda-sm90",
         interpreted=True,
         pick=12,
@@ -205,7 +207,7 @@ FOUND = {
         growth=8,
         **dict.fromkeys(("a", "b", "out"), Stored("bfloat16")),
     ),
-    "a thin box reaches past an axis of size 1": Trial(
+    "a thin kernel's window reaches past an axis of size 1": Trial(
         "cuda-sm90",
         interpreted=True,
         schedule="thin",

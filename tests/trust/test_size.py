@@ -99,9 +99,9 @@ def assert_fits_the_gpu(explanation):
 
 
 def uses(explanation):
-    """Matrix instructions or not, and box copies or not."""
-    has_boxes = any(isinstance(x, TmaCopy) for x in statements(explanation))
-    return explanation.schedule.partition("/")[2], has_boxes
+    """Matrix instructions or not, and TMA copies or not."""
+    has_tma = any(isinstance(x, TmaCopy) for x in statements(explanation))
+    return explanation.schedule.partition("/")[2], has_tma
 
 
 IMAGE_LAYERS = [
@@ -154,9 +154,9 @@ def test_a_matrix_past_32_bits_keeps_the_tensor_cores(axis, long):
     m, n, k = (long if position == axis else 64 for position in range(3))
     explanation = tw.explain(tw.matmul, array((m, k)), array((k, n)), target="cuda-sm90")
     assert_fits_the_gpu(explanation)
-    instruction, has_boxes = uses(explanation)
+    instruction, has_tma = uses(explanation)
     assert instruction == "wgmma"
-    assert has_boxes or long > 2**31  # which a box's coordinates cannot reach
+    assert has_tma or long > 2**31  # which TMA's coordinates cannot reach
 
 
 @pytest.mark.parametrize("target", ["cuda-sm90", "xe-pvc"])

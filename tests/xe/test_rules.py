@@ -66,7 +66,7 @@ def test_a_surface_that_breaks_a_rule_is_caught(copy, changes, rule):
 
 def test_a_2d_message_needs_sixteen_lanes(target):
     narrow = XeTarget("xe-dg2") if isinstance(target, XeTarget) else InterpreterTarget(DG2)
-    with pytest.raises(ExecutionError, match=r"16 lanes|does not offer a 2D"):
+    with pytest.raises(ExecutionError, match=r"16 lanes|does not support a 2D"):
         copier(narrow)[0](*LEGAL.values())
 
 
@@ -100,7 +100,7 @@ def simulate(caps, type_, count, message):
 )
 def test_a_block_shape_that_does_not_exist_is_caught(action, shape):
     fields = list(map(as_index, LEGAL.values()))
-    with pytest.raises(ExecutionError, match="does not offer a 2D"):
+    with pytest.raises(ExecutionError, match="does not support a 2D"):
         simulate(PVC, U16, 8, lambda k, slots: Send2D(action, shape, RESULT, *fields, slots, 1))
 
 

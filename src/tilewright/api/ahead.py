@@ -33,7 +33,7 @@ _CALLS_FOR_A_PROCESS = 3  # fewer do not repay its start
 
 
 @dataclass(frozen=True)
-class Foreseen:
+class PrecompiledCall:
     """`arrays` are all the inputs, and then the epilogue's operands."""
 
     site: Site
@@ -56,7 +56,7 @@ class Foreseen:
             families.serve(recipe, machine)
 
 
-def compile_ahead(calls: Iterable[Foreseen], processes: int) -> None:
+def precompile(calls: Iterable[PrecompiledCall], processes: int) -> None:
     """Returns when they are compiled. This process is one of the `processes`."""
     waiting = deque(_missing(calls))
     count = min(processes, _MAX_PROCESSES, len(waiting) // _CALLS_FOR_A_PROCESS)
@@ -72,16 +72,16 @@ def compile_ahead(calls: Iterable[Foreseen], processes: int) -> None:
         feeder.join()
 
 
-def _machine(call: Foreseen) -> Machine:
+def _machine(call: PrecompiledCall) -> Machine:
     return machine_for(None, call.device, to_run=True)
 
 
-def _missing(calls: Iterable[Foreseen]) -> Iterable[Foreseen]:
+def _missing(calls: Iterable[PrecompiledCall]) -> Iterable[PrecompiledCall]:
     found = {}
     for call in {repr(call): call for call in calls}.values():
         with BUILD_LOCK, contextlib.suppress(TilewrightError):
             families, recipe = call.stated(machine := _machine(call))
-            recipe = families.foresee(recipe, machine)
+            recipe = families.serving_recipe(recipe, machine)
             assert machine.native
             key = stored_builds.key_of(recipe, labels_for(recipe, machine), machine.native)
             if disk.read(key) is None:
@@ -89,13 +89,13 @@ def _missing(calls: Iterable[Foreseen]) -> Iterable[Foreseen]:
     return found.values()
 
 
-def _drained(waiting: deque[Foreseen]) -> Iterator[Foreseen]:
+def _drained(waiting: deque[PrecompiledCall]) -> Iterator[PrecompiledCall]:
     with contextlib.suppress(IndexError):
         while True:
             yield waiting.popleft()
 
 
-def _feed(waiting: deque[Foreseen]) -> None:
+def _feed(waiting: deque[PrecompiledCall]) -> None:
     unbind()  # OpenMP may have pinned the caller to one core, which a worker would inherit
     command = [sys.executable, "-P", "-m", __name__]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}

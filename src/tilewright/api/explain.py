@@ -248,7 +248,7 @@ def explain(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expl
             return explanation
         call = named_call("explain", operation, args, kwargs, to_run=False)
         machine = call.binding.machine
-        recipe = call.dispatcher.families.foresee(call.recipe, machine)
+        recipe = call.dispatcher.families.serving_recipe(call.recipe, machine)
         title = getattr(operation, "__name__", type(operation).__name__)
         subject = Subject.of(title, recipe.problem, call.binding.pointer(OUT))
         return Explanation(recipe, machine, subject)

@@ -26,7 +26,7 @@ def search(call: NamedCall, target: NativeTarget, count: int) -> Tuning:
     """Stores the best so far even if it is interrupted."""
     trials, times = Trials(call), dict[Labels, float]()
     builds: dict[Labels, Build] = {}
-    offers = track(
+    compiled = track(
         candidates(call.recipe, call.binding.machine, target, count),
         "Tuning",
         total=count,
@@ -36,7 +36,7 @@ def search(call: NamedCall, target: NativeTarget, count: int) -> Tuning:
         disable=not (sys.stderr and sys.stderr.isatty()),
     )
     try:
-        for labels, build in offers:
+        for labels, build in compiled:
             if (seconds := trials.seconds(build)) is None:
                 warnings.warn(
                     f"the schedule {' + '.join(labels)} gave another result than the untuned one "

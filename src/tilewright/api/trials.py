@@ -41,13 +41,13 @@ class Trials:
         inputs = [binding.facts[name] for name in names[: names.index(OUT)]]
         size_bytes = sum(_size_bytes(facts) for facts in (*inputs, self._result))
         sets = min(_MOST_SETS, math.ceil(self._meter.rotated_bytes / size_bytes))
-        self._sets = [[*(facts.address for facts in inputs), self._room_for(self._result)]]
+        self._sets = [[*(facts.address for facts in inputs), self._allocate_like(self._result)]]
         for _ in range(sets - 1):
-            self._sets.append([*map(self._copy_of, inputs), self._room_for(self._result)])
+            self._sets.append([*map(self._copy_of, inputs), self._allocate_like(self._result)])
         self._want: Any = None
         self._checked: list[Build] = []
 
-    def _room_for(self, facts: ArrayFacts) -> int:
+    def _allocate_like(self, facts: ArrayFacts) -> int:
         """An address that is aligned as the array's is."""
         shape = (_size_bytes(facts) + ALIGNMENT_BYTES,)
         memory, start = self._place.framework.allocator(shape, (1,), U8, self._place.device)()
@@ -56,7 +56,7 @@ class Trials:
         return address + (facts.address - address) % ALIGNMENT_BYTES
 
     def _copy_of(self, facts: ArrayFacts) -> int:
-        address, low = self._room_for(facts), facts.extent_bytes[0]
+        address, low = self._allocate_like(facts), facts.extent_bytes[0]
         self._meter.copy(address + low, facts.address + low, _size_bytes(facts))
         return address
 

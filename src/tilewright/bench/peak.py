@@ -27,17 +27,19 @@ _ROUNDS = 800  # about a second: a shared machine is slow for tenths of one at a
 
 def counting_program(caps: Capabilities, steps: int) -> tuple[Program, int]:
     """Each result is `steps` times the product of the two scalars. Also gives their number."""
-    # Enough independent sums to hide the latency of every FMA unit.
+    # Enough independent accumulators to hide the latency of every FMA unit.
     tile = Tile(n=caps.registers * 3 // 4 * caps.lanes)
     k = Builder("peak", caps, _GROUPS_PER_THREAD * caps.rates.processors)
     out, scalars = pointer_to("out", F32.bytes), (variable("a", F32), variable("b", F32))
-    sums = zeros(k, "sums", FragmentLayout.of(("n", caps.lanes, LANE)).covering(tile), F32)
+    accumulator = zeros(
+        k, "accumulator", FragmentLayout.of(("n", caps.lanes, LANE)).covering(tile), F32
+    )
     with k.loop("step", steps):
-        for total in sums.slots.values():
+        for total in accumulator.slots.values():
             k.assign(total, values.fma(*scalars, total))
     whole = Tile(n=k.groups * tile["n"])
     view = View.of("out", out, Layout.dense(F32, whole), whole)
-    store(k, view.tile(tile, Coord(n=k.group * tile["n"])), sums)
+    store(k, view.tile(tile, Coord(n=k.group * tile["n"])), accumulator)
     return lower_program(Program((out,), (k.finish(),), scalars=scalars), caps), int(whole["n"])
 
 

@@ -77,9 +77,9 @@ def fuzz(
         _report(*_shrunk(trial, outcomes[trial], jobs))
     findings = [outcome for outcome in outcomes.values() if isinstance(outcome, Finding)]
     reached = Counter(kind for finding in findings for kind in finding.reached)
-    missed = {kind for finding in findings for kind in finding.offered} - set(reached)
+    missed = {kind for finding in findings for kind in finding.available} - set(reached)
     print("reached:", ", ".join(f"{kind} {reached[kind]}" for kind in sorted(reached)) or "nothing")
-    print("not reached:", ", ".join(sorted(missed)) or "nothing that was on offer")
+    print("not reached:", ", ".join(sorted(missed)) or "nothing that was available")
     from_journal = f" ({resumed} from the journal)" if resumed else ""
     print(f"{len(trials) - len(faults)} ok{from_journal}, {len(faults)} faults")
     return output.WRONG_RESULT if faults else 0

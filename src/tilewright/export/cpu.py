@@ -59,11 +59,11 @@ def _machine_check(isa: InstructionSet) -> Iterator[str]:
         yield "#endif"
 
 
-def _entry(interface: Interface, staging_bytes: int, rooms: list[tuple[str, str]]) -> Iterator[str]:
+def _entry(interface: Interface, staging_bytes: int, parts: list[tuple[str, str]]) -> Iterator[str]:
     host, name = interface.host, interface.name
     yield "if (!workspace) return TILEWRIGHT_BAD_POINTER;"
     yield f"if (threads < 1 || threads > {MAX_THREADS}) return TILEWRIGHT_BAD_SIZE;"
-    yield from interface.workspace_places("tilewright_aligned((uintptr_t)workspace)", rooms)
+    yield from interface.workspace_places("tilewright_aligned((uintptr_t)workspace)", parts)
     team = {
         "threads": "(uint64_t)threads",
         "fork": f"(uintptr_t){name}_fork",
@@ -93,7 +93,7 @@ def files(interface: Interface, target: CpuTarget) -> dict[str, bytes]:
     name, launches = interface.name, interface.host["launches"]
     isa = _needed(target, interface.program)
     staging_bytes = max((launch["staging_bytes"] for launch in launches), default=0)
-    rooms = [
+    parts = [
         ("cursors", f"(uint64_t)threads * {CURSOR_BYTES}"),
         ("staging", f"threads * tilewright_aligned({staging_bytes})"),
     ]
@@ -101,7 +101,7 @@ def files(interface: Interface, target: CpuTarget) -> dict[str, bytes]:
     body = [
         *_machine_check(isa),
         *interface.checks(),
-        *_entry(interface, staging_bytes, rooms),
+        *_entry(interface, staging_bytes, parts),
     ]
     header = interface.header(
         [f"For {target.isa.name}. Link the object file and -lm; for threads, build with -fopenmp."],
@@ -109,7 +109,7 @@ def files(interface: Interface, target: CpuTarget) -> dict[str, bytes]:
         [
             f"void {name}_{ENTRY}(void *words);",
             _FORK.format(name=name),
-            interface.workspace_function(rooms, "int threads"),
+            interface.workspace_function(parts, "int threads"),
             function(signature, body),
         ],
     )

@@ -134,13 +134,13 @@ class Interface:
         for fact in dict.fromkeys([*self.facts, *self.program.requirements]):
             yield f"if (!{c_term(term_of(fact))}) return TILEWRIGHT_BAD_SIZE;"
 
-    def _rooms(self, more: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+    def _parts(self, more: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
         return [*((w["name"], c_term(w["size_bytes"])) for w in self.host["workspaces"]), *more]
 
     def workspace_function(self, more: Sequence[tuple[str, str]] = (), *parameters: str) -> str:
         """`more` are further names and sizes. The total leaves room to align the start."""
-        rooms = [f"tilewright_aligned({size})" for _, size in self._rooms(more)]
-        total = " + ".join([str(WORKSPACE_ALIGNMENT * bool(rooms)), *rooms])
+        parts = [f"tilewright_aligned({size})" for _, size in self._parts(more)]
+        total = " + ".join([str(WORKSPACE_ALIGNMENT * bool(parts)), *parts])
         listed = ", ".join([*self.sizes, *parameters]) or "void"
         unused = [f"(void){size};" for size in self.program.sizes]
         signature = f"static inline size_t {self.name}_workspace_bytes({listed})"
@@ -148,9 +148,9 @@ class Interface:
 
     def workspace_places(self, start: str, more: Sequence[tuple[str, str]] = ()) -> Iterator[str]:
         """Declares where each part of the workspace begins, as a number."""
-        if not self._rooms(more):
+        if not self._parts(more):
             yield "(void)workspace;"
-        for name, size in self._rooms(more):
+        for name, size in self._parts(more):
             yield f"const uint64_t {name} = {start};"
             start = f"{name} + tilewright_aligned({size})"
 

@@ -23,9 +23,9 @@ from tilewright.targets.cpu.isa import INSTRUCTION_SETS
 
 Item = TypeVar("Item")
 
-# A vector, a row of 16 or 64 bytes, a matrix instruction, a tile, or the longest box.
+# A vector, a row of 16 or 64 bytes, a matrix instruction, a tile, or the longest TMA tile.
 _UNITS = (4, 8, 8, 16, 16, 32, 32, 64, 64, 128, 256)
-# On both sides of what a gathering box copy takes as its stride, and as its padding in 3-D and 2-D.
+# On both sides of what TMA im2col takes as its stride, and as its padding in 3-D and 2-D.
 _EDGE_STRIDES, _EDGE_PADDINGS = (7, 8, 9), (15, 16, 17, 127, 128, 129)
 _MOST_GROWTH = 4  # of the cost, for a general layer's two calls
 _TRIES = 200
@@ -102,7 +102,7 @@ class _Drawer:
             # With few processors or a small cache, a small problem takes several tiles or blocks.
             processors=self._one(1, 2, 3, 16, 64) if on_cpu else self._one(0, 2),
             cache_kib=self._one(0, 64, 256) if on_cpu else 0,
-            lacks_boxes=table in ("cuda", "cuda-sm90") and self._odds(0.08),
+            lacks_tma=table in ("cuda", "cuda-sm90") and self._odds(0.08),
             pick=self._chance.randrange(1, 1000) if self._odds(0.8) else 0,
             operation=operation,
         )
@@ -203,8 +203,8 @@ class _Drawer:
         axes = [self._axis(rank, style, is_thin=min(inputs, outputs) <= 4) for _ in range(rank)]
         if style == "layer" or self._odds(0.3):
             axes = [replace(axes[0], size=axis.size) for axis in axes]
-        sums_boxes = trial.operation == "conv_backward_weights" and self._is_aligned
-        if sums_boxes and style == "layer" and self._odds(0.6):  # only whole boxes are summed
+        sums_tiles = trial.operation == "conv_backward_weights" and self._is_aligned
+        if sums_tiles and style == "layer" and self._odds(0.6):  # only whole tiles are summed
             axes = [replace(x, size=-(-x.size // 8) * 8, stride=1, leftover=0) for x in axes]
         pads = trial.operation == "conv" and self._odds(0.1)
         return replace(
@@ -248,7 +248,7 @@ class _Drawer:
         """With layouts, an epilogue and a way of being called."""
         on_device = trial.target.startswith("cuda") and not trial.interpreted
         is_convolution = trial.operation.startswith("conv")
-        orders = ("", "last") if is_convolution else ("", "", "turned")
+        orders = ("", "last") if is_convolution else ("", "", "transposed")
         usual, is_tidy = self._one(*orders), self._odds(0.7)
 
         def placed(stored: Stored, is_input: bool = True) -> Stored:

@@ -40,7 +40,7 @@ def _axis_order(order: str, rank: int) -> list[int]:
     axes = list(range(rank))
     if order == "last":
         return axes[:1] + axes[2:] + axes[1:2]
-    if order == "turned":
+    if order == "transposed":
         return axes[:-2] + axes[-2:][::-1]
     return Random(order).sample(axes, rank) if order else axes
 

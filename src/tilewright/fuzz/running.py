@@ -28,9 +28,9 @@ _FEW_RESULTS = 64  # fewer are too noisy a measure of the terms that cancelled i
 
 @dataclass(frozen=True)
 class Finding(Outcome):
-    """With the kinds of schedule and of access plan that were on offer, and that ran."""
+    """With the kinds of schedule and of access plan that were available, and that ran."""
 
-    offered: Sequence[str] = ()
+    available: Sequence[str] = ()
     reached: Sequence[str] = ()
 
 
@@ -51,9 +51,9 @@ def run_trial(trial: Trial, target: Target | None = None, device: str | None = N
         outcome = Outcome.from_exception(error)
     finally:
         tw.set_num_threads(threads)
-    offered, reached = sorted(steering.offered), sorted(steering.reached)
+    available, reached = sorted(steering.available), sorted(steering.reached)
     schedule = " + ".join(steering.labels)
-    return Finding(outcome.status, outcome.message, schedule, offered=offered, reached=reached)
+    return Finding(outcome.status, outcome.message, schedule, available=available, reached=reached)
 
 
 class _Run:
@@ -145,7 +145,9 @@ class _Run:
         scale = np.nan_to_num(abs(y), posinf=0) + abs(z) + abs(self._bias[1])
         is_uneven = trial.a.repeats or trial.b.repeats or trial.b.scale.isdigit()
         is_strict = bool(trial.a.pattern or trial.b.pattern) and not trial.epilogue
-        if is_strict:  # what is not finite has spoilt its outputs, or was skipped with padding
+        if (
+            is_strict
+        ):  # what is not finite has contaminated its outputs, or was skipped with padding
             sizes = (np.nan_to_num(abs(x), posinf=0) for x in (a_values, self._b[1]))
             scale = meaning.sums(trial, *sizes) + abs(self._bias[1])
         elif is_uneven or np.unique(scale).size < _FEW_RESULTS:

@@ -1,7 +1,7 @@
 """A machine on which the trial, and not the cost model, picks the schedule and its tiles.
 
-A choice's rank depends only on its own label and the trial's `pick`. So a trial that is being
-shrunk keeps its kind of schedule for as long as that is on offer.
+A candidate's rank depends only on its own label and the trial's `pick`. So a trial that is being
+shrunk keeps its kind of schedule for as long as that is a candidate.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from tilewright.targets.interpreter.target import InterpreterTarget
 PASSES = 15  # the number that `lower` runs
 
 _MOST_ATTEMPTS = 6
-# These are on offer for nearly every problem, and would crowd out the kinds that seldom are.
+# These are candidates for nearly every problem, and would crowd out the kinds that seldom are.
 _COMMON_WEIGHTS = {"plain": 0.05, "sliding": 0.4, "mma": 0.3, "fma": 0.3}
 _RARE_FEATURES, _RARE_WEIGHT = {"summing", "merged"}, 8
 
@@ -61,12 +61,12 @@ def _table(trial: Trial, table: Capabilities) -> Capabilities:
         processors=trial.processors or table.rates.processors,
         far_cache_bytes=1024 * trial.cache_kib or table.rates.far_cache_bytes,
     )
-    return replace(table, rates=rates, tma=None if trial.lacks_boxes else table.tma)
+    return replace(table, rates=rates, tma=None if trial.lacks_tma else table.tma)
 
 
 class Steering:
     """After a call on `machine`, this knows the `labels` taken, and the kinds of schedule and of
-    access plan that were `offered` and `reached`."""
+    access plan that were `available` and `reached`."""
 
     def __init__(self, trial: Trial, target: Target) -> None:
         self._trial, self._table = trial, _table(trial, target.capabilities)
@@ -74,7 +74,7 @@ class Steering:
             target = InterpreterTarget(self._table, trial.pick)
         self.machine = SteeredMachine(_Retabled(self._table, target), self, planner=self._plan)
         self.labels: list[str] = []
-        self.offered = set(_possible_plans(self._table))
+        self.available = set(_possible_plans(self._table))
         self.reached: set[str] = set()
 
     def _plan(self, recipe: Recipe) -> Program:
@@ -91,16 +91,16 @@ class Steering:
             return lowered
         return drop_unused_parameters(records[: self._trial.passes + 1][-1].kernel)
 
-    def _shortlist(self, choices: list[Candidate]) -> list[Candidate]:
+    def _shortlist(self, candidates: list[Candidate]) -> list[Candidate]:
         kinds: dict[Kind, list[Candidate]] = {}
-        for choice in choices:
-            kinds.setdefault(choice.kind, []).append(choice)
-        self.offered.update(*kinds)
+        for candidate in candidates:
+            kinds.setdefault(candidate.kind, []).append(candidate)
+        self.available.update(*kinds)
         wanted = {kind: each for kind, each in kinds.items() if self._trial.schedule in kind}
-        picks = [choice for choice in choices if choice.kind in wanted]
+        picks = [candidate for candidate in candidates if candidate.kind in wanted]
         if self._trial.pick:
             picks = self._picks(wanted or kinds)
-        return [replace(c, build=partial(self._build, c)) for c in (*picks, *choices)]
+        return [replace(c, build=partial(self._build, c)) for c in (*picks, *candidates)]
 
     def _picks(self, kinds: dict[Kind, list[Candidate]]) -> list[Candidate]:
         """A schedule is no likelier for coming in many kinds, nor a kind for having many tiles."""
@@ -114,16 +114,16 @@ class Steering:
                 return rank(kind, _RARE_WEIGHT / sizes[kind[0]])
             return rank(kind, _COMMON_WEIGHTS.get(kind[0], 1) / sizes[kind[0]])
 
-        # The cheaper a choice is, the likelier users are to get it.
+        # The cheaper a candidate is, the likelier users are to get it.
         return [
             min(enumerate(kinds[kind]), key=lambda x: rank(x[1].label, (1 + x[0]) ** -0.5))[1]
             for kind in sorted(kinds, key=kind_rank)[:_MOST_ATTEMPTS]
         ]
 
-    def _build(self, choice: Candidate, assembly: Assembly) -> None:
-        choice.build(assembly)
-        self.labels.append(choice.label)
-        self.reached.update(choice.kind)
+    def _build(self, candidate: Candidate, assembly: Assembly) -> None:
+        candidate.build(assembly)
+        self.labels.append(candidate.label)
+        self.reached.update(candidate.kind)
 
 
 def _possible_plans(table: Capabilities) -> Iterator[str]:
@@ -133,7 +133,7 @@ def _possible_plans(table: Capabilities) -> Iterator[str]:
     if table.block_2d:
         yield from ("2d load", "2d store", "2d prefetch")
     if table.tma:
-        yield from ("box load", "box store", "gathering box load")
+        yield from ("TMA tile load", "TMA tile store", "TMA im2col load")
     if table.async_copy_bytes:
         yield "asynchronous copy"
     yield from (f"matrices {action.value}" for action in table.matrix_moves)
@@ -148,4 +148,5 @@ def _plans(kernel: Kernel) -> Iterator[str]:
         if isinstance(plan, AccessPlan):
             yield f"{plan.kind.value} {plan.request.action.value}"
         elif isinstance(plan, TmaPlan):
-            yield f"{'gathering ' * bool(plan.tensor_map.gather)}box {plan.request.action.value}"
+            mode = "im2col" if plan.tensor_map.gather else "tile"
+            yield f"TMA {mode} {plan.request.action.value}"

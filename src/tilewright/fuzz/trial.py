@@ -42,7 +42,7 @@ class Stored:
     """An array's type, its place in memory, and for an input its quantisation."""
 
     type: str = "float32"
-    order: str = ""  # "last" (axis 1 innermost), "turned" (the last two exchanged), or any seed
+    order: str = ""  # "last" (axis 1 innermost), "transposed" (the last two exchanged), or any seed
     block: int = 0  # of axis 1, in a `tw.Tensor`
     gap: int = 0  # elements after each row
     step: int = 1  # along a row; negative flips it
@@ -66,9 +66,9 @@ class Trial:
     passes: int = 0  # not 0: lowering stops after so many, which only the interpreter can run
     processors: int = 0  # 0 leaves this, or the next, as the target has it
     cache_kib: int = 0
-    lacks_boxes: bool = False
+    lacks_tma: bool = False
     pick: int = 0  # seeds the choice of schedule and tiles; 0 leaves it to the cost model
-    schedule: str = ""  # a word that the choice should have
+    schedule: str = ""  # a word that the candidate should have
 
     operation: str = "conv"
     batch: int = 1

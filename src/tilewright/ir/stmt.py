@@ -43,7 +43,7 @@ class Queue(Enum):
 
 
 class FenceKind(Enum):
-    # Staging memory written by ordinary stores is now visible to boxes and descriptors.
+    # Staging memory written by ordinary stores is now visible to TMA and descriptors.
     PROXY = "proxy"
     # Registers written by ordinary statements are now visible to asynchronous multiplies.
     MULTIPLY = "multiply"
@@ -265,7 +265,7 @@ class CopyAsync(Stmt):
 
 @dataclass(frozen=True)
 class Im2col:
-    """Makes a tensor map walk positions instead of a box.
+    """Makes a tensor map walk positions, as im2col does, instead of copying a tile.
 
     A copy takes `rows` positions, from its coordinates on. Along each middle axis, positions run
     from `lower` to `size - 1 + upper` by the axis's step, then carry into the next axis. The
@@ -332,8 +332,7 @@ class Multiply(Stmt):
     """`sums += a @ b` by the target's instruction of that name, which fixes all the layouts.
 
     An asynchronous instruction is on `Queue.MULTIPLY`, and every subgroup of its warpgroup issues
-    it.
-    Only such an instruction can be `fresh`, which replaces the sums instead of adding to them.
+    it. Only such an instruction can be `fresh`: it overwrites the accumulator instead of adding.
     """
 
     instruction: str
@@ -399,7 +398,7 @@ class InitMbarrier(Stmt):
 
 @dataclass(frozen=True)
 class Arrive(Stmt):
-    """One arrival for the whole subgroup, announcing `expect_bytes` of box loads.
+    """One arrival for the whole subgroup, announcing `expect_bytes` of TMA loads.
 
     It publishes the writes of the subgroup's other lanes only after a one-subgroup `Barrier`.
     """

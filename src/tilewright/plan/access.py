@@ -22,16 +22,16 @@ _PLANNERS: dict[MessageKind, Callable[[Request, Capabilities], AccessPlan]] = {
 }
 
 
-def _offered(request: Request, caps: Capabilities) -> list[MessageKind]:
+def _available(request: Request, caps: Capabilities) -> list[MessageKind]:
     """Fastest first."""
     staged = request.view.space is Space.STAGING
-    offers = {
+    has = {
         MessageKind.BLOCK_2D: caps.block_2d is not None and not staged,
         MessageKind.MATRICES: request.action in caps.matrix_moves and staged,
         MessageKind.BLOCK: caps.linear.block_bytes > 0,
         MessageKind.SCATTERED: True,
     }
-    return [kind for kind, offered in offers.items() if offered]
+    return [kind for kind in has if has[kind]]
 
 
 def plan_access(request: Request, caps: Capabilities, downgrade: bool = False) -> AccessPlan:
@@ -48,7 +48,7 @@ def plan_access(request: Request, caps: Capabilities, downgrade: bool = False) -
                 raise
             refusals.append(refusal)
         request = replace(request, kind=MessageKind.OPEN)
-    *faster, last = _offered(request, caps)
+    *faster, last = _available(request, caps)
     for kind in faster:
         try:
             return replace(_PLANNERS[kind](request, caps), refusals=tuple(refusals))

@@ -81,7 +81,7 @@ class MultiplyInstruction:
     spelling: str = ""
     reduced_precision: bool = False  # takes TF32: it ignores the 13 low bits of a float32
     transposes: bool = False  # a descriptor may have m or n, and not k, contiguous
-    longest_sum: int = 0  # not 0: its sums keep so few bits that they can take only so many terms
+    longest_sum: int = 0  # not 0: its accumulator is narrow, and takes only so many terms
 
     @property
     def m(self) -> int:

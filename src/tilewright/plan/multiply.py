@@ -34,7 +34,7 @@ class MultiplyPlan:
 
     @property
     def sum_slots(self) -> int:
-        """With those of one more instruction, if its short sums must be added up elsewhere."""
+        """With those of one more instruction, if its narrow accumulator is added up elsewhere."""
         return self.sums.slots + self.instruction.sums.slots * bool(self.instruction.longest_sum)
 
     @property

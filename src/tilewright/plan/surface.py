@@ -1,6 +1,6 @@
 """A view as a strided surface whose bounds hardware can check.
 
-Both a 2D block message and an N-D box ask this of a view. A masked tensor axis stays an axis of
+Both a 2D block message and a TMA copy ask this of a view. A masked tensor axis stays an axis of
 the surface. The unmasked axes only add up to an offset, and there each dimension of the view
 becomes an axis with whatever stride it has: every second row of 56 is a surface of 28 rows.
 """

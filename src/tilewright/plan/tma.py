@@ -1,7 +1,8 @@
-"""Box copies between a tensor map and staging memory, clipped by the hardware.
+"""Plans TMA copies between global and staging memory, which the hardware clips to the tensor.
 
-A tile whose dimensions each move along one axis is a plain box. A tile whose rows count through
-several axes, as a fused dimension does, is a gather: the hardware walks the positions itself.
+A tile whose dimensions each move along one tensor axis is a *TMA tile*. One whose rows count
+through several axes, as a fused dimension does, takes *TMA im2col*: the hardware walks the
+positions itself. As in CUDA's API, a tensor map's `box` is the extent of one copy.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from tilewright.tensor.algebra import divisors
 from tilewright.tensor.tile import Coord, Tile, index_of
 from tilewright.tensor.view import View
 
-_BOX, _GATHER = "box copy", "gathering box copy"
+_TMA, _TILE, _IM2COL = "TMA", "TMA tile", "TMA im2col"
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class TmaPlan:
         return int(self.request.view.extents.elements) * self.tensor_map.type.bytes
 
     def __str__(self) -> str:
-        view, kind = self.request.view, _GATHER if self.tensor_map.gather else _BOX
+        view, kind = self.request.view, _IM2COL if self.tensor_map.gather else _TILE
         return (
             f"{self.request.action.value} {view.name} {view.extents}: {len(self.messages)} x {kind}"
             f" ({len(self.tensor_map.sizes)}-D, {self.tensor_map.swizzle_bytes}-byte swizzle)"
@@ -73,30 +74,30 @@ def _tensor_map(
     """Everything but the box."""
     view, size = request.view, request.view.type.bytes
     if len(axes) > rules.max_rank:
-        raise Refused(_BOX, f"at most {rules.max_rank} axes, not {len(axes)}")
+        raise Refused(_TMA, f"at most {rules.max_rank} axes, not {len(axes)}")
     if axes[0].stride != 1 or axes[0].step != 1:
-        raise Refused(_BOX, f"{axes[0].dim} to be contiguous")
+        raise Refused(_TMA, f"{axes[0].dim} to be contiguous")
     if max(axis.step for axis in axes) > rules.max_step:
-        raise Refused(_BOX, f"steps of at most {rules.max_step}")
+        raise Refused(_TMA, f"steps of at most {rules.max_step}")
     pointer = view.pointer + arith.as_index(offset * size)
     if pointer.multiple % rules.alignment:
-        raise Refused(_BOX, f"an address that is a multiple of {rules.alignment} bytes")
+        raise Refused(_TMA, f"an address that is a multiple of {rules.alignment} bytes")
     if not prover.requires_multiple(axes[0].start * size, rules.alignment):
-        raise Refused(_BOX, f"each row to start on a multiple of {rules.alignment} bytes")
+        raise Refused(_TMA, f"each row to start on a multiple of {rules.alignment} bytes")
     # A store clips whole 16-byte pieces only, and would write past the end of a ragged row.
     if request.action is Action.STORE and not prover.requires_multiple(
         axes[0].size * size, rules.alignment
     ):
-        raise Refused(_BOX, f"rows that are multiples of {rules.alignment} bytes")
+        raise Refused(_TMA, f"rows that are multiples of {rules.alignment} bytes")
     if request.action is Action.STORE and any(arith.as_index(a.start).low < 0 for a in axes):
-        raise Refused(_BOX, "a store to start inside the tensor")
+        raise Refused(_TMA, "a store to start inside the tensor")
     strides = [rules.alignment if axis.size == 1 else axis.stride * size for axis in axes[1:]]
     for stride in strides:
         in_range = arith.within(stride - 1, rules.max_stride_bytes - 1)
         if not prover.requires_multiple(stride, rules.alignment) or not prover.requires(in_range):
-            raise Refused(_BOX, f"positive strides of n x {rules.alignment} bytes, not {stride}")
+            raise Refused(_TMA, f"positive strides of n x {rules.alignment} bytes, not {stride}")
     if not all(prover.requires(arith.less(axis.size, 2**31)) for axis in axes):
-        raise Refused(_BOX, "axes shorter than 2^31")
+        raise Refused(_TMA, "axes shorter than 2^31")
     sizes = tuple(arith.as_index(axis.size) for axis in axes)
     steps = tuple(axis.step for axis in axes)
     strides_bytes = tuple(map(arith.as_index, strides))
@@ -107,13 +108,13 @@ def _tensor_map(
 def _staging_offset(staged: View, at: Coord, rules: TmaRules) -> Expr:
     offset = staged.offset(at) * staged.type.bytes
     if offset.multiple % rules.staging_alignment:
-        raise Refused(_BOX, f"each box to fill a multiple of {rules.staging_alignment} bytes")
+        raise Refused(_TMA, f"each copy to fill a multiple of {rules.staging_alignment} bytes")
     return offset
 
 
 def _plan_tiled(request: Request, staged: View, rules: TmaRules) -> TmaPlan:
     prover = request.prover()
-    surface = find_surface(request, prover, _BOX)
+    surface = find_surface(request, prover, _TILE)
     limits = {dim: rules.max_side // axis.step for dim, axis in surface.moving.items()}
     tile = _box_tile(staged, limits, rules)
     axes = [surface.moving[dim] for dim in dict.fromkeys([*tile, *surface.moving])]
@@ -123,7 +124,7 @@ def _plan_tiled(request: Request, staged: View, rules: TmaRules) -> TmaPlan:
     base = _tensor_map(request, staged, axes, surface.offset, prover, rules)
     box = tuple(tile.extent(axis.dim or "") * axis.step for axis in axes)
     if box[0] * base.type.bytes % rules.alignment:
-        raise Refused(_BOX, f"rows that are multiples of {rules.alignment} bytes")
+        raise Refused(_TMA, f"rows that are multiples of {rules.alignment} bytes")
     messages = tuple(
         TmaMessage(
             tuple(arith.as_index(axis.start + at[axis.dim or ""] * axis.step) for axis in axes),
@@ -143,10 +144,10 @@ def _walked_axes(view: View, dim: str) -> list[tuple[str, str, int, Expr]]:
             continue
         linear = split_linear(indexing.axes[names[0]], index_of(part)) if len(names) == 1 else None
         if linear is None or not isinstance(linear[0], int) or linear[0] < 1:
-            raise Refused(_GATHER, f"{part} to move along one axis by one even step")
+            raise Refused(_IM2COL, f"{part} to move along one axis by one even step")
         rest = indexing.over_dims(linear[1])
         if any(index_of(d) in rest.free for d, extent in view.extents.items() if extent != 1):
-            raise Refused(_GATHER, f"{part} alone to move along {names[0]}")
+            raise Refused(_IM2COL, f"{part} alone to move along {names[0]}")
         walked.append((part, names[0], linear[0], view.at(rest, Coord())))
     return walked
 
@@ -159,7 +160,7 @@ def _channel_axis(request: Request, prover: Prover, dim: str, walked: set[str]) 
     innermost = ([*parts][-1:] + [part for part in parts if parts[part] != 1])[-1]
     linear = split_linear(indexing.offset, index_of(dim))
     if linear is None or linear[0] != 1:
-        raise Refused(_GATHER, f"{dim} to be contiguous")
+        raise Refused(_IM2COL, f"{dim} to be contiguous")
     axes = []
     for name in indexing.axes:
         moves = indexing.axes[name] is index_of(innermost)
@@ -168,13 +169,13 @@ def _channel_axis(request: Request, prover: Prover, dim: str, walked: set[str]) 
         size = indexing.shape[name]
         if moves:  # the view may end before the tensor does, or after it
             size = arith.plain(arith.extreme(Op.MIN, parts[innermost], size))
-        stride = axis_stride(view, name, _GATHER)
+        stride = axis_stride(view, name, _IM2COL)
         axes.append(
             Axis(start[name], size, stride, bool({name, dim} & failing), dim * moves or None)
         )
     joined = join_contiguous(axes)
     if [axis.dim for axis in joined] != [dim]:
-        raise Refused(_GATHER, f"{dim} to be the one axis that is not walked, in whole tiles")
+        raise Refused(_IM2COL, f"{dim} to be the one axis that is not walked, in whole tiles")
     return joined[0]
 
 
@@ -196,14 +197,14 @@ def _plan_gather(request: Request, staged: View, rules: TmaRules) -> TmaPlan:
     limits = dict.fromkeys(view.extents, rules.max_side)
     tile = _box_tile(staged, limits, rules)
     if len(tile) != 2 or view.fill is not None or request.action is not Action.LOAD:
-        raise Refused(_GATHER, "a load of two dimensions that pads with zeros")
+        raise Refused(_IM2COL, "a load of two dimensions that pads with zeros")
     if not indexing.masks_only_axes:
-        raise Refused(_GATHER, "every mask to be the bound of an axis")
+        raise Refused(_IM2COL, "every mask to be the bound of an axis")
     channels, rows = tile
     parts, walked = indexing.parts_of(rows), _walked_axes(view, rows)
     axes = [_channel_axis(request, prover, channels, {name for _, name, _, _ in walked})]
     axes += [
-        Axis(0, indexing.shape[name], axis_stride(view, name, _GATHER), True, step=step)
+        Axis(0, indexing.shape[name], axis_stride(view, name, _IM2COL), True, step=step)
         for _, name, step, _ in walked
     ]
     # The outermost axis only counts whole sweeps of the others, and ends the walk.
@@ -216,7 +217,7 @@ def _plan_gather(request: Request, staged: View, rules: TmaRules) -> TmaPlan:
     middle = walked[:-1] if sweeps else walked
     axes += [] if sweeps else [Axis(0, 1, 0, True)]
     if not 1 <= len(middle) <= len(rules.gather):
-        raise Refused(_GATHER, f"1 to {len(rules.gather)} walked axes, not {len(middle)}")
+        raise Refused(_IM2COL, f"1 to {len(rules.gather)} walked axes, not {len(middle)}")
     reach = rules.gather[len(middle) - 1]
     lower = tuple(rest.low for *_, rest in middle)
     upper = [
@@ -225,16 +226,16 @@ def _plan_gather(request: Request, staged: View, rules: TmaRules) -> TmaPlan:
     ]
     corners = [*map(arith.as_index, lower), *upper]
     if any(c.low != c.high or not -reach.corner <= c.low < reach.corner for c in corners):
-        raise Refused(_GATHER, f"a constant padding within {reach.corner}")
+        raise Refused(_IM2COL, f"a constant padding within {reach.corner}")
     if any(rest.high - rest.low >= reach.shift for *_, rest in middle):
-        raise Refused(_GATHER, f"shifts below {reach.shift}")
+        raise Refused(_IM2COL, f"shifts below {reach.shift}")
     base = _tensor_map(request, staged, axes, indexing.layout.base, prover, rules)
     gather = Im2col(tile.extent(rows), lower, tuple(corner.low for corner in upper))
     messages = []
     for at in view.extents.origins(tile):
         row = view.origin[rows] + at[rows]
         if at[rows] != 0 and rows in {mask.name for mask in request.masks(prover)}:
-            raise Refused(_GATHER, f"every copy to start within {rows}")
+            raise Refused(_IM2COL, f"every copy to start within {rows}")
         digits = parts.unravel(row)
         positions = [digits[part] * step + rest.low for part, _, step, rest in middle]
         start = [axes[0].start + at[channels], *positions, digits[walked[-1][0]] if sweeps else 0]
@@ -247,7 +248,7 @@ def _plan_gather(request: Request, staged: View, rules: TmaRules) -> TmaPlan:
 
 def plan_tma(request: Request, staged: View, rules: TmaRules) -> TmaPlan:
     if staged.type is not request.view.type:
-        raise Refused(_BOX, f"no conversion, but {request.view.type} becomes {staged.type}")
+        raise Refused(_TMA, f"no conversion, but {request.view.type} becomes {staged.type}")
     try:
         return _plan_tiled(request, staged, rules)
     except Refused:

@@ -42,8 +42,8 @@ def weight_gradient(
 ) -> Problem:
     """The forward problem's loops and views, summed over positions in place of taps."""
     nest = _forward_nest(x.values, result.output, grad_y.values, geometry)
-    turned = replace(nest, m=nest.k, k=nest.m, b=nest.c, c=nest.b)
-    return contract([turned], x, grad_y, result, reduced_precision)
+    transposed = replace(nest, m=nest.k, k=nest.m, b=nest.c, c=nest.b)
+    return contract([transposed], x, grad_y, result, reduced_precision)
 
 
 def transposed(

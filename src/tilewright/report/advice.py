@@ -19,7 +19,7 @@ Plan = AccessPlan | TmaPlan | LinearCopy
 
 # By the name that a kernel demands it by: what people call it, and what its refusals do.
 PLAN_NAMES = {
-    "tma": ("TMA", "box copy"),
+    "tma": ("TMA", "TMA"),
     "async": ("cp.async", "asynchronous copy"),
     "2d": ("2D block messages", "2D block"),
     "block": ("block messages", "block"),

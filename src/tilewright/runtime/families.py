@@ -77,7 +77,7 @@ class Families:
         family.shapes.append(Shapes.of(recipe))
         return built, sizes
 
-    def foresee(self, recipe: Recipe, machine: Machine) -> Recipe:
+    def serving_recipe(self, recipe: Recipe, machine: Machine) -> Recipe:
         """The recipe of the build that `serve` would give."""
         family = self._family(recipe, machine)
         if labels_for(recipe, machine) or family is None or recipe in family.specialised:

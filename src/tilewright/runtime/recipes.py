@@ -69,11 +69,11 @@ class SteeredMachine(Machine):
 
 
 def preferring(labels: Sequence[str]) -> Shortlist:
-    """One label for each contraction. Where it is not on offer, the cost model chooses."""
+    """One label for each contraction. Where no candidate has it, the cost model chooses."""
     pending = iter(labels)
 
-    def shortlist(choices: list[Candidate]) -> list[Candidate]:
+    def shortlist(candidates: list[Candidate]) -> list[Candidate]:
         label = next(pending, None)
-        return [*(choice for choice in choices if choice.label == label), *choices]
+        return [*(candidate for candidate in candidates if candidate.label == label), *candidates]
 
     return shortlist

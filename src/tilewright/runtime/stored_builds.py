@@ -52,8 +52,8 @@ def save(key: str, stages: Sequence[NativeStage]) -> None:
 @cache
 def _source_digest() -> bytes:
     digest = hashlib.sha256()
-    for folder, rooms, names in os.walk(Path(__file__).parents[1]):
-        rooms[:] = sorted(set(rooms) - _WITHOUT_BEARING_ON_CODE)
+    for folder, packages, names in os.walk(Path(__file__).parents[1]):
+        packages[:] = sorted(set(packages) - _WITHOUT_BEARING_ON_CODE)
         for name in sorted(names):
             if name.endswith((".py", ".pyc")):  # a package may be installed as bytecode alone
                 digest.update(Path(folder, name).read_bytes() + b"\0")

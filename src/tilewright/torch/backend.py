@@ -17,7 +17,7 @@ from torch._inductor import compile_fx, cpp_builder, exc
 from torch.fx import GraphModule, Node
 from torch.utils._triton import has_triton
 
-from tilewright.api.ahead import Foreseen
+from tilewright.api.ahead import PrecompiledCall
 from tilewright.api.options import flag
 from tilewright.errors import ArgumentError
 from tilewright.torch import compiling, exactness, guards, lowering
@@ -123,15 +123,15 @@ def _with_inductor(
     def generate(extra: list[Any]) -> Boxed:
         added = range(len(inputs), len(inputs) + len(extra))
         keywords["static_input_idxs"] = [*keywords.get("static_input_idxs", ()), *added]
-        calls: list[Foreseen] = []
-        token = lowering.FORESEEN.set(calls)
+        calls: list[PrecompiledCall] = []
+        token = lowering.TO_PRECOMPILE.set(calls)
         try:
             with exactness.generating_code():
                 compiled: Boxed = compile_fx.compile_fx_inner(
                     module, [*example_inputs, *extra], **keywords
                 )
         finally:
-            lowering.FORESEEN.reset(token)
+            lowering.TO_PRECOMPILE.reset(token)
         running.compile_kernels(calls)
         return compiled
 

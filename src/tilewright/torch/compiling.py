@@ -45,7 +45,7 @@ def _node_by_node(
     setting = Setting(True, module.graph.output_node().args[0], frozen=frozen, packs=True)
 
     def generate(extra: list[Any]) -> Boxed:
-        running.compile_kernels(list(running.foresee(module)))
+        running.compile_kernels(list(running.calls_of(module)))
         function = running.as_function(module)
         return lambda arguments: function(*arguments)
 

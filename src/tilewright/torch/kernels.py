@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.api.ahead import Foreseen
+from tilewright.api.ahead import PrecompiledCall
 from tilewright.api.control import set_num_threads
 from tilewright.api.sites import Site, SiteDispatcher
 from tilewright.runtime.arrays import (
@@ -165,9 +165,9 @@ def kernel_for(site: Site) -> Kernel:
     return Kernel(site)
 
 
-def foreseen(
+def precompiled_call(
     site: Site, tensors: Sequence[Tensor | None], shape: Shape, is_packed: bool
-) -> Foreseen:
+) -> PrecompiledCall:
     """The call that tensors with these sizes and strides will make."""
 
     def placeholder(tensor: Tensor) -> Placeholder:
@@ -177,7 +177,7 @@ def foreseen(
     first: Tensor = tensors[0]
     settings = site.settings(tuple(map(hint, shape)), _precision(site.operation, first))
     arrays = tuple(None if tensor is None else placeholder(tensor) for tensor in tensors)
-    return Foreseen(site, settings, arrays, is_packed, device_of(first))
+    return PrecompiledCall(site, settings, arrays, is_packed, device_of(first))
 
 
 def device_of(tensor: Tensor) -> Device:

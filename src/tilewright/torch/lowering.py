@@ -14,12 +14,14 @@ from torch._inductor.select_algorithm import extern_kernels
 from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 
-from tilewright.api.ahead import Foreseen
+from tilewright.api.ahead import PrecompiledCall
 from tilewright.runtime.arrays import Shape
 from tilewright.torch import kernels
 from tilewright.torch.graphs import launches, nodes, vectors
 
-FORESEEN: ContextVar[list[Foreseen]] = ContextVar("foreseen")  # of the graph being compiled
+TO_PRECOMPILE: ContextVar[list[PrecompiledCall]] = ContextVar(
+    "to_precompile"
+)  # of the graph being compiled
 
 
 def _launch(
@@ -81,8 +83,8 @@ def _lower(tensors: Sequence[Any], shape: Sequence[Any], text: str, packs: bool)
             tensor = _stored(tensor, order)
         placed.append(None if tensor is None else _settled(tensor))
     likes = [None if tensor is None else _like(tensor) for tensor in placed]
-    foreseen = kernels.foreseen(site, likes, nodes.values(node.args[1]), packs)
-    FORESEEN.get([]).append(foreseen)
+    precompiled = kernels.precompiled_call(site, likes, nodes.values(node.args[1]), packs)
+    TO_PRECOMPILE.get([]).append(precompiled)
     is_fixed = all(map(_is_fixed, [*likes, *map(nodes.value, node.all_input_nodes)]))
     sizes, strides = map(convert_shape_to_inductor, (result.shape, result.stride()))
     given = [tensor for tensor in placed if tensor is not None]
@@ -94,7 +96,9 @@ def _lower(tensors: Sequence[Any], shape: Sequence[Any], text: str, packs: bool)
             "shape": list(shape),
             "lacks_bias": len(given) < len(placed),
             "packs": packs,
-            "layouts": hashlib.sha256(repr(foreseen).encode()).hexdigest()[:32] if is_fixed else "",
+            "layouts": hashlib.sha256(repr(precompiled).encode()).hexdigest()[:32]
+            if is_fixed
+            else "",
         },
         python_kernel_name="extern_kernels.tilewright",
     )

@@ -246,7 +246,7 @@ class Memory:
 
     def _read(self, places: _Places, lane: int, lanes: int = 1) -> Value:
         type_, pointer = type_name(places.element, lanes), self._pointer(places, lane)
-        # Or LLVM would keep a broadcast for the next tap that needs it, and spill sums to do so.
+        # Or LLVM would keep a broadcast for the next tap that needs it, and spill accumulators.
         verb = "load volatile" if places.is_uniform else "load"
         return self.code.define(f"{verb} {type_}, {pointer}, align 1", places.element, lanes)
 

@@ -64,11 +64,11 @@ def _dot(lanes: int, a: Type, b: Type, spelling: str, clocks: float = 0.5) -> Mu
 def _amx(a: Type, b: Type, spelling: str) -> MultiplyInstruction:
     """A tile has sixteen rows of 64 bytes. Its rows are the lanes."""
     word, total = 4 // a.bytes, S32 if a.is_integer else F32
-    sums = FragmentLayout.of(("n", 16, SLOT), ("m", 16, LANE))
+    accumulator = FragmentLayout.of(("n", 16, SLOT), ("m", 16, LANE))
     left = FragmentLayout.of(("k", 16 * word, SLOT), ("m", 16, LANE))
     right = FragmentLayout.of(("k", word, SLOT), ("n", 16, SLOT), ("k", 16, LANE))
     name = f"amx.{a}.{b}"
-    return MultiplyInstruction(name, a, b, total, 16 * word, sums, left, right, 16, spelling)
+    return MultiplyInstruction(name, a, b, total, 16 * word, accumulator, left, right, 16, spelling)
 
 
 def _with(table: Capabilities, name: str, *multiplies: MultiplyInstruction) -> Capabilities:

@@ -49,7 +49,7 @@ class _CudaStatements(StatementPrinter):
         super().__init__(self._printer)
         self._caps = caps
         self._maps = {tensor_map.name: tensor_map for tensor_map in kernel.tensor_maps}
-        self._integer_sums = {
+        self._integer_accumulators = {
             stmt.sums[0].buffer
             for stmt in statements_of(kernel.body)
             if isinstance(stmt, s.Multiply) and isinstance(stmt.b, s.Descriptor)
@@ -64,8 +64,10 @@ class _CudaStatements(StatementPrinter):
                 halves = unpack(self._printer, ["w"], [run[0].slot, run[1].slot])
                 yield f"{{ unsigned w = {both}; {' '.join(halves)} }}"
                 run = run[2:]
-            elif run[0].slot.buffer in self._integer_sums and isinstance(run[0].value, Const):
-                # Where it sees the constant and a loop that may not run, ptxas spills these sums.
+            elif run[0].slot.buffer in self._integer_accumulators and isinstance(
+                run[0].value, Const
+            ):
+                # ptxas spills them if it sees the constant and a loop that may not run.
                 asm = Asm()
                 moved = f"{asm.output('=r', self.text(run[0].slot))}, {run[0].value.value}"
                 yield asm.statement(f"mov.b32 {moved};", touches_memory=False)
@@ -74,9 +76,9 @@ class _CudaStatements(StatementPrinter):
                 yield from super().assignments(run[:1])
                 run = run[1:]
 
-    def _sums(self, asm: Asm, slots: Iterable[Slot], fresh: bool = False) -> list[str]:
-        """Fresh sums get new registers: ptxas 13.0 overlooks that a multiply replaced old ones, and
-        reuses what it has computed from those."""
+    def _accumulator(self, asm: Asm, slots: Iterable[Slot], fresh: bool = False) -> list[str]:
+        """A fresh accumulator gets new registers: ptxas 13.0 overlooks that a multiply replaced
+        the old ones, and reuses what it has computed from those."""
         use = "=" if fresh else "+"
         return [asm.output(use + "rf"[x.type.scalar is F32], self.text(x)) for x in slots]
 
@@ -84,14 +86,14 @@ class _CudaStatements(StatementPrinter):
         """One statement for them all: NVRTC takes ten times longer over one each."""
         asm, lines = Asm(), []
         starts_fresh = {multiply.sums: multiply.fresh for multiply in reversed(run)}
-        sums = [braced(self._sums(asm, m.sums, starts_fresh[m.sums])) for m in run]
-        for multiply, own in zip(run, sums, strict=True):
-            fields = {"sums": own, "adds": str(int(not multiply.fresh))}
+        accumulators = [braced(self._accumulator(asm, m.sums, starts_fresh[m.sums])) for m in run]
+        for multiply, own in zip(run, accumulators, strict=True):
+            fields = {"accumulator": own, "adds": str(int(not multiply.fresh))}
             for name, operand in (("a", multiply.a), ("b", multiply.b)):
                 if isinstance(operand, s.Descriptor):
                     low = asm.input("r", self.text(operand.low))
                     lines.append(f"mov.b64 {name}, {{{low}, {operand.high:#x}}};")
-                    fields |= {name: name, f"turn_{name}": str(int(operand.transposed))}
+                    fields |= {name: name, f"transpose_{name}": str(int(operand.transposed))}
                 else:
                     fields[name] = braced([asm.input("r", w) for w in pack(self._printer, operand)])
             lines.append(self._caps.instructions[multiply.instruction].spelling.format(**fields))
@@ -101,7 +103,7 @@ class _CudaStatements(StatementPrinter):
     def _pinning(self, instruction: str, slots: Sequence[Slot]) -> str:
         """Naming the registers keeps the compiler from moving their uses across it."""
         asm = Asm()
-        self._sums(asm, slots)
+        self._accumulator(asm, slots)
         return asm.statement(instruction)
 
     def _on_mbarrier(self, instruction: str, mbarrier: Expr, count: int | None = None) -> str:

@@ -109,17 +109,17 @@ def print_async_copy(printer: CudaExpressions, copy: s.CopyAsync) -> str:
     return _guard(printer, copy.active) + asm.statement(instruction)
 
 
-def print_tma(printer: CudaExpressions, box: s.TmaCopy, maps: Mapping[str, TensorMap]) -> str:
+def print_tma(printer: CudaExpressions, copy: s.TmaCopy, maps: Mapping[str, TensorMap]) -> str:
     asm = Asm()
-    coordinates = braced([asm.input("r", f"(int){printer.text(x)}") for x in box.coordinates])
-    tensor = f"[{asm.input('l', f'&{box.map_name}')}, {coordinates}]"
-    staged = f"[{asm.input('r', printer.text(box.staging))}]"
-    name = f"cp.async.bulk.tensor.{len(box.coordinates)}d"
-    if box.mbarrier is None:
+    coordinates = braced([asm.input("r", f"(int){printer.text(x)}") for x in copy.coordinates])
+    tensor = f"[{asm.input('l', f'&{copy.map_name}')}, {coordinates}]"
+    staged = f"[{asm.input('r', printer.text(copy.staging))}]"
+    name = f"cp.async.bulk.tensor.{len(copy.coordinates)}d"
+    if copy.mbarrier is None:
         return asm.statement(f"{name}.global.shared::cta.bulk_group {tensor}, {staged};")
-    operands = f"{staged}, {tensor}, [{asm.input('r', printer.text(box.mbarrier))}]"
+    operands = f"{staged}, {tensor}, [{asm.input('r', printer.text(copy.mbarrier))}]"
     name += ".shared::cluster.global"
-    if maps[box.map_name].gather is not None:
-        shifts = [asm.input("h", f"(unsigned short){printer.text(x)}") for x in box.shifts]
+    if maps[copy.map_name].gather is not None:
+        shifts = [asm.input("h", f"(unsigned short){printer.text(x)}") for x in copy.shifts]
         name, operands = f"{name}.im2col", f"{operands}, {braced(shifts)}"
     return asm.statement(f"{name}.mbarrier::complete_tx::bytes {operands};")

@@ -18,7 +18,9 @@ from tilewright.plan.capabilities import (
 )
 from tilewright.tensor.fragment import COPIES, LANE, SLOT, SUBGROUP, FragmentLayout
 
-_SUMS_16X8 = FragmentLayout.of(("n", 2, SLOT), ("n", 4, LANE), ("m", 8, LANE), ("m", 2, SLOT))
+_ACCUMULATOR_16X8 = FragmentLayout.of(
+    ("n", 2, SLOT), ("n", 4, LANE), ("m", 8, LANE), ("m", 2, SLOT)
+)
 # The types of the two operands.
 _PAIRS = (*((t, t) for t in (BF16, F16, F32)), *itertools.product((S8, U8), repeat=2))
 _FLOAT8_PAIRS = tuple(itertools.product((E4M3, E5M2), repeat=2))
@@ -27,7 +29,7 @@ _FLOAT8_TERMS = 128  # float8 products are added with about 14 bits
 
 
 def _spelled(a: Type, b: Type) -> tuple[Type, str, str]:
-    """The type of the sums; and the operands' types in our names, and in PTX's."""
+    """The type of the accumulator; and the operands' types in our names, and in PTX's."""
     first, second = ("tf32" if type_ is F32 else type_.name for type_ in (a, b))
     both = f"{first}.{second}"
     return S32 if a.is_integer else F32, first if a is b else both, both
@@ -43,34 +45,34 @@ def _mma(a: Type, b: Type, clocks: float) -> MultiplyInstruction:
         b,
         sum_type,
         k,
-        _SUMS_16X8,
+        _ACCUMULATOR_16X8,
         FragmentLayout.of(*along_k, ("m", 8, LANE), ("m", 2, SLOT), ("k", 2, SLOT)),
         FragmentLayout.of(*along_k, ("n", 8, LANE), ("k", 2, SLOT)),
         clocks,
         f"mma.sync.aligned.m16n8k{k}.row.col.{sum_type}.{both}.{sum_type}"
-        " {sums}, {a}, {b}, {sums};",
+        " {accumulator}, {a}, {b}, {accumulator};",
         reduced_precision=a is F32,
     )
 
 
 def _wgmmas(n: int) -> Iterator[MultiplyInstruction]:
-    sums = _SUMS_16X8.repeated("m", 4, SUBGROUP).repeated("n", n // 8)
+    accumulator = _ACCUMULATOR_16X8.repeated("m", 4, SUBGROUP).repeated("n", n // 8)
     for a, b in (*_PAIRS, *_FLOAT8_PAIRS):
         sum_type, name, both = _spelled(a, b)
         k, transposes = _REDUCTION_BYTES // a.bytes, a.bits == 16
-        options = ", 1, 1" * (sum_type is F32) + ", {turn_a}, {turn_b}" * transposes
+        options = ", 1, 1" * (sum_type is F32) + ", {transpose_a}, {transpose_b}" * transposes
         yield MultiplyInstruction(
             f"wgmma.m64n{n}k{k}.{name}",
             a,
             b,
             sum_type,
             k,
-            sums,
+            accumulator,
             None,
             None,
             max(n / 2, 16 + n / 4),  # the tensor cores, or the reading of both operands
             f"wgmma.mma_async.sync.aligned.m64n{n}k{k}.{sum_type}.{both}"
-            f" {{sums}}, {{a}}, {{b}}, {{adds}}{options};",
+            f" {{accumulator}}, {{a}}, {{b}}, {{adds}}{options};",
             reduced_precision=a is F32,
             transposes=transposes,
             longest_sum=_FLOAT8_TERMS * (a.kind is Kind.FLOAT and a.bits == 8),
@@ -78,9 +80,9 @@ def _wgmmas(n: int) -> Iterator[MultiplyInstruction]:
 
 
 def _fmas(type_: Type, per_clock: int) -> Iterator[MultiplyInstruction]:
-    """A lane has a square of sums. Its rows and its columns are either adjacent, for an operand
-    that is contiguous along them, or interleaved with other lanes', which spares bank conflicts
-    where the operand is contiguous along the sum."""
+    """Each lane accumulates a square of results. Its rows and columns are either adjacent, for an
+    operand that is contiguous along them, or interleaved with other lanes', which spares bank
+    conflicts where the operand is contiguous along the sum."""
     side = 16 // type_.bytes
     for m_order, n_order in itertools.product((1, -1), repeat=2):
         m = (("m", side, SLOT), ("m", 4, LANE))[::m_order]

@@ -65,14 +65,14 @@ def _check_surface(
 
 def compile_send_2d(send: Send2D, context: Context) -> Step:
     rules, shape, header = context.capabilities.block_2d, send.shape, send.header
-    offered = rules is not None and (send.action, shape) in rules.shapes
-    context.require_offered(offered, f"a 2D {send.action.value} of {shape}")
+    supported = rules is not None and (send.action, shape) in rules.shapes
+    context.require_supported(supported, f"a 2D {send.action.value} of {shape}")
     assert rules is not None
     require_space(send.pointer, Space.GLOBAL)
     element = shape.bits // 8
     row_bytes = shape.count * shape.width * element
     size = row_bytes * shape.height
-    context.require_offered(size <= rules.payload_bytes, f"a 2D payload of {size} bytes")
+    context.require_supported(size <= rules.payload_bytes, f"a 2D payload of {size} bytes")
     if header is None:
         sizes = send.width_bytes, send.height, send.pitch_bytes
         fields = [send.pointer + send.offset, *sizes, send.x, send.y]

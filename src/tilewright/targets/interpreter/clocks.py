@@ -1,7 +1,7 @@
 """Vector clocks: what a subgroup knows to have finished.
 
 An *agent* does its work in order and numbers it with tickets. A subgroup is five agents: its
-ordinary reads, its ordinary writes, and its three queues. An mbarrier is the agent of the box loads
+ordinary reads, its ordinary writes, and its three queues. An mbarrier is the agent of the TMA loads
 that complete on it, with a ticket for each phase. A clock has each agent's last finished ticket.
 
 Asynchronous work takes its ticket when it is issued, but enters a clock only at its wait. So
@@ -29,6 +29,15 @@ class Work(IntEnum):
     MULTIPLY = 4
 
 
+_DESCRIPTIONS = {
+    Work.READ: "a read",
+    Work.WRITE: "a write",
+    Work.COPY: "an asynchronous copy",
+    Work.TMA_STORE: "a TMA store",
+    Work.MULTIPLY: "an asynchronous multiply",
+}
+
+
 class Agents:
     """The numbering of one group's agents: the subgroups' first, then the mbarriers'."""
 
@@ -44,10 +53,9 @@ class Agents:
 
     def describe(self, agent: int) -> str:
         if agent >= self.first_mbarrier:
-            return "a box load"
+            return "a TMA load"
         subgroup, work = divmod(agent, len(Work))
-        kind = Work(work).name.lower().replace("_", " ")
-        return f"{'an asynchronous' if work > Work.WRITE else 'a'} {kind} by subgroup {subgroup}"
+        return f"{_DESCRIPTIONS[Work(work)]} by subgroup {subgroup}"
 
 
 class Knowledge:

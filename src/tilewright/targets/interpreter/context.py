@@ -33,8 +33,8 @@ class Context:
         evaluate, lanes = self.value(node), self.lanes
         return lambda subgroup: per_lane(evaluate(subgroup), lanes)
 
-    def require_offered(self, offered: object, what: str) -> None:
-        require(offered, f"{self.capabilities.name} does not offer {what}")
+    def require_supported(self, supported: object, what: str) -> None:
+        require(supported, f"{self.capabilities.name} does not support {what}")
 
 
 def require_space(pointer: Expr, space: Space) -> None:

@@ -45,10 +45,10 @@ class CompiledKernel:
         self._kernel = kernel
         try:
             context = self._context = Context(kernel, capabilities)
-            offered, staged = context.require_offered, kernel.staging_bytes
-            offered(kernel.lanes == capabilities.lanes, f"subgroups of {kernel.lanes} lanes")
-            offered(kernel.subgroups <= capabilities.subgroups, f"{kernel.subgroups} subgroups")
-            offered(staged <= capabilities.staging_bytes, f"{staged} bytes of staging memory")
+            supported, staged = context.require_supported, kernel.staging_bytes
+            supported(kernel.lanes == capabilities.lanes, f"subgroups of {kernel.lanes} lanes")
+            supported(kernel.subgroups <= capabilities.subgroups, f"{kernel.subgroups} subgroups")
+            supported(staged <= capabilities.staging_bytes, f"{staged} bytes of staging memory")
             self._maps = [CompiledMap(map_, context) for map_ in kernel.tensor_maps]
         except Fault as fault:
             raise ExecutionError(f"{kernel.name}: {fault}") from None
@@ -118,8 +118,8 @@ class CompiledKernel:
         # The next group would get this staging memory while it was still in use.
         for subgroup in subgroups:
             storing = subgroup.queues[Work.TMA_STORE].landings
-            require(not storing, f"ends with a box store of subgroup {subgroup.number} in flight")
+            require(not storing, f"ends with a TMA store of subgroup {subgroup.number} in flight")
         loading = any(
             mbarrier.loads_in_flight for mbarrier in subgroups[0].group.mbarriers.values()
         )
-        require(not loading, "ends with a box load in flight")
+        require(not loading, "ends with a TMA load in flight")

@@ -23,7 +23,7 @@ class Mbarrier:
         self.set_up(1, (0, 0))
 
     def set_up(self, arrivals: int, stamp: tuple[int, int]) -> None:
-        require(not self.loads_in_flight, "sets up an mbarrier that has box loads in flight")
+        require(not self.loads_in_flight, "sets up an mbarrier that has TMA loads in flight")
         self.stamp = stamp
         self.parity = 0
         self._arrivals = arrivals

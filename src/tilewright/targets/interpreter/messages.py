@@ -57,28 +57,28 @@ def _address(context: Context, pointer: Expr, offset: Expr) -> Callable[[Subgrou
     return lambda subgroup: per_lane(base(subgroup) + move(subgroup), lanes)
 
 
-def _check_offer(send: Send, context: Context, uniform_address: bool) -> int:
+def _check_supported(send: Send, context: Context, uniform_address: bool) -> int:
     """Returns the alignment that the message needs."""
-    rules, offered = context.capabilities.linear, context.require_offered
+    rules, supported = context.capabilities.linear, context.require_supported
     element, size = send.type.bytes, send.type.bytes * send.count
     is_atomic = send.action in (Action.ATOMIC_ADD, Action.ATOMIC_FLOAT_ADD)
     payload = size * (1 if uniform_address and not send.is_block else context.lanes)
     if not (send.is_block or is_atomic) and element < size <= rules.row_bytes:
         return element
-    offered(payload <= rules.payload_bytes, f"a payload of {payload} bytes")
+    supported(payload <= rules.payload_bytes, f"a payload of {payload} bytes")
     if is_atomic:
-        offered(not send.is_block and send.count == 1, "atomics of several elements a lane")
+        supported(not send.is_block and send.count == 1, "atomics of several elements a lane")
         is_float = send.action is Action.ATOMIC_FLOAT_ADD
-        offered((send.type.kind is Kind.FLOAT) == is_float, f"{send.action.value} of {send.type}")
+        supported((send.type.kind is Kind.FLOAT) == is_float, f"{send.action.value} of {send.type}")
     if send.is_block:
-        offered(payload <= rules.block_bytes, f"a block of {payload} bytes")
-        offered(send.mask.type.lanes == 1 or rules.block_lane_masks, "blocks masked lane by lane")
+        supported(payload <= rules.block_bytes, f"a block of {payload} bytes")
+        supported(send.mask.type.lanes == 1 or rules.block_lane_masks, "blocks masked lane by lane")
         require(uniform_address, "a block's address must be uniform")
         stores = send.action is Action.STORE
         return max(rules.block_store_alignment if stores else rules.block_load_alignment, element)
     fits = size <= max(rules.slot_bytes, element) and size & (size - 1) == 0
-    offered(fits, f"a scattered slot of {size} bytes")
-    offered(uniform_address or context.lanes <= rules.slots, f"{context.lanes} scattered slots")
+    supported(fits, f"a scattered slot of {size} bytes")
+    supported(uniform_address or context.lanes <= rules.slots, f"{context.lanes} scattered slots")
     return size
 
 
@@ -95,7 +95,7 @@ def _check_slots(send: Send, lanes: int, uniform_address: bool) -> None:
 def compile_send(send: Send, context: Context) -> Step:
     parts = (send.pointer, send.offset) if send.header is None else (send.header,)
     uniform_address = all(part.type.lanes == 1 for part in parts)
-    alignment = _check_offer(send, context, uniform_address)
+    alignment = _check_supported(send, context, uniform_address)
     _check_slots(send, context.lanes, uniform_address)
     address = _address(context, *parts) if send.header is None else context.vector(send.header)
     mask, port = context.vector(send.mask), _Port(context, send.pointer)
@@ -146,8 +146,8 @@ def compile_send(send: Send, context: Context) -> Step:
 
 
 def compile_move_matrices(move: MoveMatrices, context: Context) -> Step:
-    offered = move.action in context.capabilities.matrix_moves
-    context.require_offered(offered, f"a matrix {move.action.value}")
+    supported = move.action in context.capabilities.matrix_moves
+    context.require_supported(supported, f"a matrix {move.action.value}")
     require_space(move.pointer, Space.STAGING)
     require(len(move.slots) in (2, 4, 8), "moves 1, 2 or 4 matrices, of two slots each")
     require(all(slot.type.bits == 16 for slot in move.slots), "moves only 16-bit elements")
@@ -172,8 +172,8 @@ def compile_move_matrices(move: MoveMatrices, context: Context) -> Step:
 
 def compile_copy_async(copy: CopyAsync, context: Context) -> Step:
     size = copy.size_bytes
-    offered = size in context.capabilities.async_copy_bytes
-    context.require_offered(offered, f"an asynchronous copy of {size} bytes")
+    supported = size in context.capabilities.async_copy_bytes
+    context.require_supported(supported, f"an asynchronous copy of {size} bytes")
     require_space(copy.destination, Space.STAGING)
     require_space(copy.pointer, Space.GLOBAL)
     source, mask = _address(context, copy.pointer, copy.offset), context.vector(copy.mask)

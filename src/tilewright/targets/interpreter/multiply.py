@@ -101,9 +101,9 @@ def _descriptor_bytes(
 def _staged_operand(
     descriptor: Descriptor, instruction: MultiplyInstruction, dim: str, context: Context
 ) -> Callable[[Subgroup], Array]:
-    """A subgroup reads only the rows that its own sums need."""
+    """A subgroup reads only the rows that its own accumulator needs."""
     high, transposed = descriptor.high, descriptor.transposed
-    context.require_offered(instruction.transposes or not transposed, "this operand transposed")
+    context.require_supported(instruction.transposes or not transposed, "this operand transposed")
     require(high >> 30 & 3, "the descriptor has no swizzle")
     type_ = instruction.a_type if dim == "m" else instruction.b_type
     shares = _shares(instruction.sums, "m", "n")
@@ -152,24 +152,24 @@ def _operand(
     return lambda s: gather(s).astype(wide)
 
 
-def _sums_so_far(registers: Registers, sums: list[Slot], name: str) -> Array:
-    """Only multiplies of one instruction may follow each other on the same sums with no wait."""
-    held = (registers.accumulating.get(slot) for slot in sums)
+def _accumulated_so_far(registers: Registers, accumulator: list[Slot], name: str) -> Array:
+    """With no wait between them, multiplies on one accumulator must be of one instruction."""
+    held = (registers.accumulating.get(slot) for slot in accumulator)
     return np.array(
         [
             entry[1] if entry and entry[0] == name else registers.read(slot)
-            for slot, entry in zip(sums, held, strict=True)
+            for slot, entry in zip(accumulator, held, strict=True)
         ]
     )
 
 
 def _leave_in_flight(
-    subgroup: Subgroup, name: str, sums: list[Slot], rows: Array, touched: frozenset[Slot]
+    subgroup: Subgroup, name: str, accumulator: list[Slot], rows: Array, touched: frozenset[Slot]
 ) -> None:
     registers = subgroup.registers
     ticket = subgroup.knowledge.issue(Work.MULTIPLY)
     registers.busy.update(dict.fromkeys(touched, ticket))
-    for slot, row in zip(sums, rows, strict=True):
+    for slot, row in zip(accumulator, rows, strict=True):
         registers.values.pop(slot, None)
         registers.accumulating[slot] = name, row
 
@@ -184,14 +184,16 @@ def _leave_in_flight(
 
 def compile_multiply(stmt: Multiply, context: Context) -> Step:
     name = stmt.instruction
-    context.require_offered(name in context.capabilities.instructions, f"the instruction {name}")
+    context.require_supported(name in context.capabilities.instructions, f"the instruction {name}")
     instruction = context.capabilities.instructions[name]
-    context.require_offered(instruction.asynchronous or not stmt.fresh, "a fresh multiply")
+    context.require_supported(instruction.asynchronous or not stmt.fresh, "a fresh multiply")
     a, b = (_operand(stmt, instruction, dim, context) for dim in "mn")
-    sums, place = _used_slots(stmt.sums, instruction.sums, instruction.sum_type)
-    require(all(s.type.lanes == context.lanes for s in sums), "its sums must have lanes")
+    accumulator, place = _used_slots(stmt.sums, instruction.sums, instruction.sum_type)
+    require(
+        all(s.type.lanes == context.lanes for s in accumulator), "its accumulator must have lanes"
+    )
     shares = _shares(instruction.sums, "m", "n")
-    touched = frozenset((*sums, *(() if isinstance(stmt.a, Descriptor) else stmt.a)))
+    touched = frozenset((*accumulator, *(() if isinstance(stmt.a, Descriptor) else stmt.a)))
 
     def run(subgroup: Subgroup) -> None:
         registers, share = subgroup.registers, shares[subgroup.number % len(shares)]
@@ -199,15 +201,17 @@ def compile_multiply(stmt: Multiply, context: Context) -> Step:
             slot = min(touched & registers.unfenced, key=lambda s: (s.buffer.name, s.position))
             raise Fault(f"there is no multiply fence since {slot} was written")
         if stmt.fresh:
-            rows = np.zeros((len(sums), context.lanes), dtype_of(instruction.sum_type))
+            rows = np.zeros((len(accumulator), context.lanes), dtype_of(instruction.sum_type))
         else:
-            rows = _sums_so_far(registers, sums, name).reshape(len(sums), context.lanes)
+            rows = _accumulated_so_far(registers, accumulator, name).reshape(
+                len(accumulator), context.lanes
+            )
         held = place[share.slots], share.lanes
         rows[held] = rows[held] + (a(subgroup) @ b(subgroup).T)[share.rows, share.columns]
         subgroup.group.counts["multiplications"] += len(share.rows) * instruction.k
         if instruction.asynchronous:
-            _leave_in_flight(subgroup, name, sums, rows, touched)
+            _leave_in_flight(subgroup, name, accumulator, rows, touched)
         else:
-            registers.write_rows(sums, rows)
+            registers.write_rows(accumulator, rows)
 
     return run

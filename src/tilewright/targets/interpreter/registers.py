@@ -21,7 +21,7 @@ class Registers:
         self.unfenced: set[Slot] = set()  # written since the last multiply fence
         # The ticket of the last unfinished multiply that uses each slot.
         self.busy: dict[Slot, int] = {}
-        # For the sums among those: the instruction, and the value that its wait will show.
+        # For the accumulators among those: the instruction, and the value that its wait will show.
         self.accumulating: dict[Slot, tuple[str, Array]] = {}
 
     def unreadable(self, slot: Slot) -> Fault:
@@ -41,7 +41,7 @@ class Registers:
         self.values[slot] = value
         self.unfenced.add(slot)
 
-    def spoil(self, slot: Slot, complaint: str) -> None:
+    def poison(self, slot: Slot, complaint: str) -> None:
         """A wrong value does no harm until it is read: a loop may step once past its end."""
         del self.values[slot]
         self.complaints[slot] = complaint

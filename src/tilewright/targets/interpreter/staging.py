@@ -68,7 +68,7 @@ class Staging:
     def note_read(
         self, who: Knowledge, work: Work, at: Array, reach: tuple[Place, ...], lanes: Value = None
     ) -> None:
-        """`lanes` says which lane reads each byte; without it, a box or a descriptor does."""
+        """`lanes` says which lane reads each byte; without it, TMA or a descriptor does."""
         if not at.size:
             return
         number, held = _buffer_number(at, reach), self._buffer.take(at)
@@ -103,7 +103,7 @@ class Staging:
         self._read_tickets[agent][at] = self._last_read[agent] = who.issue(work)
 
     def _require_fenced(self, who: Knowledge, at: Array, reach: tuple[Place, ...]) -> None:
-        """A box load can overtake the lanes' accesses, whatever mbarrier lies between them."""
+        """A TMA load can overtake the lanes' accesses, whatever mbarrier lies between them."""
         fenced, writers = who.clock[FENCED], self._writer.take(at)
         by_lanes = writers < self._agents.first_mbarrier
         late = writers[by_lanes & (self._write_ticket.take(at) > fenced.take(writers))].tolist()
@@ -114,7 +114,7 @@ class Staging:
         ]
         if late:
             where, access = _name_byte(at.min(), reach), self._agents.describe(late[0])
-            raise Fault(f"loads a box at {where} with no proxy fence since {access}")
+            raise Fault(f"starts a TMA load at {where} with no proxy fence since {access}")
 
     def note_write(
         self,

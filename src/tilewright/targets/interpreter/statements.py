@@ -50,7 +50,7 @@ def _compile_set(stmt: s.Set, context: Context) -> Step:
         value = value_of(subgroup)
         subgroup.registers.write(slot, value)
         if check and (complaint := check(value)):
-            subgroup.registers.spoil(slot, complaint)
+            subgroup.registers.poison(slot, complaint)
 
     return run
 

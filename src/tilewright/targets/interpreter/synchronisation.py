@@ -66,7 +66,7 @@ def compile_barrier(barrier: s.Barrier, context: Context) -> Step:
 
 
 def _mbarrier_address(pointer: Expr, context: Context) -> Callable[[Subgroup], int]:
-    context.require_offered(context.capabilities.mbarriers, "mbarriers")
+    context.require_supported(context.capabilities.mbarriers, "mbarriers")
     require_space(pointer, Space.STAGING)
     return context.uniform(pointer)
 
@@ -146,6 +146,6 @@ def compile_await_mbarrier(wait: s.AwaitMbarrier, context: Context) -> Step:
 
 def compile_register_budget(budget: s.SetRegisterBudget, context: Context) -> Step:
     capabilities = context.capabilities
-    offered = capabilities.register_budgets and 0 < budget.count <= capabilities.registers
-    context.require_offered(offered, f"a budget of {budget.count} registers")
+    supported = capabilities.register_budgets and 0 < budget.count <= capabilities.registers
+    context.require_supported(supported, f"a budget of {budget.count} registers")
     return lambda subgroup: None

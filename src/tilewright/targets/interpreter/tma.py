@@ -1,4 +1,4 @@
-"""Tensor maps, and the asynchronous copies of their boxes."""
+"""Tensor maps, and the asynchronous TMA copies through them."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class CompiledMap:
 
     def __init__(self, map_: TensorMap, context: Context) -> None:
         rules = context.capabilities.tma
-        context.require_offered(rules, "tensor maps")
+        context.require_supported(rules, "tensor maps")
         assert rules is not None
         self.map, self.rules = map_, rules
         try:
@@ -97,10 +97,10 @@ def _gathered_rows(
         first, last, step = start[axis], sizes[axis] - 1 + upper, steps[axis]
         require(lower <= first <= last, f"starts at {first}, outside the corners {lower} .. {last}")
         beyond = moves - ((last - first) // step + 1)
-        laps, place = np.divmod(beyond, (last - lower) // step + 1)
+        carries, place = np.divmod(beyond, (last - lower) // step + 1)
         positions = np.where(beyond < 0, first + moves * step, lower + place * step)
         rows.append(positions + shifts[axis - 1])
-        moves = np.where(beyond < 0, 0, laps + 1)
+        moves = np.where(beyond < 0, 0, carries + 1)
     return [*rows, start[-1] + moves * steps[-1]]
 
 
@@ -130,12 +130,12 @@ def compile_tma_copy(copy: TmaCopy, context: Context) -> Step:
     if map_ is None:
         raise Fault(f"the kernel has no tensor map {copy.map_name}")
     compiled, rank, loads = CompiledMap(map_, context), len(map_.sizes), copy.action is Action.LOAD
-    context.require_offered(loads or copy.action is Action.STORE, f"a box {copy.action.value}")
+    context.require_supported(loads or copy.action is Action.STORE, f"a TMA {copy.action.value}")
     require(len(copy.coordinates) == rank, f"needs {rank} coordinates")
     shift_count = rank - 2 if map_.gather else 0
     require(len(copy.shifts) == (shift_count if loads else 0), "has the wrong number of shifts")
     require(
-        (copy.mbarrier is not None) == loads, "a box load has an mbarrier, and a store has none"
+        (copy.mbarrier is not None) == loads, "a TMA load has an mbarrier, and a store has none"
     )
     require_space(copy.staging, Space.STAGING)
     coordinates = [context.uniform(x) for x in copy.coordinates]
@@ -168,7 +168,7 @@ def compile_tma_copy(copy: TmaCopy, context: Context) -> Step:
             group.staging.note_write(who, (mbarrier.agent, mbarrier.ticket), staged, reach)
             mbarrier.add_load(len(staged), land_load)
         else:
-            require(min(start) >= 0, f"a box store cannot start at the negative {start}")
+            require(min(start) >= 0, f"a TMA store cannot start at the negative {start}")
             group.staging.note_read(who, Work.TMA_STORE, staged[inside], reach)
             subgroup.defer(Work.TMA_STORE, land_store)
 

@@ -74,7 +74,7 @@ def all_devices() -> list[Any]:
     cl = opencl()
     try:
         platforms = cl.get_platforms()
-    except cl.Error:  # how the producer says that no runtime is installed
+    except cl.Error:  # how the ICD loader says that no runtime is installed
         return []
     found = [device for platform in platforms for device in platform.get_devices()]
     return sorted(found, key=lambda device: (is_emulated(device), -device.max_compute_units))

@@ -45,11 +45,11 @@ class _OpenClStatements(StatementPrinter):
 
     def _multiply(self, stmt: s.Multiply) -> Iterator[str]:
         name = self._caps.instructions[stmt.instruction].spelling
-        scalar, sums = self._printer.type_of(stmt.sums[0]), [self.text(x) for x in stmt.sums]
+        scalar, accumulator = self._printer.type_of(stmt.sums[0]), [self.text(x) for x in stmt.sums]
         a, b = self._operand(stmt.a, _DPAS_ROW_BITS // self._caps.lanes), self._operand(stmt.b, 32)
-        results = zip(sums, components("w", len(sums)), strict=True)
-        yield f"{{ {scalar}{len(sums)} w = {name}("
-        yield from (f"    {a},", f"    {b},", f"    {vector(scalar, sums)});")
+        results = zip(accumulator, components("w", len(accumulator)), strict=True)
+        yield f"{{ {scalar}{len(accumulator)} w = {name}("
+        yield from (f"    {a},", f"    {b},", f"    {vector(scalar, accumulator)});")
         yield f"  {' '.join(f'{slot} = {part};' for slot, part in results)} }}"
 
     def _instruction(self, stmt: s.Stmt) -> Iterator[str]:

@@ -88,7 +88,7 @@ class OpenClExpressions(ExpressionPrinter):
         return str(self._staging_offsets[buffer])
 
     def declaration(self, buffer: Buffer) -> str:
-        if buffer in self.storage.sums:
+        if buffer in self.storage.accumulators:
             type_, each = f"{self.type_of(buffer)}{_SUM_ROWS}", _SUM_ROWS
         elif word_bits := self.storage.packed.get(buffer):
             type_, each = word_type(word_bits), word_bits // buffer.type.bits
@@ -101,7 +101,7 @@ class OpenClExpressions(ExpressionPrinter):
         return f"{self.name_of(slot.buffer)}[{word}]"
 
     def _slot(self, slot: e.Slot) -> str:
-        if slot.buffer in self.storage.sums:
+        if slot.buffer in self.storage.accumulators:
             vector, row = divmod(slot.position, _SUM_ROWS)
             return f"{self.name_of(slot.buffer)}[{vector}].s{row}"
         if word_bits := self.storage.packed.get(slot.buffer):

@@ -1,7 +1,7 @@
 """How register buffers are declared, so that loads and DPAS meet with no moves in between.
 
-Intel's compiler does not see through scalars: it would copy sums into a vector and back on every
-step of a loop, and take each loaded word apart only to put it together again.
+Intel's compiler does not see through scalars: it would copy accumulators into a vector and back on
+every step of a loop, and take each loaded word apart only to put it together again.
 """
 
 from __future__ import annotations
@@ -20,9 +20,9 @@ LANES_2D = 16
 
 @dataclass(frozen=True)
 class Storage:
-    """`sums` are arrays of DPAS's vectors. `packed` are arrays of words of so many bits."""
+    """`accumulators` are arrays of DPAS's vectors; `packed`, of words of so many bits."""
 
-    sums: frozenset[Buffer]
+    accumulators: frozenset[Buffer]
     packed: Mapping[Buffer, int]
 
 
@@ -62,6 +62,6 @@ def choose_storage(kernel: Kernel) -> Storage:
     for stmt in statements:
         for buffer in {slot.buffer for slot in stmt.written}:
             written[buffer].add(_whole_word_bits(stmt))
-    sums = (slot.buffer for s in statements if isinstance(s, Multiply) for slot in s.sums)
+    accumulators = (slot.buffer for s in statements if isinstance(s, Multiply) for slot in s.sums)
     packed = {buffer: min(bits) for buffer, bits in written.items() if min(bits) == max(bits) > 0}
-    return Storage(frozenset(sums), packed)
+    return Storage(frozenset(accumulators), packed)

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter
 
-from tilewright.api.ahead import Foreseen, compile_ahead
+from tilewright.api.ahead import PrecompiledCall, precompile
 from tilewright.torch import kernels
 from tilewright.torch.graphs import launches, nodes
 
 
-def foresee(module: GraphModule) -> Iterator[Foreseen]:
+def calls_of(module: GraphModule) -> Iterator[PrecompiledCall]:
     """Runs the graph on fake tensors, to learn the strides that each kernel will meet."""
     interpreter = Interpreter(module, garbage_collect_values=False)
     inputs = [nodes.value(node) for node in module.graph.find_nodes(op="placeholder")]
@@ -22,12 +22,12 @@ def foresee(module: GraphModule) -> Iterator[Foreseen]:
         interpreter.run(*inputs)
     for node in module.graph.find_nodes(op="call_function", target=launches.LAUNCH):
         (tensors, shape, site, packs), _ = interpreter.fetch_args_kwargs_from_env(node)
-        yield kernels.foreseen(launches.site_of(site), tensors, shape, packs)
+        yield kernels.precompiled_call(launches.site_of(site), tensors, shape, packs)
 
 
-def compile_kernels(calls: Sequence[Foreseen]) -> None:
+def compile_kernels(calls: Sequence[PrecompiledCall]) -> None:
     """On as many cores as PyTorch may use, so that the ranks of one machine share them."""
-    compile_ahead(calls, torch.get_num_threads())
+    precompile(calls, torch.get_num_threads())
 
 
 def as_function(module: GraphModule) -> Callable[..., Sequence[Tensor | Any]]:
