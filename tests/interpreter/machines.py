@@ -20,6 +20,7 @@ from tilewright.plan.capabilities import (
     Rates,
     TmaRules,
 )
+from tilewright.plan.costs import Costs
 from tilewright.targets.interpreter.target import InterpreterTarget
 from tilewright.tensor.fragment import COPIES, LANE, SLOT, SUBGROUP, FragmentLayout
 
@@ -54,6 +55,7 @@ HOPPER = Capabilities(
         replace(FMA, name="tf32", reduced_precision=True),
     ),
     rates=Rates(1, 1, 1, 1, 1, 1),
+    costs=Costs({}),
     tma=TmaRules(gather=(Im2colLimits(2**15, 2**16), Im2colLimits(128, 256))),
     async_copy_bytes=(4, 8, 16),
     matrix_moves=frozenset({Action.LOAD, Action.STORE}),
@@ -88,6 +90,7 @@ XE = Capabilities(
     linear=LinearRules(8, 32, block_bytes=512, block_load_alignment=4, block_store_alignment=16),
     multiplies=(DPAS,),
     rates=HOPPER.rates,
+    costs=HOPPER.costs,
     block_2d=Block2DRules(
         (
             *((Action.LOAD, shape) for shape in (PLAIN, VNNI, TRANSPOSED, TALL, NARROW, WIDE)),

@@ -68,7 +68,7 @@ PATHS = {
         PATCHES,
     ),
     "halo": ("sm90", "halo", "x TMA tile", single(*WIDE, last=True, skip=True)),
-    "turned": ("sm90", "flat turned", "turned", single((2, 16, 6, 10), (16, 16, 3, 3))),
+    "transposed": ("sm90", "flat transposed", "transposed", single((2, 16, 6, 10), (16, 16, 3, 3))),
     "repacked": ("sm90", "wgmma repack b", "x TMA tile", dense_matmul(F32, 70, 24, 40)),
     "phases": ("sm90", "wgmma", "TMA tile", single(*WIDE, 2, 1, True, BACK)),
     "residual": (

@@ -136,7 +136,7 @@ def test_tuning_keeps_the_entries_of_other_machines(cache_folder):
     ("old", "new", "cause"),
     [
         ("}\n  ]", "},\n  ]", "is not JSON.*line 15"),
-        ('"version": 1', '"version": 2', "has version 2"),
+        ('"version": 1', '"version": 3', "has version 3"),
         ("tilewright-tuning", "other", "is not a tuning file"),
         ('"plain"', "7", "entry 1 needs"),
     ],

@@ -59,7 +59,7 @@ def test_the_gradient_of_many_short_filters_gets_no_lane_for_each_tap():
 )
 def test_a_gathered_row_costs_the_cache_lines_that_it_meets(alignment_bytes, terms, lines):
     def clocks(alignment):
-        return fetch_clocks(SM90, Supply(Fetch.GATHER, False, alignment), 4096, 64, terms, BF16)
+        return fetch_clocks(SM90, Supply(Fetch.IM2COL, False, alignment), 4096, 64, terms, BF16)
 
     assert clocks(alignment_bytes) == pytest.approx(lines * clocks(128))
 

@@ -21,7 +21,7 @@ from tilewright.schedules.select import choices
 from tilewright.targets.cpu.target import CpuTarget
 
 KINDS = {
-    "cpu": {"plain", "swapped", "splits", "packed", "turned"},
+    "cpu": {"plain", "swapped", "splits", "packed", "transposed"},
     "sm90": {"plain", "swapped", "splits", "repack", "wgmma", "mma", "fma"},
     "sm80": {"plain", "swapped", "splits", "repack", "mma", "fma"},
     "pvc": {"plain", "swapped", "splits", "repack", "dpas", "fma"},

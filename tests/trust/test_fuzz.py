@@ -180,7 +180,7 @@ FOUND = {
     "a weight gradient's terms move along the axis of its taps": Trial(
         "cuda-sm90",
         interpreted=True,
-        schedule="turned",
+        schedule="transposed",
         operation="conv_backward_weights",
         groups=3,
         axes=(Axis(11, 3, 3), Axis(15, 3, 3)),
@@ -199,7 +199,7 @@ FOUND = {
         "cuda-sm90",
         interpreted=True,
         pick=12,
-        schedule="turned",
+        schedule="transposed",
         inputs=16,
         outputs=16,
         axes=(Axis(7, 3, before=1, after=1), Axis(41, 3, before=1, after=1)),

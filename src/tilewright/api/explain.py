@@ -22,7 +22,7 @@ from tilewright.problems.steps import views_of
 from tilewright.runtime.compiling import split_preparations
 from tilewright.runtime.machines import Machine
 from tilewright.runtime.problem_names import name_of
-from tilewright.runtime.recipes import Recipe, preferring
+from tilewright.runtime.recipes import Preferring, Recipe
 from tilewright.runtime.tuning_file import labels_for
 from tilewright.tensor.view import View
 
@@ -69,7 +69,7 @@ class Explanation:
         self._recipe, self._machine, self._subject = recipe, machine, subject
         self._capabilities = machine.target.capabilities
         self._tuned = labels_for(recipe, machine)
-        self._program = recipe.program(machine, preferring(self._tuned))
+        self._program = recipe.program(machine, Preferring(self._tuned))
         self._steps: list[PassRecord] = []  # filled as the program is lowered
 
     @property

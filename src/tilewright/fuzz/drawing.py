@@ -46,6 +46,7 @@ _OPERATIONS = {
 def draw_trial(target: str, seed: int, schedule: str = "") -> Trial:
     """`target` may stand for several tables, of which the trial names one."""
     chance = Random(f"{target} {seed}")
+    schedule = "transposed" if schedule == "turned" else schedule  # as release 0.1.0 called it
     draw = _Drawer(chance, on_edges=seed % 2 == 1)
     if schedule == "arithmetic" or (not schedule and seed % _ARITHMETIC_PERIOD == 1):
         return arithmetic.drawn(replace(draw.machine(target), values=seed), chance)

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from tilewright.ir.stmt import Action, BlockShape
 from tilewright.ir.types import Type
+from tilewright.plan.costs import Costs
 from tilewright.tensor.fragment import SUBGROUP, FragmentLayout
 
 
@@ -107,7 +108,7 @@ class MultiplyInstruction:
 
 @dataclass(frozen=True)
 class Rates:
-    """The figures of the cost model."""
+    """What the hardware's data sheet or its driver says. What has to be measured is in `Costs`."""
 
     processors: int
     clock_ghz: float
@@ -132,6 +133,7 @@ class Capabilities:
     linear: LinearRules
     multiplies: tuple[MultiplyInstruction, ...]
     rates: Rates
+    costs: Costs
     # Their operands must first be copied into words or tiles, which one schedule does.
     packed_multiplies: tuple[MultiplyInstruction, ...] = ()
     block_2d: Block2DRules | None = None

@@ -17,7 +17,7 @@ from tilewright.ir.kernel import Program, Workspace
 from tilewright.problems.steps import views_of
 from tilewright.runtime import stored_builds
 from tilewright.runtime.machines import Machine
-from tilewright.runtime.recipes import Recipe, SteeredMachine, preferring
+from tilewright.runtime.recipes import Preferring, Recipe, SteeredMachine
 from tilewright.runtime.stages import Build, NativeStage, ProgramStage
 from tilewright.runtime.tables import COUNTS, remember
 from tilewright.targets.compiled import NativeTarget
@@ -43,7 +43,7 @@ def build(recipe: Recipe, machine: Machine, labels: tuple[str, ...] = ()) -> Bui
         if isinstance(machine, SteeredMachine):
             parts = split_preparations(machine.planner(recipe), recipe)
         else:
-            parts = lowered_parts(recipe.program(machine, preferring(labels)), recipe, machine)
+            parts = lowered_parts(recipe.program(machine, Preferring(labels)), recipe, machine)
         built = Build.of([ProgramStage(part, digest_of(part), machine.target) for part in parts])
     return remember(_BUILDS, key, built, MAX_BUILDS)
 
@@ -67,7 +67,7 @@ def _native_stages(
     if stages := stored_builds.load(disk_key, target):
         COUNTS.loaded += sum(len(stage.host["launches"]) for stage in stages)
         return stages
-    program = recipe.program(machine, preferring(labels))
+    program = recipe.program(machine, Preferring(labels))
     *preparations, main = lowered_parts(program, recipe, machine)
     stages = []
     for part in preparations:

@@ -58,7 +58,8 @@ class Recipe:
 
         constant_arrays, known = self.constants.intersection(self.arrays), Requirements(self.facts)
         capabilities = machine.target.capabilities
-        return build_program(self.problem, capabilities, constant_arrays, known, shortlist)
+        sought = shortlist.labels if isinstance(shortlist, Preferring) else ()
+        return build_program(self.problem, capabilities, constant_arrays, known, shortlist, sought)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,12 +69,13 @@ class SteeredMachine(Machine):
     planner: Callable[[Recipe], Program]
 
 
-def preferring(labels: Sequence[str]) -> Shortlist:
-    """One label for each contraction. Where no candidate has it, the cost model chooses."""
-    pending = iter(labels)
+class Preferring:
+    """A shortlist with a label for each contraction. Where no candidate has it, the cost model
+    chooses."""
 
-    def shortlist(candidates: list[Candidate]) -> list[Candidate]:
-        label = next(pending, None)
-        return [*(candidate for candidate in candidates if candidate.label == label), *candidates]
+    def __init__(self, labels: Sequence[str]) -> None:
+        self.labels, self._pending = tuple(labels), iter(labels)
 
-    return shortlist
+    def __call__(self, candidates: list[Candidate]) -> list[Candidate]:
+        label = next(self._pending, None)
+        return [*(each for each in candidates if each.label == label), *candidates]

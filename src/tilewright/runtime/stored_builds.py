@@ -55,7 +55,7 @@ def _source_digest() -> bytes:
     for folder, packages, names in os.walk(Path(__file__).parents[1]):
         packages[:] = sorted(set(packages) - _WITHOUT_BEARING_ON_CODE)
         for name in sorted(names):
-            if name.endswith((".py", ".pyc")):  # a package may be installed as bytecode alone
+            if name.endswith((".py", ".pyc", ".json")):  # it may be installed as bytecode alone
                 digest.update(Path(folder, name).read_bytes() + b"\0")
     return digest.digest()
 

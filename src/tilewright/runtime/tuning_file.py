@@ -18,7 +18,14 @@ from tilewright.runtime.machines import Machine
 from tilewright.runtime.problem_names import name_of
 from tilewright.runtime.recipes import Recipe
 
-FORMAT, VERSION = "tilewright-tuning", 1
+FORMAT, VERSION = "tilewright-tuning", 2
+
+# Version 1 had other words in its labels, for the same configurations.
+_VERSION_1_WORDS = {
+    " teams of ": " warpgroups of ",
+    " by teams ": " by warpgroups ",
+    ", turned": ", transposed",
+}
 
 _Records: TypeAlias = dict[tuple[str, str], dict[str, Any]]
 
@@ -30,7 +37,7 @@ class Tuning:
     Attributes:
         machine: The kind of machine for which this holds.
         problem: The operation, its arrays and its options.
-        schedules: The label of the winning choice for each of the problem's contractions.
+        schedules: The label of the winning candidate for each of the problem's contractions.
         microseconds: The winner's time.
         untuned_microseconds: The time of the cost model's choice.
         candidates: How many were checked and timed.
@@ -71,7 +78,7 @@ def _usable_records(file: Path, *edition: int) -> _Records:
 
 
 def read(file: Path) -> _Records:
-    """The entries by machine and problem; none if there is no such file."""
+    """The entries by machine and problem, as of this version; none if there is no such file."""
     try:
         document = json.loads(file.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
@@ -82,10 +89,10 @@ def read(file: Path) -> _Records:
         raise ArgumentError(f"{file} is not JSON: {error}") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ArgumentError(f'{file} is not a tuning file: it lacks "format": "{FORMAT}"')
-    if document.get("version") != VERSION:
+    if (version := document.get("version")) not in (1, VERSION):
         raise ArgumentError(
-            f"{file} has version {document.get('version')!r}, "
-            f"and this tilewright reads only the number {VERSION} there"
+            f"{file} has version {version!r}, "
+            f"and this tilewright reads only the numbers 1 and {VERSION} there"
         )
     entries = document.get("entries")
     if not isinstance(entries, list):
@@ -96,7 +103,16 @@ def read(file: Path) -> _Records:
                 f'{file}: entry {number} needs the strings "machine" and "problem", '
                 'and a list of strings, "schedules"'
             )
+    if version == 1:
+        entries = [x | {"schedules": list(map(_migrated, x["schedules"]))} for x in entries]
     return {(_respaced(entry["machine"]), _respaced(entry["problem"])): entry for entry in entries}
+
+
+def _migrated(label: str) -> str:
+    label = _respaced(label)
+    for old, new in _VERSION_1_WORDS.items():
+        label = label.replace(old, new)
+    return label
 
 
 def _respaced(text: str) -> str:

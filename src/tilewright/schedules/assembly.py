@@ -1,8 +1,9 @@
-"""A program being put together, and a schedule's offer to add to it."""
+"""A program being put together, and the candidates for each of its steps."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from tilewright.ir import arith
@@ -12,15 +13,11 @@ from tilewright.ir.kernel import Kernel, Workspace
 from tilewright.ir.requirements import Requirements
 from tilewright.ir.types import Space, pointer_type
 from tilewright.plan.capabilities import Capabilities
-from tilewright.problems.operations import Contraction
-from tilewright.schedules.analysis.order import contiguous_run, distance, significant
 from tilewright.tensor.layout import Layout
 from tilewright.tensor.view import View
 
 WORKSPACE_ALIGNMENT = 64
 SECTOR_BYTES = 32  # the least that a GPU's caches move
-LAUNCH_CLOCKS = 3500  # of each kernel, before its first result and after its last
-_SLIVER_PASSES = 2.5
 
 Kind = tuple[str, ...]
 
@@ -31,40 +28,30 @@ def tensor_bytes(view: View) -> int:
     return elements * view.type.bytes
 
 
-def memory_clocks(caps: Capabilities, problem: Contraction) -> float:
-    views = (problem.a, problem.b, problem.c, *problem.operands)
-    return sum(map(tensor_bytes, views)) / caps.rates.memory_bytes_per_clock
-
-
-def sliver_clocks(caps: Capabilities, problem: Contraction) -> float:
-    """What it adds if the batch's products each write their own part of the result's sectors."""
-    c = problem.c
-    run = typical(contiguous_run(c, problem.m | problem.n).elements)
-    shared = any(distance(c, dim) == run for dim in significant(problem.batch))
-    is_sliver = shared and run * c.type.bytes < SECTOR_BYTES
-    return is_sliver * _SLIVER_PASSES * tensor_bytes(c) / caps.rates.memory_bytes_per_clock
-
-
-def overlapped(work_clocks: float, memory: float) -> float:
-    """A whole kernel's time: arithmetic and memory traffic overlap, but never perfectly."""
-    return LAUNCH_CLOCKS + max(work_clocks, memory) + 0.2 * min(work_clocks, memory)
-
-
 @dataclass
 class Assembly:
-    """`constants` are the pointers whose contents never change, so that repacking them is free."""
+    """`constants` are the pointers whose contents never change, so that repacking them is free.
+
+    `sought` are labels, as from a tuning file, whose candidates a search must not prune, however
+    costly they look.
+    """
 
     caps: Capabilities
     known: Requirements = field(default_factory=Requirements)
     constants: frozenset[Var] = frozenset()
     kernels: list[Kernel] = field(default_factory=list)
     workspaces: list[Workspace] = field(default_factory=list)
+    sought: tuple[str, ...] = ()
 
     def fork(self) -> Assembly:
         return replace(self, kernels=list(self.kernels), workspaces=list(self.workspaces))
 
     def is_constant(self, view: View) -> bool:
         return view.pointer.free <= self.constants
+
+    def seeks(self, text: str) -> list[str]:
+        """The sought labels that contain the text."""
+        return [label for label in self.sought if text in label]
 
     def workspace(self, name: str, layout: Layout) -> Expr:
         # The builder's own names end in a number, so this one must not.
@@ -98,3 +85,9 @@ class Candidate:
 def kind_of(*words: str, **features: object) -> Kind:
     """The words, and then the names of those features that are true."""
     return (*words, *(word for word, holds in features.items() if holds))
+
+
+def extents_in(text: str, dims: Iterable[str]) -> dict[str, int]:
+    """Reads a label's tile back: `oh2 kw3` has 2 along `oh`, 3 along `kw` and 1 along the rest."""
+    found = {dim: re.search(rf"(?:^| ){re.escape(dim)}([0-9]{{1,9}})(?: |$)", text) for dim in dims}
+    return {dim: int(match[1]) if match else 1 for dim, match in found.items()}

@@ -12,25 +12,25 @@ from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.request import Refused
 from tilewright.problems.operations import Contraction, Map, Problem
 from tilewright.schedules.assembly import Assembly, Candidate
-from tilewright.schedules.cpu.staged import candidates as staged_model
-from tilewright.schedules.cpu.tiled import candidates as tiled_model
-from tilewright.schedules.generic.plain import candidates as plain_candidates
+from tilewright.schedules.cpu.staged.candidates import staged_candidates
+from tilewright.schedules.cpu.tiled.candidates import tiled_candidates
 from tilewright.schedules.generic.plain import kernel as plain
-from tilewright.schedules.generic.sliding import candidates as sliding_model
-from tilewright.schedules.gpu.pipelined import candidates as pipelined_model
-from tilewright.schedules.gpu.pipelined import prefetched as prefetched_model
+from tilewright.schedules.generic.plain.candidates import plain_candidate
+from tilewright.schedules.generic.sliding.candidates import sliding_candidates
+from tilewright.schedules.gpu.pipelined.candidates import pipelined_candidates
+from tilewright.schedules.gpu.pipelined.prefetched import prefetched_candidates
 from tilewright.schedules.rewrites.whole import with_whole
 
 
 def choices(assembly: Assembly, step: Contraction) -> list[Candidate]:
     """Cheapest first. The plain schedule takes anything, so there is always one."""
     caps = assembly.caps
-    gpu_model = prefetched_model if caps.prefetches else pipelined_model
-    model = tiled_model if caps.stages_in_cache else gpu_model
-    offers = [*model.choices(assembly, step), plain_candidates.candidate(caps, step)]
+    gpu_model = prefetched_candidates if caps.prefetches else pipelined_candidates
+    model = tiled_candidates if caps.stages_in_cache else gpu_model
+    offers = [*model(assembly, step), plain_candidate(caps, step)]
     if caps.stages_in_cache:
-        offers += staged_model.choices(assembly, step, min(offer.clocks for offer in offers))
-    offers += sliding_model.choices(assembly, step, min(offer.clocks for offer in offers))
+        offers += staged_candidates(assembly, step, min(offer.clocks for offer in offers))
+    offers += sliding_candidates(assembly, step, min(offer.clocks for offer in offers))
     if step.whole and caps.async_copy_bytes:
         offers = with_whole(assembly, step, offers)
     return sorted(offers, key=lambda choice: choice.clocks)
@@ -56,9 +56,10 @@ def build_program(
     constants: frozenset[Var] = frozenset(),
     known: Requirements | None = None,
     shortlist: Callable[[list[Candidate]], Sequence[Candidate]] = list,
+    sought: tuple[str, ...] = (),
 ) -> Program:
     """`known` are facts about the sizes that are symbols. `shortlist` overrides the cost model."""
-    assembly = Assembly(capabilities, known or Requirements(), constants)
+    assembly = Assembly(capabilities, known or Requirements(), constants, sought=sought)
     assembly.workspaces += problem.workspaces
     steps = deque(problem.steps)
     while steps:

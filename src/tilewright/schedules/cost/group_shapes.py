@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilewright.builder.ring import SLOT_ALIGNMENT
 from tilewright.ir import arith
@@ -15,27 +16,58 @@ from tilewright.plan.multiply import MultiplyPlan
 from tilewright.problems.operations import Contraction
 from tilewright.schedules.analysis.order import distance
 from tilewright.schedules.assembly import SECTOR_BYTES
-from tilewright.schedules.rewrites.operand_forms import Supply
+from tilewright.schedules.rewrites.operand_forms import Fetch, Supply
 from tilewright.schedules.storing import is_large
 from tilewright.tensor.fragment import SLOT
 from tilewright.tensor.tile import Tile
 from tilewright.tensor.view import SWIZZLE_PIECE_BYTES
 
-MEMORY_LATENCY_CLOCKS = 1100
 PIECE_BYTES = 8192  # of one buffer for staging results
 MBARRIER_BYTES = 1024
-_STAGING_BYTES_PER_CLOCK = 128
-_SHORTEST_FULL_RATE_ROW_BYTES = 96
-_RAGGED_SLOWDOWN = 2.5
-_WAIT_CLOCKS = 30
-_DRAIN_CLOCKS = 120
-_TILE_CLOCKS = 300
 _PIECE_SIDE = 64
-_PIECE_CLOCKS = 150
-_STORE_BYTES_PER_CLOCK = 64
 _LONGEST_SIDE = 256
 _DEEPEST = 8
 _MOST_RESIDENT = 8
+
+
+class StepCosts(NamedTuple):
+    """Of one step of a pipeline: multiplying operands that are in staging memory."""
+
+    memory_latency_clocks: float
+    multiply_slowdown: float  # beside the instruction's peak rate
+    fma_slowdown: float  # likewise, for plain multiply-adds
+    staging_bytes_per_clock: float  # read through descriptors
+    register_bytes_per_clock: float  # read into registers
+    fill_share: float  # of a read's time, for a byte that is written to staging
+    wait_clocks: float
+    drain_clocks: float  # to wait for a short sum
+    drain_slot_clocks: float  # to add each of its registers to the total
+    exposed_staging: float  # the share that the multiplies do not hide
+    exposed_fetching: float
+
+
+class FetchCosts(NamedTuple):
+    """Of bringing an operand to staging memory, as multiples of its bytes' time from the cache."""
+
+    tile: float
+    im2col: float
+    runs: float
+    elements: float
+    ragged: float  # im2col rows that are not whole sectors
+    straddling: float  # for each further cache line that an im2col row reaches into
+    full_rate_row_bytes: float  # shorter rows come no faster
+
+
+class EpilogueCosts(NamedTuple):
+    """Of finishing a tile and storing it."""
+
+    tile_clocks: float
+    piece_clocks: float
+    bytes_per_clock: float
+    exposed_share: float  # where other warpgroups go on multiplying
+    staged_operand_clocks: float  # for each element of a large operand
+    paired_operand_clocks: float
+    single_operand_clocks: float
 
 
 @dataclass(frozen=True)
@@ -78,9 +110,9 @@ class Shape:
         """Whether the instruction reads operands that are staged so, and at full width."""
         i = self.instruction
         if i.asynchronous:
-            return not supplies[1].turned or i.n * i.b_type.bytes > SWIZZLE_PIECE_BYTES
+            return not supplies[1].transposed or i.n * i.b_type.bytes > SWIZZLE_PIECE_BYTES
         adjacent = [i.sums.digits_of(dim)[0].level is SLOT for dim in "mn"]
-        return bool(i.spelling) or adjacent == [supply.turned for supply in supplies]
+        return bool(i.spelling) or adjacent == [supply.transposed for supply in supplies]
 
     def plan(self, tile_k: int) -> MultiplyPlan:
         warpgroups = Tile(m=self.warpgroups_m, n=self.warpgroups_n)
@@ -142,6 +174,7 @@ def staging_budget(
 
 
 def step_clocks(
+    caps: Capabilities,
     shape: Shape,
     length: int,
     fetched_bytes: float,
@@ -150,27 +183,31 @@ def step_clocks(
     waits: int = 1,
 ) -> float:
     """For `length` terms of each sum, whose operands are `fetched_bytes` in all."""
-    i = shape.instruction
+    i, costs = shape.instruction, caps.costs[StepCosts]
     work = shape.m * shape.n * length / (i.m * i.n * i.k) * i.clocks
+    work *= costs.multiply_slowdown if i.spelling else costs.fma_slowdown
     if i.asynchronous:
         # Operands are read from the staging memory that the next ones are being written to.
         reads = shape.m * shape.n / (i.m * i.n) * (i.m + i.n) * length * i.a_type.bytes
-        staging = (reads + fetched_bytes / 2) / _STAGING_BYTES_PER_CLOCK
+        staging = (reads + fetched_bytes * costs.fill_share) / costs.staging_bytes_per_clock
         if i.longest_sum:
             # A warpgroup waits for each short sum and adds it up, while only the others multiply.
             sums = shape.warpgroup_m // i.m * max(waits, length / i.longest_sum)
-            work = max(work, work / shape.warpgroups + sums * (_DRAIN_CLOCKS + 1.5 * i.sums.slots))
-        work = max(work, staging) + 0.02 * staging + waits * _WAIT_CLOCKS / shape.warpgroups
+            drain = costs.drain_clocks + costs.drain_slot_clocks * i.sums.slots
+            work = max(work, work / shape.warpgroups + sums * drain)
+        work = max(work, staging) + costs.exposed_staging * staging
+        work += waits * costs.wait_clocks / shape.warpgroups
     else:
         # Operands that pass through registers are read by every warpgroup that needs them.
         reads = shape.warpgroups * (shape.warpgroup_m + shape.warpgroup_n) * length * i.a_type.bytes
-        work += reads / (2 * _STAGING_BYTES_PER_CLOCK) + _WAIT_CLOCKS
-    return max(work, fetching, latency) + 0.1 * min(work, fetching)
+        work += reads / costs.register_bytes_per_clock + costs.wait_clocks
+    return max(work, fetching, latency) + costs.exposed_fetching * min(work, fetching)
 
 
 def _straddling(caps: Capabilities, row_bytes: int, alignment_bytes: int) -> float:
-    """A gathered row costs as much again for each further cache line that it reaches into."""
-    return 1 + (row_bytes - math.gcd(row_bytes, alignment_bytes)) / caps.cache_line_bytes
+    """A gathered row costs more for each further cache line that it reaches into."""
+    lines = (row_bytes - math.gcd(row_bytes, alignment_bytes)) / caps.cache_line_bytes
+    return 1 + caps.costs[FetchCosts].straddling * lines
 
 
 def fetch_clocks(
@@ -178,25 +215,33 @@ def fetch_clocks(
 ) -> float:
     """For an operand that an instruction takes `side` at a time. Short rows come no faster."""
     row_bytes = (
-        math.gcd(side, caps.cache_line_bytes // type_.bytes) if supply.turned else tile_k
+        math.gcd(side, caps.cache_line_bytes // type_.bytes) if supply.transposed else tile_k
     ) * type_.bytes
-    slowdown = supply.fetch.value * max(1, _SHORTEST_FULL_RATE_ROW_BYTES / row_bytes)
+    costs = caps.costs[FetchCosts]
+    slowdowns = {Fetch.TILE: costs.tile, Fetch.IM2COL: costs.im2col, Fetch.RUNS: costs.runs}
+    slowdown = slowdowns.get(supply.fetch, costs.elements)
+    slowdown *= max(1, costs.full_rate_row_bytes / row_bytes)
     if supply.alignment_bytes and supply.alignment_bytes % SECTOR_BYTES:
-        slowdown *= _RAGGED_SLOWDOWN
-    elif supply.alignment_bytes and type_.bits > 8:  # float8's other choices may spill registers
+        slowdown *= costs.ragged
+    elif supply.alignment_bytes and type_.bits > 8:  # float8's other candidates may spill registers
         slowdown *= _straddling(caps, row_bytes, supply.alignment_bytes)
     return elements * type_.bytes * slowdown / caps.rates.cache_bytes_per_clock
 
 
-def store_clocks(shape: Shape, type_: Type) -> float:
+def store_clocks(caps: Capabilities, shape: Shape, type_: Type) -> float:
+    costs = caps.costs[EpilogueCosts]
     pieces = -(-shape.warpgroup_m // _PIECE_SIDE) * -(-shape.warpgroup_n // _PIECE_SIDE)
-    moved = shape.m * shape.n * type_.bytes / _STORE_BYTES_PER_CLOCK
+    moved = shape.m * shape.n * type_.bytes / costs.bytes_per_clock
     # Warpgroups drift apart, so one's multiplies go on under some of another's stores.
-    return (_TILE_CLOCKS + pieces * _PIECE_CLOCKS + moved) * (1 if shape.warpgroups == 1 else 0.75)
+    exposed = 1 if shape.warpgroups == 1 else costs.exposed_share
+    return (costs.tile_clocks + pieces * costs.piece_clocks + moved) * exposed
 
 
-def operand_clocks(problem: Contraction, columns: Tile, staged: bool) -> float:
+def operand_clocks(caps: Capabilities, problem: Contraction, columns: Tile, staged: bool) -> float:
     """For each sum, to read the epilogue's large operands: unless `staged`, in pairs at best."""
     large = [view for view in problem.operands if is_large(view, problem.c)]
     paired = (any(distance(view, dim) == 1 for dim in columns) for view in large)
-    return sum(0.015 if staged else 0.04 if pairs else 0.12 for pairs in paired)
+    costs = caps.costs[EpilogueCosts]
+    if staged:
+        return len(large) * costs.staged_operand_clocks
+    return sum(costs.paired_operand_clocks if x else costs.single_operand_clocks for x in paired)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tilewright.builder.multiply import operand_feed, operand_request
 from tilewright.ir import arith
@@ -21,8 +22,12 @@ from tilewright.tensor.grid import Grid
 from tilewright.tensor.tile import Coord, Tile
 from tilewright.tensor.view import View
 
-_ISSUE_CLOCKS = 2
-_REGISTER_BYTES_PER_CLOCK = 256
+
+class MessageCosts(NamedTuple):
+    """Of a load or store between registers and memory."""
+
+    issue_clocks: float
+    register_bytes_per_clock: float
 
 
 @dataclass(frozen=True)
@@ -32,15 +37,16 @@ class Cost:
     is_2d: bool = False
 
 
-def _cost(plan: AccessPlan) -> Cost:
+def _cost(assembly: Assembly, plan: AccessPlan) -> Cost:
     """Lanes that lie across the rows of a global tensor each touch a cache line of their own."""
-    clocks = plan.payload_bytes / _REGISTER_BYTES_PER_CLOCK
+    costs = assembly.caps.costs[MessageCosts]
+    clocks = plan.payload_bytes / costs.register_bytes_per_clock
     if plan.kind is MessageKind.BLOCK_2D:
         return Cost(clocks, plan.register_cost_bytes, is_2d=True)
     view = plan.request.view
     across = view.extents.without([contiguous_dim(view) or ""])
     lines = math.prod(d.size for d in plan.layout.digits if d.level is LANE and d.dim in across)
-    each = max(_ISSUE_CLOCKS, lines * (view.space is Space.GLOBAL))
+    each = max(costs.issue_clocks, lines * (view.space is Space.GLOBAL))
     return Cost(clocks + each * len(plan.messages), plan.register_cost_bytes)
 
 
@@ -62,7 +68,7 @@ def _request(
 def store_cost(assembly: Assembly, view: View, instruction: MultiplyInstruction) -> Cost:
     sums = instruction.sums
     request = _request(assembly, Action.STORE, _any_tile(view, sums.tile), sums)
-    return _cost(plan_access(request, assembly.caps))
+    return _cost(assembly, plan_access(request, assembly.caps))
 
 
 def load_cost(
@@ -73,7 +79,7 @@ def load_cost(
     assert one is not None
     layout = one.covering(one.tile | {"k": step})
     request = _request(assembly, Action.LOAD, _any_tile(view, layout.tile), layout)
-    return _cost(plan_access(operand_request(request), assembly.caps))
+    return _cost(assembly, plan_access(operand_request(request), assembly.caps))
 
 
 def staged_costs(
@@ -87,6 +93,6 @@ def staged_costs(
     request = replace(_request(assembly, Action.LOAD, feed.view), loose=feed.loose)
     copy = plan_copy(request, staged, Grid.of([1], [arith.as_index(0)]), assembly.caps)
     assert isinstance(copy, LinearCopy)
-    read, write = _cost(copy.in_global), _cost(copy.in_staging)
+    read, write = _cost(assembly, copy.in_global), _cost(assembly, copy.in_staging)
     both = Cost(read.clocks + write.clocks, read.register_bytes + copy.in_staging.header_bytes)
     return load_cost(assembly, staged, instruction, dim, step), both

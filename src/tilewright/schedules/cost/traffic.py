@@ -2,36 +2,54 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from tilewright.plan.capabilities import Capabilities
 from tilewright.problems.operations import Contraction
 from tilewright.schedules.analysis.order import distance, significant
 from tilewright.schedules.assembly import tensor_bytes
 
 USABLE = 0.8  # of a cache
-_OWN_RATE = 24
-_SHARED_RATE, _ALL_CORES_RATE = 12, 88
-_MEMORY_RATE = 5
 _SHARED_CACHES = 12  # times a core's own: what can be counted on, beside other programs
+
+
+class TrafficCosts(NamedTuple):
+    """Where data comes from, and how fast."""
+
+    own_rate: float  # from a core's own caches
+    shared_rate: float  # from the shared cache
+    all_cores_rate: float  # the shared cache's limit, for all cores together
+    memory_rate: float
+    fresh_share: float  # of the rate, for what another core has just written
+    streaming_gain: float  # for reads that the hardware can prefetch
+    partial_passes: float  # over the partial sums of a split-K
+    launch_clocks: float
+    thread_clocks: float  # more, for each thread that a launch wakes
+    exposed_share: float  # of the shorter of arithmetic and traffic
 
 
 def far_rate(caps: Capabilities, size_bytes: float = 0) -> float:
     """From beyond a core's own caches, for arrays of this size."""
-    rates = caps.rates
-    shared = min(_SHARED_RATE, _ALL_CORES_RATE / rates.processors)
+    rates, costs = caps.rates, caps.costs[TrafficCosts]
+    shared = min(costs.shared_rate, costs.all_cores_rate / rates.processors)
     is_cached = size_bytes <= _SHARED_CACHES * rates.far_cache_bytes * max(2, rates.processors)
-    return shared if is_cached else min(shared, _MEMORY_RATE)
+    return shared if is_cached else min(shared, costs.memory_rate)
+
+
+def streaming_rate(caps: Capabilities, size_bytes: float) -> float:
+    return caps.costs[TrafficCosts].streaming_gain * far_rate(caps, size_bytes)
 
 
 def fresh_rate(caps: Capabilities) -> float:
     """For a workspace that one kernel writes, and the next reads on other cores."""
-    return 0.6 * far_rate(caps)
+    return caps.costs[TrafficCosts].fresh_share * far_rate(caps)
 
 
 def activation_rate(caps: Capabilities, problem: Contraction) -> float:
     """Arrays that the cores' own caches hold between them are taken to be there already."""
     size_bytes = tensor_bytes(problem.a) + tensor_bytes(problem.c)
     fits = size_bytes <= USABLE * caps.rates.far_cache_bytes * caps.rates.processors
-    return _OWN_RATE if fits else 1.5 * far_rate(caps, size_bytes)
+    return caps.costs[TrafficCosts].own_rate if fits else streaming_rate(caps, size_bytes)
 
 
 def activation_clocks(caps: Capabilities, problem: Contraction) -> float:
@@ -56,9 +74,16 @@ def inner_batch(caps: Capabilities, problem: Contraction, weight_bytes: float) -
 
 
 def launch_clocks(caps: Capabilities) -> float:
-    """Of waking the team for one more kernel, and waiting for its last thread."""
-    return 2000 + 600 * caps.rates.processors
+    """Of waking the threads for one more kernel, and waiting for the last of them."""
+    costs = caps.costs[TrafficCosts]
+    return costs.launch_clocks + costs.thread_clocks * caps.rates.processors
 
 
-def beside(work: float, traffic: float) -> float:
-    return max(work, traffic) + 0.3 * min(work, traffic)
+def adding_clocks(caps: Capabilities, partial_bytes: float) -> float:
+    """Of the kernel that adds the partial sums of a split-K."""
+    moved_bytes = caps.costs[TrafficCosts].partial_passes * partial_bytes / caps.rates.processors
+    return launch_clocks(caps) + moved_bytes / fresh_rate(caps)
+
+
+def beside(caps: Capabilities, work: float, traffic: float) -> float:
+    return max(work, traffic) + caps.costs[TrafficCosts].exposed_share * min(work, traffic)

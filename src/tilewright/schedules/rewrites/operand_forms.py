@@ -45,22 +45,26 @@ _STEP_OVERHEAD_BYTES = 32
 
 
 class Fetch(Enum):
-    """How an operand's tiles reach staging memory. The value is its cost beside a box's."""
+    """How an operand's tiles reach staging memory.
 
-    BOX = 1.0
-    GATHER = 1.2
+    The value ranks a problem's forms before any is estimated. It is not fitted, so that a label
+    always stands for the same form.
+    """
+
+    TILE = 1.0
+    IM2COL = 1.2
     RUNS = 1.5
-    TURNED = 1.55  # by the producers, whose time is counted apart
+    TRANSPOSED = 1.55  # by the producers, whose time is counted apart
     ELEMENTS = 1.6  # and issue slots, which are counted apart
 
 
 @dataclass(frozen=True)
 class Supply:
-    """`turned` says that the operand's rows in memory do not lie along the sum. Gathered rows
+    """`transposed` says that the operand's rows in memory do not lie along the sum. Gathered rows
     start and end at multiples of `alignment_bytes`."""
 
     fetch: Fetch
-    turned: bool
+    transposed: bool
     alignment_bytes: int | None = None
 
 
@@ -128,9 +132,9 @@ def _supply(assembly: Assembly, form: Matrices, dim: str, plan: MultiplyPlan) ->
         with suppress(Refused):
             mapped = plan_tma(request, feed.staging.at("probe", memory), caps.tma).tensor_map
             if not mapped.gather:
-                return Supply(Fetch.BOX, row_dim == dim)
+                return Supply(Fetch.TILE, row_dim == dim)
             row_bytes = (mapped.sizes[0] * type_.bytes, mapped.strides_bytes[0])
-            return Supply(Fetch.GATHER, row_dim == dim, math.gcd(*map(typical, row_bytes)))
+            return Supply(Fetch.IM2COL, row_dim == dim, math.gcd(*map(typical, row_bytes)))
     run = Tile({row_dim: SWIZZLE_PIECE_BYTES // type_.bytes})
     runs = view.type is type_ and prove_run(request, run, SWIZZLE_PIECE_BYTES, request.prover())
     return Supply(Fetch.RUNS if runs else Fetch.ELEMENTS, row_dim == dim)
@@ -181,8 +185,8 @@ def _best_form(assembly: Assembly, problem: Contraction, instruction: MultiplyIn
             plan = MultiplyPlan(instruction, Tile(m=_PROBE_SIDE, n=_PROBE_SIDE, k=step), Tile())
             a, b = (_supply(assembly, matrices, dim, plan) for dim in "mn")
             forms.append(Form(grouping, step, (a, b)))
-            boxes = {a.fetch, b.fetch} <= {Fetch.BOX, Fetch.GATHER}
-            if boxes or not (instruction.asynchronous or any(forms[-1].slow) or length % step):
+            by_tma = {a.fetch, b.fetch} <= {Fetch.TILE, Fetch.IM2COL}
+            if by_tma or not (instruction.asynchronous or any(forms[-1].slow) or length % step):
                 return forms[-1]
     return min(forms, key=lambda form: (sum(form.slow), _cost_of_a_term(form, size)))
 
@@ -270,22 +274,22 @@ def operand_forms(
     return forms
 
 
-def turning_form(
+def transposing_form(
     assembly: Assembly, problem: Contraction, instruction: MultiplyInstruction
 ) -> Form | None:
-    """For producers that turn `a` themselves. Only `b` may need repacking."""
+    """For producers that transpose `a` themselves. Only `b` may need repacking."""
     grouping = Grouping(problem.m, problem.n, innermost(problem.k))
     step = _steps(instruction, grouping.shape[2])[0]
     plan = MultiplyPlan(instruction, Tile(m=_PROBE_SIDE, n=_PROBE_SIDE, k=step), Tile())
-    turned = Supply(Fetch.TURNED, False)
-    form = Form(grouping, step, (turned, turned))
+    transposed = Supply(Fetch.TRANSPOSED, False)
+    form = Form(grouping, step, (transposed, transposed))
     whole = len(significant(problem.n)) > 1 and not problem.b.indexing.masks
     axis = "" if whole else _axis_to_pack(problem.b, problem.n, problem.k, must_be_k=True)
     for repacked in ((), ((1, axis or ""),)):
         form = replace(form, repacked=repacked)
         copied = _repacks(assembly.fork(), problem, form, instruction)[0]
         supply = _supply(assembly, as_matrices(copied, grouping), "n", plan)
-        if supply.fetch is Fetch.BOX:
+        if supply.fetch is Fetch.TILE:
             clocks = repack_clocks(assembly, problem.b) * bool(repacked)
-            return replace(form, supplies=(turned, supply), repack_clocks=clocks)
+            return replace(form, supplies=(transposed, supply), repack_clocks=clocks)
     return None

@@ -1,10 +1,10 @@
-"""Splitting a long sum: partial sums go to a workspace, and a second kernel adds them in order."""
+"""Split-K's partial sums go to a workspace, and a second kernel adds them in order."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from tilewright.builder.long_sums import block_terms_of
 from tilewright.ir import arith
@@ -13,7 +13,7 @@ from tilewright.ir.types import Type
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.problems.operations import Combine, Contraction, Reduction, unchanged
 from tilewright.schedules.analysis.order import in_memory_order
-from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly
+from tilewright.schedules.assembly import Assembly
 from tilewright.schedules.rewrites.matrices import SPLIT
 from tilewright.tensor.layout import Layout
 from tilewright.tensor.tile import Tile
@@ -21,9 +21,16 @@ from tilewright.tensor.view import View
 
 # Longer sums are split, and so those of 16-bit results need no blocks within their kernels.
 LONGEST_SUM = 2**14
-_HIDDEN_LAUNCH_CLOCKS = 1000  # of the finishing kernel, where it starts early
 
 Summing = TypeVar("Summing", bound=Contraction | Reduction)
+
+
+class SplitKCosts(NamedTuple):
+    """Of the GPU kernel that adds the parts."""
+
+    launch_clocks: float
+    split_clocks: float
+    passes: float  # over the parts, at the full rate of memory
 
 
 def split_counts(steps: int, length: int, tiles: int, processors: int) -> list[int]:
@@ -50,8 +57,9 @@ def partial_type(step: Contraction | Reduction, splits: int) -> Type:
 def finishing_clocks(caps: Capabilities, problem: Contraction, splits: int) -> float:
     sums = typical((problem.batch | problem.m | problem.n).elements)
     sum_bytes = sums * problem.sum_type.bytes
-    launch = LAUNCH_CLOCKS - _HIDDEN_LAUNCH_CLOCKS * caps.overlaps_launches
-    return launch + splits * (5 + sum_bytes / caps.rates.memory_bytes_per_clock)
+    costs = caps.costs[SplitKCosts]
+    moving = costs.passes * sum_bytes / caps.rates.memory_bytes_per_clock
+    return costs.launch_clocks + splits * (costs.split_clocks + moving)
 
 
 def with_partial_sums(

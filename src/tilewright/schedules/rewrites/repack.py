@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.types import Type
 from tilewright.problems.operations import Map
-from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly, tensor_bytes
+from tilewright.schedules.assembly import Assembly, tensor_bytes
 from tilewright.schedules.generic.plain import kernel as plain
 from tilewright.tensor.algebra import divisors
 from tilewright.tensor.layout import Block, Layout
@@ -17,6 +18,15 @@ from tilewright.tensor.tile import Tile
 from tilewright.tensor.view import View
 
 _PITCH_BYTES = 16
+
+
+class RepackCosts(NamedTuple):
+    """Of a copying kernel, in passes over its source at the full rate of memory."""
+
+    launch_clocks: float
+    passes: float
+    sparse_passes: float  # more, if it skips most of the source
+    result_share: float  # of those, where it puts a result in order
 
 
 @dataclass(frozen=True)
@@ -38,9 +48,9 @@ def is_sparse(view: View) -> bool:
 def repack_clocks(assembly: Assembly, view: View) -> float:
     if assembly.is_constant(view):
         return 0
-    rates = assembly.caps.rates
-    passes = 2.5 + 1.5 * is_sparse(view)
-    return LAUNCH_CLOCKS + passes * tensor_bytes(view) / rates.memory_bytes_per_clock
+    rates, costs = assembly.caps.rates, assembly.caps.costs[RepackCosts]
+    passes = costs.passes + costs.sparse_passes * is_sparse(view)
+    return costs.launch_clocks + passes * tensor_bytes(view) / rates.memory_bytes_per_clock
 
 
 def has_aligned_rows(view: View, axis: str) -> bool:

@@ -1,4 +1,4 @@
-"""Offers for a contraction that is first restated over copies of its operands."""
+"""Candidates for a contraction that is first restated over copies of its operands."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from tilewright.schedules.rewrites.repack import (
     with_contiguous_axis,
 )
 
-Offers = Callable[[Assembly, Contraction], Iterator[Candidate]]
+Search = Callable[[Assembly, Contraction], Iterator[Candidate]]
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def with_dense_weights(assembly: Assembly, problem: Contraction) -> Restated:
 
 
 def _build(restate: Callable[[Assembly], Restated], inner: Candidate, assembly: Assembly) -> None:
-    restated = restate(assembly)  # names its workspaces as it did for the offer
+    restated = restate(assembly)  # names its workspaces as it did for the candidate
     for repack in restated.before:
         repack.add_to(assembly)
     inner.build(assembly)
@@ -47,12 +47,12 @@ def _build(restate: Callable[[Assembly], Restated], inner: Candidate, assembly: 
         plain.add_map(assembly, restated.after)
 
 
-def restated_choices(
-    assembly: Assembly, restate: Callable[[Assembly], Restated], name: str, offers: Offers
+def restated_candidates(
+    assembly: Assembly, restate: Callable[[Assembly], Restated], name: str, search: Search
 ) -> Iterator[Candidate]:
     trial = assembly.fork()
     restated = restate(trial)
-    for inner in offers(trial, restated.problem):
+    for inner in search(trial, restated.problem):
         build = partial(_build, restate, inner)
         clocks = inner.clocks + restated.clocks
         yield replace(inner, clocks=clocks, build=build).with_feature(name.split()[0], name)
@@ -67,23 +67,27 @@ def _with_axes_last(problem: Contraction, axes: list[str], assembly: Assembly) -
     return Restated(replace(problem, a=a.view, b=b.view), copies, clocks)
 
 
-def copied_choices(assembly: Assembly, problem: Contraction, offers: Offers) -> Iterator[Candidate]:
+def copied_candidates(
+    assembly: Assembly, problem: Contraction, search: Search
+) -> Iterator[Candidate]:
     """For windows that slide along the sum, with the channels of both operands copied innermost.
 
-    One copy is enough to fetch by boxes, but a summing halo and merged groups need both.
+    One copy is enough to fetch TMA tiles, but a summing halo and merged groups need both.
     """
     (row,), (column,) = innermost(problem.m), innermost(problem.n)
     sides = [(problem.a, row), (problem.b, column)]
     axes = [view.indexing.direct_axis(dim) for view, dim in sides if distance(view, dim) > 1]
     slides = len(significant(problem.m)) > 1 and is_masked(problem.a, *innermost(problem.k))
     if slides and len(known := [axis for axis in axes if axis]) == len(sides):
-        yield from restated_choices(
-            assembly, partial(_with_axes_last, problem, known), "copied", offers
+        yield from restated_candidates(
+            assembly, partial(_with_axes_last, problem, known), "copied", search
         )
 
 
-def dense_choices(assembly: Assembly, problem: Contraction, offers: Offers) -> Iterator[Candidate]:
+def dense_candidates(
+    assembly: Assembly, problem: Contraction, search: Search
+) -> Iterator[Candidate]:
     """For a problem whose weights are already masked."""
-    return restated_choices(
-        assembly, lambda trial: with_dense_weights(trial, problem), "padded", offers
+    return restated_candidates(
+        assembly, lambda trial: with_dense_weights(trial, problem), "padded", search
     )

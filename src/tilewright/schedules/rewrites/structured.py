@@ -24,15 +24,16 @@ from tilewright.schedules.assembly import Assembly, Candidate
 from tilewright.schedules.rewrites.matrices import innermost
 from tilewright.schedules.rewrites.merge import with_joined_groups
 from tilewright.schedules.rewrites.repack import (
+    RepackCosts,
     has_aligned_rows,
     in_order,
     repack_clocks,
     with_contiguous_axis,
 )
 from tilewright.schedules.rewrites.restating import (
-    Offers,
     Restated,
-    restated_choices,
+    Search,
+    restated_candidates,
     with_dense_weights,
 )
 from tilewright.tensor.tile import Tile, index_of
@@ -44,10 +45,12 @@ _FEWEST_BANDED_TAPS = 25  # below this, multiply-adds keep up with memory
 _BLOCK, _COLUMN, _INPUT = "block", "column", "input"
 
 
-def with_tap_at(weights: View, sizes: Tile, track: WindowAxis, offset: Expr, **dims: Index) -> View:
-    """The weights over `sizes`: those of the track's tap that reads at `offset`, or else zero."""
-    ((tap, step),) = track.steps.items()
-    distance = (offset - track.start) * (1 if step > 0 else -1)
+def with_tap_at(
+    weights: View, sizes: Tile, window: WindowAxis, offset: Expr, **dims: Index
+) -> View:
+    """The weights over `sizes`: those of the window's tap that reads at `offset`, or else zero."""
+    ((tap, step),) = window.steps.items()
+    distance = (offset - window.start) * (1 if step > 0 else -1)
     view = weights.compose(sizes, **dims, **{tap: distance // abs(step)})
     return view.where("between taps", distance % abs(step), 1) if abs(step) > 1 else view
 
@@ -116,20 +119,20 @@ def _through_workspace(assembly: Assembly, problem: Contraction) -> tuple[Contra
     return replace(problem, c=sums, operands=(), epilogue=unchanged), finish
 
 
-def _banded(problem: Contraction, track: WindowAxis, block: int, assembly: Assembly) -> Restated:
+def _banded(problem: Contraction, window: WindowAxis, block: int, assembly: Assembly) -> Restated:
     *_, dim = problem.m
-    (tap,), a, before, after, clocks = track.steps, problem.a, [], None, 0.0
+    (tap,), a, before, after, clocks = window.steps, problem.a, [], None, 0.0
     unit = SWIZZLE_PIECE_BYTES // a.type.bytes
-    if not has_aligned_rows(a, track.axis):
-        before.append(with_contiguous_axis(assembly, a, track.axis, a.type))
+    if not has_aligned_rows(a, window.axis):
+        before.append(with_contiguous_axis(assembly, a, window.axis, a.type))
         a, clocks = before[0].view, repack_clocks(assembly, problem.a)
     if distance(problem.c, dim) != 1:
         problem, after = _through_workspace(assembly, problem)
-        clocks += 0.75 * repack_clocks(assembly, problem.c)
+        clocks += assembly.caps.costs[RepackCosts].result_share * repack_clocks(assembly, problem.c)
     blocks = arith.ceil_div(problem.m[dim], block)
-    first, end = track.lowest // unit * unit, track.stride * (block - 1) + track.highest + 1
-    if blocks == 1 and isinstance(track.size, int):  # the band ends where the padding starts
-        first, end = max(first, 0), min(end, track.size)
+    first, end = window.lowest // unit * unit, window.stride * (block - 1) + window.highest + 1
+    if blocks == 1 and isinstance(window.size, int):  # the band ends where the padding starts
+        first, end = max(first, 0), min(end, window.size)
     own_block, taps = Tile({_BLOCK: blocks}), problem.k.without([tap])
     columns, inputs = Tile({_COLUMN: block}), Tile({_INPUT: arith.round_up(end - first, unit)})
     start, read = index_of(_BLOCK) * block * (blocks != 1), first + index_of(_INPUT)
@@ -140,7 +143,7 @@ def _banded(problem: Contraction, track: WindowAxis, block: int, assembly: Assem
         sizes = view.sizes.without([dim]) | own_block | columns
         return view.compose(sizes, **{dim: start + index_of(_COLUMN)})
 
-    axes = {**a.indexing.axes, track.axis: track.stride * start + read}
+    axes = {**a.indexing.axes, window.axis: window.stride * start + read}
     b_sizes = problem.b.sizes.without([tap]) | columns | inputs
     banded = replace(
         problem,
@@ -149,7 +152,7 @@ def _banded(problem: Contraction, track: WindowAxis, block: int, assembly: Assem
         n=problem.n | columns,
         k=taps | inputs,
         a=a.with_axes(a.sizes.without([dim, tap]) | own_block | inputs, axes),
-        b=with_tap_at(problem.b, b_sizes, track, read - track.stride * index_of(_COLUMN)),
+        b=with_tap_at(problem.b, b_sizes, window, read - window.stride * index_of(_COLUMN)),
         c=by_blocks(problem.c),
         operands=tuple(map(by_blocks, problem.operands)),
     )
@@ -161,19 +164,21 @@ def _bands(problem: Contraction) -> Iterator[tuple[str, Callable[[Assembly], Res
     terms = problem.k.elements
     if problem.n.elements != 1 or not isinstance(terms, int) or terms < _FEWEST_BANDED_TAPS:
         return
-    tracks = window_axes(problem.a, problem.m, problem.k)
-    if not tracks or len(tracks) < 2:
+    windows = window_axes(problem.a, problem.m, problem.k)
+    if not windows or len(windows) < 2:
         return
-    dim, track = [*tracks.items()][-1]
-    if len(track.steps) == 1 and track.rest == 0 and track.stride <= 2:
+    dim, window = [*windows.items()][-1]
+    if len(window.steps) == 1 and window.rest == 0 and window.stride <= 2:
         width = problem.m[dim]
         whole = isinstance(width, int) and width <= _WIDEST_BLOCK
         for block in [int(width)] if whole else [_WIDEST_BLOCK // 2, _WIDEST_BLOCK * 3 // 4]:
-            yield f"band of {block}", partial(_banded, problem, track, block)
+            yield f"band of {block}", partial(_banded, problem, window, block)
 
 
-def choices(assembly: Assembly, problem: Contraction, offers: Offers) -> Iterator[Candidate]:
-    """The `offers` for each way to restate the problem."""
+def structured_candidates(
+    assembly: Assembly, problem: Contraction, search: Search
+) -> Iterator[Candidate]:
+    """The `search`'s candidates for each way to restate the problem."""
     if problem.a.type is problem.b.type and problem.a.type.bits <= 16:
         for name, restate in (*_block_diagonals(problem), *_bands(problem)):
-            yield from restated_choices(assembly, restate, name, offers)
+            yield from restated_candidates(assembly, restate, name, search)

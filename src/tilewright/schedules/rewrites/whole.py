@@ -7,16 +7,24 @@ the phases interleave element by element.
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from tilewright.ir.estimate import typical
 from tilewright.problems.operations import Contraction, Terms, Whole
 from tilewright.schedules.analysis.order import distance, in_memory_order, significant
-from tilewright.schedules.assembly import LAUNCH_CLOCKS, Assembly, Candidate, tensor_bytes
-from tilewright.schedules.generic.sliding import candidates as sliding_model
-from tilewright.schedules.gpu.pipelined import candidates as pipelined_model
+from tilewright.schedules.assembly import Assembly, Candidate, tensor_bytes
+from tilewright.schedules.cost.kernels import (
+    KernelCosts,
+)
+from tilewright.schedules.generic.sliding.candidates import sliding_candidates
+from tilewright.schedules.gpu.pipelined.candidates import padded_candidates
 
-_FIXED_SHARE = 0.45  # of a phase's time, which does not shrink with its taps
-_PART_WRITTEN_PASSES = 2.5  # a line that a kernel only partly writes is read, merged and written
+
+class PhaseCosts(NamedTuple):
+    """Of running the phases as kernels of their own."""
+
+    fixed_share: float  # of a phase's time, which does not shrink with its taps
+    part_written_passes: float  # a line that is only partly written is read, merged and written
 
 
 def _other_clocks(assembly: Assembly, first: Contraction, whole: Whole, clocks: float) -> float:
@@ -25,28 +33,30 @@ def _other_clocks(assembly: Assembly, first: Contraction, whole: Whole, clocks: 
     def products(step: Contraction) -> int:
         return typical((step.batch | step.k).elements)
 
+    costs, launch = assembly.caps.costs[PhaseCosts], assembly.caps.costs[KernelCosts].launch_clocks
+    fixed = costs.fixed_share
     shares = (products(step) / products(first) for step in whole.later)
-    total = sum(
-        max(LAUNCH_CLOCKS, clocks * (_FIXED_SHARE + (1 - _FIXED_SHARE) * s)) for s in shares
-    )
+    total = sum(max(launch, clocks * (fixed + (1 - fixed) * s)) for s in shares)
     result = whole.contraction
     one_pass = tensor_bytes(result.c) / assembly.caps.rates.memory_bytes_per_clock
     if any(distance(result.c, dim) == 1 for dim in significant(result.n.without(first.n))):
-        total += one_pass * (_PART_WRITTEN_PASSES * (len(whole.later) + whole.fills) + 1)
-    return total + (LAUNCH_CLOCKS + one_pass) * whole.fills
+        total += one_pass * (costs.part_written_passes * (len(whole.later) + whole.fills) + 1)
+    return total + (launch + one_pass) * whole.fills
 
 
-def with_whole(assembly: Assembly, first: Contraction, offers: list[Candidate]) -> list[Candidate]:
-    """The offers for the first phases, charged for the others too, and those for all at once."""
+def with_whole(
+    assembly: Assembly, first: Contraction, candidates: list[Candidate]
+) -> list[Candidate]:
+    """The first phases' candidates, charged for the other phases, and those for all at once."""
     assert first.whole is not None
-    problem, least = first.whole.contraction, min(offer.clocks for offer in offers)
+    problem, least = first.whole.contraction, min(each.clocks for each in candidates)
     others = _other_clocks(assembly, first, first.whole, least)
     order = in_memory_order(problem.c, problem.n)
     problem = replace(problem, n=problem.n.without(order) | order, true_terms=Terms.of(problem))
-    whole = [*sliding_model.choices(assembly, problem, least + others)]
+    whole = [*sliding_candidates(assembly, problem, least + others)]
     if problem.k[[*problem.k][-1]] != 1:
-        whole += pipelined_model.padded_choices(assembly, problem)
+        whole += padded_candidates(assembly, problem)
     return [
-        *(replace(offer, clocks=offer.clocks + others) for offer in offers),
-        *(replace(offer, is_whole=True).with_feature("phases", "all phases") for offer in whole),
+        *(replace(each, clocks=each.clocks + others) for each in candidates),
+        *(replace(each, is_whole=True).with_feature("phases", "all phases") for each in whole),
     ]

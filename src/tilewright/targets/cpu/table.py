@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from tilewright.ir.types import BF16, F32, F64, S8, S16, S32, U8, Type
 from tilewright.plan.capabilities import Capabilities, LinearRules, MultiplyInstruction, Rates
+from tilewright.targets.costs import costs_of
 from tilewright.tensor.fragment import COPIES, LANE, SLOT, FragmentLayout
 
 KIB = 1024
@@ -47,6 +48,7 @@ def _table(lanes: int, registers: int) -> Capabilities:
             near_cache_bytes=32 * KIB,
             far_cache_bytes=1024 * KIB,
         ),
+        costs=costs_of("cpu"),
         stages_in_cache=True,
         zero_page_bytes=ZERO_PAGE_BYTES,
     )

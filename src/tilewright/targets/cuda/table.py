@@ -16,6 +16,7 @@ from tilewright.plan.capabilities import (
     Rates,
     TmaRules,
 )
+from tilewright.targets.costs import costs_of
 from tilewright.tensor.fragment import COPIES, LANE, SLOT, SUBGROUP, FragmentLayout
 
 _ACCUMULATOR_16X8 = FragmentLayout.of(
@@ -117,6 +118,7 @@ SM80 = Capabilities(
         *_fmas(S32, 64),
     ),
     rates=Rates(108, 1.41, 1100, 40, 192 * 1024, 40 * 2**20),
+    costs=costs_of("sm80"),
     async_copy_bytes=(4, 8, 16),
     matrix_moves=frozenset({Action.LOAD}),
     functions=frozenset({"exp", "log", "sin", "tanh", "erf", "exp2", "reciprocal", "tf32"}),
@@ -134,6 +136,7 @@ SM90 = replace(
         *_fmas(S32, 64),
     ),
     rates=Rates(132, 1.7, 1750, 72, 256 * 1024, 50 * 2**20),
+    costs=costs_of("sm90"),
     tma=TmaRules(gather=(Im2colLimits(2**15, 2**16), Im2colLimits(128, 256), Im2colLimits(16, 32))),
     matrix_moves=frozenset({Action.LOAD, Action.STORE}),
     mbarriers=True,

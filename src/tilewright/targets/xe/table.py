@@ -14,6 +14,7 @@ from tilewright.plan.capabilities import (
     MultiplyInstruction,
     Rates,
 )
+from tilewright.targets.costs import costs_of
 from tilewright.tensor.fragment import COPIES, LANE, SLOT, FragmentLayout
 
 _ROWS = (1, 2, 4, 8, 16, 32)
@@ -126,6 +127,7 @@ PVC = Capabilities(
     ),
     multiplies=_multiplies(16),
     rates=Rates(64, 1.6, 1000, 64, 512 * 1024, 192 * 2**20),
+    costs=costs_of("xe"),
     block_2d=OPENCL_2D,
     prefetches=True,
     functions=frozenset({"exp", "log", "sin", "tanh", "erf"}),

@@ -12,8 +12,16 @@ from tilewright.schedules.cpu.staged.form import Window
 from tilewright.tensor.tile import Tile
 
 
+def tile_text(rows: int, width: int, tile: Extents) -> str:
+    return f" {rows}x{width} {Tile(tile) if tile else 'lines'},"
+
+
+def block_text(block: Extents) -> str:
+    return f" blocks {Tile(block)}"
+
+
 @dataclass(frozen=True)
-class Offer:
+class Config:
     """`tile` is the method's. Winograd takes `windows`, with its vectors along `channels`."""
 
     sharing: Sharing
@@ -34,8 +42,7 @@ class Offer:
     def label(self, swapped: bool) -> str:
         sharing = self.sharing
         name = "winograd" if self.windows else f"staged/{self.instruction.family}"
-        tile = Tile(self.tile) if self.tile else "lines"
-        label = f"{name} {self.rows}x{self.width} {tile}, blocks {Tile(self.block)}"
+        label = f"{name}{tile_text(self.rows, self.width, self.tile)}{block_text(self.block)}"
         label += f", {sharing.panels} panels, {sharing.splits} splits"
         return ", ".join((label, *self._features(swapped)))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from tilewright.ir.estimate import typical
@@ -20,12 +20,48 @@ from tilewright.tensor.view import View
 Extents: TypeAlias = dict[str, int]
 
 _CUTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 2**10, 2**12, 2**14, 2**16)
-_RUN_BYTES = 96  # what starting a run of adjacent elements costs
 _SHORTEST_INNER_SUM = 64
 _JUMPS = 2**20
-_LATENCY_CLOCKS = 4
-_TILE_CLOCKS = 25
-_GROUP_CLOCKS = 300
+_WORTH_PREFETCHING = 0.05  # of the multiplies' time, spent on far panels
+
+
+class StagingCosts(NamedTuple):
+    """Of copying blocks to and from a core's cache. Clocks are for a vector."""
+
+    vector_clocks: float
+    strided_clocks: float  # for each element of the stride
+    transposing_clocks: float
+    shuffle_clocks: float  # for each round of a transpose
+    gather_clocks: float  # for each lane
+    narrow_slowdown: float  # of those, for elements of under four bytes
+    run_clocks: float  # to start a run of adjacent elements
+    run_bytes: float  # what that wastes of the traffic
+    scatter_clocks: float  # for one result
+    scatter_bytes: float
+    overflow_passes: float  # over a buffer that the nearest cache cannot hold
+
+
+class StagedCosts(NamedTuple):
+    """A step is one instruction's terms of a register tile."""
+
+    multiply_slowdown: float  # beside the instruction's peak rate
+    dot_slowdown: float  # likewise, for dot products and matrix instructions
+    latency_clocks: float
+    load_clocks: float
+    exposed_loads: float
+    exposed_feed: float
+    one_vector_share: float
+    run_clocks: float  # to start an inner sum
+    accumulator_clocks: float
+    tile_clocks: float
+    row_clocks: float  # for each row of a tile, in ranking tiles
+    matrix_row_clocks: float  # to load a row of a matrix register
+    matrix_latency_clocks: float
+    matrix_store_clocks: float  # for each row of accumulators
+    matrix_tile_clocks: float
+    group_clocks: float
+    tail_waves: float
+    packed_reads: float  # of the panels that a thread meets, just after they are packed
 
 
 def volume(extents: Mapping[str, int]) -> int:
@@ -48,18 +84,25 @@ class Copying:
 
     def __init__(self, caps: Capabilities, view: View, sizes: Extents, rate: float) -> None:
         self._lanes, self._sizes, self._rate = caps.lanes, sizes, rate
-        self._bytes = view.type.bytes
+        self._bytes, self._costs = view.type.bytes, caps.costs[StagingCosts]
         self.steps = {dim: distance(view, dim) for dim in sizes}
         for dim in sizes:  # a fused dimension that jumps has to be gathered
             if self.steps[dim] == 1 and split_linear(view.indexing.offset, index_of(dim)) is None:
                 self.steps[dim] = 0 if sizes[dim] == 1 else _JUMPS
 
-    def each(self, step: int, can_turn: bool, run: int) -> float:
+    def each(self, step: int, can_transpose: bool, run: int) -> float:
         """For one element, where the `run` of them that fill vectors lie `step` apart."""
-        lanes, narrow = self._lanes, 1 + (self._bytes < 4)
-        turning = (3 + 1.5 * lanes.bit_length() if can_turn else 1.5 * lanes) * narrow
-        vector = 1.5 if step <= 1 else 2 * step * narrow if 2 * step <= lanes else turning
-        return (-(-run // lanes) * vector + 2) / run
+        lanes, costs = self._lanes, self._costs
+        if step <= 1:
+            return (-(-run // lanes) * costs.vector_clocks + costs.run_clocks) / run
+        if 2 * step <= lanes:
+            vector = costs.strided_clocks * step
+        elif can_transpose:
+            vector = costs.transposing_clocks + costs.shuffle_clocks * lanes.bit_length()
+        else:
+            vector = costs.gather_clocks * lanes
+        vector *= costs.narrow_slowdown if self._bytes < 4 else 1
+        return (-(-run // lanes) * vector + costs.run_clocks) / run
 
     def far(self, block: Extents, steps: Extents | None = None) -> float:
         """For one element. Short runs waste parts of lines, and defeat prefetching."""
@@ -70,7 +113,7 @@ class Copying:
             run *= block[dim]
             if block[dim] < self._sizes[dim]:
                 break
-        return (self._bytes + _RUN_BYTES / run) / self._rate
+        return (self._bytes + self._costs.run_bytes / run) / self._rate
 
     @staticmethod
     def _nearest_first(block: Extents, steps: Extents) -> list[str]:
@@ -81,10 +124,10 @@ class Copying:
         steps = self.steps | {w.row: self.steps[w.row] // w.row_step for w in windows}
         nearest = self._nearest_first(staged, steps)[0]
         along = along or nearest
-        can_turn = 0 < 2 * steps[nearest] <= self._lanes and steps[along] != _JUMPS
-        each = self.each(steps[along], can_turn, max(staged[along], self._lanes // 2))
-        if can_turn and nearest != along and steps[nearest] > 1:
-            each += 1.5 * steps[nearest] / self._lanes
+        can_transpose = 0 < 2 * steps[nearest] <= self._lanes and steps[along] != _JUMPS
+        each = self.each(steps[along], can_transpose, max(staged[along], self._lanes // 2))
+        if can_transpose and nearest != along and steps[nearest] > 1:
+            each += self._costs.vector_clocks * steps[nearest] / self._lanes
         return volume(staged) * (each + self.far(staged, steps))
 
 
@@ -111,24 +154,29 @@ class Sharing(NamedTuple):
     fetches: bool
 
 
-class Costs:
+class Model:
     def __init__(self, assembly: Assembly, form: Form, instruction: MultiplyInstruction) -> None:
-        problem = form.problem
+        problem, self.assembly = form.problem, assembly
         self.form, self.caps, self.instruction = form, assembly.caps, instruction
+        self.costs, self._staging = self.caps.costs[StagedCosts], self.caps.costs[StagingCosts]
         self.m, self.n, self.k = (_typical(dims) for dims in (problem.m, problem.n, problem.k))
         self.batch = typical(problem.batch.elements)
         self.is_constant = assembly.is_constant(problem.b)
         self.budget_bytes = min(self.caps.rates.far_cache_bytes, self.caps.staging_bytes // 4)
         rate, b_rate = (
             traffic.activation_rate(self.caps, problem),
-            traffic.far_rate(self.caps, tensor_bytes(problem.b)),
+            traffic.streaming_rate(self.caps, tensor_bytes(problem.b)),
         )
         self._a = Copying(self.caps, problem.a, self.m | self.k, rate)
-        self._b = Copying(self.caps, problem.b, self.n | self.k, 1.5 * b_rate)
+        self._b = Copying(self.caps, problem.b, self.n | self.k, b_rate)
         self._c = Copying(self.caps, problem.c, self.m | self.n, rate)
         self._a_bytes = tensor_bytes(problem.a)
         self._launch = traffic.launch_clocks(self.caps)
         self.staging_clocks = self._a.staging
+
+    def seeks(self, text: Callable[..., str], *parts: object) -> bool:
+        """Whether a sought label has this text, which is seldom needed and so made only here."""
+        return bool(self.assembly.sought and self.assembly.seeks(text(*parts)))
 
     def register_tiles(self) -> Iterator[tuple[int, int]]:
         """The most rows for each count of vectors, both in instructions."""
@@ -146,8 +194,8 @@ class Costs:
     def fill_clocks(self, width: int) -> float:
         """For each element of a panel."""
         b, panel = self._b, self.k | {"n": min(width, self.n["n"])}
-        can_turn = any(b.steps[dim] == 1 for dim in self.k) and b.steps["n"] != _JUMPS
-        return b.each(b.steps["n"], can_turn, width) + b.far(panel)
+        can_transpose = any(b.steps[dim] == 1 for dim in self.k) and b.steps["n"] != _JUMPS
+        return b.each(b.steps["n"], can_transpose, width) + b.far(panel)
 
     def write_clocks(self, block: Extents, width: int) -> float:
         """For each result."""
@@ -156,7 +204,8 @@ class Costs:
             return c.each(1, False, width) + c.far(block | {"n": max(width, 32)})
         nearest = min(block, key=lambda dim: c.steps[dim] or math.inf)
         if c.steps[nearest] != 1:
-            return 1.5 + 16 / traffic.far_rate(self.caps)
+            far = self._staging.scatter_bytes / traffic.far_rate(self.caps)
+            return self._staging.scatter_clocks + far
         run = volume(block) if block[nearest] == self.m[nearest] else block[nearest]
         return c.each(self.caps.lanes, True, run) + c.far(block)
 
@@ -164,20 +213,28 @@ class Costs:
         """Of writing and reading a buffer, if that goes beyond the nearest cache."""
         rates = self.caps.rates
         overflows = size_bytes > rates.near_cache_bytes / 3
-        return overflows * 2.5 * size_bytes / rates.cache_bytes_per_clock
+        return overflows * self._staging.overflow_passes * size_bytes / rates.cache_bytes_per_clock
 
     def tile_clocks(self, rows: int, vectors: int, terms: int, inner: int) -> float:
         """Of a register tile of so many instructions, over `terms`, `inner` at a time."""
-        instruction, count = self.instruction, rows * vectors
+        instruction, costs, count = self.instruction, self.costs, rows * vectors
+        slowdown = costs.dot_slowdown if instruction.spelling else costs.multiply_slowdown
+        work, steps = count * instruction.clocks * slowdown, terms / instruction.k
         if instruction.m > 1:
-            step = max(count * instruction.clocks, (rows + vectors) * 1.3 * instruction.m, 52)
-            return terms / instruction.k * step + count * 2 * instruction.m + 60
+            loads = (rows + vectors) * costs.matrix_row_clocks * instruction.m
+            ending = count * costs.matrix_store_clocks * instruction.m + costs.matrix_tile_clocks
+            return steps * max(work, loads, costs.matrix_latency_clocks) + ending
         wide = instruction.sum_type.bytes // 4
-        loads = (rows + vectors * wide) / 2
+        loads = (rows + vectors * wide) * costs.load_clocks
         feed = vectors * wide * self.caps.register_bytes / self.caps.rates.cache_bytes_per_clock
-        step = max(count * instruction.clocks, loads, feed, _LATENCY_CLOCKS)
-        step += 0.17 * loads + 0.05 * feed + 0.1 * loads * (vectors == 1)
-        return terms / instruction.k * step + 2 * terms / inner + count + _TILE_CLOCKS
+        step = max(work, loads, feed, costs.latency_clocks)
+        step += (
+            costs.exposed_loads * loads
+            + costs.exposed_feed * feed
+            + costs.one_vector_share * loads * (vectors == 1)
+        )
+        runs = costs.run_clocks * terms / inner
+        return steps * step + runs + count * costs.accumulator_clocks + costs.tile_clocks
 
     def row_blocks(self, grain: Mapping[str, int], most: int) -> Iterator[Extents]:
         """Blocks of up to `most` rows. Only overlapping windows make two cut dimensions pay."""
@@ -210,7 +267,22 @@ class Costs:
         """Between steps, for every panel. A sum whose length varies may always have several."""
         return work.steps > 1 or not isinstance(self.form.problem.k.elements, int)
 
-    def sharings(self, work: Work, block: Extents, width: int, splits: int) -> Iterator[Sharing]:
+    def sharings(
+        self, work: Work, block: Extents, width: int, splits: int, is_sought: bool
+    ) -> list[Sharing]:
+        """The cheapest, or all that a sought label could name."""
+        found = self._all_sharings(work, block, width, splits)
+        if not is_sought:
+            return [min(found)]
+        return [
+            sharing._replace(fetches=fetches)
+            for sharing in found
+            for fetches in (sharing.fetches, not sharing.fetches)[: 1 + sharing.packs]
+        ]
+
+    def _all_sharings(
+        self, work: Work, block: Extents, width: int, splits: int
+    ) -> Iterator[Sharing]:
         """Ways to deal out the panels, and unless `splits` is 0, at least so many partial sums."""
         cores, panels = self.caps.rates.processors, pieces(self.n, {"n": width})
         blocks = pieces(self.m, block)
@@ -230,16 +302,18 @@ class Costs:
         cache = traffic.USABLE * self.budget_bytes
         each, part = -(-panels // shares), -(-work.steps // splits) / work.steps
         # The last group to end holds the others up, and cores are never equally fast.
-        waves = -(-self.batch * blocks * shares * splits // cores) + 0.1 * (cores > 1)
+        waves = -(-self.batch * blocks * shares * splits // cores) + self.costs.tail_waves * (
+            cores > 1
+        )
         all_bytes = self.batch * panels * work.panel_bytes
         rate = traffic.far_rate(caps, all_bytes)
         own_bytes = work.rows_bytes + work.sums_bytes * (each if self._keeps_sums(work) else 1)
         spilled = (own_bytes > cache) * (work.steps - 1) * work.sums_bytes / rate
-        once = part * work.rows + each * (work.finish + part * spilled) + _GROUP_CLOCKS
+        once = part * work.rows + each * (work.finish + part * spilled) + self.costs.group_clocks
         adding = 0.0
         if splits > 1:
             partial_bytes = 4 * splits * self.batch * volume(self.m) * volume(self.n)
-            adding = self._launch + 1.5 * partial_bytes / cores / traffic.fresh_rate(caps)
+            adding = traffic.adding_clocks(caps, partial_bytes)
         keeps = shares > 1 and all_bytes > self._a_bytes
         if work.panel_bytes / work.steps + work.rows_bytes < cache:
             clocks = waves * (once + each * part * (work.product + work.fill)) + adding
@@ -254,14 +328,14 @@ class Costs:
         )
         packing = 0.0
         if not self.is_constant:
-            moved_bytes = all_bytes / cores + 0.7 * thread_bytes
+            moved_bytes = all_bytes / cores + self.costs.packed_reads * thread_bytes
             packing = self._launch + self.batch * panels * work.fill / cores
             packing += moved_bytes / traffic.fresh_rate(caps)
         elif thread_bytes + own_bytes < cache:
             far_bytes = 0
         product, far = waves * each * part * work.product, far_bytes / rate
-        clocks = waves * once + traffic.beside(product, far) + adding + packing
-        fetches = far > 0.05 * product and work.fetched_bytes < cache / 4
+        clocks = waves * once + traffic.beside(caps, product, far) + adding + packing
+        fetches = far > _WORTH_PREFETCHING * product and work.fetched_bytes < cache / 4
         yield Sharing(clocks, each, True, keeps, splits, fetches)
 
 

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from tilewright.ir.estimate import typical
 from tilewright.ir.types import Type
@@ -24,21 +25,44 @@ from tilewright.schedules.rewrites.split_k import split_k
 from tilewright.tensor.algebra import divisors
 from tilewright.tensor.tile import Tile
 
-_FMA_LATENCY_CLOCKS = 4
-_LOADS_PER_CLOCK = 2
 _MOST_ROWS = 8  # each needs an address register of its own
 _MOST_UNROLLED = 4
-_COPY_CLOCKS_PER_BYTE = 0.2
+
+
+class TiledCosts(NamedTuple):
+    """A step is one term of a register tile. A share is of the step's multiplies or loads."""
+
+    slowdown: float
+    fma_latency_clocks: float
+    load_clocks: float
+    branch_clocks: float  # for a row whose mask needs a branch
+    converting_clocks: float  # for a row of another type
+    unpacked_clocks: float  # for a vector that is read where it lies
+    masked_clocks: float  # more, if that has a mask
+    far_feed_slowdown: float  # for a panel that does not stay in the cache
+    exposed_loads: float
+    exposed_feed: float
+    one_vector_share: float
+    crowded_share: float
+    strided_share: float
+    unpacked_share: float
+    run_clocks: float  # to start an inner sum
+    run_row_clocks: float
+    store_clocks: float  # for a vector
+    scatter_clocks: float  # for each lane of one that is not contiguous
+    narrowing_clocks: float
+    tile_clocks: float
+    copy_clocks_per_byte: float
 
 
 @dataclass(frozen=True)
 class _Form:
-    """`packs` copies the vector operand into panels. `turns` names the axis that a copy of the
+    """`packs` copies the vector operand into panels. `transposes` names the axis that a copy of the
     broadcast operand is to have contiguous."""
 
     grouping: Grouping
     packs: bool
-    turns: str | None = None
+    transposes: str | None = None
 
 
 def _inner_sum(problem: Contraction, swapped: bool, packs: bool) -> Tile:
@@ -66,7 +90,7 @@ def _forms(problem: Contraction) -> Iterator[_Form]:
             yield form
             inner = list(form.grouping.k)[-1]
             if distance(broadcast, inner) > 1 and (axis := broadcast.indexing.direct_axis(inner)):
-                yield replace(form, turns=axis)
+                yield replace(form, transposes=axis)
 
 
 def _band(caps: Capabilities, rows: int, columns: int, row_bytes: float, panel_bytes: float) -> int:
@@ -86,10 +110,10 @@ def _build(problem: Contraction, form: _Form, config: Tiled, assembly: Assembly)
     broadcast, vector = (problem.b, problem.a) if grouping.swapped else (problem.a, problem.b)
     type_ = plan.instruction.a_type
     total = padded_taps.total_of(assembly, vector, type_) if config.skips else None
-    if form.turns:
-        turned = with_contiguous_axis(assembly, broadcast, form.turns, type_)
-        turned.add_to(assembly)
-        broadcast = turned.view
+    if form.transposes:
+        transposed = with_contiguous_axis(assembly, broadcast, form.transposes, type_)
+        transposed.add_to(assembly)
+        broadcast = transposed.view
     if form.packs:
         (dim,) = grouping.m if grouping.swapped else grouping.n
         order = problem.k.without(grouping.k) | grouping.k
@@ -110,12 +134,13 @@ def _far_clocks(
     caps, clocks = assembly.caps, 0.0
     operands = (problem.b, problem.a) if form.grouping.swapped else (problem.a, problem.b)
     for view, is_copied, size_bytes in zip(
-        operands, (form.turns, form.packs), met_bytes, strict=True
+        operands, (form.transposes, form.packs), met_bytes, strict=True
     ):
         share_bytes = tensor_bytes(view) / caps.rates.processors
         size_bytes = min(size_bytes, 2 * tensor_bytes(view))
         if is_copied and not assembly.is_constant(view):
-            clocks += traffic.launch_clocks(caps) + share_bytes * _COPY_CLOCKS_PER_BYTE
+            copying = share_bytes * caps.costs[TiledCosts].copy_clocks_per_byte
+            clocks += traffic.launch_clocks(caps) + copying
             clocks += (share_bytes + size_bytes) / traffic.fresh_rate(caps)
         elif view is problem.b and size_bytes > traffic.USABLE * caps.rates.far_cache_bytes:
             clocks += size_bytes / traffic.far_rate(caps, tensor_bytes(view))
@@ -128,11 +153,11 @@ def _packed_type(problem: Contraction, form: _Form, fma: MultiplyInstruction) ->
     return vector.type if form.grouping.shape[0] <= _MOST_ROWS else fma.a_type
 
 
-def _choices(
+def _candidates(
     assembly: Assembly, problem: Contraction, form: _Form, fma: MultiplyInstruction
 ) -> Iterator[Candidate]:
     caps, grouping = assembly.caps, form.grouping
-    rates, size = caps.rates, fma.a_type.bytes
+    rates, costs, size = caps.rates, caps.costs[TiledCosts], fma.a_type.bytes
     broadcast, vector = (problem.b, problem.a) if grouping.swapped else (problem.a, problem.b)
     m, n, inner = grouping.shape
     products, outer = loop_counts(problem, grouping)
@@ -145,20 +170,22 @@ def _choices(
     crowds = not form.packs and (
         length * pitch_bytes > 2**23 or (length > 128 and pitch_bytes % 1024 == 0)
     )
-    row_step = 1 if form.turns else distance(broadcast, last)
+    row_step = 1 if form.transposes else distance(broadcast, last)
     # Beyond the zero page, a masked row needs a branch for every element.
     branches = broadcast.indexing.masks and (
         is_masked(broadcast, last) or row_step * inner * size > caps.zero_page_bytes
     )
-    row_clocks = (
-        1 / _LOADS_PER_CLOCK + 1.5 * bool(branches) + 1.5 * (broadcast.type is not fma.a_type)
-    )
-    vector_clocks = 1 / _LOADS_PER_CLOCK if form.packs else 1 + bool(vector.indexing.masks)
+    row_clocks = costs.load_clocks + costs.branch_clocks * bool(branches)
+    row_clocks += costs.converting_clocks * (broadcast.type is not fma.a_type)
+    in_place = costs.unpacked_clocks + costs.masked_clocks * bool(vector.indexing.masks)
+    vector_clocks = costs.load_clocks if form.packs else in_place
     columns_of_c = list(grouping.m if grouping.swapped else grouping.n)[-1]
-    store_clocks = 2 if distance(problem.c, columns_of_c) == 1 else 8 * caps.lanes
-    store_clocks += 4 * (problem.c.type.bytes < size)
+    scatters = distance(problem.c, columns_of_c) != 1
+    store_clocks = costs.scatter_clocks * caps.lanes if scatters else costs.store_clocks
+    store_clocks += costs.narrowing_clocks * (problem.c.type.bytes < size)
     registers = caps.registers * caps.register_bytes // (caps.lanes * size)
     unskipped = padded_taps.unskipped_share(broadcast, problem.m, problem.k.without(grouping.k))
+    activations = traffic.activation_clocks(caps, problem)
     inner_batch = tuple(traffic.inner_batch(caps, problem, tensor_bytes(problem.b)))
     for rows, vectors in itertools.product(range(1, _MOST_ROWS + 1), range(1, 9)):
         if (rows + 1) * vectors + 1 > registers or rows > m or (vectors - 1) * fma.n >= n:
@@ -166,14 +193,20 @@ def _choices(
         width = vectors * fma.n
         panel_bytes = length * width * vector_bytes
         feed = rates.cache_bytes_per_clock / (
-            3 if crowds or panel_bytes > rates.far_cache_bytes * 0.7 else 1
+            costs.far_feed_slowdown if crowds or panel_bytes > rates.far_cache_bytes * 0.7 else 1
         )
-        work = max(rows * vectors * fma.clocks, _FMA_LATENCY_CLOCKS)
+        work = max(rows * vectors * fma.clocks, costs.fma_latency_clocks)
         loads = rows * row_clocks + vectors * vector_clocks
         feeding = width * vector_bytes / feed
-        step = max(work, loads, feeding) + 0.17 * loads + 0.05 * feeding
-        step += 0.1 * loads * (vectors == 1) + crowds * 0.6 * work
-        step += (row_step > 1) * 0.1 * work + (not form.packs) * 0.1 * work
+        step = (
+            max(work, loads, feeding) + costs.exposed_loads * loads + costs.exposed_feed * feeding
+        )
+        step += (
+            costs.one_vector_share * loads * (vectors == 1) + crowds * costs.crowded_share * work
+        )
+        step += (
+            (row_step > 1) * costs.strided_share + (not form.packs) * costs.unpacked_share
+        ) * work
         counts = -(-m // rows), -(-n // width)
         tiles = products * counts[0] * counts[1]
         row_bytes = rows * min(length * size, tensor_bytes(broadcast) / (products * m) * 2)
@@ -186,23 +219,23 @@ def _choices(
         ):
             each = (
                 length / splits * step * (kept if skips else 1)
-                + outer * (10 + 2 * rows)
+                + outer * (costs.run_clocks + costs.run_row_clocks * rows)
                 + rows * vectors * store_clocks
-                + 40
+                + costs.tile_clocks
             )
             own = -(-tiles * splits // rates.processors)
             panels = min(counts[1] * products, -(-own // band))  # that a thread meets
             met = (max(band, own / panels) * row_bytes / splits, panels * panel_bytes / splits)
-            clocks = traffic.beside(own * each, traffic.activation_clocks(caps, problem))
+            clocks = traffic.beside(caps, own * each * costs.slowdown, activations)
             clocks += _far_clocks(assembly, problem, form, met)
             if splits > 1:
-                partial_bytes = splits * products * m * n * size / rates.processors
-                clocks += traffic.launch_clocks(caps) + 1.5 * partial_bytes / traffic.fresh_rate(
-                    caps
-                )
+                clocks += traffic.adding_clocks(caps, splits * products * m * n * size)
             clocks += skips * repack_clocks(assembly, vector)
             features = kind_of(
-                swapped=grouping.swapped, packed=form.packs, turned=form.turns, skipping=skips
+                swapped=grouping.swapped,
+                packed=form.packs,
+                transposed=form.transposes,
+                skipping=skips,
             )
             label = ", ".join(
                 (f"{rows}x{width}, k{unroll}, band {band}, {splits} splits", *features)
@@ -212,7 +245,7 @@ def _choices(
             yield Candidate(label, kind, clocks, partial(_build, problem, form, config))
 
 
-def choices(assembly: Assembly, problem: Contraction) -> Iterator[Candidate]:
+def tiled_candidates(assembly: Assembly, problem: Contraction) -> Iterator[Candidate]:
     for fma in usable_instructions(assembly.caps, problem.product_type, problem.sum_type):
         for form in _forms(problem):
-            yield from _choices(assembly, problem, form, fma)
+            yield from _candidates(assembly, problem, form, fma)

@@ -3,21 +3,34 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import NamedTuple
 
 from tilewright.ir.estimate import typical
 from tilewright.plan.capabilities import Capabilities
 from tilewright.problems.operations import Contraction
 from tilewright.schedules.analysis.order import distance, significant
-from tilewright.schedules.assembly import LAUNCH_CLOCKS, Candidate, memory_clocks, overlapped
+from tilewright.schedules.assembly import Candidate
 from tilewright.schedules.cost import traffic
+from tilewright.schedules.cost.kernels import (
+    KernelCosts,
+    memory_clocks,
+    overlapped,
+)
 from tilewright.schedules.generic.plain.kernel import NAME, add_sum, split_count, sum_tiling
 
-_GPU_STEP_CLOCKS = 400
+
+class PlainCosts(NamedTuple):
+    """A round is one product in each lane of a subgroup."""
+
+    round_clocks: float
+    gather_clocks: float  # more, for an operand that is gathered; on a CPU, for each lane
+    masked_slowdown: float
+    step_latency_clocks: float
 
 
 def _clocks(caps: Capabilities, step: Contraction) -> float:
     """Each product costs two loads and their addresses; a gather costs more."""
-    tiling, on_cpu = sum_tiling(caps, step), caps.stages_in_cache
+    tiling, costs, on_cpu = sum_tiling(caps, step), caps.costs[PlainCosts], caps.stages_in_cache
     along, length = "k" if tiling.tile["k"] != 1 else "n", typical(step.k.elements)
     inner = list(significant(tiling.groups[along]))[-1:]
     jumps = [distance(view, dim) for view in (step.a, step.b) for dim in inner]
@@ -31,17 +44,20 @@ def _clocks(caps: Capabilities, step: Contraction) -> float:
         gathers += more_rows * sum(min(1, pitch / caps.cache_line_bytes) for pitch in pitches)
     busy = min(caps.lanes, typical(tiling.groups[along].elements)) if on_cpu else caps.lanes
     rounds = typical((step.batch | step.m | step.n).elements) * length / busy
-    clocks = rounds * (3 + gathers * (4 * caps.lanes if on_cpu else 2)) / caps.rates.processors
+    each = costs.round_clocks + gathers * costs.gather_clocks * (caps.lanes if on_cpu else 1)
+    clocks = rounds * each / caps.rates.processors
+    clocks *= costs.masked_slowdown if step.a.indexing.masks else 1
     if on_cpu:
         far = traffic.activation_clocks(caps, step) + traffic.weight_clocks(caps, step)
-        return traffic.beside(clocks * (1 + 0.3 * bool(step.a.indexing.masks)), far)
+        return traffic.beside(caps, clocks, far)
     # A GPU subgroup waits for each step's loads.
     splits = split_count(caps, tiling, length)
     steps = length / tiling.tile.extent("k") / splits
-    work = max(clocks, steps * _GPU_STEP_CLOCKS)
+    work = max(clocks, steps * costs.step_latency_clocks)
     # Its loads wait in turn at the start and in the epilogue too, so it is no quicker to launch.
-    return LAUNCH_CLOCKS * min(splits, 2) + overlapped(work, memory_clocks(caps, step))
+    launches = caps.costs[KernelCosts].launch_clocks * min(splits, 2)
+    return launches + overlapped(caps, work, memory_clocks(caps, step))
 
 
-def candidate(caps: Capabilities, step: Contraction) -> Candidate:
+def plain_candidate(caps: Capabilities, step: Contraction) -> Candidate:
     return Candidate(NAME, (NAME,), _clocks(caps, step), partial(add_sum, step=step))

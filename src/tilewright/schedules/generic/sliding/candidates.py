@@ -1,4 +1,4 @@
-"""The sliding schedule's offers: by each dimension for the lanes, packed or not, and staged."""
+"""The sliding schedule's candidates: by each dimension for the lanes, packed or not, and staged."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from tilewright.ir import values
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Expr
 from tilewright.ir.types import F32, S32
+from tilewright.plan.capabilities import Capabilities
 from tilewright.problems.operations import Contraction
 from tilewright.schedules.analysis.footprint import Footprint
 from tilewright.schedules.analysis.order import distance, in_memory_order, significant
@@ -24,8 +25,12 @@ from tilewright.schedules.assembly import (
 from tilewright.schedules.cost import traffic
 from tilewright.schedules.cpu.staged.form import Form, with_windows
 from tilewright.schedules.cpu.staged_sliding import kernel as staged_sliding
-from tilewright.schedules.cpu.staged_sliding.candidates import Cut, best_cut
-from tilewright.schedules.generic.sliding.cpu_cost import LONGEST_FLOAT_STEP, CpuSearch
+from tilewright.schedules.cpu.staged_sliding.candidates import Cut, StagedSlidingCosts, best_cuts
+from tilewright.schedules.generic.sliding.cpu_cost import (
+    LONGEST_FLOAT_STEP,
+    CpuSearch,
+    CpuSlidingCosts,
+)
 from tilewright.schedules.generic.sliding.gpu_cost import ISSUES_PER_CLOCK, GpuSearch
 from tilewright.schedules.generic.sliding.kernel import NAME, Sliding, add_kernel, factor_type
 from tilewright.schedules.generic.sliding.search import step_lengths
@@ -35,11 +40,12 @@ from tilewright.tensor.flat import flattened
 from tilewright.tensor.tile import Tile
 
 _SMALL_BYTES = 2**21
-_OFFERS = 12
+_KEPT = 12
 _DENSE_SIDE = 16
+_LEAST_SLOWDOWN = 1.2  # beside the peak rate
 _EXACT_IN_FLOAT32 = 2**24
 _WORTH_CONVERTING = 8  # terms in a step
-_STAGED_OFFERS = 2
+_STAGED_KEPT = 2
 _WORTH_TRANSPOSING = 16  # terms
 
 
@@ -77,7 +83,9 @@ def _build_staged(form: Form, packs: bool, config: Sliding, cut: Cut, assembly: 
         )
 
 
-def _staged_choices(assembly: Assembly, problem: Contraction, small: bool) -> Iterator[Candidate]:
+def _staged_candidates(
+    assembly: Assembly, problem: Contraction, small: bool
+) -> Iterator[Candidate]:
     """Staging can put any dimension in the lanes; a long sum pays for transposing its results."""
     caps, results = assembly.caps, problem.batch | problem.m | problem.n
     lane_dims = _lane_dims(assembly, problem)
@@ -85,6 +93,7 @@ def _staged_choices(assembly: Assembly, problem: Contraction, small: bool) -> It
         lane_dims.append(max(reversed(list(results)), key=lambda dim: typical(results[dim])))
         lane_dims += list(significant(problem.m))[-1:] + list(significant(problem.batch))[:1]
     form = with_windows(replace(problem, a=flattened(problem.a, may_overrun=True)))
+    far = traffic.activation_clocks(caps, problem) * caps.costs[StagedSlidingCosts].exposed_traffic
     for lane_dim in dict.fromkeys(lane_dims):
         is_own = lane_dim in problem.m or distance(problem.c, lane_dim or "") == 1
         packs = small and is_own and assembly.is_constant(problem.b)
@@ -94,12 +103,12 @@ def _staged_choices(assembly: Assembly, problem: Contraction, small: bool) -> It
             else problem
         )
         search = CpuSearch(assembly, seen, lane_dim, staged=True)
-        for extents in search.cheapest(_STAGED_OFFERS):
+        sought = assembly.seeks(f" by {lane_dim}, staged ")
+        blocks = [label.partition(", staged ")[2].partition(",")[0] for label in sought]
+        for extents in dict.fromkeys(search.cheapest(_STAGED_KEPT) + search.named(sought)):
             config, work = search.config(extents), search.cost(extents) * caps.rates.processors
-            if cut := best_cut(caps, form, config, not packs, work):
-                clocks = (
-                    cut.clocks * _crowding(problem) + traffic.activation_clocks(caps, problem) / 3
-                )
+            for cut in best_cuts(caps, form, config, not packs, work, blocks):
+                clocks = cut.clocks * _crowding(caps, problem) + far
                 label = f"{NAME} {significant(config.tile)} by {lane_dim}, staged "
                 label += f"{significant(Tile(cut.block))}{', packed' * packs}"
                 kind = kind_of(NAME, "staged", packed=packs, splits=cut.splits > 1)
@@ -108,10 +117,11 @@ def _staged_choices(assembly: Assembly, problem: Contraction, small: bool) -> It
                 )
 
 
-def _crowding(problem: Contraction) -> float:
+def _crowding(caps: Capabilities, problem: Contraction) -> float:
     """Tiles are one vector wide, so a dense product reads its operands again and again."""
     rows, columns, terms = (typical(dims.elements) for dims in (problem.m, problem.n, problem.k))
-    return 1.5 if min(rows, columns, terms // 4) >= _DENSE_SIDE else 1
+    is_dense = min(rows, columns, terms // 4) >= _DENSE_SIDE
+    return caps.costs[CpuSlidingCosts].dense_slowdown if is_dense else 1
 
 
 def _lane_dims(assembly: Assembly, problem: Contraction) -> list[str | None]:
@@ -138,14 +148,17 @@ def _in_floats(problem: Contraction) -> Contraction:
     return replace(problem, product_type=F32, sum_type=F32, epilogue=epilogue)
 
 
-def choices(assembly: Assembly, problem: Contraction, to_beat: float) -> Iterator[Candidate]:
+def sliding_candidates(
+    assembly: Assembly, problem: Contraction, to_beat: float
+) -> Iterator[Candidate]:
     caps = assembly.caps
     products = typical((problem.batch | problem.m | problem.n | problem.k).elements)
     on_gpu = not caps.stages_in_cache
     problem = problem if on_gpu else _in_floats(problem)
     rate = caps.rates.processors * caps.lanes * (ISSUES_PER_CLOCK if on_gpu else 2)
-    least = products / rate * (1.2 if on_gpu else 1.2 * _crowding(problem))
-    if not isinstance(problem.k.elements, int) or least > to_beat:
+    least = products / rate * _LEAST_SLOWDOWN * (1 if on_gpu else _crowding(caps, problem))
+    sought = assembly.seeks(NAME)
+    if not isinstance(problem.k.elements, int) or (least > to_beat and not sought):
         return
     if not all(Footprint(view).is_even for view in (problem.a, problem.b, problem.c)):
         return
@@ -160,13 +173,13 @@ def choices(assembly: Assembly, problem: Contraction, to_beat: float) -> Iterato
             else problem
         )
         search = (GpuSearch if on_gpu else CpuSearch)(assembly, seen, lane_dim)
-        for extents in search.cheapest(_OFFERS):
+        for extents in dict.fromkeys(search.cheapest(_KEPT) + search.named(sought)):
             config, clocks = search.config(extents), search.cost(extents)
             if not on_gpu:
                 far = traffic.activation_clocks(caps, problem) + traffic.weight_clocks(
                     caps, problem
                 )
-                clocks = traffic.beside(clocks, far) * _crowding(problem)
+                clocks = traffic.beside(caps, clocks, far) * _crowding(caps, problem)
                 clocks += (packs and not assembly.is_constant(problem.b)) * traffic.launch_clocks(
                     caps
                 )
@@ -176,4 +189,4 @@ def choices(assembly: Assembly, problem: Contraction, to_beat: float) -> Iterato
             kind = kind_of(NAME, packed=packs, spread=config.spread.only(problem.k))
             yield Candidate(label, kind, clocks, partial(_build, problem, packs, config))
     if not on_gpu:
-        yield from _staged_choices(assembly, problem, small)
+        yield from _staged_candidates(assembly, problem, small)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from tilewright.ir import arith
 from tilewright.problems.operations import Contraction
@@ -20,13 +21,40 @@ from tilewright.tensor.tile import index_of
 
 LONGEST_FLOAT_STEP = 256  # terms, where a step's float sum is added to an integer one
 _SPARE_REGISTERS = 2
-_STRIDED_CLOCKS = 4
-_MISS_CLOCKS = 4
-_CONVERTING_CLOCKS = 4
 _MOST_TESTS = 40  # beyond which their results crowd out the registers
 _LONGEST_ROW = 8
 _PAGE_ELEMENTS, _MOST_STREAMS = 1024, 32  # that a core prefetches at once
 _WORTH_A_VERSION = 0.25  # of the tiles
+
+
+class CpuSlidingCosts(NamedTuple):
+    """Clocks are for a vector."""
+
+    slowdown: float  # of a kernel that reads its operands where they lie
+    product_clocks: float
+    integer_product_clocks: float
+    latency_clocks: float  # of a multiply-add
+    converting_clocks: float  # of adding a step's float sum to an integer one
+    step_clocks: float
+    load_clocks: float
+    masked_clocks: float  # more
+    narrow_clocks: float  # more, for elements of under four bytes
+    straddling_clocks: float  # more, for a vector that lies in two lines
+    staged_stride_clocks: float  # more, for every other element of a staged row
+    strided_clocks: float  # for each element of the stride
+    gather_clocks: float  # for each lane
+    exposed_loads: float
+    store_loads: float  # a store's time, in loads
+    stream_clocks: float  # for each stream beyond those that a core prefetches
+    miss_clocks: float
+    column_share: float  # more, for each column of results that is a stream of its own
+    test_clocks: float  # of a load's own mask
+    tile_clocks: float
+    staged_tile_clocks: float
+    sliced_slowdown: float  # where a split-K reads thin slices of memory
+    dense_slowdown: float  # of a product that reads its operands again and again
+    adding_launch_clocks: float  # of the kernel that adds partial sums
+    partial_passes: float
 
 
 class CpuSearch(Search):
@@ -34,6 +62,7 @@ class CpuSearch(Search):
         self, assembly: Assembly, problem: Contraction, lane_dim: str | None, staged: bool = False
     ) -> None:
         super().__init__(assembly, problem, lane_dim, staged)
+        self._costs = assembly.caps.costs[CpuSlidingCosts]
         self._is_general = not isinstance(problem.m.elements, int)
         self._converts_steps = factor_type(problem) is not problem.sum_type
         self._is_streamed = tensor_bytes(problem.c) > self._caps.rates.far_cache_bytes
@@ -66,23 +95,30 @@ class CpuSearch(Search):
         # A part of the sum that is spread inside one that is not reads thin slices of memory.
         terms = [dim in spread for dim in counts if dim in self._problem.k and counts[dim] > 1]
         clocks = self._tiles_clocks(tile, steps, math.prod(spread.values()))
-        return clocks * (1 + (terms != sorted(terms, reverse=True)))
+        clocks *= 1 if self._is_staged else self._costs.slowdown
+        return clocks * (1 if terms == sorted(terms, reverse=True) else self._costs.sliced_slowdown)
+
+    def _adding_clocks(self, splits: int, partial_bytes: int) -> float:
+        moving = partial_bytes / self._caps.rates.memory_bytes_per_clock
+        return self._costs.adding_launch_clocks + self._costs.partial_passes * moving
 
     def _access_clocks(self, footprint: Footprint) -> float:
         """For one vector, by how far apart its lanes' elements are."""
-        step = abs(footprint.strides.get(self._lane_dim or "", 0))
+        costs, step = self._costs, abs(footprint.strides.get(self._lane_dim or "", 0))
         if self._is_staged and footprint is not self._result:
             is_window = footprint is self._operands[0] and self._lane_dim in self._problem.m
             # A window is not aligned, so this share of its vectors lie in two lines.
             straddling = self._caps.register_bytes / self._caps.cache_line_bytes
-            return 0.5 + is_window * (straddling + 1.2 * (step == 2))
+            more = costs.straddling_clocks * straddling + costs.staged_stride_clocks * (step == 2)
+            return costs.load_clocks + is_window * more
         if self._is_staged and staged_sliding.stages_c(self._problem, self._lane_dim or ""):
-            return 0.5
+            return costs.load_clocks
         if step == 2:
-            return _STRIDED_CLOCKS
+            return costs.strided_clocks
         if step > 1:
-            return min(_STRIDED_CLOCKS * step, 2 * self._caps.lanes)
-        return 0.5 + 1.25 * footprint.is_masked + 0.75 * (footprint.element_bytes < 4)
+            return min(costs.strided_clocks * step, costs.gather_clocks * self._caps.lanes)
+        narrow = costs.narrow_clocks * (footprint.element_bytes < 4)
+        return costs.load_clocks + costs.masked_clocks * footprint.is_masked + narrow
 
     def _interior_share(self, tile: Sizes) -> float:
         """Of the tiles, those whose windows meet no border."""
@@ -96,21 +132,23 @@ class CpuSearch(Search):
         sums, products = self._result.elements(tile), math.prod(tile.values())
         loaded = [footprint.elements(tile) for footprint in self._operands]
         loads = sum(n * self._access_clocks(f) for n, f in zip(loaded, self._operands, strict=True))
-        work = products * (1.5 if factor_type(self._problem).is_integer else 0.5)
-        work += self._converts_steps * sums * _CONVERTING_CLOCKS
-        step = max(work, 4 * products / sums, loads) + 0.2 * loads + 4
-        stores = 3 * sums * self._access_clocks(self._result)
+        costs, is_integer = self._costs, factor_type(self._problem).is_integer
+        work = products * (costs.integer_product_clocks if is_integer else costs.product_clocks)
+        work += self._converts_steps * sums * costs.converting_clocks
+        step = max(work, costs.latency_clocks * products / sums, loads)
+        step += costs.exposed_loads * loads + costs.step_clocks
+        stores = costs.store_loads * sums * self._access_clocks(self._result)
         window, by_rows = self._operands[0], self._lane_dim in self._problem.m
         if not (self._is_staged or self._cached[0]):
             near = [dim for dim, n in window.strides.items() if abs(n) < _PAGE_ELEMENTS]
             in_step = tile | dict.fromkeys(near, 1)
-            step += max(0, window.elements(in_step) - _MOST_STREAMS)
+            step += costs.stream_clocks * max(0, window.elements(in_step) - _MOST_STREAMS)
             # Each tile comes back to all the planes of its sum, such as channels that lie first.
             planes = {
                 d: n for d, n in self._sizes.items() if d in self._problem.k and d not in near
             }
             unfetched = max(0, 1 - _MOST_STREAMS / window.elements(in_step | planes))
-            step += by_rows * loaded[0] * unfetched * _MISS_CLOCKS
+            step += by_rows * loaded[0] * unfetched * costs.miss_clocks
         if self._is_streamed and self._lane_dim in self._problem.n:
             # Going over a long row again and again, a line here and there, defeats prefetching.
             stores *= max(
@@ -118,11 +156,14 @@ class CpuSearch(Search):
             )
         if by_rows and self._result.strides[self._lane_dim or ""] == 1:
             # Each column of results is a stream of its own.
-            stores *= 1 + math.prod(tile.get(dim, 1) for dim in self._problem.n) / 4
+            stores *= (
+                1 + math.prod(tile.get(dim, 1) for dim in self._problem.n) * costs.column_share
+            )
         elif window.is_masked and not self._is_staged:
             # Each load of a wide window, or of an unknown size, has a test of its own.
-            tests = (self._is_general or loaded[0] > 2.5 * sums) * 2.5 * loaded[0]
+            tests = (self._is_general or loaded[0] > 2.5 * sums) * costs.test_clocks * loaded[0]
             step += tests * (1 - self._interior_share(tile)) * max(1, loaded[0] / _MOST_TESTS)
         cores = self._caps.rates.processors
         rounds = tiles / cores if self._is_staged else -(-tiles // cores)
-        return rounds * (steps * step + stores + (10 if self._is_staged else 30))
+        start = costs.staged_tile_clocks if self._is_staged else costs.tile_clocks
+        return rounds * (steps * step + stores + start)

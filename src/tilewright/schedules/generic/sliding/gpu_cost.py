@@ -1,15 +1,17 @@
-"""What a tile of the sliding schedule costs a GPU, where each lane has a tile of its own.
-
-The numbers are fitted to an H100's times for depthwise and thin layers, in all three directions.
-"""
+"""What a tile of the sliding schedule costs a GPU, where each lane has a tile of its own."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
-from tilewright.schedules.assembly import LAUNCH_CLOCKS, memory_clocks, overlapped
+from tilewright.schedules.cost.kernels import (
+    beside,
+    memory_clocks,
+    overlapped,
+)
 from tilewright.schedules.generic.sliding.kernel import SUBGROUPS, Sliding
 from tilewright.schedules.generic.sliding.search import Search, Sizes
 
@@ -17,35 +19,37 @@ ISSUES_PER_CLOCK = 4
 _SPARE_REGISTERS = 36
 _IN_FLIGHT = 40  # registers for loads that have been issued early
 _MOST_RESIDENT = 32  # subgroups
-_REGISTERS_PER_LOAD = 0.3
-
-_LOAD_ISSUES = 0.2
-_MASK_ISSUES = 0.32
-_WIDENING_ISSUES = 0.65
-_RESULT_ISSUES = 0.9
-_STORE_ISSUES = 11.5
-
-# At the first level's port, a load takes the longest of these three.
-_LEAST_LOAD_CLOCKS = 1.45
-_LINE_CLOCKS = 0.29
-_BANK_PASS_CLOCKS = 0.75
-_STORED_LINE_CLOCKS = 2.2
-_STORED_SECTOR_CLOCKS = 1.65
-_FAR_READS = 1.25  # of each byte that the first level does not hold
-
-_STEP_LATENCY_CLOCKS = 410
-_ISSUE_LATENCY_CLOCKS = 1.5
-_LOAD_LATENCY_CLOCKS = 5.5
-
-_EXPOSED_LIMITS = 0.07  # the share of the other units' time that the busiest does not hide
-_EXPOSED_WAITS = 0.46
-
-_OVERLAPPED_LAUNCH_CLOCKS = 1250
-_CLOCKS_PER_SPLIT = 6.6
 _MOST_SPLITS_IN_TURN = 2048
-_PARTIAL_PASSES = 1.3
 
 Lanes = list[tuple[str, int, int]]
+
+
+class GpuSlidingCosts(NamedTuple):
+    """Issues are a subgroup's instructions, beside its multiply-adds."""
+
+    slowdown: float
+    registers_per_load: float
+    load_issues: float
+    mask_issues: float
+    widening_issues: float
+    result_issues: float
+    store_issues: float
+    least_load_clocks: float  # at the first level's port, a load takes the longest of these three
+    line_clocks: float
+    bank_pass_clocks: float
+    stored_line_clocks: float
+    stored_sector_clocks: float
+    far_reads: float  # of each byte that the first level does not hold
+    step_latency_clocks: float
+    issue_latency_clocks: float
+    load_latency_clocks: float
+    ending_latency_clocks: float  # for each issue after the last step
+    tail_waves: float
+    exposed_limits: float  # the share of the other units' time that the busiest does not hide
+    exposed_waits: float
+    adding_launch_clocks: float  # of the kernel that adds partial sums
+    clocks_per_split: float
+    partial_passes: float
 
 
 @dataclass
@@ -58,11 +62,11 @@ class _Work:
     cache_clocks: float = 0
 
 
-def _beside(clocks: tuple[float, ...], exposed: float) -> float:
-    return max(clocks) + exposed * (sum(clocks) - max(clocks))
-
-
 class GpuSearch(Search):
+    @cached_property
+    def _costs(self) -> GpuSlidingCosts:
+        return self._caps.costs[GpuSlidingCosts]
+
     @cached_property
     def _memory_clocks(self) -> float:
         return memory_clocks(self._caps, self._problem)
@@ -85,22 +89,23 @@ class GpuSearch(Search):
         return self._registers(tile) <= most
 
     def _step(self, tile: Sizes, counts: Sizes, lanes: Lanes) -> _Work:
+        costs = self._costs
         caps, work = self._caps, _Work(math.prod(tile.values()) * self._sum_registers)
         for footprint, cached in zip(self._operands, self._cached, strict=True):
             loads, width = self._loads(footprint, tile, counts)
             size, elements = footprint.element_bytes, footprint.elements(tile)
             met = footprint.reach(lanes, width, caps.cache_line_bytes)
             work.messages += loads
-            work.issues += loads * (_LOAD_ISSUES + _MASK_ISSUES * footprint.is_masked)
-            work.issues += _WIDENING_ISSUES * elements * (size < 4)
+            work.issues += loads * (costs.load_issues + costs.mask_issues * footprint.is_masked)
+            work.issues += costs.widening_issues * elements * (size < 4)
             work.port_clocks += loads * max(
-                _LEAST_LOAD_CLOCKS,
-                _LINE_CLOCKS * met.lines,
-                _BANK_PASS_CLOCKS * met.bank_passes,
+                costs.least_load_clocks,
+                costs.line_clocks * met.lines,
+                costs.bank_pass_clocks * met.bank_passes,
                 width * size / 8,
             )
             far_bytes = (not cached) * met.addresses * elements * size
-            work.cache_clocks += _FAR_READS * far_bytes / caps.rates.cache_bytes_per_clock
+            work.cache_clocks += costs.far_reads * far_bytes / caps.rates.cache_bytes_per_clock
         return work
 
     def _ending(self, tile: Sizes, counts: Sizes, lanes: Lanes) -> _Work:
@@ -109,14 +114,18 @@ class GpuSearch(Search):
         splits = math.prod(count for dim, _, count in lanes if dim in self._problem.k)
         met = self._result.reach(lanes, width, caps.cache_line_bytes)
         lines, sectors = (stores * min(caps.lanes, n * splits) for n in (met.lines, met.sectors))
-        issues = _RESULT_ISSUES * self._result.elements(tile) + _STORE_ISSUES * stores
-        return _Work(issues, stores, _STORED_LINE_CLOCKS * lines, _STORED_SECTOR_CLOCKS * sectors)
+        costs = self._costs
+        issues = costs.result_issues * self._result.elements(tile) + costs.store_issues * stores
+        return _Work(
+            issues, stores, costs.stored_line_clocks * lines, costs.stored_sector_clocks * sectors
+        )
 
     def _work_clocks(self, tile: Sizes, counts: Sizes, spread: Sizes, steps: int) -> float:
         caps, lanes, left = self._caps, [], self._caps.lanes
         for dim, count in reversed(spread.items()):
             lanes.append((dim, tile[dim], min(left, count)))
             left = -(-left // count)
+        costs = self._costs
         step, ending = self._step(tile, counts, lanes), self._ending(tile, counts, lanes)
         limits = (
             (steps * step.issues + ending.issues) / ISSUES_PER_CLOCK,
@@ -125,15 +134,22 @@ class GpuSearch(Search):
             ending.cache_clocks,
         )
         subgroups = math.prod(spread.values()) / caps.lanes / caps.rates.processors
-        working = math.ceil(subgroups / SUBGROUPS) * SUBGROUPS * _beside(limits, _EXPOSED_LIMITS)
-        registers = self._registers(tile) + _REGISTERS_PER_LOAD * step.messages
+        working = (
+            math.ceil(subgroups / SUBGROUPS) * SUBGROUPS * beside(limits, costs.exposed_limits)
+        )
+        registers = self._registers(tile) + costs.registers_per_load * step.messages
         resident = min(_MOST_RESIDENT, caps.processor_registers / registers)
-        latency = _ISSUE_LATENCY_CLOCKS * step.issues + _LOAD_LATENCY_CLOCKS * step.messages
-        alone = steps * (_STEP_LATENCY_CLOCKS + latency) + 2 * ending.issues
-        waiting = max(1, subgroups / resident + 0.5) * alone
-        return overlapped(_beside((working, waiting), _EXPOSED_WAITS), self._memory_clocks)
+        latency = (
+            costs.issue_latency_clocks * step.issues + costs.load_latency_clocks * step.messages
+        )
+        alone = steps * (costs.step_latency_clocks + latency)
+        alone += costs.ending_latency_clocks * ending.issues
+        waiting = max(1, subgroups / resident + costs.tail_waves) * alone
+        work = beside((working, waiting), costs.exposed_waits) * costs.slowdown
+        return overlapped(caps, work, self._memory_clocks)
 
     def _adding_clocks(self, splits: int, partial_bytes: int) -> float:
-        moving = _PARTIAL_PASSES * partial_bytes / self._caps.rates.memory_bytes_per_clock
-        start = _OVERLAPPED_LAUNCH_CLOCKS if self._caps.overlaps_launches else LAUNCH_CLOCKS
-        return start + _CLOCKS_PER_SPLIT * min(splits, _MOST_SPLITS_IN_TURN) + moving
+        costs = self._costs
+        moving = costs.partial_passes * partial_bytes / self._caps.rates.memory_bytes_per_clock
+        in_turn = costs.clocks_per_split * min(splits, _MOST_SPLITS_IN_TURN)
+        return costs.adding_launch_clocks + in_turn + moving

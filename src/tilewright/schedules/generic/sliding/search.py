@@ -14,11 +14,7 @@ from tilewright.ir.estimate import typical
 from tilewright.problems.operations import Contraction
 from tilewright.schedules.analysis.footprint import Footprint
 from tilewright.schedules.analysis.order import in_memory_order
-from tilewright.schedules.assembly import (
-    LAUNCH_CLOCKS,
-    Assembly,
-    tensor_bytes,
-)
+from tilewright.schedules.assembly import Assembly, extents_in, tensor_bytes
 from tilewright.schedules.generic.sliding.kernel import Sliding
 from tilewright.schedules.rewrites.partial_sums import LONGEST_SUM
 from tilewright.tensor.algebra import divisors
@@ -61,7 +57,7 @@ class Search(ABC):
         ]
         self._result = Footprint(problem.c)
         self._sum_registers = problem.sum_type.bytes // 4
-        self.costs: dict[Extents, float] = {}
+        self._estimates: dict[Extents, float] = {}
 
     def _options(self, dim: str) -> list[int]:
         if self._problem.true_terms and self._problem.true_terms.come_and_go_with(dim):
@@ -88,9 +84,9 @@ class Search(ABC):
     @abstractmethod
     def _work_clocks(self, tile: Sizes, counts: Sizes, spread: Sizes, steps: int) -> float: ...
 
+    @abstractmethod
     def _adding_clocks(self, splits: int, partial_bytes: int) -> float:
         """Of the kernel that adds up partial sums."""
-        return 2 * LAUNCH_CLOCKS + 2 * partial_bytes / self._caps.rates.memory_bytes_per_clock
 
     def _split(self, extents: Extents) -> tuple[Sizes, Sizes, Sizes]:
         signed = dict(zip(self._sizes, extents, strict=True))
@@ -123,9 +119,9 @@ class Search(ABC):
         return clocks * max(1, steps * math.prod(tile.values()) / sums / LONGEST_SUM) ** 2
 
     def cost(self, extents: Extents) -> float:
-        if extents not in self.costs:
-            self.costs[extents] = self._clocks(extents)
-        return self.costs[extents]
+        if extents not in self._estimates:
+            self._estimates[extents] = self._clocks(extents)
+        return self._estimates[extents]
 
     def descend(self, extents: Extents) -> None:
         options = [self._options(dim) for dim in self._sizes]
@@ -141,7 +137,25 @@ class Search(ABC):
     def cheapest(self, count: int) -> list[Extents]:
         for start in self.starts():
             self.descend(start)
-        return [x for x in sorted(self.costs, key=self.cost)[:count] if self.cost(x) < math.inf]
+        return [
+            x for x in sorted(self._estimates, key=self.cost)[:count] if self.cost(x) < math.inf
+        ]
+
+    def named(self, labels: list[str]) -> list[Extents]:
+        """Those of the labels' tiles that are possible here, whatever they cost."""
+        found = []
+        for label in labels:
+            text, *features = label.split(", ")
+            extents = tuple(
+                -n if f"spread {dim}" in features else n
+                for dim, n in extents_in(text, self._sizes).items()
+            )
+            is_option = all(
+                n in self._options(d) for d, n in zip(self._sizes, extents, strict=True)
+            )
+            if is_option and self.cost(extents) < math.inf:
+                found.append(extents)
+        return found
 
     def starts(self) -> Iterator[Extents]:
         """A window pays only with its positions and its taps both in the tile, so try them so."""

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import NamedTuple
 
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
@@ -15,25 +16,23 @@ from tilewright.plan.transposing import ROUND_LOADS, WORD_BYTES
 from tilewright.problems.operations import Contraction
 from tilewright.schedules.analysis.order import distance, significant
 from tilewright.schedules.analysis.windows import WindowAxis, window_axes
-from tilewright.schedules.assembly import (
-    LAUNCH_CLOCKS,
-    Assembly,
-    Candidate,
-    kind_of,
-    memory_clocks,
-    overlapped,
-    sliver_clocks,
-)
+from tilewright.schedules.assembly import Assembly, Candidate, kind_of
 from tilewright.schedules.cost.group_shapes import (
     MBARRIER_BYTES,
-    MEMORY_LATENCY_CLOCKS,
     PIECE_BYTES,
     Shape,
+    StepCosts,
     fetch_clocks,
     operand_clocks,
     slot_bytes,
     step_clocks,
     store_clocks,
+)
+from tilewright.schedules.cost.kernels import (
+    KernelCosts,
+    memory_clocks,
+    overlapped,
+    sliver_clocks,
 )
 from tilewright.schedules.gpu.halo.kernel import NAME, RUN, Halo, add_kernel
 from tilewright.schedules.gpu.halo.patches import FLAT, Patch
@@ -49,15 +48,25 @@ _MOST_MULTIPLIES = 256  # in one step; the compile time grows with them
 _STEP_BYTES = 24 * 1024
 _DEEPEST = 4
 _MOST_WASTE = 1.6
-_MOST_BEHIND = 1.1  # multiplies alone that take this much of the best time so far are not offered
+_MOST_BEHIND = 1.1  # multiplies alone that take this much of the best time so far are left out
 _MOST_IDLE = 8  # one processor in so many may be left without columns of its own
-_TURNING_REGISTERS = 30  # beside those that the loads fill
-_TURN_CLOCKS = 16  # for a producer to issue one load, and its share of the stores
-_TURN_PORT_BYTES = 256  # what a load and its stores take from staging's ports, for each element
-_FLAT_STORE_CLOCKS = 0.08
-_CHECK_CLOCKS = 0.01
+_TRANSPOSING_REGISTERS = 30  # beside those that the loads fill
 
-Tracks = Mapping[str, WindowAxis]
+Axes = Mapping[str, WindowAxis]
+
+
+class HaloCosts(NamedTuple):
+    """What the halo schedule adds to its steps and stores."""
+
+    slowdown: float
+    start_passes: float  # over the first stage's bytes, at the rate of the cache
+    transpose_clocks: float  # for a producer to issue one load, and its share of the stores
+    transpose_latency_clocks: float  # for each batch of loads in flight
+    transpose_port_bytes: float  # what those take from staging's ports, for each element
+    transpose_start_share: float  # of a chunk's transposing, before the first multiply
+    flat_store_clocks: float  # for each result
+    short_row_slowdown: float  # of stores whose rows fill half a sector each
+    check_clocks: float  # of testing a result for a NaN
 
 
 @dataclass(frozen=True)
@@ -89,24 +98,24 @@ def _tile_count(positions: Tile, box: Tile) -> int:
 
 
 def _fetched_boxes(
-    caps: Capabilities, positions: Tile, tracks: Tracks, count: int, block: int
+    caps: Capabilities, positions: Tile, windows: Axes, count: int, block: int
 ) -> Iterator[_Tiling]:
     for box in _boxes(significant(positions), count, block):
-        sides = [box.extent(dim) + t.highest - t.lowest for dim, t in tracks.items()]
+        sides = [box.extent(dim) + t.highest - t.lowest for dim, t in windows.items()]
         if caps.tma is not None and max(sides) <= caps.tma.max_side:
             yield _Tiling(box, _tile_count(positions, box), math.prod(sides))
 
 
 def _patches(
-    positions: Tile, tracks: Tracks, unit: int, count: int, block: int
+    positions: Tile, windows: Axes, unit: int, count: int, block: int
 ) -> Iterator[_Tiling]:
     *_, last = positions
     boxes = [box for box in _boxes(significant(positions), count, block) if box[last] != RUN]
-    sizes = [size for dim, track in tracks.items() for size in (positions[dim], track.size)]
+    sizes = [size for dim, window in windows.items() for size in (positions[dim], window.size)]
     if all(isinstance(size, int) for size in sizes[2:]):
         boxes.append(Tile({FLAT: count}))
     for box in boxes:
-        patch = Patch(tracks, positions, box, unit)
+        patch = Patch(windows, positions, box, unit)
         rows = patch.rows * int(patch.phases.elements)
         yield _Tiling(box, _tile_count(patch.positions, box), rows, patch)
 
@@ -118,8 +127,8 @@ def _build(problem: Contraction, form: Form, config: Halo, assembly: Assembly) -
 
 
 @dataclass(frozen=True)
-class _Turning:
-    """What the producers take to turn one chunk of a patch, and what they use of staging's
+class _Transposing:
+    """What the producers take to transpose one chunk of a patch, and what they use of staging's
     ports."""
 
     warpgroups: int = 1
@@ -128,13 +137,13 @@ class _Turning:
     port_bytes: float = 0
 
 
-def _turnings(
+def _transposings(
     caps: Capabilities, patch: Patch, shape: Shape, tile_k: int, streams: bool
-) -> Iterator[_Turning]:
-    warpgroup, *_, track = shape.instruction.subgroups, *patch.tracks.values()
-    along = patch.unit if track.stride == 1 else 1
-    word = patch.unit if track.stride == 1 or track.phases % patch.unit == 0 else 1
-    loads = min(tile_k, ROUND_LOADS)
+) -> Iterator[_Transposing]:
+    warpgroup, *_, window = shape.instruction.subgroups, *patch.tracks.values()
+    along = patch.unit if window.stride == 1 else 1
+    word = patch.unit if window.stride == 1 or window.phases % patch.unit == 0 else 1
+    loads, costs = min(tile_k, ROUND_LOADS), caps.costs[HaloCosts]
     blocks = -(-patch.rows // (caps.lanes * along)) * int(patch.phases.elements) * along // word
     blocks *= tile_k // loads
     for warpgroups in (1, 2)[: 4 - shape.warpgroups]:
@@ -142,22 +151,25 @@ def _turnings(
         registers = register_budgets(caps, shape.sum_registers, *subgroups, True)[0]
         # The assembler wants one instruction to fit the registers that the kernel starts with.
         even = register_budgets(caps, 0, *subgroups, True)[0]
-        fits = shape.instruction.sums.slots + _TURNING_REGISTERS <= even
+        fits = shape.instruction.sums.slots + _TRANSPOSING_REGISTERS <= even
         rounds = -(-blocks // (warpgroups * warpgroup - streams))
         # Each round also keeps its addresses and its mask.
-        in_flight = (registers - _TURNING_REGISTERS - 2 * rounds) // loads
+        in_flight = (registers - _TRANSPOSING_REGISTERS - 2 * rounds) // loads
         if fits and in_flight > 0:
             clocks = (
-                rounds * loads * _TURN_CLOCKS * track.stride / word**0.5
-                + -(-rounds // in_flight) * MEMORY_LATENCY_CLOCKS
+                rounds * loads * costs.transpose_clocks * window.stride / word**0.5
+                + -(-rounds // in_flight) * costs.transpose_latency_clocks
             )
-            yield _Turning(warpgroups, in_flight, clocks, blocks * loads * _TURN_PORT_BYTES * word)
+            port_bytes = blocks * loads * costs.transpose_port_bytes * word
+            yield _Transposing(warpgroups, in_flight, clocks, port_bytes)
 
 
 class _Model:
-    def __init__(self, caps: Capabilities, problem: Contraction, form: Form, memory: float) -> None:
+    def __init__(self, assembly: Assembly, problem: Contraction, form: Form, memory: float) -> None:
+        caps, self._assembly = assembly.caps, assembly
         self._caps, self._problem, self._form, self._memory = caps, problem, form, memory
         grouping, self._least = form.grouping, math.inf
+        self._costs, self._launch = caps.costs[HaloCosts], caps.costs[KernelCosts].launch_clocks
         self._n = typical(grouping.n.elements)
         self._chunks = -(-typical(grouping.k.elements) // form.tile_k)
         self._taps = problem.k.without(grouping.k)
@@ -166,16 +178,16 @@ class _Model:
         *_, inner = significant(problem.m)
         self._cuts_rows = distance(problem.c, inner) <= 2 and typical(problem.m[inner]) > RUN
         columns = problem.m if grouping.swapped else problem.n
-        self._per_sum = [operand_clocks(problem, columns, staged) for staged in (False, True)]
+        self._per_sum = [operand_clocks(caps, problem, columns, staged) for staged in (False, True)]
 
     def _store_clocks(self, shape: Shape, tiling: _Tiling, shares_ring: bool) -> float:
-        clocks = store_clocks(shape, self._problem.c.type)
+        clocks = store_clocks(self._caps, shape, self._problem.c.type)
         if tiling.patch and tiling.patch.is_flat:
-            clocks += shape.m * shape.n * _FLAT_STORE_CLOCKS / tiling.patch.unit
+            clocks += shape.m * shape.n * self._costs.flat_store_clocks / tiling.patch.unit
             shares_ring = False
         elif self._cuts_rows and [*tiling.box.values()][-1] == RUN:
-            clocks *= 3  # rows of one run fill half a sector each
-        checks = _CHECK_CLOCKS * bool(self._problem.true_terms)
+            clocks *= self._costs.short_row_slowdown
+        checks = self._costs.check_clocks * bool(self._problem.true_terms)
         return clocks + shape.m * shape.n * (self._per_sum[shares_ring] + checks)
 
     def _staging(self, shape: Shape, tiling: _Tiling, width: int, columns: int) -> Halo | None:
@@ -211,29 +223,36 @@ class _Model:
         return Halo(base, rows, positions, tiling.box, step_taps, tap_depth, patch)
 
     def _clocks(
-        self, shape: Shape, tiling: _Tiling, config: Halo, columns: int, turning: _Turning
+        self, shape: Shape, tiling: _Tiling, config: Halo, columns: int, transposing: _Transposing
     ) -> float:
         caps, form, i, streams = self._caps, self._form, shape.instruction, config.tap_depth > 0
         width, side = (shape.m, i.m) if form.grouping.swapped else (shape.n, i.n)
         tile_k, taps, type_ = form.tile_k, self._tap_count, i.a_type
         box_bytes, weight_bytes = (n * tile_k * type_.bytes for n in (tiling.rows, taps * width))
         steps = taps // int(config.taps.elements)
-        turns = max(1 / (config.base.depth - 1), steps / (config.tap_depth - 1) * streams)
+        exposed = max(1 / (config.base.depth - 1), steps / (config.tap_depth - 1) * streams)
         weights = fetch_clocks(caps, form.supplies[1], taps * width * tile_k, side, tile_k, type_)
-        boxes = fetch_clocks(caps, Supply(Fetch.BOX, False), tiling.rows * tile_k, 1, tile_k, type_)
-        fetched = (2 * turning.port_bytes or box_bytes) + streams * weight_bytes
-        latency = max(MEMORY_LATENCY_CLOCKS * turns, turning.clocks)
+        boxes = fetch_clocks(
+            caps, Supply(Fetch.TILE, False), tiling.rows * tile_k, 1, tile_k, type_
+        )
+        fetched = (transposing.port_bytes or box_bytes) + streams * weight_bytes
+        latency = max(caps.costs[StepCosts].memory_latency_clocks * exposed, transposing.clocks)
         chunk = step_clocks(
-            shape, taps * tile_k, fetched, boxes + weights * streams, latency, steps
+            caps, shape, taps * tile_k, fetched, boxes + weights * streams, latency, steps
         )
         store = self._store_clocks(shape, tiling, streams or not tiling.patch)
-        seats = caps.rates.processors // (1 if streams else columns) * (1 if streams else columns)
+        resident_blocks = (
+            caps.rates.processors // (1 if streams else columns) * (1 if streams else columns)
+        )
         first_bytes = box_bytes + (not streams) * self._chunks * weight_bytes
-        start = first_bytes / caps.rates.cache_bytes_per_clock * 1.5 + turning.clocks / 2
-        work = -(-tiling.tiles * columns // seats) * (self._chunks * chunk + store) + start
-        return overlapped(work, self._memory) + form.repack_clocks
+        start = first_bytes / caps.rates.cache_bytes_per_clock * self._costs.start_passes
+        start += transposing.clocks * self._costs.transpose_start_share
+        work = (
+            -(-tiling.tiles * columns // resident_blocks) * (self._chunks * chunk + store) + start
+        )
+        return overlapped(caps, work * self._costs.slowdown, self._memory) + form.repack_clocks
 
-    def choices(
+    def candidates(
         self, shape: Shape, tilings: Callable[[int, int], list[_Tiling]]
     ) -> Iterator[Candidate]:
         form, i = self._form, shape.instruction
@@ -247,25 +266,30 @@ class _Model:
         multiplying = count * width * terms / (i.m * i.n * i.k) * i.clocks
         for tiling in tilings(count, block):
             waves = -(-tiling.tiles * columns // self._caps.rates.processors)
-            if waves * multiplying > _MOST_BEHIND * self._least:
+            is_behind = waves * multiplying > _MOST_BEHIND * self._least
+            if is_behind and not (self._assembly.sought and self._assembly.seeks(str(shape))):
                 continue
             if (config := self._staging(shape, tiling, width, columns)) is None:
                 continue
             patch, streams = tiling.patch, config.tap_depth > 0
             label = f"{NAME} {tiling.box}, {shape}, {self._label}{', resident' * (not streams)}"
-            features = {"flat": patch and patch.is_flat, "resident": not streams, "turned": patch}
+            features = {
+                "flat": patch and patch.is_flat,
+                "resident": not streams,
+                "transposed": patch,
+            }
             kind = kind_of(NAME, i.family, *form.features, **features)
-            for turning in (
-                _turnings(self._caps, patch, shape, form.tile_k, streams) if patch else [_Turning()]
+            for transposing in (
+                _transposings(self._caps, patch, shape, form.tile_k, streams)
+                if patch
+                else [_Transposing()]
             ):
-                base = replace(config.base, producer_warpgroups=turning.warpgroups)
-                own = replace(config, base=base, copies_in_flight=turning.in_flight)
-                clocks = self._clocks(shape, tiling, own, columns, turning)
-                self._least = min(self._least, clocks - form.repack_clocks - LAUNCH_CLOCKS)
-                turned = f", turned by {turning.warpgroups}" * bool(patch)
-                yield Candidate(
-                    label + turned, kind, clocks, partial(_build, self._problem, form, own)
-                )
+                base = replace(config.base, producer_warpgroups=transposing.warpgroups)
+                own = replace(config, base=base, copies_in_flight=transposing.in_flight)
+                clocks = self._clocks(shape, tiling, own, columns, transposing)
+                self._least = min(self._least, clocks - form.repack_clocks - self._launch)
+                by = f", transposed by {transposing.warpgroups}" * bool(patch)
+                yield Candidate(label + by, kind, clocks, partial(_build, self._problem, form, own))
 
 
 def _word(problem: Contraction, last: WindowAxis, known: Requirements) -> int:
@@ -282,33 +306,33 @@ def _ends_with_its_axis(view: View, dim: str) -> bool:
     return axis is not None and view.indexing.shape[axis] == view.sizes[dim]
 
 
-def choices(
+def halo_candidates(
     assembly: Assembly, problem: Contraction, form: Form, options: list[Shape]
 ) -> Iterator[Candidate]:
     length, inner = problem.k.elements, list(significant(form.grouping.k))
     taps = problem.k.without(form.grouping.k)
     if not isinstance(length, int) or length > 4 * LONGEST_SUM or len(inner) != 1:
         return
-    tracks = window_axes(problem.a, problem.m, taps) if taps and significant(problem.m) else None
-    if tracks is None or not options:
+    windows = window_axes(problem.a, problem.m, taps) if taps and significant(problem.m) else None
+    if windows is None or not options:
         return
     if not (problem.true_terms or _ends_with_its_axis(problem.a, inner[0])):
         return  # the last chunk would multiply real elements, perhaps infinite ones, by zeros
-    if form.supplies[0].fetch is Fetch.TURNED:
-        if any(index_of(inner[0]) in track.rest.free for track in tracks.values()):
+    if form.supplies[0].fetch is Fetch.TRANSPOSED:
+        if any(index_of(inner[0]) in window.rest.free for window in windows.values()):
             return  # a patch's row holds all the terms of one position
-        word = _word(problem, [*tracks.values()][-1], assembly.known)
-        tilings = partial(_patches, problem.m, tracks, word)
+        word = _word(problem, [*windows.values()][-1], assembly.known)
+        tilings = partial(_patches, problem.m, windows, word)
     else:
         contiguous = distance(problem.a, inner[0]) == 1 or 0 in dict(form.repacked)
-        strided = any(tracks[dim].stride != 1 for dim in significant(problem.m))
+        strided = any(windows[dim].stride != 1 for dim in significant(problem.m))
         if not contiguous or strided or taps.elements == 1:
             return
-        tilings = partial(_fetched_boxes, assembly.caps, problem.m, tracks)
+        tilings = partial(_fetched_boxes, assembly.caps, problem.m, windows)
     listed = cache(lambda count, block: list(tilings(count, block)))
     memory = memory_clocks(assembly.caps, problem) + sliver_clocks(assembly.caps, problem)
     narrower = form.tile_k // 2
     for tile_k in (form.tile_k, narrower)[: 1 + (narrower >= 2 * options[0].instruction.k)]:
-        model = _Model(assembly.caps, problem, replace(form, tile_k=tile_k), memory)
+        model = _Model(assembly, problem, replace(form, tile_k=tile_k), memory)
         for shape in sorted(options, key=lambda shape: -shape.instruction.n):
-            yield from model.choices(shape, listed)
+            yield from model.candidates(shape, listed)

@@ -7,20 +7,25 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from tilewright.ir import arith
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.problems.operations import Contraction
 from tilewright.schedules.analysis.order import significant
-from tilewright.schedules.assembly import Assembly, Candidate, kind_of, memory_clocks, overlapped
+from tilewright.schedules.assembly import Assembly, Candidate, kind_of
 from tilewright.schedules.cost.group_shapes import (
-    MEMORY_LATENCY_CLOCKS,
     Shape,
+    StepCosts,
     fetch_clocks,
     slot_bytes,
     staging_budget,
     step_clocks,
     store_clocks,
+)
+from tilewright.schedules.cost.kernels import (
+    memory_clocks,
+    overlapped,
 )
 from tilewright.schedules.gpu.halo.kernel import NAME, RUN
 from tilewright.schedules.gpu.halo_sum.kernel import HaloSum, add_kernel
@@ -36,7 +41,13 @@ from tilewright.tensor.view import View
 _BOX_POSITIONS = range(48, 257)
 _MOST_BOXES = 3
 _MOST_TAPS = 12  # along one dimension
-_TURNED = Supply(Fetch.BOX, turned=True)
+_TRANSPOSED = Supply(Fetch.TILE, transposed=True)
+
+
+class HaloSumCosts(NamedTuple):
+    """What the summing halo schedule adds to its steps and stores."""
+
+    slowdown: float
 
 
 def _tap_steps(view: View, positions: Tile, taps: Tile) -> dict[str, dict[str, int]] | None:
@@ -131,26 +142,33 @@ def _costed(
     depth, buffers, _ = staging_budget(caps, shape, stage_bytes)
     if depth < 3:
         return
-    fetching = fetch_clocks(caps, _TURNED, halo * channels, channels, length, type_)
-    fetching += fetch_clocks(caps, _TURNED, length * shape.n, shape.warpgroup_n, length, type_)
-    step = step_clocks(shape, length, stage_bytes, fetching, MEMORY_LATENCY_CLOCKS / (depth - 1))
+    fetching = fetch_clocks(caps, _TRANSPOSED, halo * channels, channels, length, type_)
+    fetching += fetch_clocks(caps, _TRANSPOSED, length * shape.n, shape.warpgroup_n, length, type_)
+    step = step_clocks(
+        caps,
+        shape,
+        length,
+        stage_bytes,
+        fetching,
+        caps.costs[StepCosts].memory_latency_clocks / (depth - 1),
+    )
     row_tiles = math.prod(-(-int(n) // rows.extent(d)) for d, n in problem.m.items())
     tiles = int(problem.batch.elements) * row_tiles * -(-int(problem.n.elements) // shape.n)
     terms, processors = int(problem.k.elements), caps.rates.processors
     for splits in split_counts(terms // length, terms, tiles, processors):
-        each = -(-terms // length // splits) * step + store_clocks(shape, problem.sum_type)
+        each = -(-terms // length // splits) * step + store_clocks(caps, shape, problem.sum_type)
         config = HaloSum(Pipelined(shape.plan(length), depth, buffers, splits), rows, box)
-        yield config, -(-tiles * splits // processors) * each
+        yield config, -(-tiles * splits // processors) * each * caps.costs[HaloSumCosts].slowdown
 
 
-def choices(
+def halo_sum_candidates(
     assembly: Assembly, problem: Contraction, form: Form, family: list[MultiplyInstruction]
 ) -> Iterator[Candidate]:
     caps, channels = assembly.caps, significant(form.grouping.m)
     taps, positions = significant(problem.m.without(channels)), significant(problem.k)
     constant = isinstance((problem.batch | problem.m | problem.n | problem.k).elements, int)
-    turned = all(supply.turned for supply in form.supplies) and form.grouping.n == problem.n
-    if not (caps.tma and constant and turned and taps and positions and len(channels) == 1):
+    transposed = all(supply.transposed for supply in form.supplies) and form.grouping.n == problem.n
+    if not (caps.tma and constant and transposed and taps and positions and len(channels) == 1):
         return
     steps = _tap_steps(problem.a, positions, taps)
     if steps is None:
@@ -172,7 +190,7 @@ def choices(
         for shape in _shapes(rows, int(problem.n.elements), family):
             for config, work in _costed(caps, problem, rows, box, math.prod(sides), shape):
                 splits = config.base.splits
-                clocks = overlapped(work, memory) + finishing_clocks(caps, problem, splits)
+                clocks = overlapped(caps, work, memory) + finishing_clocks(caps, problem, splits)
                 label = f"{NAME} {rows} over {box}, {shape}, {splits} splits, {form}"
                 build = partial(_build, problem, form, config)
                 kind = kind_of(NAME, family[0].family, "summing", *form.features, splits=splits > 1)

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from tilewright.builder.long_sums import block_terms_of
 from tilewright.ir.estimate import typical
@@ -14,18 +15,11 @@ from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import usable_instructions
 from tilewright.problems.operations import Contraction
 from tilewright.schedules.analysis.order import distance, significant
-from tilewright.schedules.assembly import (
-    Assembly,
-    Candidate,
-    kind_of,
-    memory_clocks,
-    overlapped,
-    sliver_clocks,
-)
+from tilewright.schedules.assembly import Assembly, Candidate, kind_of
 from tilewright.schedules.cost.group_shapes import (
-    MEMORY_LATENCY_CLOCKS,
     PIECE_BYTES,
     Shape,
+    StepCosts,
     fetch_clocks,
     operand_clocks,
     shapes,
@@ -34,10 +28,15 @@ from tilewright.schedules.cost.group_shapes import (
     step_clocks,
     store_clocks,
 )
-from tilewright.schedules.gpu.halo import candidates as halo_model
-from tilewright.schedules.gpu.halo_sum import candidates as halo_sum_model
+from tilewright.schedules.cost.kernels import (
+    memory_clocks,
+    overlapped,
+    sliver_clocks,
+)
+from tilewright.schedules.gpu.halo.candidates import halo_candidates
+from tilewright.schedules.gpu.halo_sum.candidates import halo_sum_candidates
 from tilewright.schedules.gpu.pipelined.kernel import Pipelined, add_kernel
-from tilewright.schedules.gpu.thin import candidates as thin_model
+from tilewright.schedules.gpu.thin.candidates import thin_candidates
 from tilewright.schedules.rewrites import restating, structured
 from tilewright.schedules.rewrites.matrices import (
     as_matrices,
@@ -51,7 +50,7 @@ from tilewright.schedules.rewrites.operand_forms import (
     Form,
     add_repacks,
     operand_forms,
-    turning_form,
+    transposing_form,
 )
 from tilewright.schedules.rewrites.partial_sums import (
     finishing_clocks,
@@ -62,9 +61,18 @@ from tilewright.schedules.rewrites.repack import has_aligned_rows
 from tilewright.schedules.rewrites.skipping import skip_for, without_idle_taps
 from tilewright.schedules.rewrites.split_k import split_k
 
-_SLOW_CLOCKS_PER_ELEMENT = 0.15
 _MOST_SUMS_BESIDE_COPIES = 128 * 192
-_WIDEST_TURNED_STEP = 4
+_WIDEST_TRANSPOSED_STEP = 4
+
+
+class PipelinedCosts(NamedTuple):
+    """What the pipelined schedule adds to its steps and stores."""
+
+    slowdown: float
+    element_clocks: float  # of copying one element through a register
+    exposed_copy_share: float  # of such a copy's wait
+    strided_store_slowdown: float
+    issue_gap: float  # the share of a step that a lone subgroup idles
 
 
 def _build(
@@ -85,10 +93,11 @@ def _build(
         add_kernel(assembly, as_matrices(part, grouping), config)
 
 
-def _choices(
+def _candidates(
     caps: Capabilities, problem: Contraction, form: Form, options: list[Shape]
 ) -> Iterator[Candidate]:
-    rates, tile_k = caps.rates, form.tile_k
+    rates, costs, tile_k = caps.rates, caps.costs[PipelinedCosts], form.tile_k
+    memory_latency = caps.costs[StepCosts].memory_latency_clocks
     m, n, length = form.grouping.shape
     products, outer_steps = loop_counts(problem, form.grouping)
     supplies = form.in_multiply_order
@@ -100,7 +109,7 @@ def _choices(
     scattered = gap > 2
     steps = -(-length // tile_k)
     columns = problem.m if form.grouping.swapped else problem.n
-    per_sum = [operand_clocks(problem, columns, staged) for staged in (False, True)]
+    per_sum = [operand_clocks(caps, problem, columns, staged) for staged in (False, True)]
     memory = memory_clocks(caps, problem) + sliver_clocks(caps, problem)
     all_terms = typical(problem.k.elements)
     for shape in options:
@@ -115,7 +124,7 @@ def _choices(
         if depth < 2 or crowded:
             continue
         tiles = products * -(-m // shape.m) * -(-n // shape.n)
-        slow = slow_elements * _SLOW_CLOCKS_PER_ELEMENT
+        slow = slow_elements * costs.element_clocks
         sides = (i.m, i.n) if i.asynchronous else (shape.m, shape.n)
         fetching = sum(
             fetch_clocks(caps, supply, rows * tile_k, side, tile_k, i.a_type)
@@ -128,21 +137,22 @@ def _choices(
             waves = -(-tiles * splits // rates.processors)
             # Groups that share a processor hide each other's waits.
             together = min(waves, resident)
-            latency = MEMORY_LATENCY_CLOCKS / (together * (1 if slow else depth - 1))
-            step = step_clocks(shape, tile_k, stage_bytes, fetching, latency - slow) + slow
+            latency = memory_latency / (together * (1 if slow else depth - 1))
+            step = step_clocks(caps, shape, tile_k, stage_bytes, fetching, latency - slow) + slow
             # A copy through registers is waited for at once; only other groups work meanwhile.
-            step += (latency + slow * (together == 1)) / 2 * bool(slow)
-            store = store_clocks(shape, problem.sum_type if finished else problem.c.type)
+            step += (latency + slow * (together == 1)) * costs.exposed_copy_share * bool(slow)
+            store = store_clocks(caps, shape, problem.sum_type if finished else problem.c.type)
             # Single elements go out one by one, and along a lane's columns they meet more sectors.
-            store *= 2 if gap == 2 and form.grouping.swapped and not finished else 1
+            if gap == 2 and form.grouping.swapped and not finished:
+                store *= costs.strided_store_slowdown
             staged = (
                 i.asynchronous and not by_runs and stage_bytes >= shape.warpgroups * PIECE_BYTES
             )
             store += shape.m * shape.n * per_sum[staged] * (not finished)
             # Too few subgroups cannot issue back to back.
-            step *= 1 if i.asynchronous else 1 + 1 / (together * shape.warpgroups)
+            step *= 1 if i.asynchronous else 1 + costs.issue_gap / (together * shape.warpgroups)
             clocks = waves * (outer_steps * -(-steps // splits) * step + store / together)
-            clocks = overlapped(clocks, memory) + form.repack_clocks
+            clocks = overlapped(caps, clocks * costs.slowdown, memory) + form.repack_clocks
             if finished:
                 clocks += finishing_clocks(caps, problem, splits)
             build = partial(_build, problem, form, shape, budget, splits, finished)
@@ -187,24 +197,28 @@ def _apart_and_merged(assembly: Assembly, problem: Contraction) -> Iterator[Cand
     yield from _all_forms(assembly, with_widest_columns(problem))
     width = assembly.caps.cache_line_bytes // problem.a.type.bytes
     for members, merged in merged_batches(problem, width):
-        offers = _all_forms(assembly, merged)
-        yield from (offer.with_feature("merged", f"{members} merged") for offer in offers)
+        candidates = _all_forms(assembly, merged)
+        yield from (
+            candidate.with_feature("merged", f"{members} merged") for candidate in candidates
+        )
 
 
-def choices(assembly: Assembly, problem: Contraction) -> Iterator[Candidate]:
+def pipelined_candidates(assembly: Assembly, problem: Contraction) -> Iterator[Candidate]:
     problem = without_idle_taps(problem)
     yield from _apart_and_merged(assembly, problem)
     families = instruction_families(assembly.caps, problem)
     if families[0][0].asynchronous:
-        yield from structured.choices(assembly, problem, partial(_all_forms, most_families=1))
-        yield from restating.copied_choices(assembly, problem, _apart_and_merged)
-    yield from thin_model.choices(assembly, with_widest_columns(problem), families[-1])
+        yield from structured.structured_candidates(
+            assembly, problem, partial(_all_forms, most_families=1)
+        )
+        yield from restating.copied_candidates(assembly, problem, _apart_and_merged)
+    yield from thin_candidates(assembly, with_widest_columns(problem), families[-1])
 
 
-def padded_choices(assembly: Assembly, problem: Contraction) -> Iterator[Candidate]:
+def padded_candidates(assembly: Assembly, problem: Contraction) -> Iterator[Candidate]:
     """For a problem that has `true_terms`, because its weights are masked."""
     if instruction_families(assembly.caps, problem)[0][0].spelling:
-        yield from restating.dense_choices(assembly, problem, _all_forms)
+        yield from restating.dense_candidates(assembly, problem, _all_forms)
 
 
 def _both_ways(caps: Capabilities, family: list[MultiplyInstruction]) -> list[list[Shape]]:
@@ -227,19 +241,21 @@ def _all_forms(
         usable = [form for form in forms if not (asynchronous and any(form.slow))]
         as_it_is = bool(usable) and usable[0] is forms[0]
         if asynchronous and forms[0].slow == (True, False) and _has_whole_rows(problem):
-            usable.append(forms[0])  # a halo is a plain box, even where a tile of windows is none
-        if asynchronous and _may_turn(problem, forms[0], family[0]):
-            usable += filter(None, [turning_form(assembly, problem, family[-1])])
+            usable.append(forms[0])  # a halo is one TMA tile, even where a tile of windows is none
+        if asynchronous and _may_transpose(problem, forms[0], family[0]):
+            usable += filter(None, [transposing_form(assembly, problem, family[-1])])
         for form, swapped in itertools.product(usable, (False, True)):
             ordered = replace(form, grouping=replace(form.grouping, swapped=swapped))
             options = [s for s in every_shape[swapped] if s.suits(ordered.in_multiply_order)]
-            only_halo = form.supplies[0].fetch is Fetch.TURNED or (asynchronous and form.slow[0])
+            only_halo = form.supplies[0].fetch is Fetch.TRANSPOSED or (
+                asynchronous and form.slow[0]
+            )
             if not only_halo:
-                yield from _choices(caps, problem, ordered, options)
+                yield from _candidates(caps, problem, ordered, options)
             if asynchronous:
-                yield from halo_model.choices(assembly, problem, ordered, options)
+                yield from halo_candidates(assembly, problem, ordered, options)
             if asynchronous and not swapped and not only_halo:
-                yield from halo_sum_model.choices(assembly, problem, ordered, family)
+                yield from halo_sum_candidates(assembly, problem, ordered, family)
         if as_it_is and asynchronous:
             return
 
@@ -252,9 +268,9 @@ def _has_whole_rows(problem: Contraction) -> bool:
     return axis is not None and has_aligned_rows(a, axis) and a.type is problem.product_type
 
 
-def _may_turn(problem: Contraction, form: Form, instruction: MultiplyInstruction) -> bool:
+def _may_transpose(problem: Contraction, form: Form, instruction: MultiplyInstruction) -> bool:
     """Whether `a` is slow to fetch as it is, and its neighbours are positions."""
     ((term, terms),), a = innermost(problem.k).items(), problem.a
-    near = any(0 < distance(a, dim) <= _WIDEST_TURNED_STEP for dim in innermost(problem.m))
+    near = any(0 < distance(a, dim) <= _WIDEST_TRANSPOSED_STEP for dim in innermost(problem.m))
     wide = typical(terms) * 2 >= instruction.k and distance(a, term) != 1
     return form.slow[0] and near and wide and a.type is instruction.a_type

@@ -11,18 +11,15 @@ import itertools
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tilewright.ir.estimate import typical
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import MultiplyPlan, usable_instructions
 from tilewright.problems.operations import Contraction
 from tilewright.schedules.analysis.order import contiguous_run, distance, significant
-from tilewright.schedules.assembly import (
-    LAUNCH_CLOCKS,
-    Assembly,
-    Candidate,
-    kind_of,
+from tilewright.schedules.assembly import Assembly, Candidate, kind_of
+from tilewright.schedules.cost.kernels import (
     memory_clocks,
     overlapped,
 )
@@ -30,7 +27,7 @@ from tilewright.schedules.cost.message_costs import Cost, load_cost, staged_cost
 from tilewright.schedules.gpu.pipelined.kernel import Pipelined, add_kernel
 from tilewright.schedules.rewrites.matrices import Grouping, as_matrices, innermost, loop_counts
 from tilewright.schedules.rewrites.operand_forms import features_of
-from tilewright.schedules.rewrites.partial_sums import needs_total, split_counts
+from tilewright.schedules.rewrites.partial_sums import finishing_clocks, needs_total, split_counts
 from tilewright.schedules.rewrites.repack import Repack, repack_clocks, with_contiguous_axis
 from tilewright.schedules.rewrites.split_k import split_k
 from tilewright.tensor.tile import Tile
@@ -57,11 +54,17 @@ _FMA_STEP = 4
 _SHORTEST_RUN = 8
 # For what no plan counts: positions, masks, prefetches, and the compiler's own temporaries.
 _SPARE_REGISTERS = 20
-_STEP_LATENCY_CLOCKS = 200
-_TILE_CLOCKS = 500
 
 Answer = TypeVar("Answer")
 Repacks = tuple[tuple[int, str], ...]  # an operand, 0 or 1, and the axis to make contiguous
+
+
+class PrefetchedCosts(NamedTuple):
+    """What a step and a tile cost beside their messages and multiplies."""
+
+    step_latency_clocks: float
+    tile_clocks: float
+    exposed_share: float  # of the units' times, added to the longest
 
 
 @dataclass(frozen=True)
@@ -140,7 +143,7 @@ def _groupings(caps: Capabilities, problem: Contraction, i: MultiplyInstruction)
         sides(problem.n, problem.b),
         _parts_to_fuse(problem.k, terms, max(i.k, _SHORTEST_RUN)),
     )
-    # Lanes lie along n, so turn the product round where results are contiguous along m.
+    # Lanes lie along n, so swap the operands where results are contiguous along m.
     swapped = any(distance(problem.c, dim) == 1 for dim in significant(problem.m))
     return [Grouping(m, n, k, swapped) for m, n, k in fusings]
 
@@ -257,8 +260,9 @@ def _timed_configs(
     """The clocks, tile, warpgroups and splits of each that fits."""
     rates, (m, n, length) = caps.rates, form.grouping.shape
     products, outer_steps = loop_counts(problem, form.grouping)
-    steps, sum_bytes = -(-length // form.step), products * m * n * problem.sum_type.bytes
-    seats = caps.processor_registers // caps.registers
+    steps = -(-length // form.step)
+    costs = caps.costs[PrefetchedCosts]
+    resident_subgroups = caps.processor_registers // caps.registers
     can_split, terms = isinstance(form.grouping.k.elements, int), typical(problem.k.elements)
     for shape in _shapes(caps, form, i, needs_total(i, problem)):
         rows, columns = (
@@ -268,21 +272,21 @@ def _timed_configs(
         repeats = shape.warpgroups * shape.down * shape.across
         multiplies, loads = repeats * form.step / i.k * i.clocks, shape.load_clocks
         feed = (rows + columns) * form.step * i.a_type.bytes / rates.cache_bytes_per_clock
-        work = max(multiplies, loads, feed) + 0.15 * (multiplies + loads + feed)
+        work = max(multiplies, loads, feed) + costs.exposed_share * (multiplies + loads + feed)
         tiles = products * -(-m // rows) * -(-n // columns)
         for splits in split_counts(steps, terms, tiles, rates.processors) if can_split else [1]:
             waves = -(-tiles * splits // rates.processors)
-            together = min(waves, max(1, seats // shape.warpgroups))
-            step = max(work, _STEP_LATENCY_CLOCKS / together)
-            store = _TILE_CLOCKS / together + repeats * form.store.clocks
+            together = min(waves, max(1, resident_subgroups // shape.warpgroups))
+            step = max(work, costs.step_latency_clocks / together)
+            store = costs.tile_clocks / together + repeats * form.store.clocks
             clocks = waves * (outer_steps * -(-steps // splits) * step + store)
             if splits > 1:
-                clocks += LAUNCH_CLOCKS + 2 * splits * sum_bytes / rates.memory_bytes_per_clock
+                clocks += finishing_clocks(caps, problem, splits)
             tile = Tile(m=rows, n=columns, k=form.step)
             yield clocks, tile, Tile(m=shape.warpgroups_m, n=shape.warpgroups_n), splits
 
 
-def _choices(
+def _candidates(
     assembly: Assembly, problem: Contraction, repacks: Repacks, form: _Form, i: MultiplyInstruction
 ) -> Iterator[Candidate]:
     caps, operands = assembly.caps, (problem.a, problem.b)
@@ -296,12 +300,12 @@ def _choices(
         yield Candidate(
             f"{i.family} {tile} by {warpgroups}, rows {form.grouping.m}, {splits} splits{remarks}",
             kind_of(i.family, *features, splits=splits > 1),
-            copying + overlapped(clocks, memory),
+            copying + overlapped(caps, clocks, memory),
             partial(_build, problem, repacks, form.grouping, config),
         )
 
 
-def choices(assembly: Assembly, problem: Contraction) -> Iterator[Candidate]:
+def prefetched_candidates(assembly: Assembly, problem: Contraction) -> Iterator[Candidate]:
     usable = usable_instructions(
         assembly.caps, problem.product_type, problem.sum_type, problem.reduced_precision
     )
@@ -313,4 +317,4 @@ def choices(assembly: Assembly, problem: Contraction) -> Iterator[Candidate]:
             forms[repacks] = search.of(packed)
         for repacks, found in forms.items():
             for form in found:
-                yield from _choices(assembly, problem, repacks, form, i)
+                yield from _candidates(assembly, problem, repacks, form, i)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from tilewright.builder.long_sums import block_terms_of
 from tilewright.ir import arith
@@ -17,8 +18,13 @@ from tilewright.plan.transposing import WORD_BYTES
 from tilewright.problems.operations import Contraction, Terms
 from tilewright.schedules.analysis.order import distance
 from tilewright.schedules.analysis.windows import WindowAxis, window_axes
-from tilewright.schedules.assembly import Assembly, Candidate, kind_of, memory_clocks, overlapped
-from tilewright.schedules.cost.group_shapes import MEMORY_LATENCY_CLOCKS
+from tilewright.schedules.assembly import Assembly, Candidate, kind_of
+from tilewright.schedules.cost.group_shapes import StepCosts
+from tilewright.schedules.cost.kernels import (
+    beside,
+    memory_clocks,
+    overlapped,
+)
 from tilewright.schedules.gpu.thin.kernel import DEPTH, NAME, Thin, add_kernel
 from tilewright.schedules.rewrites.structured import with_tap_at
 from tilewright.tensor.tile import Tile, index_of
@@ -31,58 +37,74 @@ _REGISTERS_BESIDE = 44  # weights, sums and the windows' offsets
 _SUBGROUPS = 4
 _BOX_POSITIONS = (256, 512, 1024)
 _MOST_BOX_BYTES = 20 * 1024
-_ISSUES_PER_CLOCK = 3
-_BOX_CLOCKS = 150
-_RAGGED_POSITIONS = 120
-_SHARED_ROWS = 0.6
-_SPLIT_ROWS_SLOWDOWN = 1.25
+
+
+class ThinCosts(NamedTuple):
+    """A block is one subgroup's rows of a box."""
+
+    slowdown: float
+    issues_per_clock: float
+    block_issues: float
+    narrow_gather_issues: float  # for a load of less than a word
+    result_issues: float
+    operand_issues: float  # for each result and operand of the epilogue
+    stored_bytes_per_clock: float
+    exposed_share: float  # of the units' time that the busiest does not hide
+    box_clocks: float
+    copy_clocks: float
+    weight_clocks: float  # for each register of weights
+    lone_group_share: float  # what a group loses with no other to hide its waits
+    start_boxes: float  # the boxes' time that goes to filling and draining the pipeline
+    ragged_positions: float  # the tile at which rows that start anywhere double the traffic
+    shared_row_share: float  # more traffic, where groups write parts of a row
+    split_row_slowdown: float
 
 
 def _along_rows(
-    problem: Contraction, track: WindowAxis, term: str
+    problem: Contraction, window: WindowAxis, term: str
 ) -> tuple[Contraction, int] | None:
     """With the last positions on the contiguous axis, and how many channels share that axis."""
     a, *_, dim = problem.a, *problem.m
     axis = a.indexing.direct_axis(term)
     if problem.k[term] != 1 and distance(a, term) == 1 and axis:
-        joined = a.joined(track.axis, axis)
+        joined = a.joined(window.axis, axis)
         return (replace(problem, a=joined), problem.k.extent(term)) if joined else None
-    return (problem, 1) if distance(a, dim) == track.stride else None
+    return (problem, 1) if distance(a, dim) == window.stride else None
 
 
 def _in_runs(
-    problem: Contraction, track: WindowAxis, channels: int, word: int, unit: int
+    problem: Contraction, window: WindowAxis, channels: int, word: int, unit: int
 ) -> Contraction:
     """Taps and channels that follow each other become one run, padded to whole words and units."""
     *_, dim = problem.m
     *_, term = problem.k
-    first = track.lowest * channels // word * word
-    run = Tile({_RUN: arith.round_up((track.highest + 1) * channels - first, unit)})
-    gone, read = [*track.steps, *[term] * (channels > 1)], first + index_of(_RUN)
+    first = window.lowest * channels // word * word
+    run = Tile({_RUN: arith.round_up((window.highest + 1) * channels - first, unit)})
+    gone, read = [*window.steps, *[term] * (channels > 1)], first + index_of(_RUN)
     a, b = problem.a, problem.b
     axis = a.indexing.axes_moved_by(dim)[0]
-    axes = {**a.indexing.axes, axis: track.stride * channels * index_of(dim) + read}
+    axes = {**a.indexing.axes, axis: window.stride * channels * index_of(dim) + read}
     channel = {term: read % channels} if channels > 1 else {}
     is_padded = run[_RUN] != problem.k.only(gone).elements
     stated = replace(
         problem,
         k=problem.k.without(gone) | run,
         a=a.with_axes(a.sizes.without(gone) | run, axes),
-        b=with_tap_at(b, b.sizes.without(gone) | run, track, read // channels, **channel),
+        b=with_tap_at(b, b.sizes.without(gone) | run, window, read // channels, **channel),
     )
     return replace(stated, true_terms=Terms.of(stated)) if is_padded else stated
 
 
 def _forms(
-    problem: Contraction, track: WindowAxis, channels: int, size_bytes: int
+    problem: Contraction, window: WindowAxis, channels: int, size_bytes: int
 ) -> Iterator[tuple[Contraction, int, bool]]:
     """Each with the elements that a lane loads at once, and whether offsets are all constants."""
     yield problem, 1, False
-    if list(map(abs, track.steps.values())) == [1] and track.rest == 0:
+    if list(map(abs, window.steps.values())) == [1] and window.rest == 0:
         whole = max(1, WORD_BYTES // size_bytes)
-        word = math.gcd(whole, track.stride * channels)
+        word = math.gcd(whole, window.stride * channels)
         for unit in {word, 4 * whole} - {1}:  # four lanes share a row of the instruction's operand
-            yield _in_runs(problem, track, channels, word, unit), word, unit > whole
+            yield _in_runs(problem, window, channels, word, unit), word, unit > whole
 
 
 def _even_part(size: int, most: int, unit: int) -> int:
@@ -128,7 +150,9 @@ def _build(problem: Contraction, config: Thin, assembly: Assembly) -> None:
     add_kernel(assembly, problem, config)
 
 
-def _block_clocks(problem: Contraction, plan: MultiplyPlan, word: int, offsets: int) -> float:
+def _block_clocks(
+    costs: ThinCosts, problem: Contraction, plan: MultiplyPlan, word: int, offsets: int
+) -> float:
     """For one subgroup's rows, on a processor that has enough others to keep it busy."""
     i, (m, n), terms = (
         plan.instruction,
@@ -139,23 +163,26 @@ def _block_clocks(problem: Contraction, plan: MultiplyPlan, word: int, offsets: 
     gathers = i.a.slots * m * terms / (i.m * i.k * word)
     multiplies = m * n * terms / (i.m * i.n * i.k)
     sums, stored = plan.sums.slots, m * n * problem.c.type.bytes
-    issues = gathers * (1.5 if word * i.a_type.bytes < WORD_BYTES else 1) + offsets + 30
+    issues = gathers * (costs.narrow_gather_issues if word * i.a_type.bytes < WORD_BYTES else 1)
+    issues += offsets + costs.block_issues
     issues += multiplies * (1 if i.spelling else i.sums.slots)
-    issues += sums * (1 + bool(problem.true_terms) + 2 * len(problem.operands))
-    limits = multiplies * i.clocks, gathers + stored / 48, issues / _ISSUES_PER_CLOCK
-    return 0.75 * max(limits) + 0.25 * sum(limits)
+    issues += sums * (costs.result_issues + bool(problem.true_terms))
+    issues += sums * costs.operand_issues * len(problem.operands)
+    port = gathers + stored / costs.stored_bytes_per_clock
+    limits = multiplies * i.clocks, port, issues / costs.issues_per_clock
+    return beside(limits, costs.exposed_share)
 
 
-def _choices(
+def _candidates(
     assembly: Assembly,
     problem: Contraction,
-    tracks: dict[str, WindowAxis],
+    windows: dict[str, WindowAxis],
     channels: int,
     form: tuple[Contraction, int, bool],
     plan: MultiplyPlan,
 ) -> Iterator[Candidate]:
     (stated, word, is_even), i, tile = form, plan.instruction, plan.tile
-    caps, multiple = assembly.caps, assembly.known.multiple
+    caps, costs, multiple = assembly.caps, assembly.caps.costs[ThinCosts], assembly.known.multiple
     assert i.a is not None and i.b is not None  # noqa: PT018
     steps, size = tile.extent("k") // i.k, problem.a.type.bytes
     weights = (
@@ -165,14 +192,15 @@ def _choices(
     registers = weights + plan.sums.slots + offsets + _REGISTERS_BESIDE
     if weights > _MOST_WEIGHT_REGISTERS or registers > caps.registers:
         return
-    block, memory = _block_clocks(stated, plan, word, offsets), memory_clocks(caps, problem)
+    block, memory = _block_clocks(costs, stated, plan, word, offsets), memory_clocks(caps, problem)
     # Rows of a result that start anywhere leave many sectors half written.
     *_, last = problem.m
     pitches = [b.known_stride for b in problem.c.indexing.layout.normalised().blocks[1:]]
     if distance(problem.c, last) == 1 and any(multiple(n) % 4 for n in pitches):
-        memory *= 1 + _RAGGED_POSITIONS / tile.extent("m")
+        memory *= 1 + costs.ragged_positions / tile.extent("m")
     if distance(problem.c, last) != 1:  # groups that share a row write it at different times
-        memory *= 1 + _SHARED_ROWS * max(0, 1 - tile.extent("n") / typical(problem.n.elements))
+        others = max(0, 1 - tile.extent("n") / typical(problem.n.elements))
+        memory *= 1 + costs.shared_row_share * others
     columns = typical(problem.batch.elements) * -(-typical(problem.n.elements) // tile.extent("n"))
     planes = problem.k.extent([*problem.k][-1]) // channels
     pitches = [b.known_stride for b in problem.a.indexing.layout.normalised().blocks[1:]]
@@ -180,7 +208,7 @@ def _choices(
     copied = math.gcd(unit, *map(multiple, pitches))
     for box in dict.fromkeys(_boxes(problem.m, tile.extent("m"))):
         sides = [
-            (box.extent(d) - 1) * t.stride + t.highest - t.lowest + 1 for d, t in tracks.items()
+            (box.extent(d) - 1) * t.stride + t.highest - t.lowest + 1 for d, t in windows.items()
         ]
         elements = planes * math.prod(sides[:-1]) * (sides[-1] * channels + 2 * unit)
         copies = elements / (copied * caps.lanes)
@@ -191,29 +219,32 @@ def _choices(
         by_registers = caps.processor_registers // (_SUBGROUPS * int(registers + held))
         resident = max(1, min(by_registers, by_staging, 4))
         boxes = math.prod(-(-typical(n) // box.extent(dim)) for dim, n in problem.m.items())
-        seats = max(1, caps.rates.processors * resident // columns)
+        resident_blocks = max(1, caps.rates.processors * resident // columns)
         each = (
             int(box.elements) // plan.warpgroup_tile.extent("m") * int(plan.warpgroups["n"]) * block
         )
         # Measured: adjacent windows, read by elements, are slower if a warpgroup spans two rows.
-        by_elements = _RUN not in stated.k and tracks[last].stride == 1
+        by_elements = _RUN not in stated.k and windows[last].stride == 1
         if by_elements and box.extent(last) < plan.warpgroup_tile.extent("m"):
-            each *= _SPLIT_ROWS_SLOWDOWN
-        each = (each + copies * 6 + _BOX_CLOCKS) * (1 + 0.5 / resident)
-        sharing = -(-min(seats, boxes) * columns // caps.rates.processors)
+            each *= costs.split_row_slowdown
+        each += copies * costs.copy_clocks + costs.box_clocks
+        each *= 1 + costs.lone_group_share / resident
+        sharing = -(-min(resident_blocks, boxes) * columns // caps.rates.processors)
         # Fewer boxes for each group leave more of their loads and stores in the open.
         work = (
-            (-(-boxes // seats) + 1) * sharing * each * 0.8
-            + MEMORY_LATENCY_CLOCKS
-            + weights * 8 * sharing
+            (-(-boxes // resident_blocks) + costs.start_boxes) * sharing * each * costs.slowdown
+            + caps.costs[StepCosts].memory_latency_clocks
+            + weights * costs.weight_clocks * sharing
         )
         run = f", runs of {stated.k[_RUN]}" * (_RUN in stated.k)
         label = f"{NAME} {box}, {i.family} {plan.warpgroup_tile} of {tile.only('mn')}{run}"
         build = partial(_build, stated, Thin(plan, box, resident))
-        yield Candidate(label, kind_of(NAME, i.family, runs=run), overlapped(work, memory), build)
+        yield Candidate(
+            label, kind_of(NAME, i.family, runs=run), overlapped(caps, work, memory), build
+        )
 
 
-def choices(
+def thin_candidates(
     assembly: Assembly, original: Contraction, family: list[MultiplyInstruction]
 ) -> Iterator[Candidate]:
     *_, term = original.k
@@ -225,11 +256,11 @@ def choices(
         return
     if int(original.k.elements) > block_terms_of(i, original.block_terms):
         return  # the whole sum is one multiply
-    tracks = window_axes(original.a, original.m, taps)
-    rows = tracks and _along_rows(original, [*tracks.values()][-1], term)
-    if not tracks or not rows:
+    windows = window_axes(original.a, original.m, taps)
+    rows = windows and _along_rows(original, [*windows.values()][-1], term)
+    if not windows or not rows:
         return
-    (problem, channels), track = rows, [*tracks.values()][-1]
-    for form in _forms(problem, track, channels, i.a_type.bytes):
+    (problem, channels), window = rows, [*windows.values()][-1]
+    for form in _forms(problem, window, channels, i.a_type.bytes):
         for plan in _plans(i, int(problem.n.elements), int(form[0].k.elements)):
-            yield from _choices(assembly, problem, tracks, channels, form, plan)
+            yield from _candidates(assembly, problem, windows, channels, form, plan)

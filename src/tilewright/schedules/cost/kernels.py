@@ -1,0 +1,46 @@
+"""What any kernel costs beside its own work: its launch, and its arrays' way through memory."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tilewright.ir.estimate import typical
+from tilewright.plan.capabilities import Capabilities
+from tilewright.problems.operations import Contraction
+from tilewright.schedules.analysis.order import contiguous_run, distance, significant
+from tilewright.schedules.assembly import SECTOR_BYTES, tensor_bytes
+
+
+class KernelCosts(NamedTuple):
+    """A pass is the time of an array's bytes at the full rate of memory."""
+
+    launch_clocks: float  # before the first result and after the last
+    memory_passes: float  # over each array
+    sliver_passes: float  # over a result whose sectors are written in parts
+    exposed_share: float  # of the shorter of arithmetic and memory traffic
+
+
+def memory_clocks(caps: Capabilities, problem: Contraction) -> float:
+    size_bytes = sum(map(tensor_bytes, (problem.a, problem.b, problem.c, *problem.operands)))
+    return caps.costs[KernelCosts].memory_passes * size_bytes / caps.rates.memory_bytes_per_clock
+
+
+def sliver_clocks(caps: Capabilities, problem: Contraction) -> float:
+    """What it adds if the batch's products each write their own part of the result's sectors."""
+    c = problem.c
+    run = typical(contiguous_run(c, problem.m | problem.n).elements)
+    shared = any(distance(c, dim) == run for dim in significant(problem.batch))
+    passes = caps.costs[KernelCosts].sliver_passes * (shared and run * c.type.bytes < SECTOR_BYTES)
+    return passes * tensor_bytes(c) / caps.rates.memory_bytes_per_clock
+
+
+def beside(clocks: tuple[float, ...], exposed_share: float) -> float:
+    """For units that work at once: the busiest one's time, and a share of the others'."""
+    longest = max(clocks)
+    return longest + exposed_share * (sum(clocks) - longest)
+
+
+def overlapped(caps: Capabilities, work: float, memory: float) -> float:
+    """A whole kernel's clocks: arithmetic and memory traffic overlap, but never perfectly."""
+    costs = caps.costs[KernelCosts]
+    return costs.launch_clocks + max(work, memory) + costs.exposed_share * min(work, memory)
