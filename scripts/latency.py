@@ -9,7 +9,6 @@ compiled nothing by then, makes them again. Layers are `tw.Conv` and the like, c
 
 import argparse
 import fnmatch
-import multiprocessing
 import os
 import random
 import shutil
@@ -18,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import tilewright as tw
@@ -30,6 +30,7 @@ from tilewright.bench.timing import Contender, pin_threads, time_side_by_side
 from tilewright.problems.descriptor import Case
 from tilewright.problems.tasks import Task
 from tilewright.runtime import tuning_file
+from tilewright.runtime.worker_pool import Failure, WorkerPool
 
 IMPORT_PROBE = """
 import time, numpy
@@ -41,6 +42,20 @@ named = time.perf_counter()
 tilewright.conv(numpy.ones((1, 4, 8), "f4"), numpy.ones((4, 4, 3), "f4"))
 print(imported - start, named - start, time.perf_counter() - named)
 """
+
+
+def apply(function, task):
+    return function(*task[1])
+
+
+def in_workers(function, argument_lists, jobs=1):
+    """The results, in order, from new processes."""
+    with WorkerPool(partial(apply, function), enumerate(argument_lists), jobs) as pool:
+        results = {number: result for (number, _), result in pool.results()}
+    for result in results.values():
+        if isinstance(result, Failure):
+            sys.exit(f"{function.__name__}: {result.reason}")
+    return [results[number] for number in sorted(results)]
 
 
 def call_of(case, target, layout="last"):
@@ -68,9 +83,9 @@ def first_call(case, target, general):
     return Contender(layer, arrays[:1]), result, time.perf_counter() - start
 
 
-def cold_seconds(job):
-    seconds = first_call(*job)[2]
-    device_for(job[1]).release_memory()
+def cold_seconds(case, target, general):
+    seconds = first_call(case, target, general)[2]
+    device_for(target).release_memory()
     return seconds
 
 
@@ -83,9 +98,9 @@ def warm_seconds(case, target):
     return seconds, seconds - (time.perf_counter() - start)
 
 
-def report_first_calls(pool, cases, target):
-    jobs = [(case, target, general) for general in (False, True) for case in cases]
-    cold = pool.map(cold_seconds, jobs, chunksize=1)
+def report_first_calls(cases, target, jobs):
+    calls = [(case, target, general) for general in (False, True) for case in cases]
+    cold = in_workers(cold_seconds, calls, jobs)
     specialised, general = cold[: len(cases)], cold[len(cases) :]
     print(f"first call, empty cache: median {statistics.median(specialised):.2f} s, ", end="")
     print(f"longest {max(specialised):.2f} s; general kernels {statistics.median(general):.2f} s")
@@ -169,7 +184,7 @@ def tuned_plan(case, target, cache):
     return str(tw.explain(call.function, *call.arrays)), tw.cache_info().compiled - before
 
 
-def report_tuning(pool, target, folder, candidates):
+def report_tuning(target, folder, candidates):
     case = convolution(32 if target == "cuda" else 1, 128, 14, 14)
     call, _, _ = first_call(case, target, general=False)
     found = tw.tune(call.function, *call.arrays, candidates=candidates)
@@ -179,7 +194,7 @@ def report_tuning(pool, target, folder, candidates):
     print(f"{found.microseconds} us with {' + '.join(found.schedules)}")
     folder.mkdir()
     shutil.copy(tuning_file.path(), folder)
-    plan, compiled = pool.apply(tuned_plan, (case, target, str(folder)))
+    ((plan, compiled),) = in_workers(tuned_plan, [(case, target, str(folder))])
     is_same = plan == str(tw.explain(call.function, *call.arrays)) and "tuning prefers" in plan
     print(f"that file in a fresh cache: {'the same' if is_same else 'ANOTHER'} plan, ", end="")
     print(f"{compiled} kernels compiled")
@@ -199,23 +214,20 @@ def main():
     ]
     if not cases:
         parser.error(f"--name {options.name} matches no problem that has a layer")
-    if on_gpu:
-        import torch  # noqa: F401 (once, before the workers fork)
     jobs = options.jobs or (min(12, os.cpu_count()) if on_gpu else 1)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["TILEWRIGHT_CACHE_DIR"] = str(Path(scratch, "cache"))
-        with multiprocessing.get_context("fork").Pool(jobs) as pool:
-            report_import(Path(scratch, "bytecode"))
-            threads = "" if on_gpu else f", {pin_threads()} threads"
-            print(f"{target} on {device_for(target).name}{threads}, {len(cases)} layers")
-            report_first_calls(pool, cases, target)
-            if has_torch():
-                report_tiny_call(target)
-            layouts = [(target, "last"), (target, "first")]
-            last, first = pool.starmap(kernels_for_random_shapes, layouts, chunksize=1)
-            print(f"kernels for 200 random shapes: {last} channels last, {first} channels first")
-            report_general_kernels(cases, target)
-            report_tuning(pool, target, Path(scratch, "fresh"), options.candidates)
+        report_import(Path(scratch, "bytecode"))
+        threads = "" if on_gpu else f", {pin_threads()} threads"
+        print(f"{target} on {device_for(target).name}{threads}, {len(cases)} layers")
+        report_first_calls(cases, target, jobs)
+        if has_torch():
+            report_tiny_call(target)
+        layouts = [(target, "last"), (target, "first")]
+        last, first = in_workers(kernels_for_random_shapes, layouts, jobs)
+        print(f"kernels for 200 random shapes: {last} channels last, {first} channels first")
+        report_general_kernels(cases, target)
+        report_tuning(target, Path(scratch, "fresh"), options.candidates)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ among the results already is not made again.
 
 import argparse
 import json
-import multiprocessing
 import os
 import subprocess
 import sys
@@ -22,6 +21,7 @@ from tilewright.bench.peers import QUANTISED
 from tilewright.bench.runner import has_layer, layer_for
 from tilewright.bench.suite import load_suite
 from tilewright.problems.tasks import Task
+from tilewright.runtime.worker_pool import WorkerPool
 
 Document = dict[str, Any]
 
@@ -52,8 +52,9 @@ RUNS = {
 }
 
 
-def compile_call(run: Run, task: Task) -> None:
+def compile_call(job: tuple[Run, Task]) -> None:
     """Into the disk cache. Whatever fails here fails again in the run, which reports it."""
+    run, task = job
     call, device = call_for(task), Host()
     arrays = [device.empty(operand) for operand in call.inputs]
     for array in arrays:
@@ -74,9 +75,8 @@ def compile_runs(runs: list[Run], suite: str) -> None:
         for layout in ("last", "first")
         if run.direction == "fwd" or entry.case.op != "matmul"
     ]
-    with multiprocessing.get_context("spawn").Pool(tw.get_num_threads()) as pool:
-        for waiting in [pool.apply_async(compile_call, job) for job in jobs]:
-            waiting.wait()
+    with WorkerPool(compile_call, jobs, tw.get_num_threads(), is_quiet=True) as pool:
+        list(pool.results())
 
 
 def measure(run: Run, suite: str, path: Path) -> None:

@@ -1,19 +1,12 @@
-"""Compiling many calls before they are made, in processes that share the disk cache.
+"""Compiling many calls before they are made, in worker processes that share the disk cache.
 
-A worker is this module, run as a program. It reads pickled calls from the process that started it
-and answers each with one byte. Whatever it fails to compile is compiled at its first call.
+Whatever a worker fails to compile is compiled at its first call.
 """
 
 from __future__ import annotations
 
 import contextlib
-import os
-import pickle
-import subprocess
-import sys
-import threading
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,7 +19,7 @@ from tilewright.runtime.families import Families
 from tilewright.runtime.machines import Machine, machine_for
 from tilewright.runtime.recipes import Recipe
 from tilewright.runtime.tuning_file import labels_for
-from tilewright.targets.cpu.cores import unbind
+from tilewright.runtime.worker_pool import WorkerPool
 
 _MAX_PROCESSES = 16
 _CALLS_FOR_A_PROCESS = 3  # fewer do not repay its start
@@ -34,7 +27,10 @@ _CALLS_FOR_A_PROCESS = 3  # fewer do not repay its start
 
 @dataclass(frozen=True)
 class PrecompiledCall:
-    """`arrays` are all the inputs, and then the epilogue's operands."""
+    """A call that a graph will make, with placeholders for its arrays so that it can be pickled.
+
+    `arrays` are all the inputs, and then the epilogue's operands.
+    """
 
     site: Site
     settings: tuple[Any, ...]
@@ -58,18 +54,12 @@ class PrecompiledCall:
 
 def precompile(calls: Iterable[PrecompiledCall], processes: int) -> None:
     """Returns when they are compiled. This process is one of the `processes`."""
-    waiting = deque(_missing(calls))
-    count = min(processes, _MAX_PROCESSES, len(waiting) // _CALLS_FOR_A_PROCESS)
-    feeders = [threading.Thread(target=_feed, args=(waiting,)) for _ in range(count - 1)]
-    try:
-        for feeder in feeders:
-            feeder.start()
-        for call in _drained(waiting):
+    jobs = [(call, _processor(call.device)) for call in _missing(calls)]
+    count = min(processes, _MAX_PROCESSES, len(jobs) // _CALLS_FOR_A_PROCESS)
+    with WorkerPool(_compile_in_worker, jobs, count - 1, is_quiet=True) as pool:
+        for call, _ in pool.take():
             call.compile(_machine(call))
-    finally:
-        waiting.clear()
-    for feeder in feeders:
-        feeder.join()
+        list(pool.results())
 
 
 def _machine(call: PrecompiledCall) -> Machine:
@@ -87,28 +77,6 @@ def _missing(calls: Iterable[PrecompiledCall]) -> Iterable[PrecompiledCall]:
             if disk.read(key) is None:
                 found[key] = call
     return found.values()
-
-
-def _drained(waiting: deque[PrecompiledCall]) -> Iterator[PrecompiledCall]:
-    with contextlib.suppress(IndexError):
-        while True:
-            yield waiting.popleft()
-
-
-def _feed(waiting: deque[PrecompiledCall]) -> None:
-    unbind()  # OpenMP may have pinned the caller to one core, which a worker would inherit
-    command = [sys.executable, "-P", "-m", __name__]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with (
-        contextlib.suppress(OSError),
-        subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL, **pipes) as worker,
-    ):
-        assert worker.stdin
-        assert worker.stdout
-        while worker.stdout.read(1) and (call := next(_drained(waiting), None)):
-            pickle.dump((call, _processor(call.device)), worker.stdin)
-            worker.stdin.flush()
 
 
 def _processor(device: Device) -> Any:
@@ -132,12 +100,6 @@ def _workers_machine(processor: Any) -> Machine:
     return Machine(target, processor, target, follows_tuning=True)
 
 
-def _serve() -> None:
-    with contextlib.suppress(EOFError):
-        while os.write(sys.stdout.fileno(), b"."):
-            call, processor = pickle.load(sys.stdin.buffer)
-            call.compile(_workers_machine(processor))
-
-
-if __name__ == "__main__":
-    _serve()
+def _compile_in_worker(job: tuple[PrecompiledCall, Any]) -> None:
+    call, processor = job
+    call.compile(_workers_machine(processor))
