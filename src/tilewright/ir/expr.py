@@ -421,6 +421,24 @@ class Advance(Expr):
         self._describe(result, operands, "advance", (0, UNBOUNDED, alignment))
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class LoadedIndex(Expr):
+    """The integer of type `element` at `offset_bytes` from a global pointer, as an index.
+
+    It is as pure as any other node, so it may be shared, hoisted, or evaluated under a failed mask.
+    Its maker therefore keeps the address inside the array, which the kernel must not write.
+    `tensor.loaded.index_in` makes one from a view.
+    """
+
+    pointer: Expr
+    offset_bytes: Expr
+    element: Type
+
+    def __post_init__(self) -> None:
+        operands, bounds = (self.pointer, self.offset_bytes), (*self.element.limits, 1)
+        self._describe(_widest(INDEX, operands), operands, ("load", self.element), bounds)
+
+
 def _widest(scalar: Type, operands: tuple[Expr, ...]) -> Type:
     return scalar.with_lanes(max(operand.type.lanes for operand in operands))
 

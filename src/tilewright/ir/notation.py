@@ -59,6 +59,8 @@ def _format(node: Expr) -> tuple[str, int]:
             return "*".join(format_expr(f, _ATOMIC) for f in factors), _MULTIPLICATIVE
         case e.Advance(pointer, offset):
             return f"{format_expr(pointer)} + {format_expr(offset, _ADDITIVE)}", _ADDITIVE
+        case e.LoadedIndex(pointer, offset, element):
+            return f"{element}[{format_expr(pointer)} + {format_expr(offset, _ADDITIVE)}]", _ATOMIC
         case e.Binary(Op.WITHIN, left, right):
             return f"0 <= {format_expr(left, 4)} < {format_expr(right, 4)}", 3
         case e.Binary(op, left, right) if op in _PRECEDENCE:

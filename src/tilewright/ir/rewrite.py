@@ -15,6 +15,7 @@ from tilewright.ir.expr import (
     Expr,
     Fma,
     Index,
+    LoadedIndex,
     Product,
     Select,
     Shuffle,
@@ -52,6 +53,8 @@ def rebuild(node: Expr, operands: Sequence[Expr]) -> Expr:
             return values.shuffle(*operands)
         case Advance():
             return values.advance(*operands)
+        case LoadedIndex(_, _, element):
+            return values.loaded_index(operands[0], operands[1], element)
     raise AssertionError(f"{type(node).__name__} has no operands")
 
 
@@ -102,6 +105,11 @@ def nodes_of(roots: Iterable[Expr]) -> Iterator[Expr]:
 
     for root in roots:
         yield from visit(root)
+
+
+def loaded_indices(value: Index) -> list[LoadedIndex]:
+    nodes = nodes_of([value] if isinstance(value, Expr) else [])
+    return [node for node in nodes if isinstance(node, LoadedIndex)]
 
 
 def split_linear(value: Index, var: Expr) -> tuple[Index, Expr] | None:

@@ -21,13 +21,14 @@ from tilewright.ir.expr import (
     Fma,
     Function,
     Index,
+    LoadedIndex,
     Op,
     Operand,
     Select,
     Shuffle,
     Unary,
 )
-from tilewright.ir.types import BOOL, F32, INDEX, Kind, Type
+from tilewright.ir.types import BOOL, F32, INDEX, U64, Kind, Space, Type
 
 _NUMERIC = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.MIN, Op.MAX}) | (COMPARISONS - {Op.WITHIN})
 _LOGICAL = frozenset({Op.AND, Op.OR, Op.XOR})
@@ -195,6 +196,14 @@ def shuffle(x: Expr, source: Index) -> Expr:
     if lane.low < 0 or lane.high >= x.type.lanes:
         raise KernelError(f"shuffle source {lane} is not known to be one of {x.type.lanes} lanes")
     return Shuffle(x, lane)
+
+
+def loaded_index(pointer: Expr, offset_bytes: Index, element: Type) -> Expr:
+    if pointer.type.space is not Space.GLOBAL:
+        raise KernelError(f"an index can be loaded only from global memory, not from {pointer}")
+    if element.kind not in (Kind.SIGNED, Kind.UNSIGNED) or element.bits < 8 or element is U64:
+        raise KernelError(f"an index must be an integer that fits int64, not {element.numpy_name}")
+    return LoadedIndex(pointer, arith.as_index(offset_bytes), element)
 
 
 def advance(pointer: Expr, offset_bytes: Index) -> Expr:

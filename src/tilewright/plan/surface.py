@@ -3,6 +3,9 @@
 Both a 2D block message and a TMA copy ask this of a view. A masked tensor axis stays an axis of
 the surface. The unmasked axes only add up to an offset, and there each dimension of the view
 becomes an axis with whatever stride it has: every second row of 56 is a surface of 28 rows.
+
+Axes that go through a loaded index stay axes too, and need to be even only within the tile. Of
+`pages[table[t // 64], t % 64]`, a tile of 64 along `t` is one page.
 """
 
 from __future__ import annotations
@@ -62,9 +65,12 @@ def join_contiguous(axes: list[Axis]) -> list[Axis]:
     return axes
 
 
-def _masked_axis(request: Request, name: str, failing: set[str], plan: str) -> Axis:
+def _masked_axis(
+    request: Request, name: str, failing: set[str], plan: str, is_gathered: bool
+) -> Axis:
     view = request.view
-    steps = {d: view.step(name, d) for d, extent in view.extents.items() if extent != 1}
+    step_of = view.step_in_tile if is_gathered else view.step
+    steps = {d: step_of(name, d) for d, extent in view.extents.items() if extent != 1}
     moves = {dim: step for dim, step in steps.items() if step != 0}
     start, stride = view.position(Coord())[name], axis_stride(view, name, plan)
     axis = Axis(start, view.indexing.shape[name], stride, can_fail=True)
@@ -72,7 +78,8 @@ def _masked_axis(request: Request, name: str, failing: set[str], plan: str) -> A
         return axis
     (dim, step), *others = moves.items()
     if others or not isinstance(step, int) or step < 0:
-        raise Refused(plan, f"the tile to move along the padded axis {name} by one even step")
+        axis_name = name if is_gathered else f"the padded axis {name}"
+        raise Refused(plan, f"the tile to move along {axis_name} by one even step")
     if dim in failing - request.loose:
         raise Refused(plan, f"the tile to end within {dim}")
     return replace(axis, dim=dim, step=step)
@@ -105,10 +112,11 @@ def find_surface(request: Request, prover: Prover, plan: str) -> Surface:
     if view.fill is not None:
         raise Refused(plan, "masked elements to read as zero")
     failing = {mask.name for mask in request.masks(prover)}
-    masked = [mask.name for mask in indexing.masks]
+    gathered = indexing.gathered_axes
+    masked = [mask.name for mask in indexing.masks if mask.name not in gathered] + gathered
     if not indexing.masks_only_axes:
         raise Refused(plan, "every mask to be the bound of an axis")
-    axes = [_masked_axis(request, name, failing, plan) for name in masked]
+    axes = [_masked_axis(request, name, failing, plan, name in gathered) for name in masked]
     unmasked = Coord(indexing.axes).without(masked)
     offset = arith.as_index(indexing.layout.offset(unmasked))
     for dim in view.sizes:

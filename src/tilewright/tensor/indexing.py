@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 
 from tilewright.ir import arith
 from tilewright.ir.expr import Expr, Index, Var
-from tilewright.ir.rewrite import split_linear, substituter
+from tilewright.ir.rewrite import loaded_indices, split_linear, substituter
 from tilewright.tensor.layout import Layout
 from tilewright.tensor.mask import Mask
 from tilewright.tensor.tile import Coord, Tile, index_of
@@ -83,6 +83,18 @@ class Indexing:
     def masks_only_axes(self) -> bool:
         """Whether every mask is the bound of a tensor axis, which hardware or a box can keep."""
         return all(self.axes.get(mask.name) is mask.value for mask in self.masks)
+
+    @cached_property
+    def gathered_axes(self) -> list[str]:
+        """The axes that hold a loaded index, and all that are tied to those by a dimension."""
+        dims = {
+            axis: {dim for dim in self.sizes if index_of(dim) in self.over_dims(x).free}
+            for axis, x in self.axes.items()
+        }
+        found = [axis for axis, x in self.axes.items() if loaded_indices(x)]
+        for axis in found:  # which grows
+            found += [other for other in dims if other not in found and dims[other] & dims[axis]]
+        return [axis for axis in self.axes if axis in found]
 
     def stride_of(self, part: str) -> Index:
         """How far the offset moves for the first step of a part, or of an unfused dimension."""

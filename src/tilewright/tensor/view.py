@@ -252,6 +252,12 @@ class View:
             return None
         return linear[0]
 
+    def step_in_tile(self, axis: str, dim: str) -> Index | None:
+        """As `step`, but it has to be even only within this tile."""
+        point = self.any_point()
+        linear = split_linear(self.position(point)[axis], arith.as_index(point[dim]))
+        return linear[0] if linear and isinstance(linear[0], int) else None
+
     def masks(self, exact: bool = True, known: Requirements | None = None) -> list[Mask]:
         """The tests that may fail in this tile: those of the axes, and the tails that it overruns.
 

@@ -168,4 +168,10 @@ class ExpressionPrinter(ABC):
                 return self.address_of(buffer)
             case e.Advance(pointer, offset):
                 return f"({self.text(pointer)} + {self.text(offset)})"
+            case e.LoadedIndex(pointer, offset, element):
+                typed = self.type_names[pointer.type.name].replace(
+                    "char", self.type_names[element.name]
+                )
+                address = f"{self.text(pointer)} + {self.text(offset)}"
+                return f"({self.type_of(node)})(*({typed})({address}))"
         raise AssertionError(f"{type(node).__name__} has no C form")

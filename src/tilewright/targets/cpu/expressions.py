@@ -18,6 +18,7 @@ from tilewright.ir.expr import (
     Expr,
     Fma,
     Function,
+    LoadedIndex,
     Op,
     Product,
     Select,
@@ -132,7 +133,19 @@ class Expressions:
                 return self._shuffle(node, *operands)
             case Advance():
                 return code.advance(*operands)
+            case LoadedIndex():
+                return self._loaded_index(node, *operands)
         raise KernelError(f"the CPU target cannot compute {node}")
+
+    def _loaded_index(self, node: LoadedIndex, pointer: Value, offset: Value) -> Value:
+        code, element = self.code, element_of(node.element)
+        addresses = [
+            code.advance(code.extract(pointer, lane), code.extract(offset, lane))
+            for lane in range(max(pointer.lanes, offset.lanes))
+        ]
+        x = code.assemble([code.pure(f"load {element}, {at}, align 1", element) for at in addresses])
+        is_signed = node.element.kind is Kind.SIGNED
+        return code.resize(x, element_holding(node, x.lanes), signed=is_signed)
 
     def _fma(self, a: Value, b: Value, c: Value) -> Value:
         code = self.code

@@ -13,17 +13,20 @@ from tilewright.ir import expr as e
 from tilewright.ir import magic
 from tilewright.ir.expr import Expr, Function, Op
 from tilewright.ir.kernel import Kernel
+from tilewright.ir.types import Type
 from tilewright.targets.interpreter.fault import Fault, require
 from tilewright.targets.interpreter.global_memory import zeros_address
 from tilewright.targets.interpreter.placement import Placement
 from tilewright.targets.interpreter.state import Evaluate, Subgroup
 from tilewright.targets.interpreter.values import (
     Value,
+    bytes_at,
     convert,
     dtype_of,
     is_exact,
     nearest_tf32,
     per_lane,
+    require_aligned,
 )
 
 
@@ -31,6 +34,14 @@ def _divide_by_magic(x: Value, number: Value) -> Value:
     inside = np.all((x >= 0) & (x < magic.DIVIDEND_LIMIT))
     require(inside, "a dividend is outside the range of division by a magic number")
     return magic.divide(x, int(number))
+
+
+def _load_index(subgroup: Subgroup, address: Value, element: Type) -> Value:
+    starts = np.atleast_1d(address)
+    require_aligned(starts, element.bytes, "a loaded index")
+    data = subgroup.group.memory.read(bytes_at(starts, element.bytes))
+    loaded = data.view(dtype_of(element)).ravel().astype(np.int64)
+    return loaded if np.ndim(address) else int(loaded[0])
 
 
 def _power(base: Value, exponent: Value) -> Value:
@@ -160,6 +171,8 @@ class Expressions:
                 return lambda s: math.prod([part(s) for part in parts])
             case e.Advance():
                 return lambda s: first(s) + last(s)
+            case e.LoadedIndex():
+                return lambda s: _load_index(s, first(s) + last(s), node.element)
             case e.Binary():
                 apply = _operator(node)
                 return lambda s: apply(first(s), last(s))
