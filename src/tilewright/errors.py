@@ -29,5 +29,9 @@ class KernelError(TilewrightError, ValueError):
     """A kernel is ill-formed: a wrong type or layout, or more than the target can hold."""
 
 
+class LoadedIndexError(TilewrightError, IndexError):
+    """A kernel loaded an index that was out of range, or stored twice through equal ones."""
+
+
 class ExecutionError(TilewrightError, RuntimeError):
     """The interpreter saw a kernel break a rule: a stray access, a race, a deadlock."""

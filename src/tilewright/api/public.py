@@ -38,6 +38,7 @@ from tilewright.errors import (
     DeviceError,
     ExecutionError,
     KernelError,
+    LoadedIndexError,
     TilewrightError,
 )
 from tilewright.runtime.composites import Quantized, Tensor
@@ -50,6 +51,7 @@ __all__ = [
     "DeviceError",
     "ExecutionError",
     "KernelError",
+    "LoadedIndexError",
     "Matmul",
     "Quantized",
     "Tensor",

@@ -10,6 +10,8 @@ from pathlib import Path
 from tilewright.errors import ArgumentError
 from tilewright.export import cpu, cuda, opencl
 from tilewright.export.interface import Interface
+from tilewright.ir.expr import LoadedIndex
+from tilewright.passes.analysis import nodes_in
 from tilewright.targets.base import Target
 from tilewright.targets.cpu.target import CpuTarget
 from tilewright.targets.cuda.target import CudaTarget
@@ -45,6 +47,11 @@ def write_all(contents: Mapping[Path, bytes]) -> None:
 
 
 def export(interface: Interface, target: Target, folder: Path) -> list[Path]:
+    nodes = (node for kernel in interface.program.kernels for node in nodes_in(kernel.body))
+    if any(isinstance(node, LoadedIndex) for node in nodes):
+        raise ArgumentError(
+            "a kernel with a loaded index cannot be exported: nothing would report a bad one"
+        )
     match target:
         case CpuTarget():
             files = cpu.files(interface, target)

@@ -1,7 +1,8 @@
 """Checking that a loop over tiles stores each element once. Its tiles and lanes run in any order.
 
 Most views are settled by algebra: `64 * i + j` with `j < 64` determines both `i` and `j`, and
-`i // 7` and `i % 7` together determine `i`. What is left is enumerated.
+`i // 7` and `i % 7` together determine `i`. What is left is enumerated. Axes that go through a
+loaded index are left to `index_checks`.
 """
 
 from __future__ import annotations
@@ -15,7 +16,8 @@ import numpy as np
 from tilewright.errors import KernelError
 from tilewright.ir import arith
 from tilewright.ir.expr import FALSE, Binary, Const, Expr, Op, Product, Sum, Var, variable
-from tilewright.ir.rewrite import substitute
+from tilewright.ir.rewrite import loaded_indices, substitute
+from tilewright.lang.gathers import split_gathered
 from tilewright.lang.record import Window
 from tilewright.tensor.tile import index_of
 
@@ -86,17 +88,18 @@ def _enumerated(columns: Sequence[tuple[Expr, int]], window: Window) -> Any:
     return places[inside]
 
 
-def check_stored_once(window: Window) -> None:
+def check_stored_once(whole: Window) -> None:
+    _, window = split_gathered(whole)
     positions, counters = _bounded(window)
     known = _determined_by(positions)
-    if window.sizes.elements == 0 or not (unknown := set(counters) - known):
+    if whole.sizes.elements == 0 or not (unknown := set(counters) - known):
         return
     axes = zip(positions, map(int, window.array.shape), strict=True)
     columns = [(x, size) for x, size in axes if not unknown.isdisjoint(x.free)]
     used = {leaf for x, _ in columns for leaf in x.free}
     columns += [(x, x.high + 1) for x in counters if x in known and x in used]
     if unknown - used or np.unique(places := _enumerated(columns, window)).size < places.size:
-        raise KernelError(f"{window} names an element more than once, so it would be stored twice")
+        raise KernelError(f"{whole} names an element more than once, so it would be stored twice")
 
 
 def _never_equal(a: Expr, b: Expr) -> bool:
@@ -114,6 +117,7 @@ def check_apart(window: Window, earlier: Window) -> None:
     axes = list(
         zip(_bounded(window)[0], _bounded(earlier, "_other")[0], window.array.shape, strict=True)
     )
+    axes = [(a, b, size) for a, b, size in axes if not (loaded_indices(a) or loaded_indices(b))]
     if any(_never_equal(a, b) for a, b, _ in axes):
         return
     for a, b, size in axes:

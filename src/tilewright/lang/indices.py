@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import operator
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from tilewright.api import options
 from tilewright.build_lock import BUILD_LOCK
 from tilewright.errors import KernelError
 from tilewright.ir import arith, expr
+from tilewright.ir.types import S32
+from tilewright.tensor.loaded import bounded, clamped
 from tilewright.tensor.tile import Tile, index_of
 
 _KEYWORDS = ("stages", "warps")  # of the loops, whose other keywords are dimensions
+_LARGEST = 2**63 - 2**32  # leaves room to add an axis's size
 
 
 @dataclass(frozen=True)
@@ -37,30 +41,59 @@ def merged(dimensions: Iterable[Dimension]) -> dict[str, Dimension]:
     return found
 
 
+class Source(NamedTuple):
+    """A view of integers inside an index: its element, and the `record.Window` that is read."""
+
+    value: expr.Expr
+    window: Any
+
+
+def _may_overflow(x: Index) -> bool:
+    reach = bounded(x._value, Tile(item for d in x._dimensions for item in d.parts.items()))
+    return max(reach.high, -reach.low) >= _LARGEST
+
+
+def _narrowed(x: Index) -> Index:
+    """Beyond 32 bits, an index that has loaded parts counts as out of range."""
+    if not x._sources:
+        return x
+    value, (low, high) = arith.as_index(x._value), S32.limits
+    exists = x._exists & (value >= low) & (value <= high)
+    return Index(clamped(value, low, high), x._dimensions, None, x._sources, exists)
+
+
+def _combined(apply: Callable[[Any, Any], Any], left: Index, right: Index) -> Index:
+    dimensions = tuple(merged((*left._dimensions, *right._dimensions)).values())
+    value = apply(arith.as_index(left._value), arith.as_index(right._value))
+    sources = (*left._sources, *right._sources)
+    return Index(value, dimensions, None, sources, left._exists & right._exists)
+
+
 def _operator(apply: Callable[[Any, Any], Any], swapped: bool = False) -> Callable[..., Index]:
-    def method(self: Index, other: Index | int) -> Index:
-        left, right = (as_index(other), self) if swapped else (self, as_index(other))
-        dimensions = merged((*left._dimensions, *right._dimensions)).values()
+    def method(self: IndexLike, other: IndexLike | int) -> Index:
+        left, right = map(as_index, (other, self) if swapped else (self, other))
         with BUILD_LOCK:
-            value = arith.as_index(right._value)
-            if apply in (operator.floordiv, operator.mod) and (right._dimensions or value.low < 1):
-                raise KernelError(f"an index can be divided only by a positive size, not {right}")
-            return Index(apply(arith.as_index(left._value), value), tuple(dimensions))
+            if apply in (operator.floordiv, operator.mod):
+                if right._dimensions or right._sources or arith.as_index(right._value).low < 1:
+                    raise KernelError(
+                        f"an index can be divided only by a positive size, not {right}"
+                    )
+                return _combined(apply, left, right)
+            result = _combined(apply, left, right)
+            if result._sources and _may_overflow(result):
+                result = _combined(apply, _narrowed(left), _narrowed(right))
+                if _may_overflow(result):
+                    raise KernelError(f"{result} could overflow 64 bits")
+            return result
 
     return method
 
 
-class Index:
-    """A dimension, a size that is `dynamic`, or an expression of those.
+class IndexLike(ABC):
+    """What can index an array, and take part in the arithmetic of indices."""
 
-    Combine them with each other and with ints by `+`, `-`, `*`, `//` and `%`. Only `dims` and
-    `Array.shape` make them.
-    """
-
-    def __init__(
-        self, value: expr.Index, dimensions: tuple[Dimension, ...] = (), part: str | None = None
-    ) -> None:
-        self._value, self._dimensions, self._part = arith.plain(value), dimensions, part
+    @abstractmethod
+    def _as_index(self) -> Index: ...
 
     __add__, __radd__ = _operator(operator.add), _operator(operator.add, swapped=True)
     __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, swapped=True)
@@ -72,6 +105,29 @@ class Index:
     def __neg__(self) -> Index:
         return self * -1
 
+
+class Index(IndexLike):
+    """A dimension, a size that is `dynamic`, or an expression of those and of views of integers.
+
+    Combine them with each other and with ints by `+`, `-`, `*`, `//` and `%`. Only `dims` and
+    `Array.shape` make them.
+    """
+
+    def __init__(
+        self,
+        value: expr.Index,
+        dimensions: tuple[Dimension, ...] = (),
+        part: str | None = None,
+        sources: tuple[Source, ...] = (),
+        exists: expr.Expr = expr.TRUE,
+    ) -> None:
+        self._value, self._dimensions, self._part = arith.plain(value), dimensions, part
+        # Where `exists` fails, a source was itself out of range, and so is this on any axis.
+        self._sources, self._exists = sources, exists
+
+    def _as_index(self) -> Index:
+        return self
+
     def __bool__(self, *_: object) -> NoReturn:
         raise KernelError(f"{self} is known only when the kernel runs, so Python cannot test it")
 
@@ -79,11 +135,16 @@ class Index:
     __hash__ = None  # type: ignore[assignment]
 
     def __repr__(self) -> str:
-        return str(self._value).replace("_idx", "")
+        text = str(self._value)
+        for value, window in self._sources:
+            text = text.replace(str(value), str(window)) if value.free else text
+        return text.replace("_idx", "")
 
 
 def as_index(value: object) -> Index:
-    return value if isinstance(value, Index) else Index(options.integer("an index", value))
+    if isinstance(value, IndexLike):
+        return value._as_index()
+    return Index(options.integer("an index", value))
 
 
 def dimension_of(index: object) -> Dimension:
@@ -98,6 +159,8 @@ def _size(name: str, size: object) -> expr.Index:
         return options.integer(f"the size of {name}", size, 0)
     if size._dimensions:
         raise KernelError(f"the size of {name} cannot depend on a dimension, as {size} does")
+    if size._sources:
+        raise KernelError(f"the size of {name} cannot be loaded from an array, as {size} is")
     if isinstance(size._value, int):
         return _size(name, size._value)
     # A call for which it is not positive has a kernel of its own.

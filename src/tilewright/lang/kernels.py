@@ -26,6 +26,7 @@ from tilewright.errors import ArgumentError, ArgumentTypeError
 from tilewright.ir.expr import Var
 from tilewright.ir.types import BOOL
 from tilewright.lang.captures import watch
+from tilewright.lang.index_checks import Reports, index_arrays
 from tilewright.lang.overlaps import Overlaps
 from tilewright.lang.recipes import KernelRecipe, Recorder, Scalar, identifier
 from tilewright.lang.symbols import with_symbols
@@ -109,6 +110,7 @@ class Kernel:
         self._dispatcher = Dispatcher(Operation(self._names, (), Recorder.recipe))
         self._entries = cast(dict[Hashable, _Entry], self._dispatcher.table)
         self._general: dict[Hashable, KernelRecipe] = {}
+        self._reports = Reports()
         self._number = next(_NUMBERS)
         KERNELS[self._number] = self
         functools.update_wrapper(self, function)
@@ -121,6 +123,13 @@ class Kernel:
             if added_to_graph(self._number, self._names, self._writes, given, target):
                 return
         self._launch(args, kwargs, target)
+
+    def check_indices(self) -> None:
+        """Raises `tw.LoadedIndexError` if a finished CUDA call has a bad index yet to be reported.
+
+        The next call does this too. It waits for nothing, so synchronise first.
+        """
+        self._reports.raise_pending()
 
     def _launch(self, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any) -> None:
         values = args if not kwargs and len(args) == len(self._names) else self._all(args, kwargs)
@@ -235,6 +244,8 @@ class Kernel:
         recorder = Recorder(self._function, frozenset(written), booleans, caps)
         is_unchanged = self._watch(values)  # first, in case the function changes what it reads
         recipe = exact = recorder.recipe(given)
+        if masks := sorted(booleans.intersection(index_arrays(exact.launches))):
+            raise ArgumentTypeError(f"{masks[0]} is used as an index, but its type is bool")
         sizes: dict[Var, int] = {}
         if self._dynamic:
             recipe, sizes = self._generalised(recorder, exact, given)
@@ -271,6 +282,7 @@ class Kernel:
         extents = {binding.pointer(n).name: x.extent_bytes for n, x in binding.facts.items()}
         place = Place(binding.first_framework, binding.device or HOST)
         launch = built.main.bind(call.sizes, extents)
+        launch = self._reports.checking(launch, call.recipe, call.sizes, extents, machine, place)
         claims: list[tuple[int, Callable[[Any], None]]] = []
         for position, name in enumerate(map(identifier, self._names)):
             if name in call.written:

@@ -29,6 +29,7 @@ from tilewright.ir.types import S32
 from tilewright.lang import record
 from tilewright.lang.carrying import Carrying, terms_in
 from tilewright.lang.elements import Elements, Setting
+from tilewright.lang.gathers import COUNTING, counted
 from tilewright.lang.held import Held, fragments_of, in_form, mapped, overwrite, settled
 from tilewright.lang.products import Product
 from tilewright.lang.record import Loop, Term, Window
@@ -193,6 +194,8 @@ class _Lowering:
         if piece:
             layout = self._tiling.layout.inner(piece.tile).projected(layout.tile)
             view = view.sub(piece)
+        if window.array is COUNTING:
+            return Held(partial(self._elements.loaded, load), (counted(k, view, layout),))
         product, plan = self._product, self._tiling.plan
         is_rounded = product and plan and plan.rounds_in_staging and product.reads_in_place(window)
         loaded = access.load(k, view if is_rounded else self._staged.get(window, view), layout)

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from tilewright.errors import ArgumentError
+from tilewright.lang.index_checks import index_arrays
 from tilewright.lang.recipes import windows_in
 from tilewright.lang.record import Load, Loop, Store
 from tilewright.runtime.arrays import ArrayFacts
@@ -43,6 +44,8 @@ def _share_an_element(a: ArrayFacts, b: ArrayFacts, distance_bytes: int) -> bool
 
 def _works_in_place(launches: Sequence[Loop], read: str, written: str) -> bool:
     """Whether the two may be one array."""
+    if read in index_arrays(launches):
+        return False
     touching = [
         x for x in launches if any(w.array.name in (read, written) for w, _ in windows_in(x))
     ]

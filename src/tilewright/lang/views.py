@@ -14,7 +14,8 @@ from tilewright.build_lock import BUILD_LOCK
 from tilewright.errors import ArgumentError, KernelError
 from tilewright.ir import expr
 from tilewright.ir.estimate import typical
-from tilewright.lang.indices import Index, as_index, dims, merged
+from tilewright.lang.gathers import Gather, index_from
+from tilewright.lang.indices import Index, IndexLike, as_index, dims, merged
 from tilewright.lang.record import RECORDING, Loop, Window, recording
 from tilewright.problems.dimensions import anonymous
 from tilewright.problems.reorder import named_layout
@@ -87,7 +88,8 @@ class Array:
     def padded(self, fill: float = 0) -> Array:
         """The same array, which views may leave: outside it loads give `fill`, and stores nothing.
 
-        Without this, a view that may leave its array is an error.
+        Without this, a view that may leave its array is an error, and a loaded index that does
+        leave it is reported.
         """
         if not isinstance(fill, int | float | np.integer | np.floating | np.bool_):
             raise KernelError(f"fill must be a Python number, not {fill!r}")
@@ -95,7 +97,7 @@ class Array:
         padded._fill = fill.item() if isinstance(fill, np.generic) else fill
         return padded
 
-    def __getitem__(self, where: Index | int | tuple[Index | int, ...]) -> View:
+    def __getitem__(self, where: IndexLike | int | tuple[IndexLike | int, ...]) -> View:
         given = where if isinstance(where, tuple) else (where,)
         name, shape = self._stored.name, self._stored.shape
         if any(isinstance(x, Tile) for x in given):
@@ -107,6 +109,8 @@ class Array:
         positions = tuple(index._value for index in indices)
         window = Window(self._stored, positions, tuple(dimensions), self._fill)
         with BUILD_LOCK:
+            if any(index._sources for index in indices):
+                window = Gather.of(window, indices)
             if self._fill is None and all(record.checks_bounds for record in RECORDING):
                 _check_bounds(window, indices)
         return View(window)
@@ -136,17 +140,22 @@ def _check_bounds(window: Window, indices: Sequence[Index]) -> None:
             )
     for mask in window.view.indexing.masks if window.sizes.elements != 0 else ():
         axis = int(mask.name.removeprefix("axis_"))
+        if indices[axis]._sources:  # checked when the kernel runs
+            continue
         raise KernelError(
             f"{indices[axis]} may be out of bounds for axis {axis} of {name}, which has "
             f"{shape[axis]} elements; to read zeros there, index {name}.padded()"
         )
 
 
-class View:
+class View(IndexLike):
     """An array as a function of dimensions, made by indexing an `Array`.
 
     `view[tile]` is the part of it that one turn of `tiles` works on. A view is constant along any
     dimension that it lacks. In a notebook it draws the offset of each element.
+
+    A view of integers can index another array, as in `embedding[ids[i], d]`. An index that is out
+    of range reads zero, stores nothing, and is reported as a `tw.LoadedIndexError`.
     """
 
     def __init__(self, window: Window, loops: tuple[Loop, ...] = ()) -> None:
@@ -188,6 +197,15 @@ class View:
             if self._window.sizes[dim] != size:
                 raise KernelError(f"{self} has another size along {dim} than the loop's {size}")
         return View(self._window, (*self._loops, tile._loop))
+
+    def _as_index(self) -> Index:
+        if self._loops or not self._window.array.type.is_integer:
+            raise KernelError(
+                f"a view is not a value: read {self._window} with lang.load. To be an index, "
+                "it must hold integers, and not be cut by a tile"
+            )
+        with BUILD_LOCK:
+            return index_from(self._window)
 
     def _uncut(self) -> list[str]:
         if any(loop not in recording().open_loops for loop in self._loops):

@@ -143,7 +143,9 @@ class Expressions:
             code.advance(code.extract(pointer, lane), code.extract(offset, lane))
             for lane in range(max(pointer.lanes, offset.lanes))
         ]
-        x = code.assemble([code.pure(f"load {element}, {at}, align 1", element) for at in addresses])
+        x = code.assemble(
+            [code.pure(f"load {element}, {at}, align 1", element) for at in addresses]
+        )
         is_signed = node.element.kind is Kind.SIGNED
         return code.resize(x, element_holding(node, x.lanes), signed=is_signed)
 
