@@ -26,6 +26,7 @@ nav:
   - Speed on CPUs: speed-cpu.md
   - Kernels:
       - Writing a kernel: kernels.md
+      - Gathers and scatters: indices.md
       - Reading a plan: explain.md
       - Kernels without Python: export.md
   - Inside:

@@ -10,6 +10,7 @@ import pytest
 
 import tilewright as tw
 from examples.convolution import convolution
+from examples.gather import gather
 from examples.matmul import matmul, product
 from examples.pooled_convolution import pooled_convolution
 from tests.docs.test_pages import PAGES, ROOT, blocks, text_of
@@ -21,6 +22,10 @@ from tilewright.cli import execute
 @pytest.mark.parametrize("function", [product, matmul, convolution, pooled_convolution])
 def test_the_tutorials_show_the_examples_as_they_are(function):
     assert inspect.getsource(function) in text_of(ROOT / "docs/kernels.md")
+
+
+def test_the_page_on_indices_shows_its_example_as_it_is():
+    assert inspect.getsource(gather) in text_of(ROOT / "docs/indices.md")
 
 
 def test_the_commands_write_what_the_c_example_includes(tmp_path, monkeypatch):
