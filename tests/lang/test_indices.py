@@ -11,8 +11,10 @@ from examples.gather import gather
 from tests.lang.support import BF16, TARGETS, aligned, assert_close, normal, unwritten, wide
 from tilewright import lang
 from tilewright.errors import DeviceError
-from tilewright.lang import index_checks
+from tilewright.lang import index_checks, kernels
 from tilewright.runtime import flags
+from tilewright.runtime.arrays import Device
+from tilewright.runtime.launching import Place
 from tilewright.runtime.machines import machine_for
 from tilewright.targets.xe import devices
 
@@ -292,7 +294,7 @@ def test_a_product_gathers_and_scatters_its_rows(run):
 @pytest.mark.parametrize(
     ("target", "slots", "wanted"),
     [
-        ("cuda-sm90", 256, "box copy (3-D"),
+        ("cuda-sm90", 256, "TMA tile (3-D"),
         ("cuda-sm90", 16, "(16 bytes a lane), masked for each subgroup, asynchronous copies"),
         ("xe-pvc", 256, "x 2d"),
     ],
@@ -442,6 +444,35 @@ def test_the_checks_themselves_are_right_on_a_gpus_table(table, monkeypatch):
         rows[299] = bad
         with pytest.raises(tw.LoadedIndexError, match=message):
             kernel(normal(300, 1), rows, unwritten(300, 1), target=TARGETS[table])
+
+
+def test_flags_in_mapped_memory_are_reported_by_the_next_call(monkeypatch):
+    """The CPU stands in for the GPU, and an array for its pinned page."""
+    page, kernel = np.ones(4096, np.uint8), rows_by(lambda ids, i: ids[i])
+    monkeypatch.setattr(flags, "_UNUSED", {})
+    monkeypatch.setattr(flags, "_mapped_memory", lambda *_: (page.ctypes.data,) * 2)
+    monkeypatch.setattr(kernels, "Place", lambda framework, _: Place(framework, Device("cuda")))
+    x, out = normal(9, 8), unwritten(2, 8)
+    kernel(x, np.array([1, 9, 2]), unwritten(3, 8))
+    with pytest.raises(tw.LoadedIndexError, match=r"earlier call.*axis 0 of x"):
+        kernel(x, np.array([1, 2]), out)
+    assert np.isnan(out).all()
+    kernel(x, np.array([1, -2]), out)
+    with pytest.raises(tw.LoadedIndexError):
+        kernel.check_indices()
+    kernel.check_indices()
+    np.testing.assert_array_equal(out, taken(x, [1, -2]))
+
+
+@pytest.mark.parametrize("target", ["cuda-sm90", "cuda-sm80"])
+def test_the_checks_compile_for_cuda(target, monkeypatch):
+    pytest.importorskip("cuda.bindings")
+    recipes, build = [], index_checks.build
+    monkeypatch.setattr(index_checks, "build", lambda x, on: recipes.append(x) or build(x, on))
+    lang.kernel(put.__wrapped__)(normal(3, 8), np.arange(3), unwritten(5, 8))
+    built = build(recipes[0], machine_for(target, None, to_run=False))
+    assert len(built.main.host["launches"]) == 2
+    assert built.main.code.startswith(b"\x7fELF")
 
 
 @pytest.mark.gpu

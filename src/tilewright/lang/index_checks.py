@@ -85,7 +85,8 @@ def _number_of(dimensions: Sequence[Dimension]) -> Index:
 
 def _repeat_checks(gather: Gather, name: str) -> Iterator[_Check]:
     places, _ = split_gathered(gather)
-    if places.sizes.elements == 1 or places.array.is_empty:
+    stores_nothing = inside(gather, range(gather.array.rank)) is FALSE
+    if places.sizes.elements == 1 or stores_nothing:
         return
     shape = places.array.shape
     strides = [arith.product(shape[axis + 1 :]) for axis in range(len(shape))]
