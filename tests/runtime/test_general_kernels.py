@@ -64,6 +64,26 @@ def test_padding_modes(mode):
     check_images(layer, lambda x: reference.conv(np.pad(x, widths, name), W), "channels_last")
 
 
+@pytest.mark.parametrize("batches", [(3,) * 9, (5, 3, 2, 6, 2, 7, 4, 1, 5)])
+def test_rows_whose_pitch_keeps_changing_share_a_kernel(batches):
+    b, counts = draw((8, 10)), []
+    layer = tw.Matmul(b)
+    for batch, length in zip(batches, (9, 4, 7, 5, 12, 3, 8, 6, 1), strict=True):
+        first_tokens = draw((batch, length, 8))[:, 0]
+        assert_close(layer(first_tokens), reference.matmul(first_tokens, b))
+        counts.append(kernels())
+    assert counts[2] == counts[-1]
+
+
+def test_crops_of_changing_images_share_a_kernel():
+    layer, counts = tw.Conv(W, padding=1), []
+    for height, width in ((9, 12), (7, 10), (11, 14), (8, 9), (12, 17), (6, 11)):
+        x = draw((2, 4, height, width))[:, :, :5, :8]
+        assert_close(layer(x), reference.conv(x, W, padding=1))
+        counts.append(kernels())
+    assert counts[2] == counts[-1]
+
+
 def test_operands_and_out_stretch_with_the_result():
     b, bias, counts = draw((6, 10)), draw((10,)), set()
     layer = tw.Matmul(b, bias, epilogue=lambda y, skip, gain: y * gain + skip, dynamic=(0, -2))

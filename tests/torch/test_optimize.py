@@ -403,6 +403,15 @@ def test_shapes_that_keep_changing_stop_compiling():
         assert rows > 20 or tw.cache_info().compiled == before
 
 
+def test_one_symbolic_graph_pools_odd_and_even_sizes():
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.MaxPool2d(3, 2, 1)).eval()
+    fast, counts = optimize(model), []
+    for sizes in ((10, 14), (12, 16), (13, 16), (12, 17), (15, 19)):
+        check_outputs(fast, model, torch.randn(2, 3, *sizes))
+        counts.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+    assert counts[0] < counts[1] == counts[-1]
+
+
 def test_training_gives_the_same_gradients_and_statistics(device, model, x):
     model, x = model.to(device).train(), x.to(device)
     assert check_gradients(optimize(model), model, x).share == 1

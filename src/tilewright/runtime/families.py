@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from tilewright.errors import ArgumentError, KernelError
 from tilewright.runtime.compiling import build
-from tilewright.runtime.general import General, Shapes, tensors_of, without_axes
+from tilewright.runtime.general import General, Shapes, tensors_of, varying_pitches, without_axes
 from tilewright.runtime.machines import Machine
 from tilewright.runtime.recipes import Recipe
 from tilewright.runtime.stages import Build
@@ -122,6 +122,7 @@ class Families:
         if not varying and len(set(seen)) <= self._specialised_shapes:
             return None, {}
         changed = [s for s in recipe.stretches if len({each.source[s.axis] for each in seen}) > 1]
+        changed += [s for s in recipe.stretches if s.axis in varying_pitches(seen)]
         # A height that has not changed while the width has is most likely chance.
         if any(stretch.is_spatial for stretch in changed):
             changed += [stretch for stretch in recipe.stretches if stretch.is_spatial]

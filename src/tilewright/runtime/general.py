@@ -33,15 +33,17 @@ class Shapes(NamedTuple):
 
     source: Shape
     result: Shape
+    pitches: Shape  # the input's strides where there are gaps between its rows, and elsewhere 0
 
     @staticmethod
     def of(recipe: Recipe) -> Shapes:
         source, _, result, *_ = recipe.arguments
-        return Shapes(tuple(map(int, source.values.shape)), tuple(map(int, result.output.shape)))
+        sizes = tuple(map(int, source.values.shape)), tuple(map(int, result.output.shape))
+        return Shapes(*sizes, _pitches(source.values))
 
     @property
     def volume(self) -> int:
-        return max(map(math.prod, self))
+        return max(math.prod(self.source), math.prod(self.result))
 
     def named(self, stretches: Sequence[Stretch]) -> dict[str, int]:
         """The values of all the symbols that these axes could have."""
@@ -53,6 +55,22 @@ class Shapes(NamedTuple):
             values[f"leftover{axis}"] = size - stride * outputs - offset
             values[f"excess{axis}"] = size - _least_input(stretch)
         return values
+
+
+def _pitches(tensor: Stored) -> Shape:
+    steps = [int(axis.blocks[0][1]) for axis in tensor.axes]
+    pitches, span = [0] * tensor.rank, 1
+    for axis in sorted(range(tensor.rank), key=steps.__getitem__):
+        if steps[axis] > 0 and tensor.shape[axis] != 1:
+            pitches[axis] = steps[axis] if steps[axis] > span > 1 else 0
+            span = steps[axis] * int(tensor.shape[axis])
+    return tuple(pitches)
+
+
+def varying_pitches(seen: Sequence[Shapes]) -> set[int]:
+    """The axes whose pitch has changed, as that of `x[:, 0]` does with the length of `x`'s rows."""
+    by_axis = zip(*(shapes.pitches for shapes in seen), strict=True)
+    return {axis for axis, pitches in enumerate(by_axis) if len(set(pitches) - {0}) > 1}
 
 
 def _least_input(stretch: Stretch) -> int:
@@ -104,7 +122,7 @@ class General:
         growth = min(max(growth, _LEAST_GROWTH), _MOST_GROWTH)
         values = [shapes.named(self._stretches) for shapes in seen]
         highs = {name: int(growth * max(each[name] for each in values)) for name in values[0]}
-        symbols = _Symbols(example, largest.named(self._stretches), highs)
+        symbols = _Symbols(example, largest.named(self._stretches), highs, varying_pitches(seen))
         for stretch in self._stretches:
             symbols.add(stretch)
         recipe = map_tensors(example, symbols.stretched)
@@ -139,7 +157,14 @@ class General:
 
 
 class _Symbols:
-    def __init__(self, call: Recipe, examples: Mapping[str, int], highs: Mapping[str, int]) -> None:
+    def __init__(
+        self,
+        call: Recipe,
+        examples: Mapping[str, int],
+        highs: Mapping[str, int],
+        pitched: Collection[int],
+    ) -> None:
+        self._pitched = pitched
         self._shapes, self._examples, self._highs = Shapes.of(call), examples, highs
         self._sizes: dict[int, tuple[Index, Index]] = {}  # of the source and the result, by axis
         self.made: list[Var] = []
@@ -183,10 +208,13 @@ class _Symbols:
                 sizes[axis - missing] = pair[goes_with_result]
         if tuple(sizes) == tensor.shape:
             return tensor
-        strides = self._strides(tensor, sizes)
+        pitched = self._pitched if tensor.shape == full and not goes_with_result else ()
+        strides = self._strides(tensor, sizes, pitched)
         return Stored.strided(tensor.name, tensor.pointer, tensor.type, sizes, strides)
 
-    def _strides(self, tensor: Stored, sizes: Sequence[Index]) -> list[Index]:
+    def _strides(
+        self, tensor: Stored, sizes: Sequence[Index], pitched: Collection[int]
+    ) -> list[Index]:
         steps = [int(axis.blocks[0][1]) for axis in tensor.axes]
         strides: list[Index] = list(steps)
         span: Index = 1
@@ -197,10 +225,11 @@ class _Symbols:
                 continue
             if step == example_span and not is_sum:
                 strides[axis] = span
-            elif not isinstance(span, int):
+            elif not isinstance(span, int) or axis in pitched:
                 piece = _PIECE_BYTES // tensor.type.bytes
                 multiple = piece if step % piece == 0 else 1
-                if step == example_span:  # one symbol is cheaper than a product of sums
+                if step == example_span and not isinstance(span, int):
+                    # One symbol is cheaper than a product of sums.
                     multiple, high = span.multiple, span.high
                 else:
                     high = max(step, distance(span)) * _LEAST_GROWTH

@@ -6,6 +6,7 @@ import builtins
 import contextlib
 import itertools
 import logging
+import operator
 import types
 import weakref
 from collections.abc import Callable
@@ -38,6 +39,12 @@ set_code_exec_strategy(
 
 def _call(model: nn.Module, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return getattr(model, name)(*args, **kwargs)
+
+
+def _unguarded_pooling() -> contextlib.AbstractContextManager[Any]:
+    """PyTorch 2.11 guards on a remainder as it rounds a pooled size down, and so would compile one
+    graph for odd sizes and another for even ones, along each axis."""
+    return mock.patch.object(torch._meta_registrations, "div_rtn", operator.floordiv, create=True)
 
 
 class _Overtaken(Exception):
@@ -131,7 +138,7 @@ class _FrameCompiler:
                     raise _Overtaken
                 try:
                     # The flag is the process's, so it is set only under Dynamo's lock.
-                    with torch._dynamo.error_on_graph_break(self._is_whole):
+                    with torch._dynamo.error_on_graph_break(self._is_whole), _unguarded_pooling():
                         return self._torchdynamo_orig_backend(frame, *rest)
                 except Exception as error:  # if the model is at fault, its own code raises again
                     cause = getattr(error, "inner_exception", error)
