@@ -1,4 +1,4 @@
-"""Estimates, for choices that affect only speed."""
+"""Typical values of symbolic sizes, for cost models. They affect speed, and never a result."""
 
 from __future__ import annotations
 

@@ -28,7 +28,10 @@ Operand: TypeAlias = "int | float | Expr"
 
 
 class Op(Enum):
-    """Integer `DIV` and `MOD` round down. Float `MIN` and `MAX` return NaN if either side is."""
+    """The operator of a `Binary` node.
+
+    Integer `DIV` and `MOD` round down. Float `MIN` and `MAX` return NaN if either side is.
+    """
 
     ADD = "+"
     SUB = "-"
@@ -115,7 +118,11 @@ class _Interned(type):
 
 
 class Expr(metaclass=_Interned):
-    """A pure value. `multiple` divides an index or a pointer's address; 0 has every divisor."""
+    """An immutable value with no side effects: the base class of all expression nodes.
+
+    An index lies from `low` to `high`. `multiple` divides it, or a pointer's address; it is 0 for
+    the constant zero, which everything divides. `free` has the variables and buffers that it reads.
+    """
 
     type: Type
     low: int
@@ -276,7 +283,10 @@ class Product(Expr):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Binary(Expr):
-    """Both sides have one scalar type; a uniform side stands for the same value in every lane."""
+    """`left op right`, with both sides of one scalar type.
+
+    A uniform side stands for the same value in every lane.
+    """
 
     op: Op
     left: Expr

@@ -25,7 +25,9 @@ class Derived:
 
 @dataclass(frozen=True)
 class Roles:
-    """The first `producers` subgroups run the kernel's `Role` statements, and the others the rest.
+    """Warp specialisation: how a kernel's subgroups divide into producers and consumers.
+
+    The first `producers` subgroups run the kernel's `Role` statements, and the others the rest.
 
     Only the first `active_producers` have work. Register budgets are per lane; 0 leaves them be.
     """
@@ -38,9 +40,10 @@ class Roles:
 
 @dataclass(frozen=True)
 class Kernel:
-    """`groups` independent groups of `subgroups` subgroups, each of which runs `body`.
+    """One launch: `groups` independent groups of `subgroups` subgroups, each running `body`.
 
-    `parameters` are pointers, sizes, floats and derived values, by their names in the program.
+    In CUDA's words, a group is a thread block and a subgroup is a warp. `parameters` are pointers,
+    sizes, floats and derived values, by their names in the program.
     """
 
     name: str

@@ -81,7 +81,7 @@ class Let(Stmt):
 
 @dataclass(frozen=True)
 class Alloc(Stmt):
-    """The buffer starts unwritten, and reading it so is an error."""
+    """Declares a buffer until the end of the block. Reading it before it is written is an error."""
 
     buffer: Buffer
 
@@ -145,12 +145,13 @@ class Role(Stmt):
 
 @dataclass(frozen=True)
 class Send(Stmt):
-    """A 1D message: each lane whose mask holds moves `count` elements of `type`.
+    """A load, store, prefetch or atomic: each lane whose mask holds moves `count` elements.
 
-    Scattered, a lane's elements are adjacent, at its own `pointer + offset` bytes; a uniform
-    address gives every lane the same elements. As a block, the address is uniform and element `j`
-    of lane `l` is number `j * lanes + l` from there. A masked load gives `fill`, or zero.
-    With a header, the address is what the header holds, and `pointer` only tells its space.
+    Such an instruction is a *message*, as on Intel's GPUs. In a scattered one, a lane's elements
+    are adjacent, at its own `pointer + offset` bytes; a uniform address gives every lane the same
+    elements. In a block, the address is uniform and element `j` of lane `l` is number `j * lanes +
+    l` from there. A masked load gives `fill`, or zero. With a header, the address is what the
+    header holds, and `pointer` only tells its space.
     """
 
     action: Action
@@ -279,10 +280,11 @@ class Im2col:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """An N-D surface, built by the host. Every tuple is innermost first.
+    """A CUDA tensor map: the host's description of an N-D array, through which TMA copies.
 
-    `box` is the span of a copy along each axis, of which every `steps`-th element moves; with
-    `gather` it has one entry. The elements lie densely in staging memory, swizzled.
+    Every tuple is innermost first. `box` is the span of a copy along each axis, of which every
+    `steps`-th element moves; with `gather` (im2col mode) it has one entry. The elements lie densely
+    in staging memory, swizzled.
     """
 
     name: str
@@ -348,7 +350,10 @@ class Multiply(Stmt):
 
 @dataclass(frozen=True)
 class Commit(Stmt):
-    """Closes a group: all that this subgroup has put on the queue since the last one."""
+    """Closes a group of asynchronous work, which a `Wait` can then count.
+
+    The group is all that this subgroup has put on the queue since its last commit.
+    """
 
     queue: Queue
 
@@ -368,7 +373,10 @@ class Wait(Stmt):
 
 @dataclass(frozen=True)
 class Fence(Stmt):
-    """For `MULTIPLY`, `slots` are the registers that must have been written by now."""
+    """Makes ordinary writes visible to asynchronous work: see `FenceKind`.
+
+    For `MULTIPLY`, `slots` are the registers that must have been written by now.
+    """
 
     kind: FenceKind
     slots: tuple[Slot, ...] = ()

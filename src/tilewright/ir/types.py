@@ -34,7 +34,10 @@ class Space(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Type:
-    """Compared by identity: use the constants below, `pointer_type` and `with_lanes`."""
+    """A scalar type and its number of lanes.
+
+    Types are compared by identity: use the constants below, `pointer_type` and `with_lanes`.
+    """
 
     name: str
     kind: Kind

@@ -1,6 +1,6 @@
-"""Divides by run-time sizes with a multiplication and a shift (B12).
+"""Divides by run-time sizes with a multiplication and a shift.
 
-The host computes each divisor's magic and passes it as a parameter (B11). Quotients and
+The host computes each divisor's magic and passes it as a parameter. Quotients and
 remainders are bound to variables, which keep the bounds that the new arithmetic would hide.
 """
 

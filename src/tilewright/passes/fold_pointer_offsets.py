@@ -1,4 +1,4 @@
-"""Puts all of a message's address arithmetic into its offset (T1).
+"""Puts all of a message's address arithmetic into its offset.
 
 `p + 64` with lanes (0, 4, 8, 12) becomes `p` with (64, 68, 72, 76).
 """

@@ -1,4 +1,4 @@
-"""Sets the unchanging fields of a 2D header once, where the header is allocated (T3).
+"""Sets the unchanging fields of a 2D header once, where the header is allocated.
 
 A field moves only if every message gives it the same value, and that value reads no register and
 is in scope at the allocation. The address always stays by its message.

@@ -1,4 +1,4 @@
-"""Gives each message that takes its address from a header a fresh one, filled just before it (T2).
+"""Gives each message that takes its address from a header a fresh one, filled just before it.
 
 The fields that the header now holds are cleared in the message, so that nothing computes them.
 """

@@ -1,4 +1,4 @@
-"""Moves each allocation to the smallest scope outside all loops that covers its uses (I5).
+"""Moves each allocation to the smallest scope outside all loops that covers its uses.
 
 It lands just before the first statement that uses it. Registers that only one branch statement
 uses are allocated in each of its sides that does. Staging memory belongs to the whole group, whose

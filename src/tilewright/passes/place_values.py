@@ -1,4 +1,4 @@
-"""Computes each value once, in the outermost scope where it is invariant (I4).
+"""Computes each value once, in the outermost scope where it is invariant.
 
     for i:                                      for i:
       for j:                                      v = 64*i + base

@@ -1,4 +1,4 @@
-"""Makes the innermost loop nests add to offsets instead of multiplying their indices (B6-B8).
+"""Makes the innermost loop nests add to offsets instead of multiplying their indices.
 
 An address becomes a scalar that the loops advance, plus lane terms and a constant, from a pointer
 that has taken in the invariant terms. Each loop's increment also rewinds the loop inside it:

@@ -1,4 +1,4 @@
-"""How much storage a kernel needs, read from its IR (I5)."""
+"""How much storage a kernel needs, read from its IR."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The access planner's door: the best messages that a target has for a view and registers."""
+"""The entry to the access planner, which moves a tile between memory and registers.
+
+It tries the target's kinds of load or store (its *messages*) from fastest to slowest, and keeps the
+reason why each faster one was refused.
+"""
 
 from __future__ import annotations
 

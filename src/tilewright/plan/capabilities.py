@@ -13,7 +13,7 @@ from tilewright.tensor.fragment import SUBGROUP, FragmentLayout
 
 @dataclass(frozen=True)
 class LinearRules:
-    """1D messages. A scattered slot is aligned to its own size."""
+    """A target's limits on 1D loads and stores. A lane's access is aligned to its own size."""
 
     slot_bytes: int  # the most that one address of a scattered message moves; 0 is one element
     slots: int  # addresses in a scattered message
@@ -28,7 +28,7 @@ class LinearRules:
 
 @dataclass(frozen=True)
 class Block2DRules:
-    """2D messages between a surface in global memory and registers."""
+    """A target's limits on 2D block loads and stores, between global memory and registers."""
 
     shapes: tuple[tuple[Action, BlockShape], ...]
     payload_bytes: int = 2048
@@ -41,7 +41,7 @@ class Block2DRules:
 
 @dataclass(frozen=True)
 class Im2colLimits:
-    """For a tensor map that walks positions over some number of middle axes."""
+    """The limits of TMA's im2col mode, for one number of spatial axes."""
 
     corner: int  # corners lie in [-corner, corner)
     shift: int  # shifts lie in [0, shift)
@@ -49,7 +49,7 @@ class Im2colLimits:
 
 @dataclass(frozen=True)
 class TmaRules:
-    """Asynchronous N-D copies between a tensor map and staging memory."""
+    """A target's limits on TMA: asynchronous N-D copies between global and staging memory."""
 
     max_rank: int = 5
     max_side: int = 256
@@ -63,11 +63,13 @@ class TmaRules:
 
 @dataclass(frozen=True)
 class MultiplyInstruction:
-    """`sums[m, n] += a[m, k] * b[k, n]`, with the layouts fixing which lane holds what.
+    """A matrix instruction, such as `wgmma`, DPAS or an AMX tile product, as data.
+
+    `sums[m, n] += a[m, k] * b[k, n]`, with the layouts fixing which lane holds what.
 
     An operand without a layout is read from staging memory through a descriptor. An instruction
-    without a spelling is each lane's own fused multiply-adds. `clocks` is for one processor
-    that runs nothing else.
+    without a spelling is each lane's own fused multiply-adds. `clocks` is for one processor that
+    runs nothing else.
     """
 
     name: str

@@ -23,7 +23,11 @@ SWIZZLE_ROWS = 8
 
 @dataclass(frozen=True)
 class StagedTile:
-    """Rows along `row_dim` of up to 128 bytes, swizzled so that columns meet no bank conflict."""
+    """The layout of a tile in staging memory.
+
+    Its rows run along `row_dim` for up to 128 bytes, swizzled so that reading a column meets no
+    bank conflict.
+    """
 
     layout: Layout
     shape: Tile
@@ -65,8 +69,11 @@ def stage_tile(extents: Tile, type_: Type, row_dim: str, grain: int = 0) -> Stag
 
 @dataclass(frozen=True)
 class LinearCopy:
-    """Each subgroup for which `guard` holds moves its share, by messages that pair up if the copy
-    is `asynchronous`, and otherwise through its registers."""
+    """A copy between global and staging memory by 1D messages, for where TMA cannot be used.
+
+    Each subgroup for which `guard` holds moves its share. If the copy is `asynchronous`, the
+    messages of the two plans pair up as `cp.async`; otherwise the data passes through registers.
+    """
 
     in_global: AccessPlan
     in_staging: AccessPlan

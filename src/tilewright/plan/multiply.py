@@ -1,5 +1,4 @@
-"""A group's tile of a matrix product, shared out among warpgroups that each repeat one
-instruction."""
+"""Plans a group's tile of a matrix product: which instruction, and each warpgroup's part."""
 
 from __future__ import annotations
 
@@ -18,7 +17,10 @@ from tilewright.tensor.tile import Region, Tile
 
 @dataclass(frozen=True)
 class MultiplyPlan:
-    """`tile` has `m`, `n` and the `k` of one step; `warpgroups` cuts it along `m` and `n`."""
+    """A tile of a product, cut among warpgroups that each repeat one instruction.
+
+    `tile` has `m`, `n` and the `k` of one step; `warpgroups` cuts it along `m` and `n`.
+    """
 
     instruction: MultiplyInstruction
     tile: Tile

@@ -11,8 +11,11 @@ from tilewright.tensor.fragment import LANE, SLOT, FragmentLayout
 
 @dataclass(frozen=True)
 class ReducePlan:
-    """Each slot of `layout` combines the source's `slots`, then its lane with those at each XOR
-    of `butterfly`. Every lane that took part ends with a copy."""
+    """A reduction in registers: within each lane, and then by butterfly shuffles.
+
+    Each slot of `layout` combines the source's `slots`, and then its lane with those at each XOR of
+    `butterfly`. Every lane that took part ends with a copy.
+    """
 
     layout: FragmentLayout
     slots: dict[int, list[int]]

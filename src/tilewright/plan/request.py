@@ -1,4 +1,4 @@
-"""The planner's question, its answer, and its refusal."""
+"""The access planner's input (`Request`), its output (`AccessPlan`), and `Refused`."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class MessageKind(Enum):
 
 
 class Refused(KernelError):
-    """A kind of plan that cannot be had, and the fact that it lacked."""
+    """Raised when a kind of plan cannot be used. It names what the plan would have needed."""
 
     def __init__(self, plan: str, need: str) -> None:
         super().__init__(plan, need)
@@ -40,9 +40,10 @@ class Refused(KernelError):
 
 @dataclass(frozen=True)
 class Request:
-    """Move this view. Demanding a `kind` lets the planner assume facts about sizes.
+    """A tile to load, store or prefetch, with what the planner may assume about it.
 
-    The masks named in `omit` are the caller's to keep. Past the end of a `loose` dimension, any
+    If a `kind` of message is demanded, the planner may add requirements on symbolic sizes to get
+    it. The masks named in `omit` are left to the caller. Past the end of a `loose` dimension, any
     value inside the tensor will do. `reduction` names the dimension that a multiply will sum over.
     """
 
@@ -82,7 +83,10 @@ class Request:
 
 @dataclass(frozen=True)
 class Message:
-    """`coord` is where it starts in the tile; `slots` are the fragment's, in memory order."""
+    """One load or store instruction of a plan.
+
+    `coord` is where it starts in the tile; `slots` are the fragment's, in memory order.
+    """
 
     coord: Coord
     offset_bytes: Expr

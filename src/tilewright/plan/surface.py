@@ -23,7 +23,10 @@ from tilewright.tensor.view import View
 
 @dataclass(frozen=True)
 class Axis:
-    """The tile starts at `start`, and its dimension `dim`, if any, moves `step` along the axis."""
+    """One axis of a surface, with its size and stride.
+
+    The tile starts at `start`, and its dimension `dim`, if any, moves `step` along the axis.
+    """
 
     start: Index
     size: Index
@@ -35,7 +38,10 @@ class Axis:
 
 @dataclass(frozen=True)
 class Surface:
-    """`offset` is in elements and does not depend on the tile."""
+    """A strided array whose bounds hardware checks, with the axes that a tile moves along.
+
+    `offset` is in elements and does not depend on the tile.
+    """
 
     offset: Index
     moving: dict[str, Axis]

@@ -33,6 +33,8 @@ class TmaMessage:
 
 @dataclass(frozen=True)
 class TmaPlan:
+    """TMA copies of one shape, each moving `tile` through `tensor_map`, that cover a view."""
+
     request: Request
     tensor_map: TensorMap
     tile: Tile

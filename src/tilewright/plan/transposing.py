@@ -1,4 +1,4 @@
-"""Turning a tile on its way to staging memory, in the registers that it passes through anyway.
+"""Transposes a tile on its way to staging memory, in the registers that it passes through.
 
 The lanes lie along the source's neighbours, so that their loads share cache lines. Each lane loads
 a word from each of several rows, which leaves it holding whole 16-byte pieces of the staged rows.

@@ -44,6 +44,8 @@ class PostOp(NamedTuple):
 
 @dataclass(frozen=True)
 class Attributes:
+    """A primitive's post-ops, scales and zero points, each in oneDNN's spelling."""
+
     post_ops: str = ""
     scales: str = ""
     zero_points: str = ""

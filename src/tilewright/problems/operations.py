@@ -84,9 +84,10 @@ class Contraction:
 
 @dataclass(frozen=True)
 class Whole:
-    """One contraction that gives every phase of a strided result, by padding their taps with zeros.
+    """All the phases of a strided transposed convolution, as one contraction.
 
-    It can stand for the first phases' step, the `later` ones, and the step that `fills` the gaps.
+    Phases with fewer taps are padded with zeros. A schedule may run it in place of the first
+    phases' step, the `later` ones, and the step that `fills` the outputs that no tap reaches.
     """
 
     contraction: Contraction

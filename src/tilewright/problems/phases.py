@@ -18,7 +18,10 @@ from tilewright.problems.geometry import Slide
 
 @dataclass(frozen=True)
 class Run:
-    """Phase `f` starts at tap `first_tap + f`, and its position 0 at input `shift + slope*f`."""
+    """Consecutive phases that have the same number of taps.
+
+    Phase `f` starts at tap `first_tap + f`, and its position 0 at input `shift + slope*f`.
+    """
 
     phases: int
     taps: int
@@ -29,7 +32,10 @@ class Run:
 
 
 class PhasedAxis:
-    """The stride, dilation, padding and filter size are constants; the output's size may not be."""
+    """One spatial axis of a transposed convolution, split into runs of phases.
+
+    The stride, dilation, padding and filter size are constants; the output's size may not be.
+    """
 
     def __init__(self, slide: Slide, taps: Index, outputs: Index) -> None:
         self._stride, self._dilation = int(slide.stride), int(slide.dilation)

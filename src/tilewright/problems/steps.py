@@ -41,6 +41,8 @@ def fill(result: Result, value: Const, access: Access) -> Map:
 
 
 class Steps:
+    """Builds a `Problem`: its steps in order, and the workspaces between them."""
+
     def __init__(self) -> None:
         self._steps: list[Step] = []
         self._workspaces: list[Workspace] = []

@@ -24,7 +24,10 @@ def distance(stride: Index) -> int:
 
 @dataclass(frozen=True)
 class Axis:
-    """`blocks` are `(size, stride in elements)`, innermost first. A plain axis has one."""
+    """One axis of a tensor in memory.
+
+    `blocks` are `(size, stride in elements)`, innermost first. A plain axis has one.
+    """
 
     size: Index
     blocks: tuple[tuple[Index, Index], ...]
@@ -39,6 +42,8 @@ _UNIT_AXIS = Axis(1, ((1, 0),))
 
 @dataclass(frozen=True)
 class Stored:
+    """A tensor argument as the compiler sees it: a pointer, a type, and sizes with strides."""
+
     name: str
     pointer: Var
     type: Type

@@ -63,6 +63,8 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> S
 
 @dataclass(frozen=True)
 class ArrayFacts:
+    """An array's shape, strides, type, device and address, whichever framework owns it."""
+
     shape: Shape
     strides: Shape  # in elements
     type: Type

@@ -1,4 +1,4 @@
-"""The schedules that a search tries: the cost model's choice, then the best of each kind."""
+"""The candidates that the tuner tries: the cost model's choice, then the best of each kind."""
 
 from __future__ import annotations
 

@@ -43,7 +43,9 @@ class _Family:
 
 
 class Families:
-    """Those of one function or layer. The caller of every method holds the build lock.
+    """The kernels of one function or layer, grouped by the calls that could share them.
+
+    The caller of every method holds the build lock.
 
     `dynamic` are the axes of the first input, as the caller numbers them, that are known to vary.
     """

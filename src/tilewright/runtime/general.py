@@ -29,7 +29,7 @@ _PIECE_BYTES = 16  # a GPU's copies want rows that are multiples of this
 
 
 class Shapes(NamedTuple):
-    """Of a call's first input and of its result."""
+    """What may differ between calls that share a kernel: the first input's and result's sizes."""
 
     source: Shape
     result: Shape

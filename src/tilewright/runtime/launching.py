@@ -22,7 +22,7 @@ WorkspaceAllocator: TypeAlias = Callable[[], tuple[Array, list[int]]]
 
 @dataclass(frozen=True)
 class Place:
-    """Whose memory and stream a call uses."""
+    """The framework and device of a call, which give it its stream and its workspaces."""
 
     framework: Framework
     device: Device

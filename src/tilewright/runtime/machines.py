@@ -29,7 +29,11 @@ class Untuned(str):
 
 @dataclass(frozen=True)
 class Machine:
-    """A `Target` object may be anything, so it is never `native`, and nothing of it is stored."""
+    """A target, with what the runtime needs to cache and tune its kernels.
+
+    A `Target` object that the user passes may be anything, so it is never `native`, and nothing of
+    it is stored.
+    """
 
     target: Target
     key: Hashable  # equal for machines that compile a problem to the same executable

@@ -1,4 +1,8 @@
-"""A problem that has not been made yet, and so can be compared, looked up and generalised."""
+"""Recipes: hashable descriptions of calls, which are the keys of the caches.
+
+Building a `Problem` takes time, so a call first makes only a recipe: the function that would build
+it, and that function's arguments. Equal recipes compile to the same kernels.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +40,10 @@ class Stretch(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
-    """With `stretches`, the arguments begin with two `Factor`s and a `Result`."""
+    """A call's problem before it is built: `make(*arguments)`.
+
+    With `stretches`, the arguments begin with two `Factor`s and a `Result`.
+    """
 
     make: Callable[..., Problem]
     arguments: tuple[Any, ...]

@@ -21,7 +21,10 @@ Extents: TypeAlias = Mapping[str, tuple[int, int]]  # the bytes around each poin
 
 
 class Stage(ABC):
-    """Preparations with the same `digest` do the same thing."""
+    """A compiled program that can be bound to sizes and then launched.
+
+    Preparations with the same `digest` do the same thing.
+    """
 
     def __init__(self, host: HostProgram, digest: str) -> None:
         self.host, self.digest = host, digest
@@ -72,7 +75,11 @@ class ProgramStage(Stage):
 
 @dataclass(frozen=True)
 class Build:
-    """Each preparation has one kernel. Its workspaces, in order, end the arrays of `main`."""
+    """All that was compiled for a recipe: the `main` program, and preparations that run once.
+
+    A preparation has one kernel, which packs constants such as weights. The preparations'
+    workspaces, in order, are the last arrays of `main`.
+    """
 
     preparations: tuple[Stage, ...]
     main: Stage

@@ -1,7 +1,8 @@
-"""Flat views: only an offset and masks, so that a block of one is again a whole view.
+"""Views reduced to one offset and a list of masks, which can be cut up and composed freely.
 
-A tile of an ordinary view can no longer be composed or fused. Here the tile's origin goes into the
-offset and the masks, and its dimensions count from zero.
+A tile of an ordinary view keeps an origin, and can no longer be composed or fused. Here the origin
+goes into the offset and the masks, so a block of a flat view is again a whole view whose dimensions
+count from zero.
 """
 
 from __future__ import annotations

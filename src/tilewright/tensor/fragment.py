@@ -1,7 +1,7 @@
 """Fragment layouts: which subgroup, lane and register slot holds each element of a tile.
 
-A coordinate is written in mixed radix, and each digit lives at one level. In a 16 x 8 tile of
-tensor-core sums, `n` is 2 slots then 4 lanes, and `m` is 8 lanes then 2 slots:
+A coordinate is written in mixed radix, and each digit lives at one level. In a 16 x 8
+tensor-core accumulator, `n` is 2 slots then 4 lanes, and `m` is 8 lanes then 2 slots:
 
     FragmentLayout.of(("n", 2, SLOT), ("n", 4, LANE), ("m", 8, LANE), ("m", 2, SLOT))
 
@@ -38,7 +38,7 @@ SLOT, LANE, SUBGROUP = Level
 
 @dataclass(frozen=True)
 class Digit:
-    """A step of this digit is `stride` slots, lanes or subgroups."""
+    """One digit of a coordinate. A step of it is `stride` slots, lanes or subgroups."""
 
     dim: str
     size: int
@@ -48,7 +48,10 @@ class Digit:
 
 @dataclass(frozen=True)
 class FragmentLayout:
-    """A dimension's digits are in ascending significance."""
+    """How a tile is spread over registers: a list of digits, each of a dimension and at a level.
+
+    A dimension's digits are in ascending significance.
+    """
 
     digits: tuple[Digit, ...] = ()
 

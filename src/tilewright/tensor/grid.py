@@ -17,7 +17,10 @@ from tilewright.tensor.tile import Coord, Region, Tile
 
 @dataclass(frozen=True)
 class GridAxis:
-    """Members are those for which `0 <= source - offset < extent`."""
+    """One axis of a grid. A subgroup's index along it is `source - offset`.
+
+    The subgroup is a member if that is from 0 to `extent - 1`.
+    """
 
     extent: int
     source: Expr
@@ -30,7 +33,11 @@ class GridAxis:
 
 @dataclass(frozen=True)
 class Grid:
-    """`dropped` tests the axes that a selection left out of a sliced grid."""
+    """Subgroups arranged along axes, like the threads of a CUDA block.
+
+    Where a selection has left out axes of a sliced grid, `dropped` is the test of membership along
+    those.
+    """
 
     axes: tuple[GridAxis, ...]
     dropped: Expr = TRUE
@@ -106,7 +113,10 @@ class Dealer:
 
 @dataclass(frozen=True)
 class Split:
-    """Each member of `grid` owns `region`; `distributed` are the blocks that tell them apart."""
+    """A layout divided evenly among the subgroups of a grid.
+
+    Each member of `grid` owns `region`; `distributed` are the blocks that tell them apart.
+    """
 
     region: Region
     grid: Grid

@@ -26,11 +26,13 @@ def _first_step(offset: Expr, part: str, parts: tuple[str, ...]) -> Index:
 
 @dataclass(frozen=True, eq=False)
 class Indexing:
-    """`axes` gives each axis of a tensor of `shape` as an expression of `index_of` variables.
+    """The map from a view's dimensions to a tensor's coordinates, with its bounds checks.
 
-    `sizes` has the view's dimensions. A fused dimension counts through its `parts`, and `axes`
-    and `masks` stay written over those parts, so that a planner can still see them. `masks` has
-    only the tests that can fail for a point inside `sizes`.
+    `axes` gives each axis of a tensor of `shape` as an expression of `index_of` variables.
+
+    `sizes` has the view's dimensions. A fused dimension counts through its `parts`, and `axes` and
+    `masks` stay written over those parts, so that a planner can still see them. `masks` has only
+    the tests that can fail for a point inside `sizes`.
     """
 
     layout: Layout
@@ -81,7 +83,7 @@ class Indexing:
 
     @property
     def masks_only_axes(self) -> bool:
-        """Whether every mask is the bound of a tensor axis, which hardware or a box can keep."""
+        """Whether every mask is the bound of a tensor axis, which hardware can check."""
         return all(self.axes.get(mask.name) is mask.value for mask in self.masks)
 
     @cached_property

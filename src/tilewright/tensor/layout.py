@@ -18,7 +18,10 @@ from tilewright.tensor.tile import Coord, Region, Tile
 
 @dataclass(frozen=True)
 class Block:
-    """A stride of None is unknown: the block can be counted, but not addressed."""
+    """One level of a layout: `size` steps along a dimension, `stride` elements apart.
+
+    A stride of None is unknown: the block can be counted, but not addressed.
+    """
 
     dim: str
     size: Index
@@ -55,7 +58,10 @@ def _fused(blocks: Iterable[Block]) -> tuple[Block, ...]:
 
 @dataclass(frozen=True)
 class Layout:
-    """`blocks` are innermost first, and a dimension may own several."""
+    """Where each element of a tensor lies, as nested blocks with strides.
+
+    `blocks` are innermost first, and a dimension may own several, as the channels do in `nChw16c`.
+    """
 
     type: Type
     blocks: tuple[Block, ...]

@@ -60,10 +60,14 @@ def _can_fail(mask: Mask, sizes: Tile) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """The `extents` at `origin` of an indexing. Coordinates given to it are from that origin.
+    """A tile of a tensor, indexed by loop variables, with a mask for what falls outside.
 
-    A dimension that the view lacks is ignored wherever it is named: the view broadcasts.
-    `grain` holds the first tile that was cut from each dimension on a multiple of itself.
+    `indexing` maps the dimensions to the tensor, and the tile is the `extents` at `origin` of
+    those. Coordinates given to a view count from that origin. A dimension that the view lacks is
+    ignored wherever it is named: the view broadcasts.
+
+    `grain` remembers the first tile size that was cut from each dimension, if it started on a
+    multiple of itself. Where that divides the dimension's size, no tile needs a mask for the tail.
     """
 
     name: str

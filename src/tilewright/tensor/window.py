@@ -16,7 +16,10 @@ from tilewright.tensor.view import View
 
 @dataclass(frozen=True)
 class Window:
-    """`box` is a view over the tensor's own axes; `axes` places the tile's elements in it."""
+    """The bounding box of a tile of overlapping windows.
+
+    `box` is a view over the tensor's own axes; `axes` places the tile's elements in it.
+    """
 
     box: View
     extents: Tile

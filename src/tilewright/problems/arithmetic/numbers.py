@@ -59,8 +59,9 @@ class Origin(Enum):
 
 @dataclass(frozen=True)
 class Float:
-    """A long running sum is the sum of two parts: a total, and a block of its latest terms.
+    """A float value in a formula.
 
+    It has one part, or two for a long running sum: a total, and a block of its latest terms.
     `rough` is as for an `Integer`. `whole` has a condition, and an int64 that is the exact value
     where that holds.
     """

@@ -30,8 +30,11 @@ _JOINS_FLOAT32 = 2**16  # NumPy's float32 takes integers of up to 16 bits
 
 @dataclass(frozen=True)
 class Precision:
-    """No float is computed in less than `real`. With `exact`, a rounding could change the result
-    by more than a rounding, so float32 may not stand in for float64."""
+    """How precisely an operation must be computed.
+
+    No float is computed in less than `real`. `exact` is set where a small error could change the
+    result by much, as before a comparison; float32 may then not stand in for float64.
+    """
 
     real: Type
     exact: bool

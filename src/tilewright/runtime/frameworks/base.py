@@ -18,7 +18,10 @@ ALIGNMENT_OF = tuple(low & -low or ALIGNMENT_BYTES for low in range(ALIGNMENT_BY
 
 
 class Framework(ABC):
-    """`read` and the functions that other methods return run on every call, so they do little."""
+    """An adapter for one array library: it reads arrays, allocates results and finds the stream.
+
+    `read`, and the functions that other methods return, run on every call and must be quick.
+    """
 
     name: str
     has_strides = True

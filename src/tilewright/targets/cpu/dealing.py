@@ -1,8 +1,9 @@
-"""Deals a kernel's groups to a team of threads. This code is part of every module.
+"""Shares a kernel's groups among a team of threads, with work stealing.
 
-Thread `t` of `n` owns the groups from `groups * t / n` on, so it meets the same data in every
-call. It takes them a few at a time through its cursor, and then helps with the other threads'
-ranges. So all the work is done even if fewer threads come than were asked for.
+Thread `t` of `n` owns the groups from `groups * t / n` on, so it meets the same data in every call.
+It takes them a few at a time through its cursor, and then helps with the other threads' ranges. So
+all the work is done even if fewer threads come than were asked for. This LLVM code is part of every
+module.
 """
 
 CURSOR_BYTES = 128  # two lines, because processors fetch them in pairs

@@ -54,7 +54,10 @@ _LOGIC = {Op.AND: operator.and_, Op.OR: operator.or_, Op.XOR: operator.xor}
 
 
 class Expressions:
-    """`variables` and `slots` hold what each has at the point being written."""
+    """Writes the LLVM instructions for an expression.
+
+    `variables` and `slots` hold what each has at the point being written.
+    """
 
     def __init__(self, code: FunctionWriter, isa: InstructionSet, kernel: Kernel) -> None:
         self.code = code

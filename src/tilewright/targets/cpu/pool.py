@@ -25,7 +25,10 @@ _NO_THREAD = c_ulong(-1).value
 
 
 class _Mailbox(ctypes.Structure):
-    """The state of mailbox 0 says whether a caller has the pool."""
+    """Where a caller posts a task for one worker.
+
+    The state of mailbox 0 says whether a caller has the pool.
+    """
 
     _fields_ = (
         *((name, c_void_p) for name in ("state", "task", "job", "number", "wake", "finished")),

@@ -152,7 +152,7 @@ def entry_name(kernel_name: str, position: int) -> str:
 
 @dataclass(frozen=True)
 class Compiled:
-    """`log` is ptxas's report of registers and spills."""
+    """NVRTC's output. `log` is ptxas's report of registers and spills."""
 
     cubin: bytes
     log: str

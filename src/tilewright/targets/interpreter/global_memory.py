@@ -50,7 +50,10 @@ def _merged(extents: Iterable[Extent]) -> list[Extent]:
 
 
 class GlobalMemory:
-    """Every method takes the address of each byte, in an array of any shape."""
+    """Reads and writes a call's arrays, and faults on any address outside them.
+
+    Every method takes the address of each byte, in an array of any shape.
+    """
 
     def __init__(self, extents: Iterable[Extent], zero_pages: Iterable[int]) -> None:
         self._regions = []

@@ -12,7 +12,10 @@ from tilewright.targets.interpreter.values import Array
 
 
 class Mbarrier:
-    """A phase that has asynchronous work ends as late as it can: when a subgroup waits for it."""
+    """One mbarrier's phase, with the arrivals and bytes that it still expects.
+
+    A phase that has asynchronous work ends as late as it can: when a subgroup waits for it.
+    """
 
     def __init__(self, agent: int, clock: Array) -> None:
         self.agent = agent

@@ -29,7 +29,10 @@ def is_staged(leaf: Var | Buffer) -> bool:
 
 
 class Placement:
-    """A buffer that no pass has placed gets space of its own, after the others."""
+    """The address of each staging buffer.
+
+    A buffer that no pass has placed gets space of its own, after the others.
+    """
 
     def __init__(self, kernel: Kernel) -> None:
         statements = list(statements_of(kernel.body))

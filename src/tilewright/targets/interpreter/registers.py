@@ -12,7 +12,10 @@ from tilewright.targets.interpreter.values import Array, Value, dtype_of, is_exa
 
 
 class Registers:
-    """A slot that may not be read is missing from `values`, so that a good read costs nothing."""
+    """A subgroup's values, with checks for reads of unwritten or busy registers.
+
+    A slot that may not be read is missing from `values`, so that a good read costs nothing.
+    """
 
     def __init__(self, lanes: int, values: dict[Expr, Value]) -> None:
         self.lanes = lanes

@@ -27,7 +27,7 @@ class Pause:
 
 @dataclass
 class Meeting:
-    """One use of a barrier."""
+    """One use of a barrier, by the subgroups that arrive at it."""
 
     number: int
     expected: int

@@ -23,8 +23,11 @@ def _require_count(what: str, given: Sequence[object], wanted: Sequence[object])
 
 
 class InterpretedProgram:
-    """`counts` tells of the last run: how often subgroups ran each class of statement, by its
-    name, and the scalar `"multiplications"` of `Multiply` and `Fma`."""
+    """A program that the interpreter can run.
+
+    `counts` tells of the last run: how often subgroups ran each class of statement, by its name,
+    and the scalar `"multiplications"` of `Multiply` and `Fma`.
+    """
 
     def __init__(
         self, program: Program, extents: Sequence[tuple[int, int]], target: InterpreterTarget

@@ -1,4 +1,4 @@
-"""Tensor maps, and the asynchronous TMA copies through them."""
+"""Tensor maps, and the TMA copies through them."""
 
 from __future__ import annotations
 
