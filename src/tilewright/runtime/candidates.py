@@ -24,40 +24,40 @@ from tilewright.targets.hosting import host_program_of
 
 Labels: TypeAlias = tuple[str, ...]
 
-_PROMISING = 2.5  # times the cheapest choice's clocks
+_PROMISING = 2.5  # times the cheapest candidate's clocks
 _BATCH = 16  # compiled together, and then timed with no compiler running
 
 BUILD_LOCK.take_first_at_forks()  # an executor has a lock that forks take
 
 
-def diverse_labels(choices: list[Candidate]) -> list[str]:
-    """From choices that are cheapest first. Promising kinds take turns, and the rest follow."""
+def diverse_labels(ranked: list[Candidate]) -> list[str]:
+    """From candidates that are cheapest first. Promising kinds take turns, and the rest follow."""
     kinds: dict[str, list[str]] = {}
-    for choice in choices:
-        if choice.clocks <= _PROMISING * choices[0].clocks:
-            kinds.setdefault(choice.label.split()[0], []).append(choice.label)
+    for candidate in ranked:
+        if candidate.clocks <= _PROMISING * ranked[0].clocks:
+            kinds.setdefault(candidate.label.split()[0], []).append(candidate.label)
     turns = (label for turn in itertools.zip_longest(*kinds.values()) for label in turn if label)
-    return list(dict.fromkeys([*turns, *(choice.label for choice in choices)]))
+    return list(dict.fromkeys([*turns, *(candidate.label for candidate in ranked)]))
 
 
 class _Pick:
-    """A shortlist of each contraction's label of that rank, or with no rank, of all its choices."""
+    """A shortlist of each contraction's label of that rank, or with no rank, of them all."""
 
     def __init__(self, rank: int | None) -> None:
         self._rank = rank
         self.taken: list[str] = []
         self.most_labels = 0
 
-    def __call__(self, choices: list[Candidate]) -> list[Candidate]:
-        labels = diverse_labels(choices)
+    def __call__(self, ranked: list[Candidate]) -> list[Candidate]:
+        labels = diverse_labels(ranked)
         self.most_labels = max(self.most_labels, len(labels))
         if self._rank is not None and self._rank < len(labels):
-            choices = [choice for choice in choices if choice.label == labels[self._rank]]
-        return [replace(choice, build=partial(self._build, choice)) for choice in choices]
+            ranked = [candidate for candidate in ranked if candidate.label == labels[self._rank]]
+        return [replace(candidate, build=partial(self._build, candidate)) for candidate in ranked]
 
-    def _build(self, choice: Candidate, assembly: Assembly) -> None:
-        choice.build(assembly)
-        self.taken.append(choice.label)
+    def _build(self, candidate: Candidate, assembly: Assembly) -> None:
+        candidate.build(assembly)
+        self.taken.append(candidate.label)
 
 
 def _planned(recipe: Recipe, machine: Machine) -> Iterator[tuple[Labels, Program]]:
