@@ -65,8 +65,8 @@ FAULTS = [
     Fault(
         "a missing barrier",
         "builder/pipeline.py",
-        "        k.barrier()\n",
-        "",
+        "        k.barrier()\n        grid",
+        "        grid",
         f"{FUZZ} -k interpreter",
     ),
     Fault(
@@ -106,9 +106,9 @@ FAULTS = [
     ),
     Fault(
         "an infinity spread by zeros",
-        "schedules/storing.py",
-        "if form.true_terms and not sums.type.is_integer:",
-        "if False:",
+        "tiles/passes/pipeline.py",
+        "    run(redo_nans)\n",
+        "",
         FORMS,
     ),
 ]

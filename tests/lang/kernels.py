@@ -95,6 +95,106 @@ def twice(x, w, middle, y):
         lang.store(y[batch, n][tile], total)
 
 
+@lang.kernel(writes=("mean", "top"))
+def column_statistics(x, shift, mean, top):
+    row, column = lang.dims(row=x.shape[0], column=x.shape[1])
+    for tile in lang.tiles(row, column, row=8):
+        part, moved = lang.load(x[row, column][tile]), lang.load(shift[column][tile])
+        lang.store(mean[column][tile], lang.reduce(part, row) / x.shape[0] + moved)
+        lang.store(top[column][tile], lang.reduce(part, row, op="max"))
+
+
+@lang.kernel(writes=("c", "squares"))
+def product_and_norms(a, b, c, squares):
+    m, n, k = lang.dims(m=a.shape[0], n=b.shape[1], k=a.shape[1])
+    for tile in lang.tiles(m, n, n=32):
+        sums = lang.Accumulator(tile)
+        for parts in lang.pipeline(a[m, k][tile], b[k, n][tile]):
+            lang.multiply(sums, *parts)
+        lang.store(c[m, n][tile], sums)
+        lang.store(squares[m][tile], lang.reduce(sums * sums, n))
+
+
+@lang.kernel
+def normalised_product(x, w, y):
+    m, n, k = lang.dims(m=x.shape[0], n=w.shape[1], k=x.shape[1])
+    for tile in lang.tiles(m, n):
+        squares, sums = lang.Accumulator(m), lang.Accumulator(tile)
+        for part in lang.pipeline(x[m, k][tile]):
+            squares += lang.reduce(lang.load(part) ** 2, k)
+        for part, weights in lang.pipeline(x[m, k][tile], w[k, n][tile]):
+            lang.multiply(sums, lang.load(part) / tw.sqrt(squares), weights)
+        lang.store(y[m, n][tile], sums)
+
+
+@lang.kernel
+def two_products(a, b, c, d, y):
+    m, n, k, j = lang.dims(m=y.shape[0], n=y.shape[1], k=a.shape[1], j=c.shape[1])
+    for tile in lang.tiles(m, n):
+        sums = lang.Accumulator(tile)
+        for parts in lang.pipeline(a[m, k][tile], b[k, n][tile]):
+            lang.multiply(sums, *parts)
+        sums[...] = tw.relu(sums)
+        for left, right in lang.pipeline(c[m, j][tile], d[j, n][tile]):
+            lang.multiply(sums, right, left)
+        lang.store(y[m, n][tile], sums)
+
+
+@lang.kernel
+def decaying_product(a, b, y):
+    m, n, k, t = lang.dims(m=y.shape[0], n=y.shape[1], k=a.shape[2], t=a.shape[0])
+    for tile in lang.tiles(m, n):
+        sums = lang.Accumulator(tile)
+        for step in lang.pipeline(t):
+            sums *= 0.5
+            for parts in lang.pipeline(a[t, m, k][tile][step], b[k, n][tile]):
+                lang.multiply(sums, *parts)
+        lang.store(y[m, n][tile], sums)
+
+
+@lang.kernel
+def ramps(x, y):
+    (i, j), c = lang.dims(m=x.shape[:2], c=x.shape[2])
+    for tile in lang.tiles(i, c):
+        value = lang.load(x[i, j, c][tile])
+        lang.store(y[i, j, c][tile], tw.where(c > j, value * (i - 2 * c), j / x.shape[1]))
+
+
+def _column_statistics():
+    x, shift = normal(75, 21), normal(21)
+    want = {2: wide(x)[0].mean(0) + shift, 3: x.max(0)}
+    return column_statistics, [x, shift, unwritten(21), unwritten(21)], want
+
+
+def _product_and_norms():
+    a, b = normal(21, 32, dtype=BF16), normal(32, 72, dtype=BF16)
+    c = np.matmul(*wide(a, b))
+    return product_and_norms, [a, b, unwritten(21, 72), unwritten(21)], {2: c, 3: (c * c).sum(1)}
+
+
+def _normalised_product():
+    x, w = normal(19, 40), normal(40, 24)
+    want = wide(x)[0] / np.linalg.norm(*wide(x), axis=1, keepdims=True) @ w
+    return normalised_product, [x, w, unwritten(19, 24)], {2: want}
+
+
+def _two_products():
+    arrays = [normal(*shape, dtype=BF16) for shape in ((20, 136), (136, 24), (20, 72), (72, 24))]
+    a, b, c, d = wide(*arrays)
+    return two_products, [*arrays, unwritten(20, 24)], {4: np.maximum(a @ b, 0) + c @ d}
+
+
+def _decaying_product():
+    a, b = normal(3, 20, 32, dtype=BF16), normal(32, 24, dtype=BF16)
+    want = np.tensordot([0.25, 0.5, 1], np.matmul(*wide(a, b)), 1)
+    return decaying_product, [a, b, unwritten(20, 24)], {2: want}
+
+
+def _ramps():
+    x, (i, j, c) = normal(3, 5, 7), np.indices((3, 5, 7))
+    return ramps, [x, unwritten(3, 5, 7)], {1: np.where(c > j, x * (i - 2 * c), j / 5)}
+
+
 def _axpy():
     x, y = normal(37), normal(5, 37)
     return axpy, [x, 0.5, y], {2: 0.5 * wide(x)[0] + y}
@@ -166,6 +266,8 @@ CASES = {
     make.__name__[1:]: make
     for make in (
         *(_axpy, _transpose, _softmax, _max_pool, _gated, _dequantised, _best_score, _twice),
-        *(_integers, _ragged_and_turned, _empty_sum),
+        *(_integers, _ragged_and_turned, _empty_sum, _ramps),
+        *(_column_statistics, _product_and_norms, _normalised_product),
+        *(_two_products, _decaying_product),
     )
 }

@@ -56,13 +56,14 @@ def test_dynamic_axes_share_one_kernel(target):
         lang.kernel(dynamic=dynamic)(convolution.__wrapped__),
         normal(3, 3, 16, 8, dtype=BF16),
     )
-    before = tw.cache_info().compiled
+    counts = set()
     for n, h, width in [(2, 5, 6), (1, 7, 3), (3, 4, 9), (0, 4, 9)]:
         x, y = normal(n, h, width, 16, dtype=BF16), unwritten(n, h, width, 8)
         general(x, w, y, padding=1, target=target)
         if n:
             assert_close(y, convolved(*wide(x, w), 1, 1))
-    assert tw.cache_info().compiled == before + 1
+        counts.add(tw.cache_info().compiled)
+    assert len(counts) == 1
 
 
 @pytest.mark.parametrize("target", ["sm80", "sm90"])

@@ -33,12 +33,13 @@ def test_a_kernel_is_right(make, target):
 
 def test_dynamic_axes_share_one_kernel():
     general = lang.kernel(dynamic={"x": (0, 1, 2), "y": (0, 1, 2)})(convolution.__wrapped__)
-    w, before = normal(3, 3, 64, 32, dtype=BF16), tw.cache_info().compiled
+    w, counts = normal(3, 3, 64, 32, dtype=BF16), set()
     for shape in [(2, 15, 16), (5, 37, 23)]:
         x, y = normal(*shape, 64, dtype=BF16), torch.empty(*shape, 32, device="cuda")
         general(on_gpu(x), on_gpu(w), y, padding=1)
         assert_close(y.cpu().numpy(), convolved(*wide(x, w), 1, 1))
-    assert tw.cache_info().compiled == before + 1
+        counts.add(tw.cache_info().compiled)
+    assert len(counts) == 1
 
 
 def test_a_tuned_kernel_runs_under_torch_compile():

@@ -152,21 +152,42 @@ def a_tile_that_no_instruction_divides(a, b, c):
         lang.store(c[tile], sums)
 
 
-@mistake("only before and after its pipeline")
-def reading_sums_in_flight(a, b, c):
-    a, b, c = views(a, b, c)
-    for tile in lang.tiles(c):
-        sums = lang.Accumulator(tile)
-        for parts in lang.pipeline(a[tile], b[tile]):
-            lang.multiply(sums, *parts)
-            lang.store(c[tile], sums)  # here
-
-
 @mistake("one tile does not hold all of k")
-def reducing_across_tiles(a, b, c):
+def using_a_reduction_across_tiles(a, b, c):
     m, k = lang.dims(m=64, k=64)
     for tile in lang.tiles(m, k, k=8):
-        lang.store(c[m, 0][tile], lang.reduce(lang.load(a[m, k][tile]), k))  # here
+        row = lang.load(a[m, k][tile])
+        lang.store(c[m, k][tile], row / lang.reduce(row, k))  # here
+
+
+@mistake("an accumulator over k must be inside a loop that cuts it")
+def an_accumulator_outside_its_loop(a, b, c):
+    m, k = lang.dims(m=64, k=64)
+    for _ in lang.tiles(m):
+        lang.Accumulator((m, k))  # here
+
+
+@mistake("already cut m")
+def stepping_through_a_tile(a, b, c):
+    (m,) = lang.dims(m=64)
+    for _ in lang.tiles(m):
+        lang.pipeline(m)  # here
+
+
+@mistake("k is a value only inside a loop over k")
+def an_index_outside_its_loop(a, b, c):
+    m, k = lang.dims(m=64, k=64)
+    for tile in lang.tiles(m):
+        lang.store(c[m, 0][tile], k * 0.5)  # here
+
+
+@mistake("the tile's n, which sums lacks")
+def summing_over_tiles(a, b, c):
+    m, n, k = lang.dims(m=64, n=64, k=64)
+    for tile in lang.tiles(m, n):
+        sums = lang.Accumulator(m)
+        for parts in lang.pipeline(a[m, k][tile], b[k, n][tile]):
+            lang.multiply(sums, *parts)  # here
 
 
 @pytest.mark.parametrize("name", MISTAKES)

@@ -12,9 +12,10 @@ from tilewright.ir.types import Type
 from tilewright.problems import convolution, matmul, reduction, reorder
 from tilewright.problems.factors import Factor
 from tilewright.problems.geometry import Geometry, Slide
-from tilewright.problems.operations import Combine, Problem
+from tilewright.problems.operations import Problem
 from tilewright.problems.result import Result
 from tilewright.problems.stored import Stored, pointer_to
+from tilewright.tiles.combine import Combine
 
 # relu(y + skip)
 RESIDUAL = (("input", 0), ("input", 1), ("add", 0, 1), ("relu", 2))

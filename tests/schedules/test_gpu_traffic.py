@@ -36,10 +36,10 @@ def test_what_one_load_meets(columns, lanes, width, want):
 
 
 def test_the_phases_of_a_row_are_stored_together(monkeypatch):
-    def four_positions(*arguments, offer=select.choices):
+    def four_positions(*arguments, offer=select.contraction_candidates):
         return [choice for choice in offer(*arguments) if "qw4 fh2 fw2" in choice.label]
 
-    monkeypatch.setattr(select, "choices", four_positions)
+    monkeypatch.setattr(select, "contraction_candidates", four_positions)
     grad_y, w = Placeholder((32, 48, 40, 40), "bfloat16"), Placeholder((48, 1, 3, 3), "bfloat16")
     geometry = {"stride": 2, "padding": 1, "groups": 48, "target": "cuda-sm90"}
     plan = tw.explain(tw.conv_backward_data, grad_y, w, (32, 48, 80, 80), **geometry)

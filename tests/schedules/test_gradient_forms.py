@@ -51,12 +51,12 @@ def run_on_gpu(grad_y, x, w_shape, **geometry):
 @pytest.mark.parametrize("run", [run_interpreted, pytest.param(run_on_gpu, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("pattern", "x_shape", "w_shape", "dilation"), CASES)
 def test_is_right_and_spreads_no_infinity(run, pattern, x_shape, w_shape, dilation, monkeypatch):
-    def only_with_pattern(*arguments, offer=select.choices):
+    def only_with_pattern(*arguments, offer=select.contraction_candidates):
         return [c for c in offer(*arguments) if re.search(pattern, c.label) and "wgmma" in c.label][
             :1
         ]
 
-    monkeypatch.setattr(select, "choices", only_with_pattern)
+    monkeypatch.setattr(select, "contraction_candidates", only_with_pattern)
     chance = np.random.default_rng(0)
     x, grad_y = (
         channels_last(chance.standard_normal(shape).astype(ml_dtypes.bfloat16))
@@ -72,12 +72,12 @@ def test_is_right_and_spreads_no_infinity(run, pattern, x_shape, w_shape, dilati
 def test_a_batch_of_matrices_is_not_taken_for_taps(monkeypatch):
     labels = []
 
-    def noting(*arguments, offer=select.choices):
+    def noting(*arguments, offer=select.contraction_candidates):
         choices = offer(*arguments)
         labels.extend(choice.label for choice in choices)
         return choices
 
-    monkeypatch.setattr(select, "choices", noting)
+    monkeypatch.setattr(select, "contraction_candidates", noting)
     a = np.zeros((3, 384, 304), ml_dtypes.bfloat16).swapaxes(1, 2)
     tw.explain(tw.matmul, a, np.zeros((384, 64), ml_dtypes.bfloat16), target="cuda-sm90")
     assert labels
@@ -87,10 +87,10 @@ def test_a_batch_of_matrices_is_not_taken_for_taps(monkeypatch):
 @pytest.mark.parametrize("run", [run_interpreted, pytest.param(run_on_gpu, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("height", "dilation"), [(4, 1), (3, 2)])
 def test_the_halo_counts_taps_where_the_result_is_one_wide(run, height, dilation, monkeypatch):
-    def halos(*arguments, offer=select.choices):
+    def halos(*arguments, offer=select.contraction_candidates):
         return [c for c in offer(*arguments) if " over " in c.label]
 
-    monkeypatch.setattr(select, "choices", halos)
+    monkeypatch.setattr(select, "contraction_candidates", halos)
     chance = np.random.default_rng(0)
     x, grad_y = (
         channels_last(chance.standard_normal((16, channels, height, 1)).astype(ml_dtypes.bfloat16))

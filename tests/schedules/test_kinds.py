@@ -17,7 +17,7 @@ from tests.schedules.forcing import (
 from tests.schedules.running import assert_right
 from tilewright.ir.types import BF16, F32
 from tilewright.schedules.assembly import Assembly
-from tilewright.schedules.select import choices
+from tilewright.schedules.select import contraction_candidates
 from tilewright.targets.cpu.target import CpuTarget
 
 KINDS = {
@@ -46,7 +46,7 @@ def test_every_kind_on_offer_is_right(machine):
     counts = (2, 64)  # several tiles for a group, and processors left idle without a split
     for case, count in itertools.product(layers(F32 if on_cpu else BF16), counts):
         table = with_processors(whole, count)
-        offers = choices(Assembly(table), case.problem.steps[0])
+        offers = contraction_candidates(Assembly(table), case.problem.steps[0])
         for word in sorted({word for choice in offers for word in choice.kind}):
             if word not in tested:
                 choice = RandomChoice(Random(word), word)

@@ -12,7 +12,7 @@ from tilewright.builder import access
 from tilewright.builder.fragment import allocate, filled, reduce, reorder, zeros
 from tilewright.builder.kernel import Builder
 from tilewright.builder.nest import Odometer, nest
-from tilewright.builder.pipeline import Feed, pipeline
+from tilewright.builder.pipeline import pipeline
 from tilewright.errors import KernelError
 from tilewright.ir import values
 from tilewright.ir.expr import size_symbol, variable
@@ -23,6 +23,7 @@ from tilewright.ir.walk import statements_of
 from tilewright.passes.pipeline import lower_program
 from tilewright.passes.remove_dead_code import remove_dead_code
 from tilewright.plan.access import plan_access
+from tilewright.plan.copy import Feed
 from tilewright.targets.interpreter.target import InterpreterTarget
 from tilewright.tensor.fragment import LANE, SLOT, SUBGROUP, FragmentLayout
 from tilewright.tensor.layout import Layout

@@ -24,9 +24,9 @@ def emulation(queue):
 @pytest.fixture
 def staged_operands(monkeypatch):
     """Whatever the cost model would take for a problem so small."""
-    every = select.choices
+    every = select.contraction_candidates
 
     def staged(*arguments):
         return [c for c in every(*arguments) if "by m2 n2" in c.label and ", staged" in c.label]
 
-    monkeypatch.setattr(select, "choices", staged)
+    monkeypatch.setattr(select, "contraction_candidates", staged)

@@ -4,9 +4,6 @@ import timeit
 
 import numpy as np
 
-from tilewright.builder.access import store
-from tilewright.builder.fragment import zeros
-from tilewright.builder.kernel import Builder
 from tilewright.ir import values
 from tilewright.ir.expr import variable
 from tilewright.ir.kernel import Program
@@ -17,8 +14,12 @@ from tilewright.problems.stored import pointer_to
 from tilewright.targets.cpu.target import CpuTarget
 from tilewright.tensor.fragment import LANE, FragmentLayout
 from tilewright.tensor.layout import Layout
-from tilewright.tensor.tile import Coord, Tile
+from tilewright.tensor.tile import Tile
 from tilewright.tensor.view import View
+from tilewright.tiles.lowering.kernel import lower_tiles
+from tilewright.tiles.nest import Nest
+from tilewright.tiles.products import Distribution
+from tilewright.tiles.writer import Writer
 
 _STEPS = 2**15
 _GROUPS_PER_THREAD = 8
@@ -29,18 +30,16 @@ def counting_program(caps: Capabilities, steps: int) -> tuple[Program, int]:
     """Each result is `steps` times the product of the two scalars. Also gives their number."""
     # Enough independent accumulators to hide the latency of every FMA unit.
     tile = Tile(n=caps.registers * 3 // 4 * caps.lanes)
-    k = Builder("peak", caps, _GROUPS_PER_THREAD * caps.rates.processors)
+    whole = Tile(n=_GROUPS_PER_THREAD * caps.rates.processors * tile["n"])
     out, scalars = pointer_to("out", F32.bytes), (variable("a", F32), variable("b", F32))
-    accumulator = zeros(
-        k, "accumulator", FragmentLayout.of(("n", caps.lanes, LANE)).covering(tile), F32
-    )
-    with k.loop("step", steps):
-        for total in accumulator.slots.values():
-            k.assign(total, values.fma(*scalars, total))
-    whole = Tile(n=k.groups * tile["n"])
-    view = View.of("out", out, Layout.dense(F32, whole), whole)
-    store(k, view.tile(tile, Coord(n=k.group * tile["n"])), accumulator)
-    return lower_program(Program((out,), (k.finish(),), scalars=scalars), caps), int(whole["n"])
+    t = Writer()
+    sums = t.accumulator("n", F32)
+    with t.loop(Nest.over(Tile(step=steps))):
+        t.update(sums, values.fma(*scalars, sums))
+    t.store(View.of("out", out, Layout.dense(F32, whole), whole), sums)
+    home = Distribution(FragmentLayout.of(("n", caps.lanes, LANE)).covering(tile))
+    kernel = lower_tiles(t.program("peak", Nest.over(whole, tile), home=home), caps)
+    return lower_program(Program((out,), (kernel,), scalars=scalars), caps), int(whole["n"])
 
 
 def peak_flops_per_second(name: str = "cpu") -> float:

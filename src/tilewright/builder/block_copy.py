@@ -32,12 +32,12 @@ _ALONG, _ACROSS = "along", "across"
 _MOST_UNROLLED = 4
 
 
-def _step(view: View, dim: str) -> Index:
+def step_along(view: View, dim: str) -> Index:
     return view.indexing.stride_of(dim) if dim in view.sizes else 0
 
 
 def _nearest_first(view: View, extents: Tile) -> list[str]:
-    return sorted(extents, key=lambda dim: abs(typical(_step(view, dim))) or float("inf"))
+    return sorted(extents, key=lambda dim: abs(typical(step_along(view, dim))) or float("inf"))
 
 
 def _run(lead: View, views: Sequence[View], extents: Tile, lanes: int) -> Tile:
@@ -50,7 +50,9 @@ def _run(lead: View, views: Sequence[View], extents: Tile, lanes: int) -> Tile:
             divides = not masked.isdisjoint(map(index_of, (dim, *run)))  # in every lane's test
             if length % lanes == 0 or (divides and length >= lanes):
                 break
-            if any(_step(v, dim) != arith.plain(_step(v, inner) * run[inner]) for v in views):
+            if any(
+                step_along(v, dim) != arith.plain(step_along(v, inner) * run[inner]) for v in views
+            ):
                 break
         run = extents.only([dim]) | run
     return run
@@ -58,7 +60,7 @@ def _run(lead: View, views: Sequence[View], extents: Tile, lanes: int) -> Tile:
 
 def _is_short(view: View, run: Tile, lanes: int) -> bool:
     """Whether a vector holds two or more of the run's elements."""
-    return _step(view, list(run)[-1]) in range(1, lanes // 2 + 1)
+    return step_along(view, list(run)[-1]) in range(1, lanes // 2 + 1)
 
 
 def _plan(k: Builder, action: Action, view: View, layout: FragmentLayout, word: Tile) -> AccessPlan:
@@ -114,7 +116,7 @@ def _forwards(*views: View) -> tuple[View, ...]:
     flips = {
         dim: size - 1 - index_of(dim)
         for dim, size in target.sizes.items()
-        if typical(_step(source, dim)) < 0 and _step(target, dim) != 1 and dim != WORD
+        if typical(step_along(source, dim)) < 0 and step_along(target, dim) != 1 and dim != WORD
     }
     return tuple(moved(view, view.sizes, flips) for view in views) if flips else views
 
@@ -143,8 +145,8 @@ def copy_block(
     ):
         along, across = across, Tile()
     runs, inner = {_ALONG: along}, list(along)[-1]
-    if across and abs(typical(_step(source, inner))) > lanes // 2:
-        is_dense = _step(source, list(across)[-1]) in (1, word.elements)
+    if across and abs(typical(step_along(source, inner))) > lanes // 2:
+        is_dense = step_along(source, list(across)[-1]) in (1, word.elements)
         is_dense |= not word and _is_short(source, across, lanes)
         if is_dense and 2 * min(int(across.elements), int(along.elements)) >= lanes:
             runs[_ACROSS] = across

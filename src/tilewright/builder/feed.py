@@ -1,38 +1,18 @@
-"""Feeds: the tiles that a pipeline fetches, and the staging memory that they go to."""
+"""The staging memory that a pipeline's feeds go to, and the copies that take them there."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tilewright.builder import copy
 from tilewright.builder.kernel import Builder
 from tilewright.ir import arith
 from tilewright.ir.expr import Index
 from tilewright.ir.stmt import Action
-from tilewright.plan.copy import LinearCopy, StagedTile, contiguous_dim, stage_tile
+from tilewright.plan.copy import Feed, LinearCopy
 from tilewright.plan.tma import TmaPlan
 from tilewright.tensor.grid import Grid
 from tilewright.tensor.view import View
-
-
-@dataclass(frozen=True)
-class Feed:
-    """A tile to fetch, and how to stage it; by default, as it is. See `Request` for `loose`.
-
-    With `lanes_along`, the tile is read along that dimension, and turned on its way to staging.
-    """
-
-    view: View
-    staged: StagedTile | None = None
-    loose: frozenset[str] = frozenset()
-    lanes_along: str | None = None
-    rounds_to_tf32: bool = False
-
-    @property
-    def staging(self) -> StagedTile:
-        row_dim = contiguous_dim(self.view) or list(self.view.extents)[-1]
-        return self.staged or stage_tile(self.view.extents, self.view.type, row_dim)
 
 
 def offsets_in_slot(feeds: Sequence[Feed]) -> list[int]:

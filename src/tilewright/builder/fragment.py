@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import reduce as fold
@@ -9,14 +10,15 @@ from functools import reduce as fold
 from tilewright.builder.kernel import Builder
 from tilewright.errors import KernelError
 from tilewright.ir import values
-from tilewright.ir.expr import Expr, Function, Slot
+from tilewright.ir.expr import Expr, Function, Op, Slot
 from tilewright.ir.rewrite import substitute
 from tilewright.ir.types import Type
 from tilewright.plan.reduce import plan_reduce
 from tilewright.plan.reorder import Move, Route, plan_reorder
 from tilewright.tensor.fragment import FragmentLayout
 from tilewright.tensor.tile import Coord, Region, Tile
-from tilewright.tensor.view import View
+
+_CHAINS = 4  # of additions, independent of each other
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ def allocate(k: Builder, name: str, layout: FragmentLayout, type_: Type) -> Frag
     return Fragment(layout, dict(enumerate(k.registers(name, type_, layout.slots).slots)))
 
 
-def _holding(k: Builder, name: str, layout: FragmentLayout, new: Mapping[int, Expr]) -> Fragment:
+def holding(k: Builder, name: str, layout: FragmentLayout, new: Mapping[int, Expr]) -> Fragment:
     result = allocate(k, name, layout, new[0].type.scalar)
     for slot, value in new.items():
         k.assign(result.slots[slot], value)
@@ -53,18 +55,11 @@ def _holding(k: Builder, name: str, layout: FragmentLayout, new: Mapping[int, Ex
 
 
 def filled(k: Builder, name: str, layout: FragmentLayout, value: Expr) -> Fragment:
-    return _holding(k, name, layout, dict.fromkeys(layout.slot_coords, value))
+    return holding(k, name, layout, dict.fromkeys(layout.slot_coords, value))
 
 
 def zeros(k: Builder, name: str, layout: FragmentLayout, type_: Type) -> Fragment:
     return filled(k, name, layout, values.constant(0, type_))
-
-
-def tests(k: Builder, view: View, layout: FragmentLayout) -> Fragment:
-    """Whether each element of the view exists."""
-    place = layout.place(k.lane, k.consumer)[0]
-    exists = {slot: view.test(coord + place) for slot, coord in layout.slot_coords.items()}
-    return _holding(k, "exists", layout, exists)
 
 
 def map_elements(
@@ -75,7 +70,7 @@ def map_elements(
     aligned = [reorder(k, fragment, layout) for fragment in inputs]
     new = {slot: function(*(f.slots[slot] for f in aligned)) for slot in layout.slot_coords}
     if into is None:
-        return _holding(k, "mapped", layout, new)
+        return holding(k, "mapped", layout, new)
     for slot, value in new.items():
         k.assign(into.slots[slot], value)
     return into
@@ -117,7 +112,7 @@ def reorder(
     if plan.route is Route.STAGED:
         raise KernelError(f"going from {source.layout} to {layout} needs `access.exchange`")
     moved = {slot: _shuffled(k, source, move) for slot, move in plan.moves.items()}
-    return _holding(k, "shuffled", layout, moved)
+    return holding(k, "shuffled", layout, moved)
 
 
 def reduce(
@@ -128,12 +123,20 @@ def reduce(
         s: fold(combine, list[Expr](source.slots[i] for i in group))
         for s, group in plan.slots.items()
     }
-    result = _holding(k, "reduced", plan.layout, own)
+    result = holding(k, "reduced", plan.layout, own)
     for distance in plan.butterfly:
         for slot in plan.slots:
             mine = result.slots[slot]
             k.assign(mine, combine(mine, values.shuffle(mine, k.lane ^ distance)))
     return result
+
+
+def has_nan(k: Builder, source: Fragment) -> Expr:
+    """Whether the sum of some lane's elements is NaN, which is quicker than testing each."""
+    slots: list[Expr] = [source.slots[slot] for slot in source.layout.slot_coords]
+    chains = [fold(operator.add, slots[i::_CHAINS]) for i in range(min(_CHAINS, len(slots)))]
+    total = k.let("total", fold(operator.add, chains))
+    return values.unary(Function.ANY, values.binary(Op.NE, total, total))
 
 
 def pieces(tile: Tile, piece: Tile) -> list[Region]:

@@ -11,10 +11,10 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from tilewright.errors import KernelError
 from tilewright.ir import arith, values
@@ -48,9 +48,16 @@ from tilewright.ir.stmt import (
 from tilewright.ir.types import INDEX, U8, Space, Type
 from tilewright.ir.walk import expressions_of, statements_of
 from tilewright.plan.capabilities import Capabilities
+from tilewright.plan.copy import Feed
+from tilewright.tensor.view import View
 
-if TYPE_CHECKING:
-    from tilewright.builder.ring import Ring
+
+class Stages(Protocol):
+    """What others need of a `ring.Ring`, to send tiles of their own through it."""
+
+    def can_also_take(self, feeds: Sequence[Feed]) -> bool: ...
+    def take(self, feeds: Sequence[Feed]) -> list[View]: ...
+    def advance(self) -> None: ...
 
 
 class Builder:
@@ -82,7 +89,7 @@ class Builder:
         self.resident_groups = 1
         self.tma_producers = 0  # producers that issue boxes, and take no part in other copies
         self.copies_in_flight = 2  # through one producer's registers
-        self.rings: list[Ring] = []
+        self.rings: list[Stages] = []
         self.requirements = Requirements()
         self.body: list[Stmt] = []
         self.prologue: list[Stmt] = []
@@ -164,6 +171,10 @@ class Builder:
         var = variable(self.unique(name), value.type, value.low, value.high, value.multiple)
         self.emit(Let(var, value))
         return var
+
+    def named(self, name: str, value: Index) -> Index:
+        """`let`, unless the value is a plain number or variable already."""
+        return self.let(name, value) if isinstance(value, Expr) and value.operands else value
 
     def mutable(
         self, name: str, value: Operand, low: int = -UNBOUNDED, high: int = UNBOUNDED

@@ -16,24 +16,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 from tilewright.builder.access import load, store
 from tilewright.builder.fragment import Fragment, zeros
 from tilewright.builder.kernel import Builder
 from tilewright.builder.nest import nest
 from tilewright.ir import arith, values
-from tilewright.ir.expr import TRUE, UNBOUNDED, Expr, Function, Index, Slot
+from tilewright.ir.expr import UNBOUNDED, Function, Index, Slot
 from tilewright.ir.rounding import FLOAT16_BLOCK, FLOAT32_BLOCK
 from tilewright.ir.stmt import Queue, Wait
 from tilewright.plan.capabilities import MultiplyInstruction
-from tilewright.plan.multiply import MultiplyPlan
 from tilewright.tensor.fragment import LANE, FragmentLayout
 from tilewright.tensor.layout import Layout
 from tilewright.tensor.tile import Coord, Tile
 from tilewright.tensor.view import View
-
-Guard = Callable[[Coord], Expr]
 
 MOST_PLAIN_BLOCKS = 64
 _MOST_SHORT_SUMS = 384  # added with no carry; equal ones then lose 6e-6
@@ -119,17 +116,6 @@ def _cut(counts: Tile, block_steps: int) -> tuple[Tile, str, int] | None:
     return None
 
 
-@contextmanager
-def _loops(k: Builder, ends: Tile, starts: Coord, outer: Coord, guard: Guard) -> Iterator[Coord]:
-    *others, last = ends
-    with (
-        nest(k, ends.only(others), starts) as at,
-        k.guarded(guard(outer | at)),
-        k.loop(last, ends[last], starts[last]) as step,
-    ):
-        yield outer | at | {last: step}
-
-
 def count_blocks(counts: Tile, block_steps: int) -> Index:
     """How many blocks a `blocked_nest` has, at most."""
     if (cut := _cut(counts, block_steps)) is None:
@@ -145,36 +131,29 @@ def blocked_nest(
     block_steps: int,
     flush: Callable[[], None],
     starts: Coord | None = None,
-    guard: Guard = lambda _: TRUE,
 ) -> Iterator[Coord]:
-    """A `nest` in blocks of up to `block_steps` steps. If there are several, `flush` follows each.
-
-    The innermost loop is skipped where `guard` fails, at the position in the others.
-    """
-    counts, starts = counts or Tile(once=1), starts or Coord()
+    """A `nest` in blocks of up to `block_steps` steps. If there are several, `flush` follows
+    each."""
+    starts = starts or Coord()
     if (cut := _cut(counts, block_steps)) is None:
-        with _loops(k, counts, starts, Coord(), guard) as at:
+        with nest(k, counts, starts) as at:
             yield at
         return
     outer, dim, size = cut
     with nest(k, outer, starts) as at, k.loop("block", counts[dim], starts[dim], size) as first:
         ends = counts.without(outer) | {dim: values.minimum(first + size, counts[dim])}
-        with _loops(k, ends, starts | {dim: first}, at, guard) as step:
-            yield step
+        with nest(k, ends, starts | {dim: first}) as step:
+            yield at | step
         flush()
 
 
 @contextmanager
-def summing_nest(
-    k: Builder, sums: Fragment, counts: Tile, block_steps: int, guard: Guard = lambda _: TRUE
-) -> Iterator[Coord]:
+def summing_nest(k: Builder, sums: Fragment, counts: Tile, block_steps: int) -> Iterator[Coord]:
     """A `blocked_nest` whose body adds to `sums`, which holds the whole sum afterwards."""
     block_steps = UNBOUNDED if sums.type.is_integer else block_steps
     blocks = count_blocks(counts, block_steps)
     total = _Total(k, sums, blocks) if blocks != 1 else None
-    with blocked_nest(
-        k, counts, block_steps, lambda: total.flush() if total else None, guard=guard
-    ) as at:
+    with blocked_nest(k, counts, block_steps, lambda: total.flush() if total else None) as at:
         yield at
     if total:
         total.finish(is_flushed=True)
@@ -211,12 +190,9 @@ def summing_steps(
     total.finish(is_flushed=False)
 
 
-def multiplying_steps(
-    k: Builder, plan: MultiplyPlan, sums: Fragment, steps: Index, block: int, pairs: int = 1
-) -> AbstractContextManager[Callable[[], None]]:
-    """`summing_steps` in blocks of `block` terms, where each step multiplies `pairs` of tiles."""
-    terms = pairs * plan.tile.extent("k")
-    block_steps = block_terms_of(plan.instruction, block) // terms
-    if short := plan.instruction.longest_sum:  # the multiply has then made blocks of its own
-        block_steps = max(block_steps, _MOST_SHORT_SUMS // -(-terms // short))
-    return summing_steps(k, sums, steps, block_steps)
+def block_multiplies(instruction: MultiplyInstruction, block: int, terms: int) -> int:
+    """How many multiplies, each of so many `terms`, make one block."""
+    count = block_terms_of(instruction, block) // terms
+    if short := instruction.longest_sum:  # the multiply has then made blocks of its own
+        return max(count, _MOST_SHORT_SUMS // -(-terms // short))
+    return count

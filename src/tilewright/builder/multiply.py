@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import cache
 
 from tilewright.builder.access import Loading, request
-from tilewright.builder.feed import Feed
 from tilewright.builder.fragment import (
     Fragment,
     allocate,
@@ -20,12 +19,10 @@ from tilewright.builder.fragment import (
 )
 from tilewright.builder.kernel import Builder
 from tilewright.ir import values
-from tilewright.ir.expr import Expr, Index, Slot
-from tilewright.ir.requirements import Requirements
+from tilewright.ir.expr import Expr, Slot
 from tilewright.ir.stmt import Action, Commit, Descriptor, Fence, FenceKind, Multiply, Queue, Wait
 from tilewright.plan.access import plan_access
-from tilewright.plan.capabilities import Capabilities
-from tilewright.plan.copy import contiguous_dim, stage_tile
+from tilewright.plan.copy import Feed, contiguous_dim, stage_tile
 from tilewright.plan.descriptor import plan_descriptor
 from tilewright.plan.multiply import MultiplyPlan
 from tilewright.plan.request import Request
@@ -34,25 +31,7 @@ from tilewright.tensor.tile import Coord, Region, Tile
 from tilewright.tensor.view import View
 
 Operand = Callable[[Coord], tuple[Slot, ...] | Descriptor]
-Pairs = Iterable[tuple[View, View | Fragment]]
-
-
-def multiplying_kernel(
-    name: str,
-    caps: Capabilities,
-    plan: MultiplyPlan,
-    groups: Index,
-    known: Requirements | None = None,
-    producer_warpgroups: int = 1,
-) -> Builder:
-    """A builder with the plan's consumers, and with producers if the multiply is asynchronous."""
-    instruction = plan.instruction
-    producers = (
-        producer_warpgroups * instruction.subgroups * (caps.mbarriers and instruction.asynchronous)
-    )
-    k = Builder(name, caps, groups, plan.subgroups, producers, known)
-    k.note(plan)
-    return k
+Pairs = Iterable[tuple[View | Fragment, View | Fragment]]
 
 
 def warpgroup_region(k: Builder, plan: MultiplyPlan) -> Region:
@@ -143,7 +122,9 @@ def _lane_products(plan: MultiplyPlan) -> list[tuple[int, int, int]]:
     ]
 
 
-def _issue(k: Builder, plan: MultiplyPlan, sums: Fragment, a: View, b: View | Fragment) -> None:
+def _issue(
+    k: Builder, plan: MultiplyPlan, sums: Fragment, a: View | Fragment, b: View | Fragment
+) -> None:
     instruction = plan.instruction
     a_at, b_at = _operand(k, plan, a, "m"), _operand(k, plan, b, "n")
     products = [] if instruction.spelling else _lane_products(plan)
@@ -202,5 +183,7 @@ def multiply_all(k: Builder, plan: MultiplyPlan, sums: Fragment, pairs: Pairs) -
             release()
 
 
-def multiply(k: Builder, plan: MultiplyPlan, sums: Fragment, a: View, b: View | Fragment) -> None:
+def multiply(
+    k: Builder, plan: MultiplyPlan, sums: Fragment, a: View | Fragment, b: View | Fragment
+) -> None:
     multiply_all(k, plan, sums, [(a, b)])

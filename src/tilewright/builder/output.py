@@ -31,6 +31,7 @@ class OutputStaging:
 
     piece: Tile
     buffers: int
+    least_direct_bytes: int = SWIZZLE_PIECE_BYTES  # a lane that stores so many needs no staging
 
 
 def choose_piece(layout: FragmentLayout, type_: Type) -> Tile:
@@ -44,11 +45,16 @@ def choose_piece(layout: FragmentLayout, type_: Type) -> Tile:
     return Tile(piece)
 
 
-def _worth_staging(k: Builder, view: View, layout: FragmentLayout) -> bool:
+def is_large(operand: View, result: View) -> bool:
+    """Whether an epilogue's operand is like a residual, and not like a bias."""
+    return operand.touched_bytes * 8 > result.touched_bytes
+
+
+def _worth_staging(k: Builder, view: View, layout: FragmentLayout, least_bytes: int) -> bool:
     if not k.caps.async_copy_bytes or contiguous_dim(view) is None:
         return False
     direct = plan_access(request(k, Action.STORE, view, layout), k.caps)
-    return direct.lane_bytes < SWIZZLE_PIECE_BYTES
+    return direct.lane_bytes < least_bytes
 
 
 def store_in_pieces(
@@ -56,12 +62,13 @@ def store_in_pieces(
     view: View,
     layout: FragmentLayout,
     produce: Callable[[Region], Fragment],
-    staging: OutputStaging | None = None,
+    staging: OutputStaging,
 ) -> None:
     """Stores the fragments that `produce` makes for the pieces of a warpgroup's tile."""
-    staging = staging or OutputStaging(choose_piece(layout, view.type), 1)
     regions = pieces(layout.tile, staging.piece)
-    if not _worth_staging(k, view.sub(regions[0]), layout.inner(staging.piece)):
+    if not _worth_staging(
+        k, view.sub(regions[0]), layout.inner(staging.piece), staging.least_direct_bytes
+    ):
         for region in regions:
             store(k, view.sub(region), produce(region))
         return

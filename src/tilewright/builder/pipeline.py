@@ -16,17 +16,16 @@ from typing import TypeAlias
 
 from tilewright.builder import copy
 from tilewright.builder.access import prefetch
-from tilewright.builder.feed import Feed, Slots, plan_copies
+from tilewright.builder.feed import Slots, plan_copies
 from tilewright.builder.kernel import Builder
 from tilewright.builder.nest import Odometer, nest
 from tilewright.builder.ring import Ring, settle
+from tilewright.ir.expr import TRUE
 from tilewright.ir.stmt import Commit, Queue, Wait
-from tilewright.plan.copy import LinearCopy
+from tilewright.plan.copy import Feed, LinearCopy
 from tilewright.tensor.grid import Grid, best_split
 from tilewright.tensor.tile import Coord, Tile
 from tilewright.tensor.view import View
-
-__all__ = ["Feed", "pipeline"]
 
 Feeds: TypeAlias = Callable[[Coord], Sequence[Feed]]
 Step: TypeAlias = tuple[Coord, list[View]]
@@ -70,6 +69,21 @@ def _with_own_copies(k: Builder, counts: Tile, feeds: Feeds, depth: int) -> Iter
 
 
 @contextmanager
+def _without_lookahead(k: Builder, counts: Tile, feeds: Feeds) -> Iterator[Step]:
+    with nest(k, counts) as at:
+        tiles = feeds(at)
+        staged = Slots(k, tiles, 1).views(tiles, 0)
+        k.barrier()
+        for plan, _ in plan_copies(k, tiles, staged, Grid.of([k.consumers], [k.consumer])):
+            if isinstance(plan, LinearCopy):
+                copy.start_copy(k, plan, TRUE)()
+        k.emit(Commit(Queue.COPY))
+        k.emit(Wait(Queue.COPY, 0))
+        k.barrier()
+        yield at, staged
+
+
+@contextmanager
 def _with_prefetches(k: Builder, counts: Tile, feeds: Feeds, depth: int) -> Iterator[Step]:
     ahead, current = Odometer(k, counts), Odometer(k, counts)
     with k.loop("step", counts.elements + depth - 1) as step:
@@ -94,12 +108,14 @@ def _in_place(k: Builder, counts: Tile, feeds: Feeds) -> Iterator[Step]:
 def pipeline(
     k: Builder, counts: Tile, feeds: Feeds, depth: int = 2, staged: bool = False
 ) -> AbstractContextManager[Step]:
-    """Loops over `counts`, giving the position and its tiles. `depth` is at least 2.
+    """Loops over `counts`, giving the position and its tiles.
 
     `staged` asks for staging memory even where tiles can reach it only through registers.
     """
     if k.producers:
         return _with_producers(k, counts, feeds, depth)
+    if k.caps.async_copy_bytes and depth == 1:
+        return _without_lookahead(k, counts, feeds)
     if k.caps.async_copy_bytes or staged:
         return _with_own_copies(k, counts, feeds, depth)
     if k.caps.prefetches:

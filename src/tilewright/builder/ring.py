@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.builder import copy
-from tilewright.builder.feed import Feed, Slots, offsets_in_slot, plan_copies
+from tilewright.builder.feed import Slots, offsets_in_slot, plan_copies
 from tilewright.builder.kernel import Builder
 from tilewright.ir import arith, values
 from tilewright.ir.expr import TRUE, Expr
@@ -30,13 +30,16 @@ from tilewright.ir.stmt import (
 )
 from tilewright.ir.types import Space
 from tilewright.ir.walk import statements_of
-from tilewright.plan.copy import SWIZZLE_ROWS, LinearCopy
+from tilewright.plan.capabilities import Capabilities
+from tilewright.plan.copy import SWIZZLE_ROWS, Feed, LinearCopy
 from tilewright.plan.tma import TmaPlan
 from tilewright.tensor.grid import Grid
 from tilewright.tensor.view import SWIZZLE_LINE_BYTES, View
 
 SLOT_ALIGNMENT = SWIZZLE_ROWS * SWIZZLE_LINE_BYTES
 _MBARRIER_BYTES = 8
+_PRODUCER_REGISTERS = 40
+_REGISTERS_BESIDE_SUMS = 48
 
 
 class _Filled(NamedTuple):
@@ -161,13 +164,20 @@ def settle(k: Builder) -> None:
 
 
 class Ring:
-    """It goes on turning from one use to the next. The first feeds fix the size of its slots."""
+    """A circular buffer of staging slots between a kernel's producers and its consumers.
+
+    Each slot has a full and an empty mbarrier. Their phase carries over from one tile to the next,
+    so a persistent kernel loads that while it stores this one. The first feeds fix the slots' size.
+    """
 
     def __init__(self, k: Builder, depth: int) -> None:
         self._k, self._depth = k, depth
         self._full, self._empty = _mbarriers(k, depth), _mbarriers(k, depth)
         with k.writing_to(k.prologue):
-            self._slot, self._parity = k.mutable("slot", 0, 0, depth - 1), k.mutable("lap", 0, 0, 1)
+            self._slot, self._parity = (
+                k.mutable("slot", 0, 0, depth - 1),
+                k.mutable("phase", 0, 0, 1),
+            )
             self._held = k.mutable("held", -1, -1, depth - 1)
         self._slots: Slots | None = None
         self._arrivals = self._step_start = 0
@@ -219,3 +229,28 @@ class Ring:
         with self._k.when(self._held >= 0):
             self._k.emit(Arrive(self._empty + self._held * _MBARRIER_BYTES))
         self._k.assign(self._held, -1)
+
+
+def register_budgets(
+    caps: Capabilities, sum_slots: int, consumers: int, producers: int, producers_copy: bool
+) -> tuple[int, int]:
+    """For each lane of a producer and of a consumer. Producers that only issue boxes need very
+    few."""
+    even = min(caps.processor_registers // (consumers + producers), caps.registers) // 8 * 8
+    needed = arith.round_up(sum_slots + _REGISTERS_BESIDE_SUMS, 8)
+    if needed <= even or not caps.register_budgets:
+        return even, even
+    total = even * (consumers + producers)
+    if producers_copy:
+        return (total - needed * consumers) // producers // 8 * 8, needed
+    most = min((total - _PRODUCER_REGISTERS * producers) // consumers, caps.registers)
+    return _PRODUCER_REGISTERS, most // 8 * 8
+
+
+def share_registers(k: Builder, sum_slots: int) -> None:
+    """Producers hand registers to consumers that are short of them."""
+    if k.roles is not None:
+        copy = k.roles.active_producers > 1
+        producer, consumer = register_budgets(k.caps, sum_slots, k.consumers, k.producers, copy)
+        if _PRODUCER_REGISTERS <= producer < consumer:
+            k.roles = replace(k.roles, producer_registers=producer, consumer_registers=consumer)

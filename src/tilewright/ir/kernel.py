@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from tilewright.errors import KernelError
@@ -61,6 +61,10 @@ class Kernel:
     requirements: Requirements = field(default_factory=Requirements)
     notes: tuple[str, ...] = ()  # the schedule and its plans, for people
     noted: tuple[object, ...] = field(default=(), compare=False, repr=False)  # what each note shows
+    # Printers of the tile program that it was lowered from, by the name of each pass over that.
+    listings: tuple[tuple[str, Callable[[], str]], ...] = field(
+        default=(), compare=False, repr=False
+    )
 
     @property
     def lanes(self) -> int:

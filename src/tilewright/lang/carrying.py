@@ -17,13 +17,12 @@ from tilewright.ir.rounding import block_terms
 from tilewright.ir.types import BOOL, F64, S32, S64
 from tilewright.lang import record
 from tilewright.lang.elements import Elements, joined, like, parts_like
-from tilewright.lang.products import Product
-from tilewright.lang.record import Loop, Mistake
-from tilewright.lang.summing import finished
+from tilewright.lang.record import Loop
 from tilewright.problems.arithmetic import integers, operators
 from tilewright.problems.arithmetic.numbers import Condition, Float, Integer, Number, Origin
 from tilewright.problems.formula import LEAVES
 from tilewright.tensor.tile import Tile
+from tilewright.tiles.lines import Mistake
 
 _TRIAL_ROUNDS = 2  # that a maximum or a mask needs to settle
 
@@ -41,12 +40,13 @@ def turns_of(loop: Loop, extents: Tile) -> int:
     return math.prod(-(-arith.as_index(n).high // extents.extent(d)) for d, n in loop.sizes.items())
 
 
-def terms_in(reduce: record.Reduce, extents: Tile) -> int:
-    return math.prod(map(extents.extent, reduce.dims))
+def terms_in(reduce: record.Reduce, launch: Loop, extents: Tile) -> int:
+    """At most. A reduction takes one part of a pipeline's dimension, but all of a tile's."""
+    return math.prod(arith.as_index((extents | launch.sizes)[dim]).high for dim in reduce.dims)
 
 
 class Carrying:
-    """`forms[loop]` has the accumulators that the loop changes, other than by a multiply.
+    """`forms[loop]` has the accumulators that the loop changes.
 
     `results` are the expressions that the launch computes, on stand-ins.
     """
@@ -56,9 +56,8 @@ class Carrying:
         launch: Loop,
         elements: Elements,
         extents: Tile,
-        product: Product | None,
     ) -> None:
-        self._elements, self._extents, self._product = elements, extents, product
+        self._launch, self._elements, self._extents = launch, elements, extents
         self._values: dict[int, Number] = {}
         self.forms: dict[Loop, dict[int, Number]] = {}
         self.results: list[Expr] = []
@@ -80,13 +79,21 @@ class Carrying:
             case record.Load(number, window):
                 exists = variable("exists", BOOL) if window.fill else None
                 known[number] = elements.loaded(statement, variable("x", window.array.type), exists)
+            case record.Position(number):
+                known[number] = _stand_in(elements.position(statement))
+            case record.Start(number, term, type_) if statement.block_terms and type_:
+                self.results.append(elements.first_sum(statement, self._term(statement, term)))
+                known[number] = elements.sums(statement, variable("sums", type_))
             case record.Start(number, term) | record.Update(number, term):
                 value = elements.assigned(number, self._term(statement, term))
                 known[number] = like(value, *value.parts)
             case record.Read(number, accumulator):
                 known[number] = known[accumulator]
             case record.Reduce(number, term):
-                x, terms = self._term(statement, term), terms_in(statement, self._extents)
+                x, terms = (
+                    self._term(statement, term),
+                    terms_in(statement, self._launch, self._extents),
+                )
                 parts = [part for part, _ in elements.addends(statement, x, terms)]
                 known[number] = elements.reduced(statement, x, terms, *parts)
             case record.Multiply(_, a, b):
@@ -119,13 +126,6 @@ class Carrying:
             self.results += [part for x in ends for part in parts_like(form, x)]
         self.forms[loop] = self._with_blocks(loop, forms)
         self._values |= {n: joined(x) for n, x in self.forms[loop].items()}
-        if (product := self._product) and product.loop is loop:
-            for number in product.accumulators:
-                is_wide = product.largest_sum(number) > S32.limits[1]
-                sums = variable("sums", S64 if is_wide else product.sum_type)
-                self._values[number] = finished(
-                    product, self._elements, number, self._values[number], sums
-                )
 
     def _with_blocks(self, loop: Loop, forms: dict[int, Number]) -> dict[int, Number]:
         """With a second part for each float whose rounding errors would pile up."""

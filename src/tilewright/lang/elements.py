@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -10,7 +9,8 @@ from tilewright.api.tracing import as_value, trace
 from tilewright.errors import KernelError
 from tilewright.ir import values
 from tilewright.ir.expr import Expr, Var
-from tilewright.ir.types import BOOL, F32, Kind, Type
+from tilewright.ir.rewrite import substitute
+from tilewright.ir.types import BOOL, F32, S32, S64, Kind, Type
 from tilewright.lang import record
 from tilewright.lang.record import Loop, Statement, Term, Window
 from tilewright.problems import formula
@@ -24,6 +24,9 @@ from tilewright.problems.arithmetic.numbers import (
     element,
 )
 from tilewright.problems.arithmetic.promotion import Precision, float_type, to_float, to_rough_float
+from tilewright.tensor.loaded import bounded
+from tilewright.tensor.tile import Tile, index_of
+from tilewright.tiles.combine import Combine
 
 
 @dataclass(frozen=True)
@@ -50,11 +53,14 @@ class Elements:
     def __init__(self, launch: Loop, setting: Setting) -> None:
         self._setting = setting
         self._declared = {start.number: start.type for start in launch.all(record.Start)}
+        own = {start.number for start in launch.all(record.Start) if start.block_terms}
         self._read = {read.number: read.accumulator for read in launch.all(record.Read)}
         # The values in which float32 may not stand in for float64. Uses come before their
         # definitions only through accumulators, so a few rounds settle them.
         self._exact = {
-            n for n, type_ in self._declared.items() if type_ and formula.shows_float32(type_)
+            n
+            for n, type_ in self._declared.items()
+            if type_ and formula.shows_float32(type_) and n not in own
         }
         before = None
         while before != self._exact:
@@ -116,6 +122,23 @@ class Elements:
         choice = (Condition((exists,)), inside, fill)
         return operators.apply("where", choice, self.precision(load.number))
 
+    def position(self, x: record.Position) -> Number:
+        parts = Tile(item for dimension in x.dimensions for item in dimension.parts.items())
+        digits = (d.parts.unravel(index_of(d.name)) for d in x.dimensions if d.name not in d.parts)
+        value = substitute(x.value, {index_of(p): at for each in digits for p, at in each.items()})
+        reach = bounded(x.value, parts)
+        type_ = S32 if S32.limits[0] <= reach.low and reach.high <= S32.limits[1] else S64
+        return Integer((values.cast(value, type_),), reach.low, reach.high)
+
+    def first_sum(self, start: record.Start, x: Number) -> Expr:
+        """What a multiply's accumulator starts from."""
+        assert start.type
+        return values.constant(0, S32) if start.type is S32 else to_float(x, start.type)
+
+    def sums(self, start: record.Start, x: Expr) -> Number:
+        """A multiply's accumulator."""
+        return element(x, largest=start.reach)
+
     def stored(self, store: record.Store, x: Number) -> Expr:
         type_ = BOOL if self._is_bool(store.window) else store.window.array.type
         return operators.to_store(x, type_, Precision(self._setting.real, self._is_exact(store)))
@@ -155,7 +178,7 @@ class Elements:
                 f"the {reduce.op} of integers that could pass 64 bits is not supported: "
                 "limit them with tw.clip, or make them floats by multiplying with 1.0"
             )
-        return [(part, _neutral(reduce.op, part.type.scalar)) for part in parts]
+        return [(part, Combine(reduce.op).neutral(part.type.scalar)) for part in parts]
 
     def reduced(self, reduce: record.Reduce, x: Number, terms: int, *parts: Expr) -> Number:
         """From the reductions of the `addends` of so many values like `x`."""
@@ -195,8 +218,3 @@ def parts_like(form: Number, x: Number) -> tuple[Expr, ...]:
     if operators.is_blocked(form) and operators.is_blocked(x):
         return tuple(values.cast(part, form.type) for part in x.parts)
     return (to_float(x, form.type), values.constant(0, form.type))[: len(form.parts)]
-
-
-def _neutral(op: str, type_: Type) -> Expr:
-    low, high = (-math.inf, math.inf) if type_.kind is Kind.FLOAT else type_.limits
-    return values.constant({"sum": 0, "max": low, "min": high}[op], type_)

@@ -9,34 +9,15 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from tilewright.builder.fragment import Fragment
-from tilewright.builder.kernel import Builder
 from tilewright.errors import KernelError
 from tilewright.ir import arith, values
 from tilewright.ir.expr import Expr
-from tilewright.ir.stmt import Set
 from tilewright.ir.types import S64
 from tilewright.lang.indices import Index, Source
-from tilewright.lang.record import RECORDING, Line, Window
-from tilewright.problems.stored import Stored, pointer_to
-from tilewright.tensor.fragment import FragmentLayout
+from tilewright.lang.record import RECORDING, Window
 from tilewright.tensor.loaded import confined, index_in
 from tilewright.tensor.tile import index_of
-from tilewright.tensor.view import View
-
-# Has no memory: each of its elements is its own position.
-COUNTING = Stored.strided("counting", pointer_to("counting", 8), S64, (2**62,), (1,))
-
-
-def counted(k: Builder, view: View, layout: FragmentLayout) -> Fragment:
-    """Stands for a load of a view of `COUNTING`."""
-    place = layout.place(k.lane, k.consumer)[0]
-    slots = dict(
-        zip(layout.slot_coords, k.registers("count", S64, layout.slots).slots, strict=True)
-    )
-    for slot, coord in layout.slot_coords.items():
-        k.emit(Set(slots[slot], values.cast(view.offset(coord + place), S64)))
-    return Fragment(layout, slots)
+from tilewright.tiles.lines import Line
 
 
 @dataclass(frozen=True, eq=False)

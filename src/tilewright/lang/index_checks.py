@@ -18,12 +18,12 @@ from tilewright.ir import arith, values
 from tilewright.ir.expr import FALSE, Expr, Index
 from tilewright.ir.rewrite import substitute
 from tilewright.ir.types import S32, S64
-from tilewright.lang.gathers import COUNTING, Gather, inside, split_gathered
-from tilewright.lang.indices import Dimension
+from tilewright.lang import indices
+from tilewright.lang.gathers import Gather, inside, split_gathered
 from tilewright.lang.loops import tiles
 from tilewright.lang.recipes import KernelRecipe, Recorder, windows_in
-from tilewright.lang.record import Loop, Store, Window, recording
-from tilewright.lang.values import load, store
+from tilewright.lang.record import Dimension, Loop, Store, Window, recording
+from tilewright.lang.values import store
 from tilewright.lang.views import Array, View
 from tilewright.problems.stored import Stored, pointer_to
 from tilewright.runtime.arrays import ALIGNMENT_BYTES, HOST
@@ -116,9 +116,9 @@ def check_indices(checks: Sequence[_Check], flags: Array, **_: Array) -> None:
     record = recording()
     record.checks_bounds = False  # here, many lanes may store to one element
     for cells in (check.cells for check in checks if check.cells):
-        numbers = View(Window(COUNTING, (_number_of(cells.dimensions),), cells.dimensions))
+        numbers = indices.Index(_number_of(cells.dimensions), cells.dimensions)
         for tile in tiles(View(cells)):
-            store(View(cells)[tile], load(numbers[tile]))
+            store(View(cells)[tile], numbers)
     by_dimensions: dict[tuple[Dimension, ...], list[View]] = {}
     for number, check in enumerate(checks):
         dimensions = check.dimensions or _ONCE

@@ -6,31 +6,22 @@ import operator
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
+
 from tilewright.api import options
+from tilewright.api.tracing import Changing, Value, as_value
 from tilewright.build_lock import BUILD_LOCK
 from tilewright.errors import KernelError
 from tilewright.ir import arith, expr
 from tilewright.ir.types import S32
+from tilewright.lang.record import RECORDING, Dimension, Position, recording
 from tilewright.tensor.loaded import bounded, clamped
 from tilewright.tensor.tile import Tile, index_of
 
 _KEYWORDS = ("stages", "warps")  # of the loops, whose other keywords are dimensions
 _LARGEST = 2**63 - 2**32  # leaves room to add an axis's size
-
-
-@dataclass(frozen=True)
-class Dimension:
-    """It counts through its `parts`, outermost first. A plain one is its own only part."""
-
-    name: str
-    parts: Tile
-
-    @property
-    def size(self) -> expr.Index:
-        return arith.plain(self.parts.elements)
 
 
 def merged(dimensions: Iterable[Dimension]) -> dict[str, Dimension]:
@@ -69,8 +60,23 @@ def _combined(apply: Callable[[Any, Any], Any], left: Index, right: Index) -> In
     return Index(value, dimensions, None, sources, left._exists & right._exists)
 
 
-def _operator(apply: Callable[[Any, Any], Any], swapped: bool = False) -> Callable[..., Index]:
-    def method(self: IndexLike, other: IndexLike | int) -> Index:
+def _of_values(apply: Callable[..., Any], swapped: bool = False) -> Callable[..., Any]:
+    return lambda *sides: apply(*map(as_value, sides[:: -1 if swapped else 1]))
+
+
+def _comparison(apply: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def compare(self: Index, other: object) -> Any:
+        is_in_loop = any(record.open_loops for record in RECORDING)
+        return _of_values(apply)(self, other) if is_in_loop else bool(self)
+
+    return compare
+
+
+def _operator(apply: Callable[[Any, Any], Any], swapped: bool = False) -> Callable[..., Any]:
+    def method(self: IndexLike, other: IndexLike | int) -> Any:
+        is_value = isinstance(other, Value | Changing | float | np.floating)
+        if isinstance(self, Index) and is_value and not isinstance(other, Index):
+            return _of_values(apply, swapped)(self, other)
         left, right = map(as_index, (other, self) if swapped else (self, other))
         with BUILD_LOCK:
             if apply in (operator.floordiv, operator.mod):
@@ -103,15 +109,20 @@ class IndexLike(ABC):
     __rmod__ = _operator(operator.mod, swapped=True)
 
     def __neg__(self) -> Index:
-        return self * -1
+        negated: Index = self * -1
+        return negated
 
 
-class Index(IndexLike):
+class Index(IndexLike, Changing):
     """A dimension, a size that is `dynamic`, or an expression of those and of views of integers.
 
     Combine them with each other and with ints by `+`, `-`, `*`, `//` and `%`. Only `dims` and
-    `Array.shape` make them.
+    `Array.shape` make them. In a loop an index is also a value, each element's own position:
+    compare
+    it, or use it with a float or another value, as in `tw.where(key <= query, score, -math.inf)`.
     """
+
+    __array_ufunc__ = None
 
     def __init__(
         self,
@@ -128,10 +139,25 @@ class Index(IndexLike):
     def _as_index(self) -> Index:
         return self
 
-    def __bool__(self, *_: object) -> NoReturn:
+    def _now(self) -> Value:
+        record = recording()
+        if self._sources:
+            raise KernelError(f"{self} is loaded from an array: as a value, read it with lang.load")
+        for dimension in self._dimensions:
+            if all(dimension.name not in loop.sizes for loop in record.open_loops):
+                raise KernelError(f"{self} is a value only inside a loop over {dimension.name}")
+        number = record.new_number(frozenset(dimension.name for dimension in self._dimensions))
+        record.add(Position(number, self._value, self._dimensions))
+        return Value("input", (number,))
+
+    def __bool__(self) -> NoReturn:
         raise KernelError(f"{self} is known only when the kernel runs, so Python cannot test it")
 
-    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __bool__
+    __lt__, __le__, __gt__ = map(_comparison, (operator.lt, operator.le, operator.gt))
+    __ge__, __eq__, __ne__ = map(_comparison, (operator.ge, operator.eq, operator.ne))
+    __truediv__, __rtruediv__ = _of_values(operator.truediv), _of_values(operator.truediv, True)
+    __pow__, __rpow__ = _of_values(operator.pow), _of_values(operator.pow, swapped=True)
+    __abs__ = _of_values(abs)
     __hash__ = None  # type: ignore[assignment]
 
     def __repr__(self) -> str:

@@ -7,7 +7,6 @@ import functools
 import inspect
 import itertools
 import sys
-import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -29,6 +28,7 @@ from tilewright.lang.captures import watch
 from tilewright.lang.index_checks import Reports, index_arrays
 from tilewright.lang.overlaps import Overlaps
 from tilewright.lang.recipes import KernelRecipe, Recorder, Scalar, identifier
+from tilewright.lang.registry import KERNELS
 from tilewright.lang.symbols import with_symbols
 from tilewright.lang.views import Array
 from tilewright.problems.stored import Stored
@@ -37,7 +37,7 @@ from tilewright.runtime.arguments import READERS, map_arrays
 from tilewright.runtime.arrays import HOST
 from tilewright.runtime.compiling import build
 from tilewright.runtime.composites import Quantized, Tensor
-from tilewright.runtime.launching import Place
+from tilewright.runtime.launching import Place, WorkspaceAllocator, runner
 from tilewright.runtime.tables import COUNTS, remember
 from tilewright.runtime.tuning_file import labels_for
 from tilewright.targets.compiled import Bound
@@ -45,8 +45,6 @@ from tilewright.targets.compiled import Bound
 _FLOATS = (float, np.floating)
 _CONSTANTS = (int, str, tuple, list, np.integer, type(None))
 
-# A graph of `torch.compile` names a kernel by its number.
-KERNELS: weakref.WeakValueDictionary[int, Kernel] = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
 
 
@@ -282,6 +280,8 @@ class Kernel:
         extents = {binding.pointer(n).name: x.extent_bytes for n, x in binding.facts.items()}
         place = Place(binding.first_framework, binding.device or HOST)
         launch = built.main.bind(call.sizes, extents)
+        if allocate := place.workspace_allocator(built.main.host["workspaces"], call.sizes):
+            launch = _with_workspaces(launch, allocate, place)
         launch = self._reports.checking(launch, call.recipe, call.sizes, extents, machine, place)
         claims: list[tuple[int, Callable[[Any], None]]] = []
         for position, name in enumerate(map(identifier, self._names)):
@@ -322,6 +322,12 @@ class Kernel:
             raise ArgumentError("to be tuned, every written array but the last must be dense")
         recipe = replace(call.recipe, arrays=tuple(map(binding.pointer, order)))
         return NamedCall(self._dispatcher, trial, recipe, [])
+
+
+def _with_workspaces(launch: Bound, allocate: WorkspaceAllocator, place: Place) -> Bound:
+    framework = place.framework if place.device.kind == "cuda" else None
+    run = runner(launch, place.stream, None, allocate, None, [], [], framework)
+    return lambda addresses, numbers, _: run([*addresses], [*numbers], None)
 
 
 def _signature_of(values: Sequence[Any], target: Any) -> tuple[Hashable, list[int], list[float]]:

@@ -7,8 +7,8 @@ from typing import Any
 
 from tilewright.api import options
 from tilewright.errors import KernelError
-from tilewright.lang.indices import Dimension, Index, dimension_of, merged
-from tilewright.lang.record import Loop, recording
+from tilewright.lang.indices import Index, dimension_of, merged
+from tilewright.lang.record import Dimension, Loop, recording
 from tilewright.lang.turns import turns
 from tilewright.lang.views import Tile, View, checked_view
 from tilewright.tensor import tile as extents
@@ -67,31 +67,37 @@ def tiles(*over: View | Index, warps: int | None = None, **extents: int | None) 
     return _once(loop, Tile(loop))
 
 
-def pipeline(*views: View, stages: int | None = None, **extents: int | None) -> Iterator[Any]:
-    """A loop, in order, over the dimensions that the views have and the tile lacks.
+def pipeline(
+    *over: View | Index, stages: int | None = None, **extents: int | None
+) -> Iterator[Any]:
+    """A loop, in order, over the dimensions that the views have and no loop around it has cut.
 
     Each turn gives the next part of each view: `for a, b in pipeline(a[tile], b[tile])`, or
     `for x in pipeline(x[tile])`. Where the loop multiplies, the parts are fetched some turns
     ahead, in whichever way the target has.
 
+    Given dimensions alone, it steps through just those, and gives a tile to cut views with:
+    `for step in pipeline(key)`, and then `v[tile][step]`. Pipelines may be nested.
+
     Args:
-        views: Each already cut by the tile.
+        over: Views, each already cut by the loops around it; or dimensions.
         stages: How many turns' parts are in flight, at least 2.
         extents: A part's extent along a dimension, as for `tiles`.
     """
-    record, checked = recording(), list(map(checked_view, views))
-    if len(record.open_loops) != 1:
-        raise KernelError("lang.pipeline must be directly inside a loop over lang.tiles")
-    for view in checked:
-        if missed := [dim for dim in view._uncut() if dim in record.open_loops[0].sizes]:
+    if not (outer := recording().open_loops):
+        raise KernelError("lang.pipeline must be inside a loop over lang.tiles")
+    cut = {dim for loop in outer for dim in loop.sizes}
+    views = [] if all(isinstance(x, Index) for x in over) else list(map(checked_view, over))
+    for view in views:
+        if missed := [dim for dim in view._uncut() if dim in cut]:
             raise KernelError(f"cut {missed[0]} of {view._window} with [tile] first")
-    sizes = _sizes(
-        d for view in checked for d in view._window.dimensions if d.name in view._uncut()
-    )
+    uncut = (d for view in views for d in view._window.dimensions if d.name in view._uncut())
+    sizes = _sizes(uncut if views else map(dimension_of, over))
     if not sizes:
         raise KernelError("these views have no dimension left to loop over")
+    if again := [dim for dim in sizes if dim in cut]:
+        raise KernelError(f"a loop around this one has already cut {again[0]}")
     depth = None if stages is None else options.integer("stages", stages, 2, _DEEPEST)
-    windows = tuple(view._window for view in checked)
-    loop = Loop(sizes, _pins(extents, sizes), stages=depth, windows=windows)
-    parts = tuple(View(view._window, (*view._loops, loop)) for view in checked)
+    loop = Loop(sizes, _pins(extents, sizes), stages=depth)
+    parts = tuple(View(view._window, (*view._loops, loop)) for view in views) or (Tile(loop),)
     return _once(loop, parts if len(parts) > 1 else parts[0])

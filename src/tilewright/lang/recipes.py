@@ -15,38 +15,24 @@ from tilewright.errors import KernelError, TilewrightError
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Var, variable
-from tilewright.ir.kernel import Program
+from tilewright.ir.kernel import Kernel
 from tilewright.ir.types import F32, F64, Type
 from tilewright.lang.carrying import Carrying
 from tilewright.lang.elements import Elements, Setting
-from tilewright.lang.lowering import lower_launch
-from tilewright.lang.products import Product, find_product
-from tilewright.lang.record import (
-    RECORDING,
-    Line,
-    Load,
-    Loop,
-    Mistake,
-    Multiply,
-    Record,
-    Store,
-    Window,
-    is_ours,
-)
-from tilewright.lang.tilings import Tiling, all_sizes, lane_tilings, product_tilings
+from tilewright.lang.record import RECORDING, Load, Loop, Multiply, Record, Store, Window
+from tilewright.lang.sums import with_own_sums
+from tilewright.lang.translation import tile_program
 from tilewright.lang.values import numbered
 from tilewright.lang.views import argument
 from tilewright.plan.capabilities import Capabilities
 from tilewright.problems.formula import needs_float64
-from tilewright.problems.operations import Problem
+from tilewright.problems.operations import Fused, Problem
 from tilewright.problems.stored import Stored
 from tilewright.report.advice import unmet_demand
 from tilewright.runtime.machines import Machine
-from tilewright.runtime.recipes import Recipe, Shortlist
-from tilewright.schedules.assembly import Assembly, Candidate
+from tilewright.runtime.recipes import Recipe
 from tilewright.tensor.tile import Tile
-
-_ATTEMPTS = 4  # a mistake that so many tilings share is the writer's
+from tilewright.tiles.lines import Line, Mistake, is_ours
 
 
 def identifier(name: str) -> str:
@@ -61,16 +47,34 @@ def windows_in(launch: Loop) -> Iterator[tuple[Window, Line]]:
             yield from ((x, statement.line) for x in fields if isinstance(x, Window))
 
 
-def _add_launch(
-    launch: Loop, product: Product | None, tiling: Tiling, setting: Setting, assembly: Assembly
-) -> None:
-    kernel = lower_launch(launch, product, tiling, setting, assembly.caps)
-    for window, line in windows_in(launch):
-        if window.demand and (
-            why := unmet_demand(window.demand, window.view, kernel, assembly.caps)
-        ):
-            raise Mistake(line, why)
-    assembly.kernels.append(kernel)
+def _all_sizes(launch: Loop) -> tuple[Tile, dict[str, int]]:
+    """Those of the tile's dimensions and its pipelines', and the extents that are settled."""
+    sizes, pins = Tile(), dict[str, int]()
+    for loop in (launch, *launch.all(Loop)):
+        for what, old, new in (("size", sizes, loop.sizes), ("extent", pins, loop.pins)):
+            if changed := [dim for dim in new if dim in old and old[dim] != new[dim]]:
+                raise Mistake(loop.line, f"{changed[0]} has another {what} here than above")
+        sizes, pins = sizes | loop.sizes, {**pins, **loop.pins}
+    return sizes, pins
+
+
+def _flops(loop: Loop) -> int:
+    """Of its multiplies. Each works along the dimensions of its operands."""
+    sizes = _all_sizes(loop)[0]
+    return sum(2 * typical(sizes.only(x.a.dims | x.b.dims).elements) for x in loop.all(Multiply))
+
+
+def _step(launch: Loop, setting: Setting) -> Fused:
+    demanded = [(window, line) for window, line in windows_in(launch) if window.demand]
+
+    def check(kernel: Kernel, caps: Capabilities) -> None:
+        for window, line in demanded:
+            if why := unmet_demand(window.demand or "", window.view, kernel, caps):
+                raise Mistake(line, why)
+
+    demands = frozenset(window.demand or "" for window, _ in demanded)
+    program = partial(tile_program, with_own_sums(launch, setting.real), setting)
+    return Fused(program, _all_sizes(launch)[1], launch.warps, demands, check)
 
 
 @dataclass(frozen=True)
@@ -83,48 +87,18 @@ class KernelRecipe(Recipe):
 
     @cached_property
     def problem(self) -> Problem:
-        return Problem((), self.arrays, self.scalars, self.sizes)
-
-    def program(self, machine: Machine, shortlist: Shortlist = list) -> Program:
-        assembly = Assembly(machine.target.capabilities)
-        for launch in self.launches:
-            mistakes = []
-            for choice in shortlist(self._choices(launch, assembly))[:_ATTEMPTS]:
-                try:
-                    choice.build(assembly)
-                    break
-                except Mistake as mistake:
-                    mistakes.append(mistake)
-            else:
-                raise mistakes[0]
-        return Program(self.arrays, tuple(assembly.kernels), self.sizes, self.scalars)
+        steps = tuple(_step(launch, self.setting) for launch in self.launches)
+        return Problem(steps, self.arrays, self.scalars, self.sizes)
 
     def explained(self, machine: Machine, written: Sequence[str]) -> Explanation:
         windows = {str(w): w for launch in self.launches for w, _ in windows_in(launch)}
         lines = [f"{self.setting.name}, written in tilewright.lang"]
         lines += [f"  {w}: {w.array.type} over {w.sizes}" for w in windows.values()]
-        flops = sum(
-            2 * typical(launch.sizes.elements * loop.sizes.elements) * len(loop.all(Multiply))
-            for launch in self.launches
-            for loop in launch.all(Loop)
-        )
+        flops = sum(_flops(launch) for launch in self.launches)
         views = [window.view for window in windows.values()]
         outputs = {x.pointer for x in self.arguments[:-1] if x.name in written}
         subject = Subject(self.make.__name__, "\n".join(lines), views, flops, outputs)
         return Explanation(self, machine, subject)
-
-    def _choices(self, launch: Loop, assembly: Assembly) -> list[Candidate]:
-        caps = assembly.caps
-        with launch.line.to_blame():
-            product = find_product(launch, caps, self.setting.real)
-            tilings = (
-                product_tilings(launch, product, caps) if product else lane_tilings(launch, caps)
-            )
-            add = partial(_add_launch, launch, product)
-            return [
-                Candidate(str(t), (str(t).split()[0],), t.clocks, partial(add, t, self.setting))
-                for t in sorted(tilings, key=lambda tiling: tiling.clocks)
-            ]
 
 
 def _run(function: Callable[..., object], arguments: Mapping[str, Any], record: Record) -> None:
@@ -213,9 +187,8 @@ class Recorder:
             return setting
         results = []
         for launch in launches:
-            with launch.line.to_blame():
-                product, sizes = find_product(launch, self.caps, real), all_sizes(launch)[0]
+            sizes, launch = _all_sizes(launch)[0], with_own_sums(launch, real)
             whole = Tile((dim, arith.as_index(n).high) for dim, n in sizes.items())
-            results += Carrying(launch, Elements(launch, setting), whole, product).results
+            results += Carrying(launch, Elements(launch, setting), whole).results
         is_wide = needs_float64(setting.scalars.values(), results)
         return setting if is_wide else replace(setting, scalars=passed_as(F32))

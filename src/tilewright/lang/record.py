@@ -1,4 +1,4 @@
-"""What a kernel's function did, as data. Nothing here depends on a target or on a tile's extents.
+"""What a kernel's function did, before its values have types: see `translation`.
 
 Values are numbered. Arithmetic is not recorded as it happens: it reaches the statement that uses
 it as a `Term` over those numbers.
@@ -6,69 +6,35 @@ it as a `Term` over those numbers.
 
 from __future__ import annotations
 
-import linecache
-import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from types import FrameType
 from typing import TypeAlias, TypeVar
 
-from tilewright.errors import ArgumentError, ArgumentTypeError, KernelError
+from tilewright.errors import KernelError
+from tilewright.ir import arith
 from tilewright.ir.expr import Index
 from tilewright.ir.types import Type
-from tilewright.lang.indices import Dimension
-from tilewright.plan.request import Refused
 from tilewright.problems.access import Access
 from tilewright.problems.formula import Formula
 from tilewright.problems.stored import Stored
 from tilewright.tensor.tile import Tile
 from tilewright.tensor.view import View
+from tilewright.tiles.lines import Line, Mistake
 
 Found = TypeVar("Found")
 
 
-def is_ours(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith("tilewright.")
-
-
 @dataclass(frozen=True)
-class Line:
-    """Of the user's source."""
+class Dimension:
+    """It counts through its `parts`, outermost first. A plain one is its own only part."""
 
-    file: str
-    number: int
+    name: str
+    parts: Tile
 
-    @staticmethod
-    def calling() -> Line:
-        frame = sys._getframe(1)
-        while frame.f_back and is_ours(frame):
-            frame = frame.f_back
-        return Line(frame.f_code.co_filename, frame.f_lineno)
-
-    def blamed(self, cause: object) -> str:
-        source = linecache.getline(self.file, self.number).strip()
-        return f"{self.file}:{self.number}: {cause}" + (f"\n    {source}" if source else "")
-
-    @contextmanager
-    def to_blame(self) -> Iterator[None]:
-        try:
-            yield
-        except Mistake:
-            raise
-        except (KernelError, ArgumentError, ArgumentTypeError) as error:
-            raise Mistake(self, error) from None
-
-
-class Mistake(Refused):
-    """An error at a line of a kernel. It is a refusal too, since another tiling may avoid it."""
-
-    def __init__(self, line: Line, cause: object) -> None:
-        super().__init__("kernel", line.blamed(cause))
-
-    def __str__(self) -> str:
-        return self.need
+    @property
+    def size(self) -> Index:
+        return arith.plain(self.parts.elements)
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +50,10 @@ class Window:
     @property
     def sizes(self) -> Tile:
         return Tile((dimension.name, dimension.size) for dimension in self.dimensions)
+
+    @property
+    def dims(self) -> frozenset[str]:
+        return frozenset(self.sizes)
 
     @cached_property
     def view(self) -> View:
@@ -124,11 +94,24 @@ class Load(Statement):
 
 @dataclass(frozen=True, eq=False)
 class Start(Statement):
-    """Of an accumulator."""
+    """Of an accumulator. That of a multiply (see `sums`) has `block_terms`, the most to be added in
+    a row, and if it has integers, the `reach` of their sum."""
 
     number: int
     first: Term
     type: Type | None
+    dims: frozenset[str] = field(repr=False)
+    block_terms: int = 0
+    reach: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Position(Statement):
+    """An index as a value."""
+
+    number: int
+    value: Index
+    dimensions: tuple[Dimension, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,7 +159,6 @@ class Loop(Statement):
     pins: Mapping[str, int]
     warps: int | None = None
     stages: int | None = None
-    windows: tuple[Window, ...] = ()
     body: list[Statement] = field(default_factory=list)
 
     def walk(self) -> Iterator[Statement]:

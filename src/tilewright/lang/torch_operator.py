@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tilewright.lang.kernels import KERNELS
+from tilewright.lang.registry import KERNELS
 
 
 def _run(

@@ -17,9 +17,10 @@ import numpy as np
 
 from tilewright.api.tracing import Value, trace
 from tilewright.errors import KernelError
-from tilewright.lang.record import Loop, Mistake, Statement, Term, is_ours, recording
+from tilewright.lang.record import Loop, Statement, Term, recording
 from tilewright.lang.values import Accumulator
 from tilewright.lang.views import Array, Tile, View
+from tilewright.tiles.lines import Mistake, is_ours
 
 _DEEPEST, _MOST_ITEMS = 3, 32
 _TRACED = (Value, Accumulator, View, Array, Tile)

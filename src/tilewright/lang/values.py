@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import EllipsisType
 from typing import Any, TypeAlias
 
@@ -17,7 +17,7 @@ from tilewright.lang.record import Term, Window, recording
 from tilewright.lang.views import Array, Tile, View, tile_of
 from tilewright.runtime.arrays import name_of_dtype
 
-Operand: TypeAlias = "Value | Accumulator | float"
+Operand: TypeAlias = "Value | Accumulator | Index | float"
 
 _ACCUMULATOR_TYPES = {type_.numpy_name: type_ for type_ in (F32, F64, S32, S64)}
 _ARITHMETIC = (
@@ -61,6 +61,18 @@ def _read_window(view: object) -> Window:
     return window
 
 
+def _dims_of(tile: object) -> frozenset[str]:
+    loops = recording().open_loops
+    if isinstance(tile, Tile) and tile._loop in loops:
+        return frozenset(dim for loop in loops[: loops.index(tile._loop) + 1] for dim in loop.sizes)
+    if not isinstance(tile, Index | tuple | list):
+        raise KernelError("an accumulator needs the tile of a loop that it is in, or dimensions")
+    dims = frozenset(dimension_of(x).name for x in ([tile] if isinstance(tile, Index) else tile))
+    if uncut := sorted(dims.difference(*(loop.sizes for loop in loops))):
+        raise KernelError(f"an accumulator over {uncut[0]} must be inside a loop that cuts it")
+    return dims
+
+
 class Accumulator(Changing):
     """A tile in registers that can change, and so carries values through a `pipeline`.
 
@@ -68,7 +80,8 @@ class Accumulator(Changing):
     operator, or by `accumulator[...] = value`. A long sum keeps the numerical contract.
 
     Args:
-        tile: It has this tile's dimensions.
+        tile: It has this tile's dimensions. Or give dimensions, each cut by a loop around it:
+            `Accumulator((row, key))`.
         start: Its first value.
         dtype: float32 or float64 rounds each value to that type, and int32 or int64 each float.
             Integers are kept exactly, in as many bits as they need. By default, it takes the
@@ -77,15 +90,15 @@ class Accumulator(Changing):
 
     __array_ufunc__ = None
 
-    def __init__(self, tile: Tile, start: Operand = 0, dtype: Any = None) -> None:
-        if not isinstance(tile, Tile) or tile._loop not in recording().open_loops:
-            raise KernelError("an accumulator needs the tile of the loop that it is in")
+    def __init__(
+        self, tile: Tile | Index | Sequence[Index], start: Operand = 0, dtype: Any = None
+    ) -> None:
+        dims = _dims_of(tile)
         name = None if dtype is None else name_of_dtype(dtype, "dtype")
         if name is not None:
             options.choice("an accumulator's dtype", name, tuple(_ACCUMULATOR_TYPES))
-        dims = frozenset(tile._loop.sizes)
         first, self._number = _term(start, dims, "the tile"), recording().new_number(dims)
-        recording().add(record.Start(self._number, first, _ACCUMULATOR_TYPES.get(name or "")))
+        recording().add(record.Start(self._number, first, _ACCUMULATOR_TYPES.get(name or ""), dims))
 
     def _now(self) -> Value:
         number = recording().new_number(recording().dims_of(self._number))
@@ -152,8 +165,9 @@ def store(view: View, value: Operand) -> None:
 def reduce(value: Operand, *dims: Index, op: str = "sum") -> Value:
     """Combines a value's elements along dimensions. Those past a dimension's end are left out.
 
-    In a `pipeline` that covers one turn's part, so gather the results in an `Accumulator`. A
-    dimension of the tile can be reduced only if the tile holds all of it.
+    In a `pipeline` that covers one turn's part, so gather the results in an `Accumulator`. Along a
+    dimension of the tile it covers all the tiles. If one tile cannot hold that, a second kernel
+    combines them, and the result can only go to a `store`, with numbers and loads.
 
     Args:
         value: What to combine.
@@ -177,25 +191,27 @@ def multiply(
 ) -> None:
     """Adds `a @ b` to `sums`, with the target's best instruction for the type.
 
-    It sums over the dimensions of the `pipeline` that it is in. Of the tile's dimensions, `a` has
-    one that `b` lacks, and `b` one that `a` lacks; any others are a batch.
+    It sums over the dimensions that `sums` lacks, which pipelines step through. Of the others,
+    `a` has one that `b` lacks, and `b` one that `a` lacks; any more are a batch.
 
     Args:
-        sums: It can be read or set again only after the pipeline.
-        a: A part that the pipeline gave, or a value computed from loads. A value is rounded to the
-            other operand's type first.
+        sums: It may also be read and changed between multiplies, which then wait for each other.
+        a: A tile of a view, or any value, such as another product's result. A value is rounded to
+            the other operand's type first.
         b: Likewise.
         precision: `"tf32"` lets float32 be multiplied as TF32.
     """
     loops = recording().open_loops
     if not isinstance(sums, Accumulator):
         raise KernelError(f"sums must be a lang.Accumulator, not {type(sums).__name__}")
-    if len(loops) != 2:
+    if len(loops) < 2:
         raise KernelError("lang.multiply must be inside a lang.pipeline, which it sums over")
     if precision is not None:
         options.choice("precision", precision, ("tf32",))
-    recording().dims_of(sums._number)
+    own = recording().dims_of(sums._number)
     left, right = (_read_window(x) if isinstance(x, View | Array) else _term(x) for x in (a, b))
     if any(isinstance(x, Window) and x.fill for x in (left, right)):
         raise KernelError("a view that is multiplied must be padded with zeros: load it first")
+    if lacking := sorted((left.dims | right.dims).intersection(loops[0].sizes) - own):
+        raise KernelError(f"the operands vary along the tile's {lacking[0]}, which sums lacks")
     recording().add(record.Multiply(sums._number, left, right, precision is not None))

@@ -38,7 +38,8 @@ def _shown(size: expr.Index) -> Any:
 
 
 class Tile:
-    """One turn of a loop over `tiles`. `view[tile]` is that tile of the view."""
+    """One turn of a loop over `tiles`, or of a `pipeline` over dimensions. `view[tile]` is that
+    tile of the view."""
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop

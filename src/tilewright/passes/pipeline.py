@@ -79,11 +79,21 @@ def lower_program(
     return replace(program, kernels=tuple(lower(k, capabilities, trace) for k in program.kernels))
 
 
+def _tile_sections(kernel: Kernel) -> list[str]:
+    """The tile program that the kernel came from, after each of its own passes that changed it."""
+    texts: dict[str, str] = {}
+    for name, listing in kernel.listings:
+        texts.setdefault(listing(), name)
+    return [f"== {name}\n{text}" for text, name in texts.items()]
+
+
 def format_trace(records: Sequence[PassRecord]) -> str:
     """The IR after each pass that changed it."""
     sections = []
     previous = None
     for record in records:
+        if record.name == "input":
+            sections += _tile_sections(record.kernel)
         if record.kernel != previous:
             heading = f"== {record.name} ({record.seconds * 1e3:.1f} ms)"
             sections.append(f"{heading}\n{format_kernel(record.kernel)}")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from tilewright.ir.stmt import Action, BlockShape
@@ -138,6 +139,8 @@ class Capabilities:
     costs: Costs
     # Their operands must first be copied into words or tiles, which one schedule does.
     packed_multiplies: tuple[MultiplyInstruction, ...] = ()
+    # For an asynchronous multiply's name, its form that takes `a` from registers.
+    chained: Mapping[str, MultiplyInstruction] = field(default_factory=dict, compare=False)
     block_2d: Block2DRules | None = None
     tma: TmaRules | None = None
     async_copy_bytes: tuple[int, ...] = ()
@@ -155,4 +158,7 @@ class Capabilities:
 
     @cached_property
     def instructions(self) -> dict[str, MultiplyInstruction]:
-        return {each.name: each for each in (*self.multiplies, *self.packed_multiplies)}
+        return {
+            each.name: each
+            for each in (*self.multiplies, *self.packed_multiplies, *self.chained.values())
+        }

@@ -126,3 +126,22 @@ def plan_copy(
         except Refused as refusal:
             refusals.append(refusal)
     return _plan_linear_copy(request, staged, grid, caps, refusals)
+
+
+@dataclass(frozen=True)
+class Feed:
+    """A tile to fetch, and how to stage it; by default, as it is. See `Request` for `loose`.
+
+    With `lanes_along`, the tile is read along that dimension, and transposed on its way to staging.
+    """
+
+    view: View
+    staged: StagedTile | None = None
+    loose: frozenset[str] = frozenset()
+    lanes_along: str | None = None
+    rounds_to_tf32: bool = False
+
+    @property
+    def staging(self) -> StagedTile:
+        row_dim = contiguous_dim(self.view) or list(self.view.extents)[-1]
+        return self.staged or stage_tile(self.view.extents, self.view.type, row_dim)

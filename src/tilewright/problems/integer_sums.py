@@ -10,10 +10,11 @@ from dataclasses import replace
 
 from tilewright.ir import arith
 from tilewright.ir.types import S32, S64
-from tilewright.problems.operations import Combine, Contraction, Reduction, unchanged
+from tilewright.problems.operations import Contraction, Reduction, unchanged
 from tilewright.problems.steps import Steps
 from tilewright.tensor.layout import Layout
 from tilewright.tensor.tile import Tile, index_of
+from tilewright.tiles.combine import Combine
 
 _PART = "part"
 _GRAIN = 64  # terms; parts that start on a multiple of it can be read by aligned copies

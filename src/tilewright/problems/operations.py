@@ -1,18 +1,21 @@
-"""What every operation comes down to: contractions and maps over views."""
+"""What every operation comes down to: contractions, reductions, maps and small graphs of them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from enum import Enum
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TypeAlias
 
 from tilewright.ir.expr import Expr, Var
-from tilewright.ir.kernel import Workspace
+from tilewright.ir.kernel import Kernel, Workspace
 from tilewright.ir.rounding import FLOAT32_BLOCK
 from tilewright.ir.types import Type
+from tilewright.plan.capabilities import Capabilities
 from tilewright.tensor.tile import Coord, Tile, index_of
 from tilewright.tensor.view import View
+from tilewright.tiles.combine import Combine
+from tilewright.tiles.ir import TileProgram
 
 # Builds the IR of one element from its inputs'. The schedule converts it to the result's type.
 Elementwise: TypeAlias = Callable[..., Expr]
@@ -95,12 +98,6 @@ class Whole:
     fills: bool
 
 
-class Combine(Enum):
-    SUM = "sum"
-    MAX = "max"
-    MIN = "min"
-
-
 @dataclass(frozen=True)
 class Reduction:
     """`output = epilogue(combine over k of source, *operands)`, combined in `sum_type`."""
@@ -129,7 +126,29 @@ class Map:
     function: Elementwise = unchanged
 
 
-Step: TypeAlias = Contraction | Reduction | Map
+@dataclass(frozen=True, eq=False)
+class Fused:
+    """A small graph in one kernel: operands that are functions of loads, any number of products
+    and reductions, and several results.
+
+    It is a tile program that leaves its tiling open, and `program` writes it for some extents.
+    Its writer may fix some extents (`pins`) and the number of `subgroups`, and may `check` each
+    kernel against its `demands` for kinds of memory access.
+    """
+
+    program: Callable[[Tile], TileProgram]
+    pins: Mapping[str, int] = field(default_factory=dict)
+    subgroups: int | None = None
+    demands: frozenset[str] = frozenset()
+    check: Callable[[Kernel, Capabilities], None] = lambda *_: None
+
+    @cached_property
+    def draft(self) -> TileProgram:
+        """With tiles of one element, to be analysed."""
+        return self.program(Tile())
+
+
+Step: TypeAlias = Contraction | Reduction | Map | Fused
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,12 @@ from tilewright.ir.types import F32, F64, S32, S64, U32, Kind, Type
 from tilewright.problems.access import Access
 from tilewright.problems.arithmetic.numbers import convert
 from tilewright.problems.dimensions import Role, anonymous
-from tilewright.problems.operations import Combine, Elementwise, Problem, Reduction
+from tilewright.problems.operations import Elementwise, Problem, Reduction
 from tilewright.problems.result import Result
 from tilewright.problems.steps import Steps, fill
 from tilewright.problems.stored import Stored
 from tilewright.tensor.tile import Tile
+from tilewright.tiles.combine import Combine
 
 
 def reduce(

@@ -12,18 +12,19 @@ from tilewright.ir.kernel import Workspace
 from tilewright.ir.types import Type
 from tilewright.problems.access import Access
 from tilewright.problems.dimensions import anonymous
-from tilewright.problems.operations import Contraction, Map, Problem, Reduction, Step
+from tilewright.problems.operations import Contraction, Fused, Map, Problem, Reduction, Step
 from tilewright.problems.result import Result
 from tilewright.problems.stored import Stored, pointer_to
 from tilewright.tensor.layout import Layout
 from tilewright.tensor.tile import index_of
 from tilewright.tensor.view import View
+from tilewright.tiles.ir import walk
 
 WORKSPACE_ALIGNMENT_BYTES = 64
 
 
 def views_of(step: Step) -> tuple[View, ...]:
-    """What the step reads, and last what it writes."""
+    """What the step reads, and what it writes."""
     match step:
         case Contraction():
             return step.a, step.b, *step.operands, step.c
@@ -31,6 +32,9 @@ def views_of(step: Step) -> tuple[View, ...]:
             return step.source, *step.operands, step.output
         case Map():
             return *step.inputs, step.output
+        case Fused():
+            fields = (field for x in walk(step.draft.body) for field in vars(x).values())
+            return tuple(field for field in fields if isinstance(field, View))
 
 
 def fill(result: Result, value: Const, access: Access) -> Map:

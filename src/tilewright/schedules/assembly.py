@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from tilewright.ir import arith
-from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Expr, Var, variable
 from tilewright.ir.kernel import Kernel, Workspace
 from tilewright.ir.requirements import Requirements
@@ -15,6 +14,8 @@ from tilewright.ir.types import Space, pointer_type
 from tilewright.plan.capabilities import Capabilities
 from tilewright.tensor.layout import Layout
 from tilewright.tensor.view import View
+from tilewright.tiles.ir import TileProgram
+from tilewright.tiles.lowering.kernel import lower_tiles
 
 WORKSPACE_ALIGNMENT = 64
 SECTOR_BYTES = 32  # the least that a GPU's caches move
@@ -24,8 +25,7 @@ Kind = tuple[str, ...]
 
 def tensor_bytes(view: View) -> int:
     """What the view can touch of its tensor."""
-    elements = min(typical(view.indexing.shape.elements), typical(view.sizes.elements))
-    return elements * view.type.bytes
+    return view.touched_bytes
 
 
 @dataclass
@@ -52,6 +52,9 @@ class Assembly:
     def seeks(self, text: str) -> list[str]:
         """The sought labels that contain the text."""
         return [label for label in self.sought if text in label]
+
+    def add(self, program: TileProgram) -> None:
+        self.kernels.append(lower_tiles(program, self.caps, self.known))
 
     def workspace(self, name: str, layout: Layout) -> Expr:
         # The builder's own names end in a number, so this one must not.

@@ -4,50 +4,71 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from tilewright.ir.expr import Var
 from tilewright.ir.kernel import Program
 from tilewright.ir.requirements import Requirements
 from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.request import Refused
-from tilewright.problems.operations import Contraction, Map, Problem
+from tilewright.problems.operations import Contraction, Fused, Map, Problem
 from tilewright.schedules.assembly import Assembly, Candidate
 from tilewright.schedules.cpu.staged.candidates import staged_candidates
 from tilewright.schedules.cpu.tiled.candidates import tiled_candidates
+from tilewright.schedules.generic.fused.candidates import fused_candidates
+from tilewright.schedules.generic.fused.contraction import as_contraction
 from tilewright.schedules.generic.plain import kernel as plain
 from tilewright.schedules.generic.plain.candidates import plain_candidate
 from tilewright.schedules.generic.sliding.candidates import sliding_candidates
 from tilewright.schedules.gpu.pipelined.candidates import pipelined_candidates
 from tilewright.schedules.gpu.pipelined.prefetched import prefetched_candidates
 from tilewright.schedules.rewrites.whole import with_whole
+from tilewright.tiles.lines import Mistake
+
+_ATTEMPTS = 4  # a mistake that so many of a program's tilings share is its writer's
 
 
-def choices(assembly: Assembly, step: Contraction) -> list[Candidate]:
+def contraction_candidates(assembly: Assembly, step: Contraction) -> list[Candidate]:
     """Cheapest first. The plain schedule takes anything, so there is always one."""
     caps = assembly.caps
     gpu_model = prefetched_candidates if caps.prefetches else pipelined_candidates
     model = tiled_candidates if caps.stages_in_cache else gpu_model
-    offers = [*model(assembly, step), plain_candidate(caps, step)]
+    found = [*model(assembly, step), plain_candidate(caps, step)]
     if caps.stages_in_cache:
-        offers += staged_candidates(assembly, step, min(offer.clocks for offer in offers))
-    offers += sliding_candidates(assembly, step, min(offer.clocks for offer in offers))
+        found += staged_candidates(assembly, step, min(each.clocks for each in found))
+    found += sliding_candidates(assembly, step, min(each.clocks for each in found))
     if step.whole and caps.async_copy_bytes:
-        offers = with_whole(assembly, step, offers)
-    return sorted(offers, key=lambda choice: choice.clocks)
+        found = with_whole(assembly, step, found)
+    return sorted(found, key=lambda candidate: candidate.clocks)
+
+
+def _candidates(assembly: Assembly, step: Contraction | Fused) -> list[Candidate]:
+    if isinstance(step, Contraction):
+        return contraction_candidates(assembly, step)
+    own = fused_candidates(assembly, step)
+    is_open = not (step.pins or step.subgroups or step.demands)
+    if not (is_open and (contraction := as_contraction(step.draft))):
+        return own
+    # Their cost models are the closer ones, so the library's kernels come first.
+    found = contraction_candidates(assembly, contraction)
+    return [*found, *(replace(x, clocks=max(x.clocks, 2 * found[0].clocks)) for x in own)]
 
 
 def _first_that_builds(
-    assembly: Assembly, offers: Sequence[Candidate]
+    assembly: Assembly, candidates: Sequence[Candidate]
 ) -> tuple[Assembly, Candidate]:
-    for choice in offers[:-1]:
+    refusals: list[Refused] = []
+    for candidate in candidates:
         attempt = assembly.fork()
         try:
-            choice.build(attempt)
-        except Refused:
-            continue
-        return attempt, choice
-    offers[-1].build(assembly)
-    return assembly, offers[-1]
+            candidate.build(attempt)
+        except Refused as refusal:
+            refusals.append(refusal)
+            if sum(isinstance(each, Mistake) for each in refusals) == _ATTEMPTS:
+                break
+        else:
+            return attempt, candidate
+    raise refusals[0]
 
 
 def build_program(
@@ -64,9 +85,9 @@ def build_program(
     steps = deque(problem.steps)
     while steps:
         step, before = steps.popleft(), len(assembly.kernels)
-        if isinstance(step, Contraction):
-            assembly, taken = _first_that_builds(assembly, shortlist(choices(assembly, step)))
-            if step.whole and taken.is_whole:
+        if isinstance(step, Contraction | Fused):
+            assembly, taken = _first_that_builds(assembly, shortlist(_candidates(assembly, step)))
+            if isinstance(step, Contraction) and step.whole and taken.is_whole:
                 del assembly.kernels[before - step.whole.fills : before]
                 for _ in step.whole.later:
                     steps.popleft()

@@ -98,6 +98,12 @@ class View:
     def sizes(self) -> Tile:
         return self.indexing.sizes
 
+    @property
+    def touched_bytes(self) -> int:
+        """How much of its tensor the whole view can reach, typically."""
+        elements = min(typical(self.indexing.shape.elements), typical(self.sizes.elements))
+        return elements * self.type.bytes
+
     def _whole(self, action: str) -> Indexing:
         if self.extents != self.sizes or not self.origin.is_zero:
             raise KernelError(f"{action} the view {self.name} before cutting it into tiles")

@@ -7,6 +7,7 @@ and window element `(m, k)` is at `2*m + k` in it.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tilewright.ir import arith
 from tilewright.ir.expr import Index
@@ -53,3 +54,16 @@ def bounding_window(view: View) -> Window | None:
     # A box may start outside the tensor, so its grain proves nothing.
     unproved = Tile(dict.fromkeys(extents, 0))
     return Window(replace(box, fill=view.fill, grain=unproved), moving, axes)
+
+
+class Slide(NamedTuple):
+    """A window that slides: a view depends on these two dimensions only
+    through `row * row_step + term * term_step`."""
+
+    row: str
+    term: str
+    row_step: int
+    term_step: int
+
+    def span(self, rows: int, terms: int) -> int:
+        return (rows - 1) * self.row_step + (terms - 1) * self.term_step + 1

@@ -11,9 +11,9 @@ from tilewright.ir.types import BOOL, F32, S32
 from tilewright.problems import reduction
 from tilewright.problems import reorder as reordering
 from tilewright.problems.dimensions import anonymous
-from tilewright.problems.operations import Combine
 from tilewright.problems.stored import Stored
 from tilewright.runtime.recipes import Recipe
+from tilewright.tiles.combine import Combine
 
 
 def _source(binding: Binding) -> Stored:

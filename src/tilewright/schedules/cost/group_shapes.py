@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tilewright.builder.output import is_large
 from tilewright.builder.ring import SLOT_ALIGNMENT
 from tilewright.ir import arith
 from tilewright.ir.types import Type
@@ -17,7 +18,6 @@ from tilewright.problems.operations import Contraction
 from tilewright.schedules.analysis.order import distance
 from tilewright.schedules.assembly import SECTOR_BYTES
 from tilewright.schedules.rewrites.operand_forms import Fetch, Supply
-from tilewright.schedules.storing import is_large
 from tilewright.tensor.fragment import SLOT
 from tilewright.tensor.tile import Tile
 from tilewright.tensor.view import SWIZZLE_PIECE_BYTES

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from tilewright.builder.access import load
-from tilewright.builder.fragment import Fragment, map_elements
-from tilewright.builder.kernel import Builder
-from tilewright.ir import arith, values
 from tilewright.ir.estimate import typical
-from tilewright.ir.expr import Index
-from tilewright.problems.operations import Contraction, Elementwise, Terms, unchanged
+from tilewright.ir.expr import Expr
+from tilewright.problems.operations import Contraction, Elementwise, Terms
 from tilewright.schedules.analysis.order import in_memory_order, significant
-from tilewright.tensor.tile import Coord, Region, Tile, index_of
+from tilewright.tensor.tile import Coord, Tile, index_of
 from tilewright.tensor.view import View
-
-SPLIT = "split"
+from tilewright.tiles.ir import Directly, InPieces
+from tilewright.tiles.writer import Writer
 
 
 @dataclass(frozen=True)
@@ -63,36 +59,17 @@ class Matrices:
 
         return self._with_results(change)
 
-    def within(self, region: Region) -> Matrices:
-        """With all that follows the sum cut to one tile of the result."""
-        return self._with_results(lambda view: view.tile(region.tile, region.origin))
-
     def _with_results(self, change: Callable[[View], View]) -> Matrices:
         terms = self.true_terms and self.true_terms.mapped(change)
         operands = tuple(map(change, self.operands))
         return replace(self, c=change(self.c), operands=operands, true_terms=terms)
 
-    def steps(self, tile_k: int, splits: int = 1, split: Index = 0) -> tuple[Tile, Index]:
-        """The loops of one split of the sum, and the first of its steps along `k`."""
-        total = arith.ceil_div(self.sizes["k"], tile_k)
-        each = arith.ceil_div(total, splits)
-        count = each if splits == 1 else values.minimum(each, total - split * each)
-        return self.outer_k | {"k": count}, split * each
+    @property
+    def sum_sizes(self) -> Tile:
+        return self.outer_k | self.sizes.only("k")
 
-    def finished(
-        self,
-        k: Builder,
-        region: Region,
-        sums: Fragment,
-        omit: Collection[str] = (),
-        staged: Mapping[int, View] | None = None,
-    ) -> Fragment:
-        """The epilogue of the sums of this region of `c`. Some operands may have it `staged`."""
-        if self.epilogue is unchanged:
-            return sums
-        views = ((staged or {}).get(i) or view.sub(region) for i, view in enumerate(self.operands))
-        operands = [load(k, view, sums.layout, omit) for view in views]
-        return map_elements(k, self.epilogue, sums, *operands)
+    def store(self, t: Writer, sums: Expr, method: Directly | InPieces) -> None:
+        t.store(self.c, self.epilogue(sums, *map(t.load, self.operands)), method)
 
 
 def part_name(dim: str) -> str:

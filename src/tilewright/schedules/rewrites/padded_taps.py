@@ -11,17 +11,18 @@ from collections.abc import Callable
 from tilewright.builder.access import load
 from tilewright.builder.finite import all_finite
 from tilewright.builder.kernel import Builder
-from tilewright.ir import arith, values
+from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import TRUE, UNBOUNDED, Expr
 from tilewright.ir.types import Type
-from tilewright.problems.operations import Combine, Reduction
+from tilewright.problems.operations import Reduction
 from tilewright.schedules.assembly import Assembly
 from tilewright.schedules.generic.plain import kernel as plain
 from tilewright.tensor.fragment import COPIES, LANE, FragmentLayout
 from tilewright.tensor.layout import Layout
-from tilewright.tensor.tile import Coord, Tile, index_of
+from tilewright.tensor.tile import Tile, index_of
 from tilewright.tensor.view import View
+from tilewright.tiles.combine import Combine
 
 WORTH_SKIPPING = 0.88  # of the taps, that remain
 _SAMPLED_TAPS = 256
@@ -68,21 +69,3 @@ def may_skip(k: Builder, total: View | None) -> Expr:
         return TRUE
     everywhere = FragmentLayout.of((COPIES, k.caps.lanes, LANE))
     return k.let("finite", all_finite(load(k, total, everywhere).slots[0]))
-
-
-def useful_taps(view: View, rows: Tile, taps: Tile, at: Coord) -> dict[str, tuple[Expr, Expr]]:
-    """The first tap that reaches data from these rows, and the end, both counted from `at`."""
-    found = {}
-    for mask in view.indexing.masks:
-        steps, _ = arith.terms_of(mask.value)
-        spread = {dim: max(0, steps.get(index_of(dim), 0)) for dim in (*rows, *taps)}
-        rest = mask.value - arith.weighted_sum((index_of(d), n) for d, n in spread.items())
-        is_linear = rest.free.isdisjoint(map(index_of, spread))
-        moving = [dim for dim in taps if spread[dim]]
-        if len(moving) == 1 and is_linear and moving != ["k"]:
-            (tap,), first = moving, view.at(mask.value, at)
-            last = first + arith.weighted_sum((n - 1, spread[dim]) for dim, n in rows.items())
-            start = values.maximum(arith.ceil_div(-last, spread[tap]), 0)
-            end = values.minimum(arith.ceil_div(mask.bound - first, spread[tap]), taps[tap])
-            found[tap] = start, end
-    return found

@@ -11,13 +11,14 @@ from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.types import Type
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
-from tilewright.problems.operations import Combine, Contraction, Reduction, unchanged
+from tilewright.problems.operations import Contraction, Reduction, unchanged
 from tilewright.schedules.analysis.order import in_memory_order
 from tilewright.schedules.assembly import Assembly
-from tilewright.schedules.rewrites.matrices import SPLIT
 from tilewright.tensor.layout import Layout
 from tilewright.tensor.tile import Tile
 from tilewright.tensor.view import View
+from tilewright.tiles.combine import Combine
+from tilewright.tiles.nest import SPLIT
 
 # Longer sums are split, and so those of 16-bit results need no blocks within their kernels.
 LONGEST_SUM = 2**14

@@ -80,6 +80,22 @@ def _wgmmas(n: int) -> Iterator[MultiplyInstruction]:
         )
 
 
+def _from_registers(wgmma: MultiplyInstruction) -> MultiplyInstruction:
+    """Each warp holds its 16 rows of `a` as it would for `mma`."""
+    layout = _mma(wgmma.a_type, wgmma.b_type, 0).a
+    assert layout is not None
+    return replace(
+        wgmma,
+        name=f"{wgmma.name}.registers",
+        a=layout.repeated("m", wgmma.subgroups, SUBGROUP),
+        clocks=wgmma.n / 2,
+        spelling=wgmma.spelling.replace(", {transpose_a}", ""),
+    )
+
+
+_WGMMAS = tuple(i for n in (8, *range(16, 257, 16)) for i in _wgmmas(n))
+
+
 def _fmas(type_: Type, per_clock: int) -> Iterator[MultiplyInstruction]:
     """Each lane accumulates a square of results. Its rows and columns are either adjacent, for an
     operand that is contiguous along them, or interleaved with other lanes', which spares bank
@@ -129,7 +145,7 @@ SM90 = replace(
     name="cuda-sm90",
     staging_bytes=227 * 1024,
     multiplies=(
-        *(i for n in (8, *range(16, 257, 16)) for i in _wgmmas(n)),
+        *_WGMMAS,
         *(_mma(a, b, 1.6) for a, b in _PAIRS),
         *_fmas(F32, 128),
         *_fmas(F64, 64),
@@ -137,6 +153,7 @@ SM90 = replace(
     ),
     rates=Rates(132, 1.7, 1750, 72, 256 * 1024, 50 * 2**20),
     costs=costs_of("sm90"),
+    chained={i.name: _from_registers(i) for i in _WGMMAS if i.a_type.bits == 16},
     tma=TmaRules(gather=(Im2colLimits(2**15, 2**16), Im2colLimits(128, 256), Im2colLimits(16, 32))),
     matrix_moves=frozenset({Action.LOAD, Action.STORE}),
     mbarriers=True,

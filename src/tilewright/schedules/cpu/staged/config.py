@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from tilewright.plan.capabilities import MultiplyInstruction
 from tilewright.schedules.assembly import Kind, kind_of
 from tilewright.schedules.cpu.staged.cost import Extents, Sharing
-from tilewright.schedules.cpu.staged.form import Window
 from tilewright.tensor.tile import Tile
+from tilewright.tensor.window import Slide
 
 
 def tile_text(rows: int, width: int, tile: Extents) -> str:
@@ -31,7 +31,7 @@ class Config:
     unroll: int
     tile: Extents
     block: Extents
-    windows: Sequence[Window] = ()
+    windows: Sequence[Slide] = ()
     channels: str = ""
     skips: bool = False
 

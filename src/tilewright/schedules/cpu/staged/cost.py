@@ -13,9 +13,10 @@ from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.schedules.analysis.order import distance
 from tilewright.schedules.assembly import Assembly, tensor_bytes
 from tilewright.schedules.cost import traffic
-from tilewright.schedules.cpu.staged.form import Form, Window
+from tilewright.schedules.cpu.staged.form import Form
 from tilewright.tensor.tile import Tile, index_of
 from tilewright.tensor.view import View
+from tilewright.tensor.window import Slide
 
 Extents: TypeAlias = dict[str, int]
 
@@ -119,7 +120,7 @@ class Copying:
     def _nearest_first(block: Extents, steps: Extents) -> list[str]:
         return sorted(block, key=lambda dim: (block[dim] == 1, steps[dim] or math.inf))
 
-    def staging(self, staged: Extents, along: str, windows: Sequence[Window]) -> float:
+    def staging(self, staged: Extents, along: str, windows: Sequence[Slide]) -> float:
         """For a whole block that has `along` innermost, or else the view's own order."""
         steps = self.steps | {w.row: self.steps[w.row] // w.row_step for w in windows}
         nearest = self._nearest_first(staged, steps)[0]

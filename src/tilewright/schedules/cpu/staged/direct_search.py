@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
+from tilewright.builder.block_multiply import longest_step
+from tilewright.builder.block_staging import spans
 from tilewright.schedules.cpu.staged.config import Config, block_text, tile_text
 from tilewright.schedules.cpu.staged.cost import Extents, Model, Work, pieces, volume
 from tilewright.schedules.cpu.staged.direct import shared_windows, staged_pitch
-from tilewright.schedules.cpu.staged.product import longest_step
-from tilewright.schedules.cpu.staged.scratch import spans
 from tilewright.schedules.rewrites import padded_taps
 from tilewright.tensor.algebra import divisors
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Sum
@@ -29,18 +28,7 @@ from tilewright.schedules.rewrites.matrices import (
 from tilewright.tensor.flat import flattened, moved
 from tilewright.tensor.tile import Tile, index_of
 from tilewright.tensor.view import View
-
-
-class Window(NamedTuple):
-    """`a` depends on these two only through `row * row_step + term * term_step`."""
-
-    row: str
-    term: str
-    row_step: int
-    term_step: int
-
-    def span(self, rows: int, terms: int) -> int:
-        return (rows - 1) * self.row_step + (terms - 1) * self.term_step + 1
+from tilewright.tensor.window import Slide
 
 
 @dataclass(frozen=True)
@@ -57,7 +45,7 @@ class Form:
     """Where a window's term counts within a run of taps, `runs` names the dimension of the runs."""
 
     problem: Contraction
-    windows: tuple[Window, ...]
+    windows: tuple[Slide, ...]
     runs: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -102,7 +90,7 @@ def arrangement(
     return Arrangement(swapped, terms.without(inner) | inner, inner)
 
 
-def _windows(a: View, rows: Tile, terms: Tile) -> Iterator[Window]:
+def _windows(a: View, rows: Tile, terms: Tile) -> Iterator[Slide]:
     positions = [mask.value for mask in a.indexing.masks]
     for node in nodes_of(positions):
         steps = dict(node.terms) if isinstance(node, Sum) else {}
@@ -112,7 +100,7 @@ def _windows(a: View, rows: Tile, terms: Tile) -> Iterator[Window]:
             slid = substituter({row: row + steps[term], term: term - steps[row]})
             if all(slid(x) is x for x in (a.indexing.offset, *positions)):
                 sign = 1 if steps[row] > 0 else -1
-                yield Window(pair[0], pair[1], sign * steps[row], sign * steps[term])
+                yield Slide(pair[0], pair[1], sign * steps[row], sign * steps[term])
 
 
 def with_windows(problem: Contraction) -> Form:

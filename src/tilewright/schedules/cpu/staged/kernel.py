@@ -12,33 +12,41 @@ Only the copies meet masks, types and the user's strides. The multiply has const
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from tilewright.builder.block_copy import copy_block
+from tilewright.builder.block_multiply import Summing, longest_step
 from tilewright.builder.kernel import Builder
 from tilewright.builder.long_sums import MOST_PLAIN_BLOCKS
+from tilewright.builder.nest import nest
 from tilewright.ir import arith, values
 from tilewright.ir.estimate import typical
-from tilewright.ir.expr import TRUE, Expr, Index
+from tilewright.ir.expr import Expr, Index
 from tilewright.ir.types import U8
+from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.multiply import MultiplyPlan
-from tilewright.problems.operations import Contraction, unchanged
 from tilewright.schedules.assembly import Assembly
 from tilewright.schedules.cost import traffic
 from tilewright.schedules.cpu.staged.form import Form
-from tilewright.schedules.cpu.staged.product import Summing, longest_step
-from tilewright.schedules.cpu.staged.scratch import LINE_BYTES
-from tilewright.schedules.rewrites.matrices import SPLIT
-from tilewright.tensor.flat import block_of, moved
 from tilewright.tensor.layout import Layout
-from tilewright.tensor.tile import Coord, Tile, index_of
-from tilewright.tensor.view import View
+from tilewright.tensor.tile import Coord, Tile
+from tilewright.tiles import ir
+from tilewright.tiles.nest import (
+    SPLIT,
+    TILE_NUMBER,
+    Nest,
+    origin_of,
+    step_of,
+)
+from tilewright.tiles.place import Place
+from tilewright.tiles.products import BlockProduct
+from tilewright.tiles.staging import AsPanel, AsResults, AsRows
+from tilewright.tiles.writer import Writer
 
-_SHARE = "share"
+_SHARE, _STEP, _PANEL = "share", "step", "panel"
+IS_FIRST = arith.less(step_of(_STEP), 1)  # of the steps of one split
 
 
 @dataclass(frozen=True)
@@ -59,17 +67,9 @@ class Blocking:
     fetches: bool = False
 
 
-class Step(NamedTuple):
-    at: Coord
-    number: Index
-    is_first: Expr
-    is_last: Expr
+class Method(BlockProduct):
+    """How a contraction's blocks are multiplied."""
 
-
-class Method(ABC):
-    """How a block is multiplied."""
-
-    name: str
     panel_bytes: int
     sums_bytes: int
     summing: Summing
@@ -80,24 +80,23 @@ class Method(ABC):
         self.rows = Tile((dim, blocking.block[dim]) for dim in self.problem.m)
         self.terms = Tile((dim, blocking.block[dim]) for dim in self.problem.k)
 
-    @abstractmethod
-    def stage_rows(self, k: Builder, at: Coord, is_first: Expr) -> View: ...
+    @cached_property
+    def all_steps(self) -> Nest:
+        """The blocks of the sum."""
+        return _numbered(Nest.over(self.problem.k, self.terms), _STEP)
 
-    @abstractmethod
-    def fill_panel(self, k: Builder, at: Coord, panel: Expr) -> None: ...
+    @property
+    def steps(self) -> Nest:
+        """Those that belong to the current split."""
+        return self.all_steps.split(_STEP, self.blocking.splits)
 
-    @abstractmethod
-    def multiply(
-        self, k: Builder, at: Coord, rows: View, panel: Expr, sums: Expr, is_first: Expr
-    ) -> None: ...
-
-    @abstractmethod
-    def results(self, k: Builder, at: Coord, sums: Expr) -> View:
-        """The finished sums, over the block's rows and `n`."""
+    @property
+    def panels(self) -> Nest:
+        return _numbered(Nest.over(self.problem.n, Tile(n=self.width)), _PANEL)
 
     @property
     def steps_per_split(self) -> Index:
-        return arith.ceil_div(_counts(self.problem.k, self.terms).elements, self.blocking.splits)
+        return arith.ceil_div(self.all_steps.counts[_STEP], self.blocking.splits)
 
     def summing_of(self, terms: Tile, sums_bytes: int) -> Summing:
         """For staged sums of this size, to which each step adds so many terms."""
@@ -108,15 +107,11 @@ class Method(ABC):
         return Summing(block, sums_bytes * (carries and not self.problem.sum_type.is_integer))
 
     @contextmanager
-    def each_step(self, k: Builder, origin: Coord) -> Iterator[Step]:
-        """The blocks of the sum that belong to the origin's split."""
-        steps, splits = _counts(self.problem.k, self.terms), self.blocking.splits
-        each = self.steps_per_split
-        first = origin[SPLIT] * each
-        count = each if splits == 1 else values.minimum(each, steps.elements - first)
-        with k.loop("step", count) as step:
-            at = origin | block_origin(k, steps, first + step, self.terms)
-            yield Step(at, first + step, arith.less(step, 1), arith.less(count - 2, step))
+    def steps_again(self, k: Builder, place: Place) -> Iterator[Place]:
+        """From within the last of the `steps`."""
+        start = replace(place, origin=place.origin.without(self.steps.extents))
+        with nest(k, start.counts(self.steps)) as step:
+            yield start.enter(k, self.steps, step)[0]
 
     def live(self, extents: Tile, at: Coord) -> Tile:
         """How much of a block lies within the problem."""
@@ -127,85 +122,54 @@ class Method(ABC):
         )
 
 
-def _counts(sizes: Tile, block: Tile) -> Tile:
-    return Tile((dim, arith.ceil_div(size, block[dim])) for dim, size in sizes.items())
+def _numbered(blocks: Nest, counter: str) -> Nest:
+    """With one counter, which is also a dimension, so that packed panels can be found by it."""
+    blocks = blocks.flattened(counter, clamped=False).placing(**{counter: step_of(counter)})
+    return replace(blocks, names_positions=True)
 
 
-def named(k: Builder, name: str, value: Index) -> Index:
-    """Under a name, so that the planner has less to rewrite."""
-    return k.let(name, value) if isinstance(value, Expr) and value.operands else value
+def _pack(assembly: Assembly, method: Method) -> Expr:
+    """Adds the kernel that fills all the panels, and returns where the current one is."""
+    t, b, steps, panels = Writer(), method.problem.b, method.all_steps, method.panels
+    tiles = Nest.over(method.problem.batch.only(b.sizes)).around(steps).around(panels)
+    layout = Layout.dense(U8, tiles.counts | {"byte": method.panel_bytes})
+    start = assembly.workspace(f"packed_{b.name}", layout)
+    panel = start + layout.offset(Coord((dim, origin_of(dim)) for dim in tiles.counts))
+    t.stage(b, AsPanel(method, start + TILE_NUMBER * method.panel_bytes))
+    assembly.add(t.program("pack", tiles))
+    return panel
 
 
-def block_origin(k: Builder, counts: Tile, number: Index, block: Tile) -> Coord:
-    return Coord((d, named(k, d, x) * block[d]) for d, x in counts.unravel(number).items())
-
-
-def _packed_panels(assembly: Assembly, method: Method, panels: Tile, steps: Tile) -> View:
-    """Adds the kernel that fills them. The view has the bytes of each panel and step."""
-    problem = method.problem
-    counts = problem.batch.only(problem.b.sizes) | {
-        "step": steps.elements,
-        "panel": panels.elements,
-    }
-    layout = Layout.dense(U8, counts | {"byte": method.panel_bytes})
-    name = f"packed_{problem.b.name}"
-    packed = View.of(name, assembly.workspace(name, layout), layout)
-    k = Builder("pack", assembly.caps, counts.elements, known=assembly.known)
-    place = block_origin(k, counts, k.group, Tile())
-    at = place | block_origin(k, panels, place["panel"], Tile(n=method.width))
-    at |= block_origin(k, steps, place["step"], method.terms)
-    method.fill_panel(k, at, packed.pointer + k.group * method.panel_bytes)
-    assembly.kernels.append(k.finish())
-    return packed
-
-
-def write_out(k: Builder, problem: Contraction, results: View, wanted: Tile, at: Coord) -> None:
-    """Copies a block of finished sums through the epilogue."""
-    sizes = problem.batch | problem.m | problem.n
-    extents = Tile((d, min(int(n), arith.as_index(sizes[d]).high)) for d, n in wanted.items())
-    c, *operands = (block_of(view, extents, at) for view in (problem.c, *problem.operands))
-    results = moved(results, c.sizes, {})
-    for dim in c.sizes:  # what lies past the end may have no sum
-        if arith.less(at[dim] + extents[dim] - 1, sizes[dim]) is not TRUE:
-            results = results.where(dim, at[dim] + index_of(dim), sizes[dim])
-    epilogue = None if problem.epilogue is unchanged else problem.epilogue
-    k.barrier(1)
-    copy_block(k, results, c, epilogue, operands)
+def _tiles(caps: Capabilities, method: Method) -> Nest:
+    problem, blocking, panels = method.problem, method.blocking, method.panels.counts[_PANEL]
+    shares = {_SHARE: arith.ceil_div(panels, blocking.panels)}
+    tiles = Nest.over(problem.batch | {SPLIT: blocking.splits} | problem.m | shares, method.rows)
+    count = typical(problem.batch.elements * panels * method.all_steps.counts[_STEP])
+    turns = traffic.inner_batch(caps, problem, count * method.panel_bytes)
+    inner = [*turns, _SHARE, *problem.m] if blocking.keeps_panels else [*problem.m, *turns, _SHARE]
+    return replace(tiles.ordered(inner), names_positions=True)
 
 
 def add_kernels(assembly: Assembly, method: Method) -> None:
-    problem, blocking = method.problem, method.blocking
-    panels, steps = _counts(problem.n, Tile(n=method.width)), _counts(problem.k, method.terms)
-    packed = _packed_panels(assembly, method, panels, steps) if blocking.packs else None
-
-    row_blocks = _counts(problem.m, method.rows)
-    shares = Tile({_SHARE: arith.ceil_div(panels.elements, blocking.panels)})
-    weight_bytes = typical((problem.batch | panels | steps).elements) * method.panel_bytes
-    turns = problem.batch.only(traffic.inner_batch(assembly.caps, problem, weight_bytes))
-    inner = turns | shares | row_blocks if blocking.keeps_panels else row_blocks | turns | shares
-    order = problem.batch.without(turns) | {SPLIT: blocking.splits} | inner
-    k = Builder(method.name, assembly.caps, order.elements, known=assembly.known)
-    k.note(method.plan, f"blocks of {blocking.block}, {blocking.panels} panels to a group")
-    origin = block_origin(k, order, k.group, method.rows)
-    first_panel = origin[_SHARE] * blocking.panels
-    panel_count = values.minimum(blocking.panels, panels.elements - first_panel)
+    t, problem, blocking = Writer(), method.problem, method.blocking
+    packed = _pack(assembly, method) if blocking.packs else None
+    first = origin_of(_SHARE) * blocking.panels
+    count = values.minimum(blocking.panels, method.panels.counts[_PANEL] - first)
     kept = 1 if method.steps_per_split == 1 else blocking.panels
     sums_bytes = method.sums_bytes + method.summing.carry_bytes
-    all_sums = k.staging("sums", kept * sums_bytes, LINE_BYTES)
-    with method.each_step(k, origin) as (at, step, is_first, is_last):
-        rows = method.stage_rows(k, at, is_first)
-        with k.loop("panel", panel_count) as number:
-            at |= block_origin(k, panels, first_panel + number, Tile(n=method.width))
+    all_sums = t.buffer("sums", kept * sums_bytes)
+    with t.loop(method.steps):
+        rows = t.stage(problem.a, AsRows(method))
+        with t.loop(method.panels.within(_PANEL, first, count)):
             if packed is None:
-                panel = k.staging("panel", method.panel_bytes, LINE_BYTES)
-                method.fill_panel(k, at, panel)
+                panel = t.stage(problem.b, AsPanel(method, t.buffer("panel", method.panel_bytes)))
             else:
-                place = {"panel": first_panel + number, "step": step}
-                panel = packed.pointer + packed.offset_bytes(origin.only(problem.batch) | place)
-            sums = all_sums + (number * sums_bytes if kept > 1 else 0)
-            method.multiply(k, at, rows, panel, sums, is_first)
-            with k.guarded(is_last):
-                block = method.rows | {"n": method.width}
-                write_out(k, problem, method.results(k, at, sums), block, at)
-            k.barrier(1)
-    assembly.kernels.append(k.finish())
+                panel = t.memory_at("panel", packed)
+            sums = t.memory_at("sums", all_sums + step_of(_PANEL) * sums_bytes * (kept > 1))
+            t.multiply(sums, rows, panel, method)
+            with t.when(arith.less(method.steps.counts[_STEP] - 2, step_of(_STEP))):
+                results = t.load_staged(t.stage(sums, AsResults(method)), problem.sum_type)
+                term = problem.epilogue(results, *map(t.load, problem.operands))
+                t.store(problem.c, term, ir.AsCopy(method.rows | {"n": method.width}))
+    note = f"blocks of {blocking.block}, {blocking.panels} panels to a group"
+    assembly.add(t.program(method.name, _tiles(assembly.caps, method), notes=(method.plan, note)))

@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from tilewright.builder.block_staging import (
+    overlapping,
+    spans,
+)
 from tilewright.ir.estimate import typical
 from tilewright.plan.capabilities import Capabilities
 from tilewright.schedules.assembly import extents_in
 from tilewright.schedules.cost import traffic
 from tilewright.schedules.cpu.staged.cost import Copying, Extents, even_extents, pieces, volume
 from tilewright.schedules.cpu.staged.form import Form
-from tilewright.schedules.cpu.staged.scratch import (
-    overlapping,
-    spans,
-)
 from tilewright.schedules.cpu.staged_sliding.kernel import all_sizes, stages_c
 from tilewright.schedules.generic.sliding.kernel import Sliding
 from tilewright.schedules.rewrites.partial_sums import LONGEST_SUM

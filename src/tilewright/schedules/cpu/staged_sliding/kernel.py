@@ -8,27 +8,37 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilewright.builder.kernel import Builder
-from tilewright.builder.nest import nest
-from tilewright.ir import arith, values
-from tilewright.ir.expr import Index
-from tilewright.problems.operations import Contraction, unchanged
-from tilewright.schedules.analysis.order import distance
-from tilewright.schedules.assembly import Assembly
-from tilewright.schedules.cpu.staged.form import Form
-from tilewright.schedules.cpu.staged.kernel import block_origin, write_out
-from tilewright.schedules.cpu.staged.scratch import (
+from tilewright.builder.block_staging import (
     LINE_BYTES,
     layout_like,
     overlapping,
-    stage_block,
 )
-from tilewright.schedules.generic.sliding.kernel import NAME, Sliding, factor_type, sum_tile
-from tilewright.schedules.rewrites.matrices import SPLIT, tile_origin
-from tilewright.tensor.flat import flattened, moved
+from tilewright.ir import arith, values
+from tilewright.plan.capabilities import Capabilities
+from tilewright.problems.operations import Contraction
+from tilewright.schedules.analysis.order import distance
+from tilewright.schedules.cpu.staged.form import Form
+from tilewright.schedules.generic.sliding.kernel import (
+    NAME,
+    Sliding,
+    factor_type,
+    home,
+    split_number,
+    sum_tile,
+)
+from tilewright.tensor.flat import moved
 from tilewright.tensor.mask import Mask
-from tilewright.tensor.tile import Coord, Tile
+from tilewright.tensor.tile import Tile
 from tilewright.tensor.view import View
+from tilewright.tiles import ir
+from tilewright.tiles.nest import (
+    LANE_NUMBER,
+    SPLIT,
+    Nest,
+    origin_of,
+)
+from tilewright.tiles.staging import AsBlock, Given
+from tilewright.tiles.writer import Writer
 
 _FARTHEST_STORED = 2  # elements between lanes
 
@@ -43,41 +53,35 @@ def all_sizes(form: Form) -> Tile:
     return problem.batch | problem.m | problem.n | problem.k
 
 
-def add_kernel(
-    assembly: Assembly, form: Form, config: Sliding, block: Tile, stages_b: bool
-) -> None:
-    problem, lane_dim, sizes = form.problem, config.lane_dim or "", all_sizes(form)
+def tile_program(
+    caps: Capabilities, form: Form, config: Sliding, block: Tile, stages_b: bool
+) -> ir.TileProgram:
+    t, problem, lane_dim, sizes = Writer(), form.problem, config.lane_dim or "", all_sizes(form)
     far = problem.a if stages_b else problem.c
     order = sorted(sizes, key=lambda dim: -(distance(far, dim) or distance(problem.a, dim)))
-    counts = Tile((dim, arith.ceil_div(sizes[dim], block[dim])) for dim in order)
-    k = Builder(NAME, assembly.caps, counts.elements, known=assembly.known)
-    k.note(f"each lane has {config.tile}, in staged blocks of {block}")
-    origin = block_origin(k, counts, k.group, block)
-    views = [problem.a, problem.b]
+    tiles = replace(Nest.over(sizes.only(order), block), names_positions=True)
+    tiles = tiles.placing(**{SPLIT: split_number(tiles.counts.only(problem.k))})
+    sources: list[ir.Source] = [problem.a, problem.b]
     for side, windows in enumerate((overlapping(form.windows, block), [])[: 1 + stages_b]):
-        source = flattened(views[side])
-        staged = stage_block(k, source, block, origin, windows, factor_type(problem), lane_dim)
-        back = Coord((dim, -origin[dim]) for dim in staged.sizes)
-        views[side] = replace(staged, origin=back)
-    whole, problem = problem, replace(problem, a=views[0], b=views[1])
-    results = block.without(problem.k)
+        method = AsBlock(block, windows, factor_type(problem), lane_dim)
+        sources[side] = t.stage(sources[side], method)
+    results, sums = block.without(problem.k), None
     if stages_c(problem, lane_dim):
-        like = moved(problem.c, results, {})
-        layout = layout_like(like, problem.sum_type, lane_dim, k.caps.lanes)
-        sums = View.of("sums", k.staging("sums", layout.size_bytes(LINE_BYTES), LINE_BYTES), layout)
-        back = Coord((dim, -origin[dim]) for dim in sums.sizes)
-        problem = replace(problem, c=replace(sums, origin=back), operands=(), epilogue=unchanged)
+        layout = layout_like(moved(problem.c, results, {}), problem.sum_type, lane_dim, caps.lanes)
+        memory = t.buffer("sums", layout.size_bytes(LINE_BYTES))
+        sums = t.stage(View.of("sums", memory, layout), Given())
 
-    split: Index = 0
-    for dim in problem.k:
-        split = split * counts[dim] + origin[dim] // block[dim]
-    tile = config.tile | {lane_dim: k.caps.lanes}
-    live = (values.minimum(block[dim], sizes[dim] - origin[dim]) for dim in order)
-    loops = Tile((dim, arith.ceil_div(n, tile[dim])) for dim, n in zip(order, live, strict=True))
-    with nest(k, loops.without(problem.k)) as place:
-        at = origin + tile_origin(place, tile) + Coord({lane_dim: k.lane, SPLIT: split})
-        busy = Mask("surplus", arith.as_index(at[lane_dim]), sizes[lane_dim])
-        sum_tile(k, problem, config, at, loops.only(problem.k), busy)
-    if problem.c is not whole.c:
-        write_out(k, whole, flattened(sums), results, origin | {SPLIT: split})
-    assembly.kernels.append(k.finish())
+    live = Tile((dim, values.minimum(block[dim], sizes[dim] - origin_of(dim))) for dim in order)
+    outputs = Nest.over(live.without(problem.k), config.tile)
+    vectors = arith.ceil_div(live[lane_dim], caps.lanes)
+    outputs = outputs.within(lane_dim, LANE_NUMBER, vectors, caps.lanes)
+    with t.loop(outputs):
+        steps = Nest.over(live.only(problem.k), config.tile)
+        busy = Mask("surplus", origin_of(lane_dim), sizes[lane_dim])
+        sum_tile(t, problem, config, steps, busy, sources, sums)
+    if sums:
+        staged = t.load_staged(sums, problem.sum_type)
+        term = problem.epilogue(staged, *map(t.load, problem.operands))
+        t.store(problem.c, term, ir.AsCopy(results))
+    note = f"each lane has {config.tile}, in staged blocks of {block}"
+    return t.program(NAME, tiles, home=home(caps, problem, config), notes=(note,))

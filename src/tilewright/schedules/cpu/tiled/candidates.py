@@ -16,7 +16,7 @@ from tilewright.problems.operations import Contraction
 from tilewright.schedules.analysis.order import contiguous_run, distance, is_masked
 from tilewright.schedules.assembly import Assembly, Candidate, kind_of, tensor_bytes
 from tilewright.schedules.cost import traffic
-from tilewright.schedules.cpu.tiled.kernel import Tiled, add_kernel
+from tilewright.schedules.cpu.tiled.kernel import Tiled, tile_program
 from tilewright.schedules.rewrites import padded_taps
 from tilewright.schedules.rewrites.matrices import Grouping, as_matrices, innermost, loop_counts
 from tilewright.schedules.rewrites.partial_sums import split_counts
@@ -124,7 +124,7 @@ def _build(problem: Contraction, form: _Form, config: Tiled, assembly: Assembly)
         vector = packed.view
     a, b = (vector, broadcast) if grouping.swapped else (broadcast, vector)
     with split_k(assembly, replace(problem, a=a, b=b), config.splits) as part:
-        add_kernel(assembly, as_matrices(part, grouping), config, total)
+        assembly.add(tile_program(as_matrices(part, grouping), config, total))
 
 
 def _far_clocks(

@@ -8,14 +8,15 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
+from tilewright.builder.block_staging import spans
 from tilewright.ir.estimate import typical
 from tilewright.ir.types import F32
 from tilewright.schedules.cpu.staged.config import Config, block_text
 from tilewright.schedules.cpu.staged.cost import Extents, Model, Work, pieces, volume
-from tilewright.schedules.cpu.staged.form import Form, Window
-from tilewright.schedules.cpu.staged.scratch import spans
+from tilewright.schedules.cpu.staged.form import Form
 from tilewright.schedules.rewrites.partial_sums import LONGEST_SUM
 from tilewright.tensor.algebra import divisors
+from tilewright.tensor.window import Slide
 
 FEWEST_CHANNELS = 8  # below these, the transforms cost more than they save
 _MOST_TILES = {"k": 64, "m": 128}
@@ -33,13 +34,13 @@ class WinogradCosts(NamedTuple):
     overflow_share: float  # of a direct kernel's, for buffers beyond the nearest cache
 
 
-def suitable_windows(form: Form, channels: str) -> list[Window]:
+def suitable_windows(form: Form, channels: str) -> list[Slide]:
     """The last two: a third transform would round too badly."""
     m, k = form.problem.m, form.problem.k
     if typical((m | k)[channels]) < FEWEST_CHANNELS or any(channels in w for w in form.windows):
         return []
 
-    def is_suitable(window: Window) -> bool:
+    def is_suitable(window: Slide) -> bool:
         rows, terms = typical(m[window.row]), k.extent(window.term)
         overlaps = 1 in window[2:] and terms > window.row_step
         if channels == "m":
@@ -127,7 +128,7 @@ def _transforms(model: Model, channels: str) -> list[_Transform]:
     return list(dict.fromkeys([fewest, transforms[0]] if channels == "k" else [fewest]))
 
 
-def winograd_configs(model: Model, taken: Sequence[Window], channels: str) -> Iterator[Config]:
+def winograd_configs(model: Model, taken: Sequence[Slide], channels: str) -> Iterator[Config]:
     """`model` are of the form in which the `taken` windows have been made short."""
     lanes, by_rows = model.caps.lanes, channels == "m"
     taps = [window.term for window in model.form.windows]

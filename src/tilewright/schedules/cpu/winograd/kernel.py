@@ -13,17 +13,8 @@ from dataclasses import replace
 from functools import partial
 
 from tilewright.builder.access import load, store
-from tilewright.builder.fragment import zeros
-from tilewright.builder.kernel import Builder
-from tilewright.builder.nest import nest
-from tilewright.ir import arith
-from tilewright.ir.expr import Expr, Index
-from tilewright.ir.rounding import FLOAT32_BLOCK
-from tilewright.ir.types import F32
-from tilewright.schedules.cpu.staged.form import Form, Window
-from tilewright.schedules.cpu.staged.kernel import Blocking, Method, named
-from tilewright.schedules.cpu.staged.product import Ahead, multiply_tile
-from tilewright.schedules.cpu.staged.scratch import (
+from tilewright.builder.block_multiply import Ahead, multiply_tile
+from tilewright.builder.block_staging import (
     LINE_BYTES,
     laid_at,
     panel_layout,
@@ -32,6 +23,15 @@ from tilewright.schedules.cpu.staged.scratch import (
     stage_block,
     stage_panel,
 )
+from tilewright.builder.fragment import zeros
+from tilewright.builder.kernel import Builder
+from tilewright.builder.nest import nest
+from tilewright.ir import arith
+from tilewright.ir.expr import Expr, Index
+from tilewright.ir.rounding import FLOAT32_BLOCK
+from tilewright.ir.types import F32
+from tilewright.schedules.cpu.staged.form import Form
+from tilewright.schedules.cpu.staged.kernel import IS_FIRST, Blocking, Method
 from tilewright.schedules.cpu.winograd.accuracy import Accuracy, has_no_outlier
 from tilewright.schedules.cpu.winograd.redo import Marks, multiply_directly
 from tilewright.schedules.cpu.winograd.transforms import VECTOR, matrices, transform
@@ -40,6 +40,8 @@ from tilewright.tensor.fragment import LANE, FragmentLayout
 from tilewright.tensor.layout import Block, Layout
 from tilewright.tensor.tile import Coord, Region, Tile, index_of
 from tilewright.tensor.view import View
+from tilewright.tensor.window import Slide
+from tilewright.tiles.place import Place
 
 # By the dimension that fills the transforms' vectors. That is `k`, the channels of a convolution,
 # or `m`, those of a weight gradient, whose "taps" are positions and whose outputs are the taps.
@@ -52,7 +54,7 @@ def _sizes_after(view: View, new: Tile, moves: Mapping[str, Index]) -> Tile:
     return view.sizes | new.only(dim for dim in new if index_of(dim) in used)
 
 
-def with_short_windows(form: Form, windows: Sequence[Window], most_taps: int) -> Form:
+def with_short_windows(form: Form, windows: Sequence[Slide], most_taps: int) -> Form:
     """With these windows, one of whose steps must be 1, dense and of at most so many taps."""
     problem, short, runs = form.problem, [], {}
     for row, term, stride, dilation in windows:
@@ -75,7 +77,7 @@ def with_short_windows(form: Form, windows: Sequence[Window], most_taps: int) ->
         )
         a = moved(problem.a, _sizes_after(problem.a, m | k, moves), moves)
         problem = replace(problem, m=m, k=k, a=a, b=b, c=c, operands=tuple(operands))
-        short.append(Window(row, tap, 1, 1))
+        short.append(Slide(row, tap, 1, 1))
     return Form(problem, tuple(short), runs)
 
 
@@ -138,13 +140,13 @@ class Winograd(Method):
     @contextmanager
     def _each_tile(self, k: Builder, at: Coord, step: int = 1) -> Iterator[tuple[Coord, Index]]:
         """Each tile's first row, and its number among those that lie within the problem."""
-        counts = Tile((dim, named(k, "tiles", n)) for dim, n in self._live_tiles(at).items())
+        counts = Tile((dim, k.named("tiles", n)) for dim, n in self._live_tiles(at).items())
         with nest(k, counts | {"m": counts["m"] // step}) as place:
             place |= {"m": place["m"] * step}
             number: Index = 0
             for dim, count in counts.items():
                 number = number * count + place[dim]
-            yield Coord((d, x * self._tile[d]) for d, x in place.items()), named(k, "tile", number)
+            yield Coord((d, x * self._tile[d]) for d, x in place.items()), k.named("tile", number)
 
     @contextmanager
     def _each_vector(self, k: Builder, sizes: Tile) -> Iterator[Coord]:
@@ -160,7 +162,8 @@ class Winograd(Method):
         masks = [m for m in problem.c.indexing.masks if m.value.free & varying == {index_of(row)}]
         return arith.less(at[row], problem.m[row]) & problem.c.test(at, masks)
 
-    def stage_rows(self, k: Builder, at: Coord, is_first: Expr) -> View:
+    def stage_rows(self, k: Builder, step: Place) -> View:
+        at, is_first = step.origin, step.bind(IS_FIRST)
         self._box, by_rows = self._stage_box(k, at), self._vector_dim == "m"
         order = self._channels | self._tiles if by_rows else self._tiles | self._channels
         rows = scratch(k, "points", spaced(F32, self._products | order))
@@ -225,7 +228,8 @@ class Winograd(Method):
         stage_panel(k, self.problem.b, at, taps)
         return taps
 
-    def fill_panel(self, k: Builder, at: Coord, panel: Expr) -> None:
+    def fill_panel(self, k: Builder, step: Place, panel: Expr) -> None:
+        at = step.origin
         self._taps, vector = self._stage_taps(k, at), Tile({VECTOR: k.caps.lanes})
         with self._each_vector(k, self._channels | {"n": self.width}) as place:
             source = moved(self._taps, self.terms.only(self._points) | vector, place)
@@ -234,9 +238,8 @@ class Winograd(Method):
             self._accuracy.store_filter_floor(k, source, floor)
         k.barrier(1)
 
-    def multiply(
-        self, k: Builder, at: Coord, rows: View, panel: Expr, sums: Expr, is_first: Expr
-    ) -> None:
+    def multiply(self, k: Builder, step: Place, rows: View, panel: Expr, sums: Expr) -> None:
+        at, is_first = step.origin, step.bind(IS_FIRST)
         tile, terms = self.plan.tile, self.live(self._channels, at)
         count = arith.ceil_div(self._live_tiles(at).elements, tile["m"])
         with nest(k, self._products | {"m": count}) as place:
@@ -251,7 +254,8 @@ class Winograd(Method):
             fetched = ahead if self.blocking.fetches else None
             multiply_tile(k, self.plan, (a, b, c), terms, is_first, self.summing, fetched)
 
-    def results(self, k: Builder, at: Coord, sums: Expr) -> View:
+    def results(self, k: Builder, step: Place, sums: Expr) -> View:
+        at = step.origin
         windows, vector = self.form.windows, Tile({VECTOR: k.caps.lanes})
         layout = panel_layout(F32, self.rows, self.width)
         size_bytes = layout.size_bytes(LINE_BYTES)
@@ -277,13 +281,13 @@ class Winograd(Method):
         terms = self.terms
         if self._vector_dim == "m":  # the box has each term in its own line, which taps can share
             terms = self._channels | terms.only(self._points)
-        with k.when(marks.is_needed), k.unnoted(), self.each_step(k, at) as step:
+        with k.when(marks.is_needed), k.unnoted(), self.steps_again(k, step) as again:
             is_staged = self.steps_per_split == 1
-            box = self._box if is_staged else self._stage_box(k, step.at)
+            box = self._box if is_staged else self._stage_box(k, again.origin)
             has_taps = is_staged and not self.blocking.packs
-            taps = self._taps if has_taps else self._stage_taps(k, step.at)
+            taps = self._taps if has_taps else self._stage_taps(k, again.origin)
             with self._each_tile(k, at) as (first, tile), k.when(marks.has(tile)):
                 views = box, taps, results
-                multiply_directly(k, self, Region(self._tile, first), terms, step, views, summing)
+                multiply_directly(k, self, Region(self._tile, first), terms, again, views, summing)
             k.barrier(1)
         return results

@@ -9,15 +9,15 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tilewright.builder.access import load, store
+from tilewright.builder.block_multiply import Summing, multiply_tile
+from tilewright.builder.block_staging import scratch
 from tilewright.builder.fragment import zeros
 from tilewright.builder.kernel import Builder
 from tilewright.builder.nest import nest
 from tilewright.ir import values
 from tilewright.ir.expr import Expr, Function, Index
 from tilewright.ir.types import F32
-from tilewright.schedules.cpu.staged.kernel import Method, Step
-from tilewright.schedules.cpu.staged.product import Summing, multiply_tile
-from tilewright.schedules.cpu.staged.scratch import scratch
+from tilewright.schedules.cpu.staged.kernel import IS_FIRST, Method
 from tilewright.schedules.cpu.winograd.transforms import VECTOR
 from tilewright.schedules.rewrites.matrices import tile_origin
 from tilewright.tensor.algebra import divisors
@@ -26,6 +26,7 @@ from tilewright.tensor.fragment import LANE, FragmentLayout
 from tilewright.tensor.layout import Layout
 from tilewright.tensor.tile import Region, Tile, index_of
 from tilewright.tensor.view import View
+from tilewright.tiles.place import Place
 
 
 class Marks:
@@ -66,7 +67,7 @@ def multiply_directly(
     method: Method,
     region: Region,
     terms: Tile,
-    step: Step,
+    step: Place,
     views: tuple[View, View, View],
     summing: Summing,
 ) -> None:
@@ -86,8 +87,8 @@ def multiply_directly(
                 moved(taps, terms | tile.only("n"), {}),
                 moved(results, tile.only("mn"), rows),
             ),
-            method.live(terms, step.at),
-            step.is_first,
+            method.live(terms, step.origin),
+            step.bind(IS_FIRST),
             summing,
-            has_term=lambda term: b.test(step.at + term, spare),
+            has_term=lambda term: b.test(step.origin + term, spare),
         )

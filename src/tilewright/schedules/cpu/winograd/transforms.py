@@ -14,12 +14,12 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from tilewright.builder.access import load, store
+from tilewright.builder.block_staging import scratch
 from tilewright.builder.fragment import allocate
 from tilewright.builder.kernel import Builder
 from tilewright.builder.nest import nest
 from tilewright.ir import values
 from tilewright.ir.expr import Expr
-from tilewright.schedules.cpu.staged.scratch import scratch
 from tilewright.tensor.fragment import LANE, FragmentLayout
 from tilewright.tensor.layout import Layout
 from tilewright.tensor.tile import Coord, Region, Tile

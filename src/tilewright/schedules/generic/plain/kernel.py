@@ -7,24 +7,18 @@ unless its terms are what is contiguous: then the lanes share each sum.
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.builder.access import exchange, load, request, store
-from tilewright.builder.block_copy import copy_block
-from tilewright.builder.fragment import Fragment, filled, map_elements, reduce, tests
-from tilewright.builder.kernel import Builder
-from tilewright.builder.long_sums import summing_nest
 from tilewright.ir import arith, values
 from tilewright.ir.estimate import typical
-from tilewright.ir.expr import Expr
+from tilewright.ir.expr import UNBOUNDED, Expr, variable
 from tilewright.ir.stmt import Action
-from tilewright.ir.types import Kind, Type
+from tilewright.ir.types import INDEX
 from tilewright.plan.access import plan_access
 from tilewright.plan.capabilities import Capabilities
-from tilewright.problems.operations import Combine, Contraction, Map, Reduction, unchanged
+from tilewright.plan.request import Request
+from tilewright.problems.operations import Contraction, Map, Reduction, unchanged
 from tilewright.schedules.analysis.order import (
     contiguous_run,
     continues,
@@ -34,12 +28,20 @@ from tilewright.schedules.analysis.order import (
     significant,
 )
 from tilewright.schedules.assembly import Assembly
-from tilewright.schedules.rewrites.matrices import SPLIT, fuse_groups, part_name, tile_origin
+from tilewright.schedules.rewrites.matrices import fuse_groups, part_name, tile_origin
 from tilewright.schedules.rewrites.partial_sums import LONGEST_SUM, with_partial_sums
-from tilewright.tensor.flat import block_of, flattened
+from tilewright.tensor.flat import flattened
 from tilewright.tensor.fragment import LANE, FragmentLayout
-from tilewright.tensor.tile import Coord, Region, Tile
+from tilewright.tensor.tile import Coord, Tile
 from tilewright.tensor.view import View
+from tilewright.tiles import ir
+from tilewright.tiles.combine import Combine
+from tilewright.tiles.nest import (
+    SPLIT,
+    Nest,
+)
+from tilewright.tiles.products import Distribution
+from tilewright.tiles.writer import Writer
 
 NAME = "plain"
 _SUBGROUPS = 4
@@ -47,12 +49,7 @@ _BUSY_SUBGROUPS = 16  # on each processor, to hide the latency of memory
 _ROWS = 4  # independent results for each lane, to hide latency
 _SHORT_RUN = 16
 _TRANSPOSED_SIDE = 32
-_TURNED_SIDE = 64
-_COMBINERS: dict[Combine, Callable[[Expr, Expr], Expr]] = {
-    Combine.SUM: lambda a, b: a + b,
-    Combine.MAX: values.maximum,
-    Combine.MIN: values.minimum,
-}
+_BLOCK_SIDE = 64
 
 
 @dataclass(frozen=True)
@@ -63,8 +60,12 @@ class _Tiling:
     tile: Tile
 
     @property
+    def tiles(self) -> Nest:
+        return Nest.over(Tile((dim, self.groups[dim].elements) for dim in "mn"), self.tile)
+
+    @property
     def counts(self) -> Tile:
-        return Tile((d, arith.ceil_div(self.groups[d].elements, self.tile[d])) for d in "mn")
+        return self.tiles.counts
 
     def fused(self, view: View) -> View:
         return fuse_groups(view, self.groups)
@@ -102,23 +103,25 @@ def _tiling(caps: Capabilities, sizes: Tile, output: View, sources: Sequence[Vie
     return _Tiling(groups, Tile(m=m, n=n * _snug(-(-width // n), max(1, elements // (m * n)))))
 
 
-@contextmanager
-def _each_tile(assembly: Assembly, counts: Tile, tile: Tile) -> Iterator[tuple[Builder, Coord]]:
-    caps = assembly.caps
-    consumers = min(caps.subgroups, _SUBGROUPS)
-    k = Builder(
-        NAME, caps, arith.ceil_div(counts.elements, consumers), consumers, known=assembly.known
-    )
-    number = k.group * consumers + k.consumer
-    with k.guarded(number < counts.elements):
-        yield k, tile_origin(counts.unravel(values.minimum(number, counts.elements - 1)), tile)
-    assembly.kernels.append(k.finish())
+def _add(assembly: Assembly, t: Writer, tiles: Nest, layout: FragmentLayout | None = None) -> None:
+    subgroups, home = min(assembly.caps.subgroups, _SUBGROUPS), layout and Distribution(layout)
+    assembly.add(t.program(NAME, tiles, subgroups=subgroups, owner=ir.Owner.SUBGROUP, home=home))
 
 
-def _natural_layout(k: Builder, view: View, tile: Tile) -> FragmentLayout:
-    if k.caps.linear.block_lane_masks:
-        return FragmentLayout.of(("n", k.caps.lanes, LANE)).covering(tile)
-    return plan_access(request(k, Action.LOAD, view), k.caps).layout.covering(tile)
+def _natural_layout(assembly: Assembly, tiling: _Tiling, view: View) -> FragmentLayout:
+    """The one in which the planner would read a tile of the view."""
+    caps, tile = assembly.caps, tiling.tile
+    if caps.linear.block_lane_masks:
+        return FragmentLayout.of(("n", caps.lanes, LANE)).covering(tile)
+    number = variable("number", low=0, high=arith.as_index(tiling.counts.elements).high - 1)
+    at = tile_origin(tiling.counts.unravel(number), tile) | Coord({SPLIT: _any_split(view)})
+    lane = variable("lane", INDEX.with_lanes(caps.lanes), 0, caps.lanes - 1)
+    request = Request(Action.LOAD, tiling.fused(view).tile(tile, at), lane, known=assembly.known)
+    return plan_access(request, caps).layout.covering(tile)
+
+
+def _any_split(view: View) -> Expr:
+    return variable(SPLIT, low=0, high=view.sizes.extent(SPLIT) - 1)
 
 
 def _over_padding(step: Map) -> Map:
@@ -133,20 +136,17 @@ def _over_padding(step: Map) -> Map:
     return Map(padded, inputs, whole.compose(padded, **axes), step.function)
 
 
-def _add_turning_map(assembly: Assembly, step: Map, across: Tile, along: Tile) -> None:
+def _add_transposing_map(assembly: Assembly, step: Map, across: Tile, along: Tile) -> None:
     """A lone subgroup transposes in its registers, a block to each group."""
     groups = {"m": across, "n": along}
     outer = step.sizes.without([*across, *along])
-    block = Tile((d, min(_TURNED_SIDE, arith.as_index(groups[d].elements).high)) for d in "mn")
-    counts = Tile((part_name(dim), size) for dim, size in outer.items())
-    counts |= {dim: arith.ceil_div(groups[dim].elements, block[dim]) for dim in "mn"}
-    with _each_tile(assembly, counts, block) as (k, at):
-        source, output, *operands = (
-            block_of(flattened(fuse_groups(view, groups)), block, at)
-            for view in (step.inputs[0], step.output, *step.inputs[1:])
-        )
-        function = None if step.function is unchanged else step.function
-        copy_block(k, source, output, function, operands)
+    block = Tile((d, min(_BLOCK_SIDE, arith.as_index(groups[d].elements).high)) for d in "mn")
+    sizes = Tile((part_name(dim), size) for dim, size in outer.items())
+    sizes |= {dim: groups[dim].elements for dim in "mn"}
+    t = Writer()
+    output, *inputs = (flattened(fuse_groups(view, groups)) for view in (step.output, *step.inputs))
+    t.store(output, step.function(*map(t.load, inputs)), ir.AsCopy(block))
+    _add(assembly, t, Nest.over(sizes, block))
 
 
 def add_map(assembly: Assembly, original: Map) -> None:
@@ -159,7 +159,7 @@ def add_map(assembly: Assembly, original: Map) -> None:
         is_plain = step is original or step.function is unchanged
         # What runs only once for a layer is not worth the longer compile.
         if is_whole and is_plain and not assembly.is_constant(step.inputs[0]):
-            _add_turning_map(assembly, step, across, tiling.groups["n"])
+            _add_transposing_map(assembly, step, across, tiling.groups["n"])
             return
     transposes = not caps.stages_in_cache and min(map(typical, sides)) >= _TRANSPOSED_SIDE // 2
     # An input that is only broadcast along the rows has nothing to transpose.
@@ -167,27 +167,14 @@ def add_map(assembly: Assembly, original: Map) -> None:
     if transposes:
         side = min(_TRANSPOSED_SIDE, caps.lanes)
         tiling = replace(tiling, tile=Tile(m=side, n=side))
-    with _each_tile(assembly, tiling.counts, tiling.tile) as (k, at):
-        output, *inputs = (
-            tiling.fused(v).tile(tiling.tile, at) for v in (step.output, *step.inputs)
-        )
-        layout = _natural_layout(k, output, tiling.tile)
-        loaded = [exchange(k, load(k, inputs.pop(0)), layout)] if transposes else []
-        loaded += [load(k, view, layout) for view in inputs]
-        if loaded:
-            result = map_elements(k, step.function, *loaded)
-        else:
-            result = filled(k, "value", layout, step.function())
-        if step is not original and step.function is not unchanged:
-            real = tiling.fused(original.output.compose(step.sizes)).tile(tiling.tile, at)
-            inside = tests(k, real, layout)
-            result = map_elements(k, lambda x, test: values.select(test, x, 0), result, inside)
-        store(k, output, result)
-
-
-def _identity(combine: Combine, type_: Type) -> Expr:
-    low, high = (-math.inf, math.inf) if type_.kind is Kind.FLOAT else type_.limits
-    return values.constant({Combine.SUM: 0, Combine.MAX: low, Combine.MIN: high}[combine], type_)
+    t = Writer()
+    inputs = enumerate(map(tiling.fused, step.inputs))
+    term = step.function(*(t.load(view, transposes=transposes and not i) for i, view in inputs))
+    if step is not original and step.function is not unchanged:
+        masks = tiling.fused(original.output.compose(step.sizes)).indexing.masks_over_dims
+        term = values.select(values.all_of(mask.test for mask in masks), term, 0)
+    t.store(tiling.fused(step.output), term)
+    _add(assembly, t, tiling.tiles, _natural_layout(assembly, tiling, step.output))
 
 
 def _accumulate(step: Contraction | Reduction) -> Callable[..., Expr]:
@@ -196,13 +183,13 @@ def _accumulate(step: Contraction | Reduction) -> Callable[..., Expr]:
 
     if isinstance(step, Contraction):
         return lambda total, a, b: values.fma(widened(a), widened(b), total)
-    return lambda total, x: _COMBINERS[step.combine](total, widened(x))
+    return lambda total, x: step.combine(total, widened(x))
 
 
 def _sum_parts(step: Contraction | Reduction) -> tuple[Tile, View, list[View], Combine]:
     if isinstance(step, Contraction):
         return step.batch | step.m | step.n, step.c, [step.a, step.b], Combine.SUM
-    fill = None if step.combine is Combine.SUM else _identity(step.combine, step.source.type)
+    fill = None if step.combine is Combine.SUM else step.combine.neutral(step.source.type)
     return step.sizes, step.output, [replace(step.source, fill=fill)], step.combine
 
 
@@ -248,35 +235,14 @@ def split_count(caps: Capabilities, tiling: _Tiling, length: int) -> int:
     return -(-steps // -(-steps // count))
 
 
-def _total(
-    k: Builder, step: Contraction | Reduction, tiling: _Tiling, at: Coord, splits: int
-) -> Fragment:
-    _, output, sources, combine = _sum_parts(step)
-    tile = tiling.tile
-    if tile["k"] == 1:
-        layout = _natural_layout(k, tiling.fused(output).tile(tile, at), tile)
-    else:
-        layout, left = FragmentLayout(), k.caps.lanes
-        for dim in "knm":
-            lanes = min(left, tile.extent(dim))
-            layout = layout.repeated(dim, tile.extent(dim) // lanes).repeated(dim, lanes, LANE)
-            left //= lanes
-    total = filled(k, "total", layout, _identity(combine, step.sum_type))
-    loops, first = step.k, arith.as_index(0)
-    if "k" in tiling.groups:
-        steps = arith.ceil_div(step.k.elements, tile["k"])
-        first += at[SPLIT] * arith.ceil_div(steps, splits)
-        loops = Tile(k=values.minimum(arith.ceil_div(steps, splits), steps - first))
-    with summing_nest(k, total, loops, step.block_terms) as term:
-        if "k" in tiling.groups:
-            term = Coord(k=(term["k"] + first) * tile["k"])
-        else:
-            term = Coord((part_name(dim), x) for dim, x in term.items())
-        loaded = [load(k, tiling.fused(view).tile(tile, at | term), layout) for view in sources]
-        map_elements(k, _accumulate(step), total, *loaded, into=total)
-    if tile["k"] == 1:
-        return total
-    return reduce(k, total, ["k"], _COMBINERS[combine])
+def _shared_layout(lanes: int, tile: Tile) -> FragmentLayout:
+    """Lanes go along the sum first."""
+    layout = FragmentLayout()
+    for dim in "knm":
+        count = min(lanes, tile.extent(dim))
+        layout = layout.repeated(dim, tile.extent(dim) // count).repeated(dim, count, LANE)
+        lanes //= count
+    return layout
 
 
 def add_sum(assembly: Assembly, step: Contraction | Reduction) -> None:
@@ -286,12 +252,20 @@ def add_sum(assembly: Assembly, step: Contraction | Reduction) -> None:
     if splits > 1:
         tiling = replace(tiling, groups={"k": step.k, **tiling.groups})
         step, finish = with_partial_sums(assembly, step, splits)
-    counts = (Tile({SPLIT: splits}) if finish else Tile()) | tiling.counts
-    with _each_tile(assembly, counts, tiling.tile) as (k, at):
-        total = _total(k, step, tiling, at, counts.extent(SPLIT))
-        region = Region(tiling.tile.without("k"), at)
-        operands = [load(k, tiling.fused(v).sub(region), total.layout) for v in step.operands]
-        output = tiling.fused(_sum_parts(step)[1]).sub(region)
-        store(k, output, map_elements(k, step.epilogue, total, *operands))
+    t, tile, (_, output, sources, combine) = Writer(), tiling.tile, _sum_parts(step)
+    steps = Nest.over(Tile((part_name(dim), size) for dim, size in step.k.items()))
+    if "k" in tiling.groups:
+        steps = Nest.over(Tile(k=step.k.elements), tile).split("k", splits)
+    block_terms = step.block_terms if combine is Combine.SUM else UNBOUNDED
+    total = t.accumulator("mnk", combine.neutral(step.sum_type), block_terms)
+    with t.loop(steps):
+        t.update(total, _accumulate(step)(total, *(t.load(tiling.fused(x)) for x in sources)))
+    if tile["k"] == 1:
+        layout = _natural_layout(assembly, tiling, output)
+    else:
+        layout, total = _shared_layout(assembly.caps.lanes, tile), t.reduce(total, "k", combine)
+    operands = (t.load(tiling.fused(view)) for view in step.operands)
+    t.store(tiling.fused(output), step.epilogue(total, *operands))
+    _add(assembly, t, Nest.over(Tile({SPLIT: splits})).around(tiling.tiles), layout)
     if finish:
         add_sum(assembly, finish)

@@ -32,7 +32,7 @@ from tilewright.schedules.generic.sliding.cpu_cost import (
     CpuSlidingCosts,
 )
 from tilewright.schedules.generic.sliding.gpu_cost import ISSUES_PER_CLOCK, GpuSearch
-from tilewright.schedules.generic.sliding.kernel import NAME, Sliding, add_kernel, factor_type
+from tilewright.schedules.generic.sliding.kernel import NAME, Sliding, factor_type, tile_program
 from tilewright.schedules.generic.sliding.search import step_lengths
 from tilewright.schedules.rewrites.repack import Repack, in_order, into_panels, repack_clocks
 from tilewright.schedules.rewrites.split_k import split_k
@@ -68,7 +68,7 @@ def _build(problem: Contraction, packs: bool, config: Sliding, assembly: Assembl
         problem = replace(problem, b=packed.view)
     spread = config.spread.only(problem.k)
     with split_k(assembly, problem, int(spread.elements), always=bool(spread)) as part:
-        add_kernel(assembly, part, config)
+        assembly.add(tile_program(assembly.caps, part, config))
 
 
 def _build_staged(form: Form, packs: bool, config: Sliding, cut: Cut, assembly: Assembly) -> None:
@@ -78,8 +78,10 @@ def _build_staged(form: Form, packs: bool, config: Sliding, cut: Cut, assembly: 
         packed.add_to(assembly)
         problem = replace(problem, b=packed.view)
     with split_k(assembly, problem, cut.splits) as part:
-        staged_sliding.add_kernel(
-            assembly, replace(form, problem=part), config, Tile(cut.block), not packs
+        assembly.add(
+            staged_sliding.tile_program(
+                assembly.caps, replace(form, problem=part), config, Tile(cut.block), not packs
+            )
         )
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import NamedTuple
 
+from tilewright.builder.ring import register_budgets
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.requirements import Requirements
@@ -34,9 +35,9 @@ from tilewright.schedules.cost.kernels import (
     overlapped,
     sliver_clocks,
 )
-from tilewright.schedules.gpu.halo.kernel import NAME, RUN, Halo, add_kernel
+from tilewright.schedules.gpu.halo.kernel import NAME, RUN, Halo, tile_program
 from tilewright.schedules.gpu.halo.patches import FLAT, Patch
-from tilewright.schedules.gpu.pipelined.kernel import Pipelined, register_budgets
+from tilewright.schedules.gpu.pipelined.kernel import Pipelined
 from tilewright.schedules.rewrites.matrices import as_matrices
 from tilewright.schedules.rewrites.operand_forms import Fetch, Form, Supply, add_repacks
 from tilewright.schedules.rewrites.partial_sums import LONGEST_SUM
@@ -123,7 +124,7 @@ def _patches(
 def _build(problem: Contraction, form: Form, config: Halo, assembly: Assembly) -> None:
     problem = add_repacks(assembly, problem, form, config.base.plan.instruction)
     matrices = as_matrices(problem, replace(form.grouping, m=Tile()))
-    add_kernel(assembly, matrices, config)
+    assembly.add(tile_program(assembly.caps, matrices, config))
 
 
 @dataclass(frozen=True)

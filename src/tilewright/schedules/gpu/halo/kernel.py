@@ -8,31 +8,27 @@ the sum are not contiguous, as in a channels-first image, the halo is a patch: s
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
-from tilewright.builder.kernel import Builder
-from tilewright.builder.long_sums import multiplying_steps
-from tilewright.builder.multiply import as_operand, multiply_all, new_accumulator, operand_feed
-from tilewright.builder.pipeline import Feed, pipeline
-from tilewright.builder.ring import resident
-from tilewright.ir import arith
-from tilewright.plan.request import Refused
-from tilewright.schedules.assembly import Assembly, tensor_bytes
+from tilewright.builder.lane_multiply import window_of
+from tilewright.builder.multiply import as_operand
+from tilewright.plan.capabilities import Capabilities
+from tilewright.plan.copy import Feed
+from tilewright.schedules.assembly import tensor_bytes
 from tilewright.schedules.gpu.halo.patches import FLAT, Patch
-from tilewright.schedules.gpu.pipelined.kernel import (
-    Pipelined,
-    each_tile,
-    share_registers,
-    start_kernel,
-)
-from tilewright.schedules.rewrites.matrices import Matrices, tile_origin
-from tilewright.schedules.storing import store_sums
-from tilewright.tensor.tile import Coord, Tile, index_of
+from tilewright.schedules.gpu.pipelined.kernel import Pipelined, group_program
+from tilewright.schedules.rewrites.matrices import Matrices
+from tilewright.tensor.tile import Tile, index_of
 from tilewright.tensor.view import View
-from tilewright.tensor.window import Window, bounding_window
+from tilewright.tiles import ir
+from tilewright.tiles.nest import (
+    Nest,
+)
+from tilewright.tiles.place import Place
+from tilewright.tiles.products import MatrixProduct
+from tilewright.tiles.staging import AsOperand, Fetching
+from tilewright.tiles.writer import Writer
 
 NAME = "halo"
 RUN = 8  # a descriptor reads this many neighbouring positions together
@@ -61,96 +57,57 @@ class Halo:
         return "n" if self.rows == "m" else "m"
 
 
-def window_of(view: View) -> Window:
-    window = bounding_window(view)
-    if window is None:
-        raise Refused("window", f"{view.name} to move by constant steps")
-    return window
+@dataclass(frozen=True)
+class _AsHalo(Fetching):
+    """Stages the tile's bounding box, and reads that as a view over the box, the taps and `k`."""
+
+    config: Halo
+    taps: Tile
+
+    def feed(self, source: View, place: Place) -> Feed:
+        plan, patch = self.config.base.plan, self.config.patch
+        if patch:
+            return as_operand(plan, patch.feed(source, place.origin, plan.tile.extent("k")))
+        return as_operand(plan, Feed(window_of(place.tile(source)).box))
+
+    def read(self, copy: View, source: View, place: Place) -> View:
+        if self.config.patch:
+            return self.config.patch.windows(copy, self.taps)
+        return window_of(place.tile(source)).read_from(copy)
 
 
-def _halo(form: Matrices, config: Halo, at: Coord) -> tuple[Feed, Callable[[View], View]]:
-    """What to stage, and how to see its copy as a view over the box, the taps and `k`."""
-    source, terms = form.a if config.rows == "m" else form.b, config.base.plan.tile.only("k")
-    if patch := config.patch:
-        return patch.feed(source, at, terms.extent("k")), partial(patch.windows, taps=form.outer_k)
-    window = window_of(source.tile(config.box | form.outer_k | terms, at))
-    return Feed(window.box), window.read_from
-
-
-def _weights(form: Matrices, config: Halo, extents: Tile, at: Coord) -> Feed:
-    plan, source = config.base.plan, form.b if config.rows == "m" else form.a
-    tile = source.tile(plan.tile.without([config.rows]) | extents, at)
-    return operand_feed(plan, tile, config.columns)
-
-
-@contextmanager
-def _each_step(
-    k: Builder, form: Matrices, config: Halo, at: Coord, kept: View | None
-) -> Iterator[tuple[Coord, View]]:
-    """The first tap of each step, and that step's tile of the other operand."""
-    if kept is not None:
-        yield Coord(), kept.tile(config.base.plan.tile.only("k"), at.only("k"))
-        return
-    counts = Tile((dim, size // config.taps[dim]) for dim, size in form.outer_k.items())
-
-    def feeds(step: Coord) -> list[Feed]:
-        return [_weights(form, config, config.taps, at | tile_origin(step, config.taps))]
-
-    with pipeline(k, counts, feeds, config.tap_depth) as (step, (staged,)):
-        yield tile_origin(step, config.taps), staged
-
-
-def _crowds_cache(assembly: Assembly, weights: View) -> bool:
-    """If so, groups should finish one product before they start on the next."""
-    return tensor_bytes(weights) * _CACHE_SHARE > assembly.caps.rates.far_cache_bytes
-
-
-def add_kernel(assembly: Assembly, form: Matrices, config: Halo) -> None:
-    plan, rows, columns = config.base.plan, config.rows, config.columns
-    tile = plan.tile | config.box
-    across = form.batch.without(config.patch.outputs if config.patch else config.positions)
-    across |= {columns: arith.ceil_div(form.sizes[columns], tile[columns])}
-    order = Tile((d, arith.ceil_div(n, tile[d])) for d, n in config.positions.items()) | across
-    if config.tap_depth and _crowds_cache(assembly, form.b if rows == "m" else form.a):
-        order = across.without([columns]) | order
-    chunks = arith.ceil_div(form.sizes["k"], tile["k"])
-    # A group that keeps its weights must meet the same columns in every tile.
-    stride = 1 if config.tap_depth else int(across.elements)
-    k = start_kernel(NAME, assembly, config.base, order.elements, stride)
-    k.note(f"a box of {config.box}, {'streamed' if config.tap_depth else 'resident'} weights")
-    if patch := config.patch:
-        # Waiting for a halo's loads must not hold up the weights.
-        k.tma_producers, k.copies_in_flight = int(config.tap_depth > 0), config.copies_in_flight
-        if patch.is_flat:
-            form = form.with_positions(config.positions, patch.place(index_of(FLAT)))
-    kept = None
+def tile_program(caps: Capabilities, form: Matrices, config: Halo) -> ir.TileProgram:
+    t, base, patch, columns = Writer(), config.base, config.patch, config.columns
+    tile = base.plan.tile | config.box
+    product = MatrixProduct.of(base.plan, **{config.rows: config.box})
+    source, weights = (form.a, form.b) if config.rows == "m" else (form.b, form.a)
+    across = form.batch.without(patch.outputs if patch else config.positions)
+    tiles = Nest.over(config.positions | across | form.sizes.only(columns), tile)
+    crowds_cache = tensor_bytes(weights) * _CACHE_SHARE > caps.rates.far_cache_bytes
+    if config.tap_depth and crowds_cache:  # groups finish one product before they start the next
+        tiles = tiles.ordered([*config.positions, columns])
+    if patch and patch.is_flat:
+        form = form.with_positions(config.positions, patch.place(index_of(FLAT)))
+    chunks, period = Nest.over(form.sizes.only("k"), tile), 1
+    stage_weights = partial(t.stage, weights, AsOperand(product, columns))
     if not config.tap_depth:
-        own = tile_origin(across.unravel(k.group % stride), tile)
-        (kept,) = resident(k, [_weights(form, config, Tile(k=chunks * tile["k"]), own)])
-    with each_tile(k, order.elements) as number:
-        origin = tile_origin(order.unravel(number), tile)
+        # A group that keeps its weights must meet the same columns in every tile.
+        kept, period = stage_weights(), int(tiles.counts.without(config.positions).elements)
+        tiles = replace(tiles, extents=tiles.extents | {"k": chunks.counts["k"] * tile["k"]})
 
-        def chunk_at(chunk: Coord) -> Coord:
-            return origin | tile_origin(chunk, tile)
+    sums = t.accumulator([*config.box, columns], base.plan.instruction.sum_type, form.block_terms)
+    with t.loop(chunks, base.depth):
+        halo = t.stage(source, _AsHalo(config, form.outer_k), [*config.box, *form.outer_k, "k"])
+        with t.loop(Nest.over(form.outer_k, config.taps), config.tap_depth):
+            taps = stage_weights() if config.tap_depth else kept
+            a, b = (halo, taps) if config.rows == "m" else (taps, halo)
+            t.multiply(sums, a, b, product, form.true_terms)
+    form.store(t, sums, ir.InPieces(base.output_buffers))
 
-        def feeds(chunk: Coord) -> list[Feed]:
-            return [as_operand(plan, _halo(form, config, chunk_at(chunk))[0])]
-
-        sums = new_accumulator(k, plan)
-        taps = int(config.taps.elements)
-        steps = chunks * (form.outer_k.elements // taps)
-        with (
-            multiplying_steps(k, plan, sums, steps, form.block_terms, taps) as after_step,
-            pipeline(k, Tile(k=chunks), feeds, config.base.depth) as (chunk, (staged,)),
-            _each_step(k, form, config, chunk_at(chunk), kept) as (first, weights),
-        ):
-            windows = _halo(form, config, chunk_at(chunk))[1](staged).fuse(rows, config.box)
-            pairs = [
-                (windows.tile({}, first + tap), weights.tile({}, tap))
-                for tap in config.taps.origins()
-            ]
-            multiply_all(k, plan, sums, pairs if rows == "m" else [(b, a) for a, b in pairs])
-            after_step()
-        store_sums(k, form, plan, origin, sums, config.base.output_buffers, (rows, config.box))
-    share_registers(k, plan)
-    assembly.kernels.append(k.finish())
+    note = f"a box of {config.box}, {'streamed' if config.tap_depth else 'resident'} weights"
+    program = replace(group_program(t, NAME, tiles, base, note), period=period)
+    if patch:  # waiting for a halo's loads must not hold up the weights
+        for_tma = int(config.tap_depth > 0)
+        producers = ir.Producers(base.producer_warpgroups, for_tma, config.copies_in_flight)
+        return replace(program, producers=producers)
+    return program

@@ -13,11 +13,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from tilewright.builder.feed import Feed
 from tilewright.ir import arith
 from tilewright.ir.expr import Index
 from tilewright.ir.rewrite import substituter
-from tilewright.plan.copy import SWIZZLE_ROWS, stage_tile
+from tilewright.plan.copy import SWIZZLE_ROWS, Feed, stage_tile
 from tilewright.schedules.analysis.windows import WindowAxis
 from tilewright.tensor.tile import Coord, Tile, index_of
 from tilewright.tensor.view import View

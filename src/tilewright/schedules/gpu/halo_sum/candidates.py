@@ -28,7 +28,7 @@ from tilewright.schedules.cost.kernels import (
     overlapped,
 )
 from tilewright.schedules.gpu.halo.kernel import NAME, RUN
-from tilewright.schedules.gpu.halo_sum.kernel import HaloSum, add_kernel
+from tilewright.schedules.gpu.halo_sum.kernel import HaloSum, tile_program
 from tilewright.schedules.gpu.pipelined.kernel import Pipelined
 from tilewright.schedules.rewrites.matrices import as_matrices
 from tilewright.schedules.rewrites.operand_forms import Fetch, Form, Supply, add_repacks
@@ -131,7 +131,9 @@ def _build(problem: Contraction, form: Form, config: HaloSum, assembly: Assembly
     problem = add_repacks(assembly, problem, form, config.base.plan.instruction)
     outside = form.grouping.batch_of(problem)
     with split_k(assembly, problem, config.base.splits, outside, always=True) as part:
-        add_kernel(assembly, as_matrices(part, replace(form.grouping, m=Tile(), k=Tile())), config)
+        assembly.add(
+            tile_program(as_matrices(part, replace(form.grouping, m=Tile(), k=Tile())), config)
+        )
 
 
 def _costed(

@@ -9,23 +9,24 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilewright.builder.long_sums import multiplying_steps
-from tilewright.builder.multiply import as_operand, multiply, new_accumulator
-from tilewright.builder.pipeline import Feed, pipeline
-from tilewright.ir import arith, values
-from tilewright.plan.copy import stage_tile
-from tilewright.schedules.assembly import Assembly
-from tilewright.schedules.gpu.halo.kernel import NAME, window_of
-from tilewright.schedules.gpu.pipelined.kernel import (
-    Pipelined,
-    each_tile,
-    share_registers,
-    start_kernel,
+from tilewright.builder.lane_multiply import window_of
+from tilewright.builder.multiply import as_operand
+from tilewright.ir import arith
+from tilewright.plan.copy import Feed, stage_tile
+from tilewright.schedules.gpu.halo.kernel import NAME
+from tilewright.schedules.gpu.pipelined.kernel import Pipelined, group_program
+from tilewright.schedules.rewrites.matrices import Matrices
+from tilewright.tensor.tile import Tile, index_of
+from tilewright.tensor.view import View
+from tilewright.tiles import ir
+from tilewright.tiles.nest import (
+    SPLIT,
+    Nest,
 )
-from tilewright.schedules.rewrites.matrices import SPLIT, Matrices, tile_origin
-from tilewright.schedules.storing import store_sums
-from tilewright.tensor.tile import Coord, Tile, index_of
-from tilewright.tensor.window import Window
+from tilewright.tiles.place import Place
+from tilewright.tiles.products import MatrixProduct
+from tilewright.tiles.staging import Fetching
+from tilewright.tiles.writer import Writer
 
 
 @dataclass(frozen=True)
@@ -41,50 +42,47 @@ class HaloSum:
     box: Tile
 
 
-def _halo_feed(window: Window, config: HaloSum) -> Feed:
-    """The box's last dimension counts through neighbouring rows, whichever way the tensor lies."""
-    inner = [
-        axis
-        for *_, dim in (config.box, config.rows)
-        for axis, x in window.axes.items()
-        if index_of(dim) in arith.as_index(x).free
-    ]
-    extents = window.box.extents.without(inner) | window.box.extents.only(inner)
-    return Feed(window.box, stage_tile(extents, window.box.type, inner[-1]))
+@dataclass(frozen=True)
+class _AsHalo(Fetching):
+    config: HaloSum
+
+    def feed(self, source: View, place: Place) -> Feed:
+        """The box's last dimension counts through neighbouring rows, however the tensor lies."""
+        window, config = window_of(place.tile(source)), self.config
+        inner = [
+            axis
+            for *_, dim in (config.box, config.rows)
+            for axis, x in window.axes.items()
+            if index_of(dim) in arith.as_index(x).free
+        ]
+        extents = window.box.extents.without(inner) | window.box.extents.only(inner)
+        staged = stage_tile(extents, source.type, inner[-1])
+        return as_operand(config.base.plan, Feed(window.box, staged))
+
+    def read(self, copy: View, source: View, place: Place) -> View:
+        return window_of(place.tile(source)).read_from(copy)
 
 
-def add_kernel(assembly: Assembly, form: Matrices, config: HaloSum) -> None:
-    plan, splits = config.base.plan, config.base.splits
-    tile = config.rows | config.box | plan.tile.only("n")
-    results = form.batch | form.sizes.only("n")
-    order = Tile({SPLIT: splits}) | {d: arith.ceil_div(n, tile[d]) for d, n in results.items()}
-    boxes = Tile((dim, size // tile[dim]) for dim, size in form.outer_k.items())
-    each = arith.ceil_div(boxes.elements, splits)
-    k = start_kernel(NAME, assembly, config.base, order.elements)
-    k.note(f"rows of {config.rows}, summed over boxes of {config.box}")
-    with each_tile(k, order.elements) as number:
-        origin = tile_origin(order.unravel(number), tile)
-        first = origin[SPLIT] * each
+@dataclass(frozen=True)
+class _AsBox(Fetching):
+    config: HaloSum
 
-        def box_at(step: Coord) -> Coord:
-            position = values.minimum(first + step["box"], boxes.elements - 1)
-            return origin | tile_origin(boxes.unravel(position), tile)
+    def feed(self, source: View, place: Place) -> Feed:
+        tile, plan = place.tile(source), self.config.base.plan
+        extents = tile.extents.only([*self.config.box, "n"])
+        return as_operand(plan, Feed(tile, stage_tile(extents, tile.type, "n", plan.instruction.n)))
 
-        def feeds(step: Coord) -> list[Feed]:
-            window, b = window_of(form.a.tile(tile, box_at(step))), form.b.tile(tile, box_at(step))
-            staged = stage_tile(b.extents.only([*config.box, "n"]), b.type, "n", plan.instruction.n)
-            return [as_operand(plan, x) for x in (_halo_feed(window, config), Feed(b, staged))]
 
-        sums = new_accumulator(k, plan)
-        steps = Tile(box=values.minimum(each, boxes.elements - first))
-        with (
-            multiplying_steps(k, plan, sums, each, form.block_terms) as after_step,
-            pipeline(k, steps, feeds, config.base.depth) as (step, (halo, b)),
-        ):
-            windows = window_of(form.a.tile(tile, box_at(step))).read_from(halo)
-            a = windows.fuse("m", config.rows).fuse("k", config.box)
-            multiply(k, plan, sums, a, b.fuse("k", config.box))
-            after_step()
-        store_sums(k, form, plan, origin, sums, config.base.output_buffers, ("m", config.rows))
-    share_registers(k, plan)
-    assembly.kernels.append(k.finish())
+def tile_program(form: Matrices, config: HaloSum) -> ir.TileProgram:
+    t, base = Writer(), config.base
+    tile = config.rows | config.box | base.plan.tile.only("n")
+    tiles = Nest.over(Tile({SPLIT: base.splits}) | form.batch | form.sizes.only("n"), tile)
+    boxes = Nest.over(form.outer_k, tile).flattened("box").split("box", base.splits)
+    sums = t.accumulator([*config.rows, "n"], base.plan.instruction.sum_type, form.block_terms)
+    with t.loop(boxes, base.depth):
+        a, b = t.stage(form.a, _AsHalo(config)), t.stage(form.b, _AsBox(config))
+        product = MatrixProduct.of(base.plan, m=config.rows, k=config.box)
+        t.multiply(sums, a, b, product, form.true_terms)
+    form.store(t, sums, ir.InPieces(base.output_buffers))
+    note = f"rows of {config.rows}, summed over boxes of {config.box}"
+    return group_program(t, NAME, tiles, base, note)

@@ -35,7 +35,7 @@ from tilewright.schedules.cost.kernels import (
 )
 from tilewright.schedules.gpu.halo.candidates import halo_candidates
 from tilewright.schedules.gpu.halo_sum.candidates import halo_sum_candidates
-from tilewright.schedules.gpu.pipelined.kernel import Pipelined, add_kernel
+from tilewright.schedules.gpu.pipelined.kernel import Pipelined, tile_program
 from tilewright.schedules.gpu.thin.candidates import thin_candidates
 from tilewright.schedules.rewrites import restating, structured
 from tilewright.schedules.rewrites.matrices import (
@@ -90,7 +90,7 @@ def _build(
     if skip := skip_for(problem, grouping.m, grouping.k):
         config = replace(config, skip=("n" if grouping.swapped else "m", skip))
     with split_k(assembly, problem, splits, grouping.batch_of(problem), always=finished) as part:
-        add_kernel(assembly, as_matrices(part, grouping), config)
+        assembly.add(tile_program(as_matrices(part, grouping), config))
 
 
 def _candidates(

@@ -24,7 +24,7 @@ from tilewright.schedules.cost.kernels import (
     overlapped,
 )
 from tilewright.schedules.cost.message_costs import Cost, load_cost, staged_costs, store_cost
-from tilewright.schedules.gpu.pipelined.kernel import Pipelined, add_kernel
+from tilewright.schedules.gpu.pipelined.kernel import Pipelined, tile_program
 from tilewright.schedules.rewrites.matrices import Grouping, as_matrices, innermost, loop_counts
 from tilewright.schedules.rewrites.operand_forms import features_of
 from tilewright.schedules.rewrites.partial_sums import finishing_clocks, needs_total, split_counts
@@ -229,7 +229,7 @@ def _build(
     for copy in copies:
         copy.add_to(assembly)
     with split_k(assembly, problem, config.splits) as part:
-        add_kernel(assembly, as_matrices(part, grouping), config)
+        assembly.add(tile_program(as_matrices(part, grouping), config))
 
 
 def _shapes(

@@ -25,7 +25,7 @@ from tilewright.schedules.cost.kernels import (
     memory_clocks,
     overlapped,
 )
-from tilewright.schedules.gpu.thin.kernel import DEPTH, NAME, Thin, add_kernel
+from tilewright.schedules.gpu.thin.kernel import DEPTH, NAME, Thin, tile_program
 from tilewright.schedules.rewrites.structured import with_tap_at
 from tilewright.tensor.tile import Tile, index_of
 from tilewright.tensor.view import SWIZZLE_PIECE_BYTES
@@ -147,7 +147,7 @@ def _plans(instruction: MultiplyInstruction, n: int, length: int) -> Iterator[Mu
 
 
 def _build(problem: Contraction, config: Thin, assembly: Assembly) -> None:
-    add_kernel(assembly, problem, config)
+    assembly.add(tile_program(assembly.caps, problem, config))
 
 
 def _block_clocks(

@@ -7,30 +7,31 @@ no mask. Rows and columns are dealt so that a lane ends up with neighbours, whic
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from tilewright.builder.access import load, request, store
-from tilewright.builder.fragment import Fragment, convert
-from tilewright.builder.kernel import Builder
-from tilewright.builder.multiply import multiply, new_accumulator, operand_layout, warpgroup_region
-from tilewright.builder.output import OutputStaging, store_in_pieces
-from tilewright.builder.pipeline import Feed, pipeline
+from tilewright.builder.lane_multiply import window_of
+from tilewright.builder.multiply import operand_layout
 from tilewright.ir import arith, values
-from tilewright.ir.expr import Expr, Index
+from tilewright.ir.expr import Expr
 from tilewright.ir.rewrite import substitute
-from tilewright.ir.stmt import Action
-from tilewright.plan.access import plan_access
-from tilewright.plan.copy import StagedTile
+from tilewright.plan.capabilities import Capabilities
+from tilewright.plan.copy import Feed, StagedTile
 from tilewright.plan.multiply import MultiplyPlan
 from tilewright.problems.operations import Contraction
-from tilewright.schedules.assembly import Assembly
-from tilewright.schedules.gpu.halo.kernel import window_of
-from tilewright.schedules.rewrites.matrices import Grouping, Matrices, as_matrices, tile_origin
-from tilewright.schedules.storing import redo_spoilt
+from tilewright.schedules.rewrites.matrices import Grouping, as_matrices
 from tilewright.tensor.layout import Layout
-from tilewright.tensor.tile import Coord, Region, Tile, index_of
+from tilewright.tensor.tile import Coord, Tile, index_of
 from tilewright.tensor.view import SWIZZLE_PIECE_BYTES, View
+from tilewright.tiles import ir
+from tilewright.tiles.nest import (
+    Nest,
+    origin_of,
+    tile_counts,
+)
+from tilewright.tiles.place import Place
+from tilewright.tiles.products import Distribution, MatrixProduct
+from tilewright.tiles.staging import Fetching
+from tilewright.tiles.writer import Writer
 
 NAME = "thin"
 DEPTH = 3
@@ -47,7 +48,7 @@ class Thin:
     resident_groups: int
 
 
-def _rows(k: Builder, tile: View) -> tuple[Feed, Expr]:
+def _rows(tile: View, lanes: int) -> tuple[Feed, Expr]:
     """The tile's bounding box as one stretch of whole pieces, and where an element lies in that."""
     window, type_ = window_of(tile), tile.type
     box, unit = window.box, SWIZZLE_PIECE_BYTES // type_.bytes
@@ -59,80 +60,82 @@ def _rows(k: Builder, tile: View) -> tuple[Feed, Expr]:
     lengths = box.extents.only(order[::-1])
     lengths |= {inner: arith.round_up(lengths.extent(inner) + lead, unit)}
     total = int(lengths.elements)
-    sizes = Tile({_ELEMENT: arith.round_up(total, unit * k.consumers * k.caps.lanes)})
+    sizes = Tile({_ELEMENT: arith.round_up(total, unit * lanes)})
     axes = box.origin + lengths.unravel(index_of(_ELEMENT)) + Coord({inner: -lead})
     view = box.with_axes(sizes, axes).where("box", index_of(_ELEMENT), total)
     place = Layout.dense(type_, lengths).offset(Coord(window.axes).only(lengths)) + lead
     return Feed(view, StagedTile(Layout.dense(type_, sizes), sizes, 0)), arith.as_index(place)
 
 
-def _dealer(position: Expr, dim: str, count: int) -> Callable[[Index], Expr]:
+@dataclass(frozen=True)
+class _AsRawRows(Fetching):
+    """Stages the rows that a `box` of positions reads, by so many `lanes`. They are then seen as a
+    matrix whose row `m` is the box's position `row`."""
+
+    box: Tile
+    terms: Tile
+    row: Expr
+    lanes: int
+
+    def _rows(self, source: View, place: Place) -> tuple[Feed, Expr]:
+        return _rows(source.tile(self.box, place.origin.without("mnk")), self.lanes)
+
+    def feed(self, source: View, place: Place) -> Feed:
+        return self._rows(source, place)[0]
+
+    def read(self, copy: View, source: View, place: Place) -> View:
+        moved = {index_of(dim): x for dim, x in self.box.unravel(self.row).items()}
+        element = substitute(self._rows(source, place)[1], moved)
+        sizes = Tile(m=self.box.elements) | self.terms
+        return copy.compose(sizes, **{_ELEMENT: element}).fuse("k", self.terms)
+
+
+def _dealt(position: Expr, dim: str, count: int) -> Expr:
     """Renumbers each `count` along `dim` as `position` does the first."""
-    return lambda x: x // count * count + substitute(position, {index_of(dim): x % count})
+    x = index_of(dim)
+    return x // count * count + substitute(position, {x: x % count})
 
 
-def _store(k: Builder, form: Matrices, region: Region, sums: Fragment) -> None:
-    if form.true_terms and not sums.type.is_integer:
-        redo_spoilt(k, form.true_terms, region.origin, sums, region.tile)
-
-    def produce(piece: Region) -> Fragment:
-        return form.finished(k, Region(piece.tile, region.origin + piece.origin), sums.part(piece))
-
-    result = form.c.sub(region)
-    direct = plan_access(request(k, Action.STORE, result, sums.layout), k.caps)
-    if direct.lane_bytes >= _SHORTEST_DIRECT_STORE_BYTES:
-        store(k, result, form.finished(k, region, sums))
-    else:
-        whole = OutputStaging(region.tile, 1)
-        store_in_pieces(k, result, sums.layout, produce, whole)
-
-
-def add_kernel(assembly: Assembly, problem: Contraction, config: Thin) -> None:
-    caps, plan, box, tile = assembly.caps, config.plan, config.box, config.plan.tile
+def tile_program(caps: Capabilities, problem: Contraction, config: Thin) -> ir.TileProgram:
+    t, plan, box, tile = Writer(), config.plan, config.box, config.plan.tile
     form = as_matrices(problem, Grouping(Tile(), problem.n, problem.k))
-    across = problem.batch | {"n": arith.ceil_div(form.sizes["n"], tile["n"])}
-    boxes = Tile((dim, arith.ceil_div(size, box[dim])) for dim, size in problem.m.items())
-    # A group keeps its weights, so it must meet the same columns in every box.
-    columns = int(across.elements)
-    step = values.minimum(
-        boxes.elements, max(1, caps.rates.processors * config.resident_groups // columns)
+    # A group keeps its weights, so it takes every so-many-th box, always with the same columns.
+    boxes = Nest.over(problem.m, box).flattened("box")
+    across, count = problem.batch | form.sizes.only("n"), boxes.counts["box"]
+    resident = caps.rates.processors * config.resident_groups
+    stride = values.minimum(count, max(1, resident // int(tile_counts(across, tile).elements)))
+    tiles = Nest.over(Tile(first_box=stride) | across, tile)
+    tiles = replace(tiles, extents=tiles.extents | tile.only("k"))
+    first = origin_of("first_box")
+    boxes = boxes.within(
+        "box", first, values.maximum(arith.ceil_div(count - first, stride), 1), stride
     )
-    name = f"{NAME}/{plan.instruction.family}"
-    k = Builder(name, caps, step * columns, plan.subgroups, known=assembly.known)
-    k.resident_groups = config.resident_groups
-    k.note(plan, f"a box of {box}, weights in registers")
-    own, first = tile_origin(across.unravel(k.group % columns), tile), k.group // columns
-    warpgroup, rows = warpgroup_region(k, plan), Tile(m=box.elements)
 
     # With more neighbours than one store takes, each store would fill only half of its sectors.
     most = caps.linear.slot_bytes // problem.c.type.bytes
     layout, row = plan.sums.slots_first("m", most)
     layout, column = layout.slots_first("n", most)
-    dealt_row = _dealer(row, "m", warpgroup.tile.extent("m"))(index_of("m"))
-    dealt_column = _dealer(column, "n", warpgroup.tile.extent("n"))(index_of("n"))
-    padded = form.b.sizes | {"n": across["n"] * tile["n"]}
-    b = form.b.compose(padded, n=dealt_column).tile(
-        warpgroup.tile | tile.only("k"), own + warpgroup.origin
+    row, column = (
+        _dealt(x, d, plan.warpgroup_tile.extent(d)) for x, d in ((row, "m"), (column, "n"))
     )
-    weights = convert(k, load(k, b, operand_layout(plan, "n")), plan.instruction.b_type)
+    product = replace(MatrixProduct.of(plan), renumbered=layout)
+    b = form.b.compose(form.b.sizes | {"n": tiles.counts["n"] * tile["n"]}, n=column)
+    held = Distribution(operand_layout(plan, "n"), product)
+    weights = t.map(values.cast(t.load(b, held), plan.instruction.b_type), held)
 
-    def origin_of(at: Coord) -> Coord:
-        number = values.minimum(first + at["box"] * step, boxes.elements - 1)
-        return own | tile_origin(boxes.unravel(number), box)
-
-    def rows_at(at: Coord) -> tuple[Feed, Expr]:
-        return _rows(k, problem.a.tile(box, origin_of(at)))
-
-    count = Tile(box=values.maximum(arith.ceil_div(boxes.elements - first, step), 1))
-    with pipeline(k, count, lambda at: [rows_at(at)[0]], DEPTH, staged=True) as (at, (staged,)):
-        moved = {index_of(dim): x for dim, x in box.unravel(dealt_row).items()}
-        place = substitute(rows_at(at)[1], moved)
-        a = staged.compose(rows | problem.k, **{_ELEMENT: place}).fuse("k", problem.k)
-        positions = origin_of(at).only(problem.m) + box.unravel(index_of("m"))
-        boxed = form.with_positions(rows, positions)
-        with k.loop("rows", rows["m"], step=tile["m"]) as start:
-            sums = new_accumulator(k, plan)
-            multiply(k, plan, sums, a.tile(tile, Coord(m=start)), weights)
-            region = Region(warpgroup.tile, own + warpgroup.origin + Coord(m=start))
-            _store(k, boxed, region, replace(sums, layout=layout))
-    assembly.kernels.append(k.finish())
+    rows = Tile(m=box.elements)
+    corner = Coord((dim, origin_of(dim)) for dim in problem.m)
+    form = form.with_positions(rows, corner + box.unravel(index_of("m")))
+    with t.loop(boxes, DEPTH, must_stage=True):
+        a = t.stage(problem.a, _AsRawRows(box, problem.k, row, plan.subgroups * caps.lanes), "mk")
+        with t.loop(Nest.over(rows, tile)):
+            sums = t.accumulator("mn", plan.instruction.sum_type)
+            t.multiply(sums, a, weights, product, form.true_terms)
+            form.store(t, sums, ir.InPieces(1, _SHORTEST_DIRECT_STORE_BYTES))
+    return t.program(
+        f"{NAME}/{plan.instruction.family}",
+        tiles,
+        subgroups=plan.subgroups,
+        resident_groups=config.resident_groups,
+        notes=(f"a box of {box}, weights in registers",),
+    )

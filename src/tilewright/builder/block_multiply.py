@@ -9,6 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from tilewright.builder.access import Loading, adopt, load, request, send, store, store_planned
+from tilewright.builder.block_staging import LINE_BYTES, laid_at
 from tilewright.builder.fragment import Fragment, map_elements, reorder, zeros
 from tilewright.builder.kernel import Builder
 from tilewright.builder.long_sums import blocked_nest, count_blocks, move_to_total
@@ -22,7 +23,6 @@ from tilewright.plan.capabilities import MultiplyInstruction
 from tilewright.plan.multiply import MultiplyPlan
 from tilewright.plan.request import AccessPlan
 from tilewright.plan.rows import plan_rows, row_of
-from tilewright.schedules.cpu.staged.scratch import LINE_BYTES, laid_at
 from tilewright.tensor.flat import moved
 from tilewright.tensor.fragment import COPIES, LANE, FragmentLayout
 from tilewright.tensor.layout import Layout

@@ -1,19 +1,20 @@
-"""Blocks in a thread's staging memory."""
+"""Copying blocks of views into a thread's staging memory, laid out for the cache and the
+multiply."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from tilewright.builder.block_copy import WORD, copy_block, in_words
+from tilewright.builder.block_copy import WORD, copy_block, in_words, step_along
 from tilewright.builder.kernel import Builder
+from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Expr, Index
 from tilewright.ir.types import Type
-from tilewright.schedules.analysis.order import distance
-from tilewright.schedules.cpu.staged.form import Window
 from tilewright.tensor.flat import block_of, flattened, moved, pruned, shifted
 from tilewright.tensor.layout import Block, Layout
 from tilewright.tensor.tile import Coord, Tile, index_of
 from tilewright.tensor.view import View
+from tilewright.tensor.window import Slide
 
 LINE_BYTES = 64
 _CONFLICT_BYTES = 512  # rows that are multiples of this apart crowd into few sets of a cache
@@ -36,7 +37,9 @@ def layout_like(view: View, type_: Type, innermost: str, lanes: int, unbroken: s
     """In the view's order in memory, or that of its sizes if one is `unbroken`, but for one."""
     order = view.sizes
     if not unbroken:
-        order = order.only(sorted(order, key=lambda dim: -(distance(view, dim) or float("inf"))))
+        order = order.only(
+            sorted(order, key=lambda dim: -(abs(typical(step_along(view, dim))) or float("inf")))
+        )
     others = order.without([innermost])
     if not unbroken and len(order) > len(others) > 1 and others.extent(list(others)[-1]) < lanes:
         unbroken = list(others)[-2]  # so that a transposing copy can take the two as one
@@ -51,7 +54,7 @@ def scratch(k: Builder, name: str, layout: Layout) -> View:
     return laid_at(name, k.staging(name, layout.size_bytes(LINE_BYTES), LINE_BYTES), layout)
 
 
-def overlapping(windows: Sequence[Window], block: Mapping[str, Index]) -> list[Window]:
+def overlapping(windows: Sequence[Slide], block: Mapping[str, Index]) -> list[Slide]:
     """Those whose span is no more to copy than each of their rows' terms."""
     extents = ((w, int(block.get(w.row, 1)), int(block.get(w.term, 1))) for w in windows)
     return [
@@ -61,7 +64,7 @@ def overlapping(windows: Sequence[Window], block: Mapping[str, Index]) -> list[W
     ]
 
 
-def spans(block: Mapping[str, int], windows: Sequence[Window]) -> dict[str, int]:
+def spans(block: Mapping[str, int], windows: Sequence[Slide]) -> dict[str, int]:
     """The extents of a staged block, in which each window's row stands for its whole span."""
     staged = dict(block)
     for window in windows:
@@ -74,7 +77,7 @@ def stage_block(
     a: View,
     block: Tile,
     at: Coord,
-    windows: Sequence[Window],
+    windows: Sequence[Slide],
     type_: Type,
     innermost: str,
     unbroken: str = "",

@@ -1,0 +1,1 @@
+"""Any tile program that leaves its tiles and instructions open, as those of `lang` do."""

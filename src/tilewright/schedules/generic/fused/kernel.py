@@ -1,0 +1,151 @@
+"""A tile program with its tiling filled in."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from tilewright.errors import KernelError
+from tilewright.ir.estimate import typical
+from tilewright.passes.assign_staging import assign_staging
+from tilewright.plan.multiply import MultiplyPlan
+from tilewright.problems.operations import Fused
+from tilewright.schedules.analysis.order import distance
+from tilewright.schedules.assembly import Assembly
+from tilewright.schedules.generic.fused.products import Product, find_products
+from tilewright.schedules.rewrites.repack import into_panels
+from tilewright.tensor.algebra import divisors
+from tilewright.tensor.flat import flattened
+from tilewright.tensor.fragment import FragmentLayout
+from tilewright.tensor.tile import Tile
+from tilewright.tensor.view import View
+from tilewright.tiles import ir
+from tilewright.tiles.lines import blaming
+from tilewright.tiles.nest import BAND, Nest
+from tilewright.tiles.passes.split_reductions import Finishing, split_reductions
+from tilewright.tiles.products import Distribution, MatrixProduct
+
+_WIDEST_BAND = 16
+_FEWEST_PACKED_USES = 4
+_CROWDING_BYTES = 1024  # rows that are multiples of this apart compete for a few cache sets
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A program with no `plans`, one for each multiply, gives each subgroup a tile of `layout`.
+
+    `stages` are those of the innermost pipelines. Reductions along the `cut` dimensions are
+    finished by another kernel.
+    """
+
+    extents: Tile
+    subgroups: int
+    plans: tuple[MultiplyPlan, ...] = ()
+    layout: FragmentLayout = field(default_factory=FragmentLayout)
+    stages: int = 2
+    tile_stages: int = 1
+    output_buffers: int = 1
+    cut: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        if not self.plans:
+            return f"lanes {self.extents}, {self.subgroups} warps"
+        family, warpgroups = self.plans[0].instruction.family, self.plans[0].warpgroups
+        return f"{family} {self.extents} by warpgroups {warpgroups}, {self.stages} stages"
+
+
+def _tiles(tiles: Nest, products: list[Product]) -> Nest:
+    """Neighbouring groups take a band of rows, and so share their operands in the cache."""
+    m, n = (products[-1].roles[side] for side in "mn")
+    rows = tiles.counts[m]
+    if len(products[0].loops) > 1 or any(product.computed for product in products):
+        return tiles.ordered([m, n])
+    band = max(x for x in divisors(rows) if x <= _WIDEST_BAND) if isinstance(rows, int) else 1
+    return (tiles.banded(m, band) if m in tiles.counts else tiles).ordered([BAND, n, m])
+
+
+def _packed(
+    assembly: Assembly, view: View, product: Product, plan: MultiplyPlan, uses: int
+) -> View:
+    """A thread reads `b` as vectors, again for each tile of rows, so it pays to copy it to
+    panels."""
+    n, k, type_ = product.roles["n"], product.roles["k"], plan.instruction.b_type
+    whole = flattened(view)
+    is_crowded = distance(whole, k) * type_.bytes % _CROWDING_BYTES == 0
+    is_ready = distance(whole, n) == 1 and view.type is type_ and not is_crowded
+    overlaps = typical(view.sizes.elements) > 2 * typical(view.indexing.shape.elements)
+    if is_ready or overlaps or uses < _FEWEST_PACKED_USES:
+        return view
+    packed = into_panels(assembly, whole, n, plan.tile.extent("n"), view.sizes.only([k]), type_)
+    packed.add_to(assembly)
+    return packed.view
+
+
+def _with_products(
+    assembly: Assembly, step: Fused, program: ir.TileProgram, tiling: Tiling
+) -> ir.TileProgram:
+    products = find_products(program, step.pins, assembly.caps)
+    plans = {x.multiply: (x, plan) for x, plan in zip(products, tiling.plans, strict=True)}
+
+    def planned(x: ir.Multiply) -> ir.Multiply:
+        product, plan = plans[x]
+        roles = {role: Tile({dim: plan.tile[role]}) for role, dim in product.roles.items()}
+        a, b = product.operands["m"], product.operands["n"]
+        if assembly.caps.stages_in_cache and isinstance(b, View) and not step.demands:
+            uses = typical(program.tiles.counts[product.roles["m"]])
+            b = _packed(assembly, b, product, plan, uses)
+        return replace(x, a=a, b=b, product=MatrixProduct.of(plan, **roles))
+
+    def filled_in(x: ir.Statement) -> ir.Statement:
+        match x:
+            case ir.Multiply():
+                return planned(x)
+            case ir.Loop(depth=0):
+                inner = (loop.nest.counts.elements for loop in ir.find(x.body, ir.Loop))
+                return replace(x, depth=tiling.stages if all(n == 1 for n in inner) else 2)
+            case ir.Store(method=None):
+                return replace(x, method=ir.InPieces(tiling.output_buffers))
+        return x
+
+    names = {
+        f"{role} is {dim}" for x in products[:1] for role, dim in x.roles.items() if role != dim
+    }
+    stages = f", {tiling.stages} stages" * (not assembly.caps.stages_in_cache)
+    return replace(
+        program,
+        body=ir.rewrite_each(program.body, filled_in),
+        tiles=_tiles(program.tiles, products),
+        tile_depth=tiling.tile_stages,
+        notes=(f"{program.tiles.counts.elements} tiles{stages}", *sorted(names)),
+    )
+
+
+def _check_stores(program: ir.TileProgram, cut: tuple[str, ...]) -> None:
+    for store in ir.find(program.body, ir.Store):
+        for dim, count in program.tiles.counts.without(ir.dims_of(store.target)).items():
+            if count != 1 and not (dim in cut and store.target.name == "partial"):
+                with blaming(store.line):
+                    name = store.target.name
+                    raise KernelError(f"every tile along {dim} would store the same part of {name}")
+
+
+def add_kernels(assembly: Assembly, step: Fused, tiling: Tiling) -> Iterator[Fused]:
+    """Yields the steps that must follow, to finish its reductions."""
+    program, later = step.program(tiling.extents), list[Finishing]()
+    if tiling.cut:
+        program, later = split_reductions(
+            program, tiling.cut, partial(assembly.workspace, "partial")
+        )
+    _check_stores(program, tiling.cut)
+    if tiling.plans:
+        program = _with_products(assembly, step, program, tiling)
+    else:
+        home, owner = Distribution(tiling.layout), ir.Owner.SUBGROUP
+        program = replace(program, home=home, owner=owner, notes=(str(tiling),))
+    assembly.add(replace(program, subgroups=tiling.subgroups))
+    loops = (x.line for x in ir.find(program.body, ir.Loop) if ir.find(x.body, ir.Multiply))
+    with blaming(next(loops, program.line)):
+        assign_staging(assembly.kernels[-1], assembly.caps)  # so that too much has a line to blame
+    step.check(assembly.kernels[-1], assembly.caps)
+    return map(Fused, later)

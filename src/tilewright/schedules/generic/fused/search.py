@@ -1,0 +1,283 @@
+"""The extents, instructions and warpgroups that a program with multiplies could take."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cache
+
+from tilewright.builder.long_sums import block_terms_of
+from tilewright.errors import KernelError
+from tilewright.ir import arith
+from tilewright.ir.estimate import typical
+from tilewright.ir.expr import Const, variable
+from tilewright.ir.stmt import Action
+from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
+from tilewright.plan.copy import contiguous_dim
+from tilewright.plan.multiply import MultiplyPlan, plan_multiply, usable_instructions
+from tilewright.plan.request import Refused, Request
+from tilewright.plan.run import prove_run
+from tilewright.problems.operations import Fused
+from tilewright.schedules.generic.fused.cost import estimated
+from tilewright.schedules.generic.fused.kernel import Tiling
+from tilewright.schedules.generic.fused.lanes import covering
+from tilewright.schedules.generic.fused.products import Product
+from tilewright.tensor.tile import Coord, Tile
+from tilewright.tensor.view import View
+from tilewright.tiles import ir
+from tilewright.tiles.dimensions import Dimensions
+
+_WARPGROUPS = (
+    (1, 1),
+    (2, 1),
+    (1, 2),
+    (2, 2),
+    (4, 1),
+    (1, 4),
+    (4, 2),
+    (2, 4),
+    (8, 1),
+    (8, 2),
+    (4, 4),
+)
+_GPU_SIDES = (8, 16, 32, 64, 96, 128, 192, 256)
+_LONGEST_HELD_SUM = 256  # a chain's inner product takes a sum this short in one step
+_MOST_UNROLLED = 4  # steps of plain multiply-adds, on a CPU
+_ASYNCHRONOUS_SLOTS, _MATRIX_SLOTS, _PLAIN_SLOTS = 160, 128, 64  # for accumulators, in each lane
+
+Family = list[MultiplyInstruction]
+Option = tuple[Tile, tuple[MultiplyPlan, ...]]
+
+
+def _comes_in_words(view: View, side: str, product: Product) -> bool:
+    """Whether the view can be copied four bytes or more at a time."""
+    dim, count = contiguous_dim(view), max(1, 4 // view.type.bytes)
+    if dim not in (product.roles[side], product.roles["k"]):
+        return False
+    at = Coord(
+        (d, (count if d == dim else 1) * variable(d, low=0, high=arith.as_index(n).high // count))
+        for d, n in view.sizes.items()
+    )
+    request = Request(Action.LOAD, view.tile({dim: count}, at), variable("lane"))
+    return prove_run(request, Tile({dim: count}), 4, request.prover()) is not None
+
+
+def _families(product: Product, caps: Capabilities, wants_tma: bool) -> list[Family]:
+    """Best first. A few producers cannot keep up element by element, so there all must help."""
+    sum_type, reduced = product.start.value.type, product.multiply.reduced_precision
+    usable = usable_instructions(caps, product.type, sum_type, reduced)
+    usable = [i for i in usable if i.spelling] or usable
+    if any(contiguous_dim(view) == product.roles["n"] for view in product.sources):
+        # A descriptor needs swizzled rows, and rows so short have no swizzle.
+        usable = [i for i in usable if not i.asynchronous or i.n * i.b_type.bytes > 16]
+    families = [list(group) for _, group in itertools.groupby(usable, lambda i: i.family)]
+    if len(families) > 1 and families[0][0].asynchronous:
+        readable = all(
+            _comes_in_words(view, side, product)
+            and (families[0][0].transposes or contiguous_dim(view) == product.roles["k"])
+            for view, side in product.sources.items()
+        )
+        return families if wants_tma or readable else families[::-1]
+    return families
+
+
+class Search:
+    """Tiles hold all of each dimension in `whole`."""
+
+    def __init__(
+        self,
+        step: Fused,
+        draft: ir.TileProgram,
+        products: list[Product],
+        caps: Capabilities,
+        whole: Mapping[str, int],
+    ) -> None:
+        self._step, self._draft, self._products, self._caps = step, draft, products, caps
+        self._whole, self._dimensions = whole, Dimensions(draft)
+        self._sizes = self._dimensions.sizes
+        self._is_chain = any(product.is_chained for product in products)
+        self._reduced = {dim for x in ir.find(draft.body, ir.Reduce) for dim in x.dims}
+        self._roles = dict.fromkeys(dim for product in products for dim in product.roles.values())
+
+    def _sum_steps(self, product: Product, i: MultiplyInstruction) -> list[int]:
+        """Along a dimension that is only summed: the longest useful step that pads the sum
+        little."""
+        caps, length = self._caps, self._sizes[product.roles["k"]]
+        if caps.stages_in_cache and product.computed:
+            return [max(caps.lanes, covering(typical(length), 2 * caps.lanes))]
+        if caps.stages_in_cache:
+            return [max(n for n in range(1, _MOST_UNROLLED + 1) if length % n == 0)]
+        longest = caps.cache_line_bytes // i.a_type.bytes // (1 if i.asynchronous else 2)
+        if caps.prefetches:
+            longest = 2 * i.k if i.spelling else 4
+        steps = [n for n in (longest, longest // 2, longest // 4) if n >= i.k]
+        snug = (n for n in steps if arith.round_up(typical(length), n) * 4 <= typical(length) * 5)
+        is_held = len(product.loops) > 1 and caps.async_copy_bytes and isinstance(length, int)
+        held = [arith.round_up(int(length), max(steps[-1], 16))] if is_held else []
+        return list(
+            dict.fromkeys([next(snug, steps[-1]), *(n for n in held if n <= _LONGEST_HELD_SUM)])
+        )
+
+    def _extents_along(self, dim: str, families: list[Family]) -> list[int]:
+        if dim in self._step.pins:
+            return [self._step.pins[dim]]
+        sides = {s for x in self._products for s in "mn" if x.roles[s] == dim}
+        if not sides:
+            pairs = zip(self._products, families, strict=True)
+            return next(self._sum_steps(x, own[0]) for x, own in pairs if x.roles["k"] == dim)
+        free: tuple[int, ...] = _GPU_SIDES
+        if self._caps.stages_in_cache:
+            free = tuple(n * (self._caps.lanes if "n" in sides else 1) for n in range(1, 9))
+        return [n for n in free if n >= self._whole.get(dim, 1)]
+
+    def _other_extents(self) -> dict[str, int]:
+        """A loop with no multiply goes along a contiguous dimension a vector at a time."""
+        extents = {}
+        for loop in (
+            x for x in ir.find(self._draft.body, ir.Loop) if not ir.find(x.body, ir.Multiply)
+        ):
+            views = (x.source for x in ir.find(loop.body, ir.Load) if isinstance(x.source, View))
+            along = set(map(contiguous_dim, views))
+            for dim, size in loop.nest.sizes.without(self._roles).items():
+                usual = covering(typical(size), self._caps.lanes) if dim in along else 1
+                extents[dim] = self._step.pins.get(dim, usual)
+        return extents
+
+    def _shares(self, size: int) -> Iterator[tuple[int, int]]:
+        """How many warpgroups of this size go along the products' rows and their columns.
+
+        All must agree on which dimension that is, and a reduction cannot cross warpgroups.
+        """
+        shareable = [
+            len(dims) == 1 and dims.isdisjoint(self._reduced | summed)
+            for summed in [{x.roles["k"] for x in self._products}]
+            for dims in ({x.roles[side] for x in self._products} for side in "mn")
+        ]
+        if size > 1 and any(x.roles["m"] in self._reduced for x in self._products):
+            return  # a warpgroup's subgroups share out its rows
+        for counts in _WARPGROUPS:
+            subgroups = math.prod(counts) * size
+            fits = subgroups + size * (size > 1) <= self._caps.subgroups
+            is_allowed = all(can or n == 1 for can, n in zip(shareable, counts, strict=True))
+            if fits and is_allowed and subgroups == (self._step.subgroups or subgroups):
+                yield counts
+
+    def _options(self, families: list[Family]) -> Iterator[Option]:
+        @cache
+        def plan(
+            number: int, m: int, n: int, k: int, counts: tuple[int, int]
+        ) -> MultiplyPlan | None:
+            if self._caps.stages_in_cache:
+                k = math.gcd(k, _MOST_UNROLLED) if k > _MOST_UNROLLED else k
+            with suppress(Refused):
+                return plan_multiply(
+                    families[number], Tile(m=m, n=n, k=k), Tile(m=counts[0], n=counts[1])
+                )
+            return None
+
+        shares, others = list(self._shares(families[0][0].subgroups)), self._other_extents()
+        for sides in itertools.product(
+            *(self._extents_along(dim, families) for dim in self._roles)
+        ):
+            extents = dict(zip(self._roles, sides, strict=True))
+            if self._is_chain and any(self._is_mostly_padding(d, n) for d, n in extents.items()):
+                continue
+            for counts in shares:
+                plans = [
+                    plan(number, *(extents[x.roles[role]] for role in "mnk"), counts)
+                    for number, x in enumerate(self._products)
+                ]
+                if all(plans):
+                    yield Tile(extents | others), tuple(filter(None, plans))
+
+    def _is_mostly_padding(self, dim: str, extent: int) -> bool:
+        return dim not in self._step.pins and extent > max(64, 2 * typical(self._sizes[dim]))
+
+    def _is_long(self, product: Product, plan: MultiplyPlan, extents: Tile) -> bool:
+        """Whether its sum is taken in blocks, whose total needs as many registers again."""
+        outside = [loop for loop in product.loops if product.start in ir.find(loop.body, ir.Start)]
+        inside = [loop.nest.sizes.elements for loop in product.loops if loop not in outside]
+        terms = arith.as_index(arith.product(inside)).high if inside else plan.tile.extent("k")
+        return terms > block_terms_of(plan.instruction, product.start.block_terms)
+
+    def _slots(self, option: Option) -> tuple[int, int]:
+        """How many registers a subgroup's accumulators take, and how many would leave enough."""
+        caps, (extents, plans) = self._caps, option
+        pairs = {x.start: (x, plan) for x, plan in zip(self._products, plans, strict=True)}
+        i, slots = plans[0].instruction, []
+        width = caps.lanes * i.sum_type.bytes / caps.register_bytes
+        for x, plan in pairs.values():
+            # A CPU keeps totals, and accumulators that are not in use, on its stack.
+            has_total = self._is_long(x, plan, extents) and not caps.stages_in_cache
+            slots.append(plan.sum_slots + plan.sums.slots * has_total)
+            if x.is_chained and not caps.stages_in_cache:
+                is_added_later = isinstance(x.start.term, Const) and x.start not in self._draft.body
+                slots[-1] += plan.sums.slots * is_added_later
+                slots[-1] += (
+                    plan.warpgroup_tile.extent("m")
+                    * plan.tile.extent("k")
+                    * i.a_type.bytes
+                    // (caps.register_bytes * i.subgroups)
+                )
+        if caps.stages_in_cache:
+            vectors = max(plan.tile.extent("n") // i.n for plan in plans)
+            taken = max(slots) if self._is_chain else sum(slots)
+            return math.ceil(taken * width), caps.registers - 1 - math.ceil(vectors * width)
+        room = _MATRIX_SLOTS if i.spelling and (caps.prefetches or self._is_chain) else _PLAIN_SLOTS
+        if i.asynchronous:
+            room = _ASYNCHRONOUS_SLOTS if int(plans[0].warpgroups.elements) <= 2 else 0
+        return math.ceil(sum(slots) * width), room
+
+    def _family_choices(self) -> list[list[Family]]:
+        """For all the products together, which must agree on whether there are producers."""
+        wants_tma = "tma" in self._step.demands
+        each = [_families(product, self._caps, wants_tma) for product in self._products]
+        return [
+            list(families)
+            for families in itertools.product(*each)
+            if len({family[0].asynchronous for family in families}) == 1
+        ]
+
+    def _check_pins(self) -> None:
+        free = self._other_extents()
+        for dim, extent in self._step.pins.items():
+            if extent > 1 and dim not in self._roles and dim not in free:
+                tiled = ", ".join(self._roles)
+                raise KernelError(f"beside a multiply along {tiled}, the extent of {dim} must be 1")
+        for x in self._products:
+            dims = {dim for operand in x.operands.values() for dim in self._dimensions.of(operand)}
+            if extra := sorted(
+                dims.union(x.start.dims).intersection(self._roles) - {*x.roles.values()}
+            ):
+                raise KernelError(
+                    f"the multiply along {', '.join(x.roles.values())} also has {extra[0]}, "
+                    "which another multiply takes a tile at a time"
+                )
+
+    def tilings(self, cut: tuple[str, ...]) -> Iterator[tuple[Tiling, float]]:
+        """Those of the best family of instructions that has any, with their estimated clocks."""
+        self._check_pins()
+        caps, choices, least = self._caps, self._family_choices(), []
+        for families in choices:
+            needs = {option: self._slots(option) for option in self._options(families)}
+            least += [taken for taken, _ in needs.values()]
+            roomy = [option for option, (taken, room) in needs.items() if taken <= room]
+            if usable := roomy or [x for x, (taken, _) in needs.items() if taken < caps.registers]:
+                for extents, plans in usable:
+                    yield estimated(self._draft, self._products, extents, plans, caps, cut)
+                return
+        if least:
+            raise KernelError(
+                f"the accumulators of this tile need {min(least)} registers in each warp, "
+                f"but {caps.name} has {caps.registers}"
+            )
+        shapes = ", or ".join(
+            f"{i.family} takes multiples of m{i.m} n{i.n} k{i.k} for each {i.subgroups} warps"
+            for (i, *_), *_ in choices
+        )
+        raise KernelError(
+            f"no multiply of {caps.name} fits the extents and warps given: {shapes}, "
+            f"and a block has at most {caps.subgroups} warps"
+        )

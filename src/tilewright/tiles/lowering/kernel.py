@@ -1,0 +1,103 @@
+"""From a tile program to a kernel: its groups, their roles, and the loop over tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+from tilewright.builder.kernel import Builder
+from tilewright.builder.ring import resident, share_registers
+from tilewright.ir import arith, values
+from tilewright.ir.expr import Expr, Index
+from tilewright.ir.kernel import Kernel
+from tilewright.ir.requirements import Requirements
+from tilewright.plan.capabilities import Capabilities
+from tilewright.tiles import ir
+from tilewright.tiles.lines import blaming
+from tilewright.tiles.lowering.statements import Lowering, buffer_name, feeds_of
+from tilewright.tiles.nest import LANE_NUMBER, TILE_NUMBER
+from tilewright.tiles.passes.assign_roles import matrix_products
+from tilewright.tiles.passes.pipeline import run_passes
+from tilewright.tiles.place import Place
+from tilewright.tiles.printer import format_program
+from tilewright.tiles.products import MatrixProduct
+
+
+def _builder(program: ir.TileProgram, caps: Capabilities, known: Requirements | None) -> Builder:
+    products, groups = matrix_products(program), program.groups
+    if groups is None:
+        owners = {
+            ir.Owner.SUBGROUP: program.subgroups,
+            ir.Owner.LANE: program.subgroups * caps.lanes,
+        }
+        groups = arith.ceil_div(program.tiles.counts.elements, owners.get(program.owner, 1))
+    roles = program.producers
+    producers = roles.warpgroups * products[0].plan.instruction.subgroups if roles else 0
+    k = Builder(program.name, caps, groups, program.subgroups, producers, known)
+    k.resident_groups = program.resident_groups
+    if roles:
+        k.tma_producers, k.copies_in_flight = roles.for_tma, roles.copies_in_flight
+    k.note(*(product.plan for product in products), *program.notes)
+    return k
+
+
+@contextmanager
+def _each_tile(k: Builder, owner: ir.Owner, count: Index) -> Iterator[tuple[Expr, Expr]]:
+    """The tile's number, and that number within the tiles' range."""
+    if owner is ir.Owner.GROUP and k.groups == count:
+        yield k.group, k.group
+    elif owner is ir.Owner.GROUP:
+        with k.loop("tile", count, k.group, k.groups) as number:
+            yield number, number
+    elif owner is ir.Owner.SUBGROUP:
+        number = k.group * k.consumers + k.consumer
+        with k.guarded(number < count):
+            yield number, values.minimum(number, count - 1)
+    else:  # lanes past the end repeat the last tile's work
+        number = (k.group * k.consumers + k.consumer) * k.caps.lanes + k.lane
+        yield number, values.minimum(number, count - 1)
+
+
+def _accumulator_slots(program: ir.TileProgram) -> int:
+    """For each lane, with those of an operand that goes from one product to the next."""
+    multiplies = ir.find(program.body, ir.Multiply)
+    own = {x.accumulator: x.product for x in multiplies}.values()
+    plans = [product.plan for product in own if isinstance(product, MatrixProduct)]
+    return sum(plan.sum_slots for plan in plans) + plans[0].sum_slots // 2 * (len(plans) > 1)
+
+
+def _lower(program: ir.TileProgram, caps: Capabilities, known: Requirements | None) -> Kernel:
+    k, tiles = _builder(program, caps, known), program.tiles
+    lowering, counts = Lowering(k), tiles.counts
+    buffers = {
+        pointer: k.staging(buffer_name(pointer), size_bytes, pointer.multiple)
+        for pointer, size_bytes in program.buffers.items()
+    }
+    outside = Place(bindings={LANE_NUMBER: k.lane, **buffers})
+    if program.resident:
+        first = outside.enter(k, tiles, counts.unravel(k.group % program.period))[0]
+        lowering.fetched(program.resident, resident(k, feeds_of(program.resident, first)), first)
+    with _each_tile(k, program.owner, counts.elements) as (number, within):
+        place, guard = outside.binding({TILE_NUMBER: number}).enter(
+            k, tiles, counts.unravel(within)
+        )
+        if program.resident:
+            lowering.moved_to(program.resident, place)
+        with k.guarded(guard):
+            lowering.block(program.body, place)
+    if k.roles:
+        share_registers(k, _accumulator_slots(program))
+    return k.finish()
+
+
+def lower_tiles(
+    program: ir.TileProgram, caps: Capabilities, known: Requirements | None = None
+) -> Kernel:
+    """`known` are facts about the sizes that are symbols."""
+    with blaming(program.line):
+        stages = run_passes(program, caps)
+        kernel = _lower([*stages.values()][-1], caps, known)
+    listings = tuple((name, partial(format_program, each)) for name, each in stages.items())
+    return replace(kernel, listings=listings)

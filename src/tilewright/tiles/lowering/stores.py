@@ -1,0 +1,173 @@
+"""Lowering a store, with the loads that were fused into it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from tilewright.builder import access
+from tilewright.builder.block_copy import copy_block
+from tilewright.builder.fragment import Fragment, pieces
+from tilewright.builder.kernel import Builder
+from tilewright.builder.output import OutputStaging, is_large, store_in_pieces
+from tilewright.ir import arith, values
+from tilewright.ir.expr import TRUE, Expr, Var
+from tilewright.ir.rewrite import substitute
+from tilewright.plan.copy import Feed, contiguous_dim, stage_tile
+from tilewright.tensor.flat import block_of, moved
+from tilewright.tensor.tile import Region, Tile, index_of
+from tilewright.tensor.view import View
+from tilewright.tiles import ir
+from tilewright.tiles.lines import blaming
+from tilewright.tiles.lowering.multiplies import is_first_copy
+from tilewright.tiles.lowering.registers import Registers, layout_at
+from tilewright.tiles.place import Place
+from tilewright.tiles.products import MatrixProduct
+
+
+class _RingOperands:
+    """A store's large operands follow the multiply's through its ring, if that can take them.
+
+    The producers run ahead, so these are there before the last multiply ends. A step of the ring
+    holds some pieces for all the warpgroups.
+    """
+
+    def __init__(
+        self, k: Builder, product: MatrixProduct, tiles: Mapping[Var, View], regions: list[Region]
+    ) -> None:
+        self._k, self._tiles, self._regions = k, tiles, regions
+        self._warpgroup = k.consumer // product.plan.instruction.subgroups
+        count = int(product.plan.warpgroups.elements)
+        self._starts = [product.start_of(arith.as_index(number)) for number in range(count)]
+        self._staged: list[View] = []
+        self._per_step = 0
+        for count in range(1, len(regions) + 1) if k.rings and tiles and not k.releases else ():
+            if not k.rings[-1].can_also_take(self._feeds(regions[:count])):
+                break
+            self._per_step = count
+
+    def _feeds(self, regions: Sequence[Region]) -> list[Feed]:
+        feeds = []
+        for region in regions:
+            for view in self._tiles.values():
+                for start in self._starts:
+                    tile = view.sub(Region(region.tile, start + region.origin))
+                    row_dim = contiguous_dim(tile) or next(iter(region.tile))
+                    staged = stage_tile(tile.extents, tile.type, row_dim)
+                    feeds.append(Feed(tile, staged, frozenset(tile.sizes)))
+        return feeds
+
+    def take(self, region: Region) -> dict[Var, View]:
+        """This warpgroup's piece of each. To be called for each region in turn, with `release`."""
+        if not self._per_step:
+            return {}
+        number, count = self._regions.index(region), len(self._starts)
+        if number % self._per_step == 0:
+            coming = self._regions[number : number + self._per_step]
+            self._staged = self._k.rings[-1].take(self._feeds(coming))
+        own = {}
+        for value in self._tiles:
+            views, self._staged = self._staged[:count], self._staged[count:]
+            first, second = (values.cast(v.pointer, self._warpgroup.type) for v in (views * 2)[:2])
+            pointer = views[0].pointer + self._warpgroup * (second - first)
+            own[value] = replace(views[0], pointer=pointer)
+        return own
+
+    def release(self) -> None:
+        if self._per_step and not self._staged:
+            self._k.rings[-1].advance()
+
+
+class _Storing:
+    def __init__(self, registers: Registers, store: ir.Store, place: Place) -> None:
+        assert store.distribution
+        self._registers, self._store, self._place = registers, store, place
+        self._k, self._distribution = registers.k, store.distribution
+        self._tiles = {load.value: self._tile(load.source) for load in store.loads}
+        self._whole = self._tile(store.target)
+        self._target = registers.own_part(self._whole, self._distribution, place)
+
+    def _tile(self, source: ir.Source) -> View:
+        view = self._registers.tile(source, self._place)
+        if mask := self._store.mask:
+            return view.where(mask.name, self._place.bind(mask.value), mask.bound)
+        return view
+
+    def _produce(
+        self, place: Place, omit: Collection[str] = (), staged: Mapping[Var, View] | None = None
+    ) -> Fragment:
+        registers, distribution = self._registers, self._distribution
+        for load in self._store.loads:
+            tile = self._tiles[load.value]
+            view = (staged or {}).get(load.value) or registers.own_part(tile, distribution, place)
+            with blaming(load.line):
+                loaded = access.load(self._k, view, layout_at(distribution, place), omit)
+            registers.define(load.value, distribution, loaded, place)
+        return registers.read(self._store.term, distribution, place)
+
+    def directly(self, ragged: str) -> None:
+        k, place = self._k, self._place
+        end = place.origin[ragged] + place.extents[ragged] - 1
+        is_whole = arith.less(end, self._whole.sizes[ragged]) if ragged else TRUE
+        with k.guarded(is_whole):
+            access.store(k, self._target, self._produce(place, [ragged]), [ragged])
+        if is_whole is not TRUE:
+            with k.otherwise():
+                access.store(k, self._target, self._produce(place))
+
+    def in_pieces(self, method: ir.InPieces, product: MatrixProduct) -> None:
+        layout, piece = self._distribution.layout, product.piece(self._target.type)
+        large = {
+            value: view
+            for value, view in self._tiles.items()
+            if is_large(view, self._whole) and all(dim in view.sizes for dim in layout.tile)
+        }
+        operands = _RingOperands(self._k, product, large, pieces(layout.tile, piece))
+
+        def produce(region: Region) -> Fragment:
+            result = self._produce(replace(self._place, piece=region), (), operands.take(region))
+            operands.release()
+            return result
+
+        staging = OutputStaging(piece, method.buffers, method.least_direct_bytes)
+        store_in_pieces(self._k, self._target, layout, produce, staging)
+
+
+def _copy(registers: Registers, store: ir.Store, block: Tile, place: Place) -> None:
+    """The store's first load is the copy's source."""
+    k, at, whole, (first, *others) = registers.k, place.origin, store.target, store.loads
+    assert isinstance(whole, View)
+    highest = {dim: arith.as_index(size).high for dim, size in whole.sizes.items()}
+    extents = Tile((dim, min(int(n), highest.get(dim, 1))) for dim, n in block.items())
+    views = (whole, *(load.source for load in others))
+    target, *operands = (block_of(x, extents, at) for x in views if isinstance(x, View))
+    if isinstance(first.source, View):
+        source = block_of(first.source, extents, at)
+    else:
+        source = moved(registers.staged[first.source].view, target.sizes, {})
+        for dim in target.sizes:  # what lies past the end may never have been written
+            if arith.less(at[dim] + extents[dim] - 1, whole.sizes[dim]) is not TRUE:
+                source = source.where(dim, at[dim] + index_of(dim), whole.sizes[dim])
+
+    def function(*elements: Expr) -> Expr:
+        loaded = (load.value for load in store.loads)
+        return substitute(store.term, dict(zip(loaded, elements, strict=True)))
+
+    k.barrier(1)
+    copy_block(k, source, target, None if store.term is first.value else function, operands)
+    k.barrier(1)
+
+
+def lower_store(registers: Registers, store: ir.Store, place: Place) -> None:
+    if isinstance(store.method, ir.AsCopy):
+        _copy(registers, store, store.method.block, place)
+        return
+    assert store.distribution
+    k, storing, method = registers.k, _Storing(registers, store, place), store.method
+    product = store.distribution.product
+    is_result = product and store.distribution.layout.tile == product.distribution.layout.tile
+    with k.guarded(is_first_copy(k, store.distribution, ir.dims_of(store.target))):
+        if product and is_result and not isinstance(method, ir.Directly):
+            storing.in_pieces(method or ir.InPieces(), product)
+        else:
+            storing.directly(method.ragged if isinstance(method, ir.Directly) else "")

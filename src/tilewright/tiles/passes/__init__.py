@@ -1,0 +1,1 @@
+"""Rewrites of tile programs. `pipeline` runs them in order."""
