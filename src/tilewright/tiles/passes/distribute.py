@@ -80,6 +80,7 @@ class _Distributing:
         }
         self._homes = [*self._of.values(), *filter(None, [program.home])]
         self._loads = {load.value: load for load in ir.find(program.body, ir.Load)}
+        self._of |= {value: x for value, load in self._loads.items() for x in load.distributions}
         self._views = {
             feed.staged: feed.source for x in ir.find(program.body, ir.Loop) for feed in x.feeds
         }

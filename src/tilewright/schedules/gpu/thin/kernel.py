@@ -121,7 +121,9 @@ def tile_program(caps: Capabilities, problem: Contraction, config: Thin) -> ir.T
     product = replace(MatrixProduct.of(plan), renumbered=layout)
     b = form.b.compose(form.b.sizes | {"n": tiles.counts["n"] * tile["n"]}, n=column)
     held = Distribution(operand_layout(plan, "n"), product)
-    weights = t.map(values.cast(t.load(b, held), plan.instruction.b_type), held)
+    weights = t.load(b, held)
+    if b.type is not plan.instruction.b_type:
+        weights = t.map(values.cast(weights, plan.instruction.b_type), held)
 
     rows = Tile(m=box.elements)
     corner = Coord((dim, origin_of(dim)) for dim in problem.m)
