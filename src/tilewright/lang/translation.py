@@ -19,7 +19,7 @@ from tilewright.lang.record import Loop
 from tilewright.lang.sums import product_type
 from tilewright.problems.arithmetic import operators
 from tilewright.problems.arithmetic.numbers import Number
-from tilewright.tensor.tile import Tile, index_of
+from tilewright.tensor.tile import Tile
 from tilewright.tiles import ir
 from tilewright.tiles.combine import Combine
 from tilewright.tiles.nest import Nest
@@ -54,7 +54,7 @@ class _Translating:
     def _inside(self, dims: Iterable[str]) -> Expr:
         """Whether an element lies before the ends of these dimensions."""
         sizes = Tile(item for loop in self._loops for item in loop.sizes.items())
-        return values.all_of(index_of(dim) < sizes[dim] for dim in dims)
+        return ir.before_ends(sizes.only(dims))
 
     def _kept(self, part: Expr) -> Expr:
         """In registers, unless it is cheap to say again and will not change."""

@@ -15,7 +15,7 @@ from tilewright.ir.rounding import block_terms
 from tilewright.ir.types import E4M3, E5M2, F32, F64, S32, S64, Type
 from tilewright.problems.access import Access
 from tilewright.problems.arithmetic.numbers import convert
-from tilewright.problems.factors import Factor, product_type, ready_to_multiply, sum_type
+from tilewright.problems.factors import Factor, product_type, prologue, ready_to_multiply, sum_type
 from tilewright.problems.integer_sums import add_in_parts
 from tilewright.problems.operations import Contraction, Elementwise, Map, Problem, Whole
 from tilewright.problems.result import Result
@@ -99,6 +99,14 @@ def contract(
             )
 
         first, *later = map(contraction, nests)
+        if len(nests) == 1 and not (whole or fill_gaps or product.is_integer):
+            first = replace(
+                first,
+                prologues=(
+                    None if left is a.values else prologue(a, product, nests[0].a),
+                    None if right is b.values else prologue(b, product, nests[0].b),
+                ),
+            )
         if whole and not may_wrap:
             first = replace(first, whole=Whole(contraction(whole), tuple(later), bool(fill_gaps)))
         for step in (first, *later):

@@ -16,7 +16,7 @@ from tilewright.ir.values import binary
 from tilewright.problems.access import Access
 from tilewright.problems.arithmetic.numbers import convert
 from tilewright.problems.formula import shows_float32
-from tilewright.problems.operations import Map
+from tilewright.problems.operations import Map, Prologue
 from tilewright.problems.steps import Steps
 from tilewright.problems.stored import Stored
 from tilewright.tensor.tile import index_of
@@ -112,16 +112,23 @@ def ready_to_multiply(factor: Factor, product: Type, steps: Steps) -> Stored:
     stored_type = S16 if product is S32 else product
     prepared = steps.workspace(f"{values.name}_dequantised", values, stored_type)
     access = Access.elementwise(prepared.name, prepared)
-    inputs = _value_views(factor, replace(access, role=values.name))
-    if factor.group_size > 1:
-        k = access.axes[-2]
-        shared = replace(access, moves={k: index_of(k) // factor.group_size})
-    else:
-        shared = access
-    inputs += map(shared.broadcast_view, factor.tensors[1:])
-    function = _dequantiser(factor, sum_type(product))
-    steps.add(Map(access.loops, tuple(inputs), access.view(prepared), function))
+    whole = prologue(factor, product, access)
+    assert whole
+    steps.add(Map(access.loops, whole.inputs, access.view(prepared), whole.function))
     return prepared
+
+
+def prologue(factor: Factor, product: Type, access: Access) -> Prologue | None:
+    """What the factor stands for, at the places that an access reads, if it can be said there."""
+    shares = factor.group_size > 1
+    if (shares or factor.packed_axis is not None) and (access.moves or access.grouped):
+        return None
+    inputs = _value_views(factor, replace(access, role=factor.values.name))
+    if shares:
+        k = access.axes[-2]
+        access = replace(access, moves={k: index_of(k) // factor.group_size})
+    inputs += map(access.broadcast_view, factor.tensors[1:])
+    return Prologue(tuple(inputs), _dequantiser(factor, sum_type(product)))
 
 
 def _value_views(factor: Factor, access: Access) -> list[View]:

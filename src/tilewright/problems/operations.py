@@ -54,6 +54,15 @@ class Terms:
 
 
 @dataclass(frozen=True)
+class Prologue:
+    """An operand as `function(*inputs)`. Its padding is zero whatever the function makes of
+    zeros."""
+
+    inputs: tuple[View, ...]
+    function: Elementwise
+
+
+@dataclass(frozen=True)
 class Contraction:
     """`c = epilogue(sum over k of a * b, *operands)`.
 
@@ -66,6 +75,9 @@ class Contraction:
 
     A schedule may pad the sum with terms whose `b` is zero. Those turn an infinity in `a` into a
     NaN, so it must then give the `true_terms`, from which such a sum is taken again.
+
+    Where `a` or `b` is a workspace that an earlier map fills, its `prologues` entry says with what.
+    A kernel that applies that itself makes the map unnecessary.
     """
 
     batch: Tile
@@ -83,6 +95,12 @@ class Contraction:
     reduced_precision: bool = False  # float32 may be multiplied as TF32
     true_terms: Terms | None = None
     whole: Whole | None = None
+    prologues: tuple[Prologue | None, Prologue | None] = (None, None)
+
+    @property
+    def computed(self) -> list[View]:
+        """The operands that have a prologue."""
+        return [view for view, x in zip((self.a, self.b), self.prologues, strict=True) if x]
 
 
 @dataclass(frozen=True)

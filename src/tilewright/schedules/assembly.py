@@ -80,6 +80,7 @@ class Candidate:
     clocks: float
     build: Callable[[Assembly], None]
     is_whole: bool = False  # it also does all that the step's `whole` stands for
+    has_prologues: bool = False  # it computes the step's operands itself
 
     def with_feature(self, word: str, text: str = "") -> Candidate:
         return replace(self, label=f"{self.label}, {text or word}", kind=(*self.kind, word))

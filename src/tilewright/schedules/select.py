@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,15 +14,11 @@ from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.request import Refused
 from tilewright.problems.operations import Contraction, Fused, Map, Problem
 from tilewright.schedules.assembly import Assembly, Candidate
-from tilewright.schedules.cpu.staged.candidates import staged_candidates
-from tilewright.schedules.cpu.tiled.candidates import tiled_candidates
+from tilewright.schedules.folders import searches
 from tilewright.schedules.generic.fused.candidates import fused_candidates
 from tilewright.schedules.generic.fused.contraction import as_contraction
 from tilewright.schedules.generic.plain import kernel as plain
-from tilewright.schedules.generic.plain.candidates import plain_candidate
-from tilewright.schedules.generic.sliding.candidates import sliding_candidates
-from tilewright.schedules.gpu.pipelined.candidates import pipelined_candidates
-from tilewright.schedules.gpu.pipelined.prefetched import prefetched_candidates
+from tilewright.schedules.rewrites.repack import repack_clocks
 from tilewright.schedules.rewrites.whole import with_whole
 from tilewright.tiles.lines import Mistake
 
@@ -30,13 +27,13 @@ _ATTEMPTS = 4  # a mistake that so many of a program's tilings share is its writ
 
 def contraction_candidates(assembly: Assembly, step: Contraction) -> list[Candidate]:
     """Cheapest first. The plain schedule takes anything, so there is always one."""
-    caps = assembly.caps
-    gpu_model = prefetched_candidates if caps.prefetches else pipelined_candidates
-    model = tiled_candidates if caps.stages_in_cache else gpu_model
-    found = [*model(assembly, step), plain_candidate(caps, step)]
-    if caps.stages_in_cache:
-        found += staged_candidates(assembly, step, min(each.clocks for each in found))
-    found += sliding_candidates(assembly, step, min(each.clocks for each in found))
+    caps, found = assembly.caps, list[Candidate]()
+    for search in searches(caps.stages_in_cache):
+        others = (each.clocks for each in found if not each.has_prologues)
+        found += search(assembly, step, min(others, default=math.inf))
+    if any(each.has_prologues for each in found):
+        copies = sum(repack_clocks(assembly, view) for view in step.computed)
+        found = [x if x.has_prologues else replace(x, clocks=x.clocks + copies) for x in found]
     if step.whole and caps.async_copy_bytes:
         found = with_whole(assembly, step, found)
     return sorted(found, key=lambda candidate: candidate.clocks)
@@ -71,6 +68,16 @@ def _first_that_builds(
     raise refusals[0]
 
 
+def _drop_unread_operands(assembly: Assembly, step: Contraction, before: int) -> None:
+    """The kernels from `before` on have computed some, so the maps that would have are not
+    needed."""
+    for pointer in (view.pointer for view in step.computed):
+        if not any(pointer in kernel.parameters for kernel in assembly.kernels[before:]):
+            assembly.kernels = [x for x in assembly.kernels if pointer not in x.parameters]
+            assembly.workspaces = [x for x in assembly.workspaces if x.pointer is not pointer]
+            before -= 1
+
+
 def build_program(
     problem: Problem,
     capabilities: Capabilities,
@@ -87,6 +94,8 @@ def build_program(
         step, before = steps.popleft(), len(assembly.kernels)
         if isinstance(step, Contraction | Fused):
             assembly, taken = _first_that_builds(assembly, shortlist(_candidates(assembly, step)))
+            if isinstance(step, Contraction) and taken.has_prologues:
+                _drop_unread_operands(assembly, step, before)
             if isinstance(step, Contraction) and step.whole and taken.is_whole:
                 del assembly.kernels[before - step.whole.fills : before]
                 for _ in step.whole.later:

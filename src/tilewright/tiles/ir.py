@@ -22,9 +22,10 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
+from tilewright.ir import values
 from tilewright.ir.expr import UNBOUNDED, Expr, Index, Var
 from tilewright.tensor.mask import Mask
-from tilewright.tensor.tile import Tile
+from tilewright.tensor.tile import Tile, index_of
 from tilewright.tensor.view import View
 from tilewright.tiles.combine import Combine
 from tilewright.tiles.lines import Line
@@ -367,3 +368,17 @@ def reads(statement: Statement, value: Var) -> bool:
 
 def dims_of(source: Source) -> tuple[str, ...]:
     return source.dims if isinstance(source, Staged) else tuple(source.sizes)
+
+
+def before_ends(sizes: Tile) -> Expr:
+    """Whether an element lies inside these dimensions, and not in a tile's overhang."""
+    return values.all_of(index_of(dim) < size for dim, size in sizes.items())
+
+
+def padded_like(view: View, term: Expr, summed: Tile) -> Expr:
+    """A computed operand that stands for a view: in its type, and zero wherever that is masked or
+    a sum has ended. There the other operand's zero would not cancel an infinity."""
+    inside = values.all_of(mask.test for mask in view.indexing.masks_over_dims) & before_ends(
+        summed
+    )
+    return values.cast(values.select(inside, term, 0), view.type)

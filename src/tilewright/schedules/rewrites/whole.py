@@ -16,7 +16,7 @@ from tilewright.schedules.assembly import Assembly, Candidate, tensor_bytes
 from tilewright.schedules.cost.kernels import (
     KernelCosts,
 )
-from tilewright.schedules.generic.sliding.candidates import sliding_candidates
+from tilewright.schedules.generic.sliding.candidates import candidates as sliding_candidates
 from tilewright.schedules.gpu.pipelined.candidates import padded_candidates
 
 

@@ -119,7 +119,10 @@ def _winograd_candidates(
             return
 
 
-def staged_candidates(assembly: Assembly, problem: Contraction, to_beat: float) -> list[Candidate]:
+SEARCH_ORDER = 1
+
+
+def candidates(assembly: Assembly, problem: Contraction, to_beat: float) -> list[Candidate]:
     """Searching takes time, so what has no chance against `to_beat` is left out."""
     caps, found = assembly.caps, list[Candidate]()
     (fma,) = usable_instructions(caps, problem.product_type, problem.sum_type)

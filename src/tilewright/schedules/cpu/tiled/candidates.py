@@ -245,7 +245,7 @@ def _candidates(
             yield Candidate(label, kind, clocks, partial(_build, problem, form, config))
 
 
-def tiled_candidates(assembly: Assembly, problem: Contraction) -> Iterator[Candidate]:
+def candidates(assembly: Assembly, problem: Contraction, to_beat: float) -> Iterator[Candidate]:
     for fma in usable_instructions(assembly.caps, problem.product_type, problem.sum_type):
         for form in _forms(problem):
             yield from _candidates(assembly, problem, form, fma)

@@ -9,7 +9,7 @@ from tilewright.ir.estimate import typical
 from tilewright.plan.capabilities import Capabilities
 from tilewright.problems.operations import Contraction
 from tilewright.schedules.analysis.order import distance, significant
-from tilewright.schedules.assembly import Candidate
+from tilewright.schedules.assembly import Assembly, Candidate
 from tilewright.schedules.cost import traffic
 from tilewright.schedules.cost.kernels import (
     KernelCosts,
@@ -59,5 +59,5 @@ def _clocks(caps: Capabilities, step: Contraction) -> float:
     return launches + overlapped(caps, work, memory_clocks(caps, step))
 
 
-def plain_candidate(caps: Capabilities, step: Contraction) -> Candidate:
-    return Candidate(NAME, (NAME,), _clocks(caps, step), partial(add_sum, step=step))
+def candidates(assembly: Assembly, step: Contraction, to_beat: float) -> list[Candidate]:
+    return [Candidate(NAME, (NAME,), _clocks(assembly.caps, step), partial(add_sum, step=step))]

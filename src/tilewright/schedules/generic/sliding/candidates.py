@@ -150,9 +150,10 @@ def _in_floats(problem: Contraction) -> Contraction:
     return replace(problem, product_type=F32, sum_type=F32, epilogue=epilogue)
 
 
-def sliding_candidates(
-    assembly: Assembly, problem: Contraction, to_beat: float
-) -> Iterator[Candidate]:
+SEARCH_ORDER = 2
+
+
+def candidates(assembly: Assembly, problem: Contraction, to_beat: float) -> Iterator[Candidate]:
     caps = assembly.caps
     products = typical((problem.batch | problem.m | problem.n | problem.k).elements)
     on_gpu = not caps.stages_in_cache

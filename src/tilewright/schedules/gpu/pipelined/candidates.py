@@ -36,6 +36,7 @@ from tilewright.schedules.cost.kernels import (
 from tilewright.schedules.gpu.halo.candidates import halo_candidates
 from tilewright.schedules.gpu.halo_sum.candidates import halo_sum_candidates
 from tilewright.schedules.gpu.pipelined.kernel import Pipelined, tile_program
+from tilewright.schedules.gpu.pipelined.prefetched import prefetched_candidates
 from tilewright.schedules.gpu.thin.candidates import thin_candidates
 from tilewright.schedules.rewrites import restating, structured
 from tilewright.schedules.rewrites.matrices import (
@@ -274,3 +275,9 @@ def _may_transpose(problem: Contraction, form: Form, instruction: MultiplyInstru
     near = any(0 < distance(a, dim) <= _WIDEST_TRANSPOSED_STEP for dim in innermost(problem.m))
     wide = typical(terms) * 2 >= instruction.k and distance(a, term) != 1
     return form.slow[0] and near and wide and a.type is instruction.a_type
+
+
+def candidates(assembly: Assembly, step: Contraction, to_beat: float) -> Iterator[Candidate]:
+    """With those of the kernels that share its forms of operands: the halos and `thin`."""
+    search = prefetched_candidates if assembly.caps.prefetches else pipelined_candidates
+    return search(assembly, step)

@@ -1,0 +1,37 @@
+"""The tilings of a product with prologues, where each element is computed only once or twice."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+from tilewright.errors import KernelError
+from tilewright.ir.estimate import typical
+from tilewright.problems.operations import Contraction, Fused
+from tilewright.schedules.assembly import Assembly, Candidate
+from tilewright.schedules.generic.fused.candidates import fused_candidates
+from tilewright.schedules.generic.prologue.kernel import NAME, tile_program
+
+_MOST_USES = {True: 8, False: 128}  # of each computed element, by whether lone threads multiply
+_KEPT = 8
+
+
+def candidates(assembly: Assembly, step: Contraction, to_beat: float) -> list[Candidate]:
+    """What is constant is computed once for all calls instead."""
+    views, uses = (step.a, step.b), (typical(step.n.elements), typical(step.m.elements))
+    prologues = tuple(
+        None if assembly.is_constant(view) else prologue
+        for view, prologue in zip(views, step.prologues, strict=True)
+    )
+    most = _MOST_USES[assembly.caps.stages_in_cache]
+    is_cheap = all(count <= most for count, x in zip(uses, prologues, strict=True) if x)
+    if not (any(prologues) and is_cheap and all(view.type is step.product_type for view in views)):
+        return []
+    try:
+        found = fused_candidates(assembly, Fused(partial(tile_program, step, prologues)))
+    except KernelError:  # an operand is broadcast along its rows, or no tile fits
+        return []
+    return [
+        replace(x, label=f"{NAME} {x.label}", kind=(NAME, *x.kind), has_prologues=True)
+        for x in found[:_KEPT]
+    ]
