@@ -125,7 +125,7 @@ def test_a_schedule_multiplies_the_nearest_tf32_numbers_on_the_gpu(path):
 def matmul(a, b, c, tma=False):
     m, n, k = lang.dims(m=c.shape[0], n=c.shape[1], k=a.shape[1])
     right = b[n, k].demand("tma") if tma else b[n, k]
-    for tile in lang.tiles(c[m, n]):
+    for tile in lang.tiles(c[m, n], n=64):  # pinned, so that no kernel without TF32 is taken
         sums = lang.Accumulator(tile)
         for parts in lang.pipeline(a[m, k][tile], right[tile]):
             lang.multiply(sums, *parts, precision="tf32")

@@ -47,7 +47,7 @@ def plan_transposed(
     rounds = plan_transposing(asked, staged, along, grid, k.caps)
     for each in rounds:
         k.requirements |= each.requirements
-    k.note(f"{rounds[0]}, turned, in {len(rounds)} rounds")
+    k.note(f"{rounds[0]}, transposed, in {len(rounds)} rounds")
     return rounds
 
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce as fold
 
 from tilewright.builder.kernel import Builder
 from tilewright.errors import KernelError
@@ -17,8 +16,6 @@ from tilewright.plan.reduce import plan_reduce
 from tilewright.plan.reorder import Move, Route, plan_reorder
 from tilewright.tensor.fragment import FragmentLayout
 from tilewright.tensor.tile import Coord, Region, Tile
-
-_CHAINS = 4  # of additions, independent of each other
 
 
 @dataclass(frozen=True)
@@ -115,13 +112,22 @@ def reorder(
     return holding(k, "shuffled", layout, moved)
 
 
+def _pairwise(combine: Callable[[Expr, Expr], Expr], terms: Sequence[Expr]) -> Expr:
+    """As a tree, whose steps do not all wait for each other."""
+    half = len(terms) // 2
+    return (
+        combine(_pairwise(combine, terms[:half]), _pairwise(combine, terms[half:]))
+        if half
+        else terms[0]
+    )
+
+
 def reduce(
     k: Builder, source: Fragment, dims: Collection[str], combine: Callable[[Expr, Expr], Expr]
 ) -> Fragment:
     plan = plan_reduce(source.layout, dims)
     own = {
-        s: fold(combine, list[Expr](source.slots[i] for i in group))
-        for s, group in plan.slots.items()
+        s: _pairwise(combine, [source.slots[i] for i in group]) for s, group in plan.slots.items()
     }
     result = holding(k, "reduced", plan.layout, own)
     for distance in plan.butterfly:
@@ -134,8 +140,7 @@ def reduce(
 def has_nan(k: Builder, source: Fragment) -> Expr:
     """Whether the sum of some lane's elements is NaN, which is quicker than testing each."""
     slots: list[Expr] = [source.slots[slot] for slot in source.layout.slot_coords]
-    chains = [fold(operator.add, slots[i::_CHAINS]) for i in range(min(_CHAINS, len(slots)))]
-    total = k.let("total", fold(operator.add, chains))
+    total = k.let("total", _pairwise(operator.add, slots))
     return values.unary(Function.ANY, values.binary(Op.NE, total, total))
 
 

@@ -123,7 +123,12 @@ def _lane_products(plan: MultiplyPlan) -> list[tuple[int, int, int]]:
 
 
 def _issue(
-    k: Builder, plan: MultiplyPlan, sums: Fragment, a: View | Fragment, b: View | Fragment
+    k: Builder,
+    plan: MultiplyPlan,
+    sums: Fragment,
+    a: View | Fragment,
+    b: View | Fragment,
+    fresh: bool,
 ) -> None:
     instruction = plan.instruction
     a_at, b_at = _operand(k, plan, a, "m"), _operand(k, plan, b, "n")
@@ -133,7 +138,7 @@ def _issue(
         own = tuple(sums.at(at.without("k") + c) for c in instruction.sums.slot_coords.values())
         right, left = b_at(at.only("kn")), a_at(at.only("mk"))
         if instruction.spelling:
-            k.emit(Multiply(instruction.name, own, left, right))
+            k.emit(Multiply(instruction.name, own, left, right, fresh and at["k"] == 0))
         for slot, i, j in products:
             assert isinstance(left, tuple)
             assert isinstance(right, tuple)
@@ -165,16 +170,22 @@ def _add_short_sums(k: Builder, plan: MultiplyPlan, sums: Fragment, pairs: Pairs
             map_elements(k, operator.add, total, short, into=total)
 
 
-def multiply_all(k: Builder, plan: MultiplyPlan, sums: Fragment, pairs: Pairs) -> None:
-    """Asynchronous multiplies are left in flight, and only those before them are waited for."""
+def multiply_all(
+    k: Builder, plan: MultiplyPlan, sums: Fragment, pairs: Pairs, is_zero: bool = False
+) -> None:
+    """Asynchronous multiplies are left in flight, and only those before them are waited for.
+
+    They need not read an accumulator that `is_zero`.
+    """
     if plan.instruction.longest_sum:
         _add_short_sums(k, plan, sums, pairs)
         return
     all_sums = tuple(sums.slots[slot] for slot in sums.layout.slot_coords)
+    fresh = is_zero and plan.instruction.asynchronous
     if plan.instruction.asynchronous:
-        k.emit(Fence(FenceKind.MULTIPLY, all_sums))
-    for a, b in pairs:
-        _issue(k, plan, sums, a, b)
+        k.emit(Fence(FenceKind.MULTIPLY, () if fresh else all_sums))
+    for number, (a, b) in enumerate(pairs):
+        _issue(k, plan, sums, a, b, fresh and not number)
     if plan.instruction.asynchronous:
         k.emit(Commit(Queue.MULTIPLY))
         k.emit(Wait(Queue.MULTIPLY, 1))

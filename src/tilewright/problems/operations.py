@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from tilewright.ir.expr import Expr, Var
 from tilewright.ir.kernel import Kernel, Workspace
@@ -15,7 +15,9 @@ from tilewright.plan.capabilities import Capabilities
 from tilewright.tensor.tile import Coord, Tile, index_of
 from tilewright.tensor.view import View
 from tilewright.tiles.combine import Combine
-from tilewright.tiles.ir import TileProgram
+
+if TYPE_CHECKING:  # a call whose kernel is cached does not load the compiler
+    from tilewright.tiles.ir import TileProgram
 
 # Builds the IR of one element from its inputs'. The schedule converts it to the result's type.
 Elementwise: TypeAlias = Callable[..., Expr]

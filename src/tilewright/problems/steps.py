@@ -18,7 +18,6 @@ from tilewright.problems.stored import Stored, pointer_to
 from tilewright.tensor.layout import Layout
 from tilewright.tensor.tile import index_of
 from tilewright.tensor.view import View
-from tilewright.tiles.ir import walk
 
 WORKSPACE_ALIGNMENT_BYTES = 64
 
@@ -33,8 +32,7 @@ def views_of(step: Step) -> tuple[View, ...]:
         case Map():
             return *step.inputs, step.output
         case Fused():
-            fields = (field for x in walk(step.draft.body) for field in vars(x).values())
-            return tuple(field for field in fields if isinstance(field, View))
+            return step.draft.views
 
 
 def fill(result: Result, value: Const, access: Access) -> Map:

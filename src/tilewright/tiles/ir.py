@@ -194,6 +194,7 @@ class Multiply(Statement):
     product: Product | None = None
     true_terms: TrueTerms | None = None
     reduced_precision: bool = False  # where the product is still to be chosen, it may be TF32
+    starts_from_zero: bool = False  # it is the accumulator's first
 
     @property
     def terms(self) -> tuple[Expr, ...]:
@@ -244,6 +245,11 @@ class Store(Statement):
     @property
     def terms(self) -> tuple[Expr, ...]:
         return (self.term,)
+
+
+@dataclass(frozen=True, eq=False)
+class Turn(Statement):
+    """Waits for the other warpgroup, which is one such statement ahead or behind."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -334,6 +340,12 @@ class TileProgram:
     groups: Index | None = None  # if fewer than the tiles, each takes several in turn
     notes: tuple[object, ...] = ()
     line: Line | None = field(default=None, repr=False)
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        """Those that its statements name."""
+        fields = (each for x in walk(self.body) for each in vars(x).values())
+        return tuple(each for each in fields if isinstance(each, View))
 
 
 _S = TypeVar("_S", bound=Statement)

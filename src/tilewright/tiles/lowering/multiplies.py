@@ -100,7 +100,7 @@ def _multiply_matrices(
         if length != chunk["k"]:
             a, b = (part(each, chunk, Coord(k=number * chunk["k"])) for each in (a, b))
         pairs = [(part(a, Tile(), at), part(b, Tile(), at)) for at in others.origins()]
-        multiply_all(k, plan, sums, pairs)
+        multiply_all(k, plan, sums, pairs, x.starts_from_zero and length == chunk["k"])
 
 
 def _multiply_in_lanes(

@@ -86,6 +86,8 @@ class Lowering:
                 lower_multiply(registers, x, place)
             case ir.Store():
                 lower_store(registers, x, place)
+            case ir.Turn():
+                k.barrier()
             case ir.Loop():
                 self._loop(x, place)
             case ir.Pieces():

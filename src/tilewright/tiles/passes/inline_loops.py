@@ -10,8 +10,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from tilewright.ir.expr import Var
 from tilewright.tiles import ir
 from tilewright.tiles.nest import Nest
+
+
+def _with_first_multiplies(block: ir.Block) -> Iterator[ir.Statement]:
+    zeros: set[Var] = set()
+    for x in block:
+        is_first = isinstance(x, ir.Multiply) and x.accumulator in zeros
+        yield replace(x, starts_from_zero=True) if isinstance(x, ir.Multiply) and is_first else x
+        zeros -= {value for inner in ir.walk([x]) for value in inner.written}
+        if isinstance(x, ir.Start) and x.term == 0:
+            zeros.add(x.value)
 
 
 def inline_loops(program: ir.TileProgram) -> ir.TileProgram:
@@ -30,5 +41,5 @@ def inline_loops(program: ir.TileProgram) -> ir.TileProgram:
             else:
                 yield x
 
-    body = ir.rewrite(program.body, inlined)
+    body = ir.rewrite(ir.rewrite(program.body, inlined), _with_first_multiplies)
     return replace(program, body=body, tiles=replace(program.tiles, extents=extents))

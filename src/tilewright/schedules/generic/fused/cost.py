@@ -86,15 +86,15 @@ def estimated(
     room -= sum(fed[loop] * (loop.depth or _OUTER_STAGES) for loop in outer)
     innermost = [loop for loop in fed if loop and loop not in outer]
     stage_bytes = sum(fed[loop] for loop in innermost)
+    # With the next tile's operands there already, warpgroups need not wait for each other.
+    is_roomy = first.instruction.asynchronous and 0 < fed[None] <= room - 2 * stage_bytes
+    tile_stages, room = 1 + is_roomy, room - is_roomy * fed[None]
     fitting = room // max(1, stage_bytes) if caps.async_copy_bytes else _MOST_STAGES
     most = _MOST_STAGES if first.instruction.asynchronous else _MOST_SYNCHRONOUS_STAGES
     most = min(most, _MOST_SYNCHRONOUS_STAGES) if fed[None] else most
     stages = max((loop.depth for loop in innermost), default=0) or max(2, min(fitting, most))
     room -= stages * stage_bytes
-    tile_stages = 1 + (first.instruction.asynchronous and 0 < fed[None] <= room)
-    buffers = 1 + (
-        first.instruction.asynchronous and room - (tile_stages - 1) * fed[None] >= output_bytes
-    )
+    buffers = 1 + (first.instruction.asynchronous and room >= output_bytes)
 
     clocks = costs.tile_clocks + int(plans[-1].tile.only("mn").elements) / caps.lanes
     for loop, count in steps.items():
