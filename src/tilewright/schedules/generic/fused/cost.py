@@ -31,6 +31,7 @@ class FusedCosts(NamedTuple):
     exposed_reading: float
     staging_bytes_per_clock: float
     chained_element_clocks: float  # for an element that goes from one product to the next
+    chained_row_clocks: float  # for each row there, to reduce it and to rescale its results
     term_clocks: float  # the least for each term of a step, which waits for the one before
 
 
@@ -70,7 +71,8 @@ def estimated(
         own_bytes = sum((m if side == "m" else n) * k * i.a_type.bytes for side in staged)
         computed_bytes, inner = computed_bytes + own_bytes, loops[-1] if loops else None
         clocks = max(m * n * k / (i.m * i.n * i.k) * i.clocks, costs.term_clocks * k)
-        work[inner] += round(clocks + product.is_chained * m * k * costs.chained_element_clocks)
+        between = k * costs.chained_element_clocks + costs.chained_row_clocks
+        work[inner] += round(clocks + product.is_chained * m * between)
         if caps.stages_in_cache:
             read_bytes = k * (m + n / i.n) * caps.register_bytes
         else:
@@ -108,7 +110,7 @@ def estimated(
         step = max(work[loop], reading, fetching) + costs.step_clocks * bool(loop)
         step += costs.exposed_fetching * fetching + costs.exposed_reading * reading
         if not caps.stages_in_cache:  # with few stages or few subgroups, nothing hides a wait
-            slack = stages - 1 + any(product.is_chained for product in products)
+            slack = stages - 1 + 2 * any(product.is_chained for product in products)
             step *= (1 + 1 / slack**3) * (1 + 1 / first.subgroups)
         clocks += count * step
     clocks *= -(-_count(draft.tiles.sizes, extents) // caps.rates.processors)

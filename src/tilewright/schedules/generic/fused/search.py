@@ -170,7 +170,7 @@ class Search:
             number: int, m: int, n: int, k: int, counts: tuple[int, int]
         ) -> MultiplyPlan | None:
             if self._caps.stages_in_cache:
-                k = math.gcd(k, _MOST_UNROLLED) if k > _MOST_UNROLLED else k
+                k = math.gcd(k, 2 * _MOST_UNROLLED) if k > 2 * self._caps.lanes else k
             with suppress(Refused):
                 return plan_multiply(
                     families[number], Tile(m=m, n=n, k=k), Tile(m=counts[0], n=counts[1])

@@ -6,14 +6,23 @@ from dataclasses import replace
 from functools import partial
 
 from tilewright.errors import KernelError
+from tilewright.ir import arith
 from tilewright.ir.estimate import typical
+from tilewright.ir.expr import Var
 from tilewright.problems.operations import Contraction, Fused
 from tilewright.schedules.assembly import Assembly, Candidate
 from tilewright.schedules.generic.fused.candidates import fused_candidates
 from tilewright.schedules.generic.prologue.kernel import NAME, tile_program
+from tilewright.tensor.view import View
 
 _MOST_USES = {True: 8, False: 128}  # of each computed element, by whether lone threads multiply
 _KEPT = 8
+
+
+def _is_linear(view: View) -> bool:
+    return all(
+        isinstance(atom, Var) for x in view.indexing.axes.values() for atom in arith.terms_of(x)[0]
+    )
 
 
 def candidates(assembly: Assembly, step: Contraction, to_beat: float) -> list[Candidate]:
@@ -25,6 +34,10 @@ def candidates(assembly: Assembly, step: Contraction, to_beat: float) -> list[Ca
     )
     most = _MOST_USES[assembly.caps.stages_in_cache]
     is_cheap = all(count <= most for count, x in zip(uses, prologues, strict=True) if x)
+    if not assembly.caps.stages_in_cache:
+        # Groups of scales and packed bytes would be staged element by element, up to 4 times
+        # slower.
+        is_cheap &= all(_is_linear(view) for x in prologues if x for view in x.inputs)
     if not (any(prologues) and is_cheap and all(view.type is step.product_type for view in views)):
         return []
     try:
