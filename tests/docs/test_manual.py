@@ -9,9 +9,11 @@ import sys
 import pytest
 
 import tilewright as tw
+from examples.attention import attention
 from examples.convolution import convolution
 from examples.gather import gather
 from examples.matmul import matmul, product
+from examples.mlp import mlp
 from examples.pooled_convolution import pooled_convolution
 from tests.docs.test_pages import PAGES, ROOT, blocks, text_of
 from tests.export.programs import needed
@@ -19,7 +21,9 @@ from tilewright import lang
 from tilewright.cli import execute
 
 
-@pytest.mark.parametrize("function", [product, matmul, convolution, pooled_convolution])
+@pytest.mark.parametrize(
+    "function", [product, matmul, convolution, pooled_convolution, mlp, attention]
+)
 def test_the_tutorials_show_the_examples_as_they_are(function):
     assert inspect.getsource(function) in text_of(ROOT / "docs/kernels.md")
 

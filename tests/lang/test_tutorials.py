@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from examples import convolution, matmul, pooled_convolution
+from examples import attention, convolution, matmul, mlp, pooled_convolution
 from tests.lang.support import (
     BF16,
     TARGETS,
@@ -24,11 +24,11 @@ on_every_target = pytest.mark.parametrize("target", TARGETS.values(), ids=TARGET
 
 def test_the_matmul_is_short_and_uses_only_public_names():
     assert len(inspect.getsourcelines(matmul)[0]) <= 40
-    for example in (matmul, convolution, pooled_convolution):
+    for example in (matmul, convolution, pooled_convolution, mlp, attention):
         assert "from tilewright." not in inspect.getsource(example)
 
 
-@pytest.mark.parametrize("example", [matmul, convolution, pooled_convolution])
+@pytest.mark.parametrize("example", [matmul, convolution, pooled_convolution, mlp, attention])
 def test_it_runs_as_a_script(example, capsys):
     example.main()
     assert float(capsys.readouterr().out.split()[-1]) < 1e-5

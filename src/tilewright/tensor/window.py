@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from tilewright.ir import arith
 from tilewright.ir.expr import Index
+from tilewright.tensor.motion import motion
 from tilewright.tensor.tile import Coord, Tile, index_of
 from tilewright.tensor.view import View
 
@@ -40,14 +41,13 @@ def bounding_window(view: View) -> Window | None:
     extents: dict[str, Index] = {}
     lowest: dict[str, Index] = {}
     axes: dict[str, Index] = {}
-    for axis in indexing.axes:
-        steps = {dim: view.step(axis, dim) for dim in moving}
-        if not all(isinstance(step, int) for step in steps.values()):
+    for axis, position in indexing.axes.items():
+        along = motion(indexing.over_dims(position), moving)
+        if not along.is_even:
             return None
-        reaches = [int(step or 0) * (moving.extent(dim) - 1) for dim, step in steps.items()]
-        extents[axis] = 1 + sum(map(abs, reaches))
-        lowest[axis] = sum(reach for reach in reaches if reach < 0)
-        moves = ((index_of(dim), int(step or 0)) for dim, step in steps.items())
+        lowest[axis], highest = along.reach(moving)
+        extents[axis] = 1 + highest - lowest[axis]
+        moves = ((index_of(dim), step) for dim, step in along.steps.items())
         axes[axis] = arith.weighted_sum(moves) - lowest[axis]
     whole = View.of(view.name, view.pointer, indexing.layout, indexing.shape)
     box = whole.tile(extents, view.position(Coord()) + Coord(lowest))

@@ -10,26 +10,27 @@ from collections.abc import Collection, Iterator
 
 from tilewright.ir import arith, values
 from tilewright.ir.expr import TRUE, Expr, Index
-from tilewright.tensor.tile import Coord, Region, Tile, index_of
+from tilewright.tensor.motion import motion
+from tilewright.tensor.tile import Coord, Region, Tile
 from tilewright.tensor.view import View
 from tilewright.tiles.nest import Nest, origin_of
 
 
-def _spans(view: View, region: Region) -> Iterator[tuple[Expr, tuple[Index, Index]]]:
+def _spans(view: View, region: Region) -> Iterator[tuple[str, tuple[Index, Index]]]:
     """The first and the last position in the region, for each part of the view's dimensions."""
     for dim in view.sizes:
         first = region.origin[dim]
         last = first + (view.sizes | region.tile)[dim] - 1
         parts, line = view.indexing.parts_of(dim), arith.as_index(1)
         if len(parts) == 1:
-            yield index_of(*parts), (first, last)
+            yield next(iter(parts)), (first, last)
             continue
         for part, lines in reversed(list(parts.items())):
             start = first // line % lines
             end = start + (last // line - first // line)
             # A tile that runs on into the next line has every position of this part.
             start = values.select(arith.less(end, lines), start, 0)
-            yield index_of(part), (start, values.minimum(end, lines - 1))
+            yield part, (start, values.minimum(end, lines - 1))
             line *= lines
 
 
@@ -42,16 +43,15 @@ def unmasked_range(
     """
     spans, found = dict(_spans(view, region)), {}
     for mask in view.indexing.masks:
-        steps, constant = arith.terms_of(mask.value)
-        moving = [dim for dim in dims if index_of(dim) in steps]
-        rest = arith.from_terms({x: n for x, n in steps.items() if x not in spans}, constant)
-        if len(moving) != 1 or not rest.free.isdisjoint(spans):
+        steps, start, rest, is_even = motion(mask.value, spans)
+        moving = [dim for dim in dims if dim in steps]
+        if len(moving) != 1 or not is_even:
             continue
-        step = steps.pop(index_of(moving[0]))
+        step = steps.pop(moving[0])
         least, most = (
             rest
             + arith.weighted_sum(
-                (spans[x][(n > 0) == is_most], n) for x, n in steps.items() if x in spans
+                ((spans[x][(n > 0) == is_most], n) for x, n in steps.items()), start
             )
             for is_most in (False, True)
         )

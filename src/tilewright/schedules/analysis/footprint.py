@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
-from tilewright.ir.rewrite import split_linear
+from tilewright.schedules.analysis.order import significant
 from tilewright.schedules.assembly import SECTOR_BYTES
-from tilewright.tensor.tile import index_of
+from tilewright.tensor.motion import motion
 from tilewright.tensor.view import View
 
 _BANK_BYTES = 4
@@ -64,15 +64,8 @@ class Footprint:
         self.strides = {dim: typical(indexing.stride_of(dim)) for dim in view.sizes}
         self._steps: dict[str, dict[str, int]] = {}
         for axis, position in indexing.axes.items():
-            moves = {
-                d: split_linear(position, index_of(d)) for d in view.sizes if view.sizes[d] != 1
-            }
-            self.is_even &= all(
-                move is not None and isinstance(move[0], int) for move in moves.values()
-            )
-            self._steps[axis] = {
-                d: typical(move[0]) for d, move in moves.items() if move and move[0] != 0
-            }
+            along = motion(position, significant(view.sizes))
+            self._steps[axis], self.is_even = along.steps, self.is_even and along.is_even
         blocks = indexing.layout.normalised().blocks
         inner = next((block for block in blocks if block.stride == 1), None)
         self.axis = inner.dim if inner else next(iter(indexing.axes), "")

@@ -1,4 +1,5 @@
-"""Tracks: how a dimension of positions, and the taps that go with it, move along an input axis.
+"""Window axes: how a dimension of positions, and the taps that go with it, move along an input
+axis.
 
 With stride 2, padding 1 and three taps, position `o` reads `2*o + t - 1`. Cut the axis into rows of
 two phases: the taps read phase 1 of row `o - 1`, and phases 0 and 1 of row `o`. So at any stride,
@@ -8,14 +9,16 @@ neighbouring positions read neighbouring rows.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from tilewright.ir import arith
-from tilewright.ir.expr import Expr, Index
-from tilewright.ir.rewrite import split_linear
+from tilewright.ir.expr import Expr, Index, Sum
+from tilewright.ir.rewrite import nodes_of, substituter
+from tilewright.tensor.motion import motion
 from tilewright.tensor.tile import Tile, index_of
 from tilewright.tensor.view import View
+from tilewright.tensor.window import Slide
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class WindowAxis:
 
 def window_axes(view: View, positions: Tile, taps: Tile) -> dict[str, WindowAxis] | None:
     """None unless each dimension moves one axis evenly, and each tap goes with a position."""
-    indexing, tracks = view.indexing, {}
+    indexing, found = view.indexing, {}
     if not indexing.masks_only_axes or not isinstance(taps.elements, int):
         return None
     moving = [tap for tap in taps if taps[tap] != 1]
@@ -57,21 +60,27 @@ def window_axes(view: View, positions: Tile, taps: Tile) -> dict[str, WindowAxis
         axes = indexing.axes_moved_by(dim)
         if len(axes) != 1:
             return None
-        rest, steps = indexing.axes[axes[0]], dict[str, int]()
-        for each in (dim, *taps):
-            linear = split_linear(rest, index_of(each))
-            if linear is None or not isinstance(linear[0], int):
-                return None
-            steps[each], rest = int(linear[0]), linear[1]
-        stride, (terms, start) = steps[dim], arith.terms_of(rest)
-        if stride < 1 or any(index_of(other) in rest.free for other in positions):
+        along = motion(indexing.axes[axes[0]], (dim, *taps))
+        stride, rest = along.steps.get(dim, 0), along.rest
+        if stride < 1 or not along.is_even or any(index_of(x) in rest.free for x in positions):
             return None
-        own = {tap: steps[tap] for tap in moving if steps[tap]}
-        reaches = [step * (taps.extent(tap) - 1) for tap, step in own.items()]
-        low, high = (start + sum(pick(reach, 0) for reach in reaches) for pick in (min, max))
+        own = {tap: step for tap, step in along.steps.items() if tap in moving}
+        low, high = (along.start + end for end in along.reach(taps))
         size = indexing.shape[axes[0]]
-        tracks[dim] = WindowAxis(
-            axes[0], size, stride, own, start, low, high, arith.from_terms(terms)
-        )
-    tracked = [tap for track in tracks.values() for tap in track.steps]
-    return tracks if sorted(tracked) == sorted(moving) else None
+        found[dim] = WindowAxis(axes[0], size, stride, own, along.start, low, high, rest)
+    paired = [tap for axis in found.values() for tap in axis.steps]
+    return found if sorted(paired) == sorted(moving) else None
+
+
+def slides(view: View, rows: Tile, terms: Tile) -> Iterator[Slide]:
+    """The windows of a flat view, which has no axes: each shows in a mask, and is then checked."""
+    positions = [mask.value for mask in view.indexing.masks]
+    for node in (node for node in nodes_of(positions) if isinstance(node, Sum)):
+        steps = motion(node, (*rows, *terms)).steps
+        row, term, *_ = *steps, "", ""
+        if len(steps) == 2 and row in rows and term in terms:
+            moves = {row: steps[term], term: -steps[row]}
+            slid = substituter({index_of(dim): index_of(dim) + n for dim, n in moves.items()})
+            if all(slid(x) is x for x in (view.indexing.offset, *positions)):
+                sign = 1 if steps[row] > 0 else -1
+                yield Slide(row, term, sign * steps[row], sign * steps[term])

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from tilewright.builder.access import load
 from tilewright.builder.finite import all_finite
 from tilewright.builder.kernel import Builder
-from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import TRUE, UNBOUNDED, Expr
 from tilewright.ir.types import Type
@@ -20,7 +19,8 @@ from tilewright.schedules.assembly import Assembly
 from tilewright.schedules.generic.plain import kernel as plain
 from tilewright.tensor.fragment import COPIES, LANE, FragmentLayout
 from tilewright.tensor.layout import Layout
-from tilewright.tensor.tile import Tile, index_of
+from tilewright.tensor.motion import motion
+from tilewright.tensor.tile import Tile
 from tilewright.tensor.view import View
 from tilewright.tiles.combine import Combine
 
@@ -32,11 +32,11 @@ def unskipped_share(view: View, rows: Tile, taps: Tile) -> Callable[[int], float
     """For tiles of so many rows, the share of their taps that reach more than padding."""
     axes = []
     for mask in view.indexing.masks:
-        steps, start = arith.terms_of(mask.value)
-        row, tap = ([d for d in dims if index_of(d) in steps] for dims in (rows, taps))
+        steps, start, *_ = motion(mask.value, (*rows, *taps))
+        row, tap = ([d for d in dims if d in steps] for dims in (rows, taps))
         if len(row) == len(tap) == 1:
             count, bound = typical(rows[row[0]]), typical(mask.bound)
-            stride, gap = steps[index_of(row[0])], steps[index_of(tap[0])]
+            stride, gap = steps[row[0]], steps[tap[0]]
             # A weight gradient's taps are the image's positions, so a sample has to do.
             length = typical(taps[tap[0]])
             firsts = (start + gap * n for n in range(0, length, -(-length // _SAMPLED_TAPS)))

@@ -5,12 +5,10 @@ The innermost dimension of the rows is called `m`, of the columns `n`, and of th
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from tilewright.ir.estimate import typical
-from tilewright.ir.expr import Sum
-from tilewright.ir.rewrite import nodes_of, substituter
 from tilewright.problems.operations import Contraction
 from tilewright.schedules.analysis.order import (
     contiguous_run,
@@ -19,6 +17,7 @@ from tilewright.schedules.analysis.order import (
     is_masked,
     significant,
 )
+from tilewright.schedules.analysis.windows import slides
 from tilewright.schedules.rewrites.matrices import (
     fuse_groups,
     innermost,
@@ -90,22 +89,9 @@ def arrangement(
     return Arrangement(swapped, terms.without(inner) | inner, inner)
 
 
-def _windows(a: View, rows: Tile, terms: Tile) -> Iterator[Slide]:
-    positions = [mask.value for mask in a.indexing.masks]
-    for node in nodes_of(positions):
-        steps = dict(node.terms) if isinstance(node, Sum) else {}
-        pair = [dim for dim in (*rows, *terms) if index_of(dim) in steps]
-        if len(pair) == 2 and pair[0] in rows and pair[1] in terms:
-            row, term = map(index_of, pair)
-            slid = substituter({row: row + steps[term], term: term - steps[row]})
-            if all(slid(x) is x for x in (a.indexing.offset, *positions)):
-                sign = 1 if steps[row] > 0 else -1
-                yield Slide(pair[0], pair[1], sign * steps[row], sign * steps[term])
-
-
 def with_windows(problem: Contraction) -> Form:
     """For a problem whose `a` is flat. A transposed convolution's taps are turned forwards."""
-    windows = dict.fromkeys(_windows(problem.a, problem.m, problem.k))
+    windows = dict.fromkeys(slides(problem.a, problem.m, problem.k))
     flips = {w.term: problem.k[w.term] - 1 - index_of(w.term) for w in windows if w.term_step < 0}
     if flips:
         a, b = moved(problem.a, problem.a.sizes, flips), problem.b.compose(problem.b.sizes, **flips)
