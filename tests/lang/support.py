@@ -3,6 +3,8 @@
 import ml_dtypes
 import numpy as np
 
+from tilewright.passes.pipeline import lower_program
+from tilewright.runtime.recipes import SteeredMachine
 from tilewright.targets.cuda.table import SM80
 from tilewright.targets.interpreter.target import InterpreterTarget
 
@@ -13,6 +15,16 @@ TARGETS = {
     "xe": "xe-sim",
 }
 BF16 = ml_dtypes.bfloat16
+
+
+def steered(target, shortlist):
+    """A `target=` that tries the candidates which `shortlist` keeps, in its order."""
+
+    def plan(recipe):
+        return lower_program(recipe.program(machine, shortlist), target.capabilities)
+
+    machine = SteeredMachine(target, object(), planner=plan)
+    return machine
 
 
 def aligned(values, dtype=np.float32):

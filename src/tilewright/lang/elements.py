@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from tilewright.api.tracing import as_value, trace
 from tilewright.errors import KernelError
 from tilewright.ir import values
 from tilewright.ir.expr import Expr, Var
@@ -117,8 +116,7 @@ class Elements:
         inside = element(x, self._is_bool(load.window))
         if exists is None:
             return inside
-        steps, numbers = trace(lambda _: as_value(load.window.fill), 0)
-        fill = self.term(load, Term(steps, tuple(numbers), frozenset()), lambda _: inside)
+        fill = self.term(load, Term.of(load.window.fill or 0), lambda _: inside)
         choice = (Condition((exists,)), inside, fill)
         return operators.apply("where", choice, self.precision(load.number))
 

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from tilewright.api import options
 from tilewright.errors import KernelError
 from tilewright.lang.indices import Index, dimension_of, merged
-from tilewright.lang.record import Dimension, Loop, recording
+from tilewright.lang.record import Dimension, Loop, Reduce, Start, Statement, Term, recording
 from tilewright.lang.turns import turns
 from tilewright.lang.views import Tile, View, checked_view
 from tilewright.tensor import tile as extents
 
 _MOST_ELEMENTS = 2**16  # in one tile; every one is named in the kernel's code
 _DEEPEST = 64
+_NEUTRAL = {"sum": 0, "max": -math.inf, "min": math.inf}
 
 
 def _sizes(dimensions: Iterable[Dimension]) -> extents.Tile:
@@ -31,6 +34,22 @@ def _pins(given: Mapping[str, int | None], sizes: extents.Tile) -> dict[str, int
     }
 
 
+def _without(loop: Loop, empty: set[str]) -> Loop:
+    """With only the statements that have none of these dimensions, which have no elements."""
+    body: list[Statement] = []
+    for x in loop.body:
+        if isinstance(x, Loop):
+            body.append(_without(x, empty))
+        elif empty & (dims := recording().dims_made_by(x)):
+            continue
+        elif isinstance(x, Reduce) and empty.intersection(x.dims):
+            body.append(Start(x.number, Term.of(_NEUTRAL[x.op]), None, dims, line=x.line))
+        else:
+            body.append(x)
+    pins = {dim: extent for dim, extent in loop.pins.items() if dim not in empty}
+    return replace(loop, sizes=loop.sizes.without(empty), pins=pins, body=body)
+
+
 def _once(loop: Loop, turn: Any) -> Iterator[Any]:
     record = recording()
     outside = record.open_loops[-1].body if record.open_loops else record.launches
@@ -42,6 +61,8 @@ def _once(loop: Loop, turn: Any) -> Iterator[Any]:
         outside.append(loop)
     else:
         record.has_empty_loop = True
+        if not record.open_loops:  # what it reduces along an empty dimension is still stored
+            outside.append(_without(loop, {dim for dim, n in loop.sizes.items() if n == 0}))
 
 
 def tiles(*over: View | Index, warps: int | None = None, **extents: int | None) -> Iterator[Tile]:

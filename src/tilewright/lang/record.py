@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeAlias, TypeVar
 
+from tilewright.api.tracing import as_value, trace
 from tilewright.errors import KernelError
 from tilewright.ir import arith
 from tilewright.ir.expr import Index
@@ -75,6 +76,11 @@ class Term:
     formula: Formula
     numbers: tuple[float, ...]
     dims: frozenset[str] = field(repr=False)
+
+    @staticmethod
+    def of(number: float) -> Term:
+        formula, numbers = trace(lambda _: as_value(number), 0)
+        return Term(formula, tuple(numbers), frozenset())
 
     @property
     def inputs(self) -> list[int]:
@@ -191,6 +197,17 @@ class Record:
     def new_number(self, dims: frozenset[str] = frozenset()) -> int:
         self.values.append((dims, self.open_loops[-1] if self.open_loops else None))
         return len(self.values) - 1
+
+    def dims_made_by(self, x: Statement) -> frozenset[str]:
+        """Those of the value or the view that a statement writes."""
+        match x:
+            case Store(window):
+                return window.dims
+            case Update(number) | Multiply(number):
+                return self.values[number][0]
+            case Load(number) | Start(number) | Position(number) | Read(number) | Reduce(number):
+                return self.values[number][0]
+        return frozenset()
 
     def dims_of(self, number: int) -> frozenset[str]:
         if number >= len(self.values) or self.values[number][1] not in (None, *self.open_loops):

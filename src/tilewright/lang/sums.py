@@ -33,8 +33,6 @@ from tilewright.lang.record import (
     Window,
 )
 
-_ZERO = Term((("integer", 0),), (), frozenset())
-
 
 def product_type(multiply: Multiply, real: Type) -> Type:
     types = [x.array.type for x in (multiply.a, multiply.b) if isinstance(x, Window)]
@@ -98,7 +96,7 @@ class _Separating:
             if isinstance(x, Multiply) and x.accumulator not in touched:
                 groups.setdefault(x.accumulator, []).append(x)
         for group in groups.values():
-            is_alike = len({self._type(x) for x in group}) == 1
+            is_alike = len({(self._type(x), x.reduced_precision) for x in group}) == 1
             if isinstance(statement, Multiply) or (
                 is_alike and self._reach(group) <= S32.limits[1]
             ):
@@ -119,7 +117,7 @@ class _Separating:
         read, reach = Read(old, own, line=line), min(self._reach(group), S32.limits[1])
         goes_on = not type_.is_integer and not (is_repeated and self._terms(group) > block)
         goes_on &= start.type in (None, type_)
-        first = _inputs(old, dims=dims) if goes_on else _ZERO
+        first = _inputs(old, dims=dims) if goes_on else Term.of(0)
         fresh = Start(number, first, type_, dims, block, reach, line=line)
         total = _inputs(new, dims=dims) if goes_on else _inputs(old, new, dims=dims)
         after = [Read(new, number, line=line), Update(own, total, line=line)]

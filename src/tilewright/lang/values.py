@@ -152,7 +152,9 @@ def store(view: View, value: Operand) -> None:
             f"{name} is only read: name it in @lang.kernel(writes=...) to store to it"
         )
     for loop in recording().open_loops:
-        for read in (load.window for load in loop.all(record.Load)):
+        factors = (x for each in loop.all(record.Multiply) for x in (each.a, each.b))
+        loaded = (load.window for load in loop.all(record.Load))
+        for read in (*loaded, *(x for x in factors if isinstance(x, Window))):
             if read.array.name == name and read.positions != window.positions:
                 raise KernelError(f"storing {window} could overwrite {read} before it is loaded")
     if recording().checks_bounds:

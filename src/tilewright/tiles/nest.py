@@ -17,7 +17,7 @@ from tilewright.ir.rewrite import substitute
 from tilewright.tensor.tile import Coord, Tile
 
 SPLIT = "split"  # the dimension that numbers the parts of a split-K sum
-BAND = "band"
+BAND = "band_number"  # no name that a kernel's writer can give a dimension
 _FAR = 2**48
 
 LANE_NUMBER = variable("lane_number", low=0, high=_FAR)

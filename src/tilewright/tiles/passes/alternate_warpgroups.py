@@ -17,8 +17,8 @@ from tilewright.tiles.passes.assign_roles import matrix_products
 
 def _can_run_ahead(program: ir.TileProgram, loop: ir.Loop) -> bool:
     """Whether one warpgroup can reach its next turn while the other holds what it last read."""
-    others = [x for x in ir.find(program.body, ir.Loop) if x.feeds and x is not loop]
-    is_only_feeding = all(loop in ir.walk(x.body) and x.depth > 1 for x in others)
+    pipelines = [x for x in ir.find(program.body, ir.Loop) if x.feeds]
+    is_only_feeding = all(loop in ir.walk([x]) and x.depth > 1 for x in pipelines)
     meets_the_other = ir.find(program.body, ir.Stage) or any(
         product.plan.rounds_in_staging for product in matrix_products(program)
     )

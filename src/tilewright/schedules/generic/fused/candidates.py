@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from functools import partial
 
 from tilewright.errors import KernelError
@@ -17,11 +18,11 @@ from tilewright.tiles.lines import blaming
 from tilewright.tiles.passes.split_reductions import can_finish_later
 
 
-def _whole_dims(step: Fused, reduces: list[ir.Reduce]) -> dict[str, int]:
-    """A tile holds all of any of its own dimensions that is reduced."""
+def _whole_dims(step: Fused, cut: tuple[str, ...]) -> dict[str, int]:
+    """A tile holds all of any of its own dimensions that is reduced and is not `cut`."""
     whole = {}
-    for x in reduces:
-        for dim, size in step.draft.tiles.sizes.only(x.dims).items():
+    for x in ir.find(step.draft.body, ir.Reduce):
+        for dim, size in step.draft.tiles.sizes.only(x.dims).without(cut).items():
             if not isinstance(size, int) or step.pins.get(dim, size) < size:
                 with blaming(x.line):
                     raise KernelError(
@@ -32,12 +33,25 @@ def _whole_dims(step: Fused, reduces: list[ir.Reduce]) -> dict[str, int]:
     return whole
 
 
-def _tilings(
-    step: Fused, caps: Capabilities, whole: dict[str, int], cut: tuple[str, ...] = ()
-) -> list[tuple[Tiling, float]]:
+def _tilings(step: Fused, caps: Capabilities, cut: tuple[str, ...]) -> list[tuple[Tiling, float]]:
+    whole = _whole_dims(step, cut)
     if products := find_products(step.draft, step.pins, caps):
         return list(Search(step, step.draft, products, caps, whole).tilings(cut))
     return list(lane_tilings(step, step.draft, caps, whole, cut))
+
+
+def _first_tilings(step: Fused, caps: Capabilities) -> list[tuple[Tiling, float]]:
+    """In one kernel if a tile can hold all that is reduced, and else with a second to finish."""
+    draft = step.draft
+    try:
+        return _tilings(step, caps, ())
+    except KernelError:
+        reduced = draft.tiles.sizes.only(d for x in ir.find(draft.body, ir.Reduce) for d in x.dims)
+        for count in range(len(reduced), 0, -1):
+            for cut in itertools.combinations(reduced, count):
+                if can_finish_later(draft, cut):
+                    return _tilings(step, caps, cut)
+        raise
 
 
 def _build(step: Fused, tiling: Tiling, assembly: Assembly) -> None:
@@ -47,16 +61,8 @@ def _build(step: Fused, tiling: Tiling, assembly: Assembly) -> None:
 
 def fused_candidates(assembly: Assembly, step: Fused) -> list[Candidate]:
     """Cheapest first."""
-    draft = step.draft
-    reduces = ir.find(draft.body, ir.Reduce)
-    with blaming(draft.line):
-        try:
-            tilings = _tilings(step, assembly.caps, _whole_dims(step, reduces))
-        except KernelError:
-            cut = tuple(draft.tiles.sizes.only(dim for x in reduces for dim in x.dims))
-            if not (cut and can_finish_later(draft, cut)):
-                raise
-            tilings = _tilings(step, assembly.caps, {}, cut)
+    with blaming(step.draft.line):
+        tilings = _first_tilings(step, assembly.caps)
     return [
         Candidate(str(tiling), (str(tiling).split()[0],), clocks, partial(_build, step, tiling))
         for tiling, clocks in sorted(tilings, key=lambda pair: pair[1])

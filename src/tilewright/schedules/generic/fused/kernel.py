@@ -122,9 +122,12 @@ def _with_products(
 
 
 def _check_stores(program: ir.TileProgram, cut: tuple[str, ...]) -> None:
+    """Before reductions are split. Only what reads one of those may lack its dimensions."""
+    crossing = [x for x in ir.find(program.body, ir.Reduce) if {*x.dims} & {*cut}]
     for store in ir.find(program.body, ir.Store):
+        reduced = [dim for x in crossing if ir.reads(store, x.value) for dim in x.dims]
         for dim, count in program.tiles.counts.without(ir.dims_of(store.target)).items():
-            if count != 1 and not (dim in cut and store.target.name == "partial"):
+            if count != 1 and dim not in reduced:
                 with blaming(store.line):
                     name = store.target.name
                     raise KernelError(f"every tile along {dim} would store the same part of {name}")
@@ -133,11 +136,11 @@ def _check_stores(program: ir.TileProgram, cut: tuple[str, ...]) -> None:
 def add_kernels(assembly: Assembly, step: Fused, tiling: Tiling) -> Iterator[Fused]:
     """Yields the steps that must follow, to finish its reductions."""
     program, later = step.program(tiling.extents), list[Finishing]()
+    _check_stores(program, tiling.cut)
     if tiling.cut:
         program, later = split_reductions(
             program, tiling.cut, partial(assembly.workspace, "partial")
         )
-    _check_stores(program, tiling.cut)
     if tiling.plans:
         program = _with_products(assembly, step, program, tiling)
     else:

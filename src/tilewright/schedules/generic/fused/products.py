@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.errors import KernelError
@@ -15,6 +16,8 @@ from tilewright.tensor.view import View
 from tilewright.tiles import ir
 from tilewright.tiles.dimensions import Dimensions
 from tilewright.tiles.lines import blaming
+
+_TRIES = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,27 +78,68 @@ class _Finding:
         a, b = self._dimensions.of(x.a), self._dimensions.of(x.b)
         return (a ^ b).intersection(self._starts[x.written[0]].dims)
 
-    def _chosen(self, dims: frozenset[str], views: list[View], what: str) -> str:
-        """The others are stepped through one at a time."""
+    def _ranked(self, dims: frozenset[str], views: list[View], what: str) -> list[str]:
+        """Best first. Those that are not chosen are stepped through one at a time."""
         if not dims:
             raise KernelError(f"a multiply needs {what}")
         sizes, contiguous = self._dimensions.sizes, set(map(contiguous_dim, views))
-        return max(
+        return sorted(
             (dim for dim in reversed(list(sizes)) if dim in dims),
             key=lambda d: (self._pins.get(d, 1) > 1, d in contiguous, typical(sizes[d])),
+            reverse=True,
         )
 
-    def product(self, x: ir.Multiply, loops: tuple[ir.Loop, ...]) -> Product:
+    def _options(self, x: ir.Multiply) -> Iterator[tuple[str, ...]]:
+        """A dimension of `a`, one of `b` and one to sum over."""
         start, own = self._starts[x.written[0]], self._own_dims(x)
         (a, b), (in_a, in_b) = map(self._dimensions.of, (x.a, x.b)), map(self._views, (x.a, x.b))
         need = (
             "a dimension of the accumulator that {} has and {} lacks; for a vector, use lang.reduce"
         )
-        m = self._chosen(own & a, in_a, need.format("a", "b"))
-        n = self._chosen(own & b, in_b, need.format("b", "a"))
         summed = (a & b).difference(start.dims)
-        k = self._chosen(summed, in_a + in_b, "a dimension of a pipeline in both operands")
-        if any(map(self._is_chained, self._all)):
+        with blaming(x.line):
+            return itertools.product(
+                self._ranked(own & a, in_a, need.format("a", "b")),
+                self._ranked(own & b, in_b, need.format("b", "a")),
+                self._ranked(summed, in_a + in_b, "a dimension of a pipeline in both operands"),
+            )
+
+    def _clash(self, choice: Sequence[tuple[str, ...]]) -> tuple[ir.Multiply, str] | None:
+        """A multiply with a dimension that it takes one at a time, and another in tiles."""
+        tiled = {dim for dims in choice for dim in dims}
+        for x, own in zip(self._all, choice, strict=True):
+            dims = map(self._dimensions.of, (x.a, x.b, x.written[0]))
+            if extra := sorted(tiled.intersection(itertools.chain(*dims)).difference(own)):
+                return x, extra[0]
+        return None
+
+    def tiled_dims(self) -> Sequence[tuple[str, ...]]:
+        """Three for each multiply: the best on which they all agree."""
+        first_clash = None
+        for choice in itertools.islice(itertools.product(*map(self._options, self._all)), _TRIES):
+            if (clash := self._clash(choice)) is None:
+                return choice
+            first_clash = first_clash or clash
+        assert first_clash
+        x, dim = first_clash
+        with blaming(x.line):
+            raise KernelError(
+                f"this multiply takes {dim} one at a time, but another takes a tile of it: "
+                "give each a loop over tiles of its own"
+            )
+
+    def product(
+        self,
+        x: ir.Multiply,
+        loops: tuple[ir.Loop, ...],
+        dims: tuple[str, ...],
+        earlier: Sequence[Product],
+    ) -> Product:
+        """It has the rows and columns of an earlier product, if it has those dimensions."""
+        (m, n, k), in_a, in_b = dims, self._views(x.a), self._views(x.b)
+        if alike := [other for other in earlier if {m, n} == {*map(other.roles.get, "mn")}]:
+            swaps = alike[0].roles["m"] == n
+        elif any(map(self._is_chained, self._all)):
             # The dimension that a chain's products share is their rows, so it stays in its lanes.
             shared = frozenset.intersection(*map(self._own_dims, self._all))
             swaps = n in shared and m not in shared
@@ -105,31 +149,13 @@ class _Finding:
             swaps = not self._caps.async_copy_bytes and m in along_a and n not in along_b
         roles = dict(zip("mnk", (n, m, k) if swaps else (m, n, k), strict=True))
         operands = dict(zip("nm" if swaps else "mn", (x.a, x.b), strict=True))
-        return self._with_sources(x, start, roles, operands, loops)
-
-    def like(self, other: Product, x: ir.Multiply, loops: tuple[ir.Loop, ...]) -> Product:
-        """With the rows and columns of another product, if it has them."""
-        own = self.product(x, loops)
-        if (own.roles["n"], own.roles["m"]) != (other.roles["m"], other.roles["n"]):
-            return own
-        roles = own.roles | {side: other.roles[side] for side in "mn"}
-        operands = {"m": own.operands["n"], "n": own.operands["m"]}
-        return self._with_sources(x, own.start, roles, operands, loops)
-
-    def _with_sources(
-        self,
-        x: ir.Multiply,
-        start: ir.Start,
-        roles: dict[str, str],
-        operands: dict[str, ir.Operand],
-        loops: tuple[ir.Loop, ...],
-    ) -> Product:
         sources = {
             view: side
             for side, operand in operands.items()
             for view in self._views(operand)
             if roles[side] in view.sizes and roles["k"] in view.sizes
         }
+        start = self._starts[x.written[0]]
         return Product(x, start, roles, operands, sources, loops, self._is_chained(x))
 
 
@@ -137,7 +163,6 @@ def find_products(
     program: ir.TileProgram, pins: Mapping[str, int], caps: Capabilities
 ) -> list[Product]:
     finding, found = _Finding(program, pins, caps), list[Product]()
-    for x, loops in _multiplies(program.body):
-        with blaming(x.line):
-            found.append(finding.like(found[0], x, loops) if found else finding.product(x, loops))
+    for (x, loops), dims in zip(_multiplies(program.body), finding.tiled_dims(), strict=True):
+        found.append(finding.product(x, loops, dims, found))
     return found

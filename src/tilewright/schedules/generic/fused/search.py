@@ -134,13 +134,12 @@ class Search:
 
     def _other_extents(self) -> dict[str, int]:
         """A loop with no multiply goes along a contiguous dimension a vector at a time."""
-        extents = {}
-        for loop in (
-            x for x in ir.find(self._draft.body, ir.Loop) if not ir.find(x.body, ir.Multiply)
-        ):
+        extents, loops = {}, ir.find(self._draft.body, ir.Loop)
+        taken = [dim for x in self._products for loop in x.loops for dim in loop.nest.sizes]
+        for loop in loops:
             views = (x.source for x in ir.find(loop.body, ir.Load) if isinstance(x.source, View))
             along = set(map(contiguous_dim, views))
-            for dim, size in loop.nest.sizes.without(self._roles).items():
+            for dim, size in loop.nest.sizes.without(taken).items():
                 usual = covering(typical(size), self._caps.lanes) if dim in along else 1
                 extents[dim] = self._step.pins.get(dim, usual)
         return extents
@@ -189,11 +188,19 @@ class Search:
                     plan(number, *(extents[x.roles[role]] for role in "mnk"), counts)
                     for number, x in enumerate(self._products)
                 ]
-                if all(plans):
+                if all(plans) and self._agree(plans):
                     yield Tile(extents | others), tuple(filter(None, plans))
 
+    def _agree(self, plans: list[MultiplyPlan | None]) -> bool:
+        """Whether products that share an accumulator lay it out alike."""
+        pairs = {
+            (x.start, plan and plan.sums) for x, plan in zip(self._products, plans, strict=True)
+        }
+        return len(pairs) == len({x.start for x in self._products})
+
     def _is_mostly_padding(self, dim: str, extent: int) -> bool:
-        return dim not in self._step.pins and extent > max(64, 2 * typical(self._sizes[dim]))
+        is_free = dim not in self._step.pins and not self._step.subgroups
+        return is_free and extent > max(64, 2 * typical(self._sizes[dim]))
 
     def _is_long(self, product: Product, plan: MultiplyPlan, extents: Tile) -> bool:
         """Whether its sum is taken in blocks, whose total needs as many registers again."""
@@ -246,15 +253,11 @@ class Search:
             if extent > 1 and dim not in self._roles and dim not in free:
                 tiled = ", ".join(self._roles)
                 raise KernelError(f"beside a multiply along {tiled}, the extent of {dim} must be 1")
-        for x in self._products:
-            dims = {dim for operand in x.operands.values() for dim in self._dimensions.of(operand)}
-            if extra := sorted(
-                dims.union(x.start.dims).intersection(self._roles) - {*x.roles.values()}
-            ):
-                raise KernelError(
-                    f"the multiply along {', '.join(x.roles.values())} also has {extra[0]}, "
-                    "which another multiply takes a tile at a time"
-                )
+        if dims := [d for d, size in self._whole.items() if size > 1 and d not in self._roles]:
+            raise KernelError(
+                f"beside a multiply, a tile has one element along {dims[0]}, so a reduction "
+                "along that can only be stored: to use it here, step through it with lang.pipeline"
+            )
 
     def tilings(self, cut: tuple[str, ...]) -> Iterator[tuple[Tiling, float]]:
         """Those of the best family of instructions that has any, with their estimated clocks."""
