@@ -63,11 +63,11 @@ def undeclared_write(a, b, c):
         lang.store(a[tile], 0)  # here
 
 
-@mistake("every tile along k would store the same part")
+@mistake("every tile along k would read and store the same part")
 def racing_stores(a, b, c):
     a, b, c = views(a, b, c)
     for tile in lang.tiles(a, c, k=2):
-        lang.store(c[tile], 0)  # here
+        lang.store(c[tile], lang.load(c[tile]) + 1)  # here
 
 
 @mistake("after the loop that made it")

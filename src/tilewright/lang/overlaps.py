@@ -60,8 +60,8 @@ def _works_in_place(launches: Sequence[Loop], read: str, written: str) -> bool:
         return False
     order = list(launch.walk())
     repeats = any(
-        store in loop.body and loop.sizes.without(store.window.sizes)
-        for loop in launch.all(Loop)
+        store in loop.walk() and loop.sizes.without(store.window.sizes)
+        for loop in (launch, *launch.all(Loop))
         for store in stores
     )
     return not repeats and all(order.index(x) < order.index(y) for x in loads for y in stores)

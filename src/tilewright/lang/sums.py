@@ -67,7 +67,8 @@ class _Separating:
         self._real, self._numbers = real, itertools.count(-1, -1)  # apart from the record's
         self._starts = {start.number: start for start in launch.all(Start)}
         self._stored = {store.window.array.type for store in launch.all(Store)}
-        self._sizes = {dim: n for loop in launch.all(Loop) for dim, n in loop.sizes.items()}
+        self._loops = launch.all(Loop)
+        self._sizes = {dim: n for loop in self._loops for dim, n in loop.sizes.items()}
 
     def _type(self, multiply: Multiply) -> Type:
         with multiply.line.to_blame():
@@ -75,11 +76,12 @@ class _Separating:
 
     def _terms(self, multiplies: list[Multiply]) -> int:
         """The most that these add to each element, over all the loops around them."""
-        own = self._starts[multiplies[0].accumulator].dims
-        summed = ({*x.a.dims, *x.b.dims} - own for x in multiplies)
-        return sum(
-            arith.as_index(arith.product(self._sizes.get(d, 1) for d in x)).high for x in summed
-        )
+        start, total = self._starts[multiplies[0].accumulator], 0
+        for x in multiplies:
+            around = (loop for loop in self._loops if x in loop.walk() and start not in loop.walk())
+            dims = (x.a.dims | x.b.dims).union(*(loop.sizes for loop in around)) - start.dims
+            total += arith.as_index(arith.product(self._sizes.get(d, 1) for d in dims)).high
+        return total
 
     def _reach(self, multiplies: list[Multiply]) -> int:
         """How large an integer sum could be; 0 for floats, which do not wrap."""

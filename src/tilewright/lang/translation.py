@@ -36,6 +36,7 @@ class _Translating:
         self._sums: dict[int, Var] = {}  # the accumulators of multiplies
         self._carried: set[Var] = set()
         self._loops = [launch]
+        self._broadcast: set[int] = set()  # values whose terms may lack some of their dimensions
 
     def program(self) -> ir.TileProgram:
         self._block(self._launch)
@@ -65,6 +66,10 @@ class _Translating:
             else self._t.map(part)
         )
 
+    def _inherit(self, number: int, inputs: list[int], is_broadcast: bool = False) -> None:
+        is_broadcast |= not self._broadcast.isdisjoint(inputs)
+        self._broadcast = self._broadcast | {number} if is_broadcast else self._broadcast - {number}
+
     def _statement(self, x: record.Statement) -> None:
         t, elements, known = self._t, self._elements, self._values
         match x:
@@ -83,10 +88,13 @@ class _Translating:
             case record.Start(number, term) | record.Update(number, term):
                 value = elements.assigned(number, self._term(x, term))
                 known[number] = like(value, *map(self._kept, value.parts))
+                self._inherit(number, term.inputs, term.dims != self._starts[number].dims)
             case record.Read(number, accumulator):
                 known[number] = known[accumulator]
+                self._inherit(number, [accumulator])
             case record.Reduce():
                 known[x.number] = self._reduce(x)
+                self._inherit(x.number, x.term.inputs)
             case record.Multiply():
                 a, b = (self._operand(x, factor) for factor in (x.a, x.b))
                 reduced = x.reduced_precision
@@ -112,7 +120,10 @@ class _Translating:
             return factor.view
         value = self._elements.factor(self._term(x, factor))
         # Past the end of the sum, the other operand's zero would not cancel an infinity.
-        inside = self._inside(sorted(factor.dims - self._starts[x.accumulator].dims))
+        summed = factor.dims - self._starts[x.accumulator].dims
+        # A test along every dimension gives the term those that it lacks.
+        is_whole = self._broadcast.isdisjoint(factor.inputs)
+        inside = self._inside(sorted(summed if is_whole else factor.dims))
         return values.cast(values.select(inside, value, 0), product_type(x, self._setting.real))
 
     def _loop(self, loop: Loop) -> None:
@@ -122,6 +133,7 @@ class _Translating:
             carried[number] = [t.accumulator(dims, x) for x in parts_like(form, known[number])]
             known[number] = like(form, *carried[number])
             self._carried.update(carried[number])
+            self._broadcast.discard(number)
         self._loops.append(loop)
         with t.loop(Nest.over(loop.sizes, self._extents), loop.stages or 0):
             self._block(loop)
@@ -139,6 +151,7 @@ class _Translating:
         for number, form in self._forms[loop].items():
             known[number] = joined(like(form, *carried[number]))
             self._carried.difference_update(carried[number])
+            self._broadcast.discard(number)
 
 
 def tile_program(launch: Loop, setting: Setting, extents: Tile) -> ir.TileProgram:

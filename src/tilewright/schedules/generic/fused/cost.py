@@ -114,7 +114,7 @@ def estimated(
             step *= (1 + 1 / slack**3) * (1 + 1 / first.subgroups)
         clocks += count * step
     clocks *= -(-_count(draft.tiles.sizes, extents) // caps.rates.processors)
-    clocks *= 1 if stages <= fitting else _UNFIT * stages * stage_bytes
+    clocks *= _UNFIT * -room if caps.async_copy_bytes and room < 0 else 1
     tiling = Tiling(
         extents,
         first.subgroups,

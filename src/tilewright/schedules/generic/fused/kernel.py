@@ -22,7 +22,7 @@ from tilewright.tensor.tile import Tile
 from tilewright.tensor.view import View
 from tilewright.tiles import ir
 from tilewright.tiles.lines import blaming
-from tilewright.tiles.nest import BAND, Nest
+from tilewright.tiles.nest import BAND, Nest, origin_of
 from tilewright.tiles.passes.split_reductions import Finishing, split_reductions
 from tilewright.tiles.products import Distribution, MatrixProduct
 
@@ -121,22 +121,50 @@ def _with_products(
     )
 
 
-def _check_stores(program: ir.TileProgram, cut: tuple[str, ...]) -> None:
-    """Before reductions are split. Only what reads one of those may lack its dimensions."""
-    crossing = [x for x in ir.find(program.body, ir.Reduce) if {*x.dims} & {*cut}]
-    for store in ir.find(program.body, ir.Store):
-        reduced = [dim for x in crossing if ir.reads(store, x.value) for dim in x.dims]
-        for dim, count in program.tiles.counts.without(ir.dims_of(store.target)).items():
-            if count != 1 and dim not in reduced:
-                with blaming(store.line):
-                    name = store.target.name
-                    raise KernelError(f"every tile along {dim} would store the same part of {name}")
+def _check_in_place(program: ir.TileProgram, products: list[Product], tiling: Tiling) -> None:
+    """A store must not overwrite what another tile, warpgroup or step is still to read."""
+    others = (x for x in ir.walk(program.body) if not isinstance(x, ir.Store))
+    read = {view.name for x in others for view in vars(x).values() if isinstance(view, View)}
+    shared = [dim for dim, count in program.tiles.counts.items() if count != 1]
+    for x, plan in zip(products, tiling.plans, strict=True):
+        shared += (x.roles[side] for side in "mn" if plan.warpgroups[side] != 1)
+    for store in _own_stores(program, tiling.cut):
+        name, dims = store.target.name, ir.dims_of(store.target)
+        around = (x for x in products if store in ir.walk(x.loops))
+        with blaming(store.line):
+            if any(view.name == name for x in around for view in x.sources):
+                raise KernelError(f"{name} cannot be stored in a pipeline that multiplies it")
+            if name in read and (lacking := [dim for dim in shared if dim not in dims]):
+                raise KernelError(
+                    f"every tile along {lacking[0]} would read and store the same part of {name}"
+                )
+
+
+def _own_stores(program: ir.TileProgram, cut: tuple[str, ...]) -> list[ir.Store]:
+    """Those that are not left to the kernels which finish its reductions."""
+    later = [x.value for x in ir.find(program.body, ir.Reduce) if {*x.dims} & {*cut}]
+    return [x for x in ir.find(program.body, ir.Store) if not any(ir.reads(x, v) for v in later)]
+
+
+def _stored_once(program: ir.TileProgram, cut: tuple[str, ...]) -> ir.TileProgram:
+    """What is the same in several tiles, as attention's row totals are, is stored by the first."""
+    stores = _own_stores(program, cut)
+
+    def once(x: ir.Statement) -> ir.Statement:
+        if not (isinstance(x, ir.Store) and x in stores and isinstance(target := x.target, View)):
+            return x
+        for dim in (d for d, n in program.tiles.counts.without(target.sizes).items() if n != 1):
+            target = target.where(dim, origin_of(dim), 1)
+        return replace(x, target=target)
+
+    return replace(program, body=ir.rewrite_each(program.body, once))
 
 
 def add_kernels(assembly: Assembly, step: Fused, tiling: Tiling) -> Iterator[Fused]:
     """Yields the steps that must follow, to finish its reductions."""
     program, later = step.program(tiling.extents), list[Finishing]()
-    _check_stores(program, tiling.cut)
+    _check_in_place(program, find_products(program, step.pins, assembly.caps), tiling)
+    program = _stored_once(program, tiling.cut)
     if tiling.cut:
         program, later = split_reductions(
             program, tiling.cut, partial(assembly.workspace, "partial")

@@ -64,14 +64,17 @@ def _comes_in_words(view: View, side: str, product: Product) -> bool:
     return prove_run(request, Tile({dim: count}), 4, request.prover()) is not None
 
 
-def _families(product: Product, caps: Capabilities, wants_tma: bool) -> list[Family]:
+def _families(
+    product: Product, caps: Capabilities, wants_tma: bool, has_producers: bool
+) -> list[Family]:
     """Best first. A few producers cannot keep up element by element, so there all must help."""
     sum_type, reduced = product.start.value.type, product.multiply.reduced_precision
     usable = usable_instructions(caps, product.type, sum_type, reduced)
-    usable = [i for i in usable if i.spelling] or usable
+    usable = [i for i in usable if has_producers or not i.asynchronous]
     if any(contiguous_dim(view) == product.roles["n"] for view in product.sources):
         # A descriptor needs swizzled rows, and rows so short have no swizzle.
         usable = [i for i in usable if not i.asynchronous or i.n * i.b_type.bytes > 16]
+    usable = [i for i in usable if i.spelling] or usable
     families = [list(group) for _, group in itertools.groupby(usable, lambda i: i.family)]
     if len(families) > 1 and families[0][0].asynchronous:
         readable = all(
@@ -126,7 +129,8 @@ class Search:
         sides = {s for x in self._products for s in "mn" if x.roles[s] == dim}
         if not sides:
             pairs = zip(self._products, families, strict=True)
-            return next(self._sum_steps(x, own[0]) for x, own in pairs if x.roles["k"] == dim)
+            summing = ((x, own[0]) for x, own in pairs if x.roles["k"] == dim)
+            return self._sum_steps(*max(summing, key=lambda pair: pair[1].k))
         free: tuple[int, ...] = _GPU_SIDES
         if self._caps.stages_in_cache:
             free = tuple(n * (self._caps.lanes if "n" in sides else 1) for n in range(1, 9))
@@ -154,8 +158,6 @@ class Search:
             for summed in [{x.roles["k"] for x in self._products}]
             for dims in ({x.roles[side] for x in self._products} for side in "mn")
         ]
-        if size > 1 and any(x.roles["m"] in self._reduced for x in self._products):
-            return  # a warpgroup's subgroups share out its rows
         for counts in _WARPGROUPS:
             subgroups = math.prod(counts) * size
             fits = subgroups + size * (size > 1) <= self._caps.subgroups
@@ -240,7 +242,12 @@ class Search:
     def _family_choices(self) -> list[list[Family]]:
         """For all the products together, which must agree on whether there are producers."""
         wants_tma = "tma" in self._step.demands
-        each = [_families(product, self._caps, wants_tma) for product in self._products]
+        each = [_families(product, self._caps, wants_tma, True) for product in self._products]
+        # An asynchronous instruction's subgroups share out its rows, so those cannot be reduced.
+        if any(x.roles["m"] in self._reduced for x in self._products) or not all(
+            any(family[0].asynchronous for family in own) for own in each
+        ):
+            each = [_families(product, self._caps, wants_tma, False) for product in self._products]
         return [
             list(families)
             for families in itertools.product(*each)
@@ -267,7 +274,10 @@ class Search:
             needs = {option: self._slots(option) for option in self._options(families)}
             least += [taken for taken, _ in needs.values()]
             roomy = [option for option, (taken, room) in needs.items() if taken <= room]
-            if usable := roomy or [x for x, (taken, _) in needs.items() if taken < caps.registers]:
+            # Rather than fail, a CPU spills a tile that was left to us.
+            may_spill = caps.stages_in_cache and not self._step.pins
+            most = max(caps.registers - 1, min(least, default=0) * may_spill)
+            if usable := roomy or [x for x, (taken, _) in needs.items() if taken <= most]:
                 for extents, plans in usable:
                     yield estimated(self._draft, self._products, extents, plans, caps, cut)
                 return
@@ -275,6 +285,17 @@ class Search:
             raise KernelError(
                 f"the accumulators of this tile need {min(least)} registers in each warp, "
                 f"but {caps.name} has {caps.registers}"
+            )
+        if dims := [dim for dim in self._roles if not self._extents_along(dim, choices[0])]:
+            raise KernelError(
+                f"a multiply's tile cannot hold all of {dims[0]}, so a reduction along that can "
+                "only be stored: to use it here, step through it with lang.pipeline"
+            )
+        is_shared = any(any(self._shares(each[0][0].subgroups)) for each in choices)
+        if not is_shared and (len(self._products) > 1 or self._reduced):
+            raise KernelError(
+                f"{self._step.subgroups} warps cannot share this tile on {caps.name}: they divide "
+                "only rows or columns that every multiply has, and that nothing sums or reduces"
             )
         shapes = ", or ".join(
             f"{i.family} takes multiples of m{i.m} n{i.n} k{i.k} for each {i.subgroups} warps"

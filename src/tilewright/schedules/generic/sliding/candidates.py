@@ -92,7 +92,7 @@ def _staged_candidates(
     caps, results = assembly.caps, problem.batch | problem.m | problem.n
     lane_dims = _lane_dims(assembly, problem)
     if significant(results) and typical(problem.k.elements) >= _WORTH_TRANSPOSING:
-        lane_dims.append(max(reversed(list(results)), key=lambda dim: typical(results[dim])))
+        lane_dims.append(max(list(significant(results))[::-1], key=lambda d: typical(results[d])))
         lane_dims += list(significant(problem.m))[-1:] + list(significant(problem.batch))[:1]
     form = with_windows(replace(problem, a=flattened(problem.a, may_overrun=True)))
     far = traffic.activation_clocks(caps, problem) * caps.costs[StagedSlidingCosts].exposed_traffic
