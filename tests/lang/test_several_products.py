@@ -8,7 +8,16 @@ import tilewright as tw
 from examples.attention import attention
 from examples.matmul import matmul
 from examples.mlp import mlp
-from tests.lang.support import BF16, TARGETS, assert_close, normal, steered, unwritten, wide
+from tests.lang.support import (
+    BF16,
+    TARGETS,
+    aligned,
+    assert_close,
+    normal,
+    steered,
+    unwritten,
+    wide,
+)
 from tests.lang.test_across_tiles import on_each_table
 from tests.lang.test_chains import BOUNDS, attended, error
 from tests.schedules.forcing import with_processors
@@ -208,3 +217,26 @@ def test_a_store_cannot_overtake_the_reads_of_other_warps(too_early, cause):
     arrays = (lang.Array(shape, "bfloat16") for shape in ((16, 32), (32, 64), (16, 64)))
     with pytest.raises(tw.KernelError, match=cause):
         str(tw.explain(overwriting, *arrays, too_early, target="cuda-sm80"))
+
+
+@on_each_table
+@pytest.mark.parametrize("dtype", [BF16, np.int8])
+def test_a_chain_and_a_plain_product_add_to_one_result(dtype, target):
+    @lang.kernel
+    def with_bypass(x, w, p, q, y):
+        m, k, h, n = lang.dims(m=64, k=32, h=32, n=32)
+        for tile in lang.tiles(m, n):
+            result = lang.Accumulator(tile)
+            for units in lang.pipeline(h):
+                hidden = lang.Accumulator((m, h))
+                for parts in lang.pipeline(x[m, k][tile], w[k, h][units]):
+                    lang.multiply(hidden, *parts)
+                lang.multiply(result, hidden, w[h, n][tile][units])
+                lang.multiply(result, p[m, h][tile][units], q[n, h][tile][units])
+            lang.store(y[m, n][tile], result)
+
+    x, w = normal(64, 32, dtype=BF16), normal(32, 32, dtype=BF16)
+    p, q = aligned(x * 9, dtype), aligned(w * 9, dtype)
+    with_bypass(x, w, p, q, y := unwritten(64, 32), target=target)
+    x, w, p, q = wide(x, w, p, q)
+    assert error(y, x @ w @ w + p @ q.T) < BOUNDS[BF16]

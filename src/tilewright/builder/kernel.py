@@ -96,7 +96,7 @@ class Builder:
         self.ending: list[Stmt] = []
         # Run once the multiplies issued so far are known to have read their operands.
         self.releases: list[Callable[[], None]] = []
-        self.in_flight: dict[Slot, None] = {}
+        self.in_flight: dict[Slot, str] = {}
         self._notes: dict[str, object] = {name: name}
         self._tensor_maps: dict[TensorMap, str] = {}
         self._buffers: dict[str, Buffer] = {}

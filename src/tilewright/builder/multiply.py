@@ -18,6 +18,7 @@ from tilewright.builder.fragment import (
     zeros,
 )
 from tilewright.builder.kernel import Builder
+from tilewright.builder.ring import settle
 from tilewright.ir import values
 from tilewright.ir.expr import Expr, Slot
 from tilewright.ir.stmt import Action, Commit, Descriptor, Fence, FenceKind, Multiply, Queue, Wait
@@ -181,7 +182,9 @@ def multiply_all(
         _add_short_sums(k, plan, sums, pairs)
         return
     all_sums = tuple(sums.slots[slot] for slot in sums.layout.slot_coords)
-    fresh = is_zero and plan.instruction.asynchronous
+    fresh, name = is_zero and plan.instruction.asynchronous, plan.instruction.name
+    if k.in_flight.get(all_sums[0], name) != name:  # only the same instruction may follow at once
+        settle(k)
     if plan.instruction.asynchronous:
         k.emit(Fence(FenceKind.MULTIPLY, () if fresh else all_sums))
     for number, (a, b) in enumerate(pairs):
@@ -189,7 +192,7 @@ def multiply_all(
     if plan.instruction.asynchronous:
         k.emit(Commit(Queue.MULTIPLY))
         k.emit(Wait(Queue.MULTIPLY, 1))
-        k.in_flight |= dict.fromkeys(all_sums)
+        k.in_flight |= dict.fromkeys(all_sums, name)
         for release in k.releases:
             release()
 
