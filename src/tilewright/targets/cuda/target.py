@@ -29,8 +29,11 @@ _HOPPER, _OLDEST = 90, 80
 
 def _fitted(table: Capabilities, device: Device, is_portable: bool) -> Capabilities:
     """The table with a GPU's own limits. A portable one asks for no more than it did."""
+    if device.compute_capability == _HOPPER:  # whose rates were measured, for sm80's code too
+        multiplies = tuple(SM90.instructions.get(i.name, i) for i in table.multiplies)
+        table = replace(table, multiplies=multiplies, rates=SM90.rates)
     rates = replace(table.rates, processors=device.processors, far_cache_bytes=device.l2_bytes)
-    if device.compute_capability != _HOPPER:  # whose rates were measured
+    if device.compute_capability != _HOPPER:
         clock_ghz = device.clock_ghz or rates.clock_ghz
         bytes_per_clock = device.memory_bytes_per_second / (clock_ghz * 1e9)
         rates = replace(
