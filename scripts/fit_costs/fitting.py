@@ -18,11 +18,19 @@ from tracing import Estimates
 from tilewright.errors import ArgumentError
 from tilewright.plan.costs import Costs
 
-_ERROR_WEIGHT, _RELATIVE_WEIGHT, _RANKING_WEIGHT, _DISTANCE_WEIGHT = 0.3, 1.0, 1.0, 0.05
+_ERROR_WEIGHT, _RELATIVE_WEIGHT, _RANKING_WEIGHT, _DISTANCE_WEIGHT = 0.7, 1.0, 0.7, 0.1
 _OUTLIER = 0.1  # in the logarithm of a time
-_CHOICE_NOISE = 0.04
+_CHOICE_NOISE = 0.1
 _FURTHEST = np.log(8)
+_CLOCK_DOUBT = np.log(1.5)
 _FOLDS = 4
+
+
+def _bounds(name: str, start: float) -> tuple[float, float]:
+    """Of a constant's move. A share stays at most 1, and a slowdown at least 1."""
+    low = -np.log(start) if name.endswith("slowdown") and start >= 1 else -np.inf
+    high = -np.log(start) if name.endswith("_share") and start > 0 else np.inf
+    return max(low, -_FURTHEST), min(high, _FURTHEST)
 
 
 class Fit:
@@ -84,13 +92,12 @@ class Fit:
         return absolute + relative + ranking + pull @ moves, gradient + 2 * pull
 
     def constants(self, taken: np.ndarray, stiffness: float) -> np.ndarray:
-        """Fitted to the candidates that are `taken`. A share stays at 1 or under."""
+        """Fitted to the candidates that are `taken`."""
         start = self.estimates.start
         bounds = [
-            (-_FURTHEST, min(_FURTHEST, -np.log(x)) if x and name.endswith("_share") else _FURTHEST)
-            for (_, name), x in zip(self.estimates.names, start, strict=True)
+            _bounds(name, x) for (_, name), x in zip(self.estimates.names, start, strict=True)
         ]
-        bounds += [(None, None) if host.is_cpu else (0, 0) for host in self.hosts]
+        bounds += [(-_CLOCK_DOUBT, _CLOCK_DOUBT) if x.is_cpu else (0, 0) for x in self.hosts]
         best = minimize(
             self._loss,
             np.zeros(len(bounds)),

@@ -24,7 +24,7 @@ from tilewright.targets.host_program import evaluate, pointer_names
 _RANDOM_BYTES = 2**23
 _GAP_BYTES = 4096 + 512  # so that arrays do not all start in the same sets of a cache
 _MOST_SETS, _FEWEST_CALLS = 64, 8
-_HOST_ROUNDS, _HOST_BLOCK_SECONDS = 3, 0.002
+_HOST_ROUNDS, _HOST_BLOCK_SECONDS = 6, 0.001
 
 
 class _Memory:

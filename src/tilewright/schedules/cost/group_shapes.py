@@ -44,6 +44,7 @@ class StepCosts(NamedTuple):
     drain_slot_clocks: float  # to add each of its registers to the total
     exposed_staging: float  # the share that the multiplies do not hide
     exposed_fetching: float
+    fma_bytes_per_clock: float  # read into registers, for plain multiply-adds
 
 
 class FetchCosts(NamedTuple):
@@ -200,7 +201,8 @@ def step_clocks(
     else:
         # Operands that pass through registers are read by every warpgroup that needs them.
         reads = shape.warpgroups * (shape.warpgroup_m + shape.warpgroup_n) * length * i.a_type.bytes
-        work += reads / costs.register_bytes_per_clock + costs.wait_clocks
+        rate = costs.register_bytes_per_clock if i.spelling else costs.fma_bytes_per_clock
+        work += reads / rate + costs.wait_clocks
     return max(work, fetching, latency) + costs.exposed_fetching * min(work, fetching)
 
 

@@ -21,7 +21,8 @@ class TrafficCosts(NamedTuple):
     all_cores_rate: float  # the shared cache's limit, for all cores together
     memory_rate: float
     fresh_share: float  # of the rate, for what another core has just written
-    streaming_gain: float  # for reads that the hardware can prefetch
+    activation_gain: float  # beside those rates, as the hardware prefetches
+    weight_gain: float  # likewise, for weights that are read where they lie
     partial_passes: float  # over the partial sums of a split-K
     launch_clocks: float
     thread_clocks: float  # more, for each thread that a launch wakes
@@ -36,10 +37,6 @@ def far_rate(caps: Capabilities, size_bytes: float = 0) -> float:
     return shared if is_cached else min(shared, costs.memory_rate)
 
 
-def streaming_rate(caps: Capabilities, size_bytes: float) -> float:
-    return caps.costs[TrafficCosts].streaming_gain * far_rate(caps, size_bytes)
-
-
 def fresh_rate(caps: Capabilities) -> float:
     """For a workspace that one kernel writes, and the next reads on other cores."""
     return caps.costs[TrafficCosts].fresh_share * far_rate(caps)
@@ -49,7 +46,12 @@ def activation_rate(caps: Capabilities, problem: Contraction) -> float:
     """Arrays that the cores' own caches hold between them are taken to be there already."""
     size_bytes = tensor_bytes(problem.a) + tensor_bytes(problem.c)
     fits = size_bytes <= USABLE * caps.rates.far_cache_bytes * caps.rates.processors
-    return caps.costs[TrafficCosts].own_rate if fits else streaming_rate(caps, size_bytes)
+    costs = caps.costs[TrafficCosts]
+    return costs.own_rate if fits else costs.activation_gain * far_rate(caps, size_bytes)
+
+
+def weight_rate(caps: Capabilities, problem: Contraction) -> float:
+    return caps.costs[TrafficCosts].weight_gain * far_rate(caps, tensor_bytes(problem.b))
 
 
 def activation_clocks(caps: Capabilities, problem: Contraction) -> float:

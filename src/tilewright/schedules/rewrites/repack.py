@@ -27,6 +27,7 @@ class RepackCosts(NamedTuple):
     passes: float
     sparse_passes: float  # more, if it skips most of the source
     result_share: float  # of those, where it puts a result in order
+    byte_slowdown: float  # if its elements are single bytes
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ def repack_clocks(assembly: Assembly, view: View) -> float:
         return 0
     rates, costs = assembly.caps.rates, assembly.caps.costs[RepackCosts]
     passes = costs.passes + costs.sparse_passes * is_sparse(view)
+    passes *= costs.byte_slowdown if view.type.bytes == 1 else 1
     return costs.launch_clocks + passes * tensor_bytes(view) / rates.memory_bytes_per_clock
 
 

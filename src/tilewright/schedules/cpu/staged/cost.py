@@ -63,6 +63,10 @@ class StagedCosts(NamedTuple):
     group_clocks: float
     tail_waves: float
     packed_reads: float  # of the panels that a thread meets, just after they are packed
+    exposed_matrix_share: (
+        float  # of the multiplies, as a matrix register cannot be loaded while in use
+    )
+    lines_slowdown: float  # where a tile's rows run on from line to line
 
 
 def volume(extents: Mapping[str, int]) -> int:
@@ -166,7 +170,7 @@ class Model:
         self.budget_bytes = min(self.caps.rates.far_cache_bytes, self.caps.staging_bytes // 4)
         rate, b_rate = (
             traffic.activation_rate(self.caps, problem),
-            traffic.streaming_rate(self.caps, tensor_bytes(problem.b)),
+            traffic.weight_rate(self.caps, problem),
         )
         self._a = Copying(self.caps, problem.a, self.m | self.k, rate)
         self._b = Copying(self.caps, problem.b, self.n | self.k, b_rate)
@@ -224,7 +228,8 @@ class Model:
         if instruction.m > 1:
             loads = (rows + vectors) * costs.matrix_row_clocks * instruction.m
             ending = count * costs.matrix_store_clocks * instruction.m + costs.matrix_tile_clocks
-            return steps * max(work, loads, costs.matrix_latency_clocks) + ending
+            step = max(work, loads, costs.matrix_latency_clocks)
+            return steps * (step + costs.exposed_matrix_share * work) + ending
         wide = instruction.sum_type.bytes // 4
         loads = (rows + vectors * wide) * costs.load_clocks
         feed = vectors * wide * self.caps.register_bytes / self.caps.rates.cache_bytes_per_clock

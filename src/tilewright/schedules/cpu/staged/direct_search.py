@@ -79,12 +79,14 @@ def _work(model: Model, tile: Extents, shape: tuple[int, int], block: Extents, k
         lines = results[list(results)[-2]]
         length = (lines - 1) * staged_pitch(windows, block) + block["m"]
         tiles = tiles // lines // block["m"] * -(-length // height)
+    each = model.tile_clocks(rows, vectors, volume(terms), terms["k"])
+    each *= 1 if tile else model.costs.lines_slowdown
     panel_bytes = volume(terms) * width * instruction.b_type.bytes
     rows_bytes = volume(staged) * instruction.a_type.bytes
     sums_bytes = tiles * height * width * instruction.sum_type.bytes
     return Work(
         steps * model.staging_clocks(staged, "k" if instruction.k > 1 else "", windows),
-        steps * tiles * kept * model.tile_clocks(rows, vectors, volume(terms), terms["k"]),
+        steps * tiles * kept * each,
         volume(results) * width * model.write_clocks(results, width)
         + model.overflow_clocks(sums_bytes),
         steps * volume(terms) * width * model.fill_clocks(width),

@@ -50,6 +50,9 @@ class GpuSlidingCosts(NamedTuple):
     adding_launch_clocks: float  # of the kernel that adds partial sums
     clocks_per_split: float
     partial_passes: float
+    float8_issues: float  # more, to widen a float8
+    spill_elements: float  # the most that a step can load and not spill registers
+    spill_slowdown: float  # more, for twice as many
 
 
 @dataclass
@@ -91,13 +94,16 @@ class GpuSearch(Search):
     def _step(self, tile: Sizes, counts: Sizes, lanes: Lanes) -> _Work:
         costs = self._costs
         caps, work = self._caps, _Work(math.prod(tile.values()) * self._sum_registers)
-        for footprint, cached in zip(self._operands, self._cached, strict=True):
+        views = self._problem.a, self._problem.b
+        for view, footprint, cached in zip(views, self._operands, self._cached, strict=True):
             loads, width = self._loads(footprint, tile, counts)
             size, elements = footprint.element_bytes, footprint.elements(tile)
             met = footprint.reach(lanes, width, caps.cache_line_bytes)
             work.messages += loads
             work.issues += loads * (costs.load_issues + costs.mask_issues * footprint.is_masked)
             work.issues += costs.widening_issues * elements * (size < 4)
+            if size == 1 and not view.type.is_integer:
+                work.issues += costs.float8_issues * elements
             work.port_clocks += loads * max(
                 costs.least_load_clocks,
                 costs.line_clocks * met.lines,
@@ -146,6 +152,8 @@ class GpuSearch(Search):
         alone += costs.ending_latency_clocks * ending.issues
         waiting = max(1, subgroups / resident + costs.tail_waves) * alone
         work = beside((working, waiting), costs.exposed_waits) * costs.slowdown
+        loaded = sum(footprint.elements(tile) for footprint in self._operands)
+        work *= 1 + costs.spill_slowdown * max(0, loaded / costs.spill_elements - 1)
         return overlapped(caps, work, self._memory_clocks)
 
     def _adding_clocks(self, splits: int, partial_bytes: int) -> float:

@@ -68,6 +68,10 @@ class HaloCosts(NamedTuple):
     flat_store_clocks: float  # for each result
     short_row_slowdown: float  # of stores whose rows fill half a sector each
     check_clocks: float  # of testing a result for a NaN
+    tap_registers: float  # beside short sums, for each tap of a step
+    partial_registers: float  # likewise, for each register of a short sum
+    transposing_registers: float  # likewise, what the producers take away
+    spill_slowdown: float  # more, if twice the registers that there are would be needed
 
 
 @dataclass(frozen=True)
@@ -223,6 +227,17 @@ class _Model:
         positions = patch.positions if patch else self._problem.m
         return Halo(base, rows, positions, tiling.box, step_taps, tap_depth, patch)
 
+    def _spilling(self, shape: Shape, config: Halo) -> float:
+        """Short sums are added up between a step's taps, whose descriptors then stay live."""
+        costs, i = self._costs, shape.instruction
+        needed = shape.sum_registers + costs.tap_registers * int(config.taps.elements)
+        needed += costs.partial_registers * i.sums.slots
+        needed += costs.transposing_registers * bool(config.patch)
+        subgroups = (shape.warpgroups + config.base.producer_warpgroups) * i.subgroups
+        return 1 + costs.spill_slowdown * max(
+            0, needed * subgroups / self._caps.processor_registers - 1
+        )
+
     def _clocks(
         self, shape: Shape, tiling: _Tiling, config: Halo, columns: int, transposing: _Transposing
     ) -> float:
@@ -241,6 +256,8 @@ class _Model:
         chunk = step_clocks(
             caps, shape, taps * tile_k, fetched, boxes + weights * streams, latency, steps
         )
+        if i.longest_sum:
+            chunk *= self._spilling(shape, config)
         store = self._store_clocks(shape, tiling, streams or not tiling.patch)
         resident_blocks = (
             caps.rates.processors // (1 if streams else columns) * (1 if streams else columns)

@@ -14,7 +14,7 @@ from tilewright.ir.types import Type
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import usable_instructions
 from tilewright.problems.operations import Contraction
-from tilewright.schedules.analysis.order import distance, significant
+from tilewright.schedules.analysis.order import contiguous_run, distance, significant
 from tilewright.schedules.assembly import Assembly, Candidate, kind_of
 from tilewright.schedules.cost.group_shapes import (
     PIECE_BYTES,
@@ -61,6 +61,7 @@ from tilewright.schedules.rewrites.partial_sums import (
 from tilewright.schedules.rewrites.repack import has_aligned_rows
 from tilewright.schedules.rewrites.skipping import skip_for, without_idle_taps
 from tilewright.schedules.rewrites.split_k import split_k
+from tilewright.tensor.view import SWIZZLE_PIECE_BYTES
 
 _MOST_SUMS_BESIDE_COPIES = 128 * 192
 _WIDEST_TRANSPOSED_STEP = 4
@@ -74,6 +75,10 @@ class PipelinedCosts(NamedTuple):
     exposed_copy_share: float  # of such a copy's wait
     strided_store_slowdown: float
     issue_gap: float  # the share of a step that a lone subgroup idles
+    byte_slowdown: float  # of copying elements, if they are single bytes
+    total_slowdown: float  # of a step, if the accumulator is added to a total in blocks
+    ragged_store_slowdown: float  # where the result's rows start anywhere
+    transposed_store_slowdown: float  # where the result is contiguous along the instruction's rows
 
 
 def _build(
@@ -94,6 +99,19 @@ def _build(
         assembly.add(tile_program(as_matrices(part, grouping), config))
 
 
+def _store_slowdown(costs: PipelinedCosts, problem: Contraction, form: Form, gap: int) -> float:
+    """For a tile that goes straight to the result, whose nearest elements lie `gap` apart."""
+    c, grouping = problem.c, form.grouping
+    if gap == 2:  # they go out one by one, and along a lane's columns they meet more sectors
+        return costs.strided_store_slowdown if grouping.swapped else 1
+    columns = significant(grouping.m if grouping.swapped else grouping.n)
+    is_along = any(distance(c, dim) == 1 for dim in columns)
+    run = typical(contiguous_run(c, problem.m | problem.n).elements)
+    is_ragged = run * c.type.bytes % SWIZZLE_PIECE_BYTES
+    slowdown = costs.ragged_store_slowdown if is_ragged else 1
+    return slowdown * (1 if is_along else costs.transposed_store_slowdown)
+
+
 def _candidates(
     caps: Capabilities, problem: Contraction, form: Form, options: list[Shape]
 ) -> Iterator[Candidate]:
@@ -112,7 +130,8 @@ def _candidates(
     columns = problem.m if form.grouping.swapped else problem.n
     per_sum = [operand_clocks(caps, problem, columns, staged) for staged in (False, True)]
     memory = memory_clocks(caps, problem) + sliver_clocks(caps, problem)
-    all_terms = typical(problem.k.elements)
+    all_terms, has_bytes = typical(problem.k.elements), problem.a.type.bytes == 1
+    direct_slowdown = _store_slowdown(costs, problem, form, gap)
     for shape in options:
         i = shape.instruction
         slow_elements = (slow_m * shape.m + slow_n * shape.n) * tile_k
@@ -125,7 +144,7 @@ def _candidates(
         if depth < 2 or crowded:
             continue
         tiles = products * -(-m // shape.m) * -(-n // shape.n)
-        slow = slow_elements * costs.element_clocks
+        slow = slow_elements * costs.element_clocks * (costs.byte_slowdown if has_bytes else 1)
         sides = (i.m, i.n) if i.asynchronous else (shape.m, shape.n)
         fetching = sum(
             fetch_clocks(caps, supply, rows * tile_k, side, tile_k, i.a_type)
@@ -143,13 +162,12 @@ def _candidates(
             # A copy through registers is waited for at once; only other groups work meanwhile.
             step += (latency + slow * (together == 1)) * costs.exposed_copy_share * bool(slow)
             store = store_clocks(caps, shape, problem.sum_type if finished else problem.c.type)
-            # Single elements go out one by one, and along a lane's columns they meet more sectors.
-            if gap == 2 and form.grouping.swapped and not finished:
-                store *= costs.strided_store_slowdown
+            store *= 1 if finished else direct_slowdown
             staged = (
                 i.asynchronous and not by_runs and stage_bytes >= shape.warpgroups * PIECE_BYTES
             )
             store += shape.m * shape.n * per_sum[staged] * (not finished)
+            step *= costs.total_slowdown if has_total else 1
             # Too few subgroups cannot issue back to back.
             step *= 1 if i.asynchronous else 1 + costs.issue_gap / (together * shape.warpgroups)
             clocks = waves * (outer_steps * -(-steps // splits) * step + store / together)
