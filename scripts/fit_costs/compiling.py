@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
 from random import Random
 
 from records import Host, Layer
@@ -12,7 +11,8 @@ from tilewright.passes.pipeline import lower_program
 from tilewright.plan.costs import Costs
 from tilewright.plan.request import Refused
 from tilewright.runtime.compiling import split_preparations
-from tilewright.schedules.assembly import Assembly, Candidate, Kind
+from tilewright.runtime.recipes import Noting
+from tilewright.schedules.assembly import Candidate, Kind
 from tilewright.schedules.select import build_program
 from tilewright.targets.host_program import HostProgram
 from tilewright.targets.hosting import host_program_of
@@ -50,22 +50,18 @@ def _diverse(candidates: list[Candidate], chance: Random) -> Iterator[Candidate]
                 yield candidate
 
 
-class _Shortlist:
-    """Takes `first` for the first contraction, or else the model's choice, and notes what built."""
+class _Shortlist(Noting):
+    """Takes `first` for the first contraction, or else the model's choice."""
 
     def __init__(self, first: Candidate | None = None) -> None:
+        super().__init__()
         self._first = first
         self.found: list[Candidate] = []
-        self.taken: list[str] = []
 
     def __call__(self, candidates: list[Candidate]) -> list[Candidate]:
         if not self.taken:
             self.found, candidates = candidates, [self._first] if self._first else candidates
-        return [replace(each, build=partial(self._build, each)) for each in candidates]
-
-    def _build(self, candidate: Candidate, assembly: Assembly) -> None:
-        candidate.build(assembly)
-        self.taken.append(candidate.label)
+        return super().__call__(candidates)
 
 
 def compiled(
@@ -78,10 +74,10 @@ def compiled(
     def add(shortlist: _Shortlist, costs: Costs) -> Compiled:
         own = replace(caps, costs=costs)
         program = build_program(recipe.problem, own, recipe.constants, shortlist=shortlist)
-        if (key := tuple(shortlist.taken)) not in found:
+        if (key := shortlist.taken_labels) not in found:
             parts = split_preparations(lower_program(program, own), recipe)
             stages = [(host_program_of(x), compiler.code_of(compiler.source(x))) for x in parts]
-            found[key] = Compiled(shortlist.taken, stages)
+            found[key] = Compiled(list(key), stages)
         return found[key]
 
     for name, costs in constants.items():

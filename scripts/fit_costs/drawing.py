@@ -125,7 +125,9 @@ def _is_realistic(layer: Layer, host: Host) -> bool:
     flops, size_bytes = layer.case.flops, layer.call.size_bytes
     if host.is_cpu:
         most = (host.facts["processors"] / 2) ** 0.5
-        return 3e6 < flops < 1.5e9 * most and size_bytes < 2e7 * most
+        # A language model's weights are larger than any cache.
+        most_bytes = 1.5e8 if layer.family == "matmul" else 2e7 * most
+        return 3e6 < flops < 1.5e9 * most and size_bytes < most_bytes
     is_scalar = layer.case.groups == layer.case.x_shape[1] or (
         layer.types == "f32" and not layer.tf32
     )

@@ -21,7 +21,7 @@ from records import Host, Layer
 from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.costs import Costs
 from tilewright.schedules.assembly import Candidate
-from tilewright.schedules.cost import traffic
+from tilewright.schedules.cost.kernels import call_clocks
 from tilewright.schedules.select import build_program
 
 # Each operation's value, and its derivatives by both operands.
@@ -87,18 +87,17 @@ def _estimates(
     host: Host, caps: Capabilities, layer: Layer, measured: Sequence[list[str]]
 ) -> list[float | None]:
     """In microseconds, for each list of labels; None where one of them is no longer a candidate."""
-    steps: list[dict[str, float]] = []
+    steps: list[dict[str, Candidate]] = []
 
     def noting(candidates: list[Candidate]) -> list[Candidate]:
-        steps.append({each.label: each.clocks for each in reversed(candidates)})
+        steps.append({each.label: each for each in reversed(candidates)})
         return [replace(candidates[0], build=lambda assembly: None, is_whole=False)]
 
     recipe, sought = layer.recipe(host.target), tuple({x for labels in measured for x in labels})
     build_program(recipe.problem, caps, recipe.constants, shortlist=noting, sought=sought)
-    # On a GPU the first contraction is charged for the other phases, and for its own launch.
-    counted, launch = (steps, traffic.launch_clocks(caps)) if host.is_cpu else (steps[:1], 0)
-    found = [[x.get(label) for x, label in zip(counted, each, strict=False)] for each in measured]
-    return [None if None in x else sum(x, launch) / (1000 * caps.rates.clock_ghz) for x in found]
+    found = [[x.get(label) for x, label in zip(steps, each, strict=False)] for each in measured]
+    clocks_per_us = 1000 * caps.rates.clock_ghz
+    return [call_clocks(caps, taken) / clocks_per_us if all(taken) else None for taken in found]
 
 
 class Estimates:

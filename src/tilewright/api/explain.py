@@ -22,13 +22,13 @@ from tilewright.problems.steps import views_of
 from tilewright.runtime.compiling import split_preparations
 from tilewright.runtime.machines import Machine
 from tilewright.runtime.problem_names import name_of
-from tilewright.runtime.recipes import Preferring, Recipe
+from tilewright.runtime.recipes import Noting, Recipe
 from tilewright.runtime.tuning_file import labels_for
 from tilewright.tensor.view import View
 
 if TYPE_CHECKING:
     from tilewright.passes.pipeline import PassRecord
-    from tilewright.report.page import Resources
+    from tilewright.report.page import Resources, Work
     from tilewright.targets.cuda.driver import Compiled
 
 _SCREEN_LINES = 48
@@ -69,14 +69,15 @@ class Explanation:
         self._recipe, self._machine, self._subject = recipe, machine, subject
         self._capabilities = machine.target.capabilities
         self._tuned = labels_for(recipe, machine)
-        self._program = recipe.program(machine, Preferring(self._tuned))
+        self._chosen = Noting(self._tuned)
+        self._program = recipe.program(machine, self._chosen)
         self._steps: list[PassRecord] = []  # filled as the program is lowered
 
     @property
     def schedule(self) -> str:
         """The short name of the main kernel's schedule."""
-        main = _main_kernels(self._program.kernels)
-        return main[-1].notes[0] if main else "nothing to launch"
+        kernels = self._program.kernels
+        return kernels[self._main].notes[0] if kernels else "nothing to launch"
 
     @_Once
     def source(self) -> str:
@@ -112,7 +113,7 @@ class Explanation:
     def html(self, title: str | None = None) -> str:
         """One self-contained page, with pictures of the plans, the passes and the source."""
         from tilewright.report.page import Report, page
-        from tilewright.report.resources import resources_of, work_of
+        from tilewright.report.resources import resources_of
 
         with BUILD_LOCK:
             program, subject = self._lowered, self._subject
@@ -125,6 +126,7 @@ class Explanation:
             report = Report(
                 subject.title if title is None else title,
                 self._capabilities.name,
+                self._summary(),
                 subject.text,
                 list(self._facts()),
                 self._advice(),
@@ -132,7 +134,7 @@ class Explanation:
                 list(map(str, program.requirements)) + self._alignments(),
                 resources,
                 remark,
-                work_of(subject.flops, subject.views, program, self._capabilities),
+                self._work(),
                 [(heading, ir) for heading, _, ir in steps if heading],
                 self.source,
             )
@@ -168,6 +170,36 @@ class Explanation:
 
         target = self._machine.target
         return target.compile(self._lowered) if isinstance(target, CudaTarget) else None
+
+    @property
+    def _main(self) -> int:
+        """The position of the main kernel: that of the step which is estimated to take longest."""
+        from tilewright.schedules.generic.plain import kernel as plain
+
+        kernels, steps = (
+            self._program.kernels,
+            zip(self._chosen.taken, self._chosen.added, strict=True),
+        )
+        own = max(steps, key=lambda step: step[0].clocks)[1] if self._chosen.taken else kernels
+        # The plain schedule also makes the copies before a contraction, and the sums after one.
+        main = ([kernel for kernel in own if kernel.name != plain.NAME] or own)[-1]
+        return next(number for number, kernel in enumerate(kernels) if kernel is main)
+
+    def _work(self) -> Work:
+        from tilewright.report.resources import work_of
+
+        return work_of(self._subject.flops, self._subject.views, self._lowered, self._capabilities)
+
+    def _summary(self) -> list[str]:
+        from tilewright.report.summary import summary
+        from tilewright.schedules.cost.kernels import call_clocks
+
+        caps, program, taken = self._capabilities, self._lowered, self._chosen.taken
+        if not program.kernels:
+            return []
+        launched = split_preparations(program, self._recipe)[-1].kernels
+        clocks = call_clocks(caps, taken) if taken else None
+        return summary(program.kernels[self._main], launched, clocks, self._work(), caps)
 
     def _kernels(self) -> list[tuple[Kernel, str]]:
         """Each with its heading."""
@@ -207,14 +239,16 @@ class Explanation:
     def __repr__(self) -> str:
         with BUILD_LOCK:
             program = self._lowered
+            summary = self._summary()
             start = [f"target {self._capabilities.name}", *self._subject.text.splitlines()]
             end = [*self._facts(), *(f"advice: {line}" for line in self._advice())]
             end.append(f"requirements: {', '.join(map(str, program.requirements)) or 'none'}")
-            lines = [*start, *self._lines(program.kernels), *end]
+            lines = [*summary, *start, *self._lines(program.kernels), *end]
             if len(lines) > _SCREEN_LINES:
-                kept = list(self._lines(_main_kernels(program.kernels)[-1:]))
-                quarter = _SCREEN_LINES // 4
-                lines = [*_cut(start, quarter), *_cut(kept, 2 * quarter - 1), *_cut(end, quarter)]
+                kept = list(self._lines([program.kernels[self._main]] if summary else []))
+                quarter = (_SCREEN_LINES - len(summary)) // 4
+                lines = [*summary, *_cut(start, quarter), *_cut(kept, 2 * quarter - 1)]
+                lines += _cut(end, quarter)
                 lines.append("(shortened: the HTML page has every plan)")
             return "\n".join(lines)
 
@@ -227,13 +261,6 @@ class Explanation:
 def _cut(lines: list[str], most: int) -> list[str]:
     """Keeps the first line and the last ones."""
     return lines if len(lines) <= most else [lines[0], "...", *lines[2 - most :]]
-
-
-def _main_kernels(kernels: Sequence[Kernel]) -> Sequence[Kernel]:
-    from tilewright.schedules.generic.plain import kernel as lanewise
-
-    # The plain schedule also makes the copies before a contraction, and the sums after one.
-    return [kernel for kernel in kernels if kernel.name != lanewise.NAME] or kernels
 
 
 def explain(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:

@@ -62,6 +62,7 @@ class Report:
 
     title: str
     target: str
+    summary: Sequence[str]
     problem: str
     facts: Sequence[str]
     advice: Sequence[str]
@@ -166,5 +167,5 @@ def page(report: Report) -> str:
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"{_tag('title', report.title)}<style>{_STYLE}</style></head>\n<body>"
         f"{_tag('h1', report.title)}{_tag('p', f'Planned for {report.target}', 'soft')}"
-        f"<nav>{links}</nav>\n{body}\n</body></html>\n"
+        f"{_list(report.summary)}<nav>{links}</nav>\n{body}\n</body></html>\n"
     )

@@ -35,7 +35,7 @@ def work_of(flops: int, views: Sequence[View], program: Program, caps: Capabilit
             touched[pointer] += typical(view.sizes.elements) * view.type.bytes
     instructions = (x.instruction for kernel in program.kernels for x in multiplies_of(kernel))
     used = {(i.a_type, bool(i.spelling)) for i in instructions}
-    alike = [i for i in caps.multiplies if (i.a_type, bool(i.spelling)) in used]
+    alike = [i for i in caps.instructions.values() if (i.a_type, bool(i.spelling)) in used]
     plain = [i for i in caps.multiplies if not i.spelling]
     best = max(i.m * i.n * i.k / i.clocks for i in alike or plain)
     hertz = caps.rates.clock_ghz * 1e9

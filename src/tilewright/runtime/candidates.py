@@ -5,8 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from functools import partial
 from typing import TypeAlias
 
 from tilewright.build_lock import BUILD_LOCK
@@ -14,10 +12,10 @@ from tilewright.ir.kernel import Program
 from tilewright.plan.request import Refused
 from tilewright.runtime.compiling import digest_of, lowered_parts
 from tilewright.runtime.machines import Machine
-from tilewright.runtime.recipes import Recipe
+from tilewright.runtime.recipes import Noting, Recipe
 from tilewright.runtime.stages import Build, NativeStage
 from tilewright.runtime.tables import COUNTS
-from tilewright.schedules.assembly import Assembly, Candidate
+from tilewright.schedules.assembly import Candidate
 from tilewright.targets.compiled import NativeTarget
 from tilewright.targets.cpu.cores import allowed_processors, unbind
 from tilewright.targets.hosting import host_program_of
@@ -40,12 +38,12 @@ def diverse_labels(ranked: list[Candidate]) -> list[str]:
     return list(dict.fromkeys([*turns, *(candidate.label for candidate in ranked)]))
 
 
-class _Pick:
+class _Pick(Noting):
     """A shortlist of each contraction's label of that rank, or with no rank, of them all."""
 
     def __init__(self, rank: int | None) -> None:
+        super().__init__()
         self._rank = rank
-        self.taken: list[str] = []
         self.most_labels = 0
 
     def __call__(self, ranked: list[Candidate]) -> list[Candidate]:
@@ -53,24 +51,20 @@ class _Pick:
         self.most_labels = max(self.most_labels, len(labels))
         if self._rank is not None and self._rank < len(labels):
             ranked = [candidate for candidate in ranked if candidate.label == labels[self._rank]]
-        return [replace(candidate, build=partial(self._build, candidate)) for candidate in ranked]
-
-    def _build(self, candidate: Candidate, assembly: Assembly) -> None:
-        candidate.build(assembly)
-        self.taken.append(candidate.label)
+        return super().__call__(ranked)
 
 
 def _planned(recipe: Recipe, machine: Machine) -> Iterator[tuple[Labels, Program]]:
     untuned = _Pick(None)
     program = recipe.program(machine, untuned)
-    tried = {tuple(untuned.taken)}
-    yield tuple(untuned.taken), program
+    tried = {untuned.taken_labels}
+    yield untuned.taken_labels, program
     for pick in map(_Pick, range(1, untuned.most_labels)):
         try:
             program = recipe.program(machine, pick)
         except Refused:
             continue
-        if (labels := tuple(pick.taken)) not in tried:
+        if (labels := pick.taken_labels) not in tried:
             tried.add(labels)
             yield labels, program
 

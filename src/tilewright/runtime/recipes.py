@@ -8,17 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from tilewright.ir.expr import Expr, Var
-from tilewright.ir.kernel import Program
+from tilewright.ir.kernel import Kernel, Program
 from tilewright.ir.requirements import Requirements
 from tilewright.problems.operations import Problem
 from tilewright.runtime.machines import Machine
 
 if TYPE_CHECKING:
-    from tilewright.schedules.assembly import Candidate
+    from tilewright.schedules.assembly import Assembly, Candidate
 
 Shortlist: TypeAlias = "Callable[[list[Candidate]], Sequence[Candidate]]"
 
@@ -86,3 +86,25 @@ class Preferring:
     def __call__(self, candidates: list[Candidate]) -> list[Candidate]:
         label = next(self._pending, None)
         return [*(each for each in candidates if each.label == label), *candidates]
+
+
+class Noting(Preferring):
+    """Also notes each candidate that was `taken`, and the kernels that it `added`."""
+
+    def __init__(self, labels: Sequence[str] = ()) -> None:
+        super().__init__(labels)
+        self.taken: list[Candidate] = []
+        self.added: list[list[Kernel]] = []
+
+    def __call__(self, candidates: list[Candidate]) -> list[Candidate]:
+        return [replace(x, build=partial(self._build, x)) for x in super().__call__(candidates)]
+
+    @property
+    def taken_labels(self) -> tuple[str, ...]:
+        return tuple(candidate.label for candidate in self.taken)
+
+    def _build(self, candidate: Candidate, assembly: Assembly) -> None:
+        before = len(assembly.kernels)
+        candidate.build(assembly)
+        self.taken.append(candidate)
+        self.added.append(assembly.kernels[before:])

@@ -80,6 +80,7 @@ class Candidate:
     clocks: float
     build: Callable[[Assembly], None]
     is_whole: bool = False  # it also does all that the step's `whole` stands for
+    charged_steps: int = 0  # so many of the following steps are in its `clocks` too
     has_prologues: bool = False  # it computes the step's operands itself
 
     def with_feature(self, word: str, text: str = "") -> Candidate:

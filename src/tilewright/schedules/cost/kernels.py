@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.ir.estimate import typical
 from tilewright.plan.capabilities import Capabilities
 from tilewright.problems.operations import Contraction
 from tilewright.schedules.analysis.order import contiguous_run, distance, significant
-from tilewright.schedules.assembly import SECTOR_BYTES, tensor_bytes
+from tilewright.schedules.assembly import SECTOR_BYTES, Candidate, tensor_bytes
+from tilewright.schedules.cost import traffic
 
 
 class KernelCosts(NamedTuple):
@@ -44,3 +46,12 @@ def overlapped(caps: Capabilities, work: float, memory: float) -> float:
     """A whole kernel's clocks: arithmetic and memory traffic overlap, but never perfectly."""
     costs = caps.costs[KernelCosts]
     return costs.launch_clocks + max(work, memory) + costs.exposed_share * min(work, memory)
+
+
+def call_clocks(caps: Capabilities, taken: Sequence[Candidate]) -> float:
+    """Of a whole call, from the candidates of its steps. A CPU's leave the first launch out."""
+    clocks, step = traffic.launch_clocks(caps) if caps.stages_in_cache else 0.0, 0
+    while step < len(taken):
+        clocks += taken[step].clocks
+        step += 1 + taken[step].charged_steps
+    return clocks

@@ -57,6 +57,9 @@ def with_whole(
     if problem.k[[*problem.k][-1]] != 1:
         whole += padded_candidates(assembly, problem)
     return [
-        *(replace(each, clocks=each.clocks + others) for each in candidates),
+        *(
+            replace(each, clocks=each.clocks + others, charged_steps=len(first.whole.later))
+            for each in candidates
+        ),
         *(replace(each, is_whole=True).with_feature("phases", "all phases") for each in whole),
     ]
