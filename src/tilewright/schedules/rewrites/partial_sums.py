@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
@@ -34,11 +34,13 @@ class SplitKCosts(NamedTuple):
     passes: float  # over the parts, at the full rate of memory
 
 
-def split_counts(steps: int, length: int, tiles: int, processors: int) -> list[int]:
+def split_counts(
+    steps: int, length: int, tiles: int, processors: int, sought: Iterable[int] = ()
+) -> list[int]:
     """Counts worth trying for a sum of `length` terms in `steps` steps. No split is empty."""
     least = -(-length // LONGEST_SUM)
     filling = [processors * waves // (tiles * part) for waves, part in ((1, 1), (1, 2), (2, 1))]
-    wanted = {min(steps, max(least, count)) for count in (1, *filling)}
+    wanted = {min(steps, max(least, count)) for count in (1, *filling, *sought)}
     return sorted({-(-steps // -(-steps // count)) for count in wanted})
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -113,8 +114,11 @@ def _store_slowdown(costs: PipelinedCosts, problem: Contraction, form: Form, gap
 
 
 def _candidates(
-    caps: Capabilities, problem: Contraction, form: Form, options: list[Shape]
+    assembly: Assembly, problem: Contraction, form: Form, options: list[Shape]
 ) -> Iterator[Candidate]:
+    caps = assembly.caps
+    # Split counts follow from an estimate of the resident groups, which a release may change.
+    sought = [int(n) for x in assembly.sought for n in re.findall(r"\b([0-9]{1,6}) splits", x)]
     rates, costs, tile_k = caps.rates, caps.costs[PipelinedCosts], form.tile_k
     memory_latency = caps.costs[StepCosts].memory_latency_clocks
     m, n, length = form.grouping.shape
@@ -150,7 +154,7 @@ def _candidates(
             fetch_clocks(caps, supply, rows * tile_k, side, tile_k, i.a_type)
             for supply, rows, side in zip(supplies, (shape.m, shape.n), sides, strict=True)
         )
-        counts = split_counts(steps, all_terms, tiles, rates.processors * resident)
+        counts = split_counts(steps, all_terms, tiles, rates.processors * resident, sought)
         may_split = isinstance(form.grouping.k.elements, int) and not problem.true_terms
         for splits in counts if may_split else [1]:
             finished = splits > 1 or scattered
@@ -270,7 +274,7 @@ def _all_forms(
                 asynchronous and form.slow[0]
             )
             if not only_halo:
-                yield from _candidates(caps, problem, ordered, options)
+                yield from _candidates(assembly, problem, ordered, options)
             if asynchronous:
                 yield from halo_candidates(assembly, problem, ordered, options)
             if asynchronous and not swapped and not only_halo:
