@@ -6,7 +6,6 @@ import itertools
 from functools import partial
 
 from tilewright.errors import KernelError
-from tilewright.plan.capabilities import Capabilities
 from tilewright.problems.operations import Fused
 from tilewright.schedules.assembly import Assembly, Candidate
 from tilewright.schedules.generic.fused.kernel import Tiling, add_kernels
@@ -33,24 +32,24 @@ def _whole_dims(step: Fused, cut: tuple[str, ...]) -> dict[str, int]:
     return whole
 
 
-def _tilings(step: Fused, caps: Capabilities, cut: tuple[str, ...]) -> list[tuple[Tiling, float]]:
-    whole = _whole_dims(step, cut)
+def _tilings(step: Fused, assembly: Assembly, cut: tuple[str, ...]) -> list[tuple[Tiling, float]]:
+    caps, whole = assembly.caps, _whole_dims(step, cut)
     if products := find_products(step.draft, step.pins, caps):
-        return list(Search(step, step.draft, products, caps, whole).tilings(cut))
+        return list(Search(step, step.draft, products, caps, whole).tilings(cut, assembly.sought))
     return list(lane_tilings(step, step.draft, caps, whole, cut))
 
 
-def _first_tilings(step: Fused, caps: Capabilities) -> list[tuple[Tiling, float]]:
+def _first_tilings(step: Fused, assembly: Assembly) -> list[tuple[Tiling, float]]:
     """In one kernel if a tile can hold all that is reduced, and else with a second to finish."""
     draft = step.draft
     try:
-        return _tilings(step, caps, ())
+        return _tilings(step, assembly, ())
     except KernelError:
         reduced = draft.tiles.sizes.only(d for x in ir.find(draft.body, ir.Reduce) for d in x.dims)
         for count in range(len(reduced), 0, -1):
             for cut in itertools.combinations(reduced, count):
                 if can_finish_later(draft, cut):
-                    return _tilings(step, caps, cut)
+                    return _tilings(step, assembly, cut)
         raise
 
 
@@ -62,7 +61,7 @@ def _build(step: Fused, tiling: Tiling, assembly: Assembly) -> None:
 def fused_candidates(assembly: Assembly, step: Fused) -> list[Candidate]:
     """Cheapest first."""
     with blaming(step.draft.line):
-        tilings = _first_tilings(step, assembly.caps)
+        tilings = _first_tilings(step, assembly)
     return [
         Candidate(str(tiling), (str(tiling).split()[0],), clocks, partial(_build, step, tiling))
         for tiling, clocks in sorted(tilings, key=lambda pair: pair[1])

@@ -266,7 +266,9 @@ class Search:
                 "along that can only be stored: to use it here, step through it with lang.pipeline"
             )
 
-    def tilings(self, cut: tuple[str, ...]) -> Iterator[tuple[Tiling, float]]:
+    def tilings(
+        self, cut: tuple[str, ...], sought: tuple[str, ...]
+    ) -> Iterator[tuple[Tiling, float]]:
         """Those of the best family of instructions that has any, with their estimated clocks."""
         self._check_pins()
         caps, choices, least = self._caps, self._family_choices(), []
@@ -278,6 +280,13 @@ class Search:
             may_spill = caps.stages_in_cache and not self._step.pins
             most = max(caps.registers - 1, min(least, default=0) * may_spill)
             if usable := roomy or [x for x, (taken, _) in needs.items() if taken <= most]:
+                # A tuned label applies even where its tile leaves few registers for the rest.
+                usable += [
+                    x
+                    for label in sought
+                    for x, (taken, _) in needs.items()
+                    if f" {x[0]} by " in label and taken <= most and x not in usable
+                ]
                 for extents, plans in usable:
                     yield estimated(self._draft, self._products, extents, plans, caps, cut)
                 return
