@@ -45,6 +45,7 @@ def parser() -> argparse.ArgumentParser:
     add("files", type=Path, nargs="+", help="of machines that are to share their constants")
     add("--start", type=Path, help="the constants to stay near; by default, the target's")
     add("--stiffness", type=float, default=1.0, help="how near")
+    add("--only", default="", help="a pattern of the `Section.constant`s that may change")
     add("--write", type=Path)
 
     add = commands.add_parser("report", help="each choice's time over the best one").add_argument

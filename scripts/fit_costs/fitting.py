@@ -7,6 +7,7 @@ the distance from the starting constants. The first two grow only linearly for o
 
 import argparse
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -91,11 +92,12 @@ class Fit:
         pull = stiffness * _DISTANCE_WEIGHT * moves
         return absolute + relative + ranking + pull @ moves, gradient + 2 * pull
 
-    def constants(self, taken: np.ndarray, stiffness: float) -> np.ndarray:
-        """Fitted to the candidates that are `taken`."""
+    def constants(self, taken: np.ndarray, stiffness: float, only: str = "") -> np.ndarray:
+        """Fitted to the candidates that are `taken`. `only` is a pattern of free constants."""
         start = self.estimates.start
         bounds = [
-            _bounds(name, x) for (_, name), x in zip(self.estimates.names, start, strict=True)
+            _bounds(name, x) if re.search(only, f"{section}.{name}") else (0, 0)
+            for (section, name), x in zip(self.estimates.names, start, strict=True)
         ]
         bounds += [(-_CLOCK_DOUBT, _CLOCK_DOUBT) if x.is_cpu else (0, 0) for x in self.hosts]
         best = minimize(
@@ -109,12 +111,12 @@ class Fit:
         )
         return start * np.exp(best.x[: len(start)])
 
-    def held_out(self, stiffness: float) -> np.ndarray:
+    def held_out(self, stiffness: float, only: str = "") -> np.ndarray:
         """Each candidate's estimate, by constants that were fitted without its problem."""
         estimates = np.empty(len(self.times))
         for fold in range(_FOLDS):
             out = self.problem % _FOLDS == fold
-            estimates[out] = self.estimates.at(self.constants(~out, stiffness))[out]
+            estimates[out] = self.estimates.at(self.constants(~out, stiffness, only))[out]
         return estimates
 
     def chosen(self, estimates: np.ndarray) -> np.ndarray:
@@ -135,11 +137,11 @@ class Fit:
 
 def fit(options: argparse.Namespace) -> None:
     data = Fit(options.files, options.start and Costs(options.start))
-    constants = data.constants(np.ones(len(data.times), bool), options.stiffness)
+    constants = data.constants(np.ones(len(data.times), bool), options.stiffness, options.only)
     print(f"{len(data.times)} candidates of {len(data.layers)} problems")
     print("before  ", data.summary(data.estimates.at(data.estimates.start)))
     print("fitted  ", data.summary(data.estimates.at(constants)))
-    print("held out", data.summary(data.held_out(options.stiffness)))
+    print("held out", data.summary(data.held_out(options.stiffness, options.only)))
     if options.write:
         document = data.estimates.document(float(f"{value:.3g}") for value in constants)
         machines = " and ".join(f"{host.name} (target {host.target})" for host in data.hosts)
