@@ -7,7 +7,7 @@
     python scripts/fit_costs report check.jsonl suite.jsonl
 
 Only `measure` needs the device. If the report favours them, the new constants replace the target's
-file in `src/tilewright/targets/costs`.
+file in `src/tilewright/targets/costs`. The times behind those files are in `times`.
 """
 
 import argparse

@@ -3,9 +3,10 @@
     {"problem": {...}, "times": [{"labels": ["plain"], "us": 9.1, "chosen_by": ["target"]}]}
 
 `labels` has one for each of the problem's contractions. `chosen_by` names the sets of constants
-whose choice that is.
+whose choice that is. A finished file may be compressed with gzip.
 """
 
+import gzip
 import json
 import statistics
 from collections import defaultdict
@@ -115,7 +116,8 @@ def append(file: Path, layer: Layer, times: list[dict[str, Any]]) -> None:
 
 def read(file: Path) -> tuple[Host, dict[Layer, list[dict[str, Any]]]]:
     try:
-        header, *rows = map(json.loads, file.read_text().splitlines())
+        data = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
+        header, *rows = map(json.loads, data.splitlines())
         if (header.pop("format"), header.pop("version")) != (FORMAT, VERSION):
             raise ValueError(f"it is not version {VERSION} of {FORMAT}")
         return Host(**header), {Layer.read(row["problem"]): row["times"] for row in rows}
@@ -140,4 +142,4 @@ def report(file: Path) -> None:
             f"{name} {statistics.geometric_mean(each):.3f} (worst {max(each):.2f})"
             for name, each in sorted(ratios[group].items())
         )
-        print(f"  {group:12}{len(ratios[group][OWN]):5}   {'   '.join(means)}")
+        print(f"  {group:12}{max(map(len, ratios[group].values())):5}   {'   '.join(means)}")

@@ -16,6 +16,7 @@ from tilewright.plan.costs import Costs
 from tilewright.runtime.recipes import Noting
 from tilewright.schedules.cost.kernels import call_clocks
 from tilewright.schedules.select import build_program
+from tilewright.targets.cpu.table import AMX, AVX512
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "fit_costs"
 
@@ -44,6 +45,12 @@ def estimate(host, costs, layer, labels=(), rank=0):
 
     build_program(recipe.problem, caps, recipe.constants, shortlist=shortlist, sought=tuple(labels))
     return list(noting.taken_labels), call_clocks(caps, noting.taken) / caps.rates.clock_ghz / 1000
+
+
+def test_processors_with_amx_have_constants_of_their_own_for_every_cpu_model():
+    own, common = (table.costs.document["sections"] for table in (AMX, AVX512))
+    assert own != common
+    assert {name: set(x) for name, x in own.items()} == {name: set(x) for name, x in common.items()}
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda"])

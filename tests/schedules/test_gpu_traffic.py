@@ -10,7 +10,7 @@ from tilewright.ir.types import BF16
 from tilewright.runtime.arrays import Placeholder
 from tilewright.schedules import select
 from tilewright.schedules.analysis.footprint import Footprint, Reach
-from tilewright.schedules.cost.group_shapes import fetch_clocks
+from tilewright.schedules.cost.group_shapes import FetchCosts, fetch_clocks
 from tilewright.schedules.rewrites.operand_forms import Fetch, Supply
 from tilewright.targets.cuda.table import SM90
 from tilewright.tensor.layout import Layout
@@ -61,7 +61,8 @@ def test_a_gathered_row_costs_the_cache_lines_that_it_meets(alignment_bytes, ter
     def clocks(alignment):
         return fetch_clocks(SM90, Supply(Fetch.IM2COL, False, alignment), 4096, 64, terms, BF16)
 
-    assert clocks(alignment_bytes) == pytest.approx(lines * clocks(128))
+    further = (lines - 1) * SM90.costs[FetchCosts].straddling
+    assert clocks(alignment_bytes) == pytest.approx((1 + further) * clocks(128))
 
 
 def test_a_long_sum_with_few_results_is_split():

@@ -98,7 +98,7 @@ AVX512_BF16 = _with(
 )
 # Processors that have AMX are slow at the bfloat16 dot product.
 AMX = _with(
-    AVX512_VNNI,
+    replace(AVX512_VNNI, costs=costs_of("amx")),
     "cpu-amx",
     _amx(BF16, BF16, "tdpbf16ps"),
     _amx(S8, S8, "tdpbssd"),
