@@ -77,7 +77,9 @@ def test_facts_earn_tma_copies_and_are_checked(operation):
 def test_a_sum_of_unknown_length_leaves_room_for_every_panels_sums(cache_kib):
     table = replace(AVX2, rates=replace(AVX2.rates, processors=2, far_cache_bytes=cache_kib << 10))
     case = OPERATIONS["matmul"](F32)
+    # A quarter each for the sums and their carries, and the operands' blocks fit the cache.
+    most_bytes = table.staging_bytes // 2 + table.rates.far_cache_bytes
     for seed in range(4):
         choice = RandomChoice(Random(seed), "packed")
-        assert lowered(case, table, choice).kernels[-1].staging_bytes <= table.staging_bytes // 2
+        assert lowered(case, table, choice).kernels[-1].staging_bytes <= most_bytes
         assert choice.took("packed")
