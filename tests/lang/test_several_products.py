@@ -240,3 +240,23 @@ def test_a_chain_and_a_plain_product_add_to_one_result(dtype, target):
     with_bypass(x, w, p, q, y := unwritten(64, 32), target=target)
     x, w, p, q = wide(x, w, p, q)
     assert error(y, x @ w @ w + p @ q.T) < BOUNDS[BF16]
+
+
+@pytest.mark.parametrize("target", [TARGETS["sm90"], TARGETS["sm80"]], ids=["sm90", "sm80"])
+def test_a_load_is_stored_between_two_products_and_used_after_them(target):
+    @lang.kernel(writes=("first", "second"))
+    def both(a, b, shift, first, second):
+        m, n, k = lang.dims(m=64, n=128, k=16)
+        for tile in lang.tiles(m, n, m=64, n=128):
+            sums = lang.Accumulator(tile)
+            for parts in lang.pipeline(a[m, k][tile], b[k, n][tile]):
+                lang.multiply(sums, *parts)
+            shifts = lang.load(shift[m, n][tile])
+            lang.store(first[m, n][tile], sums + shifts)
+            for parts in lang.pipeline(a[m, k][tile], b[k, n][tile]):
+                lang.multiply(sums, *parts)
+            lang.store(second[m, n][tile], sums - shifts)
+
+    a, b, shift = normal(64, 16, dtype=BF16), normal(16, 128, dtype=BF16), normal(64, 128)
+    both(a, b, shift, unwritten(64, 128), second := unwritten(64, 128), target=target)
+    assert_close(second, 2 * np.matmul(*wide(a, b)) - shift)

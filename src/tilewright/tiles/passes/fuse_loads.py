@@ -20,7 +20,8 @@ def fuse_loads(program: ir.TileProgram) -> ir.TileProgram:
             if isinstance(load, ir.Load) and not load.transposes:
                 after = block[position + 1 :]
                 store = next((x for x in after if isinstance(x, ir.Store | ir.Scope)), None)
-                others = (x for x in ir.walk(after) if x is not store)
+                # A value outlives the loop of one step that fetches a tile's operands.
+                others = (x for x in ir.walk(program.body) if x is not store)
                 if (
                     isinstance(store, ir.Store)
                     and not any(ir.reads(x, load.value) for x in others)
