@@ -29,7 +29,7 @@ from tilewright.runtime.arrays import (
     dense_strides,
     storage_type,
 )
-from tilewright.runtime.composites import Quantized, Tensor
+from tilewright.runtime.composites import Quantized, Several, Tensor
 from tilewright.runtime.frameworks.base import Framework
 from tilewright.runtime.machines import machine_for
 from tilewright.runtime.recipes import Recipe, Stretch
@@ -80,6 +80,12 @@ class Binding:
         to_run: bool,
     ) -> None:
         self.values = {**values, **constants}
+        self._items = {
+            f"{name}[{position}]": item
+            for name, value in values.items()
+            if isinstance(value, Several)
+            for position, item in enumerate(value.items)
+        }
         self.common = common
         self._formula = formula
         found = [leaf for name, value in self.values.items() for leaf in leaves(name, value)]
@@ -91,6 +97,7 @@ class Binding:
         self.device = self._common_device(to_run)
         self.machine = machine_for(common.target, self.device, to_run)
         self.new_result: NewResult | None = None
+        self.further_results: dict[str, ArrayFacts] = {}  # which are always new
         types = [common.out_type, *(facts.type for facts in self.facts.values())]
         stored = self.facts[OUT].type if OUT in self.facts else common.out_type
         is_whole = any(x.type.is_integer for name, x in self.facts.items() if name != OUT)
@@ -115,7 +122,7 @@ class Binding:
         return device
 
     def pointer(self, name: str) -> Var:
-        facts = self.result_facts if name == OUT else self.facts[name]
+        facts = self.result_facts if name == OUT else (self.facts | self.further_results)[name]
         alignment = facts.alignment_bytes(self.machine.useful_alignment_bytes)
         return pointer_to(_identifier(name), alignment)
 
@@ -160,10 +167,14 @@ class Binding:
 
     def tensor(self, name: str) -> Stored:
         """An argument that is not quantised."""
-        stored = self.stored(name, self.values[name])
+        stored = self.stored(name, (self.values | self._items)[name])
         if self.type_of(name).bits < 8:
             raise ArgumentTypeError(f"{name} is 4-bit, which only the values of a tw.Quantized are")
         return stored
+
+    def names_in(self, name: str) -> list[str]:
+        """Of the items of an argument that has several."""
+        return [item for item in self._items if item.startswith(f"{name}[")]
 
     def optional_tensor(self, name: str) -> Stored | None:
         return None if self.values.get(name) is None else self.tensor(name)
@@ -205,6 +216,14 @@ class Binding:
             self._epilogue_scalars = result.numbers
         return replace(result, numbers=self._epilogue_scalars)
 
+    def further_result(
+        self, name: str, shape: Shape, type_: Type, order: Sequence[int] | None = None
+    ) -> Stored:
+        """A new array, which the call returns after those before it."""
+        strides = dense_strides(shape, order if self.first_framework.has_strides else None)
+        self.further_results[name] = ArrayFacts(shape, strides, type_, self.device, 0)
+        return self._stored(name, self.further_results[name], None)
+
     @property
     def first_framework(self) -> Framework:
         """That of the first input, whose kind of array the result is."""
@@ -228,7 +247,7 @@ class Binding:
     def array_names(self) -> list[str]:
         """In the order of their addresses. A new result takes the place of `out`."""
         changing = [n for n in self.facts if n != OUT and n not in self._constant_names]
-        return [*changing, OUT, *self.constant_arrays]
+        return [*self.further_results, *changing, OUT, *self.constant_arrays]
 
     @property
     def constant_arrays(self) -> list[str]:
@@ -240,7 +259,7 @@ class Binding:
 
     @property
     def extents_bytes(self) -> dict[str, tuple[int, int]]:
-        facts = {**self.facts, OUT: self.result_facts}
+        facts = {**self.facts, OUT: self.result_facts, **self.further_results}
         return {self.pointer(name).name: facts[name].extent_bytes for name in self.array_names}
 
     def recipe(

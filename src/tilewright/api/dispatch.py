@@ -216,10 +216,10 @@ def key_of(
     return formula, _hashable(settings), *map(type, settings), *map(_hashable, signatures)
 
 
-def checked_operands(operands: object) -> tuple[Array, ...]:
+def checked_operands(operands: object, name: str = "operands") -> tuple[Array, ...]:
     if not isinstance(operands, list | tuple):
         raise ArgumentTypeError(
-            f"operands must be a tuple of arrays, such as (skip,), not {type(operands).__name__}"
+            f"{name} must be a tuple of arrays, such as (skip,), not {type(operands).__name__}"
         )
     return tuple(operands)
 
@@ -271,6 +271,10 @@ def _with_copies(name: str, value: Any, names: Sequence[str]) -> Any:
 
 
 def _as_the_caller_holds_arrays(result: Array, given: Mapping[str, Any]) -> Array:
+    if type(result) is tuple:
+        first, *others = result
+        rest = (_as_the_caller_holds_arrays(x, {**given, OUT: None}) for x in others)
+        return _as_the_caller_holds_arrays(first, given), *rest
     if given[OUT] is not None:
         return given[OUT]
     _, first = next(arguments.leaves("", next(iter(given.values()))))

@@ -9,7 +9,14 @@ from tilewright.api.binding import OUT, Binding
 from tilewright.api.limits import check_host_memory
 from tilewright.runtime.arrays import HOST, Array
 from tilewright.runtime.composites import Tensor
-from tilewright.runtime.launching import Overlaps, Place, Prepared, Run, runner
+from tilewright.runtime.launching import (
+    Overlaps,
+    Place,
+    Prepared,
+    Run,
+    runner,
+    with_further_results,
+)
 from tilewright.runtime.stages import Build
 from tilewright.targets.host_program import evaluate
 
@@ -34,7 +41,8 @@ def new_entry(
         stages = (*build.preparations, build.main)
         spaces = (space for stage in stages for space in stage.host["workspaces"])
         workspace_bytes = sum(evaluate(space["size_bytes"], sizes) for space in spaces)
-        check_host_memory(new.facts.extent_bytes[1] if new else 0, workspace_bytes)
+        results = [*binding.further_results.values(), *([new.facts] if new else [])]
+        check_host_memory(sum(facts.extent_bytes[1] for facts in results), workspace_bytes)
     deliver = framework.deliverer(place.device)
     allocate = overlaps = None
     if new is None:
@@ -51,6 +59,8 @@ def new_entry(
     fixed = fixed_arguments(binding, build, place, prepared)
     keeping = (framework, owner) if place.device.kind == "cuda" else (None, None)
     run = runner(launch, place.stream, allocate, allocate_workspaces, deliver, *fixed, *keeping)
+    if binding.further_results:
+        run = with_further_results(run, place, [*binding.further_results.values()])
     return Entry(run, overlaps, _claimer(binding) if new is None else framework.claim)
 
 
@@ -78,7 +88,9 @@ def _wrapper(
 
 def _overlaps(binding: Binding) -> Overlaps:
     names = binding.array_names
-    inputs = {name: binding.facts[name] for name in names[: names.index(OUT)]}
+    inputs = {
+        name: binding.facts[name] for name in names[: names.index(OUT)] if name in binding.facts
+    }
     out = binding.tensor(OUT)
     operands = {name: binding.tensor(name) for name in inputs if name.startswith("operands")}
     in_place = [name for name, x in operands.items() if (x.axes, x.type) == (out.axes, out.type)]

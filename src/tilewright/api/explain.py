@@ -16,7 +16,7 @@ from tilewright.errors import ArgumentError, DeviceError
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Var
 from tilewright.ir.kernel import Kernel, Program
-from tilewright.problems.operations import Contraction, Problem
+from tilewright.problems.operations import Attention, AttentionBackward, Contraction, Problem
 from tilewright.problems.printer import format_problem
 from tilewright.problems.steps import views_of
 from tilewright.runtime.compiling import split_preparations
@@ -45,11 +45,12 @@ class Subject(NamedTuple):
     outputs: Collection[Var]
 
     @staticmethod
-    def of(title: str, problem: Problem, output: Var) -> Subject:
+    def of(title: str, problem: Problem, *outputs: Var) -> Subject:
         products = (step for step in problem.steps if isinstance(step, Contraction))
         flops = sum(2 * typical((s.batch | s.m | s.n | s.k).elements) for s in products)
+        flops += sum(s.flops for s in problem.steps if isinstance(s, Attention | AttentionBackward))
         views = [view for step in problem.steps for view in views_of(step)]
-        return Subject(title, format_problem(problem), views, flops, [output])
+        return Subject(title, format_problem(problem), views, flops, outputs)
 
 
 class _Once(cached_property[_Value]):
@@ -277,5 +278,6 @@ def explain(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expl
         machine = call.binding.machine
         recipe = call.dispatcher.families.serving_recipe(call.recipe, machine)
         title = getattr(operation, "__name__", type(operation).__name__)
-        subject = Subject.of(title, recipe.problem, call.binding.pointer(OUT))
+        outputs = map(call.binding.pointer, (OUT, *call.binding.further_results))
+        subject = Subject.of(title, recipe.problem, *outputs)
         return Explanation(recipe, machine, subject)

@@ -27,16 +27,16 @@ def check_shape(name: str, shape: Shape) -> None:
         raise ArgumentError(f"{name} has shape {shape}, and at most 2**40 elements are supported")
 
 
-def check_epilogue_size(formula: Formula, operands: int) -> None:
+def check_epilogue_size(formula: Formula, operands: int, name: str = "epilogue") -> None:
     names = [instruction[0] for instruction in formula if instruction[0] not in LEAVES]
-    functions = sum(name in _LONG_FUNCTIONS for name in names)
+    functions = sum(each in _LONG_FUNCTIONS for each in names)
     for count, most, what in (
         (operands, MAX_OPERANDS, "operands"),
         (len(names), MAX_OPERATIONS, "operations"),
         (functions, MAX_FUNCTIONS, "functions such as exp and gelu"),
     ):
         if count > most:
-            raise ArgumentError(f"epilogue has {count} {what}, and at most {most} are supported")
+            raise ArgumentError(f"{name} has {count} {what}, and at most {most} are supported")
 
 
 def check_host_memory(result_bytes: int, workspace_bytes: int) -> None:

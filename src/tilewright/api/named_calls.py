@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tilewright.api import attention
 from tilewright.api.binding import OUT, Binding
 from tilewright.api.dispatch import Dispatcher, checked_operands, usable
 from tilewright.api.layers import Layer
@@ -30,15 +31,20 @@ def named_call(
     to_run: bool,
 ) -> NamedCall:
     """Makes the call's checks. The caller holds the build lock."""
-    if isinstance(operation, Layer):
+    if inspect.isfunction(operation) and operation in attention.CALLS:
+        dispatcher, arranged = attention.CALLS[operation]
+        given = {"operands": (), OUT: None} | _arguments_by_name(operation, args, kwargs)
+        settings, inputs, epilogue, *_ = arranged(given)
+    elif isinstance(operation, Layer):
         dispatcher, epilogue = operation._dispatcher, operation._epilogue
         target = kwargs.pop("target", dispatcher.settings[-1])
         given = _arguments_by_name(operation, args, kwargs)
-        settings, inputs = (*dispatcher.settings[:-1], target), [given["x"]]
+        settings, inputs = (*dispatcher.settings[:-1], target), (given["x"],)
     elif inspect.isfunction(operation) and operation in DISPATCHERS:
         dispatcher, given = DISPATCHERS[operation], _arguments_by_name(operation, args, kwargs)
         settings = tuple(given[name] for name in dispatcher.operation.setting_names)
-        inputs, epilogue = [given[name] for name in dispatcher.operation.inputs], given["epilogue"]
+        inputs = tuple(given[name] for name in dispatcher.operation.inputs)
+        epilogue = given["epilogue"]
     else:
         raise ArgumentTypeError(
             f"{asker} takes an operation such as tw.conv, or a layer, not {operation!r}"

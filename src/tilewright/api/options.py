@@ -12,6 +12,7 @@ import numpy as np
 from tilewright.errors import ArgumentError, ArgumentTypeError
 from tilewright.ir.expr import MAX_SIZE
 from tilewright.ir.types import BOOL, Type
+from tilewright.problems.score_function import Trace
 from tilewright.runtime.arrays import Shape, element_type, name_of_dtype
 from tilewright.runtime.machines import check_target
 
@@ -51,7 +52,9 @@ def frozen(option: Any) -> Any:
     """With tuples for lists, so that it can be part of a key and cannot change."""
     if isinstance(option, np.ndarray):
         option = option.tolist()
-    return tuple(map(frozen, option)) if isinstance(option, list | tuple | range) else option
+    if not isinstance(option, list | tuple | range) or isinstance(option, Trace):
+        return option
+    return tuple(map(frozen, option))
 
 
 def flag(name: str, value: object) -> bool:

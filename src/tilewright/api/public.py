@@ -1,5 +1,6 @@
 """Every public name, gathered for the package to load on first use."""
 
+from tilewright.api.attention import attention, attention_backward
 from tilewright.api.control import cache_info, get_num_threads, set_num_threads
 from tilewright.api.explain import explain
 from tilewright.api.functions import (
@@ -57,6 +58,8 @@ __all__ = [
     "Tensor",
     "TilewrightError",
     "abs",
+    "attention",
+    "attention_backward",
     "cache_info",
     "clip",
     "conv",

@@ -133,6 +133,8 @@ def as_value(term: object) -> Value:
     if isinstance(term, float | np.floating):
         is_wide = isinstance(term, np.floating) and term.itemsize >= 8
         return Value("number", (float(term), "float64") if is_wide else (float(term),))
+    if isinstance(term, Value):
+        return term
     if isinstance(term, Changing):
         return term._now()
     if hasattr(term, "shape"):
@@ -182,15 +184,21 @@ def trace(epilogue: Epilogue | Traced, operands: int) -> tuple[Formula, list[flo
         ) from error
     if result is None or isinstance(result, tuple | list):
         raise ArgumentTypeError(f"epilogue must return one value, not {type(result).__name__}")
+    return record([as_value(result)])[:2]
+
+
+def record(results: list[Value]) -> tuple[Formula, list[float], list[int]]:
+    """One formula for them all, with its numbers and the position of each."""
     instructions: list[tuple[Any, ...]] = []
     numbers: list[float] = []
+    seen: dict[int, int] = {}
     try:
-        _record(as_value(result), instructions, numbers, {})
+        positions = [_record(x, instructions, numbers, seen) for x in results]
     except RecursionError:
         raise ArgumentError(
             f"epilogue is too long a chain of operations: at most {MAX_OPERATIONS} are supported"
         ) from None
-    return tuple(instructions), numbers
+    return tuple(instructions), numbers, positions
 
 
 def check_epilogue(epilogue: object) -> None:

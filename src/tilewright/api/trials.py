@@ -38,7 +38,8 @@ class Trials:
             self._meter = measuring.Gpu(self._place.device.number)
         self._held: list[Array] = []
         names, self._result = binding.array_names, binding.result_facts
-        inputs = [binding.facts[name] for name in names[: names.index(OUT)]]
+        inputs = [binding.facts[n] for n in names[: names.index(OUT)] if n in binding.facts]
+        self._further = [*map(self._allocate_like, binding.further_results.values())]
         size_bytes = sum(_size_bytes(facts) for facts in (*inputs, self._result))
         sets = min(_MOST_SETS, math.ceil(self._meter.rotated_bytes / size_bytes))
         self._sets = [[*(facts.address for facts in inputs), self._allocate_like(self._result)]]
@@ -68,7 +69,7 @@ class Trials:
             launch = build.main.bind({}, {})
         allocate = place.workspace_allocator(build.main.host["workspaces"], {})
         _held, workspaces = allocate() if allocate else (None, [])
-        calls = [[*addresses, *fixed, *workspaces] for addresses in self._sets]
+        calls = [[*self._further, *addresses, *fixed, *workspaces] for addresses in self._sets]
         numbers = [*self._call.captured, *binding.numbers.values()]
 
         # Checking a large result on the host takes far longer than timing it.

@@ -9,7 +9,7 @@ from tilewright.api import options
 from tilewright.api.named_calls import named_call
 from tilewright.build_lock import BUILD_LOCK
 from tilewright.errors import ArgumentError
-from tilewright.problems.operations import Contraction
+from tilewright.problems.operations import Searched
 from tilewright.runtime import tuning_file
 from tilewright.runtime.tuning_file import Tuning
 
@@ -21,8 +21,8 @@ def tune(
 ) -> Tuning:
     """Times schedules for `operation(*args, **kwargs)`, and keeps the best in the tuning file.
 
-    From then on that call uses it, in any process. `operation` is a convolution or matmul function,
-    a layer, or a kernel of `tilewright.lang`. No argument is written to. Each result is checked
+    From then on that call uses it, in any process. `operation` is a function that multiplies, a
+    layer, or a kernel of `tilewright.lang`. No argument is written to. Each result is checked
     against the untuned one on these arguments, so they should hold real or random values. An
     interrupted search keeps its best.
 
@@ -43,7 +43,7 @@ def tune(
     if machine.native is None:
         name = call.binding.common.target or call.binding.device
         raise ArgumentError(f"target {name} cannot be tuned: only the cpu and cuda targets can")
-    if not own and not any(isinstance(step, Contraction) for step in steps):
+    if not any(isinstance(step, Searched) for step in steps):
         raise ArgumentError("this call multiplies nothing, so it has no schedules to choose among")
     tuning_file.store()  # a file that cannot take the result is better found now
     return search(call, machine.native, count)

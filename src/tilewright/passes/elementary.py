@@ -16,6 +16,8 @@ from tilewright.ir.values import binary, bitcast, cast, constant, equal, fma, se
 
 # (exp(r) - 1 - r) / r^2, for |r| <= log(2) / 2
 _EXP = (0.49999994, 0.16666521, 0.041668266, 0.008368676, 0.0013820743)
+# (2**r - 1) / r, for |r| <= 1 / 2
+_EXP2 = (0.693147, 0.24022247, 0.055507112, 0.009671294, 0.0013269406)
 # (log(1 + f) - f) / f^2, for sqrt(1/2) <= 1 + f <= sqrt(2)
 _LOG = (
     *(-0.49999988, 0.33333325, -0.25001603, 0.20002007, -0.16608667),
@@ -90,6 +92,15 @@ def _times_power_of_two(x: Expr, exponent: Expr) -> Expr:
 
 def exp(x: Expr) -> Expr:
     return _times_power_of_two(*_exp_parts(_clamp(x, -104.0, 89.0)))
+
+
+def exp2(x: Expr) -> Expr:
+    """With zero in place of the denormals."""
+    within = _clamp(x, -127.0, 128.0)
+    rounded = within + (_ROUNDER + 127)
+    r = within - (rounded - (_ROUNDER + 127))
+    power = bitcast(binary(Op.SHL, bitcast(rounded, S32), _FRACTION_BITS), F32)
+    return polynomial(r, (1.0, *_EXP2)) * power
 
 
 def _log_parts(x: Expr) -> tuple[Expr, Expr]:

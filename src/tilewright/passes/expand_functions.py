@@ -15,6 +15,7 @@ from tilewright.plan.capabilities import Capabilities
 
 _EXPANSIONS = {
     Function.EXP: elementary.exp,
+    Function.EXP2: elementary.exp2,
     Function.LOG: elementary.log,
     Function.SIN: elementary.sin,
     Function.TANH: elementary.tanh,

@@ -61,7 +61,7 @@ def stage_tile(extents: Tile, type_: Type, row_dim: str, grain: int = 0) -> Stag
     shape = Tile((dim, extent) for dim, extent in extents.items() if extent != 1 or dim == row_dim)
     length = shape.extent(row_dim)
     row = math.gcd(length, grain, SWIZZLE_LINE_BYTES // type_.bytes)
-    swizzles = row * type_.bytes > SWIZZLE_PIECE_BYTES
+    swizzles = row * type_.bytes > SWIZZLE_PIECE_BYTES and len(shape) > 1
     row = row if swizzles else length
     blocks = [(row_dim, length // row), *shape.without([row_dim]).items(), (row_dim, row)]
     return StagedTile(Layout.dense(type_, blocks), shape, row * type_.bytes * swizzles)

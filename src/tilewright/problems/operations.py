@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeAlias
 
+from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Expr, Var
 from tilewright.ir.kernel import Kernel, Workspace
 from tilewright.ir.rounding import FLOAT32_BLOCK
@@ -17,6 +18,8 @@ from tilewright.tensor.view import View
 from tilewright.tiles.combine import Combine
 
 if TYPE_CHECKING:  # a call whose kernel is cached does not load the compiler
+    from tilewright.problems.scores import Scores
+    from tilewright.problems.stored import Stored
     from tilewright.tiles.ir import TileProgram
 
 # Builds the IR of one element from its inputs'. The schedule converts it to the result's type.
@@ -168,7 +171,66 @@ class Fused:
         return self.program(Tile())
 
 
-Step: TypeAlias = Contraction | Reduction | Map | Fused
+@dataclass(frozen=True)
+class Attention:
+    """`output = epilogue(softmax(scores) @ v, *operands)`. `lse` has the logarithm of each
+    softmax's sum."""
+
+    scores: Scores
+    v: Stored
+    output: Stored
+    lse: Stored | None
+    operands: tuple[Stored, ...]
+    epilogue: Elementwise
+    reduced_precision: bool
+
+    @property
+    def tensors(self) -> tuple[Stored, ...]:
+        results = filter(None, (self.lse, self.output))
+        return *self.scores.tensors, self.v, *self.operands, *results
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.scores.count * typical(self.scores.q.shape[-1] + self.v.shape[-1])
+
+
+@dataclass(frozen=True)
+class ScoreGradient:
+    """The scores' gradient, summed to a `target` that broadcasts against them. It is first
+    multiplied by the value at the position `slope` of the score function's formula."""
+
+    target: Stored
+    slope: int | None
+
+
+@dataclass(frozen=True)
+class AttentionBackward:
+    """The gradients of an `Attention` that gave `result` and `lse`, from the result's `grad`."""
+
+    scores: Scores
+    v: Stored
+    grad: Stored
+    result: Stored
+    lse: Stored
+    grad_q: Stored
+    grad_k: Stored
+    grad_v: Stored
+    sums: tuple[ScoreGradient, ...]
+    reduced_precision: bool
+
+    @property
+    def tensors(self) -> tuple[Stored, ...]:
+        given = *self.scores.tensors, self.v, self.grad, self.result, self.lse
+        return *given, *(x.target for x in self.sums), self.grad_k, self.grad_v, self.grad_q
+
+    @property
+    def flops(self) -> int:
+        """Of five products, which is the fewest that need no scores in memory."""
+        return 2 * self.scores.count * typical(3 * self.scores.q.shape[-1] + 2 * self.v.shape[-1])
+
+
+Searched: TypeAlias = Contraction | Fused | Attention | AttentionBackward  # these have candidates
+Step: TypeAlias = Searched | Reduction | Map
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tilewright.problems.operations import Contraction, Map, Problem, Reduction, Step
+from tilewright.problems.operations import (
+    Attention,
+    AttentionBackward,
+    Contraction,
+    Map,
+    Problem,
+    Reduction,
+    Step,
+)
 from tilewright.problems.steps import views_of
 
 
@@ -23,6 +31,9 @@ def _lines(step: Step) -> Iterator[str]:
             yield f"{step.combine.value} in {step.sum_type} over ({step.k}) for each ({step.sizes})"
         case Map():
             yield f"map over ({step.sizes})"
+        case Attention() | AttentionBackward():
+            what = "attention" if isinstance(step, Attention) else "gradients of attention"
+            yield f"{what} of {step.v.type}, with scores of shape {step.scores.shape}"
     for view in views_of(step):
         tests = [f"0 <= {mask.name} < {mask.bound}" for mask in view.indexing.masks]
         yield f"  {view}" + (f", where {', '.join(tests)}" if tests else "")

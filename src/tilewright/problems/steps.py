@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 from tilewright.ir import arith
-from tilewright.ir.expr import Const, Var
+from tilewright.ir.expr import Const, Index, Var
 from tilewright.ir.kernel import Workspace
 from tilewright.ir.types import Type
 from tilewright.problems.access import Access
@@ -33,6 +33,8 @@ def views_of(step: Step) -> tuple[View, ...]:
             return *step.inputs, step.output
         case Fused():
             return step.draft.views
+        case _:
+            return tuple(Access.elementwise(x.name, x).view(x) for x in step.tensors)
 
 
 def fill(result: Result, value: Const, access: Access) -> Map:
@@ -54,9 +56,15 @@ class Steps:
 
     def workspace(self, name: str, like: Stored, type_: Type) -> Stored:
         """A dense tensor whose axes lie in memory in the order of another's."""
-        names = anonymous(like.rank)
-        layout = Layout.dense(type_, [(names[i], like.shape[i]) for i in like.memory_order])
-        return Stored.laid_out(name, self._allocated(name, layout), layout, like.shape)
+        return self.dense(name, like.shape, type_, like.memory_order)
+
+    def dense(
+        self, name: str, shape: Sequence[Index], type_: Type, order: Sequence[int] = ()
+    ) -> Stored:
+        """A workspace whose axes lie in this `order`, outermost first, or else in their own."""
+        names = anonymous(len(shape))
+        layout = Layout.dense(type_, [(names[i], shape[i]) for i in order or range(len(shape))])
+        return Stored.laid_out(name, self._allocated(name, layout), layout, shape)
 
     def scratch(self, name: str, layout: Layout) -> View:
         """A dense workspace over a step's own dimensions. Several may be given the same name."""

@@ -15,7 +15,7 @@ import numpy as np
 
 from tilewright.errors import ArgumentTypeError
 from tilewright.runtime.arrays import HOST, Array
-from tilewright.runtime.composites import Quantized, Tensor
+from tilewright.runtime.composites import Quantized, Several, Tensor
 from tilewright.runtime.frameworks import dlpack, framework_of
 from tilewright.runtime.frameworks.base import Framework, Reader
 from tilewright.runtime.graphs import keep_for_graph
@@ -53,11 +53,19 @@ def _read_tensor(value: Tensor, addresses: list[int], numbers: list[float]) -> H
     return READERS[type(value.buffer)](value.buffer, addresses, numbers), value.layout, value.shape
 
 
+def _read_several(value: Several, addresses: list[int], numbers: list[float]) -> Hashable:
+    if value.are_numbers:
+        numbers += value.items
+        return len(value.items)
+    return tuple(READERS[type(x)](x, addresses, numbers) for x in value.items)
+
+
 # Array types join as they are met. One that is missing sends a call down the slow path.
 READERS: dict[type, Reader] = {
     type(None): lambda value, addresses, numbers: None,
     Quantized: _read_quantized,
     Tensor: _read_tensor,
+    Several: _read_several,
 }
 
 
@@ -80,6 +88,9 @@ def leaves(name: str, value: Any) -> Iterator[tuple[str, Array | float]]:
             )
     elif isinstance(value, Tensor):
         yield name, value.buffer
+    elif isinstance(value, Several):
+        for position, item in enumerate(value.items):
+            yield from leaves(f"{name}[{position}]", item)
     elif value is not None:
         yield name, value
 
@@ -95,6 +106,9 @@ def map_arrays(name: str, value: Any, change: Callable[[str, Array], Array]) -> 
         return replace(value, values=map_arrays(name, value.values, change), **parameters)
     if isinstance(value, Tensor):
         return replace(value, buffer=change(name, value.buffer))
+    if isinstance(value, Several):
+        changed = (map_arrays(f"{name}[{n}]", x, change) for n, x in enumerate(value.items))
+        return value if value.are_numbers else Several(tuple(changed))
     return None if value is None else change(name, value)
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from tilewright.errors import ArgumentTypeError
 from tilewright.runtime.arrays import Array, Shape
@@ -65,3 +66,10 @@ class Quantized:
     zero_point: Array | float = 0
     group_size: int | None = None
     packed_axis: int | None = None
+
+
+class Several(NamedTuple):
+    """A list of arrays, or of floats that are passed at each launch, as one argument."""
+
+    items: Sequence[Any]
+    are_numbers: bool = False

@@ -97,6 +97,22 @@ def runner(
     return run
 
 
+def with_further_results(run: Run, place: Place, results: Sequence[ArrayFacts]) -> Run:
+    """Returns a tuple, of the usual result and these new ones. Their addresses come first."""
+    framework, device = place.framework, place.device
+    allocators = [framework.allocator(x.shape, x.strides, x.type, device) for x in results]
+    deliver, stream, on_gpu = framework.deliverer(device), place.stream, device.kind == "cuda"
+
+    def run_all(addresses: list[int], numbers: list[float], out: Array) -> Array:
+        arrays, own = zip(*[allocate() for allocate in allocators], strict=True)
+        first = run([*own, *addresses], numbers, out)
+        if on_gpu:
+            keep_new_for_graph(stream(), framework, arrays)
+        return first, *(map(deliver, arrays) if deliver else arrays)
+
+    return run_all
+
+
 class Overlaps:
     """Finds the arrays that may share memory with `out`, whose address a call gives last."""
 

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from tilewright.problems.factors import Factor
 from tilewright.problems.geometry import Geometry
 from tilewright.problems.result import Result
+from tilewright.problems.scores import Band, Scores
 from tilewright.problems.stored import Stored
 from tilewright.runtime.recipes import Recipe
 
@@ -38,6 +39,14 @@ def _parts(argument: object, recipe: Recipe) -> Iterator[str]:
                 yield from _parts(tensor, recipe)
             if argument.formula:
                 yield f"epilogue {_listed(instruction[0] for instruction in argument.formula)}"
+        case Scores(band=Band(before, after, from_end)):
+            yield from _parts(argument.tensors, recipe)
+            yield f"band {_listed((before, after))}" + " from the end" * from_end
+            if argument.function:
+                yield f"score {_listed(each[0] for each in argument.function.trace.formula)}"
+        case tuple():
+            for item in argument:
+                yield from _parts(item, recipe)
         case Geometry(slides, groups):
             yield f"stride {_listed(slide.stride for slide in slides)}"
             yield f"dilation {_listed(slide.dilation for slide in slides)}"

@@ -1,7 +1,8 @@
 """Finding the kernels that a target can run. Each is a folder under `gpu`, `cpu` or `generic`.
 
-A folder takes part if its `candidates.py` has `candidates(assembly, step, to_beat)`. Those with a
-higher `SEARCH_ORDER` are asked later, so that a slow search can give up on what cannot win.
+A folder takes part if its `candidates.py` has `candidates(assembly, step, to_beat)`, for a
+contraction, or `attention_candidates` likewise. Those with a higher `SEARCH_ORDER` are asked later,
+so that a slow search can give up on what cannot win.
 """
 
 from __future__ import annotations
@@ -10,15 +11,15 @@ import importlib
 import pkgutil
 from collections.abc import Callable, Iterable
 from functools import cache
+from typing import Any
 
-from tilewright.problems.operations import Contraction
 from tilewright.schedules.assembly import Assembly, Candidate
 
-Search = Callable[[Assembly, Contraction, float], Iterable[Candidate]]
+Search = Callable[[Assembly, Any, float], Iterable[Candidate]]
 
 
 @cache
-def searches(stages_in_cache: bool) -> list[Search]:
+def searches(stages_in_cache: bool, name: str = "candidates") -> list[Search]:
     families = ("cpu" if stages_in_cache else "gpu", "generic")
     packages = [importlib.import_module(f"{__package__}.{family}") for family in families]
     modules = [
@@ -27,4 +28,4 @@ def searches(stages_in_cache: bool) -> list[Search]:
         for folder in pkgutil.iter_modules(package.__path__)
     ]
     modules.sort(key=lambda module: getattr(module, "SEARCH_ORDER", 0))
-    return [module.candidates for module in modules if hasattr(module, "candidates")]
+    return [getattr(module, name) for module in modules if hasattr(module, name)]

@@ -12,7 +12,7 @@ from tilewright.ir.kernel import Program
 from tilewright.ir.requirements import Requirements
 from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.request import Refused
-from tilewright.problems.operations import Contraction, Fused, Map, Problem
+from tilewright.problems.operations import Contraction, Fused, Map, Problem, Searched
 from tilewright.schedules.assembly import Assembly, Candidate
 from tilewright.schedules.folders import searches
 from tilewright.schedules.generic.fused.candidates import fused_candidates
@@ -39,9 +39,14 @@ def contraction_candidates(assembly: Assembly, step: Contraction) -> list[Candid
     return sorted(found, key=lambda candidate: candidate.clocks)
 
 
-def _candidates(assembly: Assembly, step: Contraction | Fused) -> list[Candidate]:
+def _candidates(assembly: Assembly, step: Searched) -> list[Candidate]:
     if isinstance(step, Contraction):
         return contraction_candidates(assembly, step)
+    if not isinstance(step, Fused):
+        found: list[Candidate] = []
+        for search in searches(assembly.caps.stages_in_cache, "attention_candidates"):
+            found += search(assembly, step, min((x.clocks for x in found), default=math.inf))
+        return sorted(found, key=lambda candidate: candidate.clocks)
     own = fused_candidates(assembly, step)
     is_open = not (step.pins or step.subgroups or step.demands)
     if not (is_open and (contraction := as_contraction(step.draft))):
@@ -92,7 +97,7 @@ def build_program(
     steps = deque(problem.steps)
     while steps:
         step, before = steps.popleft(), len(assembly.kernels)
-        if isinstance(step, Contraction | Fused):
+        if isinstance(step, Searched):
             assembly, taken = _first_that_builds(assembly, shortlist(_candidates(assembly, step)))
             if isinstance(step, Contraction) and taken.has_prologues:
                 _drop_unread_operands(assembly, step, before)

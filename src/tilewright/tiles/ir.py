@@ -77,12 +77,14 @@ class Definition(Statement):
 class Load(Definition):
     """It is made once for each of the `distributions` that its users have.
 
-    If it `transposes`, it is read in the source's order and exchanged through staging memory.
+    If it `transposes`, it is read in the source's order and exchanged through staging memory. One
+    that is wanted `ahead` is fetched with the operands of its loop, where a target stages those.
     """
 
     source: Source
     distributions: tuple[Distribution, ...] = ()
     transposes: bool = False
+    ahead: bool = False
 
 
 @dataclass(frozen=True, eq=False)

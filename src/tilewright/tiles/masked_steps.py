@@ -6,11 +6,11 @@ A tile of rows 0 to 3 of a view masked by `0 <= row + 12*tap - 12 < 30` has data
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from tilewright.ir import arith, values
-from tilewright.ir.expr import TRUE, Expr, Index
-from tilewright.tensor.motion import motion
+from tilewright.ir.expr import FALSE, TRUE, Expr, Index
+from tilewright.tensor.motion import Motion, motion
 from tilewright.tensor.tile import Coord, Region, Tile
 from tilewright.tensor.view import View
 from tilewright.tiles.nest import Nest, origin_of
@@ -34,6 +34,18 @@ def _spans(view: View, region: Region) -> Iterator[tuple[str, tuple[Index, Index
             line *= lines
 
 
+def _reach(value: Motion, spans: Mapping[str, tuple[Index, Index]]) -> tuple[Expr, Expr]:
+    """The least and the most that it is, within these first and last positions."""
+    least, most = (
+        value.rest
+        + arith.weighted_sum(
+            ((spans[x][(n > 0) == is_most], n) for x, n in value.steps.items()), value.start
+        )
+        for is_most in (False, True)
+    )
+    return least, most
+
+
 def unmasked_range(
     view: View, region: Region, dims: Collection[str]
 ) -> dict[str, tuple[Expr, Expr]]:
@@ -41,23 +53,19 @@ def unmasked_range(
 
     They may lie outside the dimension, or be in the wrong order.
     """
-    spans, found = dict(_spans(view, region)), {}
+    spans, found = dict(_spans(view, region)), dict[str, tuple[Expr, Expr]]()
     for mask in view.indexing.masks:
-        steps, start, rest, is_even = motion(mask.value, spans)
-        moving = [dim for dim in dims if dim in steps]
-        if len(moving) != 1 or not is_even:
+        value = motion(mask.value, spans)
+        moving = [dim for dim in dims if dim in value.steps]
+        if len(moving) != 1 or not value.is_even:
             continue
-        step = steps.pop(moving[0])
-        least, most = (
-            rest
-            + arith.weighted_sum(
-                ((spans[x][(n > 0) == is_most], n) for x, n in steps.items()), start
-            )
-            for is_most in (False, True)
-        )
+        step = value.steps.pop(moving[0])
+        least, most = _reach(value, spans)
         low, high = -most, mask.bound - 1 - least
         low, high = (low, high) if step > 0 else (-high, -low)
-        found[moving[0]] = arith.as_index(arith.ceil_div(low, abs(step))), high // abs(step) + 1
+        start, end = arith.as_index(arith.ceil_div(low, abs(step))), high // abs(step) + 1
+        others = found.get(moving[0], (start, end))
+        found[moving[0]] = values.maximum(start, others[0]), values.minimum(end, others[1])
     return found
 
 
@@ -67,13 +75,34 @@ def clamped(start: Expr, end: Expr, count: Index) -> tuple[Index, Index]:
     return arith.plain(first), arith.plain(values.maximum(values.minimum(end, count) - first, 1))
 
 
+def _current(tile: Tile) -> Region:
+    return Region(tile, Coord((dim, origin_of(dim)) for dim in tile))
+
+
 def skip_masked_steps(
     nest: Nest, view: View, tile: Tile, dims: Collection[str], allowed: Expr = TRUE
 ) -> Nest:
     """The nest without the steps along `dims` at which this tile of the view is all masked."""
-    region = Region(tile, Coord((dim, origin_of(dim)) for dim in tile))
-    for dim, (start, end) in unmasked_range(view, region, dims).items():
+    for dim, (start, end) in unmasked_range(view, _current(tile), dims).items():
         first, count = clamped(start, end, nest.counts[dim])
         count = values.select(allowed, count, nest.counts[dim])
         nest = nest.narrowed(dim, values.select(allowed, first, 0), count)
     return nest
+
+
+def without_masked_tiles(nest: Nest, view: View, tile: Tile, dim: str) -> Nest:
+    """`skip_masked_steps` for a dimension that is taken in tiles. No step at all may be left."""
+    if not (ends := unmasked_range(view, _current(tile), [dim]).get(dim)):
+        return nest
+    first = values.maximum(ends[0], 0) // tile[dim]
+    end = values.minimum(arith.ceil_div(ends[1], tile[dim]), nest.counts[dim])
+    return nest.narrowed(dim, arith.plain(first), arith.plain(values.maximum(end - first, 0)))
+
+
+def is_unmasked(view: View, tile: Tile) -> Expr:
+    """A condition under which no mask of the view fails in the current tile."""
+    spans, tests = dict(_spans(view, _current(tile))), []
+    for mask in view.indexing.masks:
+        least, most = _reach(value := motion(mask.value, spans), spans)
+        tests.append((least >= 0) & (most < mask.bound) if value.is_even else FALSE)
+    return values.all_of(tests)

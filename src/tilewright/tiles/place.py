@@ -10,6 +10,7 @@ from tilewright.builder.kernel import Builder
 from tilewright.ir import arith
 from tilewright.ir.expr import Expr, Index, Var
 from tilewright.ir.rewrite import substituter
+from tilewright.tensor.mask import Mask
 from tilewright.tensor.tile import Coord, Region, Tile
 from tilewright.tensor.view import View
 from tilewright.tiles.nest import Nest, origin_of, step_of
@@ -51,10 +52,13 @@ class Place:
     def whole(self, view: View) -> View:
         """The view, for one whose pointer or positions depend on where the tile is."""
         old = view.indexing
-        written = (*old.axes.values(), *(mask.value for mask in old.masks))
+        bounds = (mask.bound for mask in old.masks if isinstance(mask.bound, Expr))
+        written = (*old.axes.values(), *(mask.value for mask in old.masks), *bounds)
         if any(self.bind(x) is not x for x in written):
             axes = {axis: self.bind(x) for axis, x in old.axes.items()}
-            masks = tuple(mask.mapped(self.bind) for mask in old.masks)
+            masks = tuple(
+                Mask(m.name, self.bind(m.value), arith.plain(self.bind(m.bound))) for m in old.masks
+            )
             view = replace(view, indexing=replace(old, axes=axes, masks=masks))
         return replace(view, pointer=self.bind(view.pointer))
 

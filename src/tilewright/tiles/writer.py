@@ -12,12 +12,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 from tilewright.ir import values
-from tilewright.ir.expr import UNBOUNDED, Expr, Var, variable
+from tilewright.ir.expr import TRUE, UNBOUNDED, Expr, Var, variable
 from tilewright.ir.types import U8, Space, Type, pointer_type
 from tilewright.tensor.layout import Layout
 from tilewright.tensor.mask import Mask
@@ -54,10 +54,14 @@ class Writer:
         self._body.append(replace(statement, line=self.line))
 
     def load(
-        self, view: View, distribution: Distribution | None = None, transposes: bool = False
+        self,
+        view: View,
+        distribution: Distribution | None = None,
+        transposes: bool = False,
+        ahead: bool = False,
     ) -> Var:
         value = self._value(view.name, view.type)
-        self.add(ir.Load(value, view, (distribution,) if distribution else (), transposes))
+        self.add(ir.Load(value, view, (distribution,) if distribution else (), transposes, ahead))
         return value
 
     def load_staged(self, staged: Staged, type_: Type) -> Var:
@@ -146,6 +150,8 @@ class Writer:
         self._feeds = outer
 
     def when(self, condition: Expr) -> AbstractContextManager[None]:
+        if condition is TRUE:
+            return nullcontext()
         return self.scope(lambda body: ir.When(body, condition))
 
     def program(self, name: str, tiles: Nest, **fields: Any) -> TileProgram:

@@ -95,6 +95,7 @@ class Lowering:
                     for region in fragment.pieces(x.tile, x.piece):
                         self.block(x.body, replace(place, piece=region))
             case ir.When():
+                settle(k)  # on both paths
                 with k.guarded(place.bind(x.condition)):
                     self.block(x.body, place)
             case ir.Versioned():

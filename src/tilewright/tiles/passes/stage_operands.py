@@ -30,7 +30,9 @@ class _Staging:
         self._loads = {load.value: load for load in ir.find(program.body, ir.Load)}
         # By loop, or None for what moves only with the tile.
         self._feeds: dict[ir.Loop | None, list[ir.Stage]] = {}
-        self._methods: dict[ir.Load, Fetching] = {}
+        self._methods: dict[ir.Load, Fetching] = {
+            x: AsItIs() for x in self._loads.values() if x.ahead and caps.async_copy_bytes
+        }
         for x in ir.find(program.body, ir.Multiply):
             for side, operand in (("m", x.a), ("n", x.b)):
                 if isinstance(x.product, MatrixProduct) and isinstance(operand, Expr):

@@ -55,7 +55,12 @@ def _first_tilings(step: Fused, assembly: Assembly) -> list[tuple[Tiling, float]
 
 def _build(step: Fused, tiling: Tiling, assembly: Assembly) -> None:
     for finishing in add_kernels(assembly, step, tiling):
-        fused_candidates(assembly, finishing)[0].build(assembly)
+        add_best(finishing, assembly)
+
+
+def add_best(step: Fused, assembly: Assembly) -> None:
+    """For a small kernel beside the main one."""
+    fused_candidates(assembly, step)[0].build(assembly)
 
 
 def fused_candidates(assembly: Assembly, step: Fused) -> list[Candidate]:

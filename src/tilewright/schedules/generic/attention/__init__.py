@@ -1,0 +1,1 @@
+"""Attention and its gradients, as chains of products whose scores stay in registers."""

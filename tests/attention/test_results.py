@@ -1,0 +1,34 @@
+"""Attention and its gradients against float64, on every target that needs no GPU."""
+
+import numpy as np
+import pytest
+
+from tests.attention.support import BF16, CASES
+from tests.lang.support import TARGETS
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_on_the_cpu(name):
+    CASES[name].check(np.float32, backward=True)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_on_the_table_of_sm90(name):
+    CASES[name].check(BF16, "interpreter")
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "name"),
+    [
+        ("sm90", BF16, "grouped"),
+        ("sm90", np.float16, "odd bias"),
+        ("sm90", BF16, "cache"),
+        ("sm80", np.float16, "odd bias"),
+        ("xe", BF16, "grouped"),
+        ("cpu", BF16, "odd sizes"),
+        ("cpu", np.float16, "decoding"),
+        ("cpu", np.float64, "alibi"),
+    ],
+)
+def test_gradients_on_other_targets_and_types(target, dtype, name):
+    CASES[name].check(dtype, TARGETS[target], backward=True)
