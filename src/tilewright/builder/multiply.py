@@ -49,14 +49,19 @@ def as_operand(plan: MultiplyPlan, feed: Feed) -> Feed:
     return replace(feed, rounds_to_tf32=True) if plan.rounds_in_staging else feed
 
 
-def operand_feed(plan: MultiplyPlan, view: View, dim: str) -> Feed:
-    """Stages `a` (whose `dim` is m) or `b` (n) in the order of its source, if that can be read."""
+def operand_feed(plan: MultiplyPlan, view: View, dim: str, has_whole_rows: bool = False) -> Feed:
+    """Stages `a` (whose `dim` is m) or `b` (n) in the order of its source, if that can be read.
+
+    A tile that `has_whole_rows` lies alike for any product, so several can read it.
+    """
     instruction = plan.instruction
     turns = instruction.transposes or not instruction.asynchronous
     row_dim = dim if turns and contiguous_dim(view) == dim else "k"
     grain = instruction.sums.tile.extent(dim) * instruction.asynchronous
     type_ = instruction.a_type if dim == "m" else instruction.b_type
     extents = view.extents.without([dim, "k"]) | view.extents.only([dim, "k"])
+    if has_whole_rows:
+        return Feed(view, stage_tile(extents, type_, row_dim))
     staged = stage_tile(extents, type_, row_dim, grain if row_dim == dim else plan.tile.extent("k"))
     # Rows past the end only reach sums that are never stored.
     return as_operand(plan, Feed(view, staged, loose=frozenset([dim])))

@@ -6,6 +6,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from tilewright.builder import copy
@@ -38,7 +39,7 @@ from tilewright.tensor.view import SWIZZLE_LINE_BYTES, View
 
 SLOT_ALIGNMENT = SWIZZLE_ROWS * SWIZZLE_LINE_BYTES
 _MBARRIER_BYTES = 8
-_PRODUCER_REGISTERS = 40
+_COPIER_REGISTERS, _PRODUCER_REGISTERS, _FEWEST_REGISTERS = 56, 40, 32
 _REGISTERS_BESIDE_SUMS = 48
 
 
@@ -231,26 +232,61 @@ class Ring:
         self._k.assign(self._held, -1)
 
 
+def _even_registers(caps: Capabilities, subgroups: int) -> int:
+    return min(caps.processor_registers // subgroups, caps.registers) // 8 * 8
+
+
+def _most_beside(
+    caps: Capabilities, consumers: int, producers: int, resident: int, kept: int
+) -> int:
+    even = _even_registers(caps, (consumers + producers) * resident)
+    spare = max(0, even - kept) * producers // consumers * caps.register_budgets
+    return min(even + spare, caps.registers) // 8 * 8
+
+
+def most_consumer_registers(
+    caps: Capabilities, consumers: int, producers: int, producers_copy: bool, resident: int = 1
+) -> int:
+    """For each lane, if the producers keep as few as they can."""
+    kept = _COPIER_REGISTERS if producers_copy else _FEWEST_REGISTERS
+    return _most_beside(caps, consumers, producers, resident, kept)
+
+
+def most_sum_slots(k: Builder) -> int:
+    copy = k.roles is not None and k.roles.active_producers > 1
+    most = most_consumer_registers(k.caps, k.consumers, k.producers, copy, k.resident_groups)
+    return most - _REGISTERS_BESIDE_SUMS
+
+
 def register_budgets(
-    caps: Capabilities, sum_slots: int, consumers: int, producers: int, producers_copy: bool
+    caps: Capabilities,
+    sum_slots: int,
+    consumers: int,
+    producers: int,
+    producers_copy: bool,
+    resident: int = 1,
 ) -> tuple[int, int]:
     """For each lane of a producer and of a consumer. Producers that only issue boxes need very
     few."""
-    even = min(caps.processor_registers // (consumers + producers), caps.registers) // 8 * 8
+    even = _even_registers(caps, (consumers + producers) * resident)
     needed = arith.round_up(sum_slots + _REGISTERS_BESIDE_SUMS, 8)
     if needed <= even or not caps.register_budgets:
         return even, even
     total = even * (consumers + producers)
     if producers_copy:
         return (total - needed * consumers) // producers // 8 * 8, needed
-    most = min((total - _PRODUCER_REGISTERS * producers) // consumers, caps.registers)
-    return _PRODUCER_REGISTERS, most // 8 * 8
+    most = partial(_most_beside, caps, consumers, producers, resident)
+    is_short = most(_PRODUCER_REGISTERS) < min(needed, most(_FEWEST_REGISTERS))
+    least = _FEWEST_REGISTERS if is_short else _PRODUCER_REGISTERS
+    return least, most(least)
 
 
 def share_registers(k: Builder, sum_slots: int) -> None:
     """Producers hand registers to consumers that are short of them."""
     if k.roles is not None:
         copy = k.roles.active_producers > 1
-        producer, consumer = register_budgets(k.caps, sum_slots, k.consumers, k.producers, copy)
-        if _PRODUCER_REGISTERS <= producer < consumer:
+        producer, consumer = register_budgets(
+            k.caps, sum_slots, k.consumers, k.producers, copy, k.resident_groups
+        )
+        if (_PRODUCER_REGISTERS if copy else _FEWEST_REGISTERS) <= producer < consumer:
             k.roles = replace(k.roles, producer_registers=producer, consumer_registers=consumer)

@@ -325,6 +325,7 @@ class TileProgram:
     `resident` tiles are staged once for all of a group's tiles, and must be the same in any two
     that are a multiple of `period` apart. `buffers` has the bytes of further staging memory, by
     the variables that point to it. Values lie as `home` says, unless a product decides.
+    If `is_longest_first`, the tiles' work differs, and their order is the writer's.
     """
 
     name: str
@@ -338,6 +339,8 @@ class TileProgram:
     tile_depth: int = 1  # of the pipeline for operands that change only from tile to tile
     buffers: Mapping[Var, int] = field(default_factory=dict)
     resident_groups: int = 1
+    is_longest_first: bool = False
+    takes_turns: bool = False  # two warpgroups, between chained products
     producers: Producers | None = None
     groups: Index | None = None  # if fewer than the tiles, each takes several in turn
     notes: tuple[object, ...] = ()

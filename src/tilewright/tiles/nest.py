@@ -99,6 +99,19 @@ class Nest:
         number = values.minimum(step, total - 1) if clamped else step
         return self._with_steps(Tile({counter: total}), self.counts.unravel(number))
 
+    def reversed(self, counter: str) -> Nest:
+        last = self.counts[counter] - 1
+        return self._with_steps(self.counts, {counter: last - step_of(counter)})
+
+    def zigzagged(self, width: Index) -> Nest:
+        """With every other run of `width` steps taken backwards. Where work is dealt out in turn
+        and the longest comes first, that evens out the shares."""
+        nest, total = self.flattened("tile"), self.counts.elements
+        run, step = step_of("tile") // width, step_of("tile")
+        mirrored = values.minimum(run * width + width, total) - 1 - step % width
+        zigzag = values.select(arith.equal(run % 2, 0), step, values.maximum(mirrored, 0))
+        return nest._with_steps(nest.counts, {"tile": zigzag})
+
     def within(self, counter: str, first: Index, count: Index, stride: Index = 1) -> Nest:
         """With only `count` of a counter's steps, from `first` on."""
         step = first + step_of(counter) * stride

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from tilewright.builder.kernel import Builder
-from tilewright.builder.ring import resident, share_registers
+from tilewright.builder.ring import most_sum_slots, resident, share_registers
 from tilewright.ir import arith, values
 from tilewright.ir.expr import Expr, Index
 from tilewright.ir.kernel import Kernel
@@ -60,12 +60,12 @@ def _each_tile(k: Builder, owner: ir.Owner, count: Index) -> Iterator[tuple[Expr
         yield number, values.minimum(number, count - 1)
 
 
-def _accumulator_slots(program: ir.TileProgram) -> int:
-    """For each lane, with those of an operand that goes from one product to the next."""
+def _accumulator_slots(k: Builder, program: ir.TileProgram) -> int:
+    """For each lane. Several products get all that the producers can spare."""
     multiplies = ir.find(program.body, ir.Multiply)
     own = {x.accumulator: x.product for x in multiplies}.values()
     plans = [product.plan for product in own if isinstance(product, MatrixProduct)]
-    return sum(plan.sum_slots for plan in plans) + plans[0].sum_slots // 2 * (len(plans) > 1)
+    return plans[0].sum_slots if len(plans) == 1 else most_sum_slots(k)
 
 
 def _lower(program: ir.TileProgram, caps: Capabilities, known: Requirements | None) -> Kernel:
@@ -95,7 +95,7 @@ def _lower(program: ir.TileProgram, caps: Capabilities, known: Requirements | No
         with k.when(is_first):
             k.barrier()
     if k.roles:
-        share_registers(k, _accumulator_slots(program))
+        share_registers(k, _accumulator_slots(k, program))
     return k.finish()
 
 

@@ -19,7 +19,7 @@ def _can_run_ahead(program: ir.TileProgram, loop: ir.Loop) -> bool:
     """Whether one warpgroup can reach its next turn while the other holds what it last read."""
     pipelines = [x for x in ir.find(program.body, ir.Loop) if x.feeds]
     is_only_feeding = all(loop in ir.walk([x]) and x.depth > 1 for x in pipelines)
-    meets_the_other = ir.find(program.body, ir.Stage) or any(
+    meets_the_other = any(x.terms for x in ir.find(program.body, ir.Stage)) or any(
         product.plan.rounds_in_staging for product in matrix_products(program)
     )
     fetches_more = any(
@@ -32,7 +32,7 @@ def _can_run_ahead(program: ir.TileProgram, loop: ir.Loop) -> bool:
 
 def alternate_warpgroups(program: ir.TileProgram) -> ir.TileProgram:
     products = matrix_products(program)
-    if not program.producers or len(products) != 2 or products[0].plan.warpgroups.elements != 2:
+    if not program.takes_turns or len(products) != 2 or products[0].plan.warpgroups.elements != 2:
         return program
     first, second = ir.find(program.body, ir.Multiply)
     loops = [x for x in ir.find(program.body, ir.Loop) if first in x.body and second in x.body]

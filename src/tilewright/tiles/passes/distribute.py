@@ -83,7 +83,7 @@ class _Distributing:
         self._of |= {value: x for value, load in self._loads.items() for x in load.distributions}
         self._views = {
             feed.staged: feed.source for x in ir.find(program.body, ir.Loop) for feed in x.feeds
-        }
+        } | {feed.staged: feed.source for feed in program.resident}
         self._wanted: dict[Var, dict[Distribution, None]] = {value: {} for value in self._loads}
         self._count = 0
 

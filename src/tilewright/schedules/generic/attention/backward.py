@@ -112,7 +112,7 @@ def query_gradient(
         t.store(rows.inverse, inverse)
         gain = t.map(gain * inverse)
     t.store(views.of_queries(step.grad_q, "c"), sums * gain)
-    return t.program(f"{NAME}_grad_q", Nest.over(results, extents))
+    return writing.program(f"{NAME}_grad_q", results, "i")
 
 
 def key_gradients(
@@ -134,7 +134,7 @@ def key_gradients(
     if "c" in dims:
         t.store(views.of_keys(step.grad_k, "c"), sums["c"] * views.scale)
     name = "_".join([NAME, "grad", *({"c": "k", "f": "v"}[dim] for dim in sizes)])
-    return t.program(name, Nest.over(keys | sizes, extents))
+    return writing.program(name, keys | sizes, "j")
 
 
 def score_gradient(

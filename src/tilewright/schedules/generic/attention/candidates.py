@@ -3,10 +3,14 @@ searched as any other's are."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from tilewright.errors import KernelError
+from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.problems.operations import Attention, AttentionBackward, Fused
 from tilewright.schedules.analysis.score_views import ScoreViews
@@ -24,6 +28,7 @@ from tilewright.tiles.nest import SPLIT
 _MOST_PACKED_QUERIES = 32
 _USUAL_ROWS, _LEAST_SPLIT_KEYS, _MOST_SPLITS = 128, 256, 32
 _ROW_ALIGNMENT = 4  # of float32 statistics, so that they can be fetched in 16-byte pieces
+_MOST_JOINT_SIZES = 256  # of a key and a value, whose gradients one kernel makes
 _KEPT = 24
 
 Build = Callable[[Assembly], None]
@@ -87,10 +92,15 @@ def _backward(assembly: Assembly, step: AttentionBackward) -> Iterator[Candidate
     ]
     of_queries = fused_candidates(own, Fused(partial(backward.query_gradient, *given)))
 
-    def of_keys(dims: str) -> list[Candidate]:
-        return fused_candidates(own, Fused(partial(backward.key_gradients, *given, dims)))
+    def of_keys(dims: str, pins: Mapping[str, int] = {}) -> list[Candidate]:
+        return fused_candidates(own, Fused(partial(backward.key_gradients, *given, dims), pins))
 
     forms = [[of_queries, of_keys("f"), of_keys("c")]]
+    sizes = {"c": int(step.scores.k.shape[-1]), "f": int(step.v.shape[-1])}
+    if sum(sizes.values()) <= _MOST_JOINT_SIZES and not assembly.caps.stages_in_cache:
+        whole = {dim: arith.round_up(size, 16) for dim, size in sizes.items()}
+        with suppress(KernelError):  # if registers cannot hold both
+            forms.append([of_queries, of_keys("fc", whole)])
     for kernels in forms:
         for rank in range(min(_KEPT, max(map(len, kernels)))):
             taken = [each[min(rank, len(each) - 1)] for each in kernels]
@@ -103,6 +113,9 @@ def _backward(assembly: Assembly, step: AttentionBackward) -> Iterator[Candidate
 def attention_candidates(
     assembly: Assembly, step: Attention | AttentionBackward, to_beat: float
 ) -> list[Candidate]:
+    """None if a kernel of the target's own has taken the step."""
+    if to_beat < math.inf:
+        return []
     if isinstance(step, Attention):
         return list(_forward(assembly, step))
     return list(_backward(assembly, step))

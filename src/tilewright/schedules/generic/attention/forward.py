@@ -66,12 +66,12 @@ def forward(
         higher: Expr = t.reduce(scores, "j", Combine.MAX)
         higher = t.map(values.maximum(best, higher)) if is_running else higher
         shift = t.map(finite(higher))
+        writing.exponentiate(scores, shift, factor)
         if is_running:  # what has been summed shrinks whenever a higher score turns up
             shrinking = t.map(views.exp(best - shift, factor))
             for each in (total, sums, *carried.values()):
                 t.update(each, each * shrinking)
         t.update(best, higher)
-        t.update(scores, views.exp(scores - shift, factor))
         if carried:
             period = max(1, writing.block_terms // extents.extent("j"))
             t.add(ir.Carry(tuple((whole, block) for block, whole in carried.items()), period))
@@ -80,7 +80,7 @@ def forward(
     finished = [best, *(x + carried[x] if carried else x for x in (total, sums))]
     if parts is None:
         store_results(t, step, views, *finished)
-        return t.program(NAME, Nest.over(results, extents))
+        return writing.program(NAME, results, "i")
     for target, term in zip(parts, finished, strict=True):
         t.store(target, term)
     return t.program(NAME, Nest.over(Tile({SPLIT: splits}) | results, extents))

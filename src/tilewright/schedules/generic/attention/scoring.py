@@ -7,16 +7,21 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from tilewright.ir import values
-from tilewright.ir.expr import TRUE, Expr, Var
+from tilewright.ir.estimate import typical
+from tilewright.ir.expr import TRUE, Expr, Function, Var
 from tilewright.ir.rounding import block_terms
 from tilewright.problems.arithmetic.numbers import convert, element
-from tilewright.schedules.analysis.score_views import ScoreViews
+from tilewright.schedules.analysis.score_views import LOG2_E, ScoreViews
 from tilewright.tensor.tile import Tile, index_of
 from tilewright.tensor.view import View
 from tilewright.tiles import ir
 from tilewright.tiles.masked_steps import is_unmasked, without_masked_tiles
 from tilewright.tiles.nest import Nest
 from tilewright.tiles.writer import Writer
+
+_SHARED_BYTES = 2**24  # of keys and values, which any GPU's cache holds
+_LARGEST_FUSED_SHIFT = 2.0**10
+FUSING = True
 
 
 class Scored(NamedTuple):
@@ -44,6 +49,22 @@ class Scoring:
             if nest.counts[dim] != 1:
                 nest = without_masked_tiles(nest, self.views.visible, self._tile, dim)
         return nest
+
+    def program(self, name: str, sizes: Tile, along: str) -> ir.TileProgram:
+        """Under a causal mask the tiles `along` the queries or the keys differ in their work, and
+        the longest go first, among as many heads as the cache can serve."""
+        tiles, band = Nest.over(sizes, self.extents), self.views.scores.band
+        if (band.before is None) == (band.after is None) or tiles.counts[along] == 1:
+            return self.t.program(name, tiles)
+        if (band.before is None) == (along == "i"):
+            tiles = tiles.reversed(along)
+        k, inner = self.views.scores.k, [dim for dim in sizes if dim not in self.views.key_heads]
+        size_bytes = 2 * typical(k.shape[-2] * k.shape[-1]) * k.type.bytes
+        for dim in reversed(list(self.views.key_heads)):
+            size_bytes *= typical(sizes[dim])
+            inner = [dim, *inner] if size_bytes <= _SHARED_BYTES else inner
+        order = [along, *(dim for dim in inner if dim != along)]
+        return self.t.program(name, tiles.ordered(order), is_longest_first=True)
 
     def multiply(self, accumulator: Var, a: View | Expr, b: View) -> None:
         left = a if isinstance(a, View) else values.cast(a, b.type)
@@ -95,6 +116,20 @@ class Scoring:
             with self.t.when(TRUE if is_one_step else ~is_unmasked(visible, self._tile)):
                 for value, fill in fills.items():
                     self.t.update(value, values.select(test, value, fill))
+
+    def exponentiate(self, scores: Var, shift: Var, factor: Expr | float) -> None:
+        """`scores = exp((scores - shift) * factor)`. For 16 bits, one multiply-add will do,
+        unless a row's shift is so large that its product's rounding would show."""
+        t = self.t
+        if self.views.type.bits != 16 or not FUSING:
+            t.update(scores, self.views.exp(scores - shift, factor))
+            return
+        offset = t.accumulator(self.views.rows, -shift * (factor * LOG2_E))
+        is_small = values.unary(Function.ABS, offset) < _LARGEST_FUSED_SHIFT
+        with t.when(t.has_nan(values.select(is_small, offset, math.nan))):
+            t.update(scores, scores - shift)
+            t.update(offset, values.constant(0, offset.type))
+        t.update(scores, values.unary(Function.EXP2, values.fma(scores, factor * LOG2_E, offset)))
 
     def kept(self, term: Expr, keys: Sequence[Var]) -> Expr:
         return values.select(self.views.is_kept(keys), term, 0) if keys else term

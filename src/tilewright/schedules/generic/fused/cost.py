@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewright.ir.estimate import typical
 from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.multiply import MultiplyPlan
+from tilewright.schedules.generic.fused.counting import Counts, tile_count
 from tilewright.schedules.generic.fused.kernel import Tiling
-from tilewright.schedules.generic.fused.products import Product
 from tilewright.tensor.tile import Tile
 from tilewright.tiles import ir
 
@@ -35,29 +33,24 @@ class FusedCosts(NamedTuple):
     term_clocks: float  # the least for each term of a step, which waits for the one before
 
 
-def _count(sizes: Tile, extents: Tile) -> int:
-    return math.prod(-(-typical(size) // extents.extent(dim)) for dim, size in sizes.items())
-
-
 def estimated(
-    draft: ir.TileProgram,
-    products: Sequence[Product],
+    counts: Counts,
     extents: Tile,
     plans: tuple[MultiplyPlan, ...],
     caps: Capabilities,
     cut: tuple[str, ...],
 ) -> tuple[Tiling, float]:
     """The tiling and its clocks. Each loop's work is counted by its own steps; None is the tile."""
-    costs, first = caps.costs[FusedCosts], plans[0]
+    costs, first, draft, products = caps.costs[FusedCosts], plans[0], counts.draft, counts.products
     fed, work, reads = (Counter[ir.Loop | None]() for _ in range(3))
-    steps: dict[ir.Loop | None, int] = {None: 1}
+    steps: dict[ir.Loop | None, float] = {None: 1}
     computed_bytes, seen, outer = 0, set(), set()
     for product, plan in zip(products, plans, strict=True):
         i, (m, n, k) = plan.instruction, (extents.extent(product.roles[role]) for role in "mnk")
-        loops = [x for x in product.loops if _count(x.nest.sizes, extents) > 1 or len(plans) == 1]
+        loops = counts.stepping(product.loops, extents)
         outer.update(loops[:-1])
         for depth, each in enumerate(loops, 1):
-            steps[each] = math.prod(_count(x.nest.sizes, extents) for x in loops[:depth])
+            steps[each] = math.prod(counts.steps(x, extents) for x in loops[:depth])
         for view, side in product.sources.items():
             moving = next((x for x in reversed(loops) if x.nest.sizes.only(view.sizes)), None)
             size = max(view.type.bytes, i.a_type.bytes)
@@ -82,6 +75,12 @@ def estimated(
             read_bytes = m * n / (rows * columns) * (rows + columns) * k * i.a_type.bytes
         reads[inner] += round(read_bytes + 2 * own_bytes)
 
+    for view, around in counts.fetched_loads:
+        moving = next(
+            (x for x in counts.stepping(around, extents)[::-1] if x.nest.sizes.only(view.sizes)),
+            None,
+        )
+        fed[moving] += int(extents.only(view.sizes).elements) * view.type.bytes
     stores = len(ir.find(draft.body, ir.Store))
     output_bytes = int(first.warpgroups.elements) * _OUTPUT_BUFFER_BYTES * stores
     room = caps.staging_bytes - _MBARRIER_BYTES - computed_bytes - output_bytes - fed[None]
@@ -113,7 +112,7 @@ def estimated(
             slack = stages - 1 + 2 * any(product.is_chained for product in products)
             step *= (1 + 1 / slack**3) * (1 + 1 / first.subgroups)
         clocks += count * step
-    clocks *= -(-_count(draft.tiles.sizes, extents) // caps.rates.processors)
+    clocks *= -(-tile_count(draft.tiles.sizes, extents) // caps.rates.processors)
     clocks *= _UNFIT * -room if caps.async_copy_bytes and room < 0 else 1
     tiling = Tiling(
         extents,

@@ -47,12 +47,16 @@ class Tiling:
     tile_stages: int = 1
     output_buffers: int = 1
     cut: tuple[str, ...] = ()
+    resident_groups: int = 1
+    takes_turns: bool = False
 
     def __str__(self) -> str:
         if not self.plans:
             return f"lanes {self.extents}, {self.subgroups} warps"
         family, warpgroups = self.plans[0].instruction.family, self.plans[0].warpgroups
-        return f"{family} {self.extents} by warpgroups {warpgroups}, {self.stages} stages"
+        more = f", {self.resident_groups} resident" * (self.resident_groups > 1)
+        more += ", in turns" * self.takes_turns
+        return f"{family} {self.extents} by warpgroups {warpgroups}, {self.stages} stages{more}"
 
 
 def _tiles(tiles: Nest, products: list[Product]) -> Nest:
@@ -115,8 +119,10 @@ def _with_products(
     return replace(
         program,
         body=ir.rewrite_each(program.body, filled_in),
-        tiles=_tiles(program.tiles, products),
+        tiles=program.tiles if program.is_longest_first else _tiles(program.tiles, products),
         tile_depth=tiling.tile_stages,
+        resident_groups=tiling.resident_groups,
+        takes_turns=tiling.takes_turns,
         notes=(f"{program.tiles.counts.elements} tiles{stages}", *sorted(names)),
     )
 

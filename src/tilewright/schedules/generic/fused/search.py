@@ -9,10 +9,11 @@ from contextlib import suppress
 from functools import cache
 
 from tilewright.builder.long_sums import block_terms_of
+from tilewright.builder.ring import most_consumer_registers
 from tilewright.errors import KernelError
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
-from tilewright.ir.expr import Const, variable
+from tilewright.ir.expr import variable
 from tilewright.ir.stmt import Action
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.copy import contiguous_dim
@@ -20,14 +21,15 @@ from tilewright.plan.multiply import MultiplyPlan, plan_multiply, usable_instruc
 from tilewright.plan.request import Refused, Request
 from tilewright.plan.run import prove_run
 from tilewright.problems.operations import Fused
+from tilewright.schedules.generic.fused.chains import Chain
 from tilewright.schedules.generic.fused.cost import estimated
+from tilewright.schedules.generic.fused.counting import Counts
 from tilewright.schedules.generic.fused.kernel import Tiling
 from tilewright.schedules.generic.fused.lanes import covering
 from tilewright.schedules.generic.fused.products import Product
 from tilewright.tensor.tile import Coord, Tile
 from tilewright.tensor.view import View
 from tilewright.tiles import ir
-from tilewright.tiles.dimensions import Dimensions
 
 _WARPGROUPS = (
     (1, 1),
@@ -42,10 +44,12 @@ _WARPGROUPS = (
     (8, 2),
     (4, 4),
 )
+_THREE_WARPGROUPS = (3, 1)  # for chains of asynchronous products
 _GPU_SIDES = (8, 16, 32, 64, 96, 128, 192, 256)
 _LONGEST_HELD_SUM = 256  # a chain's inner product takes a sum this short in one step
 _MOST_UNROLLED = 4  # steps of plain multiply-adds, on a CPU
 _ASYNCHRONOUS_SLOTS, _MATRIX_SLOTS, _PLAIN_SLOTS = 160, 128, 64  # for accumulators, in each lane
+_FEWEST_SPARE = 24  # registers
 
 Family = list[MultiplyInstruction]
 Option = tuple[Tile, tuple[MultiplyPlan, ...]]
@@ -98,10 +102,11 @@ class Search:
         whole: Mapping[str, int],
     ) -> None:
         self._step, self._draft, self._products, self._caps = step, draft, products, caps
-        self._whole, self._dimensions = whole, Dimensions(draft)
-        self._sizes = self._dimensions.sizes
+        self._whole, self._counts = whole, Counts(draft, products)
+        self._sizes = self._counts.dimensions.sizes
         self._is_chain = any(product.is_chained for product in products)
         self._reduced = {dim for x in ir.find(draft.body, ir.Reduce) for dim in x.dims}
+        self._updated = {x.accumulator for x in ir.find(draft.body, ir.Update)}
         self._roles = dict.fromkeys(dim for product in products for dim in product.roles.values())
 
     def _sum_steps(self, product: Product, i: MultiplyInstruction) -> list[int]:
@@ -134,7 +139,23 @@ class Search:
         free: tuple[int, ...] = _GPU_SIDES
         if self._caps.stages_in_cache:
             free = tuple(n * (self._caps.lanes if "n" in sides else 1) for n in range(1, 9))
+        elif self._is_chain and not self._caps.prefetches:
+            free = self._snug(dim, "m" in sides, families[0][0].asynchronous)
         return [n for n in free if n >= self._whole.get(dim, 1)]
+
+    def _snug(self, dim: str, are_rows: bool, is_asynchronous: bool) -> tuple[int, ...]:
+        """For each usual extent, the least that takes no more tiles."""
+        size, grain = self._sizes[dim], 64 if are_rows else 16
+        if not isinstance(size, int) or self._step.subgroups:
+            return _GPU_SIDES
+        if not is_asynchronous:  # its warps must divide the tile
+            return tuple(sorted({*_GPU_SIDES, min(arith.round_up(size, 16), _GPU_SIDES[-1])}))
+        counts = {-(-size // n) for n in _GPU_SIDES if n >= grain}
+        is_result = all(dim != x.roles["k"] and dim != x.roles["m"] for x in self._products)
+        if is_result:  # each further tile along it does all the earlier products again
+            counts = set(sorted(counts)[:3])
+        least = {arith.round_up(-(-size // count), grain) for count in counts}
+        return tuple(sorted(least))
 
     def _other_extents(self) -> dict[str, int]:
         """A loop with no multiply goes along a contiguous dimension a vector at a time."""
@@ -158,7 +179,7 @@ class Search:
             for summed in [{x.roles["k"] for x in self._products}]
             for dims in ({x.roles[side] for x in self._products} for side in "mn")
         ]
-        for counts in _WARPGROUPS:
+        for counts in _WARPGROUPS + (_THREE_WARPGROUPS,) * (self._is_chain and size > 1):
             subgroups = math.prod(counts) * size
             fits = subgroups + size * (size > 1) <= self._caps.subgroups
             is_allowed = all(can or n == 1 for can, n in zip(shareable, counts, strict=True))
@@ -211,6 +232,18 @@ class Search:
         terms = arith.as_index(arith.product(inside)).high if inside else plan.tile.extent("k")
         return terms > block_terms_of(plan.instruction, product.start.block_terms)
 
+    def _chained_slots(self, extents: Tile, plans: tuple[MultiplyPlan, ...]) -> Iterator[int]:
+        """Those of the accumulators that no product has, and of the operands that are on their way
+        from one product to the next, which mostly take the place of what they are made from."""
+        lanes, own = plans[0].subgroups * self._caps.lanes, {x.start for x in self._products}
+        for start in ir.find(self._draft.body, ir.Start):
+            if start not in own and start.value in self._updated:
+                yield int(extents.only(start.dims).elements) // lanes
+        for x, plan in zip(self._products, plans, strict=True):
+            if x.is_chained:
+                words = plan.warpgroup_tile.extent("m") * plan.tile.extent("k") * x.type.bytes // 4
+                yield words // (plan.instruction.subgroups * self._caps.lanes) // 4
+
     def _slots(self, option: Option) -> tuple[int, int]:
         """How many registers a subgroup's accumulators take, and how many would leave enough."""
         caps, (extents, plans) = self._caps, option
@@ -221,15 +254,8 @@ class Search:
             # A CPU keeps totals, and accumulators that are not in use, on its stack.
             has_total = self._is_long(x, plan, extents) and not caps.stages_in_cache
             slots.append(plan.sum_slots + plan.sums.slots * has_total)
-            if x.is_chained and not caps.stages_in_cache:
-                is_added_later = isinstance(x.start.term, Const) and x.start not in self._draft.body
-                slots[-1] += plan.sums.slots * is_added_later
-                slots[-1] += (
-                    plan.warpgroup_tile.extent("m")
-                    * plan.tile.extent("k")
-                    * i.a_type.bytes
-                    // (caps.register_bytes * i.subgroups)
-                )
+        if self._is_chain and not caps.stages_in_cache:
+            slots += self._chained_slots(extents, plans)
         if caps.stages_in_cache:
             vectors = max(plan.tile.extent("n") // i.n for plan in plans)
             taken = max(slots) if self._is_chain else sum(slots)
@@ -237,6 +263,13 @@ class Search:
         room = _MATRIX_SLOTS if i.spelling and (caps.prefetches or self._is_chain) else _PLAIN_SLOTS
         if i.asynchronous:
             room = _ASYNCHRONOUS_SLOTS if int(plans[0].warpgroups.elements) <= 2 else 0
+        if i.asynchronous and self._is_chain:
+            room = (
+                most_consumer_registers(
+                    caps, plans[0].subgroups, i.subgroups, self._counts.has_copies
+                )
+                - _FEWEST_SPARE
+            )
         return math.ceil(sum(slots) * width), room
 
     def _family_choices(self) -> list[list[Family]]:
@@ -288,7 +321,11 @@ class Search:
                     if f" {x[0]} by " in label and taken <= most and x not in usable
                 ]
                 for extents, plans in usable:
-                    yield estimated(self._draft, self._products, extents, plans, caps, cut)
+                    if self._is_chain and plans[0].instruction.asynchronous:
+                        chain = Chain(self._counts, extents, plans, caps)
+                        yield from chain.tilings(needs[extents, plans][0], cut)
+                    else:
+                        yield estimated(self._counts, extents, plans, caps, cut)
                 return
         if least:
             raise KernelError(

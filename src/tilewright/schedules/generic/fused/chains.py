@@ -1,0 +1,219 @@
+"""The ways to run a chain of asynchronous products, and how long each would take.
+
+A warpgroup multiplies, waits, works on the result and multiplies again, so alone it leaves each
+unit idle for much of the time. Others fill those gaps: its group's, or those of further groups that
+are resident on the same processor.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilewright.builder.ring import most_consumer_registers
+from tilewright.plan.capabilities import Capabilities
+from tilewright.plan.multiply import MultiplyPlan
+from tilewright.schedules.cost.kernels import KernelCosts
+from tilewright.schedules.generic.fused.counting import Counts, Level, copied_bytes, tile_count
+from tilewright.schedules.generic.fused.kernel import Tiling
+from tilewright.tensor.tile import Tile
+from tilewright.tensor.view import View
+from tilewright.tiles import ir
+from tilewright.tiles.nest import Nest
+from tilewright.tiles.passes.stage_operands import resident_period
+from tilewright.tiles.staging import is_same_tile, staged_extents
+
+_OUTPUT_BUFFER_BYTES = 8192
+_GROUP_BYTES = 3072  # of staging memory: mbarriers, what alignment loses, and the driver's own
+_MOST_STAGES, _MOST_WARPGROUPS = 4, 4
+_OTHER_REGISTERS = 32
+_SPECIAL_CLOCKS = 8  # for a subgroup's exponentials
+_UNFIT = 100  # times slower, so that a tiling which spills or cannot be staged is tried last
+
+
+class ChainCosts(NamedTuple):
+    """Clocks, but for the shares and the `sharpness`: the norm in which the units' times add."""
+
+    instruction_clocks: float
+    chain_instruction_clocks: float  # where nothing else runs between them
+    wait_clocks: float  # for each product's result
+    step_clocks: float
+    tile_clocks: float
+    stored_clocks: float  # for each element of a lane
+    copy_clocks: float
+    fetched_share: float  # of the time that the cache's full rate would take
+    fetch_clocks: float  # from asking for a stage to its first byte
+    turn_share: float  # of a step's time, if two warpgroups take turns
+    sharpness: float
+    memory_sharpness: float
+
+
+@dataclass
+class _Work:
+    """Of one step at some level. Clocks are one warpgroup's, and bytes the group's."""
+
+    steps: float = 1
+    products: int = 0
+    multiplying: float = 0
+    instructions: float = 0
+    special: float = 0
+    fetched_bytes: int = 0
+    copies: float = 0  # by each lane of the producers
+
+
+class Chain:
+    def __init__(
+        self, counts: Counts, extents: Tile, plans: tuple[MultiplyPlan, ...], caps: Capabilities
+    ) -> None:
+        self._counts, self._extents, self._plans, self._caps = counts, extents, plans, caps
+        self._warpgroups, self._lanes = (
+            int(plans[0].warpgroups.elements),
+            plans[0].subgroups * caps.lanes,
+        )
+        self._levels: defaultdict[Level, _Work] = defaultdict(_Work, {None: _Work()})
+        self._outer: set[ir.Loop] = set()
+        self._own_bytes, self._warpgroup_lanes = 0, self._lanes // self._warpgroups
+        fed: list[tuple[View, Level]] = []
+        for product, plan in zip(counts.products, plans, strict=True):
+            work, i = self._work_in(product.loops), plan.instruction
+            size = int(extents.only(product.roles.values()).elements) / self._warpgroups
+            is_held = product.is_chained and product.computed == ["m"] and i.name in caps.chained
+            work.multiplying += (
+                size / (i.m * i.n * i.k) * (caps.chained[i.name] if is_held else i).clocks
+            )
+            work.products += 1
+            for side in product.computed * (not is_held):
+                self._own_bytes += int(plan.tile.only([side, "k"]).elements) * i.a_type.bytes
+            for view in product.sources:
+                self._fetch(view, product.loops, fed)
+        for view, loops in counts.fetched_loads:
+            self._fetch(view, loops, fed)
+        for (loops, dims, is_special), count in counts.arithmetic.items():
+            each = count * max(1, int(extents.only(dims).elements) / self._lanes)
+            self._work_in(loops).special += each * is_special
+            self._work_in(loops).instructions += each * (not is_special)
+        sizes = (
+            x.target.sizes
+            for x, _ in counts.statements
+            if isinstance(x, ir.Store) and isinstance(x.target, View)
+        )
+        self._stored = [n for x in sizes if (n := int(extents.only(x).elements) // self._lanes) > 2]
+
+    def _work_in(self, loops: tuple[ir.Loop, ...]) -> _Work:
+        stepping = self._counts.stepping(loops, self._extents)
+        self._outer.update(stepping[:-1])
+        work = self._levels[stepping[-1] if stepping else None]
+        work.steps = math.prod(self._counts.steps(x, self._extents) for x in stepping)
+        return work
+
+    def _fetch(self, view: View, loops: tuple[ir.Loop, ...], fed: list[tuple[View, Level]]) -> None:
+        moving = [
+            x for x in self._counts.stepping(loops, self._extents) if x.nest.sizes.only(view.sizes)
+        ]
+        level = moving[-1] if moving else None
+        if not any(
+            at is level and is_same_tile(view, x, self._extents) is not None for x, at in fed
+        ):
+            fed.append((view, level))
+            size = int(staged_extents(view, self._extents).elements) * view.type.bytes
+            tiles = Nest.over(self._counts.draft.tiles.sizes, self._extents)
+            if level is None and resident_period(view, tiles, self._caps):
+                self._own_bytes += size
+                return
+            work = self._work_in(loops[: loops.index(level) + 1] if level else ())
+            work.fetched_bytes += size
+            work.copies += size / run / self._warpgroup_lanes if (run := copied_bytes(view)) else 0
+
+    def _depths(self, resident: int) -> tuple[int, int, int] | None:
+        """Of the innermost pipelines, of the tiles' own, and of the output; None if too much."""
+        output = self._warpgroups * _OUTPUT_BUFFER_BYTES * len(self._stored)
+        room = self._caps.staging_bytes // resident - _GROUP_BYTES - self._own_bytes - output
+        room -= sum(self._levels[x].fetched_bytes * (x.depth or 2) for x in self._outer)
+        inner = [x for x in self._levels if x and x not in self._outer]
+        stage, tile = (
+            sum(self._levels[x].fetched_bytes for x in inner),
+            self._levels[None].fetched_bytes,
+        )
+        pinned = max((x.depth for x in inner), default=0)
+        depths = [pinned or 2, 1, 1]
+
+        def fits(stages: int, tile_stages: int, buffers: int) -> bool:
+            return stages * stage + tile_stages * tile + (buffers - 1) * output <= room
+
+        if not fits(*depths):
+            return None
+        main = 0 if stage else 1
+        for which, depth in ((1, 2), (main, 3), (2, 2), (main, _MOST_STAGES)):
+            deeper = [depth if n == which else x for n, x in enumerate(depths)]
+            if fits(*deeper) and depth == depths[which] + 1 and not (pinned and which == 0):
+                depths = deeper
+        return depths[0], depths[1], depths[2]
+
+    def clocks(self, tiling: Tiling, costs: ChainCosts) -> float:
+        rates, tiles = self._caps.rates, tile_count(self._counts.draft.tiles.sizes, self._extents)
+        each = -(-tiles // rates.processors)
+        resident = min(tiling.resident_groups, each)
+        rounds = -(-each // resident)
+        together = self._warpgroups * each / rounds
+
+        def norm(power: float, *times: float) -> float:
+            return float(sum(x**power for x in times) ** (1 / power))
+
+        total = 0.0
+        for level, work in self._levels.items():
+            stored = 0 if level else sum(self._stored) * costs.stored_clocks
+            fetching = work.fetched_bytes * costs.fetched_share / rates.cache_bytes_per_clock
+            special = work.special * _SPECIAL_CLOCKS
+            alone = work.multiplying + work.products * costs.wait_clocks + stored
+            alone += norm(2, work.instructions * costs.chain_instruction_clocks, special)
+            alone += costs.step_clocks if level else costs.tile_clocks
+            depth = tiling.stages if level else tiling.tile_stages
+            arrival = (costs.fetch_clocks + fetching) * bool(fetching)
+            issuing = work.instructions * costs.instruction_clocks + stored / 2
+            issuing += work.copies * costs.copy_clocks / self._warpgroups
+            units = [together * x for x in (work.multiplying, special, issuing)]
+            units += [fetching * together / self._warpgroups, arrival / max(1, depth - 1)]
+            step = norm(costs.sharpness, alone + arrival * (depth == 1), *units)
+            total += work.steps * step * (costs.turn_share if tiling.takes_turns else 1)
+        memory = self._counts.memory_bytes / rates.memory_bytes_per_clock
+        launch = self._caps.costs[KernelCosts].launch_clocks
+        return launch + norm(costs.memory_sharpness, total * rounds, memory)
+
+    def tilings(self, slots: int, cut: tuple[str, ...]) -> Iterator[tuple[Tiling, float]]:
+        """`slots` are the registers that each lane's accumulators take."""
+        caps, subgroups = self._caps, self._plans[0].subgroups
+        producers = self._plans[0].instruction.subgroups
+        for resident in range(1, max(1, _MOST_WARPGROUPS // self._warpgroups) + 1):
+            spare = (
+                most_consumer_registers(
+                    caps, subgroups, producers, self._counts.has_copies, resident
+                )
+                - slots
+            )
+            depths = self._depths(resident)
+            if resident > 1 and (spare < _OTHER_REGISTERS or not depths):
+                return
+            stages, tile_stages, buffers = depths or (2, 1, 1)
+            can_turn = self._warpgroups == len(self._plans) == 2 and resident == 1
+            for turns in (False, True)[: 1 + (can_turn and tile_stages > 1)]:
+                tiling = Tiling(
+                    self._extents,
+                    subgroups,
+                    self._plans,
+                    stages=stages,
+                    tile_stages=tile_stages,
+                    output_buffers=buffers,
+                    cut=cut,
+                    resident_groups=resident,
+                    takes_turns=turns,
+                )
+                spilling = 1 + max(0, _OTHER_REGISTERS - spare) / 8
+                yield (
+                    tiling,
+                    self.clocks(tiling, caps.costs[ChainCosts])
+                    * spilling
+                    * (1 if depths else _UNFIT),
+                )

@@ -1,0 +1,136 @@
+"""What a tile program does, counted from its draft: steps, arithmetic and staged bytes."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from statistics import fmean
+
+from tilewright.ir import arith
+from tilewright.ir.estimate import typical
+from tilewright.ir.expr import Binary, Expr, Function, Op, Unary
+from tilewright.ir.rewrite import loaded_indices, nodes_of, substituter
+from tilewright.ir.types import Kind
+from tilewright.plan.copy import contiguous_dim
+from tilewright.schedules.generic.fused.products import Product
+from tilewright.tensor.tile import Tile
+from tilewright.tensor.view import View
+from tilewright.tiles import ir
+from tilewright.tiles.dimensions import Dimensions
+from tilewright.tiles.nest import origin_of
+
+_SAMPLES = 8
+_BOX_BYTES = 16
+_LONG_FUNCTION_INSTRUCTIONS = 10
+_SHORT_FUNCTIONS = (Function.NOT, Function.NEG, Function.ABS, Function.EXP2, Function.RECIPROCAL)
+
+Level = ir.Loop | None  # None stands for the loop over tiles
+
+
+def tile_count(sizes: Tile, extents: Tile) -> int:
+    return math.prod(-(-typical(size) // extents.extent(dim)) for dim, size in sizes.items())
+
+
+def copied_bytes(view: View) -> int:
+    """How many each lane would copy at once, or 0 if the view can probably come in boxes."""
+    indexing = view.indexing
+    strides = (indexing.stride_of(part) for dim in view.sizes for part in indexing.parts_of(dim))
+    multiples = [arith.as_index(x).multiple * view.type.bytes for x in strides if x not in (0, 1)]
+    aligned = math.gcd(_BOX_BYTES, view.pointer.multiple, *multiples)
+    if contiguous_dim(view) is None:
+        return view.type.bytes
+    return 0 if aligned == _BOX_BYTES and indexing.masks_only_axes else aligned
+
+
+def _within(block: ir.Block, *loops: ir.Loop) -> Iterator[tuple[ir.Statement, tuple[ir.Loop, ...]]]:
+    """With the loops around each. What runs only under a condition is taken to be rare."""
+    for x in block:
+        if isinstance(x, ir.Loop):
+            yield from _within(x.body, *loops, x)
+        else:
+            yield x, loops
+
+
+class Counts:
+    """`draft` has tiles of one element."""
+
+    def __init__(self, draft: ir.TileProgram, products: Sequence[Product]) -> None:
+        self.draft, self.products, self.dimensions = draft, products, Dimensions(draft)
+        self.statements = list(_within(draft.body))
+        self._lengths = {loop: self._mean_lengths(loop) for loop in ir.find(draft.body, ir.Loop)}
+
+    def _mean_lengths(self, loop: ir.Loop) -> dict[str, tuple[float, list[str]]]:
+        """How much of each dimension a tile's loop takes, and the dimensions that this changes
+        with. A length that is loaded is taken to be the longest."""
+        sizes, found = self.draft.tiles.sizes, {}
+        for dim, size in loop.nest.sizes.items():
+            count = arith.as_index(loop.nest.counts[dim])
+            longest: dict[Expr, int] = {x: int(x.high) for x in loaded_indices(count)}
+            moving = [d for d in sizes if origin_of(d) in count.free]
+            samples = [
+                typical(
+                    substituter(
+                        longest
+                        | {
+                            origin_of(d): typical(sizes[d]) * (2 * n + 1) // (2 * _SAMPLES)
+                            for d in moving
+                        }
+                    )(count)
+                )
+                for n in range(_SAMPLES if moving else 1)
+            ]
+            is_skipping = max(samples) - min(samples) > len(moving) or len(moving) > 1
+            found[dim] = max(1, min(fmean(samples), typical(size))), moving * is_skipping
+        return found
+
+    def steps(self, loop: ir.Loop, extents: Tile) -> float:
+        """On average. A range that moves with the tile is longer by the tile, and by its own
+        ends."""
+        total = 1.0
+        for dim, (length, moving) in self._lengths[loop].items():
+            extent, whole = extents.extent(dim), tile_count(loop.nest.sizes.only([dim]), extents)
+            more = max((extents.extent(d) + extent) / 2 for d in moving) if moving else 0
+            total *= min(whole, max(1, (length + more) / extent) if more else -(-length // extent))
+        return total
+
+    def stepping(self, loops: Sequence[ir.Loop], extents: Tile) -> list[ir.Loop]:
+        """Those that are not inlined."""
+        is_lone = len(self.products) == 1
+        return [x for x in loops if is_lone or tile_count(x.nest.sizes, extents) > 1]
+
+    @cached_property
+    def arithmetic(self) -> Counter[tuple[tuple[ir.Loop, ...], frozenset[str], bool]]:
+        """Instructions for each element, by their loops and dimensions, and by whether they go to
+        the unit for special functions."""
+        counts = Counter[tuple[tuple[ir.Loop, ...], frozenset[str], bool]]()
+        for x, loops in self.statements:
+            for node in nodes_of(x.terms):
+                if node.operands and node.type.kind is not Kind.INDEX:
+                    function = node.function if isinstance(node, Unary) else None
+                    is_long = function not in (None, *_SHORT_FUNCTIONS) or (
+                        isinstance(node, Binary) and node.op is Op.DIV
+                    )
+                    dims = self.dimensions.of(node)
+                    counts[loops, dims, False] += _LONG_FUNCTION_INSTRUCTIONS if is_long else 1
+                    counts[loops, dims, True] += is_long or function is Function.EXP2
+            if isinstance(x, ir.Reduce):
+                counts[loops, self.dimensions.of(x.term), False] += 1
+        return counts
+
+    @cached_property
+    def fetched_loads(self) -> list[tuple[View, tuple[ir.Loop, ...]]]:
+        """The loads that come with a pipeline's operands."""
+        loads = ((x, loops) for x, loops in self.statements if isinstance(x, ir.Load) and x.ahead)
+        return [(x.source, loops) for x, loops in loads if isinstance(x.source, View)]
+
+    @cached_property
+    def has_copies(self) -> bool:
+        """Whether producers must copy some tile lane by lane."""
+        sources = (view for product in self.products for view in product.sources)
+        return any(map(copied_bytes, (*sources, *(view for view, _ in self.fetched_loads))))
+
+    @cached_property
+    def memory_bytes(self) -> int:
+        return sum({view.pointer: view.touched_bytes for view in self.draft.views}.values())

@@ -1,0 +1,46 @@
+"""The forms that the cost model would take only for larger problems, on the table of sm90."""
+
+import numpy as np
+import pytest
+
+from tests.attention.support import BF16, Case, drawn
+from tests.lang.support import steered
+from tests.schedules.forcing import with_processors
+from tilewright.targets.cuda.table import SM90
+from tilewright.targets.interpreter.target import InterpreterTarget
+
+CAUSAL = Case(330, 330, 40, (1,), 2, options={"causal": True})
+SHARED_BIAS = Case(49, 49, 32, (8,), 2, options={"mask": drawn(2, 49, 49, dtype=BF16)})
+LENGTHS = Case(130, 300, 72, heads=1, options={"key_lengths": np.array([0, 200])})
+
+
+def taking(*words, processors=2):
+    def shortlist(candidates):
+        return [x for x in candidates if all(word in x.label for word in words)]
+
+    return steered(InterpreterTarget(with_processors(SM90, processors)), shortlist)
+
+
+@pytest.mark.parametrize(
+    ("case", "words"),
+    [
+        (CAUSAL, ["m3"]),
+        (CAUSAL, ["in turns"]),
+        (CAUSAL, ["2 resident"]),
+        (SHARED_BIAS, ["2 resident"]),
+        (LENGTHS, ["m2"]),
+        (Case(1, 1030, 64, (1,), 4, 1), ["splits"]),
+    ],
+)
+def test_forward(case, words):
+    case.check(BF16, taking(*words))
+
+
+@pytest.mark.parametrize(
+    "case", [Case(200, 200, 40, (1,), 3, options={"causal": True}), SHARED_BIAS]
+)
+def test_one_kernel_makes_the_gradients_of_keys_and_values(case):
+    def shortlist(candidates):
+        return sorted(candidates, key=lambda x: x.label.count(";"))[:1]
+
+    case.check(BF16, steered(InterpreterTarget(with_processors(SM90, 2)), shortlist), backward=True)
