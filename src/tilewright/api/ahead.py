@@ -21,7 +21,7 @@ from tilewright.runtime.recipes import Recipe
 from tilewright.runtime.tuning_file import labels_for
 from tilewright.runtime.worker_pool import WorkerPool
 
-_MAX_PROCESSES = 16
+MAX_PROCESSES = 16
 _CALLS_FOR_A_PROCESS = 3  # fewer do not repay its start
 
 
@@ -54,8 +54,8 @@ class PrecompiledCall:
 
 def precompile(calls: Iterable[PrecompiledCall], processes: int) -> None:
     """Returns when they are compiled. This process is one of the `processes`."""
-    jobs = [(call, _processor(call.device)) for call in _missing(calls)]
-    count = min(processes, _MAX_PROCESSES, len(jobs) // _CALLS_FOR_A_PROCESS)
+    jobs = [(call, processor_of(call.device)) for call in _missing(calls)]
+    count = min(processes, MAX_PROCESSES, len(jobs) // _CALLS_FOR_A_PROCESS)
     with WorkerPool(_compile_in_worker, jobs, count - 1, is_quiet=True) as pool:
         for call, _ in pool.take():
             call.compile(_machine(call))
@@ -79,7 +79,7 @@ def _missing(calls: Iterable[PrecompiledCall]) -> Iterable[PrecompiledCall]:
     return found.values()
 
 
-def _processor(device: Device) -> Any:
+def processor_of(device: Device) -> Any:
     """A CPU's number of threads, or a GPU without its context, which a worker has no use for."""
     from tilewright.targets.cpu.threads import get_num_threads
     from tilewright.targets.cuda.driver import open_device
@@ -89,7 +89,7 @@ def _processor(device: Device) -> Any:
     return replace(open_device(device.number), context=None)
 
 
-def _workers_machine(processor: Any) -> Machine:
+def workers_machine(processor: Any) -> Machine:
     from tilewright.targets.cpu.threads import set_num_threads
     from tilewright.targets.cuda.target import CudaTarget
 
@@ -102,4 +102,4 @@ def _workers_machine(processor: Any) -> Machine:
 
 def _compile_in_worker(job: tuple[PrecompiledCall, Any]) -> None:
     call, processor = job
-    call.compile(_workers_machine(processor))
+    call.compile(workers_machine(processor))

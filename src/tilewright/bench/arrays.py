@@ -28,6 +28,11 @@ def to_float64(array: Array) -> Array:
     return np.asarray(array, np.float64) if library_of(array) is np else array.double()
 
 
+def each_of(results: Array | tuple[Array, ...]) -> tuple[Array, ...]:
+    """What a function returned, whether that is one array or several."""
+    return results if isinstance(results, tuple) else (results,)
+
+
 def type_name(array: Array) -> str:
     """The element type, as NumPy and ml_dtypes spell it."""
     return str(array.dtype).removeprefix("torch.")

@@ -13,9 +13,10 @@ from tilewright.bench.post_ops import Chain
 from tilewright.problems.attributes import PostOp
 from tilewright.problems.descriptor import TYPE_NAMES, Case, Shape
 from tilewright.problems.tasks import Task
+from tilewright.runtime.arrays import Placeholder, dense_strides
 
 # With fewer results than this, their own size is too noisy a measure of the terms that made them.
-_FEW_RESULTS = 32
+FEW_RESULTS = 32
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,14 @@ class Operand:
     def size_bytes(self) -> int:
         return self.size * numpy_dtype(self.dtype).itemsize
 
+    @property
+    def placeholder(self) -> Placeholder:
+        return Placeholder(self.shape, self.dtype, self.strides)
+
 
 @dataclass(frozen=True)
 class Call:
-    function: str  # the same name in `tilewright` and in `reference`
+    function: str  # its name in `tilewright` and, but for attention, in `reference`
     inputs: tuple[Operand, ...]
     result: Operand
     geometry: dict[str, Any]
@@ -49,13 +54,18 @@ class Call:
     converts_result: bool = False  # whether `out_dtype` has to be passed
     needs_out: bool = False  # whether only `out=` gives the result its layout
     epilogue: Chain | None = None
-    operand_count: int = 0  # the epilogue's operands are the last of the `inputs`
+    operand_count: int = 0  # the epilogue's operands, or a mask, are the last of the `inputs`
     zero_point: int = 0  # of the first input
+    further_results: tuple[Operand, ...] = ()
+
+    @property
+    def is_attention(self) -> bool:
+        return self.function.startswith("attention")
 
     @property
     def size_bytes(self) -> int:
         """The least memory traffic: every array once."""
-        return sum(operand.size_bytes for operand in (*self.inputs, self.result))
+        return sum(x.size_bytes for x in (*self.inputs, self.result, *self.further_results))
 
     @property
     def operation(self) -> Callable[..., Array]:
@@ -72,13 +82,23 @@ class Call:
         return tw.Quantized(array, zero_point=self.zero_point) if self.zero_point else array
 
     def operands(self, arrays: Sequence[Array]) -> dict[str, Any]:
-        """The keyword for the last of the arrays, if the epilogue takes any."""
-        return {"operands": tuple(arrays[-self.operand_count :])} if self.operand_count else {}
+        """The keyword for the last of the arrays, if the epilogue or a mask takes any."""
+        if not self.operand_count:
+            return {}
+        last = tuple(arrays[-self.operand_count :])
+        return {"mask": last[0]} if self.is_attention else {"operands": last}
 
-    def keywords(self, target: str, dtype_named: Callable[[str], Any]) -> dict[str, Any]:
+    def keywords(self, target: Any, dtype_named: Callable[[str], Any]) -> dict[str, Any]:
         conversion = {"out_dtype": dtype_named(self.result.dtype)} if self.converts_result else {}
         fused = {"epilogue": self.epilogue} if self.epilogue else {}
         return {**self.geometry, **conversion, **fused, "target": target}
+
+    def on_placeholders(self, target: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """All the arguments and keywords, for compiling with no arrays."""
+        arrays = [operand.placeholder for operand in self.inputs]
+        out = {"out": self.result.placeholder} if self.needs_out else {}
+        keywords = self.keywords(target, numpy_dtype) | self.operands(arrays) | out
+        return self.arguments(arrays), keywords
 
 
 class Expectation:
@@ -91,7 +111,7 @@ class Expectation:
             arrays[0], call = to_float64(arrays[0]) - call.zero_point, replace(call, zero_point=0)
         self._want = compute(*call.arguments(arrays), **call.geometry)
         self._magnitudes = None
-        if call.result.size < _FEW_RESULTS:
+        if call.result.size < FEW_RESULTS:
             absolute = [abs(to_float64(array)) for array in arrays]
             self._magnitudes = compute(*call.arguments(absolute), **call.geometry)
         if call.epilogue:
@@ -105,9 +125,14 @@ class Expectation:
             got, self._want, magnitudes=self._magnitudes, coarse_products=self._coarse_products
         )
 
+    def error(self, got: Array) -> float:
+        return self.judge(got).error
+
 
 def call_for(task: Task) -> Call:
     case = task.case
+    if case.op == "attention":
+        return _attention(task)
     names = [TYPE_NAMES[name] for name in task.types.split(":")]
     x, w, y = _operands(task, names * 3 if len(names) == 1 else names)
     function, inputs, result = {
@@ -139,6 +164,43 @@ def call_for(task: Task) -> Call:
         epilogue=Chain(task.post_ops) if task.post_ops else None,
         operand_count=len(operands),
         zero_point=task.zero_point,
+    )
+
+
+def forward_of(task: Task) -> Task:
+    """The call that gives attention's backward pass its `result` and `lse`."""
+    return replace(task, case=replace(task.case, returns_lse=True), direction="fwd")
+
+
+def _attention(task: Task) -> Call:
+    case, given = task.case, TYPE_NAMES[task.types]
+    usual, order = _usual_result_type(given), (0, 2, 1, 3) if task.layout == "last" else None
+
+    def heads(shape: Shape, dtype: str) -> Operand:
+        return Operand(shape, dtype, dense_strides(shape, order))
+
+    def row_major(shape: Shape, dtype: str) -> Operand:
+        return Operand(shape, dtype, dense_strides(shape))
+
+    shapes = case.x_shape, case.w_shape, (*case.w_shape[:3], case.y_shape[3])
+    inputs, result = [heads(shape, given) for shape in shapes], heads(case.y_shape, usual)
+    lse = row_major(case.y_shape[:3], "float64" if given == "float64" else "float32")
+    masking = (case.mask_shape, "bool"), (case.bias_shape, usual)
+    masks = [row_major(shape, dtype) for shape, dtype in masking if shape]
+    function, options = "attention", {"causal": case.causal}
+    if task.direction == "bwd":
+        function, inputs = "attention_backward", [result, *inputs, result, lse]
+        result, *further = (heads(shape, usual) for shape in shapes)
+    else:
+        options["return_lse"], further = case.returns_lse, [lse] * case.returns_lse
+    return Call(
+        function,
+        (*inputs, *masks),
+        result,
+        options,
+        terms=case.w_shape[2],
+        operand_count=len(masks),
+        further_results=tuple(further),
     )
 
 

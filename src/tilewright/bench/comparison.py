@@ -5,19 +5,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tilewright.bench.arrays import Array
+from tilewright.bench.attention_check import AttentionExpectation
 from tilewright.bench.calls import Expectation, call_for
 from tilewright.bench.devices import Cuda, OpenCl, device_for
 from tilewright.bench.outcome import Outcome
 from tilewright.bench.peers import QUANTISED, Peers, peers_for
+from tilewright.bench.precompiling import precompile
 from tilewright.bench.roofline import roofline_for
-from tilewright.bench.runner import Attempt, attempt, tune_call
+from tilewright.bench.runner import Attempt, attempt, expectation_for, inputs_for, tune_call
 from tilewright.bench.second_peers import second_peer_named
 from tilewright.bench.suite import Entry
-from tilewright.bench.timing import pin_threads, time_side_by_side
-from tilewright.errors import ArgumentError
+from tilewright.bench.timing import Timing, pin_threads, time_side_by_side
 from tilewright.problems.tasks import Direction, MemoryOrder, Task
 from tilewright.runtime.machines import Untuned
+from tilewright.targets.cpu.cores import allowed_processors
+
+_KernelTimes = dict[str, dict[str, float]]  # seconds, by layout and then by a peer's kernel
 
 
 class _Run(NamedTuple):
@@ -36,7 +39,13 @@ class Comparison:
     peer_seconds: dict[str, float]
     tuned: dict[str, Outcome] = field(default_factory=dict)  # `ours` are never tuned
     second_peer_seconds: dict[str, float] = field(default_factory=dict)
-    has_roofline: bool = True  # a CPU's is for float32 alone
+    has_roofline: bool = True  # a CPU's is for float32 alone, and a GPU's for 16 bits
+    peer_kernel_seconds: _KernelTimes = field(default_factory=dict)
+
+    def peer_in(self, layout: str) -> str | None:
+        """The name of the peer's fastest kernel."""
+        kernels = self.peer_kernel_seconds.get(layout, {})
+        return min(kernels, key=kernels.__getitem__, default=self.peer)
 
     def our_time(self, layout: str, tuned: bool = False) -> float | None:
         outcomes = self.tuned if tuned else self.ours
@@ -88,7 +97,7 @@ class Mean:
 
 
 class Benchmark:
-    """Runs entries by the published method: bfloat16 on a GPU, and by default float32 on a CPU."""
+    """Runs entries by the published method: by default, bfloat16 on a GPU and float32 on a CPU."""
 
     def __init__(
         self,
@@ -103,17 +112,21 @@ class Benchmark:
         self.target, self.layouts, self.tunes = target, layouts, tunes
         self.device = device_for(target)
         on_gpu = isinstance(self.device, Cuda | OpenCl)
-        if on_gpu and types not in (None, "bf16"):
-            raise ArgumentError(f"a GPU's peers and roofline are for bf16, not {types}")
+        self._cores, self._schedules = len(allowed_processors()), dict[Task, str]()
         self.types = types or ("bf16" if on_gpu else "f32")
         self.second = None if also is None else second_peer_named(also, target, self.types, packs)
         self.threads = None if on_gpu else pin_threads()
         self.peers = peers_for(self.device, packs)
-        self.roofline = roofline_for(self.device, self.types, target)
+        self.roofline = roofline_for(self.device, "bf16" if on_gpu else self.types, target)
+        self._has_roofline = self.types in (("bf16", "f16") if on_gpu else ("f32",))
 
     def prepare(self, entries: Sequence[Entry]) -> None:
+        """Compiles side by side what is slow to compile."""
+        attention = [entry for entry in entries if entry.case.op == "attention"]
+        tasks = [entry.task(self.types, layout) for entry in attention for layout in self.layouts]
+        self._schedules = precompile(tasks, self.target, self._cores)
         if self.second:
-            layouts = self._layouts_of(self.second)
+            layouts = self.second.layouts or self.layouts
             self.second.prepare([e.task(self.types, layout) for e in entries for layout in layouts])
 
     def compare(self, entry: Entry) -> Comparison:
@@ -129,47 +142,57 @@ class Benchmark:
             {str(run.layout): each for run, each in outcomes.items() if run.is_tuned == is_tuned}
             for is_tuned in (False, True)
         )
-        floor = self.roofline.floor_seconds(entry.case.flops, size_bytes)
-        has_roofline = self.types == "f32" or isinstance(self.device, Cuda | OpenCl)
-        return Comparison(
-            entry, floor, self.peers.name(task), ours, theirs, tuned, seconds, has_roofline
-        )
+        floor = self.roofline.floor_seconds(task.flops, size_bytes, entry.case.scores)
+        times = _fastest(theirs), tuned, _fastest(seconds)
+        peer = self.peers.name(task)
+        return Comparison(entry, floor, peer, ours, *times, self._has_roofline, theirs)
 
     @property
     def _runs(self) -> list[_Run]:
         kinds = (False, True) if self.tunes else (False,)
         return [_Run(layout, is_tuned) for layout in self.layouts for is_tuned in kinds]
 
-    def _layouts_of(self, peers: Peers) -> Sequence[MemoryOrder]:
-        return peers.layouts or self.layouts
+    def _own_layouts(self, peers: Peers, task: Task) -> Sequence[MemoryOrder]:
+        """None for attention, whose inputs lie as the network left them."""
+        return () if task.case.op == "attention" else peers.layouts
 
     def _measure(
         self, entry: Entry, size_bytes: int
-    ) -> tuple[dict[_Run, Outcome], tuple[dict[str, float], dict[str, float]]]:
+    ) -> tuple[dict[_Run, Outcome], tuple[_KernelTimes, _KernelTimes]]:
         peers, task = self.peers, entry.task(self.types)
         entered = [
             (each, layout)
             for each in (peers, self.second)
             if each and each.name(task)
-            for layout in self._layouts_of(each)
+            for layout in self._own_layouts(each, task) or self.layouts
         ]
-        calls = {
-            layout: call_for(entry.task(self.types, layout))
+        tasks = {
+            layout: entry.task(self.types, layout)
             for layout in (*self.layouts, *(layout for _, layout in entered))
         }
-        arrays = {layout: self.device.random_inputs(call) for layout, call in calls.items()}
-        expectation = Expectation(calls[self.layouts[0]], arrays[self.layouts[0]])
+        calls, untuned = {layout: call_for(x) for layout, x in tasks.items()}, Untuned(self.target)
+        arrays = {layout: inputs_for(x, untuned, self.device) for layout, x in tasks.items()}
+        expectation = expectation_for(calls[self.layouts[0]], arrays[self.layouts[0]])
 
         outcomes: dict[_Run, Outcome] = {}
         correct: dict[_Run, Attempt] = {}
         device, prepacked = self.device, peers.prepacks(task)
         for run in self._runs:
             call, inputs = calls[run.layout], arrays[run.layout]
-            target = self.target if run.is_tuned else Untuned(self.target)
+            target = self.target if run.is_tuned else untuned
+            schedule = None if run.is_tuned else self._schedules.get(tasks[run.layout])
             try:
                 if run.is_tuned:
                     tune_call(call, inputs, target, device, prepacked=prepacked, again=False)
-                first = attempt(call, inputs, expectation, target, device, prepacked=prepacked)
+                first = attempt(
+                    call,
+                    inputs,
+                    expectation,
+                    target,
+                    device,
+                    prepacked=prepacked,
+                    schedule=schedule,
+                )
             except Exception as error:
                 outcomes[run] = Outcome.from_exception(error)
                 continue
@@ -178,33 +201,53 @@ class Benchmark:
                 correct[run] = first
 
         rivals = {
-            (each, layout): each.contender(entry.task(self.types, layout), *arrays[layout])
+            (each, layout): each.contenders(tasks[layout], *arrays[layout])
             for each, layout in entered
             if each.takes_turns
         }
-        contenders = [*(first.contender for first in correct.values()), *rivals.values()]
+        contenders = [first.contender for first in correct.values()]
+        contenders += [contender for kernels in rivals.values() for contender in kernels.values()]
         timings = iter(time_side_by_side(contenders, device, size_bytes))
         for run, first in correct.items():
             outcomes[run] = first.timed(next(timings))
-        timed = dict(zip(rivals, timings, strict=True))
-        theirs: dict[Peers | None, dict[str, float]] = {peers: {}, self.second: {}}
+        timed = {key: {name: next(timings) for name in kernels} for key, kernels in rivals.items()}
+        theirs: dict[Peers | None, _KernelTimes] = {peers: {}, self.second: {}}
         for each, layout in entered:
-            if (timing := timed.get((each, layout))) is None:
-                alone = each.contender(entry.task(self.types, layout), *arrays[layout])
-                (timing,) = time_side_by_side([alone], device, size_bytes)
-            _check_peer(each, task, timing.result, expectation)
-            theirs[each][layout] = timing.seconds
-        for rival, times in theirs.items():
-            if rival and rival.layouts and times:
-                theirs[rival] = dict.fromkeys(self.layouts, min(times.values()))
+            if (kernels := timed.get((each, layout))) is None:
+                alone = each.contenders(tasks[layout], *arrays[layout])
+                times = time_side_by_side([*alone.values()], device, size_bytes)
+                kernels = dict(zip(alone, times, strict=True))
+            if kernels:
+                theirs[each][layout] = _checked_times(each, task, kernels, expectation)
+        for rival, by_layout in theirs.items():
+            if rival and self._own_layouts(rival, task) and by_layout:
+                best = min(by_layout.values(), key=lambda each: min(each.values()))
+                theirs[rival] = dict.fromkeys(self.layouts, best)
+        if self.second and self.second.joins_the_first:
+            for key, more in theirs[self.second].items():
+                theirs[peers][key] = theirs[peers].get(key, {}) | more
         return outcomes, (theirs[peers], theirs[self.second])
 
 
-def _check_peer(peers: Peers, task: Task, result: Array, expectation: Expectation) -> None:
-    # Peers do not promise our contract; this only shows that they were given the same problem.
-    error = expectation.judge(peers.comparable(task, result)).error
-    if error > (0.5 if task.types == QUANTISED else 0.1):  # without VNNI, oneDNN's sums saturate
-        raise RuntimeError(f"{peers.name(task)} is off by {error:.2g} from float64")
+def _checked_times(
+    peers: Peers,
+    task: Task,
+    kernels: dict[str, Timing],
+    expectation: Expectation | AttentionExpectation,
+) -> dict[str, float]:
+    """Peers do not promise our contract; this only shows that they were given the same problem.
+
+    A kernel that is wrong is left out, unless that leaves none.
+    """
+    most = 0.5 if task.types == QUANTISED else 0.1  # without VNNI, oneDNN's sums saturate
+    errors = {n: expectation.error(peers.comparable(task, x.result)) for n, x in kernels.items()}
+    if (least := min(errors.values())) > most:
+        raise RuntimeError(f"{peers.name(task)} is off by {least:.2g} from float64")
+    return {name: timing.seconds for name, timing in kernels.items() if errors[name] <= most}
+
+
+def _fastest(times: _KernelTimes) -> dict[str, float]:
+    return {layout: min(kernels.values()) for layout, kernels in times.items()}
 
 
 def summarise(comparisons: Sequence[Comparison], layouts: Sequence[str]) -> list[Mean]:
@@ -221,7 +264,7 @@ def _family_means(comparisons: Sequence[Comparison], layouts: Sequence[str]) -> 
     for comparison in comparisons:
         families.setdefault(comparison.entry.family, []).append(comparison)
     groups = list(families.items())
-    convolutions = [c for c in comparisons if c.entry.case.op != "matmul"]
+    convolutions = [c for c in comparisons if c.entry.case.op.startswith("conv")]
     if len({c.entry.family for c in convolutions}) > 1 and len(convolutions) < len(comparisons):
         groups.append(("convolutions", convolutions))
     if len(families) > 1:

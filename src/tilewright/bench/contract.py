@@ -84,23 +84,32 @@ def check(
     error = difference_norm / scale_norm if scale_norm else difference_norm
 
     if is_integer(name):
-        allowed, l2_bound = _INTEGER_SLACK, math.inf
+        allowed, most = _INTEGER_SLACK, math.inf
     else:
-        bounds, info = _BOUNDS[name], float_limits(name)
-        if coarse_products:
-            bounds = max(bounds, _COARSE_PRODUCT_BOUNDS, key=lambda b: b.element)
+        bounds, info = _bounds(name, coarse_products), float_limits(name)
         # Outputs that only padding reaches are zero, and say nothing of a typical sum.
         typical = scale_norm / math.sqrt(max(1, int(library.count_nonzero(scale))))
         underflow = float(info.smallest_subnormal) / 2
         slack = scale * bounds.l2 if each else (scale + typical) * bounds.element
         allowed = size * (float(info.eps) / 2) + slack + underflow
-        l2_bound = max(bounds.l2, _BOUNDS[name].l2) + (underflow / typical if typical else 0.0)
+        most = l2_bound(name, coarse_products) + (underflow / typical if typical else 0.0)
     outside = difference > allowed
     if outside.any():
         return Verdict(error, _describe(outside, got, want))
-    if error > l2_bound:
-        return Verdict(error, f"the relative L2 error is {error:.2g}, over {l2_bound:.2g}")
+    if error > most:
+        return Verdict(error, f"the relative L2 error is {error:.2g}, over {most:.2g}")
     return Verdict(error)
+
+
+def _bounds(name: str, coarse_products: bool) -> _Bounds:
+    if coarse_products:
+        return max(_BOUNDS[name], _COARSE_PRODUCT_BOUNDS, key=lambda b: b.element)
+    return _BOUNDS[name]
+
+
+def l2_bound(name: str, coarse_products: bool = False) -> float:
+    """The largest relative L2 error of a result of this float type."""
+    return max(_bounds(name, coarse_products).l2, _BOUNDS[name].l2)
 
 
 def assert_close(

@@ -56,7 +56,11 @@ class Device(ABC):
         largest = math.isqrt((2**31 - 1) // (call.terms + 1))  # so that int32 sums cannot overflow
         arrays = []
         for seed, operand in enumerate(call.inputs):
-            if is_integer(operand.dtype):
+            if operand.dtype == "bool":  # a mask, which hides up to half of each row's keys
+                *rows, keys = operand.shape
+                hidden = np.random.default_rng(seed).integers(0, keys // 2 + 1, (*rows, 1))
+                values = np.arange(keys) < keys - hidden
+            elif is_integer(operand.dtype):
                 limits = np.iinfo(operand.dtype)
                 low, high = max(limits.min, -largest), min(limits.max, largest)
                 values = self._integers(operand, low, high + 1, seed)
@@ -126,7 +130,7 @@ class Cuda(Device):
         return self._torch.empty_strided(operand.shape, operand.strides, dtype=dtype, device="cuda")
 
     def laid_out(self, values: Array, operand: Operand) -> Array:
-        return self.empty(operand).copy_(values)
+        return self.empty(operand).copy_(self._torch.as_tensor(values))
 
     def synchronize(self) -> None:
         self._torch.cuda.synchronize()

@@ -73,4 +73,8 @@ def _parse(line: str) -> dict[str, Any]:
 
 def _key(target: str, task: dict[str, Any]) -> str:
     """A field that is empty counts as absent, as it is in journals from before it existed."""
-    return json.dumps([target, {name: x for name, x in dict(task).items() if x}], sort_keys=True)
+    return json.dumps([target, _without_empty(dict(task))], sort_keys=True)
+
+
+def _without_empty(fields: dict[str, Any]) -> dict[str, Any]:
+    return {k: _without_empty(x) if isinstance(x, dict) else x for k, x in fields.items() if x}

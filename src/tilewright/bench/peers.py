@@ -22,9 +22,11 @@ QUANTISED = "u8:s8:f32"
 
 class Peers(ABC):
     description: str
+    attention_description = "none for attention"
     # If given, the peer is timed in these, and its best time stands against each of our layouts.
     layouts: tuple[MemoryOrder, ...] = ()
     takes_turns = True  # with the other contenders; if not, it is timed after them
+    joins_the_first = False  # whether, as a second peer, it counts as a kernel of the first too
 
     @abstractmethod
     def name(self, task: Task) -> str | None:
@@ -38,11 +40,21 @@ class Peers(ABC):
     def contender(self, task: Task, *arrays: Array) -> Contender:
         """The call to time, on the inputs of our own call, for a task that has a `name`."""
 
+    def contenders(self, task: Task, *arrays: Array) -> dict[str, Contender]:
+        """By name, where the peer has several kernels. The fastest is the one to beat."""
+        return {str(self.name(task)): self.contender(task, *arrays)}
+
+    def described(self, cases: Sequence[Case]) -> str:
+        own = {"attention": self.attention_description}
+        return "; ".join(dict.fromkeys(own.get(case.op, self.description) for case in cases))
+
     def prepare(self, tasks: Sequence[Task]) -> None:  # noqa: B027
         """Do slow work for all of these at once, before anything is timed."""
 
     def comparable(self, task: Task, result: Array) -> Array:
         """A contender's result in the shape and the library of ours."""
+        if task.case.op == "attention":
+            return result
         return result.reshape(call_for(task).result.shape)
 
 
@@ -83,7 +95,7 @@ class _NumPy(Peers):
         return "NumPy" if task.case.op == "matmul" and task.types == "f32" else None
 
     def prepacks(self, task: Task) -> bool:
-        return self._packs and task.case.op != "matmul" and task.direction == "fwd"
+        return self._packs and task.case.op.startswith("conv") and task.direction == "fwd"
 
     def contender(self, task: Task, *arrays: Array) -> Contender:
         return Contender(np.matmul, arrays)
@@ -96,8 +108,13 @@ class _Nvidia(Peers):
         torch.backends.cudnn.benchmark = True
         cudnn = torch.backends.cudnn.version()
         self.description = f"cuDNN {cudnn} and cuBLAS, through PyTorch {torch.__version__}"
+        self.attention_description = (
+            f"the fastest of PyTorch {torch.__version__}'s kernels, with cuDNN {cudnn}"
+        )
 
     def name(self, task: Task) -> str | None:
+        if task.case.op == "attention":
+            return None if task.types.startswith("f8") else "PyTorch"
         return "cuBLAS" if task.case.op == "matmul" else "cuDNN"
 
     def prepacks(self, task: Task) -> bool:
@@ -106,29 +123,33 @@ class _Nvidia(Peers):
     def contender(self, task: Task, *arrays: Array) -> Contender:
         return _plain_call(task, *arrays)
 
+    def contenders(self, task: Task, *arrays: Array) -> dict[str, Contender]:
+        if task.case.op != "attention":
+            return super().contenders(task, *arrays)
+        from tilewright.bench.attention_peers import each_kernel
+
+        return each_kernel(task, *arrays)
+
 
 class _PlainTorch(Peers):
     def __init__(self) -> None:
         import torch
 
+        self.attention_description = f"PyTorch {torch.__version__}'s scaled_dot_product_attention"
         self.description = f"plain calls of PyTorch {torch.__version__}; neither side prepacks"
 
     def name(self, task: Task) -> str | None:
-        return None if task.types == QUANTISED else "PyTorch"
+        return None if task.types == QUANTISED or task.types.startswith("f8") else "PyTorch"
 
     def prepacks(self, task: Task) -> bool:
         return False
 
     def contender(self, task: Task, *arrays: Array) -> Contender:
-        return _plain_call(task, *map(_as_tensor, arrays))
+        return _plain_call(task, *map(as_tensor, arrays))
 
     def comparable(self, task: Task, result: Array) -> Array:
-        import torch
-
         result = super().comparable(task, result)
-        if result.dtype == torch.bfloat16:
-            return result.view(torch.int16).numpy().view(numpy_dtype("bfloat16"))
-        return result.numpy()
+        return tuple(map(_as_array, result)) if isinstance(result, tuple) else _as_array(result)
 
 
 class _OneDnn(_PlainTorch):
@@ -138,6 +159,7 @@ class _OneDnn(_PlainTorch):
     def __init__(self) -> None:
         import torch
 
+        super().__init__()
         self._torch = torch
         self._has_onednn = bool(torch.backends.mkldnn.is_available())
         self.description = (
@@ -148,6 +170,8 @@ class _OneDnn(_PlainTorch):
         )
 
     def name(self, task: Task) -> str | None:
+        if task.case.op == "attention":
+            return super().name(task)
         if task.types == QUANTISED:  # PyTorch has no such packed transpose, or batched product
             is_offered = self.prepacks(task) and task.case.op != "conv_transpose"
             return "oneDNN" if self._has_onednn and is_offered else None
@@ -160,12 +184,12 @@ class _OneDnn(_PlainTorch):
     def prepacks(self, task: Task) -> bool:
         if task.case.op == "matmul":
             return self._has_onednn and len(task.case.w_shape) == 2
-        return task.direction == "fwd"
+        return task.case.op != "attention" and task.direction == "fwd"
 
     def contender(self, task: Task, *arrays: Array) -> Contender:
         if not self.prepacks(task):
             return super().contender(task, *arrays)
-        case, (x, w) = task.case, map(_as_tensor, arrays)
+        case, (x, w) = task.case, map(as_tensor, arrays)
         if task.types == QUANTISED:
             return _quantised(case, x, w)
         ops = self._torch.ops.mkldnn
@@ -202,7 +226,7 @@ def _quantised(case: Case, x: Array, w: Array) -> Contender:
     return Contender(lambda x: run(x, *rest, [], ""), (x,))
 
 
-def _as_tensor(array: Array) -> Array:
+def as_tensor(array: Array) -> Array:
     import torch
 
     if array.dtype.name == "bfloat16":  # which PyTorch does not take from NumPy
@@ -210,9 +234,22 @@ def _as_tensor(array: Array) -> Array:
     return torch.from_numpy(array)
 
 
-def _plain_call(task: Task, first: Array, second: Array) -> Contender:
+def _as_array(tensor: Array) -> Array:
     import torch
 
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(numpy_dtype("bfloat16"))
+    return tensor.numpy()
+
+
+def _plain_call(task: Task, *tensors: Array) -> Contender:
+    import torch
+
+    if task.case.op == "attention":
+        from tilewright.bench.attention_peers import plain_call
+
+        return plain_call(task, *tensors)
+    first, second = tensors
     if task.direction != "fwd":
         return _gradient(task, first, second)
     if task.case.op == "matmul":

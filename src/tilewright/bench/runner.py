@@ -9,8 +9,9 @@ from typing import Any
 
 import tilewright as tw
 from tilewright.api.tune import CANDIDATES, is_tuned
-from tilewright.bench.arrays import Array, to_float64
-from tilewright.bench.calls import Call, Expectation, call_for
+from tilewright.bench.arrays import Array, each_of, to_float64
+from tilewright.bench.attention_check import AttentionExpectation
+from tilewright.bench.calls import Call, Expectation, call_for, forward_of
 from tilewright.bench.devices import Device, device_for
 from tilewright.bench.outcome import Outcome
 from tilewright.bench.timing import Contender, Timing, time_side_by_side
@@ -30,21 +31,40 @@ class Attempt:
 
     def timed(self, timing: Timing) -> Outcome:
         """The outcome with its time, provided that the timed calls gave the checked result."""
-        if (to_float64(timing.result) != to_float64(self.result)).any():
+        pairs = zip(each_of(timing.result), each_of(self.result), strict=True)
+        if any((to_float64(later) != to_float64(first)).any() for later, first in pairs):
             return replace(self.outcome, status="wrong", message="a later call gave other bits")
         return replace(self.outcome, seconds=timing.seconds)
+
+
+def inputs_for(task: Task, target: str, device: Device) -> list[Array]:
+    """Random ones. For attention's backward pass, `result` and `lse` come from our forward pass."""
+    arrays = device.random_inputs(call_for(task))
+    if task.direction == "bwd":
+        forward = call_for(forward_of(task))
+        run = _bound(forward, forward.keywords(target, device.dtype_named))
+        arrays[4:6] = run(*arrays[1:4], *arrays[6:])
+    return arrays
+
+
+def expectation_for(call: Call, arrays: Sequence[Array]) -> Expectation | AttentionExpectation:
+    return (AttentionExpectation if call.is_attention else Expectation)(call, arrays)
 
 
 def attempt(
     call: Call,
     arrays: Sequence[Array],
-    expectation: Expectation,
+    expectation: Expectation | AttentionExpectation,
     target: str,
     device: Device,
     *,
     prepacked: bool = False,
+    schedule: str | None = None,
 ) -> Attempt:
-    """Make the call once, through a layer if `prepacked`, and judge its result."""
+    """Make the call once, through a layer if `prepacked`, and judge its result.
+
+    `schedule` is the name of the call's schedule, if that is known already.
+    """
     keywords = call.keywords(target, device.dtype_named)
     device.synchronize()
     start = time.perf_counter()
@@ -61,10 +81,10 @@ def attempt(
     seconds = time.perf_counter() - start
     out = operands | ({"out": result} if call.needs_out else {})
     if layer:
-        explanation = tw.explain(layer, call.first_argument(arrays[0]), **out)
-    else:
-        explanation = tw.explain(call.operation, *call.arguments(arrays), **keywords, **out)
-    outcome = Outcome.from_verdict(expectation.judge(result), explanation.schedule, seconds)
+        schedule = tw.explain(layer, call.first_argument(arrays[0]), **out).schedule
+    elif schedule is None:
+        schedule = tw.explain(call.operation, *call.arguments(arrays), **keywords, **out).schedule
+    outcome = Outcome.from_verdict(expectation.judge(result), schedule, seconds)
     return Attempt(outcome, contender, result)
 
 
@@ -108,7 +128,7 @@ def run_task(task: Task, target: str, timed: bool) -> Outcome:
     """Never raises for the task's own trouble, so that the rest of a batch still runs."""
     device = device_for(target)
     try:
-        outcome = _run(call_for(task), target, device, timed)
+        outcome = _run(task, target, device, timed)
     except Exception as error:
         outcome = Outcome.from_exception(error)
     with contextlib.suppress(RuntimeError):  # a faulted context, which the outcome reports
@@ -116,9 +136,9 @@ def run_task(task: Task, target: str, timed: bool) -> Outcome:
     return outcome
 
 
-def _run(call: Call, target: str, device: Device, timed: bool) -> Outcome:
-    arrays = device.random_inputs(call)
-    first = attempt(call, arrays, Expectation(call, arrays), target, device)
+def _run(task: Task, target: str, device: Device, timed: bool) -> Outcome:
+    call, arrays = call_for(task), inputs_for(task, target, device)
+    first = attempt(call, arrays, expectation_for(call, arrays), target, device)
     if not timed or first.outcome.status != "ok":
         return first.outcome
     (timing,) = time_side_by_side([first.contender], device, call.size_bytes)

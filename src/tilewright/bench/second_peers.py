@@ -12,7 +12,7 @@ from tilewright.bench.arrays import Array
 from tilewright.bench.calls import call_for
 from tilewright.bench.devices import device_for
 from tilewright.bench.outcome import Outcome
-from tilewright.bench.peers import Peers, peers_for
+from tilewright.bench.peers import Peers, as_tensor, peers_for
 from tilewright.bench.timing import Contender
 from tilewright.bench.workers import run_in_workers
 from tilewright.errors import ArgumentError
@@ -29,12 +29,17 @@ def second_peer_named(name: str, target: str, types: str, packs: bool) -> Peers:
             raise ArgumentError("--also torch.compile needs a CUDA target, or --unpacked on a CPU")
         _require(name, "torch")
         return _Compiled(target)
+    if name == "flex":
+        if target.startswith("xe"):
+            raise ArgumentError("--also flex needs a CUDA or a CPU target")
+        _require(name, "torch")
+        return _Flex(target)
     if name == "onnxruntime":
         if not (target.startswith("cpu") and packs and types == "f32"):
             raise ArgumentError("--also onnxruntime runs on a CPU, in f32, and not --unpacked")
         _require(name, "onnx", "onnxruntime")
         return _OnnxRuntime()
-    raise ArgumentError(f"unknown peer {name!r}; use torch.compile or onnxruntime")
+    raise ArgumentError(f"unknown peer {name!r}; use torch.compile, flex or onnxruntime")
 
 
 def _require(peer: str, *packages: str) -> None:
@@ -55,7 +60,7 @@ class _Compiled(Peers):
         return peers_for(device_for(self._target), packs=False)
 
     def name(self, task: Task) -> str | None:
-        return "torch.compile"
+        return None if task.case.op == "attention" else "torch.compile"
 
     def prepacks(self, task: Task) -> bool:
         return False
@@ -63,7 +68,8 @@ class _Compiled(Peers):
     def prepare(self, tasks: Sequence[Task]) -> None:
         """Workers fill Inductor's cache. Whatever they fail at is tried again, and reported."""
         if self._target.startswith("cuda"):  # on a CPU they would disturb each other's races
-            jobs, runner = min(self._cores, _MOST_COMPILERS), partial(_compile, self._target)
+            jobs, tasks = min(self._cores, _MOST_COMPILERS), list(filter(self.name, tasks))
+            runner = partial(_compile, type(self), self._target)
             for _ in run_in_workers(
                 runner, tasks, jobs=jobs, threads=jobs, timeout_seconds=_COMPILE_SECONDS
             ):
@@ -83,11 +89,26 @@ class _Compiled(Peers):
         return self._eager.comparable(task, result)
 
 
-def _compile(target: str, task: Task) -> Outcome:
+class _Flex(_Compiled):
+    description = "FlexAttention, which counts as one of the peer's kernels too"
+    joins_the_first = True
+
+    def name(self, task: Task) -> str | None:
+        is_taken = task.case.op == "attention" and task.types in ("f32", "bf16", "f16")
+        return "FlexAttention" if is_taken else None
+
+    def contenders(self, task: Task, *arrays: Array) -> dict[str, Contender]:
+        from tilewright.bench.attention_peers import flex
+
+        return flex(task, *(arrays if self._target.startswith("cuda") else map(as_tensor, arrays)))
+
+
+def _compile(kind: type[_Compiled], target: str, task: Task) -> Outcome:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the other workers have the other cores
     try:
         device = device_for(target)
-        _Compiled(target).contender(task, *device.random_inputs(call_for(task)))()
+        for each in kind(target).contenders(task, *device.random_inputs(call_for(task))).values():
+            each()
         device.synchronize()
         device.release_memory()
     except Exception as error:
@@ -109,7 +130,7 @@ class _OnnxRuntime(Peers):
         self.description = f"ONNX Runtime {onnxruntime.__version__}, channels first"
 
     def name(self, task: Task) -> str | None:
-        return "ONNX Runtime" if task.direction == "fwd" else None
+        return "ONNX Runtime" if task.direction == "fwd" and task.case.op != "attention" else None
 
     def prepacks(self, task: Task) -> bool:
         return task.case.op != "matmul" or len(task.case.w_shape) == 2

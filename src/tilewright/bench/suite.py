@@ -3,23 +3,44 @@
     {"name": "stem", "family": "thin", "op": "conv", "x": [1, 3, 224, 224], "w": [64, 3, 7, 7],
      "stride": [2, 2], "padding": [3, 3], "dilation": [1, 1], "groups": 1}
 
-Shapes are in PyTorch's order. Only `op`, `x` and `w` are required.
+Shapes are in PyTorch's order. Only `op`, `x` and `w` are required. Attention is known by its
+`queries`, and needs `keys` and `size` too:
+
+    {"name": "gpt2", "batch": 8, "heads": 12, "queries": 64, "keys": 64, "size": 64, "causal": true}
 """
 
 import json
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
 
 from tilewright.errors import ArgumentError
 from tilewright.problems.batch import read_text
-from tilewright.problems.descriptor import Case, Operation, Shape, matmul_case
+from tilewright.problems.descriptor import (
+    ATTENTION_SIZES,
+    Case,
+    Operation,
+    Shape,
+    attention_case,
+    is_attention,
+    matmul_case,
+    parse_descriptor,
+)
 from tilewright.problems.tasks import Direction, MemoryOrder, Task
 
-BUILT_IN = {name: Path(__file__).parent / "suites" / f"{name}.jsonl" for name in ("cpu", "gpu")}
+BUILT_IN = {
+    name: Path(__file__).parent / "suites" / f"{name}.jsonl" for name in ("cpu", "gpu", "attention")
+}
 
-_COMMON_KEYS = ("name", "family", "op", "x", "w")
-_WINDOW_KEYS = ("stride", "padding", "dilation", "groups")
+_CONVOLUTION_KEYS = ("x", "w", "stride", "padding", "dilation", "groups")
+_KEYS = {
+    "conv": _CONVOLUTION_KEYS,
+    "conv_transpose": _CONVOLUTION_KEYS,
+    "matmul": ("x", "w"),
+    "attention": (*ATTENTION_SIZES.values(), "causal", "mask", "bias"),
+}
+_FLOPS_FOR_A_THREAD = 4 * 10**9  # some tens of milliseconds
 
 
 @dataclass(frozen=True)
@@ -27,13 +48,33 @@ class Entry:
     family: str
     case: Case
     direction: Direction = "fwd"
+    is_cut: bool = False
+
+    def cut_to_fit(self, threads: int) -> "Entry":
+        """Attention with a smaller batch, and then fewer heads, if a CPU would take too long.
+
+        Each thread keeps whole key heads, at least one, since those are what the peer shares out.
+        """
+        case, (batch, key_heads) = self.case, self.case.w_shape[:2]
+        kept = threads * max(1, _FLOPS_FOR_A_THREAD * batch * key_heads // case.flops)
+        if case.op != "attention" or kept >= batch * key_heads:
+            return self
+        case = case.with_batch(-(-kept // key_heads)).with_key_heads(min(kept, key_heads))
+        return replace(self, case=case, is_cut=case != self.case)
 
     def task(self, types: str, layout: MemoryOrder = "last") -> Task:
         return Task(self.case, self.direction, types, layout)
 
 
+def is_descriptor(text: str) -> bool:
+    is_like_a_path = bool({"/", "."} & set(text.partition("n")[0])) or os.path.lexists(text)
+    return is_attention(text) and not is_like_a_path
+
+
 def load_suite(name_or_path: str) -> list[Entry]:
-    """The built-in suite `cpu` or `gpu`, or the suite in a file."""
+    """A built-in suite, the suite in a file, or the one problem of attention's descriptor."""
+    if is_descriptor(name_or_path):
+        return [Entry("attention", parse_descriptor(name_or_path))]
     path = BUILT_IN.get(name_or_path, Path(name_or_path))
     entries = []
     for line_number, line in enumerate(read_text(path).split("\n"), 1):
@@ -53,15 +94,17 @@ def load_suite(name_or_path: str) -> list[Entry]:
 def _entry(record: Any, default_name: str) -> Entry:
     if not isinstance(record, dict):
         raise ArgumentError("expected one JSON object a line")
-    op = record.get("op")
+    op: Any = record.get("op", "attention" if "queries" in record else None)
     if op not in get_args(Operation):
         raise ArgumentError(f'"op" must be one of {", ".join(get_args(Operation))}; found {op!r}')
-    known = _COMMON_KEYS if op == "matmul" else _COMMON_KEYS + _WINDOW_KEYS
+    known = ("name", "family", "op", *_KEYS[op])
     if unknown := [key for key in record if key not in known]:
-        raise ArgumentError(f"unknown key {unknown[0]!r}; a {op} has {', '.join(known)}")
+        raise ArgumentError(f"unknown key {unknown[0]!r}; {op} has {', '.join(known)}")
     name, family = record.get("name", default_name), record.get("family", op)
     if not (isinstance(name, str) and isinstance(family, str)):
         raise ArgumentError('"name" and "family" must be strings')
+    if op == "attention":
+        return Entry(family, _attention(name, record))
     x, w = _sizes("x", record.get("x")), _sizes("w", record.get("w"))
     case = matmul_case(name, x, w) if op == "matmul" else _convolution(name, record, x, w)
     return Entry(family, case)
@@ -79,6 +122,15 @@ def _per_axis(record: dict[str, Any], key: str, rank: int, default: int) -> Shap
     if len(values) != rank:
         raise ArgumentError(f'"{key}" needs one number for each of {rank} spatial axes')
     return values
+
+
+def _attention(name: str, record: dict[str, Any]) -> Case:
+    given = (key for key in ATTENTION_SIZES.values() if key in record)
+    sizes = {key: _sizes(key, [record[key]])[0] for key in given}
+    if not isinstance(causal := record.get("causal", False), bool):
+        raise ArgumentError(f'"causal" must be true or false; found {causal!r}')
+    mask, bias = (_sizes(key, record.get(key, [])) for key in ("mask", "bias"))
+    return attention_case(name, sizes, causal=causal, mask=mask, bias=bias)
 
 
 def _convolution(name: str, record: dict[str, Any], x: Shape, w: Shape) -> Case:

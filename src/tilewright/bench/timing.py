@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import tilewright as tw
 from tilewright.bench.arrays import Array
@@ -29,13 +30,17 @@ _FEWEST_CALLS_PER_GRAPH = 8
 
 @dataclass(frozen=True)
 class Contender:
-    """A function that allocates and returns its result, and the arrays to call it on."""
+    """A function that allocates and returns its result, and the arrays to call it on.
+
+    `setup`, which is not timed, may turn those arrays into the function's arguments.
+    """
 
     function: Callable[..., Array]
     arrays: Sequence[Array]
+    setup: Callable[..., Sequence[Any]] = lambda *arrays: arrays
 
     def __call__(self) -> Array:
-        return self.function(*self.arrays)
+        return self.function(*self.setup(*self.arrays))
 
 
 @dataclass(frozen=True)
@@ -98,11 +103,11 @@ class _Block:
     """Calls on the host, back to back with warm caches."""
 
     def __init__(self, contender: Contender) -> None:
-        self._contender = contender
-        self.result = contender()
+        self._function, self._arguments = contender.function, contender.setup(*contender.arrays)
+        self.result = self._function(*self._arguments)
 
     def run(self) -> float:
-        function, arrays = self._contender.function, self._contender.arrays
+        function, arrays = self._function, self._arguments
         times = []
         now = time.perf_counter()
         deadline = now + _BLOCK_SECONDS
@@ -125,7 +130,7 @@ class _Enqueued(_Block):
         self._device.synchronize()
         start = time.perf_counter()
         for _ in range(self._calls):
-            self.result = self._contender()
+            self.result = self._function(*self._arguments)
         self._device.synchronize()
         seconds = (time.perf_counter() - start) / self._calls
         self._calls = math.ceil(_BLOCK_SECONDS / seconds)
@@ -139,15 +144,20 @@ class _Graph:
         import torch
 
         copies = ([array.clone() for array in contender.arrays] for _ in range(sets - 1))
-        self._inputs = [contender.arrays, *copies]
+        self._arrays = [contender.arrays, *copies]
         self._calls = max(sets, _FEWEST_CALLS_PER_GRAPH)
         self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
         self._graph = torch.cuda.CUDAGraph()
         # Holding on to each set's result makes the allocator rotate the outputs as well.
         self.results: list[Array] = [None] * sets
-        for _ in range(2):  # compiling and cuDNN's search cannot be captured
-            contender()
-        with torch.cuda.graph(self._graph):
+        # Autograd runs a backward pass on the stream of its forward pass, which `setup` may run.
+        stream = torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            self._inputs = [contender.setup(*arrays) for arrays in self._arrays]
+            for _ in range(2):  # compiling and cuDNN's search cannot be captured
+                contender.function(*self._inputs[0])
+        with torch.cuda.graph(self._graph, stream=stream):
             for call in range(self._calls):
                 self.results[call % sets] = contender.function(*self._inputs[call % sets])
         self._graph.replay()  # the first replay also uploads the graph

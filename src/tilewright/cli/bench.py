@@ -11,10 +11,10 @@ import typer
 from tilewright.bench.comparison import Benchmark, Comparison, Mean, summarise
 from tilewright.bench.devices import has_cuda_device, has_torch, is_simulated
 from tilewright.bench.peers import QUANTISED
-from tilewright.bench.suite import Entry, load_suite
+from tilewright.bench.suite import Entry, is_descriptor, load_suite
 from tilewright.cli import options, output
 from tilewright.errors import ArgumentError
-from tilewright.problems.tasks import Direction, Options, parse_layouts
+from tilewright.problems.tasks import DIRECTIONS_OF, FLOAT_TYPES, Direction, Options, parse_layouts
 from tilewright.report.roofline import Row, draw_roofline
 
 _TYPES = ("f32", "bf16", QUANTISED)
@@ -24,8 +24,9 @@ def bench(
     suite: Annotated[
         str | None,
         typer.Argument(
-            metavar="[SUITE|FILE]",
-            help="cpu, gpu, or a JSON-lines file of problems. By default, the target's suite.",
+            metavar="[SUITE|FILE|PROBLEM]",
+            help="cpu, gpu, attention, a JSON-lines file of problems, or attention's descriptor. "
+            "By default, the target's suite.",
         ),
     ] = None,
     family: Annotated[
@@ -39,13 +40,17 @@ def bench(
         str,
         typer.Option(
             "--dir",
-            metavar="fwd,bwd_d,bwd_w",
-            help="Forward, the data gradient, the weight gradient. Matmuls run only forward.",
+            metavar="fwd,bwd_d,bwd_w,bwd",
+            help="Forward, the data gradient, the weight gradient, attention's gradients.",
         ),
     ] = "fwd",
     layout: Annotated[
-        str, typer.Option(metavar="first|last|both", help=options.LAYOUT_HELP)
-    ] = "both",
+        str | None,
+        typer.Option(
+            metavar="first|last|both",
+            help=f"{options.LAYOUT_HELP} By default both, or last for a suite of attention.",
+        ),
+    ] = None,
     target: Annotated[
         str | None,
         typer.Option(
@@ -62,7 +67,9 @@ def bench(
     ] = False,
     types: Annotated[
         str | None,
-        typer.Option("--dt", metavar="|".join(_TYPES), help="On a CPU; f32 by default."),
+        typer.Option(
+            "--dt", metavar="TYPE", help=f"On a CPU {', '.join(_TYPES)}; for attention, any float."
+        ),
     ] = None,
     unpacked: Annotated[
         bool,
@@ -70,7 +77,9 @@ def bench(
     ] = False,
     also: Annotated[
         str | None,
-        typer.Option(metavar="PEER", help="A second peer: torch.compile or onnxruntime."),
+        typer.Option(
+            metavar="PEER", help="A second peer: torch.compile, onnxruntime, or flex for attention."
+        ),
     ] = None,
     plot: Annotated[
         Path | None,
@@ -80,12 +89,10 @@ def bench(
 ) -> int:
     """Check and time a suite beside the installed peers and the roofline.
 
-    A speedup is the peer's time over ours. CPUs run float32, and GPUs bfloat16. Only the
+    A speedup is the peer's time over ours. By default CPUs run float32, and GPUs bfloat16. Only the
     columns that --tuned adds use the tuning file.
     """
-    layouts, directions = parse_layouts(layout), _directions(direction)
-    if types not in (None, *_TYPES):
-        raise ArgumentError(f"bench has peers for --dt {', '.join(_TYPES)}, not {types!r}")
+    directions = _directions(direction)
     if types == QUANTISED and directions != ["fwd"]:
         raise ArgumentError(f"--dt {QUANTISED} runs only with --dir fwd")
     target = target or _default_target(suite)
@@ -93,9 +100,16 @@ def bench(
         raise ArgumentError(f"{target} is simulated, so its times mean nothing; use tilewright run")
     entries = load_suite(suite or ("gpu" if target.startswith(("cuda", "xe")) else "cpu"))
     entries = _in_directions(_selected(entries, family, name), directions)
+    are_attention = [entry.case.op == "attention" for entry in entries]
+    layouts = parse_layouts(
+        ("last" if all(are_attention) else "both") if layout is None else layout
+    )
+    _check_types(types, target, are_attention)
     if plot is not None and (plot.is_dir() or not plot.parent.is_dir()):
         raise ArgumentError(f"cannot write {plot}: --plot needs a file in a folder that exists")
     benchmark = Benchmark(target, layouts, tuned, types=types, packs=not unpacked, also=also)
+    if benchmark.threads and not is_descriptor(suite or ""):
+        entries = [entry.cut_to_fit(benchmark.threads) for entry in entries]
     benchmark.prepare(entries)
 
     table = None if as_json else _start_table(benchmark, entries)
@@ -123,6 +137,18 @@ def _default_target(suite: str | None) -> str:
     return "cuda" if on_gpu else "cpu"
 
 
+def _check_types(types: str | None, target: str, are_attention: Sequence[bool]) -> None:
+    if types is None:
+        return
+    if not all(are_attention):
+        if types not in _TYPES:
+            raise ArgumentError(f"bench has peers for --dt {', '.join(_TYPES)}, not {types!r}")
+        if types != "bf16" and not target.startswith("cpu"):
+            raise ArgumentError(f"a GPU's peers and roofline are for bf16, not {types}")
+    if any(are_attention) and types not in FLOAT_TYPES:
+        raise ArgumentError(f"attention needs one of --dt {', '.join(FLOAT_TYPES)}, not {types!r}")
+
+
 def _selected(entries: list[Entry], families: str | None, patterns: str | None) -> list[Entry]:
     if families is not None:
         known, wanted = dict.fromkeys(entry.family for entry in entries), families.split(",")
@@ -140,7 +166,7 @@ def _selected(entries: list[Entry], families: str | None, patterns: str | None) 
 def _directions(text: str) -> list[Direction]:
     chosen = dict.fromkeys(Options().updated("dir", text).directions)
     if any(has_bias for _, has_bias in chosen):
-        raise ArgumentError("bench adds no bias: use --dir fwd, bwd_d or bwd_w")
+        raise ArgumentError("bench adds no bias: use --dir fwd, bwd_d, bwd_w or bwd")
     return [direction for direction, _ in chosen]
 
 
@@ -149,17 +175,19 @@ def _in_directions(entries: Sequence[Entry], directions: Sequence[Direction]) ->
         replace(entry, direction=direction)
         for direction in directions
         for entry in entries
-        if direction == "fwd" or entry.case.op != "matmul"
+        if direction in DIRECTIONS_OF[entry.case.op]
     ]
     if not directed:
-        raise ArgumentError("these problems are all matmuls, which run only with --dir fwd")
+        known = dict.fromkeys(each for entry in entries for each in DIRECTIONS_OF[entry.case.op])
+        are = "are all matmuls, which " * all(entry.case.op == "matmul" for entry in entries)
+        raise ArgumentError(f"these problems {are}run only with --dir {','.join(known)}")
     return directed
 
 
 def _start_table(benchmark: Benchmark, entries: Sequence[Entry]) -> output.Table:
     threads = f", {benchmark.threads} threads" if benchmark.threads else ""
     print(f"{benchmark.target} on {benchmark.device.name}{threads}, {benchmark.types}")
-    print(f"peers: {benchmark.peers.description}")
+    print(f"peers: {benchmark.peers.described([entry.case for entry in entries])}")
     if benchmark.second:
         print(f"second peer: {benchmark.second.description}")
     print(f"roofline: {benchmark.roofline.description}\n")
@@ -188,6 +216,8 @@ def _add_rows(table: output.Table, comparison: Comparison, has_second: bool) -> 
             tuned_cells = [output.number(tuned.seconds, ".1f", 1e6), output.number(speedup, ".2f")]
             if output.remark(tuned) != remark:
                 remark = f"{remark.rstrip()}, tuned {output.remark(tuned)}"
+        if comparison.entry.case.op == "attention":
+            remark = remark.rstrip() + _about_attention(comparison, layout)
         table.add(
             comparison.entry.case.name,
             comparison.entry.direction,
@@ -205,6 +235,13 @@ def _add_rows(table: output.Table, comparison: Comparison, has_second: bool) -> 
             *tuned_cells,
             remark,
         )
+
+
+def _about_attention(comparison: Comparison, layout: str) -> str:
+    batch, heads = comparison.entry.case.x_shape[:2]
+    words = [f"cut to mb{batch}h{heads}"] * comparison.entry.is_cut
+    words += [f"beside {comparison.peer_in(layout)}"] * bool(comparison.peer_time(layout))
+    return f" ({', '.join(words)})" if words else ""
 
 
 def _print_means(means: Sequence[Mean], tuned: bool, has_second: bool) -> None:
@@ -271,7 +308,9 @@ def _document(
             "direction": comparison.entry.direction,
             "layout": layout,
             **asdict(outcome),
-            "peer": comparison.peer,
+            "x_shape": comparison.entry.case.x_shape,
+            "peer": comparison.peer_in(layout),
+            "peer_kernel_seconds": comparison.peer_kernel_seconds.get(layout, {}),
             "peer_seconds": comparison.peer_time(layout),
             "floor_seconds": comparison.floor_seconds,
             "share_of_roofline": comparison.share_of_roofline(layout),
@@ -287,7 +326,7 @@ def _document(
         "device": benchmark.device.name,
         "threads": benchmark.threads,
         "types": benchmark.types,
-        "peers": benchmark.peers.description,
+        "peers": benchmark.peers.described([each.entry.case for each in comparisons]),
         "second_peer": benchmark.second.description if benchmark.second else None,
         "roofline": benchmark.roofline.description,
         "results": results,

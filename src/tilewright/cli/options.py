@@ -12,7 +12,10 @@ from tilewright.problems.descriptor import TYPE_NAMES
 from tilewright.problems.tasks import Options
 from tilewright.runtime.machines import TARGET_NAMES
 
-LAYOUT_HELP = "Channels first or last; for matmul, B row-major (first) or transposed (last)."
+LAYOUT_HELP = (
+    "Channels first or last; for matmul, B row-major (first) or transposed (last); "
+    "for attention, heads before (first) or after (last) positions."
+)
 
 
 def checked_target(name: str | None) -> str | None:
@@ -35,8 +38,8 @@ Direction = Annotated[
     str,
     typer.Option(
         "--dir",
-        metavar="fwd|bwd_d|bwd_w",
-        help="Forward (fwd_b adds a bias), the data gradient, or the weight gradient.",
+        metavar="fwd|bwd_d|bwd_w|bwd",
+        help="Forward (fwd_b adds a bias), the data or weight gradient, or attention's gradients.",
     ),
 ]
 Types = Annotated[
@@ -52,7 +55,7 @@ Layout = Annotated[
     ),
 ]
 BatchSize = Annotated[
-    str, typer.Option("--mb", metavar="N", help="Replaces a convolution's batch size, unless 0.")
+    str, typer.Option("--mb", metavar="N", help="Replaces the batch size, unless 0 or a matmul.")
 ]
 Target = Annotated[
     str, typer.Option(metavar="T", callback=checked_target, help=f"{', '.join(TARGET_NAMES)}.")

@@ -139,7 +139,7 @@ def _add_row(table: output.Table, task: Task, outcome: Outcome) -> None:
         output.number(outcome.relative_error, ".1e"),
         output.number(outcome.first_call_seconds, ".2f"),
         output.number(outcome.seconds, ".1f", 1e6),
-        output.number(task.case.flops / outcome.seconds if outcome.seconds else None, ".1f", 1e-9),
+        output.number(task.flops / outcome.seconds if outcome.seconds else None, ".1f", 1e-9),
         output.remark(outcome) + _extras(task),
     )
 
@@ -158,4 +158,4 @@ def _batch_size(task: Task) -> str:
 def _record(task: Task, outcome: Outcome) -> dict[str, object]:
     fields = asdict(task)
     fields["post_ops"] = list(map(str, task.post_ops))
-    return {**fields.pop("case"), "flops": task.case.flops, **fields, **asdict(outcome)}
+    return {**fields.pop("case"), "flops": task.flops, **fields, **asdict(outcome)}

@@ -6,12 +6,10 @@ from typing import Annotated, Any
 import typer
 
 import tilewright as tw
-from tilewright.bench.arrays import numpy_dtype
 from tilewright.bench.calls import call_for
 from tilewright.cli import options
 from tilewright.errors import ArgumentError
 from tilewright.problems.tasks import Task
-from tilewright.runtime.arrays import Placeholder
 
 
 def explain(
@@ -73,8 +71,5 @@ def emit(
 
 def _explanation(task: Task, target: str) -> Any:
     call = call_for(task)
-    arrays = [Placeholder(array.shape, array.dtype, array.strides) for array in call.inputs]
-    keywords = call.keywords(target, numpy_dtype) | call.operands(arrays)
-    if call.needs_out:
-        keywords["out"] = Placeholder(call.result.shape, call.result.dtype, call.result.strides)
-    return tw.explain(call.operation, *call.arguments(arrays), **keywords)
+    arguments, keywords = call.on_placeholders(target)
+    return tw.explain(call.operation, *arguments, **keywords)

@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 
 from tilewright.api.tune import CANDIDATES
-from tilewright.bench.calls import Expectation, call_for
+from tilewright.bench.calls import call_for
 from tilewright.bench.devices import device_for
-from tilewright.bench.runner import attempt, has_layer, tune_call
+from tilewright.bench.runner import attempt, expectation_for, has_layer, inputs_for, tune_call
 from tilewright.cli import options, output
 from tilewright.errors import ArgumentError
 from tilewright.runtime import tuning_file
@@ -55,14 +55,14 @@ def tune(
     outcomes = []
     for task in tasks:
         call = call_for(task)
-        arrays = device.random_inputs(call)
+        arrays = inputs_for(task, target, device)
         found = tune_call(
             call, arrays, target, device, prepacked=layer, again=again, candidates=candidates
         )
         cells = ["-", "-", "-", "tuned already"]
         if found:
             first = attempt(
-                call, arrays, Expectation(call, arrays), target, device, prepacked=layer
+                call, arrays, expectation_for(call, arrays), target, device, prepacked=layer
             )
             outcomes.append(first.outcome)
             is_right = first.outcome.status == "ok"

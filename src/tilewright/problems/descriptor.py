@@ -3,17 +3,19 @@
 `mb1ic3oc16_ih8kh3sh2ph1` is a convolution of x (1, 3, 8, 8) with w (16, 3, 3, 3) at stride 2. Its
 result is (1, 16, 4, 4) and its padding (1, 0) on each axis: the end is padded only as far as the
 last output reads. `7x32x16:1x16x8` is a matmul whose right operand is broadcast over the batch.
+`mb2h8q50k77d64` is the attention of 50 queries to 77 keys, in 8 heads of size 64.
 """
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from tilewright.errors import ArgumentError
 
 Shape = tuple[int, ...]
-Operation = Literal["conv", "conv_transpose", "matmul"]
+Operation = Literal["conv", "conv_transpose", "matmul", "attention"]
 
 TYPE_NAMES = {
     "f64": "float64",
@@ -33,11 +35,27 @@ _KEYS = {"g", "mb", "ic", "oc"} | {field + axis for field in _AXIS_FIELDS for ax
 _ENTRY = re.compile(r"([a-z]+)([0-9]{1,18})?_?")
 _SIZES = r"[0-9]{1,18}(?:x[0-9]{1,18})+"
 _MATMUL = re.compile(rf"({_SIZES}):({_SIZES})(?::({_SIZES}))?_?")
+_QUERIES = re.compile(r"q[0-9]")  # no other descriptor has this key
+_ATTENTION_ENTRY = re.compile(
+    rf"(?:(causal|lse)|(mask|bias)({_SIZES})|(mb|hk|h|q|k|dv|d)([0-9]{{1,18}}))_?"
+)
+ATTENTION_SIZES = {
+    "mb": "batch",
+    "h": "heads",
+    "hk": "key_heads",
+    "q": "queries",
+    "k": "keys",
+    "d": "size",
+    "dv": "value_size",
+}
 
 
 @dataclass(frozen=True)
 class Case:
-    """One problem's sizes, in PyTorch's order. A matmul is `y = x @ w`, and has no window."""
+    """One problem's sizes, in PyTorch's order. A matmul is `y = x @ w`, and has no window.
+
+    Attention has q as x, k as w and its result as y. The fields after `groups` are its own.
+    """
 
     name: str
     op: Operation
@@ -48,32 +66,79 @@ class Case:
     padding: tuple[tuple[int, int], ...] = ()
     dilation: Shape = ()
     groups: int = 1
+    causal: bool = False
+    mask_shape: Shape = ()  # of a boolean mask
+    bias_shape: Shape = ()  # of a float one
+    returns_lse: bool = False
 
     def __post_init__(self) -> None:
-        for shape in (self.x_shape, self.w_shape, self.y_shape):
+        for shape in (self.x_shape, self.w_shape, self.y_shape, self.mask_shape, self.bias_shape):
             if math.prod(shape) > _MAX_ELEMENTS:
                 raise ArgumentError(f"an array of shape {shape} is too large to address")
 
     @property
+    def scores_shape(self) -> Shape:
+        return *self.x_shape[:3], self.w_shape[2]
+
+    @property
+    def scores(self) -> int:
+        """How many attention has to compute: all but those that `causal` hides."""
+        if self.op != "attention":
+            return 0
+        batch, heads, queries, keys = self.scores_shape
+        short = min(queries, keys) if self.causal else 0  # the queries that see a triangle
+        return batch * heads * (short * (short + 1) // 2 + (queries - short) * keys)
+
+    @property
     def flops(self) -> int:
-        """Twice the number of products, those with padding included; gradients have as many."""
+        """Twice the number of the forward pass's products, those with padding included."""
+        if self.op == "attention":
+            return 2 * self.scores * (self.x_shape[-1] + self.y_shape[-1])
         if self.op == "matmul":
             return 2 * math.prod(self.y_shape) * self.x_shape[-1]
         one_per_window = self.y_shape if self.op == "conv" else self.x_shape
         return 2 * math.prod(one_per_window) * math.prod(self.w_shape[1:])
 
     def with_batch(self, size: int) -> Self:
-        """This convolution at another batch size. As in benchdnn, 0 and matmuls change nothing."""
+        """This problem at another batch size. As in benchdnn, 0 and matmuls change nothing."""
         if size == 0 or self.op == "matmul":
             return self
+        if self.op == "attention":
+            return self._with_axis(0, size, size)
         return replace(self, x_shape=(size, *self.x_shape[1:]), y_shape=(size, *self.y_shape[1:]))
+
+    def with_key_heads(self, count: int) -> Self:
+        """This attention with so many key heads, each shared by as many query heads as before."""
+        return self._with_axis(1, count * self.x_shape[1] // self.w_shape[1], count)
+
+    def _with_axis(self, axis: int, of_queries: int, of_keys: int) -> Self:
+        def resized(shape: Shape, size: int) -> Shape:
+            return *shape[:axis], size, *shape[axis + 1 :]
+
+        def masking(shape: Shape) -> Shape:
+            return resized(shape, of_queries) if shape and shape[axis] > 1 else shape
+
+        return replace(
+            self,
+            x_shape=resized(self.x_shape, of_queries),
+            w_shape=resized(self.w_shape, of_keys),
+            y_shape=resized(self.y_shape, of_queries),
+            mask_shape=masking(self.mask_shape),
+            bias_shape=masking(self.bias_shape),
+        )
+
+
+def is_attention(descriptor: str) -> bool:
+    return bool(_QUERIES.search(descriptor.partition("n")[0]))
 
 
 def parse_descriptor(text: str, *, transposed: bool = False) -> Case:
-    """Read a convolution or a matmul. A descriptor cannot say that it is `transposed`."""
+    """Read any problem. A convolution's descriptor cannot say that it is `transposed`."""
     sizes, _, name = text.partition("n")  # no key has an n in it
     name = name.strip('"') or sizes
     try:
+        if is_attention(sizes):
+            return _parse_attention(name, sizes)
         if sizes[:1].isdigit() or ":" in sizes:
             return _parse_matmul(name, sizes)
         return _parse_convolution(name, sizes, transposed)
@@ -119,6 +184,51 @@ def _parse_matmul(name: str, text: str) -> Case:
     if stated and stated[0] != case.y_shape:
         raise ArgumentError(f"the result is {case.y_shape}, not {stated[0]}")
     return case
+
+
+def attention_case(
+    name: str,
+    sizes: Mapping[str, int],
+    *,
+    causal: bool = False,
+    mask: Shape = (),
+    bias: Shape = (),
+    lse: bool = False,
+) -> Case:
+    """`sizes` has `queries`, `keys` and `size`, and may have the other `ATTENTION_SIZES`."""
+    values = {"batch": 1, "heads": 1, **sizes}
+    batch, heads, queries, keys, size = (
+        _positive(values, key) for key in ("batch", "heads", "queries", "keys", "size")
+    )
+    values = {"key_heads": heads, "value_size": size} | values
+    key_heads, value_size = _positive(values, "key_heads"), _positive(values, "value_size")
+    if heads % key_heads:
+        raise ArgumentError(f"the {key_heads} key heads must divide the {heads} heads")
+    if mask and bias:
+        raise ArgumentError("attention takes a mask or a bias, not both")
+    scores, shape = (batch, heads, queries, keys), mask or bias
+    if shape and (len(shape) != 4 or any(n not in (1, scores[i]) for i, n in enumerate(shape))):
+        raise ArgumentError(f"a mask or bias needs the 4 axes of {scores}, or 1; found {shape}")
+    q, k = (batch, heads, queries, size), (batch, key_heads, keys, size)
+    case = Case(name, "attention", q, k, (*q[:3], value_size), causal=causal, returns_lse=lse)
+    return replace(case, mask_shape=mask, bias_shape=bias)
+
+
+def _parse_attention(name: str, text: str) -> Case:
+    sizes: dict[str, int] = {}
+    options: dict[str, Any] = {}
+    position = 0
+    while position < len(text):
+        if not (match := _ATTENTION_ENTRY.match(text, position)):
+            example = "mb2h8q50k77d64_causal_bias1x8x50x77"
+            raise ArgumentError(f"cannot read {text[position:]!r} (attention looks like {example})")
+        flag, masking, shape, key, digits = match.groups()
+        if key:
+            sizes[ATTENTION_SIZES[key]] = int(digits)
+        else:
+            options[flag or masking] = bool(flag) or tuple(map(int, shape.split("x")))
+        position = match.end()
+    return attention_case(name, sizes, **options)
 
 
 class _Axis(NamedTuple):

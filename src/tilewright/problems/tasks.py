@@ -15,18 +15,21 @@ from tilewright.problems.attributes import Attributes, PostOp, channel_mask
 from tilewright.problems.descriptor import (
     TYPE_NAMES,
     Case,
+    Operation,
     matmul_case,
     parse_descriptor,
     parse_inner_product,
 )
 from tilewright.problems.verbose import Primitive
 
-Direction = Literal["fwd", "bwd_d", "bwd_w"]
-# Channels first or last; for a matmul, the right operand row-major or transposed.
+Direction = Literal["fwd", "bwd_d", "bwd_w", "bwd"]
+# Channels first or last; for a matmul, the right operand row-major or transposed; for attention,
+# heads before or after positions.
 MemoryOrder = Literal["first", "last"]
 _Choice = TypeVar("_Choice")
 
 MAX_TASKS = 100_000  # a few long lists would otherwise never be done
+FLOAT_TYPES = tuple(key for key, name in TYPE_NAMES.items() if "float" in name)
 DRIVERS = ("conv", "deconv", "matmul", "ip")
 # benchdnn's options for how it times, checks and reports, and for which of oneDNN's kernels runs.
 _HARMLESS = (
@@ -45,6 +48,13 @@ _DIRECTIONS: dict[str, tuple[Direction, bool]] = {
     "fwd_b": ("fwd", True),
     "bwd_d": ("bwd_d", False),
     "bwd_w": ("bwd_w", False),
+    "bwd": ("bwd", False),
+}
+DIRECTIONS_OF: dict[Operation, tuple[Direction, ...]] = {
+    "conv": ("fwd", "bwd_d", "bwd_w"),
+    "conv_transpose": ("fwd", "bwd_d", "bwd_w"),
+    "matmul": ("fwd",),
+    "attention": ("fwd", "bwd"),
 }
 _LAYOUTS: dict[str, tuple[MemoryOrder, ...]] = {
     "first": ("first",),
@@ -80,6 +90,14 @@ class Task:
     post_ops: tuple[PostOp, ...] = ()
     zero_point: int = 0  # of x
     transposes_x: bool = False  # a matmul's left operand is column-major
+
+    @property
+    def flops(self) -> int:
+        """Attention's backward pass has five products. Other gradients cost as the forward pass."""
+        case = self.case
+        if self.direction == "bwd":
+            return 2 * case.scores * (3 * case.x_shape[-1] + 2 * case.y_shape[-1])
+        return case.flops
 
 
 @dataclass(frozen=True)
@@ -136,10 +154,14 @@ class Options:
             case = parse_inner_product(descriptor)
         else:
             case = parse_descriptor(descriptor, transposed=self.transposed)
-        has_gradients = case.op != "matmul" or self.inner_products
-        directions = [pair for pair in self.directions if has_gradients or pair[0] == "fwd"]
+        known = DIRECTIONS_OF["conv" if self.inner_products else case.op]
+        directions = [pair for pair in self.directions if pair[0] in known]
         if not directions:
-            raise ArgumentError(f"{descriptor!r} is a matmul, which runs only with --dir=fwd")
+            kind = {"matmul": "a matmul", "attention": "attention"}.get(case.op, "a convolution")
+            kind = "an inner product" if self.inner_products else kind
+            raise ArgumentError(
+                f"{descriptor!r} is {kind}, which runs only with --dir={','.join(known)}"
+            )
         layouts = dict.fromkeys(
             layout
             for tags in itertools.product(self.x_tags, self.w_tags, self.y_tags)
@@ -214,6 +236,11 @@ class Options:
 def _with_attributes(task: Task, attributes: Attributes, bias_mask: int | None) -> Task:
     bias, post_ops = attributes.steps(task.case, task.types.split(":")[-1], bias_mask)
     zero_point = attributes.input_zero_point()
+    if task.case.op == "attention":
+        if bias or post_ops or zero_point:
+            raise ArgumentError("attention takes no attributes, and no bias but its descriptor's")
+        if task.types not in FLOAT_TYPES:
+            raise ArgumentError(f"attention needs one of --dt={','.join(FLOAT_TYPES)}")
     if (post_ops or zero_point) and task.direction != "fwd":
         raise ArgumentError("post-ops, scales and zero points are supported only forward")
     return replace(task, bias=bias, post_ops=post_ops, zero_point=zero_point)
