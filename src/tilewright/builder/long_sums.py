@@ -23,7 +23,7 @@ from tilewright.builder.fragment import Fragment, zeros
 from tilewright.builder.kernel import Builder
 from tilewright.builder.nest import nest
 from tilewright.ir import arith, values
-from tilewright.ir.expr import UNBOUNDED, Function, Index, Slot
+from tilewright.ir.expr import UNBOUNDED, Expr, Function, Index, Slot
 from tilewright.ir.rounding import FLOAT16_BLOCK, FLOAT32_BLOCK
 from tilewright.ir.stmt import Queue, Wait
 from tilewright.plan.capabilities import MultiplyInstruction
@@ -45,6 +45,12 @@ def block_terms_of(instruction: MultiplyInstruction, terms: int) -> int:
     return max(terms, 2 * FLOAT32_BLOCK * is_matrix)
 
 
+def rounded_away(total: Expr, part: Expr, new: Expr) -> Expr:
+    """What `new = total + part` has lost. An infinite total loses nothing, and not a NaN."""
+    lost = part - (new - total)
+    return values.select(values.unary(Function.ABS, lost) < math.inf, lost, 0)
+
+
 def move_to_total(k: Builder, total: Slot, part: Slot, is_compensated: bool) -> None:
     """Adds `part` to `total`, and leaves in `part` either zero or what that rounded away."""
     if not is_compensated:
@@ -52,9 +58,7 @@ def move_to_total(k: Builder, total: Slot, part: Slot, is_compensated: bool) -> 
         k.assign(part, 0)
         return
     new = k.let("total", total + part)
-    lost = part - (new - total)
-    # An infinite total loses nothing, where the difference would make it a NaN.
-    k.assign(part, values.select(values.unary(Function.ABS, lost) < math.inf, lost, 0))
+    k.assign(part, rounded_away(total, part, new))
     k.assign(total, new)
 
 

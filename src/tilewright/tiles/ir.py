@@ -230,6 +230,16 @@ class AsCopy:
     block: Tile
 
 
+@dataclass(frozen=True)
+class InWords:
+    """From registers. Each lane writes a `word` of narrow elements, as a dot product reads it."""
+
+    word: Tile
+
+
+StoreMethod: TypeAlias = Directly | InPieces | AsCopy | InWords
+
+
 @dataclass(frozen=True, eq=False)
 class Store(Statement):
     """Writes the term, rounded once to the target's type, where the `mask` holds.
@@ -239,7 +249,7 @@ class Store(Statement):
 
     target: Source
     term: Expr
-    method: Directly | InPieces | AsCopy | None = None
+    method: StoreMethod | None = None
     mask: Mask | None = None
     loads: tuple[Load, ...] = ()
     distribution: Distribution | None = None

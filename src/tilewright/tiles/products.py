@@ -163,4 +163,11 @@ class BlockProduct(ABC):
         return self.name
 
 
-Product: TypeAlias = MatrixProduct | LaneProduct | BlockProduct
+class CacheProduct(ABC):
+    """A method of multiplying tiles that the program has laid out in a thread's cache itself."""
+
+    @abstractmethod
+    def multiply(self, k: Builder, step: Place, a: View, b: View, sums: View) -> None: ...
+
+
+Product: TypeAlias = MatrixProduct | LaneProduct | BlockProduct | CacheProduct

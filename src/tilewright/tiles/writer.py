@@ -106,7 +106,7 @@ class Writer:
         self,
         target: Source,
         term: Expr,
-        method: ir.Directly | ir.InPieces | ir.AsCopy | None = None,
+        method: ir.StoreMethod | None = None,
         mask: Mask | None = None,
     ) -> None:
         self.add(ir.Store(target, term, method, mask))

@@ -6,13 +6,15 @@ lanes are its rows; it lives in a numbered register of its own, so its slots hol
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence, Set
+from typing import TypeAlias
 
 from tilewright.errors import KernelError
 from tilewright.ir.expr import Slot
-from tilewright.ir.stmt import Multiply
+from tilewright.ir.stmt import Alloc, Block, Multiply
 from tilewright.ir.types import BF16, Type
-from tilewright.ir.walk import statements_of
+from tilewright.ir.walk import blocks_of, statements_of
+from tilewright.passes.analysis import mentioned_in
 from tilewright.targets.cpu.expressions import Expressions
 from tilewright.targets.cpu.ssa import FunctionWriter, Value, bits_of, constant, type_name
 
@@ -20,12 +22,34 @@ TILE_CONFIGURATION = Value("@tile_configuration", "ptr")
 _TILES, _ROWS, _ROW_BYTES = 8, 16, 64
 _NO_ACCUMULATOR = "pmadd"
 
+_Tile: TypeAlias = tuple[Slot, ...]
+
 
 def tile_configuration() -> str:
     """Palette 1, with every tile at its full size."""
     row_bytes, rows = [_ROW_BYTES, 0] * _TILES + [0] * 16, [_ROWS] * _TILES + [0] * 8
     contents = ", ".join(f"i8 {byte}" for byte in (1, *[0] * 15, *row_bytes, *rows))
     return f"{TILE_CONFIGURATION.text} = internal constant [64 x i8] [{contents}], align 64"
+
+
+def _numbered(block: Block, tiles: Collection[_Tile], taken: Set[int]) -> dict[_Tile, int]:
+    """A register for each tile. Products that follow one another share theirs.
+
+    A tile lives from its first use to its last, in the innermost block that has them all.
+    """
+    numbers: dict[_Tile, int] = {}
+    used = [mentioned_in((stmt,)) if not isinstance(stmt, Alloc) else set() for stmt in block]
+    users = {tile: [n for n, own in enumerate(used) if tile[0].buffer in own] for tile in tiles}
+    for position, stmt in enumerate(block):
+        busy = {*taken, *(n for tile, n in numbers.items() if users[tile][-1] >= position)}
+        starting = [tile for tile in tiles if users[tile][:1] == [position]]
+        inner = [x for x in starting if len(users[x]) == 1 and blocks_of(stmt)]
+        for tile in (tile for tile in starting if tile not in inner):
+            numbers[tile] = min({*range(len(busy) + 1)} - busy)
+            busy.add(numbers[tile])
+        if inner:
+            numbers |= _numbered(sum(blocks_of(stmt), ()), inner, busy)
+    return numbers
 
 
 class Words:
@@ -62,9 +86,10 @@ class Multiplies:
             for operand in (stmt.sums, stmt.a, stmt.b)
             if isinstance(operand, tuple)
         )
-        if len(tiles) > _TILES:
-            raise KernelError(f"{evaluate.kernel.name} needs {len(tiles)} tiles, of {_TILES}")
-        self.tile_numbers = {tile: constant(number, "i8") for number, tile in enumerate(tiles)}
+        numbers = _numbered(evaluate.kernel.body, tiles, set()) if tiles else {}
+        if (count := len({*numbers.values()})) > _TILES:
+            raise KernelError(f"{evaluate.kernel.name} needs {count} tiles, of {_TILES}")
+        self.tile_numbers = {tile: constant(number, "i8") for tile, number in numbers.items()}
         self.tile_of = {slot: tile for tile in tiles for slot in tile}
 
     def _is_of_tiles(self, stmt: Multiply) -> bool:

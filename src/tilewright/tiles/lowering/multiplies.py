@@ -20,7 +20,13 @@ from tilewright.tensor.view import View
 from tilewright.tiles import ir
 from tilewright.tiles.lowering.registers import Registers
 from tilewright.tiles.place import Place
-from tilewright.tiles.products import BlockProduct, Distribution, LaneProduct, MatrixProduct
+from tilewright.tiles.products import (
+    BlockProduct,
+    CacheProduct,
+    Distribution,
+    LaneProduct,
+    MatrixProduct,
+)
 from tilewright.tiles.staging import AsOperand
 
 
@@ -135,5 +141,8 @@ def lower_multiply(registers: Registers, x: ir.Multiply, place: Place) -> None:
             )
             x.product.multiply(registers.k, place, rows, panel.pointer, sums.pointer)
             registers.k.barrier(1)
+        case CacheProduct():
+            given = (each for each in (x.a, x.b, x.accumulator) if not isinstance(each, Expr))
+            x.product.multiply(registers.k, place, *(registers.tile(each, place) for each in given))
         case None:
             raise AssertionError("a multiply must be given its product before it is lowered")

@@ -7,13 +7,15 @@ from dataclasses import replace
 
 from tilewright.builder import access
 from tilewright.builder.block_copy import copy_block
-from tilewright.builder.fragment import Fragment, pieces
+from tilewright.builder.fragment import Fragment, convert, pieces
 from tilewright.builder.kernel import Builder
 from tilewright.builder.output import OutputStaging, is_large, store_in_pieces
 from tilewright.ir import arith, values
 from tilewright.ir.expr import TRUE, Expr, Var
 from tilewright.ir.rewrite import substitute
+from tilewright.ir.stmt import Action
 from tilewright.plan.copy import Feed, contiguous_dim, stage_tile
+from tilewright.plan.rows import plan_rows
 from tilewright.tensor.flat import block_of, moved
 from tilewright.tensor.tile import Region, Tile, index_of
 from tilewright.tensor.view import View
@@ -115,6 +117,12 @@ class _Storing:
             with k.otherwise():
                 access.store(k, self._target, self._produce(place))
 
+    def in_words(self, word: Tile) -> None:
+        k, target = self._k, self._target
+        made = convert(k, self._produce(self._place), target.type)
+        asked = access.request(k, Action.STORE, target, made.layout)
+        access.store_planned(k, plan_rows(asked, word), made)
+
     def in_pieces(self, method: ir.InPieces, product: MatrixProduct) -> None:
         layout, piece = self._distribution.layout, product.piece(self._target.type)
         large = {
@@ -167,7 +175,9 @@ def lower_store(registers: Registers, store: ir.Store, place: Place) -> None:
     product = store.distribution.product
     is_result = product and store.distribution.layout.tile == product.distribution.layout.tile
     with k.guarded(is_first_copy(k, store.distribution, ir.dims_of(store.target))):
-        if product and is_result and not isinstance(method, ir.Directly):
+        if isinstance(method, ir.InWords):
+            storing.in_words(method.word)
+        elif product and is_result and not isinstance(method, ir.Directly):
             storing.in_pieces(method or ir.InPieces(), product)
         else:
             storing.directly(method.ragged if isinstance(method, ir.Directly) else "")

@@ -64,7 +64,7 @@ def _takes(instruction_type: Type, stored: Type) -> bool:
     return least <= low and high <= most
 
 
-def _packed_instruction(
+def packed_instruction(
     caps: Capabilities, a: Type, b: Type, total: Type
 ) -> MultiplyInstruction | None:
     fitting = (
@@ -98,7 +98,7 @@ def _direct_candidates(
     assembly: Assembly, problem: Contraction, swapped: bool, fma: MultiplyInstruction | None
 ) -> Iterator[Candidate]:
     a, b = (problem.b, problem.a) if swapped else (problem.a, problem.b)
-    packed = _packed_instruction(assembly.caps, a.type, b.type, problem.sum_type)
+    packed = packed_instruction(assembly.caps, a.type, b.type, problem.sum_type)
     for instruction in filter(None, (packed, fma)):
         arranged = arrangement(problem, swapped, not assembly.is_constant(b), instruction.k)
         model = Model(assembly, form_of(problem, arranged), instruction)

@@ -59,21 +59,30 @@ def _splits(assembly: Assembly, views: ScoreViews) -> set[int]:
     return {1, *(max(1, min(waves * processors // tiles, most)) for waves in (1, 2, 4))}
 
 
-def _forward(assembly: Assembly, step: Attention) -> Iterator[Candidate]:
+def forward_views(step: Attention) -> ScoreViews:
     queries, heads = typical(step.scores.shape[-2]), step.scores.shape[-3]
     packs = heads != step.scores.k.shape[-3] and queries <= _MOST_PACKED_QUERIES
-    views = ScoreViews(step.scores, packs)
+    return ScoreViews(step.scores, packs)
+
+
+def new_parts(
+    assembly: Assembly, step: Attention, views: ScoreViews, splits: int
+) -> tuple[Parts, Build]:
+    """Workspaces for the results of so many splits, and what adds the kernel that joins them."""
+    rows = Tile({SPLIT: splits}) | views.rows
+    sizes = {"best": rows, "total": rows, "sums": rows | {"e": step.v.shape[-1]}}
+    parts = Parts(*(_workspace(assembly, name, views, x) for name, x in sizes.items()))
+    joining = Fused(partial(join, step, views, parts), {SPLIT: covering(splits, splits * 2)})
+    return parts, partial(add_best, joining)
+
+
+def _forward(assembly: Assembly, step: Attention) -> Iterator[Candidate]:
+    views = forward_views(step)
     for splits in sorted(_splits(assembly, views)):
         own, parts, later, more = assembly.fork(), None, list[Build](), 0.0
         if splits > 1:
-            rows = Tile({SPLIT: splits}) | views.rows
-            sizes = {"best": rows, "total": rows, "sums": rows | {"e": step.v.shape[-1]}}
-            parts = Parts(*(_workspace(own, name, views, x) for name, x in sizes.items()))
-            joining = Fused(
-                partial(join, step, views, parts), {SPLIT: covering(splits, splits * 2)}
-            )
-            later = [partial(add_best, joining)]
-            more = repack_clocks(assembly, parts.sums)
+            parts, joining = new_parts(own, step, views, splits)
+            later, more = [joining], repack_clocks(assembly, parts.sums)
         found = fused_candidates(own, Fused(partial(forward, step, views, parts)))
         for x in found[:_KEPT]:
             build = partial(_sharing, own=own, builds=[x.build, *later])

@@ -33,17 +33,27 @@ def finite(best: Expr) -> Expr:
     return values.select(values.equal(best, -math.inf), 0, best)
 
 
-def store_results(
-    t: Writer, step: Attention, views: ScoreViews, best: Expr, total: Expr, sums: Expr
-) -> None:
+def finish_rows(t: Writer, step: Attention, views: ScoreViews, best: Expr, total: Expr) -> Var:
+    """Stores `lse`, and gives what the sums of values must be multiplied by."""
     factor = views.scale if step.scores.is_plain else 1.0
     gain = views.kept_gain if step.scores.dropout else 1.0
     inverse = t.map(values.select(values.equal(total, 0), 0, gain / total))
     if step.lse:
         t.store(views.of_queries(step.lse), best * factor + values.unary(Function.LOG, total))
+    return inverse
+
+
+def store_output(
+    t: Writer, step: Attention, views: ScoreViews, mean: Expr, method: ir.AsCopy | None = None
+) -> None:
     operands = [t.load(views.of_results(x, step.v.shape[-1])) for x in step.operands]
-    finished = step.epilogue(sums * inverse, *operands)
-    t.store(views.of_queries(step.output, "e"), finished)
+    t.store(views.of_queries(step.output, "e"), step.epilogue(mean, *operands), method)
+
+
+def store_results(
+    t: Writer, step: Attention, views: ScoreViews, best: Expr, total: Expr, sums: Expr
+) -> None:
+    store_output(t, step, views, sums * finish_rows(t, step, views, best, total))
 
 
 def forward(

@@ -1,0 +1,163 @@
+"""Matrices in a thread's cache: how they lie, how they get there, and their products."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from tilewright.builder.block_copy import copy_block, in_words
+from tilewright.builder.block_multiply import Summing, multiply_tile
+from tilewright.builder.block_staging import LINE_BYTES, laid_at
+from tilewright.builder.kernel import Builder
+from tilewright.ir import arith
+from tilewright.ir.expr import TRUE, Expr, Index
+from tilewright.ir.types import Type
+from tilewright.plan.multiply import MultiplyPlan
+from tilewright.tensor.flat import block_of, moved
+from tilewright.tensor.layout import Block, Layout
+from tilewright.tensor.tile import Coord, Tile, index_of
+from tilewright.tensor.view import View
+from tilewright.tiles import ir
+from tilewright.tiles.place import Place
+from tilewright.tiles.products import CacheProduct
+from tilewright.tiles.staging import Copying, Given
+from tilewright.tiles.writer import Writer
+
+_ENDLESS = 2**24  # the size of a view whose loops answer for its bounds, so that it has no masks
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A block of one or two dimensions, the outer first. Each element of a row may be a `word`,
+    which has the neighbours from so many rows."""
+
+    type: Type
+    sizes: Tile
+    word: int = 1
+
+    @property
+    def layout(self) -> Layout:
+        """Rows are an odd number of lines apart, and so use all of a cache's sets."""
+        *outer, inner = self.sizes
+        row_bytes = self.sizes.extent(inner) * self.word * self.type.bytes
+        pitch = (-(-row_bytes // LINE_BYTES) | 1) * LINE_BYTES // self.type.bytes
+        words = [Block(dim, self.word, 1) for dim in outer if self.word > 1]
+        rows = [Block(dim, self.sizes[dim] // self.word, pitch) for dim in outer]
+        return Layout(self.type, (*words, Block(inner, self.sizes[inner], self.word), *rows))
+
+    def new(self, t: Writer, name: str) -> View:
+        layout = self.layout
+        return laid_at(name, t.buffer(name, layout.size_bytes(LINE_BYTES)), layout)
+
+
+def _endless(view: View) -> View:
+    return moved(view, Tile(dict.fromkeys(view.sizes, _ENDLESS)), {})
+
+
+def scratch(t: Writer, name: str, matrix: Matrix) -> ir.Staged:
+    """Memory that starts where the current tile does."""
+    return t.stage(_endless(matrix.new(t, name)), Given())
+
+
+@dataclass(frozen=True)
+class AsMatrix(Copying):
+    """To the first `block` of a matrix, with zeros for what is masked or lies past the end."""
+
+    target: View
+    block: Tile
+    word: Tile
+
+    def copy(self, k: Builder, source: View, place: Place) -> View:
+        whole = place.whole(self.target)
+        views = (
+            block_of(place.whole(source), self.block, place.origin),
+            moved(whole, self.block, {}),
+        )
+        for dim in self.word:
+            views = (
+                in_words(views[0], dim, self.word.extent(dim)),
+                in_words(views[1], dim, self.word.extent(dim)),
+            )
+        k.barrier(1)
+        copy_block(k, *views)
+        k.barrier(1)
+        return _endless(whole)
+
+
+def stage(t: Writer, source: View, matrix: Matrix, **block: int) -> ir.Staged:
+    """The current tile of the source. `block` has the extents that are less than the matrix's."""
+    word = Tile({next(iter(matrix.sizes)): matrix.word} if matrix.word > 1 else {})
+    method = AsMatrix(matrix.new(t, source.name), matrix.sizes | block, word)
+    return t.stage(source, method, matrix.sizes)
+
+
+class Span(NamedTuple):
+    """The part of the current tile's `dim` that a product takes, in whole register tiles."""
+
+    dim: str
+    end: Index
+    start: Index = 0
+
+
+@dataclass(frozen=True)
+class RegisterTiles(CacheProduct):
+    """`sums = a @ b`, or `+=` unless it `is_first`, one tile of registers after another.
+
+    Columns that fill no whole tile go in tiles that are `tail` wide, unless that is 0.
+    """
+
+    plan: MultiplyPlan
+    tail: int
+    m: Span
+    n: Span
+    k: Span
+    block_terms: int
+    is_first: Expr = TRUE
+
+    def multiply(self, k: Builder, step: Place, a: View, b: View, sums: View) -> None:
+        width, end = self.plan.tile.extent("n"), step.bind(self.n.end)
+        whole = arith.ceil_div(end, width)
+        if self.tail:
+            lanes = self.plan.instruction.n
+            whole = arith.ceil_div(end, lanes) // (width // lanes)
+        k.barrier(1)
+        self._columns(k, step, (a, b, sums), width, 0, whole)
+        if self.tail:
+            count = arith.ceil_div(end - whole * width, self.tail)
+            self._columns(k, step, (a, b, sums), self.tail, whole * width, count)
+        k.barrier(1)
+
+    def _columns(
+        self,
+        k: Builder,
+        step: Place,
+        views: tuple[View, ...],
+        width: int,
+        first: Index,
+        count: Index,
+    ) -> None:
+        if arith.as_index(count).high <= 0:
+            return
+        plan = replace(self.plan, tile=self.plan.tile | {"n": width})
+        height, depth = plan.tile.extent("m"), plan.tile.extent("k")
+        rows = arith.ceil_div(step.bind(self.m.end), height), step.bind(self.m.start) // height
+        terms, starts = Tile(k=step.bind(self.k.end)), Coord(k=step.bind(self.k.start) // depth)
+        with k.loop("columns", count) as column, k.loop("rows", *rows) as row:
+            corner = Coord(m=row * height, n=first + column * width)
+            roles = {"m": self.m.dim, "n": self.n.dim, "k": self.k.dim}
+            sizes = plan.tile | {"k": _ENDLESS}
+            a, b, sums = (
+                moved(
+                    view,
+                    sizes.only(own),
+                    {roles[x]: view.origin[roles[x]] + corner[x] + index_of(x) for x in own},
+                )
+                for view, own in zip(views, ("mk", "kn", "mn"), strict=True)
+            )
+            is_first = step.bind(self.is_first)
+            multiply_tile(
+                k, plan, (a, b, sums), terms, is_first, Summing(self.block_terms), None, starts
+            )
+
+    def __str__(self) -> str:
+        return f"{self.plan.instruction.name} in tiles of {self.plan.tile}"

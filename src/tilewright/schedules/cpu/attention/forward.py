@@ -1,0 +1,155 @@
+"""Attention for many queries.
+
+for each block of keys:
+    stage its keys and values
+    for each strip of queries:
+        products = keys @ queries
+        weights = exp(scores - highest so far)
+        sums = sums * shrinking + values.T @ weights
+"""
+
+from __future__ import annotations
+
+import math
+
+from tilewright.builder.long_sums import MOST_PLAIN_BLOCKS, rounded_away
+from tilewright.ir import arith, values
+from tilewright.ir.expr import Expr, Var
+from tilewright.problems.operations import Attention
+from tilewright.schedules.analysis.score_views import ScoreViews
+from tilewright.schedules.cpu.attention.blocks import Matrix, Span, scratch
+from tilewright.schedules.cpu.attention.strips import Strips, StripScoring
+from tilewright.schedules.generic.attention.forward import (
+    NAME,
+    Parts,
+    finish_rows,
+    finite,
+    store_output,
+)
+from tilewright.tensor.tile import Tile
+from tilewright.tiles import ir
+from tilewright.tiles.combine import Combine
+from tilewright.tiles.nest import SPLIT, Nest
+
+
+def higher(a: Expr, b: Expr) -> Expr:
+    """One instruction, which may drop a NaN. That still reaches the result, as a weight."""
+    return values.select(a > b, a, b)
+
+
+class _Forward(StripScoring):
+    def __init__(self, step: Attention, views: ScoreViews, config: Strips) -> None:
+        super().__init__(views, config, step.reduced_precision)
+        self._step, self._size = step, Span("e", step.v.shape[-1])
+        self._blocks = self.key_blocks().split("j", config.splits)
+        most = -(-arith.as_index(views.keys).high // config.keys)
+        self._is_running = most > 1 or config.splits > 1
+        self._best, self._total = self.of_queries("best"), self.of_queries("total")
+        self._sums = self.of_queries("sums", e=self.padded(self._size.end))
+        self._carries: dict[ir.Staged, ir.Staged] = {}  # what each long sum has rounded away
+        if most > MOST_PLAIN_BLOCKS and most * config.keys > self.block_terms:
+            self._carries[self._total] = self.of_queries("carry")
+            self._carries[self._sums] = self.of_queries("carry", e=self.padded(self._size.end))
+
+    def _read(self, staged: ir.Staged) -> Var:
+        return self.t.load_staged(staged, self.views.real)
+
+    def _fill(self, target: ir.Staged, value: float) -> None:
+        for each in filter(None, (target, self._carries.get(target))):
+            self.t.store(each, values.constant(value, self.views.real))
+
+    def _add(self, target: ir.Staged, shrinking: Expr, term: Expr) -> None:
+        t, old = self.t, self._read(target)
+        if carry := self._carries.get(target):
+            part = t.map(values.fma(self._read(carry), shrinking, term))
+            shrunk = t.map(old * shrinking)
+            t.store(carry, rounded_away(shrunk, part, shrunk + part))
+            t.store(target, shrunk + part)
+        else:
+            t.store(target, values.fma(old, shrinking, term))
+
+    def _softmax(self, products: ir.Staged, weights: ir.Staged, shrinking: ir.Staged) -> None:
+        """For one vector of queries."""
+        t, real = self.t, self.views.real
+        highest = t.accumulator("ij", values.constant(-math.inf, real))
+        with self.pieces(self.key_span):
+            scores, factor, _ = self.scores("j")
+            t.store(products, scores)
+            t.update(highest, higher(highest, scores))
+        best: Expr = t.reduce(highest, "j", Combine.MAX)
+        if self._is_running:
+            best = t.map(higher(earlier := self._read(self._best), best))
+        shift, total = t.map(finite(best)), t.accumulator("i", real)
+        draws = self.dropout_keys()
+        with self.pieces(self.key_span):
+            weight = t.map(self.views.exp(self._read(products) - shift, factor))
+            t.update(total, total + t.reduce(weight, "j", Combine.SUM))
+            self.store_operand(weights, self.kept(weight, draws), self.word)
+        self.clear_last_terms(weights)
+        t.store(self._best, best)
+        if self._is_running:
+            ratio = t.map(self.views.exp(earlier - shift, factor))
+            t.store(shrinking, ratio)
+            self._add(self._total, ratio, total)
+        else:
+            t.store(self._total, total)
+
+    def _strip(self, queries: ir.Staged, keys: ir.Staged, given: ir.Staged) -> None:
+        t, real = self.t, self.views.real
+        self.stage_masks()
+        products = self.multiply_keys(keys, queries, Span("d", self.views.scores.q.shape[-1]))
+        weights = products if self.type is real else self.of_strip("weights", self.type, self.word)
+        shrinking = scratch(t, "shrinking", Matrix(real, Tile(i=self.config.width)))
+        with self.vectors():
+            self._softmax(products, weights, shrinking)
+        product = self.product(self._size, self.key_span)
+        if not self._is_running:
+            t.multiply(self._sums, given, weights, product)
+            return
+        part = self.of_strip("part", real, e=self.padded(self._size.end))
+        t.multiply(part, given, weights, product)
+        with self.vectors():
+            ratio = self._read(shrinking)
+            with self.pieces(self._size):
+                self._add(self._sums, ratio, self._read(part))
+
+    def _finish(self, parts: Parts | None) -> None:
+        t, step, views = self.t, self._step, self.views
+        with self.vectors(in_strip=False):
+            best, total = self._read(self._best), self._read(self._total)
+            if parts:
+                t.store(parts.best, best)
+                t.store(parts.total, total)
+            else:
+                inverse = finish_rows(t, step, views, best, total)
+                with self.pieces(self._size):
+                    t.store(self._sums, self._read(self._sums) * inverse)
+        copy = ir.AsCopy(Tile(i=self.config.queries, e=self._size.end))
+        if parts:
+            t.store(parts.sums, self._read(self._sums), copy)
+        else:
+            store_output(t, step, views, self._read(self._sums), copy)
+
+    def write(self, parts: Parts | None) -> ir.TileProgram:
+        t, views, scores = self.t, self.views, self.views.scores
+        queries = self.stage_columns(views.of_queries(scores.q, "d"), "d")
+        if self._is_running:
+            with self.vectors(in_strip=False):
+                self._fill(self._best, -math.inf)
+                self._fill(self._total, 0)
+                with self.pieces(self._size):
+                    self._fill(self._sums, 0)
+        with t.loop(self._blocks):
+            keys = self.stage_keys(views.of_keys(scores.k, "d"), "d", "d")
+            given = self.stage_keys(views.of_keys(self._step.v, "e", hiding=True), "e", "j")
+            with self.strips(skipping=self._is_running):
+                self._strip(queries, keys, given)
+        self._finish(parts)
+        splits = Tile({SPLIT: self.config.splits} if parts else {})
+        return self.finish(NAME, Nest.over(splits | views.rows, Tile(i=self.config.queries)))
+
+
+def forward(
+    step: Attention, views: ScoreViews, config: Strips, parts: Parts | None
+) -> ir.TileProgram:
+    return _Forward(step, views, config).write(parts)

@@ -1,0 +1,109 @@
+"""The ways to cut attention into blocks and strips, and what each would cost."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tilewright.ir import arith
+from tilewright.ir.estimate import typical
+from tilewright.ir.expr import Index
+from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
+from tilewright.plan.multiply import usable_instructions
+from tilewright.schedules.analysis.score_views import ScoreViews
+from tilewright.schedules.cost import traffic
+from tilewright.schedules.cpu.attention.strips import Strips
+from tilewright.schedules.cpu.staged.candidates import packed_instruction
+
+_BLOCK_BYTES = 512  # of one query's weights, which stay in the first cache
+_MOST_SPLITS = 32
+
+
+class StripCosts(NamedTuple):
+    """Clocks are for one vector."""
+
+    score_clocks: float  # of the softmax
+    load_share: float  # of a multiply's clocks, for each operand that is loaded for it
+    key_clocks: float  # of staging keys and values
+    query_clocks: float  # of staging queries and of storing results, with their transposition
+    merge_clocks: float  # of adding a block's sums to the others
+    step_clocks: float  # for each vector of queries and block of keys
+    tile_clocks: float
+
+
+def _instruction(caps: Capabilities, views: ScoreViews) -> MultiplyInstruction:
+    (fma,) = usable_instructions(caps, views.real, views.real)
+    return packed_instruction(caps, views.type, views.type, views.real) or fma
+
+
+def _even(size: Index, count: int, grain: int) -> int:
+    """The extent of so many equal blocks."""
+    return arith.round_up(-(-typical(size) // count), grain)
+
+
+class Search:
+    """For a kernel whose scores take products of `sizes` terms or rows, added up. It keeps
+    `copies` times as many elements for each query."""
+
+    def __init__(self, caps: Capabilities, views: ScoreViews, sizes: int, copies: int = 1) -> None:
+        self._caps, self._views, self._sizes, self._copies = caps, views, sizes, copies
+        self._instruction, self._costs = _instruction(caps, views), caps.costs[StripCosts]
+        self._queries, self._keys = typical(views.rows["i"]), typical(views.keys)
+        self._piece = max(1, caps.registers // views.real.bytes)
+        is_matrix = self._instruction.m > 1
+        self._height = 2 * self._instruction.m if is_matrix else self._piece
+        self._widest = (2 if is_matrix else 3) * self._instruction.n
+
+    def _key_block(self) -> int:
+        most = _BLOCK_BYTES // self._instruction.b_type.bytes
+        return _even(self._keys, -(-self._keys // most), self._height)
+
+    def _query_blocks(self, width: int) -> set[int]:
+        """The longest that fit the cache, and some shorter ones."""
+        caps, rows = self._caps, self._views.rows["i"]
+        query_bytes = self._copies * self._sizes * self._views.real.bytes
+        fewest = -(-self._queries * query_bytes // (caps.rates.far_cache_bytes // 2))
+        counts = range(fewest, fewest + 2 * caps.rates.processors)
+        blocks = {_even(rows, count, width) for count in counts}
+        whole = arith.round_up(rows, self._instruction.n) if isinstance(rows, int) else max(blocks)
+        return {min(block, whole) for block in blocks}
+
+    def configs(self) -> Iterator[Strips]:
+        rows, lanes, keys = self._views.rows["i"], self._instruction.n, self._key_block()
+        widest = min(self._widest, arith.round_up(arith.as_index(rows).high, lanes))
+        for width in {widest, max(lanes, widest - lanes)}:
+            for queries in sorted(self._query_blocks(width)):
+                yield Strips(self._instruction, self._height, width, self._piece, queries, keys)
+
+    def tiles(self, config: Strips) -> int:
+        return typical(self._views.heads.elements) * -(-self._queries // config.queries)
+
+    def key_splits(self, config: Strips) -> list[int]:
+        """Keys are split where the queries alone would leave processors idle."""
+        tiles, processors = self.tiles(config), self._caps.rates.processors
+        most = min(_MOST_SPLITS, -(-self._keys // config.keys))
+        wanted = (-(-waves * processors // tiles) for waves in (1, 2, 4))
+        return sorted({1, *(min(count, most) for count in wanted)})
+
+    def work(self, config: Strips) -> float:
+        """The clocks of all the tiles."""
+        views, costs, instruction = self._views, self._costs, self._instruction
+        lanes, heads = instruction.n, typical(views.heads.elements)
+        seen = views.scores.count / (heads * self._queries)
+        keys: float = min(self._keys, seen + config.width / 2)
+        loads = instruction.m / config.height + lanes / config.width
+        multiplies = self._sizes / (instruction.m * instruction.k) * instruction.clocks
+        score = multiplies * (1 + costs.load_share * loads) + costs.score_clocks
+        step = costs.step_clocks + costs.merge_clocks * self._sizes / 2
+        vectors = heads * -(-self._queries // lanes)
+        staged = costs.key_clocks * min(self._keys, seen + config.queries / 2)
+        staged += costs.query_clocks * config.queries * config.splits
+        tile = staged * self._sizes / lanes + costs.tile_clocks * config.splits
+        return vectors * keys * (score + step / config.keys) + self.tiles(config) * tile
+
+    def clocks(self, config: Strips, groups: int) -> float:
+        caps = self._caps
+        waves: float = -(-groups // caps.rates.processors)
+        # Threads drift apart, so on average half of the last group is waited for.
+        waves = max(waves, groups / caps.rates.processors + 0.5 * (caps.rates.processors > 1))
+        return traffic.launch_clocks(caps) + self.work(config) * waves / groups

@@ -1,0 +1,209 @@
+"""What the forward and backward programs share: blocks, strips, and the scores of one strip.
+
+A group takes a *block* of queries, and passes over the keys in blocks. For each of those it takes
+the queries in *strips* as wide as a register tile. Queries lie along the lanes, so a row's softmax
+needs no shuffle, and a key is an element that all lanes share.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+
+from tilewright.builder.block_copy import step_along
+from tilewright.ir import arith, values
+from tilewright.ir.estimate import typical
+from tilewright.ir.expr import TRUE, Expr, Index, Op, Var
+from tilewright.ir.types import BF16, S32, U16, U32, Type
+from tilewright.plan.capabilities import MultiplyInstruction
+from tilewright.plan.multiply import MultiplyPlan
+from tilewright.schedules.analysis.score_views import ScoreViews
+from tilewright.schedules.cpu.attention.blocks import Matrix, RegisterTiles, Span, scratch, stage
+from tilewright.schedules.cpu.staged.direct import word_of
+from tilewright.schedules.generic.attention.scoring import Scoring
+from tilewright.tensor.fragment import LANE, FragmentLayout
+from tilewright.tensor.tile import Coord, Region, Tile
+from tilewright.tensor.view import View
+from tilewright.tiles import ir
+from tilewright.tiles.masked_steps import unmasked_range, without_masked_tiles
+from tilewright.tiles.nest import Nest, origin_of
+from tilewright.tiles.products import Distribution
+
+_FIRST, _END, _WIDTH = "first_key", "end_key", "strip_width"
+
+
+@dataclass(frozen=True)
+class Strips:
+    """A register tile has `height` rows, and `width` lanes in all. Blocks have so many `queries`
+    and `keys`, and other arithmetic takes `piece` vectors at a time."""
+
+    instruction: MultiplyInstruction
+    height: int
+    width: int
+    piece: int
+    queries: int
+    keys: int
+    splits: int = 1
+
+    def __str__(self) -> str:
+        tile = f"{self.instruction.family} {self.height}x{self.width}"
+        blocks = f"blocks of {self.queries} queries and {self.keys} keys"
+        return f"strips/{tile}, {blocks}, {self.splits} splits"
+
+
+def steps(sizes: Tile, extents: Tile) -> Nest:
+    """Its positions are named, and it keeps its loop even if that has one step."""
+    return replace(Nest.over(sizes, extents), names_positions=True)
+
+
+def rounded(x: Expr) -> Expr:
+    """As bfloat16, in two instructions. Ties go away from zero."""
+    bits = values.binary(Op.SHR, values.bitcast(x, U32) + 2**15, 16)
+    return values.bitcast(values.cast(bits, U16), BF16)
+
+
+class StripScoring(Scoring):
+    """Its tiles of scores are pieces: one vector of queries, and a few keys."""
+
+    def __init__(self, views: ScoreViews, config: Strips, reduced_precision: bool) -> None:
+        self.config, instruction = config, config.instruction
+        self.lanes, self.type, self.word = instruction.n, instruction.a_type, word_of(instruction)
+        super().__init__(views, Tile(i=config.queries, j=config.keys), reduced_precision)
+        self._block, self._tile = self._tile, Tile(i=self.lanes, j=config.piece)
+        self.columns = arith.round_up(config.queries, config.width)
+        self.products_of: dict[str, ir.Staged] = {}  # by the dimension that they have summed
+        self._staged: dict[str, tuple[ir.Staged, Matrix]] = {}
+        self.key_span = Span("j", origin_of(_END), origin_of(_FIRST))
+        self.query_span = Span("i", origin_of(_WIDTH))
+
+    def finish(self, name: str, tiles: Nest) -> ir.TileProgram:
+        pieces = Tile(dict.fromkeys("jde", self.config.piece))
+        home = Distribution(FragmentLayout.of(("i", self.lanes, LANE)).covering(pieces))
+        tiles = replace(tiles, names_positions=True)
+        return self.t.program(name, tiles, home=home, notes=(self.config,))
+
+    def key_blocks(self) -> Nest:
+        """Those that the current block of queries can see."""
+        nest = steps(Tile(j=self.views.keys), self._block)
+        if nest.counts["j"] == 1:
+            return nest
+        return without_masked_tiles(nest, self.views.visible, self._block, "j")
+
+    def _live(self, dim: str, extent: int) -> Index:
+        """How much of the current tile lies before the end."""
+        size = self._sizes[dim]
+        if isinstance(size, int) and size <= extent:
+            return size
+        return extent if size % extent == 0 else values.minimum(size - origin_of(dim), extent)
+
+    def _within(self, dim: str, end: Index, extent: int, first: Index = 0) -> Nest:
+        start = first // extent
+        nest = steps(Tile({dim: end}), Tile({dim: extent}))
+        return nest.within(dim, start, nest.counts[dim] - start) if start != 0 else nest
+
+    @contextmanager
+    def strips(self, skipping: bool = True) -> Iterator[None]:
+        """Sets the spans. Unless it is `skipping`, a strip that sees no key still takes one."""
+        config, t = self.config, self.t
+        strip = Region(Tile(i=config.width), Coord(i=origin_of("i")))
+        first: Index = 0
+        end = self._live("j", config.keys)
+        if seen := unmasked_range(self.views.visible, strip, "j").get("j"):
+            grain = max(config.height, self.config.instruction.k, config.piece)
+            start = values.minimum(values.maximum(seen[0] - origin_of("j"), 0), end - 1)
+            first = start // grain * grain
+            end = values.minimum(values.maximum(seen[1] - origin_of("j"), start + 1), end)
+            is_seen = (seen[0] < origin_of("j") + config.keys) & (origin_of("j") < seen[1])
+        spans = {_FIRST: first, _END: end, _WIDTH: self._live("i", config.width)}
+        with (
+            t.loop(self._within("i", self._live("i", config.queries), config.width)),
+            t.when(is_seen if seen and skipping else TRUE),
+            t.loop(steps(Tile(), Tile()).placing(**spans)),
+        ):
+            yield
+
+    def vectors(self, in_strip: bool = True) -> AbstractContextManager[None]:
+        """Of queries, in the current strip or else in the whole block."""
+        end = self.query_span.end if in_strip else self._live("i", self.config.queries)
+        return self.t.loop(self._within("i", end, self.lanes))
+
+    def pieces(self, span: Span) -> AbstractContextManager[None]:
+        return self.t.loop(self._within(span.dim, span.end, self.config.piece, span.start))
+
+    def padded(self, size: Index) -> int:
+        """A head's size, with room for whole tiles of any product."""
+        config = self.config
+        return arith.round_up(int(size), max(config.height, config.piece, config.instruction.k))
+
+    def of_queries(self, name: str, **outer: int) -> ir.Staged:
+        """Room for sums, with a column for each query of the block."""
+        return scratch(self.t, name, Matrix(self.views.real, Tile(outer) | {"i": self.columns}))
+
+    def of_strip(self, name: str, type_: Type, word: int = 1, **outer: int) -> ir.Staged:
+        """Room with a column for each query of the strip, and by default a row for each key."""
+        sizes = Tile(outer or {"j": self.config.keys}) | {"i": self.config.width}
+        return scratch(self.t, name, Matrix(type_, sizes, word))
+
+    def stage_columns(self, view: View, dim: str) -> ir.Staged:
+        """Of the block's queries, as the right side of a product over `dim`."""
+        terms = arith.round_up(int(view.sizes[dim]), self.config.instruction.k)
+        matrix = Matrix(self.type, Tile({dim: terms, "i": self.columns}), self.word)
+        return stage(self.t, view, matrix, i=self.config.queries)
+
+    def stage_keys(self, view: View, dim: str, summed: str) -> ir.Staged:
+        """Of the block's keys, as the left side of a product over `dim` or over the keys."""
+        sizes = Tile({"j": self.config.keys, dim: self.padded(view.sizes[dim])})
+        if summed == dim:
+            return stage(self.t, view, Matrix(self.type, sizes))
+        if self.config.instruction.m > 1:  # a matrix unit reads whole rows of terms
+            return stage(self.t, view, Matrix(self.type, sizes.only([dim, "j"])))
+        return stage(self.t, view, Matrix(self.type, sizes, self.word))
+
+    def product(self, rows: Span, terms: Span, is_first: Expr = TRUE) -> RegisterTiles:
+        """With a column for each query of the strip."""
+        config, queries = self.config, self._sizes["i"]
+        tile = Tile(m=config.height, n=config.width, k=config.instruction.k)
+        tail = self.lanes if config.width > self.lanes else 0
+        if isinstance(queries, int):
+            tail = arith.round_up(queries, self.lanes) % config.width
+        plan = MultiplyPlan(config.instruction, tile, Tile())
+        return RegisterTiles(plan, tail, rows, self.query_span, terms, self.block_terms, is_first)
+
+    def multiply_keys(self, keys: ir.Staged, columns: ir.Staged, terms: Span) -> ir.Staged:
+        """The strip's products of each key with each query."""
+        self.products_of[terms.dim] = sums = self.of_strip("products", self.views.real)
+        self.t.multiply(sums, keys, columns, self.product(self.key_span, terms))
+        return sums
+
+    def products(self, of_queries: View, of_keys: View) -> Var:
+        (summed,) = of_queries.sizes.without(self._sizes)
+        loaded = self.t.load_staged(self.products_of[summed], self.views.real)
+        return self.t.accumulator("ij", loaded)
+
+    def stage_masks(self) -> None:
+        """Transposes the strip's part of those that change with both queries and keys."""
+        scores = self.views.scores
+        for tensor, type_ in ((scores.bias, self.views.real), (scores.seen, S32)):
+            view = tensor and self.views.of_scores(tensor)
+            if view and "j" in view.sizes and typical(step_along(view, "i")) not in (0, 1):
+                matrix = Matrix(type_, Tile(j=self.config.keys, i=self.config.width))
+                self._staged[view.name] = stage(self.t, view, matrix), matrix
+
+    def load(self, view: View, along: str) -> Var:
+        if view.name not in self._staged:
+            return self.t.load(view)
+        staged, matrix = self._staged[view.name]
+        return self.t.load_staged(staged, matrix.type)
+
+    def store_operand(self, target: ir.Staged, term: Expr, word: int) -> None:
+        method = ir.InWords(Tile(j=word)) if word > 1 else None
+        self.t.store(target, rounded(term) if self.type is BF16 else term, method)
+
+    def clear_last_terms(self, target: ir.Staged) -> None:
+        """An instruction may take more keys than the pieces have covered."""
+        terms, piece, end = self.config.instruction.k, self.config.piece, self.key_span.end
+        if terms > piece:
+            start, end = (arith.ceil_div(end, n) * n for n in (piece, terms))
+            with self.pieces(Span("j", end, start)):
+                self.t.store(target, values.constant(0, self.type), ir.InWords(Tile(j=self.word)))
