@@ -87,6 +87,13 @@ def check_outputs(fast, model, *inputs, tolerance=None):
     return report(fast, *inputs)
 
 
+def with_gradients(function, arguments, keywords):
+    y = function(*arguments, **keywords)
+    inputs = [x for x in (*arguments, *keywords.values()) if getattr(x, "requires_grad", False)]
+    weights = torch.linspace(-1, 2, y.numel(), dtype=y.dtype, device=y.device).view(y.shape)
+    return y, *torch.autograd.grad(y, inputs, weights)
+
+
 def gradients(run, model, x):
     wanted = [p for p in model.parameters() if p.requires_grad]
     return torch.autograd.grad(run(x).square().mean(), wanted)

@@ -112,7 +112,7 @@ def test_the_outputs_are_the_originals(name, route, fresh_dynamo):
     found = report(fast, **inputs)
     error = (actual - expected).norm() / expected.norm()
     print(f"{name}, {route}: error {error:.1e}; {str(found).splitlines()[-1]}")
-    assert what_is_left(found) <= {"attention"}
+    assert not what_is_left(found)
 
 
 @torch.no_grad()
@@ -149,4 +149,4 @@ def test_lora_adapters_train(route, fresh_dynamo):
         return torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])
 
     assert_near(gradients(fast), gradients(model), 1e-4)
-    assert what_is_left(report(gradients, fast)) <= {"attention"}
+    assert not what_is_left(report(gradients, fast))

@@ -23,9 +23,7 @@ def test_attention_is_counted_at_the_size_of_each_call(route, device):
     fast = route(holding(forward, layer=nn.Linear(8, 8)).to(device))
     for length in (5, 12, 30):
         found = report(fast, torch.randn(2, 3, length, 8, device=device))
-        ours, theirs = 2 * 6 * length * 8 * 8, 4 * 6 * length * length * 8
-        assert left(found) == theirs
-        assert found.share == pytest.approx(ours / (ours + theirs))
+        assert [x.flops for x in found.entries] == [2 * 6 * length * 8 * 8, 4 * 6 * length**2 * 8]
 
 
 def test_attentions_backward_pass_is_counted(device):

@@ -6,10 +6,11 @@ Whatever a worker fails to compile is compiled at its first call.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
+from tilewright.api.named_calls import named_call
 from tilewright.api.sites import Site, SiteDispatcher
 from tilewright.build_lock import BUILD_LOCK
 from tilewright.errors import TilewrightError
@@ -46,27 +47,46 @@ class PrecompiledCall:
         settings = (*self.settings[:-1], machine.target)
         return dispatcher.families, dispatcher.bind(settings, values, self.site.formula, False)[1]
 
-    def compile(self, machine: Machine) -> None:
-        with BUILD_LOCK, contextlib.suppress(TilewrightError):
-            families, recipe = self.stated(machine)
-            families.serve(recipe, machine)
+
+@dataclass(frozen=True)
+class PrecompiledFunctionCall:
+    """Likewise, for a call of a public function."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    keywords: dict[str, Any]
+    device: Device
+
+    def stated(self, machine: Machine) -> tuple[Families, Recipe]:
+        keywords = {**self.keywords, "target": machine.target}
+        call = named_call("precompile", self.function, self.args, keywords, to_run=False)
+        return call.dispatcher.families, call.recipe
 
 
-def precompile(calls: Iterable[PrecompiledCall], processes: int) -> None:
+Precompiled: TypeAlias = PrecompiledCall | PrecompiledFunctionCall
+
+
+def _compile(call: Precompiled, machine: Machine) -> None:
+    with BUILD_LOCK, contextlib.suppress(TilewrightError):
+        families, recipe = call.stated(machine)
+        families.serve(recipe, machine)
+
+
+def precompile(calls: Iterable[Precompiled], processes: int) -> None:
     """Returns when they are compiled. This process is one of the `processes`."""
     jobs = [(call, processor_of(call.device)) for call in _missing(calls)]
     count = min(processes, MAX_PROCESSES, len(jobs) // _CALLS_FOR_A_PROCESS)
     with WorkerPool(_compile_in_worker, jobs, count - 1, is_quiet=True) as pool:
         for call, _ in pool.take():
-            call.compile(_machine(call))
+            _compile(call, _machine(call))
         list(pool.results())
 
 
-def _machine(call: PrecompiledCall) -> Machine:
+def _machine(call: Precompiled) -> Machine:
     return machine_for(None, call.device, to_run=True)
 
 
-def _missing(calls: Iterable[PrecompiledCall]) -> Iterable[PrecompiledCall]:
+def _missing(calls: Iterable[Precompiled]) -> Iterable[Precompiled]:
     found = {}
     for call in {repr(call): call for call in calls}.values():
         with BUILD_LOCK, contextlib.suppress(TilewrightError):
@@ -100,6 +120,6 @@ def workers_machine(processor: Any) -> Machine:
     return Machine(target, processor, target, follows_tuning=True)
 
 
-def _compile_in_worker(job: tuple[PrecompiledCall, Any]) -> None:
+def _compile_in_worker(job: tuple[Precompiled, Any]) -> None:
     call, processor = job
-    call.compile(workers_machine(processor))
+    _compile(call, workers_machine(processor))

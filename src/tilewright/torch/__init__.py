@@ -8,6 +8,7 @@ The functions have the signatures of `torch.nn.functional`'s, and record gradien
 package registers the operators in `torch.ops.tilewright`.
 """
 
+from tilewright.torch.attention.function import scaled_dot_product_attention
 from tilewright.torch.eager import stored
 from tilewright.torch.eager.handles import optimize
 from tilewright.torch.functional import (
@@ -35,4 +36,5 @@ __all__ = [
     "matmul",
     "optimize",
     "report",
+    "scaled_dot_product_attention",
 ]

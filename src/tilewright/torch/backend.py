@@ -17,12 +17,12 @@ from torch._inductor import compile_fx, cpp_builder, exc
 from torch.fx import GraphModule, Node
 from torch.utils._triton import has_triton
 
-from tilewright.api.ahead import PrecompiledCall
+from tilewright.api.ahead import Precompiled
 from tilewright.api.options import flag
 from tilewright.errors import ArgumentError
 from tilewright.torch import compiling, exactness, guards, lowering
 from tilewright.torch.constants import Boxed
-from tilewright.torch.graphs import nodes, running
+from tilewright.torch.graphs import attention, nodes, running
 from tilewright.torch.graphs.rewrite import Setting
 
 # Padding a matmul would be decided by timing PyTorch's kernels.
@@ -62,6 +62,7 @@ def backend(
     if not all(map(_inductor_works, {x.device.type for x in tensors} or {"cpu"})):
         warnings.warn(_NO_INDUCTOR, RuntimeWarning, stacklevel=1)
         return compiling.without_inductor(module, example_inputs, freeze)
+    attention.redirect(module)
     freezable = compiling.freezable(example_inputs, freeze)
     # That cache's key would not tell our graphs from plain Inductor's. The one for code does.
     with torch._functorch.config.patch(enable_autograd_cache=False):
@@ -123,7 +124,7 @@ def _with_inductor(
     def generate(extra: list[Any]) -> Boxed:
         added = range(len(inputs), len(inputs) + len(extra))
         keywords["static_input_idxs"] = [*keywords.get("static_input_idxs", ()), *added]
-        calls: list[PrecompiledCall] = []
+        calls: list[Precompiled] = []
         token = lowering.TO_PRECOMPILE.set(calls)
         try:
             with exactness.generating_code():

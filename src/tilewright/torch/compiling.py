@@ -16,7 +16,15 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright.torch import constants, guards, reporting
 from tilewright.torch.constants import Boxed
-from tilewright.torch.graphs import batch_norms, freezing, nodes, outputs, running, upsampling
+from tilewright.torch.graphs import (
+    attention,
+    batch_norms,
+    freezing,
+    nodes,
+    outputs,
+    running,
+    upsampling,
+)
 from tilewright.torch.graphs.rewrite import Setting, rewrite
 
 
@@ -26,6 +34,7 @@ def without_inductor(
     """A backend for Dynamo, under which PyTorch's eager kernels run whatever is not ours."""
     outputs.restore_contiguity(module, example_inputs)
     upsampling.keep_whole(module)
+    attention.redirect(module)
     compiler = partial(_node_by_node, freezable=freezable(example_inputs, freeze))
     backend = aot_autograd(
         fw_compiler=compiler,

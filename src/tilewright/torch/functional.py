@@ -9,8 +9,6 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 
 from tilewright.api import options
 from tilewright.errors import ArgumentError, ArgumentTypeError, KernelError
@@ -19,11 +17,11 @@ from tilewright.runtime.tables import remember
 from tilewright.torch import kernels, reporting, support
 from tilewright.torch.kernels import CONV, MATMUL, TRANSPOSE, Window
 from tilewright.torch.operators import Call, compute
+from tilewright.torch.support import ACCEPTED
 
 PerAxis: TypeAlias = int | Sequence[int]
 
 _MAX_SIGNATURES = 4096
-_ACCEPTED = (*support.PLAIN, FakeTensor, FunctionalTensor)
 _PYTORCHS = {
     CONV: (torch.conv1d, torch.conv2d, torch.conv3d),
     TRANSPOSE: (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d),
@@ -46,7 +44,7 @@ def _attempt(
         if given[0].device.type not in ("cpu", "cuda") or given[0].dtype not in support.FLOATS:
             return "the type or the device is not supported"
         return compute(state(*tensors, *settings), *tensors)
-    if tensors[0] is None or tensors[1] is None or any(type(t) not in _ACCEPTED for t in given):
+    if tensors[0] is None or tensors[1] is None or any(type(t) not in ACCEPTED for t in given):
         return "an argument is not a plain tensor"
     if reason := support.transform_refusal():
         return reason
@@ -192,7 +190,7 @@ def _state_matmul(a: Tensor, b: Tensor, bias: Tensor | None) -> Call:
 
 
 def _multiply(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor | str:
-    if type(a) not in _ACCEPTED or type(b) not in _ACCEPTED:
+    if type(a) not in ACCEPTED or type(b) not in ACCEPTED:
         return "an argument is not a plain tensor"
     if a.ndim == b.ndim == 2:
         return _attempt(_state_matmul, (a, b, bias), ())
@@ -220,7 +218,7 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As in `torch.nn.functional`."""
     result: Tensor | str = "the weight is not a plain matrix, or the bias not a vector"
-    is_matrix = type(weight) in _ACCEPTED and weight.ndim <= 2
+    is_matrix = type(weight) in ACCEPTED and weight.ndim <= 2
     if is_matrix and (bias is None or getattr(bias, "ndim", 2) < weight.ndim):
         result = _multiply(input, weight.t(), bias)
     is_left = isinstance(result, str)

@@ -117,7 +117,7 @@ def flops(operation: str, a: Shape, b: Shape, result: Shape) -> int:
     return 2 * math.prod(factors)
 
 
-def _precision(operation: str, first: Tensor) -> str | None:
+def precision_for(operation: str, first: Tensor) -> str | None:
     """Also brings the number of threads into line."""
     if not first.is_cuda:
         threads = min(torch.get_num_threads(), MAX_THREADS)
@@ -140,7 +140,7 @@ class Kernel:
 
     def __call__(self, *tensors: Tensor | None, shape: Shape = ()) -> Tensor:
         dispatcher = self._dispatcher
-        count, precision = dispatcher.input_count, _precision(self.site.operation, tensors[0])
+        count, precision = dispatcher.input_count, precision_for(self.site.operation, tensors[0])
         settings = self._settings(shape, precision) if shape or precision else ()
         return dispatcher.call(
             settings, tensors[:count], dispatcher.epilogue, tensors[count:], None
@@ -149,7 +149,7 @@ class Kernel:
     def call_trusting(self, layouts: str, tensors: Sequence[Tensor | None], shape: Shape) -> Tensor:
         """Reads only addresses. The caller vouches that equal `layouts` mean equal arguments."""
         addresses = [tensor.data_ptr() for tensor in tensors if tensor is not None]
-        precision = _precision(self.site.operation, tensors[0])
+        precision = precision_for(self.site.operation, tensors[0])
         name = layouts, precision, *[address % ALIGNMENT_BYTES for address in addresses]
         if entry := self._dispatcher.table.get(name):
             COUNTS.hits += 1
@@ -165,17 +165,17 @@ def kernel_for(site: Site) -> Kernel:
     return Kernel(site)
 
 
+def placeholder(tensor: Tensor) -> Placeholder:
+    sizes, strides = ([hint(n) for n in each] for each in (tensor.shape, tensor.stride()))
+    return Placeholder(sizes, name_of_dtype(tensor.dtype, "a tensor"), strides)
+
+
 def precompiled_call(
     site: Site, tensors: Sequence[Tensor | None], shape: Shape, is_packed: bool
 ) -> PrecompiledCall:
     """The call that tensors with these sizes and strides will make."""
-
-    def placeholder(tensor: Tensor) -> Placeholder:
-        sizes, strides = ([hint(n) for n in each] for each in (tensor.shape, tensor.stride()))
-        return Placeholder(sizes, name_of_dtype(tensor.dtype, "a tensor"), strides)
-
     first: Tensor = tensors[0]
-    settings = site.settings(tuple(map(hint, shape)), _precision(site.operation, first))
+    settings = site.settings(tuple(map(hint, shape)), precision_for(site.operation, first))
     arrays = tuple(None if tensor is None else placeholder(tensor) for tensor in tensors)
     return PrecompiledCall(site, settings, arrays, is_packed, device_of(first))
 

@@ -14,14 +14,14 @@ from torch._inductor.select_algorithm import extern_kernels
 from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 
-from tilewright.api.ahead import PrecompiledCall
+from tilewright.api.ahead import Precompiled
 from tilewright.runtime.arrays import Shape
 from tilewright.torch import kernels
-from tilewright.torch.graphs import launches, nodes, vectors
+from tilewright.torch.attention import launching
+from tilewright.torch.graphs import attention, launches, nodes, vectors
 
-TO_PRECOMPILE: ContextVar[list[PrecompiledCall]] = ContextVar(
-    "to_precompile"
-)  # of the graph being compiled
+# The calls of the graph that is being compiled.
+TO_PRECOMPILE: ContextVar[list[Precompiled]] = ContextVar("to_precompile")
 
 
 def _launch(
@@ -33,6 +33,7 @@ def _launch(
 
 
 extern_kernels.tilewright = _launch
+extern_kernels.tilewright_attention = attention.launch
 make_fallback(vectors.JOIN)
 
 
@@ -103,3 +104,17 @@ def _lower(tensors: Sequence[Any], shape: Sequence[Any], text: str, packs: bool)
         python_kernel_name="extern_kernels.tilewright",
     )
     return ir.TensorBox.create(call)
+
+
+@register_lowering(attention.LAUNCH, type_promotion_kind=None)
+def _lower_attention(tensors: Sequence[Any], text: str) -> Any:
+    placed = [
+        None if x is None else _settled(_stored(x, kernels.order_of(nodes.value(traced))))
+        for x, traced in zip(tensors, V.graph.current_node.args[0], strict=True)
+    ]
+    likes = [None if x is None else _like(x) for x in placed]
+    TO_PRECOMPILE.get([]).append(launching.precompiled_call(likes, attention.options_of(text)))
+    results = ir.FallbackKernel.create(attention.LAUNCH, placed, text)
+    # The dispatcher would only add to a call's cost.
+    results[0].inputs[0].python_kernel_name = "extern_kernels.tilewright_attention"
+    return [ir.TensorBox.create(result) for result in results]

@@ -63,12 +63,7 @@ def launch(call: Call, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
 
 def compute(call: Call, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """The operator's result, without the dispatcher's cost where nothing needs to see it."""
-    if (
-        torch.compiler.is_compiling()
-        or support.is_watched()
-        or type(a) not in support.PLAIN
-        or type(b) not in support.PLAIN
-    ):
+    if support.is_traced(a, b):
         return getattr(torch.ops.tilewright, call.operation)(a, b, *_flattened(call, bias))
     if support.needs_gradient(a, b, bias):
         return _Differentiable.apply(a, b, bias, call)
@@ -144,9 +139,7 @@ def _matrix_gradient(a: Tensor, g: Tensor, shape: Shape, order: Shape) -> Tensor
 
 def _product(call: Call, a: Tensor, b: Tensor, weight_shape: Shape | None = None) -> Tensor:
     """One that a backward pass needs."""
-    reason = support.transform_refusal()
-    if any(map(torch._C._functorch.is_legacy_batchedtensor, (a, b))):
-        reason = "the gradients are batched"
+    reason = support.gradient_refusal(a, b)
     if weight_shape and type(a) in support.PLAIN:
         seen = _summed_shapes[call, weight_shape]
         if len(seen) < MAX_WEIGHT_GRADIENT_SHAPES:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch.fx import traceback
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tilewright.errors import ArgumentTypeError
@@ -20,6 +21,7 @@ from tilewright.torch import call_stack
 from tilewright.torch.work import work_of
 
 TAKEN, FUSED, LEFT = "taken", "fused", "left"
+WHY_LEFT = "tilewright_why_left"  # the key of a traced node's annotation
 
 _UNSEEN = "it is called outside the layers and graphs that tilewright runs"
 
@@ -162,7 +164,12 @@ def announcing(
 
 def leave(reason: str, function: Callable[..., Any], args: Sequence[Any]) -> Any:
     """Calls one of PyTorch's functions in place of ours."""
-    if torch.compiler.is_compiling() or not RECORDINGS:
+    if torch.compiler.is_dynamo_compiling():
+        return function(*args)
+    if traceback.has_preserved_node_meta():  # a graph is being traced
+        with traceback.annotate({WHY_LEFT: reason}):
+            return function(*args)
+    if not RECORDINGS:
         return function(*args)
     with scope(why_left=reason):
         return function(*args)

@@ -8,6 +8,8 @@ from functools import cache
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 from tilewright.errors import DeviceError
@@ -18,6 +20,7 @@ from tilewright.torch.kernels import device_of, hint
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 PLAIN = (Tensor, torch.nn.Parameter)
+ACCEPTED = (*PLAIN, FakeTensor, FunctionalTensor)
 RECORDS_GRADIENTS = "gradients are being recorded"
 
 
@@ -60,9 +63,26 @@ def transform_refusal() -> str | None:
     return None
 
 
+def gradient_refusal(*tensors: Tensor) -> str | None:
+    """Why a backward pass cannot give these to our kernels."""
+    if any(map(torch._C._functorch.is_legacy_batchedtensor, tensors)):
+        return "the gradients are batched"
+    return transform_refusal()
+
+
 def is_watched() -> bool:
     """Whether a tracer or a mode has to see each operation, so that none may go round it."""
     return bool(torch._C._len_torch_dispatch_stack() > len(reporting.RECORDINGS))
+
+
+def is_traced(*tensors: Tensor | None) -> bool:
+    """Whether a call on these has to go through an operator, for a tracer or a mode to see."""
+    if torch.compiler.is_compiling() or is_watched():
+        return True
+    for tensor in tensors:  # noqa: SIM110 (a generator would double the cost)
+        if tensor is not None and type(tensor) not in PLAIN:
+            return True
+    return False
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

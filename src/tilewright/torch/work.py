@@ -17,6 +17,8 @@ from tilewright.torch import products
 
 Arguments = Mapping[str, Any]
 
+ATTENTION = "attention"
+
 _NEVER_TAKEN = "tilewright does not replace this operator"
 _MULTIPLIES = re.compile(
     r"attention|attn|rnn|lstm|gru|transformer|conv(?!er)|(?<!bi)(?<!tri)linear|matmul|gemm"
@@ -46,8 +48,11 @@ def work_of(op: Any, args: Sequence[Any], result: Any) -> Iterator[Work]:
     full_name = f"{op.namespace}::{name}"
     count = next((count for kind, count in _COUNTS if re.search(kind, full_name)), None)
     flops = count(arguments, next(iter(tree_leaves(result)))) if count else None
-    if "attention" in name:
-        name = "attention"
+    if name.startswith("_scaled_dot_product_") and count:
+        yield Work(ATTENTION, flops)
+        return
+    if ATTENTION in name:
+        name = ATTENTION
     elif op.namespace != "aten":
         name = full_name
     yield Work(name, flops, _NEVER_TAKEN if count else f"{_NEVER_TAKEN}, nor count its FLOPs")
@@ -63,14 +68,19 @@ def _score_count(query: Tensor, key: Tensor) -> Any:
     return math.prod(query.shape[:-1]) * key.shape[-2]
 
 
+def attention_flops(tensors: Sequence[Tensor], is_backward: bool) -> Any:
+    """`tensors` start with the query, key and value. A backward pass computes the scores again."""
+    query, key, value = tensors[:3]
+    of_query, of_value = (3, 2) if is_backward else (1, 1)
+    return 2 * _score_count(query, key) * (of_query * query.size(-1) + of_value * value.size(-1))
+
+
 def _attention(a: Arguments, result: Tensor) -> Any:
-    return 2 * _score_count(a["query"], a["key"]) * (a["query"].size(-1) + a["value"].size(-1))
+    return attention_flops([a["query"], a["key"], a["value"]], is_backward=False)
 
 
 def _attention_backward(a: Arguments, result: Tensor) -> Any:
-    """It computes the scores again."""
-    widths = 3 * a["query"].size(-1) + 2 * a["value"].size(-1)
-    return 2 * _score_count(a["query"], a["key"]) * widths
+    return attention_flops([a["query"], a["key"], a["value"]], is_backward=True)
 
 
 def _attention_layer(a: Arguments, result: Tensor) -> Any:

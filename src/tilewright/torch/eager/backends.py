@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from tilewright.torch import compiling, guards, support
+from tilewright.torch.attention import layers
 
-_KEY_PADDING = 1  # the kind of mask that `nn.TransformerEncoderLayer`'s own kernel is given
 _FIXED: ContextVar[nn.Module | None] = ContextVar("fixed", default=None)
 
 
@@ -67,8 +67,8 @@ def _difference(module: GraphModule) -> str | None:
     for node in module.graph.nodes:
         if "numpy" in type(node.target).__name__:
             return "it calls NumPy, which a graph only imitates"
-        is_layer = is_in_encoder and node.target is torch._transformer_encoder_layer_fwd
-        if is_layer and node.args[-1] == _KEY_PADDING:
+        is_layer = is_in_encoder and node.target is layers.ENCODER_LAYER
+        if is_layer and node.args[-1] == layers.KEY_PADDING:
             return "TransformerEncoder skips padded positions, and a graph cannot"
     return None
 

@@ -145,7 +145,11 @@ class Route:
 
     def _redirected(self) -> contextlib.AbstractContextManager[Any]:
         is_wanted = redirection.can_enter(self._encoders)
-        return redirection.Redirection() if is_wanted else contextlib.nullcontext()
+        return (
+            redirection.Redirection(torch.is_grad_enabled())
+            if is_wanted
+            else contextlib.nullcontext()
+        )
 
     # A copy or a pickle takes no graph and no packed weight, but does take a wrapped `forward`.
     def _reduce(self, protocol: int) -> tuple[Any, ...]:

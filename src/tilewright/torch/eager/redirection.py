@@ -1,4 +1,4 @@
-"""Running a model's own code as it is, with its convolutions and matmuls on our kernels.
+"""Running a model's own code as it is, with its convolutions, matmuls and attention on our kernels.
 
 This serves training, and whatever Dynamo does not capture. Nothing is traced, so nothing can be
 missed; nor is anything fused.
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,9 @@ from torch.overrides import (
 )
 from torch.utils._device import DeviceContext
 
-from tilewright.torch import functional, patches, support
+from tilewright.torch import functional, patches, reporting, support
+from tilewright.torch.attention import function as attention
+from tilewright.torch.attention import layers
 
 _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
@@ -35,10 +38,19 @@ _OURS: dict[Any, Callable[..., Tensor]] = {
     getattr(torch._C._VariableFunctions, name): getattr(functional, name)
     for name in (f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))
 } | {torch._C._nn.linear: functional.linear, torch.addmm: _addmm}
+_OURS |= {attention.PYTORCHS: attention.routed, layers.MULTI_HEAD: layers.multi_head}
+
+# The position of each function's `dropout_p`.
+_DROPOUTS = {attention.PYTORCHS: 4, layers.MULTI_HEAD: 10}
+_MAY_RUN_AGAIN = "it has dropout, and may be in a reentrant checkpoint, which PyTorch runs again"
 
 
 class Redirection(TorchFunctionMode):
-    """Within it, PyTorch's functions for convolutions and linear layers call ours."""
+    """Within it, PyTorch's functions for convolutions, linear layers and attention call ours."""
+
+    def __init__(self, is_training: bool) -> None:
+        super().__init__()
+        self._is_training = is_training
 
     def __enter__(self) -> Any:
         self._hooks = _saved_tensor_hooks(False)
@@ -49,6 +61,11 @@ class Redirection(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         if (hooks := _saved_tensor_hooks(False)) and hooks != self._hooks:
             _redirect_unpacking(*hooks)
+        if func in _DROPOUTS and self._is_training and not torch.is_grad_enabled():
+            # That second run is not redirected, and both have to drop the same weights.
+            kwargs, position = kwargs or {}, _DROPOUTS[func]
+            if args[position] if len(args) > position else kwargs.get("dropout_p"):
+                return reporting.leave(_MAY_RUN_AGAIN, partial(func, **kwargs), args)
         return _OURS.get(func, func)(*args, **(kwargs or {}))
 
 
@@ -67,7 +84,7 @@ class _Unpacking:
         self._unpack = unpack
 
     def __call__(self, packed: Any) -> Tensor:
-        with Redirection():
+        with Redirection(is_training=True):
             return self._unpack(packed)
 
 

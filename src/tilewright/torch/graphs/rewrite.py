@@ -14,14 +14,14 @@ from tilewright.api.sites import Site
 from tilewright.api.tracing import Value, trace
 from tilewright.runtime.arrays import Shape, name_of_dtype
 from tilewright.torch import kernels, products, support
-from tilewright.torch.graphs import freezing, launches, layouts, nodes, sizes, stacks
+from tilewright.torch.graphs import attention, freezing, launches, layouts, nodes, sizes, stacks
 from tilewright.torch.graphs.chains import Chain, Chains
 from tilewright.torch.graphs.nodes import aten, emit, value
 from tilewright.torch.graphs.vectors import Affine, Vectors
 from tilewright.torch.kernels import GRADIENTS, MATMUL, WEIGHT_GRADIENT
 from tilewright.torch.operators import TOO_MANY_SHAPES
 from tilewright.torch.products import Product
-from tilewright.torch.reporting import FUSED, LEFT, TAKEN, Entry
+from tilewright.torch.reporting import FUSED, LEFT, TAKEN, WHY_LEFT, Entry
 from tilewright.torch.work import work_of
 
 _EVERY_SHAPE = 2**16
@@ -64,6 +64,7 @@ def rewrite(module: GraphModule, setting: Setting) -> list[Entry]:
 def _left(node: Node, reason: str) -> list[Entry]:
     if not isinstance(node.target, torch._ops.OperatorBase):
         return []
+    reason = node.meta.get("custom", {}).get(WHY_LEFT, reason)
     work = work_of(node.target, nodes.values(node.args), value(node))
     return [
         Entry(nodes.layer_of(node), w.operation, LEFT, w.reason or reason, w.flops) for w in work
@@ -89,10 +90,13 @@ class _Rewriter:
     def visit(self, node: Node) -> Iterator[Entry]:
         if node._erased or not isinstance(node.target, torch._ops.OperatorBase):
             return
+        if node.target in attention.OPERATORS:
+            yield attention.make_launch(node)
+            return
         args = nodes.values(node.args)
         found = products.products_of(node.target, args)
         if not found:
-            yield from _left(node, "")
+            yield from _left(node, "PyTorch chose this kernel before tilewright saw the call")
         results = {user.args[1]: user for user in node.users if user.target is operator.getitem}
         kept = []
         for product in found:
