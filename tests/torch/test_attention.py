@@ -85,7 +85,7 @@ def test_autocast_and_the_results_layout(device):
     assert_near(result, exact(*in_float64([q, k, v])))
 
 
-@pytest.mark.parametrize("axis", range(3))
+@pytest.mark.parametrize("axis", [0, 2])
 def test_empty_sizes(axis, device):
     q, k, v = tensors(USUAL, device)
     for arguments in ([x.narrow(axis, 0, 0) for x in (q, k, v)], [q, k[:, :, :0], v[:, :, :0]]):

@@ -58,7 +58,8 @@ def test_attention_samples(infos, count, device):
         kept = function(q, k, one_hot(v), **keywords) != 0 if keywords["dropout_p"] else 1
         torch.manual_seed(1)
         actual = with_gradients(function, (q, k, v), keywords)
-        assert_near(actual, with_gradients(by_hand, *in_float64(((q, k, v, kept), keywords))))
+        expected = with_gradients(by_hand, *in_float64(((q, k, v, kept), keywords)))
+        assert_near(actual, expected, 1e-4)  # one weight is often nearly 1, so gradients cancel
         assert ours.report(with_gradients, function, (q, k, v), keywords).share == 1
 
 

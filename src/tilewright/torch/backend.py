@@ -29,7 +29,7 @@ from tilewright.torch.graphs.rewrite import Setting
 _INDUCTOR_SETTINGS = {"shape_padding": False}
 _NO_INDUCTOR = (
     "Inductor needs a C++ compiler for the CPU and Triton for a GPU, and one is missing. "
-    "Convolutions and matmuls run in tilewright, and the other operators one by one."
+    "Convolutions, matmuls and attention run in tilewright, and the other operators one by one."
 )
 
 

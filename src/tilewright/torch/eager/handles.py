@@ -35,7 +35,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def optimize(model: Model, freeze: bool = False) -> Model:
-    """A second handle on this model, whose calls run convolutions and matmuls in tilewright.
+    """A second handle on this model, whose convolutions, matmuls and attention are tilewright's.
 
     It has the same class, submodules, parameters, hooks and `state_dict`, so `train()` and `eval()`
     reach both. Calling `model` itself still runs PyTorch's kernels.
