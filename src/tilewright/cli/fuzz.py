@@ -33,7 +33,11 @@ def fuzz(
     cases: Annotated[int, typer.Option(metavar="N", min=1, max=10**6, help="How many.")] = 200,
     seed: Annotated[int, typer.Option(metavar="N", min=0, help="The first case's seed.")] = 0,
     schedule: Annotated[
-        str, typer.Option(metavar="WORD", help="Prefer schedules with this word, such as winograd.")
+        str,
+        typer.Option(
+            metavar="WORD",
+            help="Prefer schedules with this word, such as winograd; attention draws only that.",
+        ),
     ] = "",
     jobs: Annotated[
         int | None,

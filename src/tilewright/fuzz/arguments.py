@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.bench.arrays import Array, is_integer
+from tilewright.fuzz.meaning import WITHOUT_OPERAND
 from tilewright.fuzz.memory import Placed
 from tilewright.fuzz.patterns import PATTERNS
 from tilewright.fuzz.trial import Shape, Stored, Trial
@@ -24,7 +25,7 @@ class Arguments:
         self._trial, self._device = trial, device
         self.placed: dict[str, Placed] = {}
 
-    def _chance(self, name: str) -> np.random.Generator:
+    def chance(self, name: str) -> np.random.Generator:
         return np.random.default_rng([self._trial.values, zlib.crc32(name.encode())])
 
     def place(self, name: str, stored: Stored, shape: Shape, values: Any = None) -> Placed:
@@ -34,7 +35,7 @@ class Arguments:
         return placed
 
     def random(self, name: str, stored: Stored, shape: Shape) -> tuple[Array, Any]:
-        chance = self._chance(name)
+        chance = self.chance(name)
         values: Any
         if is_integer(stored.type):
             low, high = (0, 255) if stored.type == "uint8" else (-128, 127)
@@ -67,9 +68,30 @@ class Arguments:
         )
         return quantised, (values - zeros) * factors
 
+    def operand(self, shape: Shape, per_channel: Shape) -> tuple[Array, Any]:
+        """The epilogue's, for a result of this shape; or None."""
+        trial, stored = self._trial, self._trial.out
+        if not trial.epilogue or trial.epilogue in WITHOUT_OPERAND:
+            return None, 0
+        if trial.operand == "out":
+            return self.random("out", stored, shape)
+        if trial.operand in ("channel", "scalar"):
+            stored = Stored(stored.type, at_end=True)
+            shape = per_channel if trial.operand == "channel" else ()
+        elif trial.operand:
+            stored = replace(stored, order=trial.operand)
+        return self.random("operand", stored, shape)
+
+    def damage(self, result: str) -> str | None:
+        """The first change to memory, other than to the elements of the array named `result`."""
+        for name, placed in self.placed.items():
+            if damage := placed.damage(is_result=name == result):
+                return f"{name} {damage}"
+        return None
+
     def _packed(self, name: str, stored: Stored, shape: Shape) -> tuple[Array, Any]:
         low, high = _NIBBLES[stored.type]
-        values = self._chance(name).integers(low, high + 1, shape)
+        values = self.chance(name).integers(low, high + 1, shape)
         along = np.moveaxis(values & 15, stored.packed_axis, 0)
         packed = np.moveaxis(along[0::2] | along[1::2] << 4, 0, stored.packed_axis)
         codes = packed.astype(np.uint8).view(stored.type)
@@ -77,7 +99,7 @@ class Arguments:
         return placed.argument, values.astype(np.float64)
 
     def _parameter(self, name: str, stored: Stored, shape: Shape) -> tuple[Any, Any]:
-        is_scale, chance = name.endswith("scale"), self._chance(name)
+        is_scale, chance = name.endswith("scale"), self.chance(name)
         kind = stored.scale if is_scale else stored.zero_point
         if not kind:
             return None, int(is_scale)

@@ -42,6 +42,8 @@ def _axis_order(order: str, rank: int) -> list[int]:
         return axes[:1] + axes[2:] + axes[1:2]
     if order == "transposed":
         return axes[:-2] + axes[-2:][::-1]
+    if order == "projected":
+        return axes[:-3] + axes[-3:-1][::-1] + axes[-1:]
     return Random(order).sample(axes, rank) if order else axes
 
 

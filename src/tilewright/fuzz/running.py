@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,8 +15,9 @@ from tilewright.bench.contract import check
 from tilewright.bench.outcome import Outcome
 from tilewright.fuzz import arithmetic, meaning
 from tilewright.fuzz.arguments import Arguments
+from tilewright.fuzz.attention import running as attention
 from tilewright.fuzz.steering import Steering, named_target
-from tilewright.fuzz.trial import CONVOLUTIONS, PRODUCTS, Shape, Stored, Trial
+from tilewright.fuzz.trial import ATTENTIONS, CONVOLUTIONS, PRODUCTS, Shape, Stored, Trial
 from tilewright.runtime.arrays import Device
 from tilewright.runtime.machines import Machine
 from tilewright.targets.base import Target
@@ -44,6 +45,8 @@ def run_trial(trial: Trial, target: Target | None = None, device: str | None = N
         tw.set_num_threads(min(trial.processors or threads, _MOST_THREADS))
         if trial.operation == "arithmetic":
             violation = arithmetic.violation(trial, steering.machine, device)
+        elif trial.operation in ATTENTIONS:
+            violation = attention.Run(trial, steering.machine, device).violation()
         else:
             violation = _Run(trial, steering.machine, device).violation()
         outcome = Outcome("wrong" if violation else "ok", violation)
@@ -109,31 +112,17 @@ class _Run:
     def violation(self) -> str | None:
         return next(filter(None, map(self._violation_of, self._trial.calls)), None)
 
-    def _operand(self, shape: Shape) -> tuple[Array, Any]:
-        trial, stored = self._trial, self._trial.out
-        if not trial.epilogue or trial.epilogue in meaning.WITHOUT_OPERAND:
-            return None, 0
-        if trial.operand == "out":
-            return self._arguments.random("out", stored, shape)
-        if trial.operand in ("channel", "scalar"):
-            stored = Stored(stored.type, at_end=True)
-            shape = self._per_channel(shape) if trial.operand == "channel" else ()
-        elif trial.operand:
-            stored = replace(stored, order=trial.operand)
-        return self._arguments.random("operand", stored, shape)
-
     @np.errstate(all="ignore")
     def _violation_of(self, trial: Trial) -> str | None:
         arguments, shapes = self._arguments, trial.shapes()
         a, a_values = arguments.input("a", trial.a, shapes[0])
         arguments.place("out", trial.out, shapes[-1])
-        operand, z = self._operand(shapes[-1])
+        operand, z = arguments.operand(shapes[-1], self._per_channel(shapes[-1]))
         out, operands = arguments.placed["out"], () if operand is None else (operand,)
         self._call(a, operands=operands, out=out.argument)
         got = out.values().copy()
-        for name, placed in arguments.placed.items():
-            if damage := placed.damage(is_result=placed is out):
-                return f"{name} {damage}"
+        if damage := arguments.damage("out"):
+            return damage
 
         y = meaning.sums(trial, a_values, self._b[1])
         may_skip = trial.target.startswith("cuda") and trial.operation in CONVOLUTIONS

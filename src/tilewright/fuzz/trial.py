@@ -15,12 +15,13 @@ TRANSPOSES = ("conv_transpose", "conv_backward_data")
 CONVOLUTIONS = ("conv", *TRANSPOSES, "conv_backward_weights")
 LAYERED = ("conv", "conv_transpose", "matmul")
 PRODUCTS = (*CONVOLUTIONS, "matmul")
-OPERATIONS = (*PRODUCTS, "reduce", "reorder", "arithmetic")
+ATTENTIONS = ("attention", "attention_backward")
+OPERATIONS = (*PRODUCTS, *ATTENTIONS, "reduce", "reorder", "arithmetic")
 
 
 @dataclass(frozen=True)
 class Axis:
-    """A spatial axis, of `size` windows; or an axis of a matmul's stack, or of a lone array."""
+    """A spatial axis, of `size` windows; or an axis of a stack, a batch or a lone array."""
 
     size: int = 1
     taps: int = 1
@@ -42,7 +43,9 @@ class Stored:
     """An array's type, its place in memory, and for an input its quantisation."""
 
     type: str = "float32"
-    order: str = ""  # "last" (axis 1 innermost), "transposed" (the last two exchanged), or any seed
+    # "last" (axis 1 innermost), "transposed" (the last two exchanged), "projected" (the two before
+    # the last exchanged), or any seed.
+    order: str = ""
     block: int = 0  # of axis 1, in a `tw.Tensor`
     gap: int = 0  # elements after each row
     step: int = 1  # along a row; negative flips it
@@ -58,8 +61,41 @@ class Stored:
 
 
 @dataclass(frozen=True)
+class Attention:
+    """What only attention has. The types in `v`, `grad` and `mask` are not used."""
+
+    sharing: int = 1  # query heads for each key head
+    queries: int = 1
+    keys: int = 1
+    size: int = 1
+    value_size: int = 1
+    causal: str = ""  # or "start" or "end"
+    before: int = -1  # the window; negative is no limit
+    after: int = -1
+    lengths: str = ""  # the type of `key_lengths`
+    scale: str = ""  # a multiple of the usual one
+    score: str = ""  # its name
+    mask_type: str = ""
+    mask_axes: str = ""  # a digit for each of the scores' last axes: 1 if the mask varies along it
+    mask_form: str = ""  # what it hides: nothing, the "ends" of rows, or "scattered" keys
+    returns_lse: bool = False
+    has_out: bool = False
+    has_further_gradients: bool = False  # of a float mask and of the score function's operand
+    v: Stored = Stored()
+    grad: Stored = Stored()
+    mask: Stored = Stored()
+
+    @property
+    def is_valid(self) -> bool:
+        return min(self.sharing, self.queries, self.keys, self.size - 1, self.value_size - 1) >= 0
+
+
+@dataclass(frozen=True)
 class Trial:
-    """A matmul is `batch` x `inputs` times `inputs` x `outputs`. Channels are for each group."""
+    """A matmul is `batch` x `inputs` times `inputs` x `outputs`. Channels are for each group.
+
+    Attention has `a` as q and `b` as k, `groups` key heads, and `axes` as its batch.
+    """
 
     target: str = "cpu"
     interpreted: bool = False
@@ -89,6 +125,12 @@ class Trial:
     epilogue: str = ""  # its name; for arithmetic, an expression
     operand: str = ""  # as `out` is; or "out" itself, "channel", "scalar", or in another order
     values: int = 0  # their seed
+    attention: Attention = Attention()
+
+    @property
+    def scores_shape(self) -> Shape:
+        own = self.attention
+        return *(axis.size for axis in self.axes), self.groups * own.sharing, own.queries, own.keys
 
     def shapes(self) -> tuple[Shape, ...]:
         """Of the inputs, in the call's order, and last of the result."""
@@ -97,6 +139,11 @@ class Trial:
             return sizes, sizes
         if self.operation == "reduce":
             return sizes, tuple(axis.size for axis in self.axes if axis.role != "summed")
+        if self.operation in ATTENTIONS:
+            own, rows = self.attention, self.scores_shape[:-1]
+            keys = *(1 if x.role == "a" else x.size for x in self.axes), self.groups, own.keys
+            sizes = own.size, own.size, own.value_size, own.value_size
+            return tuple((*x, n) for x, n in zip((rows, keys, keys, rows), sizes, strict=True))
         if self.operation == "matmul":
             return self._matmul_shapes(sizes)
         x = (self.batch, self.groups * self.inputs, *(axis.inputs for axis in self.axes))
@@ -119,6 +166,8 @@ class Trial:
     @property
     def products(self) -> int:
         """How many multiplications it makes; for one array, how many elements it reads."""
+        if self.operation in ATTENTIONS:
+            return math.prod(self.scores_shape) * (self.attention.size + self.attention.value_size)
         count = math.prod(axis.size * axis.taps for axis in self.axes)
         return count * self.batch * self.groups * self.inputs * self.outputs
 
@@ -145,6 +194,10 @@ class Trial:
         """Whether the sizes go together. Types that do not are for the call to refuse."""
         if self.operation not in OPERATIONS or min(self.batch, self.inputs, self.outputs) < 0:
             return False
+        if self.operation in ATTENTIONS:
+            has_its_out = self.operand != "out" or self.attention.has_out
+            sizes = self.groups - 1, *(axis.size for axis in self.axes)
+            return self.attention.is_valid and min(sizes) >= 0 and has_its_out
         if not all(min(x.size, x.taps, x.stride, x.dilation) > 0 for x in self.axes):
             return False
         if self.operation == "arithmetic":
@@ -184,7 +237,7 @@ def _brief(value: Any) -> Any:
 def _parsed(name: str, given: Any, default: Any) -> Any:
     if isinstance(default, tuple) and isinstance(given, list):
         return tuple(_parsed(name, each, Axis()) for each in given)
-    if isinstance(default, Trial | Axis | Stored) and isinstance(given, dict):
+    if isinstance(default, Trial | Axis | Stored | Attention) and isinstance(given, dict):
         known = vars(default)
         if unknown := sorted(given.keys() - known.keys()):
             raise ArgumentError(f"{name} has no field {unknown[0]!r}")

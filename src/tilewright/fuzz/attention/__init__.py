@@ -1,0 +1,1 @@
+"""Trials of attention and its gradients."""
