@@ -43,6 +43,7 @@ class Subject(NamedTuple):
     views: Sequence[View]
     flops: int
     outputs: Collection[Var]
+    further_results: Sequence[Var] = ()  # those of the outputs that a function returns after `out`
 
     @staticmethod
     def of(title: str, problem: Problem, *outputs: Var) -> Subject:
@@ -155,7 +156,14 @@ class Explanation:
         with BUILD_LOCK:
             description = [*filter(None, [title]), *name_of(self._recipe).split("; ")]
             program, outputs, facts = self._lowered, self._subject.outputs, self._recipe.facts
-            interface = Interface(files.stem_of(Path(path)), description, program, outputs, facts)
+            interface = Interface(
+                files.stem_of(Path(path)),
+                description,
+                program,
+                outputs,
+                facts,
+                self._subject.further_results,
+            )
             return files.export(interface, self._machine.target, Path(path).parent)
 
     @_Once
@@ -278,6 +286,6 @@ def explain(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expl
         machine = call.binding.machine
         recipe = call.dispatcher.families.serving_recipe(call.recipe, machine)
         title = getattr(operation, "__name__", type(operation).__name__)
-        outputs = map(call.binding.pointer, (OUT, *call.binding.further_results))
-        subject = Subject.of(title, recipe.problem, *outputs)
+        out, *further = map(call.binding.pointer, (OUT, *call.binding.further_results))
+        subject = Subject.of(title, recipe.problem, out, *further)._replace(further_results=further)
         return Explanation(recipe, machine, subject)

@@ -85,13 +85,17 @@ def derived_values(launch: Launch) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class Interface:
-    """`stem` names the files. `facts` about the sizes are checked along with the requirements."""
+    """`stem` names the files. `facts` about the sizes are checked along with the requirements.
+
+    `further_results` follow all other arrays, wherever the program has them.
+    """
 
     stem: str
     description: Sequence[str]
     program: Program
     outputs: Collection[Var]
     facts: Sequence[Expr]
+    further_results: Sequence[Var] = ()
 
     @property
     def name(self) -> str:
@@ -107,9 +111,10 @@ class Interface:
 
     def parameters(self, pointer: str = "") -> list[str]:
         """The arrays, the floats, the sizes and the workspace."""
+        first = (x for x in self.program.arrays if x not in set(self.further_results))
         arrays = (
             f"{pointer or 'const ' * (array not in self.outputs) + 'void *'}{array.name}"
-            for array in self.program.arrays
+            for array in (*first, *self.further_results)
         )
         floats = (
             f"{'double' if x.type is F64 else 'float'} {x.name}" for x in self.program.scalars
