@@ -18,7 +18,7 @@ from tilewright.fuzz.memory import Placed
 from tilewright.fuzz.running import run_trial
 from tilewright.fuzz.shrinking import shrink
 from tilewright.fuzz.steering import PASSES
-from tilewright.fuzz.trial import Axis, Stored, Trial
+from tilewright.fuzz.trial import ATTENTIONS, Axis, Stored, Trial
 from tilewright.passes.pipeline import lower
 from tilewright.targets.cpu.target import CpuTarget
 
@@ -258,4 +258,5 @@ def test_what_the_fuzzer_has_found(trial):
 
 def test_a_depthwise_case_is_small_enough_to_interpret():
     trials = [draw_trial("xe-sim", seed) for seed in range(1000)]
-    assert 0 < max(t.products for t in trials if t.inputs == t.outputs == 1) <= 2**19
+    depthwise = (t for t in trials if t.inputs == t.outputs == 1 and t.operation not in ATTENTIONS)
+    assert 0 < max(t.products for t in depthwise) <= 2**19
