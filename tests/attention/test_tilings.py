@@ -25,7 +25,6 @@ def taking(*words, processors=2):
     ("case", "words"),
     [
         (CAUSAL, ["m3"]),
-        (CAUSAL, ["in turns"]),
         (CAUSAL, ["2 resident"]),
         (SHARED_BIAS, ["2 resident"]),
         (LENGTHS, ["m2"]),

@@ -17,6 +17,7 @@ from tilewright.errors import TilewrightError
 from tilewright.runtime import disk, stored_builds
 from tilewright.runtime.arrays import HOST, Device, Placeholder
 from tilewright.runtime.families import Families
+from tilewright.runtime.loose import LooseFamilies
 from tilewright.runtime.machines import Machine, machine_for
 from tilewright.runtime.recipes import Recipe
 from tilewright.runtime.tuning_file import labels_for
@@ -39,7 +40,7 @@ class PrecompiledCall:
     is_packed: bool
     device: Device
 
-    def stated(self, machine: Machine) -> tuple[Families, Recipe]:
+    def stated(self, machine: Machine) -> tuple[Families | LooseFamilies, Recipe]:
         count = SiteDispatcher(self.site).input_count
         inputs, operands = self.arrays[:count], self.arrays[count:]
         dispatcher = SiteDispatcher(self.site, inputs[1:] if self.is_packed else ())
@@ -57,7 +58,7 @@ class PrecompiledFunctionCall:
     keywords: dict[str, Any]
     device: Device
 
-    def stated(self, machine: Machine) -> tuple[Families, Recipe]:
+    def stated(self, machine: Machine) -> tuple[Families | LooseFamilies, Recipe]:
         keywords = {**self.keywords, "target": machine.target}
         call = named_call("precompile", self.function, self.args, keywords, to_run=False)
         return call.dispatcher.families, call.recipe

@@ -30,10 +30,15 @@ _INPUTS = (
 _OPTIONS = ("causal", "window", "is_scale_positive", "score")
 _LEAST_FOLDED_SCALE, _MOST_FOLDED_SCALE = 1e-30, 1e30  # so that float32 holds it, times log2(e)
 
-_forward = Dispatcher(Operation(_INPUTS, (*_OPTIONS, "return_lse"), statements.attention))
+_forward = Dispatcher(
+    Operation(_INPUTS, (*_OPTIONS, "return_lse"), statements.attention, is_loose=True)
+)
 _backward = Dispatcher(
     Operation(
-        (*_INPUTS, "grad", "result", "lse"), (*_OPTIONS, "wrt"), statements.attention_backward
+        (*_INPUTS, "grad", "result", "lse"),
+        (*_OPTIONS, "wrt"),
+        statements.attention_backward,
+        is_loose=True,
     )
 )
 
@@ -59,8 +64,12 @@ def _shared(given: dict[str, Any], own: Any, wrt: tuple[Any, ...] | None) -> Cal
     scale, trace, numbers, operands, seed = given["scale"], None, None, None, None
     factors = [1.0 if scale is None else _number("scale", scale)]
     if given["dropout"] is not None:
+        if not isinstance(given["dropout"], tuple | list) or len(given["dropout"]) != 2:
+            raise ArgumentTypeError("dropout must be a pair (probability, seed)")
         probability, seed = given["dropout"]
         factors.append(_number("a dropout's probability", probability))
+        if seed is None:
+            raise ArgumentTypeError("a dropout's seed must be an array of two int32, not None")
         if not 0 <= factors[1] <= 1:
             raise ArgumentError(f"a dropout's probability must be from 0 to 1, not {probability}")
     if arrays := checked_operands(given["score_operands"], "score_operands"):

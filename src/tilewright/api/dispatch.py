@@ -24,6 +24,7 @@ from tilewright.runtime.arrays import HOST, Array, name_of_dtype
 from tilewright.runtime.families import Families
 from tilewright.runtime.frameworks import dlpack
 from tilewright.runtime.launching import Place, Prepared
+from tilewright.runtime.loose import LooseFamilies
 from tilewright.runtime.recipes import Recipe
 from tilewright.runtime.tables import COUNTS, remember
 
@@ -44,6 +45,7 @@ class Operation:
     options: tuple[str, ...]
     state: Callable[..., Recipe]
     check_weights: Callable[..., object] | None = None
+    is_loose: bool = False  # its recipes have `varying` sizes, and no `stretches`
 
     @property
     def setting_names(self) -> tuple[str, ...]:
@@ -75,7 +77,7 @@ class Dispatcher:
         self.settings = settings
         self.table: dict[Hashable, Entry] = {}
         shapes = SPECIALISED_LAYER_SHAPES if constants else SPECIALISED_SHAPES
-        self.families = Families(shapes, dynamic)
+        self.families = LooseFamilies() if operation.is_loose else Families(shapes, dynamic)
         self._prepared = Prepared()
         self._weights = self.constants, self._prepared
 

@@ -232,14 +232,15 @@ class Ring:
         self._k.assign(self._held, -1)
 
 
-def _even_registers(caps: Capabilities, subgroups: int) -> int:
+def even_registers(caps: Capabilities, subgroups: int) -> int:
+    """For each lane, if a processor has so many subgroups."""
     return min(caps.processor_registers // subgroups, caps.registers) // 8 * 8
 
 
 def _most_beside(
     caps: Capabilities, consumers: int, producers: int, resident: int, kept: int
 ) -> int:
-    even = _even_registers(caps, (consumers + producers) * resident)
+    even = even_registers(caps, (consumers + producers) * resident)
     spare = max(0, even - kept) * producers // consumers * caps.register_budgets
     return min(even + spare, caps.registers) // 8 * 8
 
@@ -268,7 +269,7 @@ def register_budgets(
 ) -> tuple[int, int]:
     """For each lane of a producer and of a consumer. Producers that only issue boxes need very
     few."""
-    even = _even_registers(caps, (consumers + producers) * resident)
+    even = even_registers(caps, (consumers + producers) * resident)
     needed = arith.round_up(sum_slots + _REGISTERS_BESIDE_SUMS, 8)
     if needed <= even or not caps.register_budgets:
         return even, even

@@ -38,6 +38,17 @@ class Stretch(NamedTuple):
     is_spatial: bool = False
 
 
+class Varying(NamedTuple):
+    """A size that some `axes` share, each an array's name and a position, and that may change from
+    call to call. A kernel for all its values is chosen for one of at least `least_example`."""
+
+    name: str
+    axes: tuple[tuple[str, int], ...]
+    least_example: int = 1
+    most: int | None = None  # beyond which another kind of kernel is better
+    grows: bool = False  # it is expected to change at every call
+
+
 @dataclass(frozen=True)
 class Recipe:
     """A call's problem before it is built: `make(*arguments)`.
@@ -53,6 +64,7 @@ class Recipe:
     stretches: tuple[Stretch, ...] = field(default=(), compare=False)
     sizes: tuple[Var, ...] = ()  # the symbols in the arguments
     facts: tuple[Expr, ...] = ()  # about those, which plans may rely on
+    varying: tuple[Varying, ...] = field(default=(), compare=False)
 
     @cached_property
     def problem(self) -> Problem:

@@ -260,11 +260,6 @@ class Store(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class Turn(Statement):
-    """Waits for the other warpgroup, which is one such statement ahead or behind."""
-
-
-@dataclass(frozen=True, eq=False)
 class Scope(Statement):
     body: Block
 
@@ -335,7 +330,7 @@ class TileProgram:
     `resident` tiles are staged once for all of a group's tiles, and must be the same in any two
     that are a multiple of `period` apart. `buffers` has the bytes of further staging memory, by
     the variables that point to it. Values lie as `home` says, unless a product decides.
-    If `is_longest_first`, the tiles' work differs, and their order is the writer's.
+    If the work `is_uneven`, the writer has sorted the tiles by it.
     """
 
     name: str
@@ -349,8 +344,7 @@ class TileProgram:
     tile_depth: int = 1  # of the pipeline for operands that change only from tile to tile
     buffers: Mapping[Var, int] = field(default_factory=dict)
     resident_groups: int = 1
-    is_longest_first: bool = False
-    takes_turns: bool = False  # two warpgroups, between chained products
+    is_uneven: bool = False
     producers: Producers | None = None
     groups: Index | None = None  # if fewer than the tiles, each takes several in turn
     notes: tuple[object, ...] = ()

@@ -7,6 +7,7 @@ select. Each step of `Nest.over(Tile(m=100), Tile(m=32))` has 32 elements along 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
@@ -99,13 +100,18 @@ class Nest:
         number = values.minimum(step, total - 1) if clamped else step
         return self._with_steps(Tile({counter: total}), self.counts.unravel(number))
 
-    def reversed(self, counter: str) -> Nest:
-        last = self.counts[counter] - 1
-        return self._with_steps(self.counts, {counter: last - step_of(counter)})
+    def to_and_fro(self, counter: str, ends_backwards: bool) -> Nest:
+        """With a counter that changes direction at each step of those outside it."""
+        runs: Index = 0  # that are still to come
+        for outer in itertools.takewhile(counter.__ne__, self.counts):
+            runs = (runs + 1) * self.counts[outer] - 1 - step_of(outer) * (self.counts[outer] != 1)
+        step, is_backwards = step_of(counter), arith.equal(runs % 2, int(not ends_backwards))
+        turned = values.select(is_backwards, self.counts[counter] - 1 - step, step)
+        return self._with_steps(self.counts, {counter: turned})
 
     def zigzagged(self, width: Index) -> Nest:
         """With every other run of `width` steps taken backwards. Where work is dealt out in turn
-        and the longest comes first, that evens out the shares."""
+        in order of its length, that evens out the shares."""
         nest, total = self.flattened("tile"), self.counts.elements
         run, step = step_of("tile") // width, step_of("tile")
         mirrored = values.minimum(run * width + width, total) - 1 - step % width

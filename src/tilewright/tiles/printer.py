@@ -47,8 +47,6 @@ def _heading(x: ir.Statement) -> str:
             blocks = (f", {s.accumulator} in blocks of {s.block_additions}" for s in x.long_sums)
             stages = f", {x.depth} stages" * bool(x.feeds)
             return f"for {_nest(x.nest)}{stages}{''.join(blocks)}:"
-        case ir.Turn():
-            return "take turns"
         case ir.Pieces():
             return f"for pieces of {x.piece}:"
         case ir.When():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from tilewright.api import limits, options
@@ -14,9 +16,11 @@ from tilewright.problems.score_function import ScoreFunction, Trace
 from tilewright.problems.scores import Band, Dropout, Scores
 from tilewright.problems.stored import Stored
 from tilewright.runtime.arrays import Shape
-from tilewright.runtime.recipes import Recipe
+from tilewright.runtime.recipes import Recipe, Varying
 
 MAX_HEAD_SIZE = 512
+_DECODED_QUERIES = 8  # up to so many, the keys are taken to be a cache that grows
+_USUAL_LENGTH, _USUAL_CACHE = 384, 1024
 _SHAPES = {"q": "heads, queries", "k": "key_heads, keys", "v": "key_heads, keys"}
 
 
@@ -145,6 +149,45 @@ def _order_of(tensor: Stored) -> list[int] | None:
     return None if tensor.is_blocked else order
 
 
+def _with_varying(
+    recipe: Recipe,
+    scores: Scores,
+    rows: Sequence[Stored],
+    keys: Sequence[Stored],
+    lse: Stored | None,
+    grad_mask: Stored | None = None,
+) -> Recipe:
+    """`rows` are shaped as `q` is and `keys` as `k` is, but for the last axis."""
+    *batch, _, queries, _ = map(int, scores.shape)
+    start = [f"batch{axis}" for axis in range(len(batch))]
+    roles = [
+        *((x, [*start, "", "queries", ""]) for x in (scores.q, *rows)),
+        *((x, [*start, "", "keys", ""]) for x in (scores.k, *keys)),
+        *((x, [*start, "", "queries", "keys"]) for x in (scores.bias, scores.seen, grad_mask)),
+        (lse, [*start, "", "queries"]),
+        (scores.key_lengths, start),
+    ]
+
+    def axes(size: str) -> tuple[tuple[str, int], ...]:
+        found = (
+            (x, x.rank - len(names) + names.index(size))
+            for x, names in roles
+            if x and size in names
+        )
+        return tuple((x.name, axis) for x, axis in found if axis >= 0 and x.shape[axis] != 1)
+
+    is_decoding = queries <= _DECODED_QUERIES
+    most = _DECODED_QUERIES if is_decoding else None
+    varying = [Varying(name, axes(name)) for name in start]
+    varying += [
+        Varying("queries", axes("queries"), 1 if is_decoding else _USUAL_LENGTH, most),
+        Varying(
+            "keys", axes("keys"), _USUAL_CACHE if is_decoding else _USUAL_LENGTH, None, is_decoding
+        ),
+    ]
+    return replace(recipe, varying=tuple(varying))
+
+
 def attention(
     binding: Binding,
     causal: Any,
@@ -159,9 +202,9 @@ def attention(
     lse = None
     if options.flag("return_lse", return_lse):
         lse = binding.further_result("lse", rows, F64 if v.type is F64 else F32)
-    return binding.recipe(
-        problems.attention, scores, v, result, lse, binding.common.reduced_precision
-    )
+    arguments = scores, v, result, lse, binding.common.reduced_precision
+    recipe = binding.recipe(problems.attention, *arguments)
+    return _with_varying(recipe, scores, [result.output, *result.inputs], [v], lse)
 
 
 def _differentiated(binding: Binding, key: object) -> Stored:
@@ -207,4 +250,8 @@ def attention_backward(
         for x, type_ in others
     ]
     arguments = scores, v, (grad, result, lse), (first, *gradients), wrt
-    return binding.recipe(problems.attention_backward, *arguments, binding.common.reduced_precision)
+    recipe = binding.recipe(
+        problems.attention_backward, *arguments, binding.common.reduced_precision
+    )
+    grad_mask = dict(zip(wrt, gradients[2:], strict=True)).get(problems.MASK)
+    return _with_varying(recipe, scores, [grad, result, first], [v, *gradients[:2]], lse, grad_mask)

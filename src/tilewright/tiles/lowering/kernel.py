@@ -79,10 +79,6 @@ def _lower(program: ir.TileProgram, caps: Capabilities, known: Requirements | No
     if program.resident:
         first = outside.enter(k, tiles, counts.unravel(k.group % program.period))[0]
         lowering.fetched(program.resident, resident(k, feeds_of(program.resident, first)), first)
-    takes_turns, is_first = bool(ir.find(program.body, ir.Turn)), k.consumer < k.consumers // 2
-    if takes_turns:
-        with k.when(~is_first):
-            k.barrier()
     with _each_tile(k, program.owner, counts.elements) as (number, within):
         place, guard = outside.binding({TILE_NUMBER: number}).enter(
             k, tiles, counts.unravel(within)
@@ -91,9 +87,6 @@ def _lower(program: ir.TileProgram, caps: Capabilities, known: Requirements | No
             lowering.moved_to(program.resident, place)
         with k.guarded(guard):
             lowering.block(program.body, place)
-    if takes_turns:
-        with k.when(is_first):
-            k.barrier()
     if k.roles:
         share_registers(k, _accumulator_slots(k, program))
     return k.finish()

@@ -86,8 +86,6 @@ class Lowering:
                 lower_multiply(registers, x, place)
             case ir.Store():
                 lower_store(registers, x, place)
-            case ir.Turn():
-                k.barrier()
             case ir.Loop():
                 self._loop(x, place)
             case ir.Pieces():

@@ -25,5 +25,5 @@ def assign_roles(program: ir.TileProgram, caps: Capabilities) -> ir.TileProgram:
     resident = caps.rates.processors * program.resident_groups
     groups = values.minimum(program.tiles.counts.elements, resident - resident % program.period)
     producers = (program.producers or ir.Producers()) if caps.mbarriers else None
-    tiles = program.tiles.zigzagged(groups) if program.is_longest_first else program.tiles
+    tiles = program.tiles.zigzagged(groups) if program.is_uneven else program.tiles
     return replace(program, tiles=tiles, producers=producers, groups=groups)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from tilewright.plan.capabilities import Capabilities
 from tilewright.tiles.ir import TileProgram
-from tilewright.tiles.passes.alternate_warpgroups import alternate_warpgroups
 from tilewright.tiles.passes.assign_roles import assign_roles
 from tilewright.tiles.passes.block_long_sums import block_long_sums
 from tilewright.tiles.passes.distribute import distribute
@@ -35,5 +34,4 @@ def run_passes(program: TileProgram, caps: Capabilities) -> dict[str, TileProgra
     # After every pass that adds values.
     run(distribute, caps)
     run(assign_roles, caps)
-    run(alternate_warpgroups)
     return stages

@@ -19,7 +19,7 @@ from tilewright.problems.arithmetic.numbers import convert
 from tilewright.problems.operations import AttentionBackward, ScoreGradient
 from tilewright.schedules.analysis.score_views import ScoreViews
 from tilewright.schedules.generic.attention.forward import NAME, finite
-from tilewright.schedules.generic.attention.scoring import Scoring
+from tilewright.schedules.generic.attention.scoring import Copies, Scoring
 from tilewright.tensor.tile import Tile
 from tilewright.tensor.view import View
 from tilewright.tiles import ir
@@ -40,9 +40,17 @@ class Rows(NamedTuple):
     inverse: View | None
 
 
-def row_means(
-    step: AttentionBackward, views: ScoreViews, rows: Rows, extents: Tile
-) -> ir.TileProgram:
+class Pass(NamedTuple):
+    """What all the kernels of one backward pass share."""
+
+    step: AttentionBackward
+    views: ScoreViews
+    copies: Copies
+    rows: Rows
+
+
+def row_means(given: Pass, extents: Tile) -> ir.TileProgram:
+    step, views, _, rows = given
     t, sizes = Writer(), Tile(e=step.v.shape[-1])
     mean = t.accumulator(views.rows, views.real)
     with t.loop(Nest.over(sizes, extents)):
@@ -55,9 +63,9 @@ def row_means(
 
 
 class _Gradients(Scoring):
-    def __init__(self, step: AttentionBackward, views: ScoreViews, extents: Tile) -> None:
-        super().__init__(views, extents, step.reduced_precision)
-        self._step = step
+    def __init__(self, given: Pass, extents: Tile) -> None:
+        super().__init__(given.views, extents, given.step.reduced_precision, given.copies)
+        self._step = given.step
 
     def weights(self, along: str, rows: Rows | list[Var], with_products: bool = True) -> Var:
         """`rows` may have been loaded already."""
@@ -94,10 +102,8 @@ class _Gradients(Scoring):
         return self.of_scores(function.trace.slope if function else None)
 
 
-def query_gradient(
-    step: AttentionBackward, views: ScoreViews, rows: Rows, extents: Tile
-) -> ir.TileProgram:
-    writing = _Gradients(step, views, extents)
+def query_gradient(given: Pass, extents: Tile) -> ir.TileProgram:
+    (step, views, _, rows), writing = given, _Gradients(given, extents)
     t, results = writing.t, views.rows | {"c": step.scores.q.shape[-1]}
     sums = t.accumulator(results, views.real, writing.block_terms)
     total, own = t.accumulator(views.rows, views.real), [t.load(rows.shift), t.load(rows.mean)]
@@ -115,11 +121,9 @@ def query_gradient(
     return writing.program(f"{NAME}_grad_q", results, "i")
 
 
-def key_gradients(
-    step: AttentionBackward, views: ScoreViews, rows: Rows, dims: Collection[str], extents: Tile
-) -> ir.TileProgram:
+def key_gradients(given: Pass, dims: Collection[str], extents: Tile) -> ir.TileProgram:
     """That of `k` if `dims` has `c`, and that of `v` if it has `f`."""
-    writing = _Gradients(step, views, extents)
+    (step, views, _, rows), writing = given, _Gradients(given, extents)
     t, keys = writing.t, views.key_heads | {"j": views.keys}
     sizes = Tile(f=step.v.shape[-1], c=step.scores.k.shape[-1]).only(dims)
     sums = {dim: t.accumulator([*keys, dim], views.real, writing.block_terms) for dim in sizes}
@@ -137,11 +141,9 @@ def key_gradients(
     return writing.program(name, keys | sizes, "j")
 
 
-def score_gradient(
-    step: AttentionBackward, views: ScoreViews, rows: Rows, wanted: ScoreGradient, extents: Tile
-) -> ir.TileProgram:
+def score_gradient(given: Pass, wanted: ScoreGradient, extents: Tile) -> ir.TileProgram:
     """Summed along the dimensions that its target lacks."""
-    writing = _Gradients(step, views, extents)
+    (_, views, _, rows), writing = given, _Gradients(given, extents)
     t, target, sizes = writing.t, views.of_scores(wanted.target), views.rows | {"j": views.keys}
     own = sizes.only(dim for dim in sizes if dim in target.sizes)
     sums = t.accumulator(own, views.real, writing.block_terms)

@@ -4,49 +4,108 @@ searched as any other's are."""
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from tilewright.errors import KernelError
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
+from tilewright.ir.expr import Expr
+from tilewright.ir.types import BF16, F32, Type
+from tilewright.plan.multiply import usable_instructions
 from tilewright.problems.operations import Attention, AttentionBackward, Fused
+from tilewright.problems.score_function import view_at
+from tilewright.problems.scores import Scores
+from tilewright.problems.stored import Stored
 from tilewright.schedules.analysis.score_views import ScoreViews
 from tilewright.schedules.assembly import Assembly, Candidate
+from tilewright.schedules.cost.kernels import KernelCosts
 from tilewright.schedules.generic.attention import backward
 from tilewright.schedules.generic.attention.forward import NAME, Parts, forward, join
+from tilewright.schedules.generic.attention.scoring import Copies
+from tilewright.schedules.generic.attention.splitting import splitting
 from tilewright.schedules.generic.fused.candidates import add_best, fused_candidates
+from tilewright.schedules.generic.fused.counting import copied_bytes
 from tilewright.schedules.generic.fused.lanes import covering
-from tilewright.schedules.rewrites.repack import repack_clocks
 from tilewright.tensor.layout import Layout
-from tilewright.tensor.tile import Tile
+from tilewright.tensor.tile import Tile, index_of
 from tilewright.tensor.view import View
+from tilewright.tiles.ir import TileProgram
 from tilewright.tiles.nest import SPLIT
 
-_MOST_PACKED_QUERIES = 32
+_FEW_QUERIES = 32  # up to so many, heads are packed and nothing is copied
 _USUAL_ROWS, _LEAST_SPLIT_KEYS, _MOST_SPLITS = 128, 256, 32
-_ROW_ALIGNMENT = 4  # of float32 statistics, so that they can be fetched in 16-byte pieces
-_MOST_JOINT_SIZES = 256  # of a key and a value, whose gradients one kernel makes
+_ROW_BYTES = 16  # a workspace's rows are multiples of this, so that they can come in boxes
+_MOST_JOINT_BYTES = 512  # of a key and a value, whose gradients one kernel makes
 _KEPT = 24
 
 Build = Callable[[Assembly], None]
 
 
-def _workspace(assembly: Assembly, name: str, views: ScoreViews, sizes: Tile) -> View:
-    *_, last = sizes
-    padded = sizes | {last: -(-sizes[last] // _ROW_ALIGNMENT) * _ROW_ALIGNMENT}
-    layout = Layout.dense(views.real, padded)
+def _workspace(assembly: Assembly, name: str, type_: Type, sizes: Tile) -> View:
+    last, grain = [*sizes][-1], _ROW_BYTES // type_.bytes
+    layout = Layout.dense(type_, sizes | {last: arith.ceil_div(sizes[last], grain) * grain})
     blocks = tuple(replace(block, size=sizes[block.dim]) for block in layout.blocks)
     return View.of(name, assembly.workspace(name, layout), replace(layout, blocks=blocks), sizes)
 
 
-def _sharing(assembly: Assembly, own: Assembly, builds: Sequence[Build]) -> None:
-    """`own` is a fork of the assembly, which has allocated the workspaces of these builds."""
-    assembly.workspaces = list(own.workspaces)
-    for build in builds:
-        build(assembly)
+def _by_head(views: ScoreViews, program: Callable[[Tile], TileProgram], **pins: int) -> Fused:
+    """A tile has one head of one sequence, as its masks take for granted."""
+    return Fused(program, dict.fromkeys(views.heads, 1) | pins)
+
+
+@dataclass
+class _Form:
+    """The workspaces and the small kernels that go with some main ones. `own` is a fork."""
+
+    own: Assembly
+    before: list[Build] = field(default_factory=list)
+    after: list[Build] = field(default_factory=list)
+    clocks: float = 0
+
+    def fork(self) -> _Form:
+        return _Form(self.own.fork(), [*self.before], [*self.after], self.clocks)
+
+    def charge(self, *views: View) -> None:
+        """For a kernel that only moves these."""
+        caps, size_bytes = self.own.caps, sum(view.touched_bytes for view in views)
+        self.clocks += size_bytes / caps.rates.memory_bytes_per_clock
+        self.clocks += caps.costs[KernelCosts].launch_clocks / 2 if caps.async_copy_bytes else 0
+
+    def beside(self, step: Fused) -> Build:
+        self.charge(*step.draft.views)
+        return partial(add_best, step)
+
+    def copies(self, tensors: Sequence[Stored], reduced_precision: bool, has_rows: bool) -> Copies:
+        """Where matrix instructions cannot read a tensor as it is, they read copies of it."""
+        caps, type_, copies = self.own.caps, tensors[0].type, dict[Expr, list[View]]()
+        is_worth = has_rows and not caps.stages_in_cache
+        splits = type_ is F32 and any(
+            i.spelling for i in usable_instructions(caps, BF16, F32, False)
+        )
+        for tensor in tensors if is_worth else ():
+            sizes = Tile((f"axis_{axis}", size) for axis, size in enumerate(tensor.shape))
+            source = view_at(tensor, [*map(index_of, sizes)], sizes)
+            if splits or (type_.bits == 16 and caps.tma and copied_bytes(source)):
+                count, own = (3 - reduced_precision, BF16) if splits else (1, type_)
+                parts = [
+                    _workspace(self.own, f"{tensor.name}_part{n}", own, sizes) for n in range(count)
+                ]
+                self.before.append(self.beside(Fused(partial(splitting, source, parts))))
+                copies[tensor.pointer] = parts
+        return copies
+
+    def candidate(self, kernels: Sequence[Candidate]) -> Candidate:
+        def build(assembly: Assembly) -> None:
+            assembly.workspaces = list(self.own.workspaces)
+            for each in (*self.before, *(x.build for x in kernels), *self.after):
+                each(assembly)
+
+        label = f"{NAME} {'; '.join(x.label for x in kernels)}"
+        clocks = self.clocks + sum(x.clocks for x in kernels)
+        return Candidate(label, (NAME, *kernels[0].kind), clocks, build)
 
 
 def _splits(assembly: Assembly, views: ScoreViews) -> set[int]:
@@ -59,10 +118,13 @@ def _splits(assembly: Assembly, views: ScoreViews) -> set[int]:
     return {1, *(max(1, min(waves * processors // tiles, most)) for waves in (1, 2, 4))}
 
 
+def _has_rows(scores: Scores) -> bool:
+    return typical(scores.shape[-2]) > _FEW_QUERIES
+
+
 def forward_views(step: Attention) -> ScoreViews:
-    queries, heads = typical(step.scores.shape[-2]), step.scores.shape[-3]
-    packs = heads != step.scores.k.shape[-3] and queries <= _MOST_PACKED_QUERIES
-    return ScoreViews(step.scores, packs)
+    is_grouped = step.scores.shape[-3] != step.scores.k.shape[-3]
+    return ScoreViews(step.scores, packed=is_grouped and not _has_rows(step.scores))
 
 
 def new_parts(
@@ -71,58 +133,64 @@ def new_parts(
     """Workspaces for the results of so many splits, and what adds the kernel that joins them."""
     rows = Tile({SPLIT: splits}) | views.rows
     sizes = {"best": rows, "total": rows, "sums": rows | {"e": step.v.shape[-1]}}
-    parts = Parts(*(_workspace(assembly, name, views, x) for name, x in sizes.items()))
+    parts = Parts(*(_workspace(assembly, name, views.real, x) for name, x in sizes.items()))
     joining = Fused(partial(join, step, views, parts), {SPLIT: covering(splits, splits * 2)})
     return parts, partial(add_best, joining)
 
 
 def _forward(assembly: Assembly, step: Attention) -> Iterator[Candidate]:
-    views = forward_views(step)
+    scores, whole, views = step.scores, _Form(assembly.fork()), forward_views(step)
+    copies = whole.copies((scores.q, scores.k, step.v), step.reduced_precision, _has_rows(scores))
     for splits in sorted(_splits(assembly, views)):
-        own, parts, later, more = assembly.fork(), None, list[Build](), 0.0
+        form, parts = whole.fork(), None
         if splits > 1:
-            parts, joining = new_parts(own, step, views, splits)
-            later, more = [joining], repack_clocks(assembly, parts.sums)
-        found = fused_candidates(own, Fused(partial(forward, step, views, parts)))
-        for x in found[:_KEPT]:
-            build = partial(_sharing, own=own, builds=[x.build, *later])
-            named = Candidate(f"{NAME} {x.label}", (NAME, *x.kind), x.clocks + more, build)
-            yield named.with_feature("split", f"{splits} splits") if parts else named
+            parts, joining = new_parts(form.own, step, views, splits)
+            form.after.append(joining)
+            form.charge(*parts)
+        main = _by_head(views, partial(forward, step, views, copies, parts))
+        for each in (form.candidate([x]) for x in fused_candidates(form.own, main)[:_KEPT]):
+            yield each.with_feature("split", f"{splits} splits") if parts else each
 
 
 def _backward(assembly: Assembly, step: AttentionBackward) -> Iterator[Candidate]:
-    own, views = assembly.fork(), ScoreViews(step.scores)
-    shift, mean = (_workspace(own, name, views, views.rows) for name in ("shift", "mean"))
-    inverse = None if step.scores.is_plain else _workspace(own, "inverse", views, views.rows)
-    given = step, views, backward.Rows(shift, mean, inverse)
-    first = partial(add_best, Fused(partial(backward.row_means, *given)))
-    last = [
-        partial(add_best, Fused(partial(backward.score_gradient, *given, x))) for x in step.sums
-    ]
-    of_queries = fused_candidates(own, Fused(partial(backward.query_gradient, *given)))
+    scores, form, views = step.scores, _Form(assembly.fork()), ScoreViews(step.scores)
+    tensors = scores.q, scores.k, step.v, step.grad
+    copies = form.copies(tensors, step.reduced_precision, _has_rows(scores))
+    statistic = partial(_workspace, form.own, type_=views.real, sizes=views.rows)
+    inverse = None if scores.is_plain else statistic("inverse")
+    rows = backward.Rows(statistic("shift"), statistic("mean"), inverse)
+    given = backward.Pass(step, views, copies, rows)
+    form.before.append(form.beside(Fused(partial(backward.row_means, given))))
+    for wanted in step.sums:
+        form.after.append(
+            form.beside(_by_head(views, partial(backward.score_gradient, given, wanted)))
+        )
+    of_queries = fused_candidates(
+        form.own, _by_head(views, partial(backward.query_gradient, given))
+    )
 
-    def of_keys(dims: str, pins: Mapping[str, int] = {}) -> list[Candidate]:
-        return fused_candidates(own, Fused(partial(backward.key_gradients, *given, dims), pins))
+    def of_keys(dims: str, **pins: int) -> list[Candidate]:
+        program = partial(backward.key_gradients, given, dims)
+        return fused_candidates(form.own, _by_head(views, program, **pins))
 
-    forms = [[of_queries, of_keys("f"), of_keys("c")]]
-    sizes = {"c": int(step.scores.k.shape[-1]), "f": int(step.v.shape[-1])}
-    if sum(sizes.values()) <= _MOST_JOINT_SIZES and not assembly.caps.stages_in_cache:
+    ways = [[of_queries, of_keys("f"), of_keys("c")]]
+    sizes = {"c": int(scores.k.shape[-1]), "f": int(step.v.shape[-1])}
+    if (
+        sum(sizes.values()) * views.type.bytes <= _MOST_JOINT_BYTES
+        and not assembly.caps.stages_in_cache
+    ):
         whole = {dim: arith.round_up(size, 16) for dim, size in sizes.items()}
         with suppress(KernelError):  # if registers cannot hold both
-            forms.append([of_queries, of_keys("fc", whole)])
-    for kernels in forms:
+            ways.append([of_queries, of_keys("fc", **whole)])
+    for kernels in ways:
         for rank in range(min(_KEPT, max(map(len, kernels)))):
-            taken = [each[min(rank, len(each) - 1)] for each in kernels]
-            builds: list[Build] = [first, *(x.build for x in taken), *last]
-            label = f"{NAME} {'; '.join(x.label for x in taken)}"
-            clocks = sum(x.clocks for x in taken)
-            yield Candidate(label, (NAME,), clocks, partial(_sharing, own=own, builds=builds))
+            yield form.candidate([each[min(rank, len(each) - 1)] for each in kernels])
 
 
 def attention_candidates(
     assembly: Assembly, step: Attention | AttentionBackward, to_beat: float
 ) -> list[Candidate]:
-    """None if a kernel of the target's own has taken the step."""
+    """There are none if a kernel of the target's own has taken the step."""
     if to_beat < math.inf:
         return []
     if isinstance(step, Attention):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.ir import arith, values
 from tilewright.ir.expr import Expr, Function, Var
 from tilewright.problems.operations import Attention
-from tilewright.schedules.analysis.score_views import ScoreViews
-from tilewright.schedules.generic.attention.scoring import Scoring
+from tilewright.schedules.analysis.score_views import LOG2_E, ScoreViews
+from tilewright.schedules.generic.attention.scoring import Copies, Scored, Scoring
 from tilewright.tensor.tile import Tile
 from tilewright.tensor.view import View
 from tilewright.tiles import ir
@@ -18,6 +19,9 @@ from tilewright.tiles.nest import SPLIT, Nest
 from tilewright.tiles.writer import Writer
 
 NAME = "attention"
+MODE = 1
+_LARGEST_TOTAL = 2.0**15  # of a tile's weights in one row, which float16 must hold
+_LARGEST_OFFSET = 2.0**10
 
 
 class Parts(NamedTuple):
@@ -56,37 +60,96 @@ def store_results(
     store_output(t, step, views, sums * finish_rows(t, step, views, best, total))
 
 
+class _Softmax:
+    """A row's `sums` and `total` are in units of `exp(best)`. That is the highest score of some
+    earlier tile, and is raised only when a weight would overflow, so most tiles need no maximum."""
+
+    def __init__(self, writing: Scoring, results: Tile, is_long: bool) -> None:
+        self._writing, t, views = writing, writing.t, writing.views
+        self.best = t.accumulator(views.rows, values.constant(-math.inf, views.real))
+        self.total, self.sums = (t.accumulator(x, views.real) for x in (views.rows, results))
+        self.carried: dict[Var, Var] = {}  # a long sum's total, by its latest block
+        if is_long:
+            pairs = (self.total, views.rows), (self.sums, results)
+            self.carried = {block: t.accumulator(dims, views.real) for block, dims in pairs}
+
+    def raise_best(self, scored: Scored, shrinks: bool = True) -> None:
+        t, views = self._writing.t, self._writing.views
+        higher = t.map(values.maximum(self.best, t.reduce(scored.value, "j", Combine.MAX)))
+        if shrinks:
+            shrinking = t.map(views.exp(self.best - finite(higher), scored.factor))
+            for each in (self.total, self.sums, *self.carried.values()):
+                t.update(each, each * shrinking)
+        t.update(self.best, higher)
+
+    def exact(self, scored: Scored) -> Var:
+        t = self._writing.t
+        return t.map(
+            self._writing.views.exp(scored.value - t.map(finite(self.best)), scored.factor)
+        )
+
+    def quick(self, scored: Scored) -> Var:
+        """By one multiply-add for 16 bits, but NaN where the rounding of its addend would show."""
+        if self._writing.views.type.bits != 16:
+            return self.exact(scored)
+        t, factor = self._writing.t, scored.factor * LOG2_E
+        offset = t.map(-finite(self.best) * factor)
+        is_small = values.unary(Function.ABS, offset) < _LARGEST_OFFSET
+        addend = t.map(values.select(is_small, offset, math.nan))
+        return t.map(values.unary(Function.EXP2, values.fma(scored.value, factor, addend)))
+
+    def weights(self, scored: Scored, draws: Sequence[Var], is_only_tile: bool) -> Expr:
+        """Those of the current tile, which are added to the total."""
+        writing, t, views = self._writing, self._writing.t, self._writing.views
+        if is_only_tile:
+            self.raise_best(scored, shrinks=False)
+            exact = self.exact(scored)
+            t.update(self.total, t.reduce(exact, "j", Combine.SUM))
+            return writing.kept(exact, draws)
+
+        def rounded(x: Var) -> tuple[Expr, Expr]:
+            return values.cast(writing.kept(x, draws), views.type), t.reduce(x, "j", Combine.SUM)
+
+        if MODE == 2:
+            top = t.reduce(scored.value, "j", Combine.MAX)
+            fine = ((top - self.best) * scored.factor < 10) | values.equal(top, -math.inf)
+            with t.when(t.has_nan(values.select(fine, values.constant(0, views.real), math.nan))):
+                self.raise_best(scored)
+            q = self.quick(scored)
+            t.update(self.total, self.total + t.reduce(q, "j", Combine.SUM))
+            return q
+        with t.when(t.has_nan(self.best - self.best)):
+            self.raise_best(scored)
+        first, first_total = rounded(self.quick(scored))
+        weights, total = (
+            t.accumulator([*views.rows, "j"], first),
+            t.accumulator(views.rows, first_total),
+        )
+        with t.when(t.has_nan(values.select(total <= _LARGEST_TOTAL, total, math.nan))):
+            self.raise_best(scored)
+            for each, term in zip((weights, total), rounded(self.exact(scored)), strict=True):
+                t.update(each, term)
+        if self.carried:
+            period = max(1, writing.block_terms // writing.extents.extent("j") // writing.parts)
+            t.add(ir.Carry(tuple((x, block) for block, x in self.carried.items()), period))
+        t.update(self.total, self.total + total)
+        return weights
+
+
 def forward(
-    step: Attention, views: ScoreViews, parts: Parts | None, extents: Tile
+    step: Attention, views: ScoreViews, copies: Copies, parts: Parts | None, extents: Tile
 ) -> ir.TileProgram:
-    writing = Scoring(views, extents, step.reduced_precision)
-    t, real, results = writing.t, views.real, views.rows | {"e": step.v.shape[-1]}
+    writing = Scoring(views, extents, step.reduced_precision, copies)
+    t, results = writing.t, views.rows | {"e": step.v.shape[-1]}
     splits = int(parts.sums.sizes[SPLIT]) if parts else 1
     keys = writing.steps(Tile(j=views.keys)).split("j", splits)
-    is_running = keys != Nest.over(keys.sizes, extents) or keys.counts["j"] != 1
-    best = t.accumulator(views.rows, values.constant(-math.inf, real))
-    total = t.accumulator(views.rows, real)
-    sums = t.accumulator(results, real)
-    carried: dict[Var, Var] = {}  # a long sum's total, by the accumulator of its latest block
-    if is_running and arith.as_index(views.keys).high > writing.block_terms:
-        carried = {total: t.accumulator(views.rows, real), sums: t.accumulator(results, real)}
-    draws = writing.dropout_keys()
+    is_only_tile = keys == Nest.over(keys.sizes, extents) and keys.counts["j"] == 1
+    is_long = not is_only_tile and arith.as_index(views.keys).high > writing.block_terms
+    softmax, draws = _Softmax(writing, results, is_long), writing.dropout_keys()
     with t.loop(keys):
-        scores, factor, _ = writing.scores("j")
-        higher: Expr = t.reduce(scores, "j", Combine.MAX)
-        higher = t.map(values.maximum(best, higher)) if is_running else higher
-        shift = t.map(finite(higher))
-        writing.exponentiate(scores, shift, factor)
-        if is_running:  # what has been summed shrinks whenever a higher score turns up
-            shrinking = t.map(views.exp(best - shift, factor))
-            for each in (total, sums, *carried.values()):
-                t.update(each, each * shrinking)
-        t.update(best, higher)
-        if carried:
-            period = max(1, writing.block_terms // extents.extent("j"))
-            t.add(ir.Carry(tuple((whole, block) for block, whole in carried.items()), period))
-        t.update(total, total + t.reduce(scores, "j", Combine.SUM))
-        writing.multiply(sums, writing.kept(scores, draws), views.of_keys(step.v, "e", hiding=True))
+        weights = softmax.weights(writing.scores("j"), draws, is_only_tile)
+        writing.multiply(softmax.sums, weights, views.of_keys(step.v, "e", hiding=True))
+    best, total, sums, carried = softmax.best, softmax.total, softmax.sums, softmax.carried
     finished = [best, *(x + carried[x] if carried else x for x in (total, sums))]
     if parts is None:
         store_results(t, step, views, *finished)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from tilewright.ir import values
 from tilewright.ir.estimate import typical
-from tilewright.ir.expr import TRUE, Expr, Function, Var
+from tilewright.ir.expr import TRUE, Expr, Var
 from tilewright.ir.rounding import block_terms
 from tilewright.problems.arithmetic.numbers import convert, element
-from tilewright.schedules.analysis.score_views import LOG2_E, ScoreViews
+from tilewright.schedules.analysis.score_views import ScoreViews
+from tilewright.schedules.generic.attention.splitting import pairs, parts_of
 from tilewright.tensor.tile import Tile, index_of
 from tilewright.tensor.view import View
 from tilewright.tiles import ir
@@ -20,8 +21,9 @@ from tilewright.tiles.nest import Nest
 from tilewright.tiles.writer import Writer
 
 _SHARED_BYTES = 2**24  # of keys and values, which any GPU's cache holds
-_LARGEST_FUSED_SHIFT = 2.0**10
-FUSING = True
+
+# By a tensor's pointer, what products read in its place: one copy, or its bfloat16 parts.
+Copies: TypeAlias = Mapping[Expr, Sequence[View]]
 
 
 class Scored(NamedTuple):
@@ -35,9 +37,16 @@ class Scored(NamedTuple):
 class Scoring:
     """Writes into `t`, for tiles of these `extents`."""
 
-    def __init__(self, views: ScoreViews, extents: Tile, reduced_precision: bool) -> None:
+    def __init__(
+        self,
+        views: ScoreViews,
+        extents: Tile,
+        reduced_precision: bool,
+        copies: Copies | None = None,
+    ) -> None:
         self.t, self.views, self.extents = Writer(), views, extents
-        self._reduced_precision = reduced_precision
+        self._reduced_precision, self._copies = reduced_precision, copies or {}
+        self.parts = max(map(len, self._copies.values()), default=1)
         self.block_terms = block_terms(views.real, views.type, reduced_precision)
         self._sizes = views.rows | {"j": views.keys}
         self._tile = Tile((dim, extents[dim]) for dim in "ij")
@@ -51,24 +60,34 @@ class Scoring:
         return nest
 
     def program(self, name: str, sizes: Tile, along: str) -> ir.TileProgram:
-        """Under a causal mask the tiles `along` the queries or the keys differ in their work, and
-        the longest go first, among as many heads as the cache can serve."""
+        """Under a causal mask the tiles `along` the queries or the keys differ in their work, so
+        they go in order of it, among as many heads as the cache can serve. The shortest are
+        last."""
         tiles, band = Nest.over(sizes, self.extents), self.views.scores.band
         if (band.before is None) == (band.after is None) or tiles.counts[along] == 1:
             return self.t.program(name, tiles)
-        if (band.before is None) == (along == "i"):
-            tiles = tiles.reversed(along)
         k, inner = self.views.scores.k, [dim for dim in sizes if dim not in self.views.key_heads]
         size_bytes = 2 * typical(k.shape[-2] * k.shape[-1]) * k.type.bytes
         for dim in reversed(list(self.views.key_heads)):
             size_bytes *= typical(sizes[dim])
             inner = [dim, *inner] if size_bytes <= _SHARED_BYTES else inner
         order = [along, *(dim for dim in inner if dim != along)]
-        return self.t.program(name, tiles.ordered(order), is_longest_first=True)
+        tiles = tiles.ordered(order).to_and_fro(along, (band.before is None) == (along == "i"))
+        return self.t.program(name, tiles, is_uneven=True)
+
+    def _parts(self, view: View) -> list[View]:
+        copies = self._copies.get(view.pointer, ())
+        return [view.stored_as(x.name, x.pointer, x.indexing.layout) for x in copies] or [view]
 
     def multiply(self, accumulator: Var, a: View | Expr, b: View) -> None:
-        left = a if isinstance(a, View) else values.cast(a, b.type)
-        self.t.add(ir.Multiply(accumulator, left, b, reduced_precision=self._reduced_precision))
+        right, reduced = self._parts(b), self._reduced_precision
+        left: Sequence[View | Expr]
+        if isinstance(a, View):
+            left = self._parts(a)
+        else:
+            left = parts_of(a, len(right)) if right[1:] else [values.cast(a, b.type)]
+        for m, n in pairs(len(right)):
+            self.t.add(ir.Multiply(accumulator, left[m], right[n], reduced_precision=reduced))
 
     def products(self, of_queries: View, of_keys: View) -> Var:
         """A tile of them, over the one dimension that the two have and the scores lack."""
@@ -116,20 +135,6 @@ class Scoring:
             with self.t.when(TRUE if is_one_step else ~is_unmasked(visible, self._tile)):
                 for value, fill in fills.items():
                     self.t.update(value, values.select(test, value, fill))
-
-    def exponentiate(self, scores: Var, shift: Var, factor: Expr | float) -> None:
-        """`scores = exp((scores - shift) * factor)`. For 16 bits, one multiply-add will do,
-        unless a row's shift is so large that its product's rounding would show."""
-        t = self.t
-        if self.views.type.bits != 16 or not FUSING:
-            t.update(scores, self.views.exp(scores - shift, factor))
-            return
-        offset = t.accumulator(self.views.rows, -shift * (factor * LOG2_E))
-        is_small = values.unary(Function.ABS, offset) < _LARGEST_FUSED_SHIFT
-        with t.when(t.has_nan(values.select(is_small, offset, math.nan))):
-            t.update(scores, scores - shift)
-            t.update(offset, values.constant(0, offset.type))
-        t.update(scores, values.unary(Function.EXP2, values.fma(scores, factor * LOG2_E, offset)))
 
     def kept(self, term: Expr, keys: Sequence[Var]) -> Expr:
         return values.select(self.views.is_kept(keys), term, 0) if keys else term

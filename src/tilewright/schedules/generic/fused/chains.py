@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilewright.builder.ring import most_consumer_registers
+from tilewright.builder.ring import even_registers, most_consumer_registers
 from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.multiply import MultiplyPlan
 from tilewright.schedules.cost.kernels import KernelCosts
@@ -29,7 +29,9 @@ from tilewright.tiles.staging import is_same_tile, staged_extents
 _OUTPUT_BUFFER_BYTES = 8192
 _GROUP_BYTES = 3072  # of staging memory: mbarriers, what alignment loses, and the driver's own
 _MOST_STAGES, _MOST_WARPGROUPS = 4, 4
-_OTHER_REGISTERS = 32
+_OTHER_REGISTERS = 28
+# Beside its accumulator, one instruction must fit in the registers that a kernel starts with.
+_ISSUING_REGISTERS = 30
 _SPECIAL_CLOCKS = 8  # for a subgroup's exponentials
 _UNFIT = 100  # times slower, so that a tiling which spills or cannot be staged is tried last
 
@@ -40,13 +42,15 @@ class ChainCosts(NamedTuple):
     instruction_clocks: float
     chain_instruction_clocks: float  # where nothing else runs between them
     wait_clocks: float  # for each product's result
+    switch_clocks: float  # in which the matrix unit goes from one product to the next
+    staging_bytes_per_clock: float
     step_clocks: float
     tile_clocks: float
     stored_clocks: float  # for each element of a lane
     copy_clocks: float
     fetched_share: float  # of the time that the cache's full rate would take
     fetch_clocks: float  # from asking for a stage to its first byte
-    turn_share: float  # of a step's time, if two warpgroups take turns
+    memory_share: float
     sharpness: float
     memory_sharpness: float
 
@@ -61,6 +65,7 @@ class _Work:
     instructions: float = 0
     special: float = 0
     fetched_bytes: int = 0
+    read_bytes: float = 0  # of staging memory, by one warpgroup
     copies: float = 0  # by each lane of the producers
 
 
@@ -85,6 +90,7 @@ class Chain:
                 size / (i.m * i.n * i.k) * (caps.chained[i.name] if is_held else i).clocks
             )
             work.products += 1
+            work.read_bytes += size / (i.m * i.n) * (i.n + i.m * (not is_held)) * i.a_type.bytes
             for side in product.computed * (not is_held):
                 self._own_bytes += int(plan.tile.only([side, "k"]).elements) * i.a_type.bytes
             for view in product.sources:
@@ -174,46 +180,39 @@ class Chain:
             arrival = (costs.fetch_clocks + fetching) * bool(fetching)
             issuing = work.instructions * costs.instruction_clocks + stored / 2
             issuing += work.copies * costs.copy_clocks / self._warpgroups
-            units = [together * x for x in (work.multiplying, special, issuing)]
+            multiplying = work.multiplying + work.products * costs.switch_clocks
+            staged_bytes = work.read_bytes + work.fetched_bytes / self._warpgroups
+            reading = staged_bytes / costs.staging_bytes_per_clock
+            units = [together * x for x in (multiplying, special, issuing, reading)]
             units += [fetching * together / self._warpgroups, arrival / max(1, depth - 1)]
             step = norm(costs.sharpness, alone + arrival * (depth == 1), *units)
-            total += work.steps * step * (costs.turn_share if tiling.takes_turns else 1)
-        memory = self._counts.memory_bytes / rates.memory_bytes_per_clock
+            total += work.steps * step
+        memory = costs.memory_share * self._counts.memory_bytes / rates.memory_bytes_per_clock
         launch = self._caps.costs[KernelCosts].launch_clocks
         return launch + norm(costs.memory_sharpness, total * rounds, memory)
 
     def tilings(self, slots: int, cut: tuple[str, ...]) -> Iterator[tuple[Tiling, float]]:
         """`slots` are the registers that each lane's accumulators take."""
         caps, subgroups = self._caps, self._plans[0].subgroups
-        producers = self._plans[0].instruction.subgroups
+        producers, copies = self._plans[0].instruction.subgroups, self._counts.has_copies
+        widest = max(plan.instruction.sums.slots for plan in self._plans) + _ISSUING_REGISTERS
         for resident in range(1, max(1, _MOST_WARPGROUPS // self._warpgroups) + 1):
-            spare = (
-                most_consumer_registers(
-                    caps, subgroups, producers, self._counts.has_copies, resident
-                )
-                - slots
-            )
+            spare = most_consumer_registers(caps, subgroups, producers, copies, resident) - slots
             depths = self._depths(resident)
+            if widest > even_registers(caps, (subgroups + producers) * resident):
+                return
             if resident > 1 and (spare < _OTHER_REGISTERS or not depths):
                 return
             stages, tile_stages, buffers = depths or (2, 1, 1)
-            can_turn = self._warpgroups == len(self._plans) == 2 and resident == 1
-            for turns in (False, True)[: 1 + (can_turn and tile_stages > 1)]:
-                tiling = Tiling(
-                    self._extents,
-                    subgroups,
-                    self._plans,
-                    stages=stages,
-                    tile_stages=tile_stages,
-                    output_buffers=buffers,
-                    cut=cut,
-                    resident_groups=resident,
-                    takes_turns=turns,
-                )
-                spilling = 1 + max(0, _OTHER_REGISTERS - spare) / 8
-                yield (
-                    tiling,
-                    self.clocks(tiling, caps.costs[ChainCosts])
-                    * spilling
-                    * (1 if depths else _UNFIT),
-                )
+            tiling = Tiling(
+                self._extents,
+                subgroups,
+                self._plans,
+                stages=stages,
+                tile_stages=tile_stages,
+                output_buffers=buffers,
+                cut=cut,
+                resident_groups=resident,
+            )
+            slowdown = (1 + max(0, _OTHER_REGISTERS - spare) / 32) * (1 if depths else _UNFIT)
+            yield tiling, self.clocks(tiling, caps.costs[ChainCosts]) * slowdown

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from tilewright.errors import KernelError
+from tilewright.ir import arith
 from tilewright.ir.estimate import typical
+from tilewright.ir.rewrite import loaded_indices
 from tilewright.passes.assign_staging import assign_staging
 from tilewright.plan.multiply import MultiplyPlan
 from tilewright.problems.operations import Fused
@@ -48,14 +50,12 @@ class Tiling:
     output_buffers: int = 1
     cut: tuple[str, ...] = ()
     resident_groups: int = 1
-    takes_turns: bool = False
 
     def __str__(self) -> str:
         if not self.plans:
             return f"lanes {self.extents}, {self.subgroups} warps"
         family, warpgroups = self.plans[0].instruction.family, self.plans[0].warpgroups
         more = f", {self.resident_groups} resident" * (self.resident_groups > 1)
-        more += ", in turns" * self.takes_turns
         return f"{family} {self.extents} by warpgroups {warpgroups}, {self.stages} stages{more}"
 
 
@@ -79,7 +79,8 @@ def _packed(
     is_crowded = distance(whole, k) * type_.bytes % _CROWDING_BYTES == 0
     is_ready = distance(whole, n) == 1 and view.type is type_ and not is_crowded
     overlaps = typical(view.sizes.elements) > 2 * typical(view.indexing.shape.elements)
-    if is_ready or overlaps or uses < _FEWEST_PACKED_USES:
+    is_cut = any(loaded_indices(arith.as_index(mask.bound)) for mask in view.indexing.masks)
+    if is_ready or overlaps or is_cut or uses < _FEWEST_PACKED_USES:
         return view
     packed = into_panels(assembly, whole, n, plan.tile.extent("n"), view.sizes.only([k]), type_)
     packed.add_to(assembly)
@@ -119,10 +120,9 @@ def _with_products(
     return replace(
         program,
         body=ir.rewrite_each(program.body, filled_in),
-        tiles=program.tiles if program.is_longest_first else _tiles(program.tiles, products),
+        tiles=program.tiles if program.is_uneven else _tiles(program.tiles, products),
         tile_depth=tiling.tile_stages,
         resident_groups=tiling.resident_groups,
-        takes_turns=tiling.takes_turns,
         notes=(f"{program.tiles.counts.elements} tiles{stages}", *sorted(names)),
     )
 

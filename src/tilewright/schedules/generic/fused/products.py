@@ -83,9 +83,10 @@ class _Finding:
         if not dims:
             raise KernelError(f"a multiply needs {what}")
         sizes, contiguous = self._dimensions.sizes, set(map(contiguous_dim, views))
+        pins = self._pins
         return sorted(
             (dim for dim in reversed(list(sizes)) if dim in dims),
-            key=lambda d: (self._pins.get(d, 1) > 1, d in contiguous, typical(sizes[d])),
+            key=lambda d: (pins.get(d, 1) > 1, d not in pins, d in contiguous, typical(sizes[d])),
             reverse=True,
         )
 

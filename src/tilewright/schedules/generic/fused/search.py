@@ -49,7 +49,7 @@ _GPU_SIDES = (8, 16, 32, 64, 96, 128, 192, 256)
 _LONGEST_HELD_SUM = 256  # a chain's inner product takes a sum this short in one step
 _MOST_UNROLLED = 4  # steps of plain multiply-adds, on a CPU
 _ASYNCHRONOUS_SLOTS, _MATRIX_SLOTS, _PLAIN_SLOTS = 160, 128, 64  # for accumulators, in each lane
-_FEWEST_SPARE = 24  # registers
+_FEWEST_SPARE = 16  # registers
 
 Family = list[MultiplyInstruction]
 Option = tuple[Tile, tuple[MultiplyPlan, ...]]
@@ -189,16 +189,17 @@ class Search:
     def _options(self, families: list[Family]) -> Iterator[Option]:
         @cache
         def plan(
-            number: int, m: int, n: int, k: int, counts: tuple[int, int]
+            family: int, m: int, n: int, k: int, counts: tuple[int, int]
         ) -> MultiplyPlan | None:
             if self._caps.stages_in_cache:
                 k = math.gcd(k, 2 * _MOST_UNROLLED) if k > 2 * self._caps.lanes else k
             with suppress(Refused):
                 return plan_multiply(
-                    families[number], Tile(m=m, n=n, k=k), Tile(m=counts[0], n=counts[1])
+                    families[family], Tile(m=m, n=n, k=k), Tile(m=counts[0], n=counts[1])
                 )
             return None
 
+        firsts = [families.index(family) for family in families]
         shares, others = list(self._shares(families[0][0].subgroups)), self._other_extents()
         for sides in itertools.product(
             *(self._extents_along(dim, families) for dim in self._roles)
@@ -208,8 +209,8 @@ class Search:
                 continue
             for counts in shares:
                 plans = [
-                    plan(number, *(extents[x.roles[role]] for role in "mnk"), counts)
-                    for number, x in enumerate(self._products)
+                    plan(first, *(extents[x.roles[role]] for role in "mnk"), counts)
+                    for first, x in zip(firsts, self._products, strict=True)
                 ]
                 if all(plans) and self._agree(plans):
                     yield Tile(extents | others), tuple(filter(None, plans))
@@ -238,11 +239,13 @@ class Search:
         lanes, own = plans[0].subgroups * self._caps.lanes, {x.start for x in self._products}
         for start in ir.find(self._draft.body, ir.Start):
             if start not in own and start.value in self._updated:
-                yield int(extents.only(start.dims).elements) // lanes
-        for x, plan in zip(self._products, plans, strict=True):
-            if x.is_chained:
-                words = plan.warpgroup_tile.extent("m") * plan.tile.extent("k") * x.type.bytes // 4
-                yield words // (plan.instruction.subgroups * self._caps.lanes) // 4
+                yield int(extents.only(start.dims).elements) * start.value.type.bytes // 4 // lanes
+        made = {
+            x.operands["m"]: int(plan.tile.only("mk").elements) * x.type.bytes // 4 // lanes
+            for x, plan in zip(self._products, plans, strict=True)
+            if x.is_chained and x.operands["m"] not in self._updated
+        }
+        yield sum(made.values()) // 4
 
     def _slots(self, option: Option) -> tuple[int, int]:
         """How many registers a subgroup's accumulators take, and how many would leave enough."""
@@ -281,11 +284,15 @@ class Search:
             any(family[0].asynchronous for family in own) for own in each
         ):
             each = [_families(product, self._caps, wants_tma, False) for product in self._products]
-        return [
-            list(families)
-            for families in itertools.product(*each)
-            if len({family[0].asynchronous for family in families}) == 1
-        ]
+        # Products with the same choices choose alike, or there would be too many ways.
+        keys = [tuple(family[0].name for family in own) for own in each]
+        kinds = list(dict.fromkeys(keys))
+        ways = (
+            dict(zip(kinds, x, strict=True))
+            for x in itertools.product(*map(range, map(len, kinds)))
+        )
+        choices = ([own[way[key]] for key, own in zip(keys, each, strict=True)] for way in ways)
+        return [x for x in choices if len({family[0].asynchronous for family in x}) == 1]
 
     def _check_pins(self) -> None:
         free = self._other_extents()
