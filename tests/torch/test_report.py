@@ -72,3 +72,14 @@ def test_work_that_cannot_be_counted_is_named():
         return x.clone()
 
     assert str(report(packed_gemm, torch.ones(2))).endswith("not counting elsewhere::packed_gemm")
+
+
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+def test_attention_on_nested_tensors_is_left_and_named(layout):
+    parts = [torch.randn(3, 2, 8), torch.randn(5, 2, 8)]
+    x = torch.nested.nested_tensor(parts, layout=layout)
+    x = x.transpose(1, 2) if layout is torch.jagged else x
+    model = holding(lambda self, x: scaled_dot_product_attention(x, x, x), layer=nn.Linear(1, 1))
+    (entry,) = report(optimize(model), x).entries
+    assert entry.status == "left"
+    assert "nested" in entry.detail or "not a plain tensor" in entry.detail

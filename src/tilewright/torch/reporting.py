@@ -96,13 +96,13 @@ class _Recording(TorchDispatchMode):
         if self.scope.is_announced:
             return op(*args, **kwargs)
         result = NotImplemented
-        if op.namespace == "aten":
+        if op.namespace == "aten" and not any(getattr(x, "is_nested", False) for x in args):
             with self:  # inference mode does not take `linear` and the like apart
                 result = op.decompose(*args, **kwargs)
         if result is NotImplemented:
             result = op(*args, **kwargs)
             for operation, flops, reason in work_of(op, args, result):
-                detail = reason or self.scope.why_left or call_stack.why_uncaptured() or _UNSEEN
+                detail = self.scope.why_left or reason or call_stack.why_uncaptured() or _UNSEEN
                 self.add(Entry(current_layer(), operation, LEFT, detail, flops))
         return result
 
