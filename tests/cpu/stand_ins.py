@@ -18,6 +18,7 @@ _DOT = re.compile(
     r"\((?:<[^>]*>, )?<[^>]*>, <(\d+) x (\w+)>\)"
 )
 _TILE = re.compile(r"@llvm\.x86\.(\w*t(?:ile|dp)\w*)")
+_SCALING = re.compile(r"declare <16 x float> @llvm\.(x86\.avx512\.mask\.(reduce|scalef)\S*)\(.*")
 _TYPES = {"s": np.int8, "u": np.uint8}
 
 
@@ -42,6 +43,28 @@ def _dot_definition(match):
         lines.append(f"%s{part} = {f}add {sums} {last}, %p{part}")
         last = f"%s{part}"
     return "\n".join([*lines, f"ret {sums} {last}", "}"])
+
+
+def _scaling_definition(match):
+    """As `exp2` uses them: rounding down, and with zero where the mask fails."""
+    floats, words = "<16 x float>", "<16 x i32>"
+    steps = {
+        "reduce": f"""{floats} %x, i32 %down, {floats} %zero, i16 %mask, i32 %usual) {{
+            %whole = call {floats} @llvm.floor.v16f32({floats} %x)
+            %result = fsub {floats} %x, %whole
+            %kept = fcmp ord {floats} %result, %zero""",
+        "scalef": f"""{floats} %p, {floats} %x, {floats} %zero, i16 %mask, i32 %usual) {{
+            %whole = call {floats} @llvm.floor.v16f32({floats} %x)
+            %exponent = call {words} @llvm.fptosi.sat.v16i32.v16f32({floats} %whole)
+            %scaled = call {floats} @llvm.ldexp.v16f32.v16i32({floats} %p, {words} %exponent)
+            %is_nan = fcmp uno {floats} %x, %x
+            %result = select <16 x i1> %is_nan, {floats} %x, {floats} %scaled
+            %kept = bitcast i16 %mask to <16 x i1>""",
+    }
+    return f"""define internal {floats} @{match[1]}({steps[match[2]]}
+        %masked = select <16 x i1> %kept, {floats} %result, {floats} %zero
+        ret {floats} %masked
+    }}"""
 
 
 class _Tiles:
@@ -113,6 +136,7 @@ class Transplanted(CpuTarget):
     def compile(self, program, triple=None):
         assert self.foreign.compile(program, triple)
         source = _TILE.sub(r"@\1", _DOT.sub(_dot_definition, self.source(program)))
+        source = _SCALING.sub(_scaling_definition, source)
         source = re.sub(r"@llvm\.(x86|aarch64)\.", r"@\1.", source)
         # The stand-in's tile registers are not a thread's own.
         source = source.replace("icmp eq i64 %threads, 1", "icmp ne i64 %threads, 0")

@@ -16,9 +16,9 @@ from tilewright.builder.nest import nest
 from tilewright.builder.transpose import transposed
 from tilewright.ir import arith, values
 from tilewright.ir.estimate import typical
-from tilewright.ir.expr import Expr, Index, Slot
+from tilewright.ir.expr import Expr, Index, Op, Slot
 from tilewright.ir.stmt import Action
-from tilewright.ir.types import Space
+from tilewright.ir.types import U16, U32, Space, Type
 from tilewright.plan.access import plan_access
 from tilewright.plan.request import AccessPlan, Refused
 from tilewright.plan.rows import plan_rows
@@ -94,11 +94,27 @@ def _layout(lanes: int, dim: str, word: Tile, tile: Tile) -> FragmentLayout:
 
 def _turned(k: Builder, source: Fragment, layout: FragmentLayout, word: Tile) -> Fragment:
     slots: dict[int, Slot] = {}
-    for part in word.origins():
-        vectors = [source.at(part | {_ALONG: i}) for i in range(k.caps.lanes)]
-        for i, vector in enumerate(transposed(k, vectors)):
+    rows = [[source.at(x | {_ALONG: i}) for x in word.origins()] for i in range(k.caps.lanes)]
+    if word.elements == 2 and source.type.bits == 16:  # one square of whole words will do
+        turned = [_halves(k, x, source.type) for x in transposed(k, [*map(_joined, rows)])]
+    else:
+        turned = [*zip(*(transposed(k, part) for part in zip(*rows, strict=True)), strict=True)]
+    for i, parts in enumerate(turned):
+        for part, vector in zip(word.origins(), parts, strict=True):
             slots[layout.slot_at[part | {_ACROSS: i}]] = vector
     return Fragment(layout, slots)
+
+
+def _joined(halves: Sequence[Expr]) -> Expr:
+    low, high = (values.cast(values.bitcast(x, U16), U32) for x in halves)
+    return low | values.binary(Op.SHL, high, 16)
+
+
+def _halves(k: Builder, word: Expr, type_: Type) -> Sequence[Slot]:
+    halves = k.registers("halves", type_, 2).slots
+    for slot, bits in zip(halves, (word & 0xFFFF, values.binary(Op.SHR, word, 16)), strict=True):
+        k.assign(slot, values.bitcast(values.cast(bits, U16), type_))
+    return halves
 
 
 def _fused(view: View, runs: dict[str, Tile], dims: Collection[str]) -> View:

@@ -62,6 +62,14 @@ def longest_step(instruction: MultiplyInstruction, block_terms: int) -> int:
     return block_terms * instruction.k if instruction.m > 1 else UNBOUNDED
 
 
+def fetch_lines(k: Builder, view: View) -> None:
+    """Prefetches the cache line of each of a small view's elements."""
+    layout = FragmentLayout.of((COPIES, k.caps.lanes, LANE)).covering(view.sizes)
+    asked = plan_access(request(k, Action.PREFETCH, view, layout), k.caps)
+    for message in asked.messages:
+        send(k, asked, message, ())
+
+
 class Ahead(NamedTuple):
     """The part of `b` that comes next. Each of `tiles` tiles fetches its share, a little in each
     step, so that the memory's latency is spread over all their multiplies."""
@@ -79,10 +87,7 @@ class Ahead(NamedTuple):
         order = Tile(tile=self.tiles) | steps | {"byte": share_bytes}
         view = laid_at("ahead", self.pointer, Layout.dense(U8, order))
         view = moved(view, lines, step | {"tile": self.tile, "byte": index_of("line") * LINE_BYTES})
-        layout = FragmentLayout.of((COPIES, k.caps.lanes, LANE)).covering(lines)
-        asked = plan_access(request(k, Action.PREFETCH, view, layout), k.caps)
-        for message in asked.messages:
-            send(k, asked, message, ())
+        fetch_lines(k, view)
 
 
 class _StagedSums:

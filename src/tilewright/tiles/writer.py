@@ -84,8 +84,15 @@ class Writer:
     def update(self, accumulator: Var, term: Expr) -> None:
         self.add(ir.Update(accumulator, term))
 
-    def reduce(self, term: Expr, dims: Iterable[str], combine: Combine) -> Var:
-        self.add(ir.Reduce(value := self._value("reduced", term.type), term, (*dims,), combine))
+    def reduce(
+        self,
+        term: Expr,
+        dims: Iterable[str],
+        combine: Combine,
+        distribution: Distribution | None = None,
+    ) -> Var:
+        value = self._value("reduced", term.type)
+        self.add(ir.Reduce(value, term, (*dims,), combine, distribution=distribution))
         return value
 
     def has_nan(self, term: Expr) -> Var:

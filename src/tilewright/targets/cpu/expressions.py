@@ -51,6 +51,8 @@ _FLOAT_OPCODES = {Op.ADD: "fadd", Op.SUB: "fsub", Op.MUL: "fmul", Op.DIV: "fdiv"
 _FLOAT_PREDICATES = {Op.LT: "olt", Op.LE: "ole", Op.EQ: "oeq", Op.NE: "une"}
 _FLOAT_INTRINSICS = {Function.ABS: "fabs", Function.ROUND: "rint", Function.SQRT: "sqrt"}
 _LOGIC = {Op.AND: operator.and_, Op.OR: operator.or_, Op.XOR: operator.xor}
+_EXP2 = (1.0, 0.6931513, 0.2401646, 0.055799514, 0.009017481, 0.0018669525)  # for 0 <= x < 1
+_QUIETLY_DOWN, _USUAL_ROUNDING = constant(9, "i32"), constant(4, "i32")
 
 
 class Expressions:
@@ -234,7 +236,28 @@ class Expressions:
             return code.pure(f"fneg {x}", x.element, x.lanes)
         if function in _FLOAT_INTRINSICS:
             return code.intrinsic(_FLOAT_INTRINSICS[function], x)
+        if function is Function.EXP2 and x.element == "float":
+            return self._exp2(x)
         return self._library_call(function.value, x)
+
+    def _exp2(self, x: Value) -> Value:
+        """AVX-512 has one instruction for a number's fraction, and one to scale by the rest."""
+        code, lanes = self.code, self.kernel.lanes
+        wide = code.spread(x, lanes)
+        zero = code.spread(constant(0, "float"), lanes)
+
+        def call(name: str, *operands: Value, mask: Value) -> Value:
+            arguments = [*operands, zero, mask, _USUAL_ROUNDING]
+            text = code.call_text(f"llvm.x86.avx512.mask.{name}.ps.512", wide.type, arguments)
+            return code.pure(text, "float", lanes)
+
+        fraction = call("reduce", wide, _QUIETLY_DOWN, mask=constant(-1, "i16"))
+        power = constant(_EXP2[-1], "float")
+        for coefficient in reversed(_EXP2[:-1]):
+            power = code.intrinsic("fma", power, fraction, coefficient)
+        is_normal = code.as_bits(code.compare("uge", wide, -126.0))
+        result = call("scalef", power, wide, mask=is_normal)
+        return result if x.lanes > 1 else code.extract(result, 0)
 
     def _library_call(self, name: str, *operands: Value) -> Value:
         """A function of the C library, lane by lane."""

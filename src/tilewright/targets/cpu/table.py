@@ -91,7 +91,11 @@ def _vnni(lanes: int) -> tuple[MultiplyInstruction, ...]:
 GENERIC = _with(_table(4, 16), "cpu-generic", _dot(4, S16, S16, "x86.sse2.pmadd.wd", 0.75))
 AVX2 = _with(_table(8, 16), "cpu-avx2", _dot(8, S16, S16, "x86.avx2.pmadd.wd", 0.6))
 AVX2_VNNI = _with(AVX2, "cpu-avx2-vnni", *_vnni(8))
-AVX512 = _with(_table(16, 32), "cpu-avx512", _dot(16, S16, S16, "x86.avx512.pmaddw.d.512", 1))
+AVX512 = _with(
+    replace(_table(16, 32), functions=frozenset({"exp2"})),
+    "cpu-avx512",
+    _dot(16, S16, S16, "x86.avx512.pmaddw.d.512", 1),
+)
 AVX512_VNNI = _with(AVX512, "cpu-avx512-vnni", *_vnni(16))
 AVX512_BF16 = _with(
     AVX512_VNNI, "cpu-avx512-bf16", _dot(16, BF16, BF16, "x86.avx512bf16.dpbf16ps.512")

@@ -152,7 +152,9 @@ def _copy(registers: Registers, store: ir.Store, block: Tile, place: Place) -> N
     if isinstance(first.source, View):
         source = block_of(first.source, extents, at)
     else:
-        source = moved(registers.staged[first.source].view, target.sizes, {})
+        staged, outer = registers.staged[first.source]
+        inside = {dim: at[dim] - outer.origin[dim] + index_of(dim) for dim in target.sizes}
+        source = moved(staged, target.sizes, inside)
         for dim in target.sizes:  # what lies past the end may never have been written
             if arith.less(at[dim] + extents[dim] - 1, whole.sizes[dim]) is not TRUE:
                 source = source.where(dim, at[dim] + index_of(dim), whole.sizes[dim])

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tilewright.builder.block_copy import copy_block, in_words
-from tilewright.builder.block_multiply import Summing, multiply_tile
+from tilewright.builder.block_copy import copy_block, in_words, step_along
+from tilewright.builder.block_multiply import Summing, fetch_lines, multiply_tile
 from tilewright.builder.block_staging import LINE_BYTES, laid_at
 from tilewright.builder.kernel import Builder
-from tilewright.ir import arith
-from tilewright.ir.expr import TRUE, Expr, Index
-from tilewright.ir.types import Type
+from tilewright.ir import arith, values
+from tilewright.ir.expr import FALSE, TRUE, Index
+from tilewright.ir.types import U8, Type
 from tilewright.plan.multiply import MultiplyPlan
 from tilewright.tensor.flat import block_of, moved
 from tilewright.tensor.layout import Block, Layout
@@ -36,13 +37,16 @@ class Matrix:
     word: int = 1
 
     @property
+    def pitch(self) -> int:
+        """In elements. Rows are an odd number of lines apart, and so use all of a cache's sets."""
+        row_bytes = self.sizes.extent([*self.sizes][-1]) * self.word * self.type.bytes
+        return (-(-row_bytes // LINE_BYTES) | 1) * LINE_BYTES // self.type.bytes
+
+    @property
     def layout(self) -> Layout:
-        """Rows are an odd number of lines apart, and so use all of a cache's sets."""
         *outer, inner = self.sizes
-        row_bytes = self.sizes.extent(inner) * self.word * self.type.bytes
-        pitch = (-(-row_bytes // LINE_BYTES) | 1) * LINE_BYTES // self.type.bytes
         words = [Block(dim, self.word, 1) for dim in outer if self.word > 1]
-        rows = [Block(dim, self.sizes[dim] // self.word, pitch) for dim in outer]
+        rows = [Block(dim, self.sizes[dim] // self.word, self.pitch) for dim in outer]
         return Layout(self.type, (*words, Block(inner, self.sizes[inner], self.word), *rows))
 
     def new(self, t: Writer, name: str) -> View:
@@ -50,13 +54,13 @@ class Matrix:
         return laid_at(name, t.buffer(name, layout.size_bytes(LINE_BYTES)), layout)
 
 
-def _endless(view: View) -> View:
+def endless(view: View) -> View:
     return moved(view, Tile(dict.fromkeys(view.sizes, _ENDLESS)), {})
 
 
 def scratch(t: Writer, name: str, matrix: Matrix) -> ir.Staged:
     """Memory that starts where the current tile does."""
-    return t.stage(_endless(matrix.new(t, name)), Given())
+    return t.stage(endless(matrix.new(t, name)), Given())
 
 
 @dataclass(frozen=True)
@@ -81,14 +85,40 @@ class AsMatrix(Copying):
         k.barrier(1)
         copy_block(k, *views)
         k.barrier(1)
-        return _endless(whole)
+        return endless(whole)
 
 
-def stage(t: Writer, source: View, matrix: Matrix, **block: int) -> ir.Staged:
-    """The current tile of the source. `block` has the extents that are less than the matrix's."""
-    word = Tile({next(iter(matrix.sizes)): matrix.word} if matrix.word > 1 else {})
+def stage(t: Writer, source: View, matrix: Matrix, word: Tile, **block: int) -> ir.Staged:
+    """The current tile of the source, which is copied a `word` at a time. `block` has the extents
+    that are less than the matrix's."""
     method = AsMatrix(matrix.new(t, source.name), matrix.sizes | block, word)
     return t.stage(source, method, matrix.sizes)
+
+
+class Coming(NamedTuple):
+    """A `block` of rows that will soon be read or written, from `corner` on. Its prefetches are
+    spread over so many `rounds` of a product, of which this is round `number`."""
+
+    view: View
+    block: Tile
+    corner: Coord
+    number: Index
+    rounds: int
+
+    def fetch(self, k: Builder, step: Place, tile: Index, tiles: int) -> None:
+        """The share of one of a round's register tiles."""
+        view, (outer, inner) = self.view, self.block
+        if step_along(view, inner) != 1 or step_along(view, outer) == 0:
+            return
+        share = -(-self.block.extent(outer) // (self.rounds * tiles))
+        first = (step.bind(self.number) * tiles + tile) * share
+        with k.loop("ahead", values.minimum(first + share, self.block[outer]), first) as row:
+            offset_bytes = step.bind(view.offset_bytes(self.corner + Coord({outer: row})))
+            start = view.pointer + offset_bytes
+            is_aligned = math.gcd(view.pointer.multiple, offset_bytes.multiple) % LINE_BYTES == 0
+            count = -(-self.block.extent(inner) * view.type.bytes // LINE_BYTES) + (not is_aligned)
+            lines = Layout(U8, (Block("line", count, LINE_BYTES),))
+            fetch_lines(k, laid_at("ahead", start, lines))
 
 
 class Span(NamedTuple):
@@ -101,7 +131,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class RegisterTiles(CacheProduct):
-    """`sums = a @ b`, or `+=` unless it `is_first`, one tile of registers after another.
+    """`sums = a @ b`, or `+=` if it `adds`, one tile of registers after another.
 
     Columns that fill no whole tile go in tiles that are `tail` wide, unless that is 0.
     """
@@ -111,8 +141,9 @@ class RegisterTiles(CacheProduct):
     m: Span
     n: Span
     k: Span
-    block_terms: int
-    is_first: Expr = TRUE
+    summing: Summing
+    coming: tuple[Coming, ...] = ()
+    adds: bool = False
 
     def multiply(self, k: Builder, step: Place, a: View, b: View, sums: View) -> None:
         width, end = self.plan.tile.extent("n"), step.bind(self.n.end)
@@ -143,6 +174,8 @@ class RegisterTiles(CacheProduct):
         rows = arith.ceil_div(step.bind(self.m.end), height), step.bind(self.m.start) // height
         terms, starts = Tile(k=step.bind(self.k.end)), Coord(k=step.bind(self.k.start) // depth)
         with k.loop("columns", count) as column, k.loop("rows", *rows) as row:
+            for each in self.coming:
+                each.fetch(k, step, row, arith.as_index(rows[0]).high)
             corner = Coord(m=row * height, n=first + column * width)
             roles = {"m": self.m.dim, "n": self.n.dim, "k": self.k.dim}
             sizes = plan.tile | {"k": _ENDLESS}
@@ -154,10 +187,8 @@ class RegisterTiles(CacheProduct):
                 )
                 for view, own in zip(views, ("mk", "kn", "mn"), strict=True)
             )
-            is_first = step.bind(self.is_first)
-            multiply_tile(
-                k, plan, (a, b, sums), terms, is_first, Summing(self.block_terms), None, starts
-            )
+            is_first = FALSE if self.adds else TRUE
+            multiply_tile(k, plan, (a, b, sums), terms, is_first, self.summing, None, starts)
 
     def __str__(self) -> str:
         return f"{self.plan.instruction.name} in tiles of {self.plan.tile}"

@@ -14,11 +14,12 @@ import math
 
 from tilewright.builder.long_sums import MOST_PLAIN_BLOCKS, rounded_away
 from tilewright.ir import arith, values
-from tilewright.ir.expr import Expr, Var
+from tilewright.ir.expr import Expr
 from tilewright.problems.operations import Attention
 from tilewright.schedules.analysis.score_views import ScoreViews
 from tilewright.schedules.cpu.attention.blocks import Matrix, Span, scratch
-from tilewright.schedules.cpu.attention.strips import Strips, StripScoring
+from tilewright.schedules.cpu.attention.lookahead import Lookahead, next_tile
+from tilewright.schedules.cpu.attention.strips import Strips, StripScoring, higher, steps
 from tilewright.schedules.generic.attention.forward import (
     NAME,
     Parts,
@@ -29,19 +30,15 @@ from tilewright.schedules.generic.attention.forward import (
 from tilewright.tensor.tile import Tile
 from tilewright.tiles import ir
 from tilewright.tiles.combine import Combine
-from tilewright.tiles.nest import SPLIT, Nest
-
-
-def higher(a: Expr, b: Expr) -> Expr:
-    """One instruction, which may drop a NaN. That still reaches the result, as a weight."""
-    return values.select(a > b, a, b)
 
 
 class _Forward(StripScoring):
     def __init__(self, step: Attention, views: ScoreViews, config: Strips) -> None:
         super().__init__(views, config, step.reduced_precision)
         self._step, self._size = step, Span("e", step.v.shape[-1])
-        self._blocks = self.key_blocks().split("j", config.splits)
+        self._tiles = steps(self.splits | views.rows, self.block)
+        blocks = self.key_blocks().split("j", config.splits)
+        self._ahead = Lookahead(self, blocks, next_tile(self._tiles))
         most = -(-arith.as_index(views.keys).high // config.keys)
         self._is_running = most > 1 or config.splits > 1
         self._best, self._total = self.of_queries("best"), self.of_queries("total")
@@ -51,17 +48,14 @@ class _Forward(StripScoring):
             self._carries[self._total] = self.of_queries("carry")
             self._carries[self._sums] = self.of_queries("carry", e=self.padded(self._size.end))
 
-    def _read(self, staged: ir.Staged) -> Var:
-        return self.t.load_staged(staged, self.views.real)
-
     def _fill(self, target: ir.Staged, value: float) -> None:
         for each in filter(None, (target, self._carries.get(target))):
             self.t.store(each, values.constant(value, self.views.real))
 
     def _add(self, target: ir.Staged, shrinking: Expr, term: Expr) -> None:
-        t, old = self.t, self._read(target)
+        t, old = self.t, self.read(target)
         if carry := self._carries.get(target):
-            part = t.map(values.fma(self._read(carry), shrinking, term))
+            part = t.map(values.fma(self.read(carry), shrinking, term))
             shrunk = t.map(old * shrinking)
             t.store(carry, rounded_away(shrunk, part, shrunk + part))
             t.store(target, shrunk + part)
@@ -69,20 +63,23 @@ class _Forward(StripScoring):
             t.store(target, values.fma(old, shrinking, term))
 
     def _softmax(self, products: ir.Staged, weights: ir.Staged, shrinking: ir.Staged) -> None:
-        """For one vector of queries."""
+        """For one vector of queries. A NaN that the maximum drops still becomes a weight."""
         t, real = self.t, self.views.real
+        is_changed = bool(not self.views.scores.is_plain or self.views.scores.seen)
         highest = t.accumulator("ij", values.constant(-math.inf, real))
         with self.pieces(self.key_span):
             scores, factor, _ = self.scores("j")
-            t.store(products, scores)
+            if is_changed:
+                t.store(products, scores)
             t.update(highest, higher(highest, scores))
         best: Expr = t.reduce(highest, "j", Combine.MAX)
         if self._is_running:
-            best = t.map(higher(earlier := self._read(self._best), best))
+            best = t.map(higher(earlier := self.read(self._best), best))
         shift, total = t.map(finite(best)), t.accumulator("i", real)
         draws = self.dropout_keys()
         with self.pieces(self.key_span):
-            weight = t.map(self.views.exp(self._read(products) - shift, factor))
+            scores = self.read(products) if is_changed else self.scores("j").value
+            weight = t.map(self.views.exp(scores - shift, factor))
             t.update(total, total + t.reduce(weight, "j", Combine.SUM))
             self.store_operand(weights, self.kept(weight, draws), self.word)
         self.clear_last_terms(weights)
@@ -95,40 +92,44 @@ class _Forward(StripScoring):
             t.store(self._total, total)
 
     def _strip(self, queries: ir.Staged, keys: ir.Staged, given: ir.Staged) -> None:
-        t, real = self.t, self.views.real
-        self.stage_masks()
-        products = self.multiply_keys(keys, queries, Span("d", self.views.scores.q.shape[-1]))
+        t, step, views, real = self.t, self._step, self.views, self.views.real
+        q, k, ahead = views.scores.q, views.scores.k, self._ahead
+        coming = [*map(ahead.keys, self.stage_masks()), ahead.rows(views.of_queries(q, "d"), "d")]
+        coming.append(ahead.keys(views.of_keys(k, "d"), "d"))
+        products = self.multiply_keys(keys, queries, Span("d", q.shape[-1]), *coming)
         weights = products if self.type is real else self.of_strip("weights", self.type, self.word)
         shrinking = scratch(t, "shrinking", Matrix(real, Tile(i=self.config.width)))
         with self.vectors():
             self._softmax(products, weights, shrinking)
-        product = self.product(self._size, self.key_span)
+        coming = [ahead.keys(views.of_keys(step.v, "e"), "e")]
+        coming.append(ahead.rows(views.of_queries(step.output, "e"), "e", is_next=False))
+        product = self.product(self._size, self.key_span, *coming)
         if not self._is_running:
             t.multiply(self._sums, given, weights, product)
             return
         part = self.of_strip("part", real, e=self.padded(self._size.end))
         t.multiply(part, given, weights, product)
         with self.vectors():
-            ratio = self._read(shrinking)
+            ratio = self.read(shrinking)
             with self.pieces(self._size):
-                self._add(self._sums, ratio, self._read(part))
+                self._add(self._sums, ratio, self.read(part))
 
     def _finish(self, parts: Parts | None) -> None:
         t, step, views = self.t, self._step, self.views
         with self.vectors(in_strip=False):
-            best, total = self._read(self._best), self._read(self._total)
+            best, total = self.read(self._best), self.read(self._total)
             if parts:
                 t.store(parts.best, best)
                 t.store(parts.total, total)
             else:
                 inverse = finish_rows(t, step, views, best, total)
                 with self.pieces(self._size):
-                    t.store(self._sums, self._read(self._sums) * inverse)
+                    t.store(self._sums, self.read(self._sums) * inverse)
         copy = ir.AsCopy(Tile(i=self.config.queries, e=self._size.end))
         if parts:
-            t.store(parts.sums, self._read(self._sums), copy)
+            t.store(parts.sums, self.read(self._sums), copy)
         else:
-            store_output(t, step, views, self._read(self._sums), copy)
+            store_output(t, step, views, self.read(self._sums), copy)
 
     def write(self, parts: Parts | None) -> ir.TileProgram:
         t, views, scores = self.t, self.views, self.views.scores
@@ -139,14 +140,13 @@ class _Forward(StripScoring):
                 self._fill(self._total, 0)
                 with self.pieces(self._size):
                     self._fill(self._sums, 0)
-        with t.loop(self._blocks):
+        with t.loop(self._ahead.key_blocks):
             keys = self.stage_keys(views.of_keys(scores.k, "d"), "d", "d")
             given = self.stage_keys(views.of_keys(self._step.v, "e", hiding=True), "e", "j")
             with self.strips(skipping=self._is_running):
                 self._strip(queries, keys, given)
         self._finish(parts)
-        splits = Tile({SPLIT: self.config.splits} if parts else {})
-        return self.finish(NAME, Nest.over(splits | views.rows, Tile(i=self.config.queries)))
+        return self.finish(NAME, self._tiles)
 
 
 def forward(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from tilewright.schedules.cpu.attention.strips import Strips
 from tilewright.schedules.cpu.staged.candidates import packed_instruction
 
 _BLOCK_BYTES = 512  # of one query's weights, which stay in the first cache
-_MOST_SPLITS = 32
+_FEW_KEYS, _MOST_SPLITS = 32, 32
 
 
 class StripCosts(NamedTuple):
@@ -42,48 +43,48 @@ def _even(size: Index, count: int, grain: int) -> int:
 
 
 class Search:
-    """For a kernel whose scores take products of `sizes` terms or rows, added up. It keeps
-    `copies` times as many elements for each query."""
+    """For a kernel whose products take so many multiply-adds, `sizes`, for each score."""
 
-    def __init__(self, caps: Capabilities, views: ScoreViews, sizes: int, copies: int = 1) -> None:
-        self._caps, self._views, self._sizes, self._copies = caps, views, sizes, copies
+    def __init__(self, caps: Capabilities, views: ScoreViews, sizes: int) -> None:
+        self._caps, self._views, self._sizes = caps, views, sizes
         self._instruction, self._costs = _instruction(caps, views), caps.costs[StripCosts]
         self._queries, self._keys = typical(views.rows["i"]), typical(views.keys)
         self._piece = max(1, caps.registers // views.real.bytes)
         is_matrix = self._instruction.m > 1
         self._height = 2 * self._instruction.m if is_matrix else self._piece
+        self._longest_sum = _BLOCK_BYTES // self._instruction.b_type.bytes
         self._widest = (2 if is_matrix else 3) * self._instruction.n
 
     def _key_block(self) -> int:
-        most = _BLOCK_BYTES // self._instruction.b_type.bytes
+        """With one vector of queries, a long block would be fetched in bursts."""
+        most = self._longest_sum if self._queries > self._instruction.n else _FEW_KEYS
         return _even(self._keys, -(-self._keys // most), self._height)
 
-    def _query_blocks(self, width: int) -> set[int]:
-        """The longest that fit the cache, and some shorter ones."""
-        caps, rows = self._caps, self._views.rows["i"]
-        query_bytes = self._copies * self._sizes * self._views.real.bytes
-        fewest = -(-self._queries * query_bytes // (caps.rates.far_cache_bytes // 2))
-        counts = range(fewest, fewest + 2 * caps.rates.processors)
+    def _query_blocks(self, width: int, most: int) -> set[int]:
+        """The longest, and some shorter ones."""
+        rows, fewest = self._views.rows["i"], -(-self._queries // max(width, most // width * width))
+        counts = range(fewest, fewest + 2 * self._caps.rates.processors)
         blocks = {_even(rows, count, width) for count in counts}
         whole = arith.round_up(rows, self._instruction.n) if isinstance(rows, int) else max(blocks)
         return {min(block, whole) for block in blocks}
 
-    def configs(self) -> Iterator[Strips]:
+    def configs(self, sums_queries: bool = False) -> Iterator[Strips]:
         rows, lanes, keys = self._views.rows["i"], self._instruction.n, self._key_block()
         widest = min(self._widest, arith.round_up(arith.as_index(rows).high, lanes))
-        for width in {widest, max(lanes, widest - lanes)}:
-            for queries in sorted(self._query_blocks(width)):
+        most = self._caps.rates.far_cache_bytes // 2 // (self._sizes * self._views.real.bytes)
+        for width in sorted({widest, max(lanes, widest - lanes)}):
+            for queries in sorted(
+                self._query_blocks(width, self._longest_sum if sums_queries else most)
+            ):
                 yield Strips(self._instruction, self._height, width, self._piece, queries, keys)
 
     def tiles(self, config: Strips) -> int:
         return typical(self._views.heads.elements) * -(-self._queries // config.queries)
 
-    def key_splits(self, config: Strips) -> list[int]:
-        """Keys are split where the queries alone would leave processors idle."""
-        tiles, processors = self.tiles(config), self._caps.rates.processors
-        most = min(_MOST_SPLITS, -(-self._keys // config.keys))
-        wanted = (-(-waves * processors // tiles) for waves in (1, 2, 4))
-        return sorted({1, *(min(count, most) for count in wanted)})
+    def splits(self, groups: int, steps: int) -> list[int]:
+        """The steps of so many groups are shared out where processors would otherwise be idle."""
+        wanted = (-(-waves * self._caps.rates.processors // groups) for waves in (1, 2, 4))
+        return sorted({1, *(min(count, steps, _MOST_SPLITS) for count in wanted)})
 
     def work(self, config: Strips) -> float:
         """The clocks of all the tiles."""
@@ -101,9 +102,10 @@ class Search:
         tile = staged * self._sizes / lanes + costs.tile_clocks * config.splits
         return vectors * keys * (score + step / config.keys) + self.tiles(config) * tile
 
-    def clocks(self, config: Strips, groups: int) -> float:
-        caps = self._caps
-        waves: float = -(-groups // caps.rates.processors)
+    def clocks(self, config: Strips, groups: int, steps: float) -> float:
+        """Of so many groups, which have so many steps on average."""
+        processors = self._caps.rates.processors
         # Threads drift apart, so on average half of the last group is waited for.
-        waves = max(waves, groups / caps.rates.processors + 0.5 * (caps.rates.processors > 1))
-        return traffic.launch_clocks(caps) + self.work(config) * waves / groups
+        waves = max(-(-groups // processors), groups / processors + 0.5 * (processors > 1))
+        longest = self.work(config) / groups * math.ceil(steps) / steps
+        return traffic.launch_clocks(self._caps) + waves * longest

@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 
 from tilewright.builder.block_copy import step_along
+from tilewright.builder.block_multiply import Summing
 from tilewright.ir import arith, values
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import TRUE, Expr, Index, Op, Var
@@ -19,7 +20,14 @@ from tilewright.ir.types import BF16, S32, U16, U32, Type
 from tilewright.plan.capabilities import MultiplyInstruction
 from tilewright.plan.multiply import MultiplyPlan
 from tilewright.schedules.analysis.score_views import ScoreViews
-from tilewright.schedules.cpu.attention.blocks import Matrix, RegisterTiles, Span, scratch, stage
+from tilewright.schedules.cpu.attention.blocks import (
+    Coming,
+    Matrix,
+    RegisterTiles,
+    Span,
+    scratch,
+    stage,
+)
 from tilewright.schedules.cpu.staged.direct import word_of
 from tilewright.schedules.generic.attention.scoring import Scoring
 from tilewright.tensor.fragment import LANE, FragmentLayout
@@ -27,10 +35,11 @@ from tilewright.tensor.tile import Coord, Region, Tile
 from tilewright.tensor.view import View
 from tilewright.tiles import ir
 from tilewright.tiles.masked_steps import unmasked_range, without_masked_tiles
-from tilewright.tiles.nest import Nest, origin_of
+from tilewright.tiles.nest import SPLIT, Nest, origin_of, step_of
 from tilewright.tiles.products import Distribution
 
 _FIRST, _END, _WIDTH = "first_key", "end_key", "strip_width"
+STRIP = "strip"  # the dimension that numbers them
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,11 @@ class Strips:
         return f"strips/{tile}, {blocks}, {self.splits} splits"
 
 
+def higher(a: Expr, b: Expr) -> Expr:
+    """One instruction, which may drop a NaN."""
+    return values.select(a > b, a, b)
+
+
 def steps(sizes: Tile, extents: Tile) -> Nest:
     """Its positions are named, and it keeps its loop even if that has one step."""
     return replace(Nest.over(sizes, extents), names_positions=True)
@@ -64,33 +78,36 @@ def rounded(x: Expr) -> Expr:
 
 
 class StripScoring(Scoring):
-    """Its tiles of scores are pieces: one vector of queries, and a few keys."""
+    """Its tiles of scores are pieces: one vector of queries, and a few keys.
+
+    A subclass has the loops down to a block of queries, and says where they go next.
+    """
 
     def __init__(self, views: ScoreViews, config: Strips, reduced_precision: bool) -> None:
         self.config, instruction = config, config.instruction
         self.lanes, self.type, self.word = instruction.n, instruction.a_type, word_of(instruction)
-        super().__init__(views, Tile(i=config.queries, j=config.keys), reduced_precision)
-        self._block, self._tile = self._tile, Tile(i=self.lanes, j=config.piece)
+        self.block = Tile(i=config.queries, j=config.keys)
+        Scoring.__init__(self, views, Tile(i=self.lanes, j=config.piece), reduced_precision)
         self.columns = arith.round_up(config.queries, config.width)
-        self.products_of: dict[str, ir.Staged] = {}  # by the dimension that they have summed
-        self._staged: dict[str, tuple[ir.Staged, Matrix]] = {}
+        self.splits = Tile({SPLIT: config.splits} if config.splits > 1 else {})
         self.key_span = Span("j", origin_of(_END), origin_of(_FIRST))
         self.query_span = Span("i", origin_of(_WIDTH))
+        self._products_over: dict[str, ir.Staged] = {}
+        self._staged: dict[str, tuple[ir.Staged, Matrix]] = {}
 
     def finish(self, name: str, tiles: Nest) -> ir.TileProgram:
         pieces = Tile(dict.fromkeys("jde", self.config.piece))
         home = Distribution(FragmentLayout.of(("i", self.lanes, LANE)).covering(pieces))
-        tiles = replace(tiles, names_positions=True)
         return self.t.program(name, tiles, home=home, notes=(self.config,))
 
     def key_blocks(self) -> Nest:
         """Those that the current block of queries can see."""
-        nest = steps(Tile(j=self.views.keys), self._block)
-        if nest.counts["j"] == 1:
+        nest = steps(Tile(j=self.views.keys), self.block)
+        if arith.as_index(nest.counts["j"]).high == 1:
             return nest
-        return without_masked_tiles(nest, self.views.visible, self._block, "j")
+        return without_masked_tiles(nest, self.views.visible, self.block, "j")
 
-    def _live(self, dim: str, extent: int) -> Index:
+    def live(self, dim: str, extent: int) -> Index:
         """How much of the current tile lies before the end."""
         size = self._sizes[dim]
         if isinstance(size, int) and size <= extent:
@@ -102,30 +119,33 @@ class StripScoring(Scoring):
         nest = steps(Tile({dim: end}), Tile({dim: extent}))
         return nest.within(dim, start, nest.counts[dim] - start) if start != 0 else nest
 
+    def seen_keys(self, queries: int) -> tuple[Span, Expr]:
+        """The block's keys that so many queries may see, or one key; and whether they see any."""
+        config, end, at = self.config, self.live("j", self.config.keys), origin_of("j")
+        rows = Region(Tile(i=queries), Coord(i=origin_of("i")))
+        if not (seen := unmasked_range(self.views.visible, rows, "j").get("j")):
+            return Span("j", end), TRUE
+        start = values.minimum(values.maximum(seen[0] - at, 0), end - 1)
+        end = values.minimum(values.maximum(seen[1] - at, start + 1), end)
+        is_seen = (seen[0] < at + config.keys) & (at < seen[1])
+        return Span("j", end, start // config.height * config.height), is_seen
+
     @contextmanager
     def strips(self, skipping: bool = True) -> Iterator[None]:
         """Sets the spans. Unless it is `skipping`, a strip that sees no key still takes one."""
         config, t = self.config, self.t
-        strip = Region(Tile(i=config.width), Coord(i=origin_of("i")))
-        first: Index = 0
-        end = self._live("j", config.keys)
-        if seen := unmasked_range(self.views.visible, strip, "j").get("j"):
-            grain = max(config.height, self.config.instruction.k, config.piece)
-            start = values.minimum(values.maximum(seen[0] - origin_of("j"), 0), end - 1)
-            first = start // grain * grain
-            end = values.minimum(values.maximum(seen[1] - origin_of("j"), start + 1), end)
-            is_seen = (seen[0] < origin_of("j") + config.keys) & (origin_of("j") < seen[1])
-        spans = {_FIRST: first, _END: end, _WIDTH: self._live("i", config.width)}
+        keys, is_seen = self.seen_keys(config.width)
+        spans = {_FIRST: keys.start, _END: keys.end, _WIDTH: self.live("i", config.width)}
         with (
-            t.loop(self._within("i", self._live("i", config.queries), config.width)),
-            t.when(is_seen if seen and skipping else TRUE),
-            t.loop(steps(Tile(), Tile()).placing(**spans)),
+            t.loop(self._within("i", self.live("i", config.queries), config.width)),
+            t.when(is_seen if skipping else TRUE),
+            t.loop(steps(Tile(), Tile()).placing(**spans, **{STRIP: step_of("i")})),
         ):
             yield
 
     def vectors(self, in_strip: bool = True) -> AbstractContextManager[None]:
         """Of queries, in the current strip or else in the whole block."""
-        end = self.query_span.end if in_strip else self._live("i", self.config.queries)
+        end = self.query_span.end if in_strip else self.live("i", self.config.queries)
         return self.t.loop(self._within("i", end, self.lanes))
 
     def pieces(self, span: Span) -> AbstractContextManager[None]:
@@ -149,18 +169,22 @@ class StripScoring(Scoring):
         """Of the block's queries, as the right side of a product over `dim`."""
         terms = arith.round_up(int(view.sizes[dim]), self.config.instruction.k)
         matrix = Matrix(self.type, Tile({dim: terms, "i": self.columns}), self.word)
-        return stage(self.t, view, matrix, i=self.config.queries)
+        return stage(self.t, view, matrix, self.word_along(dim), i=self.config.queries)
+
+    def word_along(self, dim: str) -> Tile:
+        return Tile({dim: self.word} if self.word > 1 else {})
 
     def stage_keys(self, view: View, dim: str, summed: str) -> ir.Staged:
         """Of the block's keys, as the left side of a product over `dim` or over the keys."""
         sizes = Tile({"j": self.config.keys, dim: self.padded(view.sizes[dim])})
         if summed == dim:
-            return stage(self.t, view, Matrix(self.type, sizes))
+            return stage(self.t, view, Matrix(self.type, sizes), Tile())
+        matrix = Matrix(self.type, sizes, self.word)
         if self.config.instruction.m > 1:  # a matrix unit reads whole rows of terms
-            return stage(self.t, view, Matrix(self.type, sizes.only([dim, "j"])))
-        return stage(self.t, view, Matrix(self.type, sizes, self.word))
+            matrix = Matrix(self.type, sizes.only([dim, "j"]))
+        return stage(self.t, view, matrix, self.word_along("j"))
 
-    def product(self, rows: Span, terms: Span, is_first: Expr = TRUE) -> RegisterTiles:
+    def product(self, rows: Span, terms: Span, *coming: Coming) -> RegisterTiles:
         """With a column for each query of the strip."""
         config, queries = self.config, self._sizes["i"]
         tile = Tile(m=config.height, n=config.width, k=config.instruction.k)
@@ -168,33 +192,42 @@ class StripScoring(Scoring):
         if isinstance(queries, int):
             tail = arith.round_up(queries, self.lanes) % config.width
         plan = MultiplyPlan(config.instruction, tile, Tile())
-        return RegisterTiles(plan, tail, rows, self.query_span, terms, self.block_terms, is_first)
+        return RegisterTiles(
+            plan, tail, rows, self.query_span, terms, Summing(self.block_terms), coming
+        )
 
-    def multiply_keys(self, keys: ir.Staged, columns: ir.Staged, terms: Span) -> ir.Staged:
+    def multiply_keys(
+        self, keys: ir.Staged, columns: ir.Staged, terms: Span, *coming: Coming
+    ) -> ir.Staged:
         """The strip's products of each key with each query."""
-        self.products_of[terms.dim] = sums = self.of_strip("products", self.views.real)
-        self.t.multiply(sums, keys, columns, self.product(self.key_span, terms))
+        self._products_over[terms.dim] = sums = self.of_strip("products", self.views.real)
+        self.t.multiply(sums, keys, columns, self.product(self.key_span, terms, *coming))
         return sums
 
     def products(self, of_queries: View, of_keys: View) -> Var:
         (summed,) = of_queries.sizes.without(self._sizes)
-        loaded = self.t.load_staged(self.products_of[summed], self.views.real)
+        loaded = self.read(self._products_over[summed])
         return self.t.accumulator("ij", loaded)
 
-    def stage_masks(self) -> None:
+    def stage_masks(self) -> list[View]:
         """Transposes the strip's part of those that change with both queries and keys."""
-        scores = self.views.scores
+        scores, staged = self.views.scores, []
         for tensor, type_ in ((scores.bias, self.views.real), (scores.seen, S32)):
             view = tensor and self.views.of_scores(tensor)
             if view and "j" in view.sizes and typical(step_along(view, "i")) not in (0, 1):
                 matrix = Matrix(type_, Tile(j=self.config.keys, i=self.config.width))
-                self._staged[view.name] = stage(self.t, view, matrix), matrix
+                self._staged[view.name] = stage(self.t, view, matrix, Tile()), matrix
+                staged.append(view)
+        return staged
 
     def load(self, view: View, along: str) -> Var:
         if view.name not in self._staged:
             return self.t.load(view)
         staged, matrix = self._staged[view.name]
         return self.t.load_staged(staged, matrix.type)
+
+    def read(self, staged: ir.Staged) -> Var:
+        return self.t.load_staged(staged, self.views.real)
 
     def store_operand(self, target: ir.Staged, term: Expr, word: int) -> None:
         method = ir.InWords(Tile(j=word)) if word > 1 else None

@@ -62,7 +62,7 @@ def row_means(given: Pass, extents: Tile) -> ir.TileProgram:
     return t.program(f"{NAME}_means", Nest.over(views.rows, extents))
 
 
-class _Gradients(Scoring):
+class Gradients(Scoring):
     def __init__(self, given: Pass, extents: Tile) -> None:
         super().__init__(given.views, extents, given.step.reduced_precision, given.copies)
         self._step = given.step
@@ -103,7 +103,7 @@ class _Gradients(Scoring):
 
 
 def query_gradient(given: Pass, extents: Tile) -> ir.TileProgram:
-    (step, views, _, rows), writing = given, _Gradients(given, extents)
+    (step, views, _, rows), writing = given, Gradients(given, extents)
     t, results = writing.t, views.rows | {"c": step.scores.q.shape[-1]}
     sums = t.accumulator(results, views.real, writing.block_terms)
     total, own = t.accumulator(views.rows, views.real), [t.load(rows.shift), t.load(rows.mean)]
@@ -123,7 +123,7 @@ def query_gradient(given: Pass, extents: Tile) -> ir.TileProgram:
 
 def key_gradients(given: Pass, dims: Collection[str], extents: Tile) -> ir.TileProgram:
     """That of `k` if `dims` has `c`, and that of `v` if it has `f`."""
-    (step, views, _, rows), writing = given, _Gradients(given, extents)
+    (step, views, _, rows), writing = given, Gradients(given, extents)
     t, keys = writing.t, views.key_heads | {"j": views.keys}
     sizes = Tile(f=step.v.shape[-1], c=step.scores.k.shape[-1]).only(dims)
     sums = {dim: t.accumulator([*keys, dim], views.real, writing.block_terms) for dim in sizes}
@@ -143,7 +143,7 @@ def key_gradients(given: Pass, dims: Collection[str], extents: Tile) -> ir.TileP
 
 def score_gradient(given: Pass, wanted: ScoreGradient, extents: Tile) -> ir.TileProgram:
     """Summed along the dimensions that its target lacks."""
-    (_, views, _, rows), writing = given, _Gradients(given, extents)
+    (_, views, _, rows), writing = given, Gradients(given, extents)
     t, target, sizes = writing.t, views.of_scores(wanted.target), views.rows | {"j": views.keys}
     own = sizes.only(dim for dim in sizes if dim in target.sizes)
     sums = t.accumulator(own, views.real, writing.block_terms)
