@@ -41,11 +41,10 @@ class Fit:
         read = [records.read(file) for file in files]
         if any(host.suite for host, _ in read):
             raise ArgumentError("a suite's layers are for reports, and are not fitted to")
-        self.hosts = list({host.name: host for host, _ in read}.values())
+        self.hosts = [host for host, _ in read]
         self.estimates = Estimates(start or self.hosts[0].capabilities().costs)
         self.layers, self.entries, rows = [], [], []
-        for host, measured in read:
-            machine = [each.name for each in self.hosts].index(host.name)
+        for machine, (host, measured) in enumerate(read):
             for layer, times in measured.items():
                 exist = self.estimates.add(host, layer, [entry["labels"] for entry in times])
                 kept = [entry for entry, exists in zip(times, exist, strict=True) if exists]
@@ -67,7 +66,8 @@ class Fit:
     def _loss(
         self, moves: np.ndarray, taken: np.ndarray, stiffness: float
     ) -> tuple[float, np.ndarray]:
-        """The last `moves` are each machine's clock rate, which a CPU does not always tell."""
+        """The last `moves` are the clock rate of each file's run: a CPU does not always tell its
+        own, and a shared one's speed differs from run to run."""
         count = len(self.estimates.names)
         constants = self.estimates.start * np.exp(moves[:count])
         estimates = self.estimates.at(constants)
@@ -144,6 +144,7 @@ def fit(options: argparse.Namespace) -> None:
     print("held out", data.summary(data.held_out(options.stiffness, options.only)))
     if options.write:
         document = data.estimates.document(float(f"{value:.3g}") for value in constants)
-        machines = " and ".join(f"{host.name} (target {host.target})" for host in data.hosts)
+        names = dict.fromkeys(f"{host.name} (target {host.target})" for host in data.hosts)
+        machines = " and ".join(names)
         document["origin"] = f"Fitted to {len(data.layers)} drawn problems, timed on {machines}."
         options.write.write_text(json.dumps(document, indent=2) + "\n")

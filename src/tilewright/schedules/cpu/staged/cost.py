@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from typing import NamedTuple, TypeAlias
 
 from tilewright.ir.estimate import typical
@@ -57,11 +58,14 @@ class StagedCosts(NamedTuple):
     tile_clocks: float
     row_clocks: float  # for each row of a tile, in ranking tiles
     matrix_row_clocks: float  # to load a row of a matrix register
+    matrix_pitch_clocks: float  # more, for a register whose rows are not adjacent in the panel
+    matrix_full_clocks: float  # for a step, if the tile leaves no matrix register free
     matrix_latency_clocks: float
     matrix_store_clocks: float  # for each row of accumulators
     matrix_tile_clocks: float
     group_clocks: float
     tail_waves: float
+    evicted_clocks: float  # for each byte that a thread meets, if its cache cannot hold them all
     packed_reads: float  # of the panels that a thread meets, just after they are packed
     exposed_matrix_share: (
         float  # of the multiplies, as a matrix register cannot be loaded while in use
@@ -74,7 +78,10 @@ def volume(extents: Mapping[str, int]) -> int:
 
 
 def pieces(sizes: Mapping[str, int], extents: Mapping[str, int]) -> int:
-    return math.prod(-(-size // extents.get(dim, 1)) for dim, size in sizes.items())
+    count = 1
+    for dim, size in sizes.items():
+        count *= -(-size // extents.get(dim, 1))
+    return count
 
 
 def even_extents(size: int, grain: int, most: int) -> list[int]:
@@ -175,8 +182,14 @@ class Model:
         self._a = Copying(self.caps, problem.a, self.m | self.k, rate)
         self._b = Copying(self.caps, problem.b, self.n | self.k, b_rate)
         self._c = Copying(self.caps, problem.c, self.m | self.n, rate)
-        self._a_bytes = tensor_bytes(problem.a)
-        self._launch = traffic.launch_clocks(self.caps)
+        self._a_bytes, self._c_bytes = tensor_bytes(problem.a), tensor_bytes(problem.c)
+        self._sums_bytes = 4 * self.batch * volume(self.m) * volume(self.n)
+        self._launch, self._fresh_rate = (
+            traffic.launch_clocks(self.caps),
+            traffic.fresh_rate(self.caps),
+        )
+        self._far_rate = cache(partial(traffic.far_rate, self.caps))
+        self._adding_clocks = cache(partial(traffic.adding_clocks, self.caps))
         self.staging_clocks = self._a.staging
 
     def seeks(self, text: Callable[..., str], *parts: object) -> bool:
@@ -209,7 +222,7 @@ class Model:
             return c.each(1, False, width) + c.far(block | {"n": max(width, 32)})
         nearest = min(block, key=lambda dim: c.steps[dim] or math.inf)
         if c.steps[nearest] != 1:
-            far = self._staging.scatter_bytes / traffic.far_rate(self.caps)
+            far = self._staging.scatter_bytes / self._far_rate()
             return self._staging.scatter_clocks + far
         run = volume(block) if block[nearest] == self.m[nearest] else block[nearest]
         return c.each(self.caps.lanes, True, run) + c.far(block)
@@ -229,6 +242,8 @@ class Model:
             loads = (rows + vectors) * costs.matrix_row_clocks * instruction.m
             ending = count * costs.matrix_store_clocks * instruction.m + costs.matrix_tile_clocks
             step = max(work, loads, costs.matrix_latency_clocks)
+            step += costs.matrix_pitch_clocks * vectors * (vectors > 1)
+            step += costs.matrix_full_clocks * (min(rows, vectors) > 1)
             return steps * (step + costs.exposed_matrix_share * work) + ending
         wide = instruction.sum_type.bytes // 4
         loads = (rows + vectors * wide) * costs.load_clocks
@@ -305,24 +320,30 @@ class Model:
         self, work: Work, blocks: int, panels: int, shares: int, splits: int
     ) -> Iterator[Sharing]:
         caps, cores = self.caps, self.caps.rates.processors
-        cache = traffic.USABLE * self.budget_bytes
+        cache_bytes = traffic.USABLE * self.budget_bytes
         each, part = -(-panels // shares), -(-work.steps // splits) / work.steps
         # The last group to end holds the others up, and cores are never equally fast.
-        waves = -(-self.batch * blocks * shares * splits // cores) + self.costs.tail_waves * (
-            cores > 1
-        )
+        groups = self.batch * blocks * shares * splits
+        turns = -(-groups // cores)
+        waves = turns + self.costs.tail_waves * (cores > 1)
         all_bytes = self.batch * panels * work.panel_bytes
-        rate = traffic.far_rate(caps, all_bytes)
+        rate = self._far_rate(all_bytes)
         own_bytes = work.rows_bytes + work.sums_bytes * (each if self._keeps_sums(work) else 1)
-        spilled = (own_bytes > cache) * (work.steps - 1) * work.sums_bytes / rate
+        spilled = (own_bytes > cache_bytes) * (work.steps - 1) * work.sums_bytes / rate
         once = part * work.rows + each * (work.finish + part * spilled) + self.costs.group_clocks
-        adding = 0.0
-        if splits > 1:
-            partial_bytes = 4 * splits * self.batch * volume(self.m) * volume(self.n)
-            adding = traffic.adding_clocks(caps, partial_bytes)
         keeps = shares > 1 and all_bytes > self._a_bytes
-        if work.panel_bytes / work.steps + work.rows_bytes < cache:
-            clocks = waves * (once + each * part * (work.product + work.fill)) + adding
+        # Each share of the panels reads the rows, unless one thread takes those shares in turn.
+        readers = min(shares, cores) if keeps else max(1, shares * min(1, cores / groups))
+        panels_bytes = (each if keeps else min(panels, each * turns)) * work.panel_bytes * part
+        working_bytes = max(panels_bytes, all_bytes / cores)
+        working_bytes += (readers * self._a_bytes + self._c_bytes) / cores
+        # A cache starts to lose lines when it is half full.
+        lost = min(1, max(0, 2 * working_bytes / caps.rates.far_cache_bytes - 1))
+        more = self.costs.evicted_clocks * lost * working_bytes
+        if splits > 1:
+            more += self._adding_clocks(splits * self._sums_bytes)
+        if work.panel_bytes / work.steps + work.rows_bytes < cache_bytes:
+            clocks = waves * (once + each * part * (work.product + work.fill)) + more
             yield Sharing(clocks, each, False, keeps, splits, False)
 
         # A thread's groups that have the same panels find them in its cache, if they fit.
@@ -330,18 +351,18 @@ class Model:
         thread_bytes = max(met_bytes, all_bytes / cores)
         needed_bytes = waves * each * part * work.panel_bytes
         far_bytes = (
-            min(thread_bytes, needed_bytes) if met_bytes + own_bytes < cache else needed_bytes
+            min(thread_bytes, needed_bytes) if met_bytes + own_bytes < cache_bytes else needed_bytes
         )
         packing = 0.0
         if not self.is_constant:
             moved_bytes = all_bytes / cores + self.costs.packed_reads * thread_bytes
             packing = self._launch + self.batch * panels * work.fill / cores
-            packing += moved_bytes / traffic.fresh_rate(caps)
-        elif thread_bytes + own_bytes < cache:
+            packing += moved_bytes / self._fresh_rate
+        elif thread_bytes + own_bytes < cache_bytes:
             far_bytes = 0
         product, far = waves * each * part * work.product, far_bytes / rate
-        clocks = waves * once + traffic.beside(caps, product, far) + adding + packing
-        fetches = far > _WORTH_PREFETCHING * product and work.fetched_bytes < cache / 4
+        clocks = waves * once + traffic.beside(caps, product, far) + more + packing
+        fetches = far > _WORTH_PREFETCHING * product and work.fetched_bytes < cache_bytes / 4
         yield Sharing(clocks, each, True, keeps, splits, fetches)
 
 

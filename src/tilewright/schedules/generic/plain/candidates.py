@@ -25,6 +25,7 @@ class PlainCosts(NamedTuple):
     round_clocks: float
     gather_clocks: float  # more, for an operand that is gathered; on a CPU, for each lane
     masked_slowdown: float
+    narrow_slowdown: float  # for elements of under four bytes
     step_latency_clocks: float
 
 
@@ -47,6 +48,7 @@ def _clocks(caps: Capabilities, step: Contraction) -> float:
     each = costs.round_clocks + gathers * costs.gather_clocks * (caps.lanes if on_cpu else 1)
     clocks = rounds * each / caps.rates.processors
     clocks *= costs.masked_slowdown if step.a.indexing.masks else 1
+    clocks *= costs.narrow_slowdown if step.a.type.bytes < 4 else 1
     if on_cpu:
         far = traffic.activation_clocks(caps, step) + traffic.weight_clocks(caps, step)
         return traffic.beside(caps, clocks, far)

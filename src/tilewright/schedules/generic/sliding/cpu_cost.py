@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from tilewright.schedules.assembly import (
     Assembly,
     tensor_bytes,
 )
+from tilewright.schedules.cost import traffic
 from tilewright.schedules.cpu.staged_sliding import kernel as staged_sliding
 from tilewright.schedules.generic.sliding.kernel import Sliding, factor_type
 from tilewright.schedules.generic.sliding.search import Search, Sizes
@@ -24,6 +26,8 @@ _SPARE_REGISTERS = 2
 _MOST_TESTS = 40  # beyond which their results crowd out the registers
 _LONGEST_ROW = 8
 _PAGE_ELEMENTS, _MOST_STREAMS = 1024, 32  # that a core prefetches at once
+_PAGE_BYTES = 4096  # beyond which physical addresses scatter lines over a cache's sets
+_CROWDING_BYTES = 256  # of a pitch; lines that lie closer are prefetched
 _WORTH_A_VERSION = 0.25  # of the tiles
 
 
@@ -47,6 +51,8 @@ class CpuSlidingCosts(NamedTuple):
     store_loads: float  # a store's time, in loads
     stream_clocks: float  # for each stream beyond those that a core prefetches
     miss_clocks: float
+    evicted_clocks: float  # more, for a line that its pitch crowds out of a core's caches
+    evicted_scalar_clocks: float  # likewise, for one whose element goes to all lanes
     column_share: float  # more, for each column of results that is a stream of its own
     test_clocks: float  # of a load's own mask
     tile_clocks: float
@@ -66,12 +72,27 @@ class CpuSearch(Search):
         self._is_general = not isinstance(problem.m.elements, int)
         self._converts_steps = factor_type(problem) is not problem.sum_type
         self._is_streamed = tensor_bytes(problem.c) > self._caps.rates.far_cache_bytes
+        self._crowded = [] if staged else list(self._crowded_operands())
         self._borders = [
             (dim, -(start // steps[index_of(dim)]))
             for steps, start in (arith.terms_of(mask.value) for mask in problem.a.indexing.masks)
             for dim in problem.m.only(self._sizes).without([lane_dim or ""])
             if steps.get(index_of(dim), 0) > 0 > start
         ]
+
+    def _crowded_operands(self) -> Iterator[tuple[int, Sizes, float]]:
+        """Those whose sum steps by multiples of a large power of two: each one's index, its
+        dimensions' pitches in bytes, and the clocks of a miss."""
+        for index, footprint in enumerate(self._operands):
+            pitches = {
+                dim: abs(stride) * footprint.element_bytes
+                for dim, stride in footprint.strides.items()
+                if stride and self._sizes.get(dim, 1) > 1 and dim != self._lane_dim
+            }
+            summed = [pitch for dim, pitch in pitches.items() if dim in self._problem.k]
+            step, costs = footprint.strides.get(self._lane_dim or "", 0), self._costs
+            if summed and step in (0, 1) and math.gcd(*summed) % _CROWDING_BYTES == 0:
+                yield index, pitches, costs.evicted_clocks if step else costs.evicted_scalar_clocks
 
     def _finished(self, config: Sliding, tile: Sizes) -> Sliding:
         # Tiles that read the same part of the largest tensor follow each other.
@@ -128,6 +149,22 @@ class CpuSearch(Search):
             share *= max(0, count - 2 * -(-padded // tile[dim])) / count
         return share
 
+    def _eviction_clocks(self, tile: Sizes, steps: int, loaded: list[int]) -> float:
+        """For one step, if a tile's lines crowd each other out of the cache before the next tile
+        reads them. Lines that lie 1,024 bytes apart have only a sixteenth of its sets."""
+        room_bytes, clocks = traffic.USABLE * self._caps.rates.far_cache_bytes, 0.0
+        for index, pitches, line_clocks in self._crowded:
+            runs, adjacent, pitch_bytes = 1, 1, _PAGE_BYTES
+            for dim, each_bytes in pitches.items():
+                if each_bytes < _CROWDING_BYTES:
+                    adjacent *= -(-tile[dim] * each_bytes // self._caps.cache_line_bytes)
+                elif tile[dim] > 1 or dim in self._problem.k:
+                    runs, pitch_bytes = runs * tile[dim], math.gcd(pitch_bytes, each_bytes)
+            runs = min(runs, loaded[index])
+            if pitch_bytes >= _CROWDING_BYTES and runs * steps * pitch_bytes > room_bytes:
+                clocks += min(runs * adjacent, loaded[index]) * line_clocks
+        return clocks
+
     def _tiles_clocks(self, tile: Sizes, steps: int, tiles: int) -> float:
         sums, products = self._result.elements(tile), math.prod(tile.values())
         loaded = [footprint.elements(tile) for footprint in self._operands]
@@ -149,6 +186,8 @@ class CpuSearch(Search):
             }
             unfetched = max(0, 1 - _MOST_STREAMS / window.elements(in_step | planes))
             step += by_rows * loaded[0] * unfetched * costs.miss_clocks
+        if self._crowded:
+            step += self._eviction_clocks(tile, steps, loaded)
         if self._is_streamed and self._lane_dim in self._problem.n:
             # Going over a long row again and again, a line here and there, defeats prefetching.
             stores *= max(
