@@ -72,7 +72,12 @@ class Steering:
         self._trial, self._table = trial, _table(trial, target.capabilities)
         if trial.interpreted:
             target = InterpreterTarget(self._table, trial.pick)
-        self.machine = SteeredMachine(_Retabled(self._table, target), self, planner=self._plan)
+        self.machine = SteeredMachine(
+            _Retabled(self._table, target),
+            self,
+            planner=self._plan,
+            loosens=trial.attention.is_general,
+        )
         self.labels: list[str] = []
         self.available = set(_possible_plans(self._table))
         self.reached: set[str] = set()

@@ -78,6 +78,7 @@ class Attention:
     mask_type: str = ""
     mask_axes: str = ""  # a digit for each of the scores' last axes: 1 if the mask varies along it
     mask_form: str = ""  # what it hides: nothing, the "ends" of rows, or "scattered" keys
+    is_general: bool = False  # its kernel is one for any batch and lengths
     returns_lse: bool = False
     has_out: bool = False
     has_further_gradients: bool = False  # of a float mask and of the score function's operand

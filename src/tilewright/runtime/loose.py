@@ -19,7 +19,7 @@ from tilewright.problems.stored import Axis, Stored
 from tilewright.runtime.compiling import build
 from tilewright.runtime.families import MAX_FAMILIES, MAX_MEMBERS
 from tilewright.runtime.machines import Machine
-from tilewright.runtime.recipes import Recipe
+from tilewright.runtime.recipes import Recipe, SteeredMachine
 from tilewright.runtime.stages import Build
 from tilewright.runtime.tables import remember
 from tilewright.runtime.tuning_file import labels_for
@@ -85,6 +85,10 @@ def loosened(recipe: Recipe, names: Collection[str]) -> Recipe:
     return replace(recipe, arguments=arguments, sizes=tuple(symbols.values()))
 
 
+def _loosens_all(machine: Machine) -> bool:
+    return isinstance(machine, SteeredMachine) and machine.loosens
+
+
 class _Member(NamedTuple):
     recipe: Recipe
     numbers: list[Index]
@@ -109,7 +113,8 @@ class LooseFamilies:
         self._families: dict[Hashable, list[_Member]] = {}
 
     def _family(self, recipe: Recipe, machine: Machine) -> list[_Member] | None:
-        if not machine.native or any(x.is_blocked or x.is_empty for x in _tensors(recipe)):
+        is_wanted = machine.native or _loosens_all(machine)
+        if not is_wanted or any(x.is_blocked or x.is_empty for x in _tensors(recipe)):
             return None
         if labels_for(recipe, machine):
             return None
@@ -124,12 +129,14 @@ class LooseFamilies:
         key = _mapped(recipe.arguments, fixed), kinds, recipe.arrays, recipe.scalars, machine.key
         return self._families.get(key) or remember(self._families, key, [], MAX_FAMILIES)
 
-    def _serving(self, family: list[_Member], recipe: Recipe) -> tuple[_Member, dict[str, int]]:
+    def _serving(
+        self, family: list[_Member], recipe: Recipe, machine: Machine
+    ) -> tuple[_Member, dict[str, int]]:
         numbers = _numbers(recipe)
         for member in family:
             if (sizes := member.sizes_for(numbers)) is not None:
                 return member, sizes
-        is_early = len(family) < _FIRST_MEMBERS
+        is_early = len(family) < _FIRST_MEMBERS and not _loosens_all(machine)
         general = loosened(recipe, [x.name for x in recipe.varying if x.grows or not is_early])
         member = _Member(general, _numbers(general))
         sizes = member.sizes_for(numbers) if len(family) < MAX_MEMBERS else None
@@ -137,12 +144,12 @@ class LooseFamilies:
 
     def serving_recipe(self, recipe: Recipe, machine: Machine) -> Recipe:
         family = self._family(recipe, machine)
-        return recipe if family is None else self._serving(family, recipe)[0].recipe
+        return recipe if family is None else self._serving(family, recipe, machine)[0].recipe
 
     def serve(self, recipe: Recipe, machine: Machine) -> tuple[Build, dict[str, int]]:
         """The build, and the values of its sizes."""
         if (family := self._family(recipe, machine)) is not None:
-            member, sizes = self._serving(family, recipe)
+            member, sizes = self._serving(family, recipe, machine)
             # What a schedule cannot prove of symbols, it still can of numbers.
             with contextlib.suppress(KernelError):
                 built = build(member.recipe, machine)

@@ -86,6 +86,7 @@ class SteeredMachine(Machine):
     """A machine on which `planner` replaces the cost model and the passes, as in the fuzzer."""
 
     planner: Callable[[Recipe], Program]
+    loosens: bool = False  # whether every `varying` size is a symbol from the first call on
 
 
 class Preferring:

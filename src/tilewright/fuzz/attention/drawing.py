@@ -82,6 +82,7 @@ def _with_options(trial: Trial, draw: Chooser) -> Trial:
         scale=sometimes(0.3, "0.5", "-1", "0", *["4"] * (not trial.tf32)),
         score=sometimes(0.3, *SCORES),
         mask_type=sometimes(0.4, "bool", "bool", *floats),
+        is_general=draw.odds(0.3),
     )
     if draw.odds(0.2):
         own = replace(own, before=reach(), after=reach())
