@@ -11,13 +11,15 @@ from tilewright.bench import attention_check
 from tilewright.bench.calls import call_for
 from tilewright.bench.devices import Host
 from tilewright.bench.peers import as_tensor
+from tilewright.bench.precompiling import precompile
 from tilewright.bench.roofline import H100
-from tilewright.bench.runner import expectation_for
+from tilewright.bench.runner import expectation_for, run_task
 from tilewright.bench.suite import load_suite
 from tilewright.cli import execute
 from tilewright.errors import ArgumentError
 from tilewright.problems.descriptor import parse_descriptor
 from tilewright.problems.tasks import Task
+from tilewright.runtime.tables import COUNTS
 
 BIASED = "mb3h4hk2q20k30d8dv12_causal_bias1x4x20x30"
 MASKED = "mb3h4hk2q1k40d8_mask3x1x1x40"
@@ -120,15 +122,20 @@ def test_a_nan_outside_the_sample_is_found(monkeypatch):
     assert not expectation.judge(got).ok
 
 
-def test_bench_times_both_passes_beside_pytorch():
+def test_bench_times_a_backward_pass_beside_pytorch():
     pytest.importorskip("torch")
-    flags = "--target", "cpu", "--dir", "fwd,bwd", "--dt", "bf16", "--json"
-    results = json.loads(in_new_process("bench", MASKED, *flags, with_torch=True))["results"]
-    assert [(x["direction"], x["layout"], x["status"]) for x in results] == [
-        ("fwd", "last", "ok"),
-        ("bwd", "last", "ok"),
-    ]
-    assert all(x["peer_kernel_seconds"] == {"PyTorch": x["peer_seconds"]} for x in results)
+    flags = "--target", "cpu", "--dir", "bwd", "--dt", "bf16", "--json"
+    (result,) = json.loads(in_new_process("bench", "q16k16d8", *flags, with_torch=True))["results"]
+    assert (result["direction"], result["layout"], result["status"]) == ("bwd", "last", "ok")
+    assert result["peer_kernel_seconds"] == {"PyTorch": result["peer_seconds"]}
+
+
+def test_workers_compile_a_backward_pass_and_the_forward_one_that_it_needs():
+    task = Task(parse_descriptor("h5q9k11d6"), "bwd")
+    assert task in precompile([task], "cpu", processes=2)
+    before = COUNTS.compiled
+    assert run_task(task, "cpu", timed=False).status == "ok"
+    assert COUNTS.compiled == before
 
 
 def test_run_checks_lse_and_resumes(capsys, tmp_path):

@@ -53,6 +53,33 @@ def test_shrinking_keeps_only_what_the_fault_needs():
     assert least == Trial(operation="attention", attention=Attention(keys=17, lengths="int32"))
 
 
+def test_a_general_kernel_is_reached_on_the_interpreter():
+    own = replace(SMALL, is_general=True)
+    trial = Trial("cuda-sm90", True, operation="attention", attention=own, **BFLOAT16)
+    assert "general" in assert_passes(trial).reached
+
+
+FOUND = {
+    "keys that are repacked have lengths": Trial(
+        operation="attention_backward",
+        axes=(Axis(2),),
+        b=Stored(order="transposed"),
+        attention=Attention(queries=16, keys=17, size=49, lengths="int64"),
+    ),
+    "a mask's gradient is summed over heads that share their keys": Trial(
+        operation="attention_backward",
+        attention=Attention(
+            2, keys=5, mask_type="float32", mask_axes="1", has_further_gradients=True
+        ),
+    ),
+}
+
+
+@pytest.mark.parametrize("trial", FOUND.values(), ids=FOUND)
+def test_what_the_fuzzer_has_found(trial):
+    assert_passes(trial)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(40))
 def test_a_random_case_is_right_on_the_gpu(seed):

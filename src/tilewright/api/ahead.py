@@ -67,7 +67,7 @@ class PrecompiledFunctionCall:
 Precompiled: TypeAlias = PrecompiledCall | PrecompiledFunctionCall
 
 
-def _compile(call: Precompiled, machine: Machine) -> None:
+def compile_call(call: Precompiled, machine: Machine) -> None:
     with BUILD_LOCK, contextlib.suppress(TilewrightError):
         families, recipe = call.stated(machine)
         families.serve(recipe, machine)
@@ -79,7 +79,7 @@ def precompile(calls: Iterable[Precompiled], processes: int) -> None:
     count = min(processes, MAX_PROCESSES, len(jobs) // _CALLS_FOR_A_PROCESS)
     with WorkerPool(_compile_in_worker, jobs, count - 1, is_quiet=True) as pool:
         for call, _ in pool.take():
-            _compile(call, _machine(call))
+            compile_call(call, _machine(call))
         list(pool.results())
 
 
@@ -123,4 +123,4 @@ def workers_machine(processor: Any) -> Machine:
 
 def _compile_in_worker(job: tuple[Precompiled, Any]) -> None:
     call, processor = job
-    _compile(call, workers_machine(processor))
+    compile_call(call, workers_machine(processor))

@@ -10,6 +10,7 @@ import tilewright as tw
 from tilewright.api.ahead import (
     MAX_PROCESSES,
     PrecompiledFunctionCall,
+    compile_call,
     processor_of,
     workers_machine,
 )
@@ -42,6 +43,6 @@ def _compiled(device: Device, processor: Any, task: Task) -> str | None:
     call, machine = call_for(task), replace(workers_machine(processor), follows_tuning=False)
     with contextlib.suppress(Exception):
         arguments, keywords = call.on_placeholders(machine)
-        PrecompiledFunctionCall(call.operation, arguments, keywords, device).compile(machine)
+        compile_call(PrecompiledFunctionCall(call.operation, arguments, keywords, device), machine)
         return tw.explain(call.operation, *arguments, **keywords).schedule
     return None
