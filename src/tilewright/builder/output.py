@@ -32,6 +32,7 @@ class OutputStaging:
     piece: Tile
     buffers: int
     least_direct_bytes: int = SWIZZLE_PIECE_BYTES  # a lane that stores so many needs no staging
+    pads_rows: bool = False  # that end the view, to a swizzle's width, so that one box takes them
 
 
 def choose_piece(layout: FragmentLayout, type_: Type) -> Tile:
@@ -57,6 +58,17 @@ def _worth_staging(k: Builder, view: View, layout: FragmentLayout, least_bytes: 
     return direct.lane_bytes < least_bytes
 
 
+def _padded(view: View, region: Region, row_dim: str) -> View:
+    width, size = region.tile.extent(row_dim), view.sizes[row_dim]
+    is_last = (
+        isinstance(size, int)
+        and view.origin[row_dim] == 0
+        and region.origin[row_dim] + width >= size
+    )
+    wider = region.tile | {row_dim: 1 << (width - 1).bit_length()}
+    return view.sub(Region(wider, region.origin) if is_last else region)
+
+
 def store_in_pieces(
     k: Builder,
     view: View,
@@ -73,16 +85,19 @@ def store_in_pieces(
             store(k, view.sub(region), produce(region))
         return
     size, row_dim = layout.count(SUBGROUP), contiguous_dim(view) or ""
-    tiles = [stage_tile(view.sub(region).extents, view.type, row_dim) for region in regions]
+    parts = [view.sub(region) for region in regions]
+    if staging.pads_rows and k.caps.tma is not None:
+        parts = [_padded(view, region, row_dim) for region in regions]
+    tiles = [stage_tile(part.extents, view.type, row_dim) for part in parts]
     alignment = max(tile.alignment for tile in tiles)
     piece_bytes = arith.round_up(tiles[0].size_bytes, alignment)
     buffers = min(staging.buffers, len(regions))
     memory = k.staging("output", piece_bytes * buffers * (k.consumers // size), alignment)
     member, boxed = k.consumer % size, False
-    for number, (region, tile) in enumerate(zip(regions, tiles, strict=True)):
+    for number, (region, part, tile) in enumerate(zip(regions, parts, tiles, strict=True)):
         buffer = k.consumer // size * buffers + number % buffers
         staged = tile.at("output", memory + buffer * piece_bytes)
-        plan = copy.plan(k, Action.STORE, view.sub(region), staged, Grid.of([size], [member]))
+        plan = copy.plan(k, Action.STORE, part, staged, Grid.of([size], [member]))
         fragment = convert(k, produce(region), view.type)
         boxed |= isinstance(plan, TmaPlan)
         if k.caps.tma is not None:
@@ -92,7 +107,13 @@ def store_in_pieces(
             )
             k.emit(Wait(Queue.TMA_STORE, since))
         k.barrier(size)
-        store(k, staged, fragment)
+        store(
+            k,
+            staged
+            if part.extents == view.sub(region).extents
+            else staged.tile(fragment.layout.tile),
+            fragment,
+        )
         if isinstance(plan, TmaPlan):
             k.emit(Fence(FenceKind.PROXY))
         k.barrier(size)

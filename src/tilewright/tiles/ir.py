@@ -221,6 +221,7 @@ class InPieces:
 
     buffers: int = 1
     least_direct_bytes: int = 16
+    pads_rows: bool = False
 
 
 @dataclass(frozen=True)

@@ -137,7 +137,7 @@ class _Storing:
             operands.release()
             return result
 
-        staging = OutputStaging(piece, method.buffers, method.least_direct_bytes)
+        staging = OutputStaging(piece, method.buffers, method.least_direct_bytes, method.pads_rows)
         store_in_pieces(self._k, self._target, layout, produce, staging)
 
 

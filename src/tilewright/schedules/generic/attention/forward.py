@@ -19,7 +19,6 @@ from tilewright.tiles.nest import SPLIT, Nest
 from tilewright.tiles.writer import Writer
 
 NAME = "attention"
-MODE = 1
 _LARGEST_TOTAL = 2.0**15  # of a tile's weights in one row, which float16 must hold
 _LARGEST_OFFSET = 2.0**10
 
@@ -110,14 +109,6 @@ class _Softmax:
         def rounded(x: Var) -> tuple[Expr, Expr]:
             return values.cast(writing.kept(x, draws), views.type), t.reduce(x, "j", Combine.SUM)
 
-        if MODE == 2:
-            top = t.reduce(scored.value, "j", Combine.MAX)
-            fine = ((top - self.best) * scored.factor < 10) | values.equal(top, -math.inf)
-            with t.when(t.has_nan(values.select(fine, values.constant(0, views.real), math.nan))):
-                self.raise_best(scored)
-            q = self.quick(scored)
-            t.update(self.total, self.total + t.reduce(q, "j", Combine.SUM))
-            return q
         with t.when(t.has_nan(self.best - self.best)):
             self.raise_best(scored)
         first, first_total = rounded(self.quick(scored))

@@ -10,14 +10,21 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tilewright.builder.ring import even_registers, most_consumer_registers
 from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.multiply import MultiplyPlan
 from tilewright.schedules.cost.kernels import KernelCosts
-from tilewright.schedules.generic.fused.counting import Counts, Level, copied_bytes, tile_count
+from tilewright.schedules.generic.fused.counting import (
+    Counts,
+    Level,
+    copied_bytes,
+    requests,
+    splits_sectors,
+    tile_count,
+)
 from tilewright.schedules.generic.fused.kernel import Tiling
 from tilewright.tensor.tile import Tile
 from tilewright.tensor.view import View
@@ -46,9 +53,13 @@ class ChainCosts(NamedTuple):
     staging_bytes_per_clock: float
     step_clocks: float
     tile_clocks: float
+    step_instructions: float
+    tile_instructions: float
     stored_clocks: float  # for each element of a lane
-    copy_clocks: float
-    fetched_share: float  # of the time that the cache's full rate would take
+    request_clocks: float
+    split_request_clocks: float  # for a row that starts inside a sector
+    copy_clocks: float  # by each of the producers' lanes
+    slow_copy_clocks: float  # through their registers
     fetch_clocks: float  # from asking for a stage to its first byte
     memory_share: float
     sharpness: float
@@ -66,7 +77,8 @@ class _Work:
     special: float = 0
     fetched_bytes: int = 0
     read_bytes: float = 0  # of staging memory, by one warpgroup
-    copies: float = 0  # by each lane of the producers
+    # How many of each kind of copy, by the name of its cost.
+    fetching: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
 
 class Chain:
@@ -131,7 +143,13 @@ class Chain:
                 return
             work = self._work_in(loops[: loops.index(level) + 1] if level else ())
             work.fetched_bytes += size
-            work.copies += size / run / self._warpgroup_lanes if (run := copied_bytes(view)) else 0
+            if run := copied_bytes(view):
+                copies = size / run / self._warpgroup_lanes
+                is_asynchronous = run in self._caps.async_copy_bytes
+                work.fetching["copy_clocks" if is_asynchronous else "slow_copy_clocks"] += copies
+            else:
+                kind = "split_request_clocks" if splits_sectors(view) else "request_clocks"
+                work.fetching[kind] += requests(view, staged_extents(view, self._extents))
 
     def _depths(self, resident: int) -> tuple[int, int, int] | None:
         """Of the innermost pipelines, of the tiles' own, and of the output; None if too much."""
@@ -162,8 +180,11 @@ class Chain:
         rates, tiles = self._caps.rates, tile_count(self._counts.draft.tiles.sizes, self._extents)
         each = -(-tiles // rates.processors)
         resident = min(tiling.resident_groups, each)
-        rounds = -(-each // resident)
+        rounds: float = -(-each // resident)
         together = self._warpgroups * each / rounds
+        if self._counts.draft.is_uneven:  # they even out, but the longest is twice the mean
+            rounds = max(2, tiles / rates.processors / resident)
+            together = self._warpgroups * max(1, tiles / rates.processors / rounds)
 
         def norm(power: float, *times: float) -> float:
             return float(sum(x**power for x in times) ** (1 / power))
@@ -171,15 +192,15 @@ class Chain:
         total = 0.0
         for level, work in self._levels.items():
             stored = 0 if level else sum(self._stored) * costs.stored_clocks
-            fetching = work.fetched_bytes * costs.fetched_share / rates.cache_bytes_per_clock
+            fetching = sum(count * getattr(costs, name) for name, count in work.fetching.items())
             special = work.special * _SPECIAL_CLOCKS
             alone = work.multiplying + work.products * costs.wait_clocks + stored
             alone += norm(2, work.instructions * costs.chain_instruction_clocks, special)
             alone += costs.step_clocks if level else costs.tile_clocks
+            own = costs.step_instructions if level else costs.tile_instructions
             depth = tiling.stages if level else tiling.tile_stages
             arrival = (costs.fetch_clocks + fetching) * bool(fetching)
-            issuing = work.instructions * costs.instruction_clocks + stored / 2
-            issuing += work.copies * costs.copy_clocks / self._warpgroups
+            issuing = (own + work.instructions) * costs.instruction_clocks + stored / 2
             multiplying = work.multiplying + work.products * costs.switch_clocks
             staged_bytes = work.read_bytes + work.fetched_bytes / self._warpgroups
             reading = staged_bytes / costs.staging_bytes_per_clock

@@ -17,6 +17,7 @@ _OUTPUT_BUFFER_BYTES = 8192
 _MBARRIER_BYTES = 2048  # with what alignment loses
 _MOST_STAGES, _MOST_SYNCHRONOUS_STAGES = 6, 3
 _OUTER_STAGES = 2
+_SCHEDULERS = 4
 _UNFIT = 100  # times slower, so that a tiling which cannot be staged is tried last
 
 
@@ -112,7 +113,14 @@ def estimated(
             slack = stages - 1 + 2 * any(product.is_chained for product in products)
             step *= (1 + 1 / slack**3) * (1 + 1 / first.subgroups)
         clocks += count * step
-    clocks *= -(-tile_count(draft.tiles.sizes, extents) // caps.rates.processors)
+    side_by_side = 1
+    if (
+        caps.async_copy_bytes and len(plans) > 1
+    ):  # a group of few subgroups uses part of a processor
+        side_by_side = max(1, _SCHEDULERS // first.subgroups)
+        clocks *= side_by_side
+        side_by_side = max(1, min(side_by_side, caps.staging_bytes // (caps.staging_bytes - room)))
+    clocks *= -(-tile_count(draft.tiles.sizes, extents) // (caps.rates.processors * side_by_side))
     clocks *= _UNFIT * -room if caps.async_copy_bytes and room < 0 else 1
     tiling = Tiling(
         extents,

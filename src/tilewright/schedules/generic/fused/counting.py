@@ -14,9 +14,10 @@ from tilewright.ir.expr import Binary, Expr, Function, Op, Unary
 from tilewright.ir.rewrite import loaded_indices, nodes_of, substituter
 from tilewright.ir.types import Kind
 from tilewright.plan.copy import contiguous_dim
+from tilewright.schedules.assembly import SECTOR_BYTES
 from tilewright.schedules.generic.fused.products import Product
 from tilewright.tensor.tile import Tile
-from tilewright.tensor.view import View
+from tilewright.tensor.view import SWIZZLE_LINE_BYTES, View
 from tilewright.tiles import ir
 from tilewright.tiles.dimensions import Dimensions
 from tilewright.tiles.nest import origin_of
@@ -33,15 +34,30 @@ def tile_count(sizes: Tile, extents: Tile) -> int:
     return math.prod(-(-typical(size) // extents.extent(dim)) for dim, size in sizes.items())
 
 
-def copied_bytes(view: View) -> int:
-    """How many each lane would copy at once, or 0 if the view can probably come in boxes."""
+def _row_alignment(view: View) -> int:
     indexing = view.indexing
     strides = (indexing.stride_of(part) for dim in view.sizes for part in indexing.parts_of(dim))
     multiples = [arith.as_index(x).multiple * view.type.bytes for x in strides if x not in (0, 1)]
-    aligned = math.gcd(_BOX_BYTES, view.pointer.multiple, *multiples)
+    return math.gcd(view.pointer.multiple, *multiples)
+
+
+def requests(view: View, extents: Tile) -> int:
+    """A box is read a row at a time, and a row in parts as wide as its swizzle."""
+    row = contiguous_dim(view) or ""
+    row_bytes, rows = extents.extent(row) * view.type.bytes, int(extents.without([row]).elements)
+    return rows * row_bytes // math.gcd(row_bytes, SWIZZLE_LINE_BYTES)
+
+
+def splits_sectors(view: View) -> bool:
+    return _row_alignment(view) < SECTOR_BYTES
+
+
+def copied_bytes(view: View) -> int:
+    """How many each lane would copy at once, or 0 if the view can probably come in boxes."""
+    aligned = math.gcd(_BOX_BYTES, _row_alignment(view))
     if contiguous_dim(view) is None:
         return view.type.bytes
-    return 0 if aligned == _BOX_BYTES and indexing.masks_only_axes else aligned
+    return 0 if aligned == _BOX_BYTES and view.indexing.masks_only_axes else aligned
 
 
 def _within(block: ir.Block, *loops: ir.Loop) -> Iterator[tuple[ir.Statement, tuple[ir.Loop, ...]]]:

@@ -110,7 +110,9 @@ def _with_products(
                 inner = (loop.nest.counts.elements for loop in ir.find(x.body, ir.Loop))
                 return replace(x, depth=tiling.stages if all(n == 1 for n in inner) else 2)
             case ir.Store(method=None):
-                return replace(x, method=ir.InPieces(tiling.output_buffers))
+                return replace(
+                    x, method=ir.InPieces(tiling.output_buffers, pads_rows=len(products) > 1)
+                )
         return x
 
     names = {
