@@ -30,6 +30,7 @@ def parser() -> argparse.ArgumentParser:
     add("target", help="cpu, cuda, or one of their variants")
     add("file", type=Path, help="the times are added to it, so a run can be resumed")
     add("--seed", type=int, default=1)
+    add("--attention", action="store_true", help="draw attention, in place of other layers")
     add("--problems", type=int, default=200)
     add("--candidates", type=int, default=12, help="for each problem, beside the model's choice")
     add("--also", type=Path, action="append", default=[], help="time these constants' choice too")

@@ -23,6 +23,7 @@ _FAMILIES = {
     "transposed": 6,
     "matmul": 14,
 }
+_ATTENTION_KINDS = {"self": 8, "causal": 4, "cross": 2, "bias": 3, "mask": 1, "decode": 2}
 _CHANNELS = (24, 32, 40, 48, 64, 64, 80, 96, 128, 128, 160, 192, 256, 256, 320, 384, 512, 640, 1024)
 _SIDES = (
     7,
@@ -158,6 +159,36 @@ def drawn(host: Host, seed: int) -> Iterator[Layer]:
             if _shape(case) not in reported and _is_realistic(layer, host):
                 yield layer
                 break
+
+
+def _attention(chance: Random) -> str:
+    def length(least: int, most: int) -> int:
+        return round(least * (most / least) ** chance.random())
+
+    size = chance.choice((24, 32, 48, 56, 64, 64, 64, 64, 80, 88, 96, 128, 128, 128, 192, 256))
+    heads, kind = chance.choice((4, 6, 8, 12, 16)), _weighted(chance, _ATTENTION_KINDS)
+    queries = keys = length(40, 5000)
+    if kind in ("cross", "decode"):
+        queries, keys = (queries, length(30, 1000)) if kind == "cross" else (1, length(500, 9000))
+    batch = max(1, length(2**22, 2**24) // (heads * max(queries, keys) * size))
+    sharing = chance.choice((1, 1, 4)) if kind in ("causal", "decode") else 1
+    more = {
+        "causal": "causal",
+        "bias": f"bias{chance.choice((1, 1, batch))}x{heads}x{queries}x{keys}",
+        "mask": f"mask{batch}x1x1x{keys}",
+    }
+    return f"mb{batch}h{heads * sharing}hk{heads}q{queries}k{keys}d{size}{more.get(kind, '')}"
+
+
+def drawn_attention(host: Host, seed: int) -> Iterator[Layer]:
+    reported = {_shape(entry.case) for entry in load_suite("attention")}
+    for number in itertools.count():
+        chance = Random(f"attention {seed} {number}")
+        case = parse_descriptor(_attention(chance))
+        direction = "bwd" if number % 4 == 3 and case.x_shape[2] > 1 else "fwd"
+        layer = Layer("attention", case, direction, "bf16", "last")
+        if _shape(case) not in reported and case.flops < 2e11 and layer.call.size_bytes < 3e8:
+            yield layer
 
 
 def of_suite(host: Host, suite: str, types: str | None, directions: list[str]) -> Iterator[Layer]:

@@ -68,7 +68,8 @@ def measure(options: argparse.Namespace) -> None:
         raise ArgumentError(f"{options.file} has the times of another machine, target or suite")
     if options.builds:
         options.builds.mkdir(parents=True, exist_ok=True)
-    layers = itertools.islice(drawing.drawn(host, options.seed), options.problems)
+    draw = drawing.drawn_attention if options.attention else drawing.drawn
+    layers = itertools.islice(draw(host, options.seed), options.problems)
     if options.suite:
         layers = drawing.of_suite(host, options.suite, options.types, options.dir.split(","))
     timer = _PROCESSES.Pool(1)

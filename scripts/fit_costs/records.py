@@ -60,6 +60,9 @@ class Layer:
 
     def recipe(self, target: str) -> Recipe:
         call = self.call
+        if call.is_attention:
+            asked = call.on_placeholders("cpu" if target.startswith("cpu") else target)
+            return named_call("explain", call.operation, *asked, False).recipe
         *arrays, out = (
             Placeholder(x.shape, x.dtype, x.strides) for x in (*call.inputs, call.result)
         )

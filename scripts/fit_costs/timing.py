@@ -48,6 +48,7 @@ class _Memory:
 @cache
 def _memory(is_cpu: bool, dtype: str | None) -> _Memory:
     """Random values of a type, or with none, room for results."""
+    dtype = "uint8" if dtype == "bool" else dtype
     size_bytes = (2**28 if is_cpu else 2**30) * (1 if dtype else 16)
     chance, values = np.random.default_rng(0), np.empty(0, np.uint8)
     if dtype:
@@ -100,6 +101,10 @@ def _block_seconds(launch: Callable[[int], None]) -> float:
 def microseconds(host: Host, layer: Layer, candidates: list[Compiled]) -> list[float]:
     call, memory = layer.call, partial(_memory, host.is_cpu)
     arrays = [(memory(x.dtype), x.size_bytes) for x in call.inputs]
+    if call.function == "attention_backward":  # its addresses begin as the forward pass's do
+        grad, q, k, v, result, lse, *mask = arrays
+        arrays = [q, k, v, *mask, grad, result, lse]
+    arrays = [*((memory(None), x.size_bytes) for x in call.further_results), *arrays]
     arrays.append((memory(None), call.result.size_bytes))
     for each, _ in arrays:
         each.reset()

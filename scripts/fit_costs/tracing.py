@@ -24,12 +24,14 @@ from tilewright.schedules.assembly import Candidate
 from tilewright.schedules.cost.kernels import call_clocks
 from tilewright.schedules.select import build_program
 
+_TINY = 1e-30  # keeps a power's derivatives finite at zero
 # Each operation's value, and its derivatives by both operands.
 _OPERATIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     "+": (operator.add, lambda a, b: (1, 1)),
     "-": (operator.sub, lambda a, b: (1, -1)),
     "*": (operator.mul, lambda a, b: (b, a)),
     "/": (operator.truediv, lambda a, b: (1 / b, -a / b**2)),
+    "**": (operator.pow, lambda a, b: (b * (a + _TINY) ** (b - 1), a**b * np.log(a + _TINY))),
     "max": (np.maximum, lambda a, b: (a >= b, a < b)),
     "min": (np.minimum, lambda a, b: (a <= b, a > b)),
 }
@@ -54,7 +56,7 @@ def _define(name: str, sign: str) -> None:
     setattr(Traced, f"__r{name}__", lambda b, a: _traced(compute(float(a), float(b)), (sign, a, b)))
 
 
-for _name, _sign in {"add": "+", "sub": "-", "mul": "*", "truediv": "/"}.items():
+for _name, _sign in {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "pow": "**"}.items():
     _define(_name, _sign)
 
 

@@ -24,7 +24,8 @@ _INPUTS = (
     "key_lengths",
     "seed",
     "score_operands",
-    "factors",
+    "scale",
+    "probability",
     "score_numbers",
 )
 _OPTIONS = ("causal", "window", "is_scale_positive", "score")
@@ -59,31 +60,33 @@ def _number(name: str, value: Any) -> float:
     return float(value)
 
 
+def _dropout(given: Any) -> tuple[Several, Array]:
+    if not isinstance(given, tuple | list) or len(given) != 2 or given[1] is None:
+        raise ArgumentTypeError("dropout must be a pair: a probability, and an array of two int32")
+    if not 0 <= _number("a dropout's probability", given[0]) <= 1:
+        raise ArgumentError(f"a dropout's probability must be from 0 to 1, not {given[0]}")
+    return Several([float(given[0])], are_numbers=True), given[1]
+
+
 def _shared(given: dict[str, Any], own: Any, wrt: tuple[Any, ...] | None) -> Call:
     """`own` is the one option that the two passes do not share."""
-    scale, trace, numbers, operands, seed = given["scale"], None, None, None, None
-    factors = [1.0 if scale is None else _number("scale", scale)]
+    scale = probability = seed = trace = numbers = operands = is_positive = None
+    if given["scale"] is not None:
+        scale = Several([_number("scale", given["scale"])], are_numbers=True)
+        is_positive = _LEAST_FOLDED_SCALE < scale.items[0] < _MOST_FOLDED_SCALE
     if given["dropout"] is not None:
-        if not isinstance(given["dropout"], tuple | list) or len(given["dropout"]) != 2:
-            raise ArgumentTypeError("dropout must be a pair (probability, seed)")
-        probability, seed = given["dropout"]
-        factors.append(_number("a dropout's probability", probability))
-        if seed is None:
-            raise ArgumentTypeError("a dropout's seed must be an array of two int32, not None")
-        if not 0 <= factors[1] <= 1:
-            raise ArgumentError(f"a dropout's probability must be from 0 to 1, not {probability}")
+        probability, seed = _dropout(given["dropout"])
     if arrays := checked_operands(given["score_operands"], "score_operands"):
         operands = Several(arrays)
     if given["score"] is not None:
         trace, captured = trace_score(given["score"], len(arrays), wrt)
         numbers = Several(captured, are_numbers=True)
-    is_positive = None if scale is None else _LEAST_FOLDED_SCALE < factors[0] < _MOST_FOLDED_SCALE
     common = given["out_dtype"], given["precision"], given["deterministic"], given["target"]
     return Call(
         (given["causal"], given["window"], is_positive, trace, own, *common),
         (
             *(given["q"], given["k"], given["v"], given["mask"], given["key_lengths"], seed),
-            *(operands, Several(factors, are_numbers=True), numbers),
+            *(operands, scale, probability, numbers),
         ),
     )
 

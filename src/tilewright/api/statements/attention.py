@@ -118,11 +118,11 @@ def _scores(
     if seed := binding.optional_tensor("seed"):
         if seed.shape != (2,) or seed.type is not S32:
             raise ArgumentError("a dropout's seed must be two int32")
-        dropout = Dropout(binding.scalar("factors[1]"), seed)
+        dropout = Dropout(binding.scalar("probability[0]"), seed)
     scores = Scores(
         q,
         k,
-        scale=None if is_positive is None else binding.scalar("factors[0]"),
+        scale=None if is_positive is None else binding.scalar("scale[0]"),
         is_scale_positive=is_positive is not False,
         band=_band(causal, window),
         key_lengths=_key_lengths(binding, shape[:-3]),

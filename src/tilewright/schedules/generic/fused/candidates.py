@@ -68,6 +68,6 @@ def fused_candidates(assembly: Assembly, step: Fused) -> list[Candidate]:
     with blaming(step.draft.line):
         tilings = _first_tilings(step, assembly)
     return [
-        Candidate(str(tiling), (str(tiling).split()[0],), clocks, partial(_build, step, tiling))
+        Candidate(str(tiling), tiling.kind, clocks, partial(_build, step, tiling))
         for tiling, clocks in sorted(tilings, key=lambda pair: pair[1])
     ]

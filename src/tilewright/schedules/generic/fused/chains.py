@@ -61,7 +61,7 @@ class ChainCosts(NamedTuple):
     copy_clocks: float  # by each of the producers' lanes
     slow_copy_clocks: float  # through their registers
     fetch_clocks: float  # from asking for a stage to its first byte
-    memory_share: float
+    memory_passes: float
     sharpness: float
     memory_sharpness: float
 
@@ -187,7 +187,8 @@ class Chain:
             together = self._warpgroups * max(1, tiles / rates.processors / rounds)
 
         def norm(power: float, *times: float) -> float:
-            return float(sum(x**power for x in times) ** (1 / power))
+            total: float = sum(x**power for x in times if x) ** (1 / power)
+            return total
 
         total = 0.0
         for level, work in self._levels.items():
@@ -208,7 +209,7 @@ class Chain:
             units += [fetching * together / self._warpgroups, arrival / max(1, depth - 1)]
             step = norm(costs.sharpness, alone + arrival * (depth == 1), *units)
             total += work.steps * step
-        memory = costs.memory_share * self._counts.memory_bytes / rates.memory_bytes_per_clock
+        memory = costs.memory_passes * self._counts.memory_bytes / rates.memory_bytes_per_clock
         launch = self._caps.costs[KernelCosts].launch_clocks
         return launch + norm(costs.memory_sharpness, total * rounds, memory)
 

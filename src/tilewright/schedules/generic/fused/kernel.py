@@ -14,7 +14,7 @@ from tilewright.passes.assign_staging import assign_staging
 from tilewright.plan.multiply import MultiplyPlan
 from tilewright.problems.operations import Fused
 from tilewright.schedules.analysis.order import distance
-from tilewright.schedules.assembly import Assembly
+from tilewright.schedules.assembly import Assembly, Kind
 from tilewright.schedules.generic.fused.products import Product, find_products
 from tilewright.schedules.rewrites.repack import into_panels
 from tilewright.tensor.algebra import divisors
@@ -50,6 +50,12 @@ class Tiling:
     output_buffers: int = 1
     cut: tuple[str, ...] = ()
     resident_groups: int = 1
+
+    @property
+    def kind(self) -> Kind:
+        """A chain's speed depends most on how many subgroups a processor has, in how many groups."""
+        sharing = f"{self.resident_groups}x{self.subgroups} warps"
+        return str(self).split()[0], *[sharing] * (len(self.plans) > 1)
 
     def __str__(self) -> str:
         if not self.plans:
