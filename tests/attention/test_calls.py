@@ -83,7 +83,7 @@ def test_a_long_sum_of_equal_terms_keeps_the_contract():
 @pytest.mark.parametrize("target", ["sm90", "xe"])
 def test_float32_keeps_its_contract_on_matrix_instructions(target):
     case = Case(40, 300, batch=(1,), heads=1, options={"causal": "end"})
-    case.check(np.float32, TARGETS[target], backward=target == "sm90")
+    case.check(np.float32, TARGETS[target])
 
 
 def test_a_wider_result_is_as_precise_as_its_type():

@@ -22,8 +22,8 @@ TRAINING_STEP = """\
 int step(void *grad, void *q, void *k, void *v, void *result, void *lse, void *mask,
          void *grad_q, void *grad_k, void *grad_v) {
   void *room = malloc(tw_fwd_workspace_bytes(2) + tw_bwd_workspace_bytes(2));
-  const int status = tw_fwd(q, k, v, mask, result, lse, 1, room, 2) ||
-      tw_bwd(q, k, v, mask, grad, result, lse, grad_q, grad_k, grad_v, 1, room, 2);
+  const int status = tw_fwd(q, k, v, mask, result, lse, room, 2) ||
+      tw_bwd(q, k, v, mask, grad, result, lse, grad_q, grad_k, grad_v, room, 2);
   free(room);
   return status;
 }

@@ -183,6 +183,7 @@ class Explanation:
     @property
     def _main(self) -> int:
         """The position of the main kernel: that of the step which is estimated to take longest."""
+        from tilewright.schedules.generic.attention.forward import JOIN_NAME
         from tilewright.schedules.generic.plain import kernel as plain
 
         kernels, steps = (
@@ -190,8 +191,8 @@ class Explanation:
             zip(self._chosen.taken, self._chosen.added, strict=True),
         )
         own = max(steps, key=lambda step: step[0].clocks)[1] if self._chosen.taken else kernels
-        # The plain schedule also makes the copies before a contraction, and the sums after one.
-        main = ([kernel for kernel in own if kernel.name != plain.NAME] or own)[-1]
+        # These make the copies before a product, and put its parts together afterwards.
+        main = ([x for x in own if x.name not in (plain.NAME, JOIN_NAME)] or own)[-1]
         return next(number for number, kernel in enumerate(kernels) if kernel is main)
 
     def _work(self) -> Work:

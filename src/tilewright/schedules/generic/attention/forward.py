@@ -18,7 +18,7 @@ from tilewright.tiles.combine import Combine
 from tilewright.tiles.nest import SPLIT, Nest
 from tilewright.tiles.writer import Writer
 
-NAME = "attention"
+NAME, JOIN_NAME = "attention", "attention_join"
 _LARGEST_TOTAL = 2.0**15  # of a tile's weights in one row, which float16 must hold
 _LARGEST_OFFSET = 2.0**10
 
@@ -161,4 +161,4 @@ def join(step: Attention, views: ScoreViews, parts: Parts, extents: Tile) -> ir.
         weight = t.map(views.exp(best - finite(highest), factor))
         joined = [t.reduce(x * weight, splits, Combine.SUM) for x in (total, sums)]
         store_results(t, step, views, highest, *joined)
-    return t.program(f"{NAME}_join", Nest.over(parts.sums.sizes.without(splits), extents))
+    return t.program(JOIN_NAME, Nest.over(parts.sums.sizes.without(splits), extents))

@@ -53,7 +53,8 @@ class Tiling:
 
     @property
     def kind(self) -> Kind:
-        """A chain's speed depends most on how many subgroups a processor has, in how many groups."""
+        """A chain's speed depends most on how many subgroups a processor has, in how many
+        groups."""
         sharing = f"{self.resident_groups}x{self.subgroups} warps"
         return str(self).split()[0], *[sharing] * (len(self.plans) > 1)
 
