@@ -59,7 +59,9 @@ def test_attention_samples(infos, count, device):
         torch.manual_seed(1)
         actual = with_gradients(function, (q, k, v), keywords)
         expected = with_gradients(by_hand, *in_float64(((q, k, v, kept), keywords)))
-        assert_near(actual, expected, 1e-4)  # one weight is often nearly 1, so gradients cancel
+        assert [x.shape for x in actual] == [x.shape for x in expected]
+        # Where one weight is nearly 1, the gradients of q and k are differences of equal terms.
+        assert_near(*(torch.cat([x.flatten() for x in each]) for each in (actual, expected)))
         assert ours.report(with_gradients, function, (q, k, v), keywords).share == 1
 
 
