@@ -340,6 +340,7 @@ class TileProgram:
     subgroups: int = 1
     owner: Owner = Owner.GROUP
     home: Distribution | None = None
+    other_homes: tuple[Distribution, ...] = ()  # for values with dimensions that `home` lacks
     resident: tuple[Stage, ...] = ()
     period: int = 1
     tile_depth: int = 1  # of the pipeline for operands that change only from tile to tile

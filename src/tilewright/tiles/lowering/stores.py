@@ -176,6 +176,9 @@ def lower_store(registers: Registers, store: ir.Store, place: Place) -> None:
     k, storing, method = registers.k, _Storing(registers, store, place), store.method
     product = store.distribution.product
     is_result = product and store.distribution.layout.tile == product.distribution.layout.tile
+    is_staged = isinstance(store.target, ir.Staged)  # so other lanes may read it, before or after
+    if is_staged:
+        k.barrier(1)
     with k.guarded(is_first_copy(k, store.distribution, ir.dims_of(store.target))):
         if isinstance(method, ir.InWords):
             storing.in_words(method.word)
@@ -183,3 +186,5 @@ def lower_store(registers: Registers, store: ir.Store, place: Place) -> None:
             storing.in_pieces(method or ir.InPieces(), product)
         else:
             storing.directly(method.ragged if isinstance(method, ir.Directly) else "")
+    if is_staged:
+        k.barrier(1)

@@ -78,7 +78,7 @@ class _Distributing:
             for x in ir.find(program.body, ir.Multiply)
             if isinstance(x.product, MatrixProduct)
         }
-        self._homes = [*self._of.values(), *filter(None, [program.home])]
+        self._homes = [*self._of.values(), *filter(None, [program.home]), *program.other_homes]
         self._loads = {load.value: load for load in ir.find(program.body, ir.Load)}
         self._of |= {value: x for value, load in self._loads.items() for x in load.distributions}
         self._views = {

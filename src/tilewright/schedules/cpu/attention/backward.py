@@ -37,7 +37,8 @@ from tilewright.schedules.cpu.attention.blocks import (
     stage,
 )
 from tilewright.schedules.cpu.attention.lookahead import Lookahead, next_tile
-from tilewright.schedules.cpu.attention.strips import Strips, StripScoring, higher, steps
+from tilewright.schedules.cpu.attention.scoring import higher, steps
+from tilewright.schedules.cpu.attention.strips import Strips, StripScoring
 from tilewright.schedules.generic.attention.backward import Gradients
 from tilewright.schedules.generic.attention.forward import NAME, finite
 from tilewright.schedules.generic.plain.kernel import add_sum
@@ -203,7 +204,7 @@ class _Backward(StripScoring, Gradients):
             config.instruction, Tile(m=config.height, n=width, k=config.instruction.k), Tile()
         )
         spans = (
-            self.seen_keys(config.queries)[0],
+            self.seen_keys(config.queries, config.height)[0],
             Span(sums.dim, size),
             Span("i", self.live("i", config.queries)),
         )

@@ -11,7 +11,7 @@ from tilewright.builder.block_multiply import Summing, fetch_lines, multiply_til
 from tilewright.builder.block_staging import LINE_BYTES, laid_at
 from tilewright.builder.kernel import Builder
 from tilewright.ir import arith, values
-from tilewright.ir.expr import FALSE, TRUE, Index
+from tilewright.ir.expr import FALSE, TRUE, Expr, Index
 from tilewright.ir.types import U8, Type
 from tilewright.plan.multiply import MultiplyPlan
 from tilewright.tensor.flat import block_of, moved
@@ -95,6 +95,13 @@ def stage(t: Writer, source: View, matrix: Matrix, word: Tile, **block: int) -> 
     return t.stage(source, method, matrix.sizes)
 
 
+def _fetch_row(k: Builder, view: View, offset_bytes: Expr, length: int) -> None:
+    is_aligned = math.gcd(view.pointer.multiple, offset_bytes.multiple) % LINE_BYTES == 0
+    count = -(-length * view.type.bytes // LINE_BYTES) + (not is_aligned)
+    lines = Layout(U8, (Block("line", count, LINE_BYTES),))
+    fetch_lines(k, laid_at("ahead", view.pointer + offset_bytes, lines))
+
+
 class Coming(NamedTuple):
     """A `block` of rows that will soon be read or written, from `corner` on. Its prefetches are
     spread over so many `rounds` of a product, of which this is round `number`."""
@@ -114,11 +121,22 @@ class Coming(NamedTuple):
         first = (step.bind(self.number) * tiles + tile) * share
         with k.loop("ahead", values.minimum(first + share, self.block[outer]), first) as row:
             offset_bytes = step.bind(view.offset_bytes(self.corner + Coord({outer: row})))
-            start = view.pointer + offset_bytes
-            is_aligned = math.gcd(view.pointer.multiple, offset_bytes.multiple) % LINE_BYTES == 0
-            count = -(-self.block.extent(inner) * view.type.bytes // LINE_BYTES) + (not is_aligned)
-            lines = Layout(U8, (Block("line", count, LINE_BYTES),))
-            fetch_lines(k, laid_at("ahead", start, lines))
+            _fetch_row(k, view, offset_bytes, self.block.extent(inner))
+
+
+@dataclass(frozen=True)
+class Later(Copying):
+    """Only as far as the cache: the current tile's `row`s, so many keys further on."""
+
+    row: Tile
+    keys: int
+
+    def copy(self, k: Builder, source: View, place: Place) -> View:
+        ((dim, length),) = self.row.items()
+        for key in range(place.extents.extent("j")) if step_along(source, dim) == 1 else ():
+            offset_bytes = source.offset_bytes(place.origin + Coord(j=self.keys + key))
+            _fetch_row(k, source, offset_bytes, int(length))
+        return source
 
 
 class Span(NamedTuple):

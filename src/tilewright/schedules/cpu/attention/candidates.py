@@ -6,42 +6,69 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
+from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.problems.operations import Attention, AttentionBackward
 from tilewright.schedules.analysis.score_views import ScoreViews
 from tilewright.schedules.assembly import Assembly, Candidate, kind_of
 from tilewright.schedules.cost import traffic
 from tilewright.schedules.cpu.attention.backward import add_backward
+from tilewright.schedules.cpu.attention.decoding import Decoding, decoding
 from tilewright.schedules.cpu.attention.forward import forward
-from tilewright.schedules.cpu.attention.search import Search
+from tilewright.schedules.cpu.attention.search import (
+    Search,
+    decoding_work,
+    shared_clocks,
+    splits_of,
+)
 from tilewright.schedules.cpu.attention.strips import Strips
 from tilewright.schedules.generic.attention.candidates import forward_views, new_parts
 from tilewright.schedules.generic.attention.forward import NAME
 
-
-def _candidate(config: Strips, clocks: float, build: Callable[[Assembly], None]) -> Candidate:
-    kind = kind_of(NAME, "strips", config.instruction.family, split=config.splits > 1)
-    return Candidate(f"{NAME} {config}", kind, clocks, build)
+_MOST_DECODED, _DECODED_KEYS = 8, 128
 
 
-def _add_forward(step: Attention, views: ScoreViews, config: Strips, assembly: Assembly) -> None:
-    if config.splits == 1:
-        assembly.add(forward(step, views, config, None))
-        return
-    parts, add_join = new_parts(assembly, step, views, config.splits)
-    assembly.add(forward(step, views, config, parts))
-    add_join(assembly)
+def _candidate(
+    config: Strips | Decoding, clocks: float, build: Callable[[Assembly], None]
+) -> Candidate:
+    words = ("strips", config.instruction.family) if isinstance(config, Strips) else ("decoding",)
+    return Candidate(
+        f"{NAME} {config}", kind_of(NAME, *words, split=config.splits > 1), clocks, build
+    )
+
+
+def _add_forward(
+    step: Attention, views: ScoreViews, config: Strips | Decoding, assembly: Assembly
+) -> None:
+    parts, add_join = None, None
+    if config.splits > 1:
+        parts, add_join = new_parts(assembly, step, views, config.splits)
+    if isinstance(config, Strips):
+        assembly.add(forward(step, views, config, parts))
+    else:
+        assembly.add(decoding(assembly.caps, step, views, config, parts))
+    if add_join:
+        add_join(assembly)
 
 
 def _forward(assembly: Assembly, step: Attention) -> Iterator[Candidate]:
     caps, views, size = assembly.caps, forward_views(step), int(step.v.shape[-1])
-    search = Search(caps, views, int(step.scores.q.shape[-1]) + size)
+    sizes, queries = int(step.scores.q.shape[-1]) + size, typical(views.rows["i"])
+    search, configs = Search(caps, views, sizes), list[Strips | Decoding]()
+    configs += search.configs()
+    if (most := arith.as_index(views.rows["i"]).high) <= _MOST_DECODED:
+        configs.append(Decoding(most, _DECODED_KEYS))
     result_bytes = typical(views.rows.elements) * size * views.real.bytes
-    for whole in search.configs():
-        tiles, blocks = search.tiles(whole), -(-typical(views.keys) // whole.keys)
-        for splits in search.splits(tiles, blocks):
+    for whole in configs:
+        tiles = typical(views.heads.elements) * -(-queries // whole.queries)
+        blocks = -(-typical(views.keys) // whole.keys)
+        for splits in splits_of(caps, tiles, blocks):
             config = replace(whole, splits=splits)
-            clocks = search.clocks(config, tiles * splits, blocks / splits)
+            if isinstance(config, Strips):
+                work = search.work(config)
+            else:
+                work = decoding_work(caps, views, config, sizes)
+            clocks = shared_clocks(caps, work, tiles, blocks, splits)
             clocks += traffic.adding_clocks(caps, result_bytes * splits) * (splits > 1)
             yield _candidate(config, clocks, partial(_add_forward, step, views, config))
 
@@ -53,8 +80,9 @@ def _backward(assembly: Assembly, step: AttentionBackward) -> Iterator[Candidate
     heads = typical(views.key_heads.elements)
     result_bytes = heads * typical(views.keys) * (size + value_size) * views.real.bytes
     for whole in search.configs(sums_queries=True):
-        for splits in search.splits(heads, search.tiles(whole) // heads):
-            clocks = search.clocks(whole, heads * splits, search.tiles(whole) // heads / splits)
+        blocks = search.tiles(whole) // heads
+        for splits in splits_of(caps, heads, blocks):
+            clocks = shared_clocks(caps, search.work(whole), heads, blocks, splits)
             clocks += 2 * traffic.adding_clocks(caps, result_bytes * splits) * (splits > 1)
             config = replace(whole, splits=splits)
             yield _candidate(config, clocks, partial(add_backward, step, views, config))

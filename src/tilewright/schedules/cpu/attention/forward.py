@@ -12,14 +12,15 @@ from __future__ import annotations
 
 import math
 
-from tilewright.builder.long_sums import MOST_PLAIN_BLOCKS, rounded_away
 from tilewright.ir import arith, values
-from tilewright.ir.expr import Expr
+from tilewright.ir.expr import TRUE, Expr
 from tilewright.problems.operations import Attention
 from tilewright.schedules.analysis.score_views import ScoreViews
 from tilewright.schedules.cpu.attention.blocks import Matrix, Span, scratch
 from tilewright.schedules.cpu.attention.lookahead import Lookahead, next_tile
-from tilewright.schedules.cpu.attention.strips import Strips, StripScoring, higher, steps
+from tilewright.schedules.cpu.attention.running import RunningSums
+from tilewright.schedules.cpu.attention.scoring import higher, steps
+from tilewright.schedules.cpu.attention.strips import Strips, StripScoring
 from tilewright.schedules.generic.attention.forward import (
     NAME,
     Parts,
@@ -28,8 +29,10 @@ from tilewright.schedules.generic.attention.forward import (
     store_output,
 )
 from tilewright.tensor.tile import Tile
+from tilewright.tensor.view import View
 from tilewright.tiles import ir
 from tilewright.tiles.combine import Combine
+from tilewright.tiles.nest import step_of
 
 
 class _Forward(StripScoring):
@@ -37,30 +40,16 @@ class _Forward(StripScoring):
         super().__init__(views, config, step.reduced_precision)
         self._step, self._size = step, Span("e", step.v.shape[-1])
         self._tiles = steps(self.splits | views.rows, self.block)
+        if step.scores.band.before is None and step.scores.band.after is not None:
+            # Later queries see more keys. They go first, so that threads finish together.
+            self._tiles = self._tiles.placing(i=self._tiles.counts["i"] - 1 - step_of("i"))
         blocks = self.key_blocks().split("j", config.splits)
         self._ahead = Lookahead(self, blocks, next_tile(self._tiles))
         most = -(-arith.as_index(views.keys).high // config.keys)
         self._is_running = most > 1 or config.splits > 1
-        self._best, self._total = self.of_queries("best"), self.of_queries("total")
-        self._sums = self.of_queries("sums", e=self.padded(self._size.end))
-        self._carries: dict[ir.Staged, ir.Staged] = {}  # what each long sum has rounded away
-        if most > MOST_PLAIN_BLOCKS and most * config.keys > self.block_terms:
-            self._carries[self._total] = self.of_queries("carry")
-            self._carries[self._sums] = self.of_queries("carry", e=self.padded(self._size.end))
-
-    def _fill(self, target: ir.Staged, value: float) -> None:
-        for each in filter(None, (target, self._carries.get(target))):
-            self.t.store(each, values.constant(value, self.views.real))
-
-    def _add(self, target: ir.Staged, shrinking: Expr, term: Expr) -> None:
-        t, old = self.t, self.read(target)
-        if carry := self._carries.get(target):
-            part = t.map(values.fma(self.read(carry), shrinking, term))
-            shrunk = t.map(old * shrinking)
-            t.store(carry, rounded_away(shrunk, part, shrunk + part))
-            t.store(target, shrunk + part)
-        else:
-            t.store(target, values.fma(old, shrinking, term))
+        self._best, columns = self.of_queries("best"), Tile(i=self.columns)
+        self._total = RunningSums(self, "total", columns)
+        self._sums = RunningSums(self, "sums", Tile(e=self.padded(self._size.end)) | columns)
 
     def _softmax(self, products: ir.Staged, weights: ir.Staged, shrinking: ir.Staged) -> None:
         """For one vector of queries. A NaN that the maximum drops still becomes a weight."""
@@ -87,14 +76,23 @@ class _Forward(StripScoring):
         if self._is_running:
             ratio = t.map(self.views.exp(earlier - shift, factor))
             t.store(shrinking, ratio)
-            self._add(self._total, ratio, total)
+            self._total.add(ratio, total)
         else:
-            t.store(self._total, total)
+            t.store(self._total.staged, total)
 
-    def _strip(self, queries: ir.Staged, keys: ir.Staged, given: ir.Staged) -> None:
+    def _has_work(self) -> Expr:
+        """Whether the strip has any. A mask of keys alone is the same for all its vectors."""
+        seen, (_, end, start) = self.views.scores.seen, self.key_span
+        queries = self.query_span.end if seen and "i" in self.views.of_scores(seen).sizes else 1
+        pieces = self.within("j", end, self.config.piece, start)
+        return self.is_any_seen(self.within("i", queries, self.lanes), pieces)
+
+    def _strip(
+        self, queries: ir.Staged, keys: ir.Staged, given: ir.Staged, masks: list[View]
+    ) -> None:
         t, step, views, real = self.t, self._step, self.views, self.views.real
         q, k, ahead = views.scores.q, views.scores.k, self._ahead
-        coming = [*map(ahead.keys, self.stage_masks()), ahead.rows(views.of_queries(q, "d"), "d")]
+        coming = [*map(ahead.keys, masks), ahead.rows(views.of_queries(q, "d"), "d")]
         coming.append(ahead.keys(views.of_keys(k, "d"), "d"))
         products = self.multiply_keys(keys, queries, Span("d", q.shape[-1]), *coming)
         weights = products if self.type is real else self.of_strip("weights", self.type, self.word)
@@ -105,46 +103,48 @@ class _Forward(StripScoring):
         coming.append(ahead.rows(views.of_queries(step.output, "e"), "e", is_next=False))
         product = self.product(self._size, self.key_span, *coming)
         if not self._is_running:
-            t.multiply(self._sums, given, weights, product)
+            t.multiply(self._sums.staged, given, weights, product)
             return
         part = self.of_strip("part", real, e=self.padded(self._size.end))
         t.multiply(part, given, weights, product)
         with self.vectors():
             ratio = self.read(shrinking)
             with self.pieces(self._size):
-                self._add(self._sums, ratio, self.read(part))
+                self._sums.add(ratio, self.read(part))
 
     def _finish(self, parts: Parts | None) -> None:
         t, step, views = self.t, self._step, self.views
         with self.vectors(in_strip=False):
-            best, total = self.read(self._best), self.read(self._total)
+            best, total = self.read(self._best), self._total.read()
             if parts:
                 t.store(parts.best, best)
                 t.store(parts.total, total)
             else:
                 inverse = finish_rows(t, step, views, best, total)
                 with self.pieces(self._size):
-                    t.store(self._sums, self.read(self._sums) * inverse)
+                    t.store(self._sums.staged, self._sums.read() * inverse)
         copy = ir.AsCopy(Tile(i=self.config.queries, e=self._size.end))
         if parts:
-            t.store(parts.sums, self.read(self._sums), copy)
+            t.store(parts.sums, self._sums.read(), copy)
         else:
-            store_output(t, step, views, self.read(self._sums), copy)
+            store_output(t, step, views, self._sums.read(), copy)
 
     def write(self, parts: Parts | None) -> ir.TileProgram:
         t, views, scores = self.t, self.views, self.views.scores
         queries = self.stage_columns(views.of_queries(scores.q, "d"), "d")
         if self._is_running:
             with self.vectors(in_strip=False):
-                self._fill(self._best, -math.inf)
-                self._fill(self._total, 0)
+                t.store(self._best, values.constant(-math.inf, views.real))
+                self._total.clear()
                 with self.pieces(self._size):
-                    self._fill(self._sums, 0)
+                    self._sums.clear()
         with t.loop(self._ahead.key_blocks):
             keys = self.stage_keys(views.of_keys(scores.k, "d"), "d", "d")
             given = self.stage_keys(views.of_keys(self._step.v, "e", hiding=True), "e", "j")
             with self.strips(skipping=self._is_running):
-                self._strip(queries, keys, given)
+                masks = self.stage_masks()
+                with t.when(self._has_work() if self._is_running else TRUE):
+                    self._strip(queries, keys, given, masks)
         self._finish(parts)
         return self.finish(NAME, self._tiles)
 

@@ -17,7 +17,10 @@ _QUERY, _LEFT = "first_query", "blocks_left"
 def next_tile(tiles: Nest) -> Coord:
     """The origin of the one that a thread is most likely to take after the current one."""
     step = tiles.counts.unravel(values.minimum(TILE_NUMBER + 1, tiles.counts.elements - 1))
-    return Coord((dim, step[dim] * tiles.extents[dim]) for dim in step)
+    steps = {step_of(counter): x for counter, x in step.items()}
+    return Coord(
+        (dim, substitute(x, steps) * tiles.extents[dim]) for dim, x in tiles.positions.items()
+    )
 
 
 class Lookahead:

@@ -13,11 +13,13 @@ from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import usable_instructions
 from tilewright.schedules.analysis.score_views import ScoreViews
 from tilewright.schedules.cost import traffic
+from tilewright.schedules.cpu.attention.decoding import Decoding
 from tilewright.schedules.cpu.attention.strips import Strips
 from tilewright.schedules.cpu.staged.candidates import packed_instruction
 
-_BLOCK_BYTES = 512  # of one query's weights, which stay in the first cache
-_FEW_KEYS, _MOST_SPLITS = 32, 32
+_KEYS, _FEW_KEYS = 128, 32  # in a block, so that a strip's scores stay in the first cache
+_SUMMED_BYTES = 512  # of one key's weights, in a block of queries whose gradients are summed
+_MOST_SPLITS = 32
 
 
 class StripCosts(NamedTuple):
@@ -30,6 +32,8 @@ class StripCosts(NamedTuple):
     merge_clocks: float  # of adding a block's sums to the others
     step_clocks: float  # for each vector of queries and block of keys
     tile_clocks: float
+    operation_clocks: float  # of the arithmetic of decoding
+    row_clocks: float  # of reading keys and values where they lie
 
 
 def _instruction(caps: Capabilities, views: ScoreViews) -> MultiplyInstruction:
@@ -52,12 +56,12 @@ class Search:
         self._piece = max(1, caps.registers // views.real.bytes)
         is_matrix = self._instruction.m > 1
         self._height = 2 * self._instruction.m if is_matrix else self._piece
-        self._longest_sum = _BLOCK_BYTES // self._instruction.b_type.bytes
+        self._longest_sum = _SUMMED_BYTES // self._instruction.b_type.bytes
         self._widest = (2 if is_matrix else 3) * self._instruction.n
 
     def _key_block(self) -> int:
         """With one vector of queries, a long block would be fetched in bursts."""
-        most = self._longest_sum if self._queries > self._instruction.n else _FEW_KEYS
+        most = _KEYS if self._queries > self._instruction.n else _FEW_KEYS
         return _even(self._keys, -(-self._keys // most), self._height)
 
     def _query_blocks(self, width: int, most: int) -> set[int]:
@@ -81,11 +85,6 @@ class Search:
     def tiles(self, config: Strips) -> int:
         return typical(self._views.heads.elements) * -(-self._queries // config.queries)
 
-    def splits(self, groups: int, steps: int) -> list[int]:
-        """The steps of so many groups are shared out where processors would otherwise be idle."""
-        wanted = (-(-waves * self._caps.rates.processors // groups) for waves in (1, 2, 4))
-        return sorted({1, *(min(count, steps, _MOST_SPLITS) for count in wanted)})
-
     def work(self, config: Strips) -> float:
         """The clocks of all the tiles."""
         views, costs, instruction = self._views, self._costs, self._instruction
@@ -102,10 +101,30 @@ class Search:
         tile = staged * self._sizes / lanes + costs.tile_clocks * config.splits
         return vectors * keys * (score + step / config.keys) + self.tiles(config) * tile
 
-    def clocks(self, config: Strips, groups: int, steps: float) -> float:
-        """Of so many groups, which have so many steps on average."""
-        processors = self._caps.rates.processors
-        # Threads drift apart, so on average half of the last group is waited for.
-        waves = max(-(-groups // processors), groups / processors + 0.5 * (processors > 1))
-        longest = self.work(config) / groups * math.ceil(steps) / steps
-        return traffic.launch_clocks(self._caps) + waves * longest
+
+def decoding_work(caps: Capabilities, views: ScoreViews, config: Decoding, sizes: int) -> float:
+    """As `Search.work`."""
+    costs, vectors = caps.costs[StripCosts], -(-sizes // caps.lanes)
+    widening = 2 * (views.type is not views.real)
+    # Each product's lanes are added up by shuffles.
+    operations = config.queries * (vectors + 2 * math.log2(caps.lanes)) + widening * vectors
+    key = costs.operation_clocks * operations + costs.row_clocks * vectors
+    queries, heads = typical(views.rows["i"]), typical(views.heads.elements)
+    tiles = heads * -(-queries // config.queries)
+    return tiles * (
+        key * views.scores.count / (heads * queries) + costs.tile_clocks * config.splits
+    )
+
+
+def splits_of(caps: Capabilities, groups: int, steps: int) -> list[int]:
+    """The steps of so many groups are shared out where processors would otherwise be idle."""
+    wanted = (-(-waves * caps.rates.processors // groups) for waves in (1, 2, 4))
+    return sorted({1, *(min(count, steps, _MOST_SPLITS) for count in wanted)})
+
+
+def shared_clocks(caps: Capabilities, work: float, groups: int, steps: int, splits: int) -> float:
+    """Of that work, if each of so many groups of so many steps is split."""
+    processors, parts = caps.rates.processors, groups * splits
+    # Threads drift apart, so on average half of the last group is waited for.
+    waves = max(-(-parts // processors), parts / processors + 0.5 * (processors > 1))
+    return traffic.launch_clocks(caps) + waves * work / groups * -(-steps // splits) / steps

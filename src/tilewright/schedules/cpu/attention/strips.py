@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tilewright.builder.block_copy import step_along
 from tilewright.builder.block_multiply import Summing
@@ -28,14 +28,13 @@ from tilewright.schedules.cpu.attention.blocks import (
     scratch,
     stage,
 )
+from tilewright.schedules.cpu.attention.scoring import BlockScoring, steps
 from tilewright.schedules.cpu.staged.direct import word_of
-from tilewright.schedules.generic.attention.scoring import Scoring
 from tilewright.tensor.fragment import LANE, FragmentLayout
-from tilewright.tensor.tile import Coord, Region, Tile
+from tilewright.tensor.tile import Tile
 from tilewright.tensor.view import View
 from tilewright.tiles import ir
-from tilewright.tiles.masked_steps import unmasked_range, without_masked_tiles
-from tilewright.tiles.nest import SPLIT, Nest, origin_of, step_of
+from tilewright.tiles.nest import Nest, origin_of, step_of
 from tilewright.tiles.products import Distribution
 
 _FIRST, _END, _WIDTH = "first_key", "end_key", "strip_width"
@@ -61,38 +60,23 @@ class Strips:
         return f"strips/{tile}, {blocks}, {self.splits} splits"
 
 
-def higher(a: Expr, b: Expr) -> Expr:
-    """One instruction, which may drop a NaN."""
-    return values.select(a > b, a, b)
-
-
-def steps(sizes: Tile, extents: Tile) -> Nest:
-    """Its positions are named, and it keeps its loop even if that has one step."""
-    return replace(Nest.over(sizes, extents), names_positions=True)
-
-
 def rounded(x: Expr) -> Expr:
     """As bfloat16, in two instructions. Ties go away from zero."""
     bits = values.binary(Op.SHR, values.bitcast(x, U32) + 2**15, 16)
     return values.bitcast(values.cast(bits, U16), BF16)
 
 
-class StripScoring(Scoring):
-    """Its tiles of scores are pieces: one vector of queries, and a few keys.
-
-    A subclass has the loops down to a block of queries, and says where they go next.
-    """
+class StripScoring(BlockScoring):
+    """Its pieces have one vector of queries, and a few keys."""
 
     def __init__(self, views: ScoreViews, config: Strips, reduced_precision: bool) -> None:
         self.config, instruction = config, config.instruction
         self.lanes, self.type, self.word = instruction.n, instruction.a_type, word_of(instruction)
-        self.block = Tile(i=config.queries, j=config.keys)
-        Scoring.__init__(self, views, Tile(i=self.lanes, j=config.piece), reduced_precision)
+        block, piece = Tile(i=config.queries, j=config.keys), Tile(i=self.lanes, j=config.piece)
+        super().__init__(views, block, piece, config.splits, reduced_precision)
         self.columns = arith.round_up(config.queries, config.width)
-        self.splits = Tile({SPLIT: config.splits} if config.splits > 1 else {})
         self.key_span = Span("j", origin_of(_END), origin_of(_FIRST))
         self.query_span = Span("i", origin_of(_WIDTH))
-        self._products_over: dict[str, ir.Staged] = {}
         self._staged: dict[str, tuple[ir.Staged, Matrix]] = {}
 
     def finish(self, name: str, tiles: Nest) -> ir.TileProgram:
@@ -100,44 +84,14 @@ class StripScoring(Scoring):
         home = Distribution(FragmentLayout.of(("i", self.lanes, LANE)).covering(pieces))
         return self.t.program(name, tiles, home=home, notes=(self.config,))
 
-    def key_blocks(self) -> Nest:
-        """Those that the current block of queries can see."""
-        nest = steps(Tile(j=self.views.keys), self.block)
-        if arith.as_index(nest.counts["j"]).high == 1:
-            return nest
-        return without_masked_tiles(nest, self.views.visible, self.block, "j")
-
-    def live(self, dim: str, extent: int) -> Index:
-        """How much of the current tile lies before the end."""
-        size = self._sizes[dim]
-        if isinstance(size, int) and size <= extent:
-            return size
-        return extent if size % extent == 0 else values.minimum(size - origin_of(dim), extent)
-
-    def _within(self, dim: str, end: Index, extent: int, first: Index = 0) -> Nest:
-        start = first // extent
-        nest = steps(Tile({dim: end}), Tile({dim: extent}))
-        return nest.within(dim, start, nest.counts[dim] - start) if start != 0 else nest
-
-    def seen_keys(self, queries: int) -> tuple[Span, Expr]:
-        """The block's keys that so many queries may see, or one key; and whether they see any."""
-        config, end, at = self.config, self.live("j", self.config.keys), origin_of("j")
-        rows = Region(Tile(i=queries), Coord(i=origin_of("i")))
-        if not (seen := unmasked_range(self.views.visible, rows, "j").get("j")):
-            return Span("j", end), TRUE
-        start = values.minimum(values.maximum(seen[0] - at, 0), end - 1)
-        end = values.minimum(values.maximum(seen[1] - at, start + 1), end)
-        is_seen = (seen[0] < at + config.keys) & (at < seen[1])
-        return Span("j", end, start // config.height * config.height), is_seen
-
     @contextmanager
     def strips(self, skipping: bool = True) -> Iterator[None]:
         """Sets the spans. Unless it is `skipping`, a strip that sees no key still takes one."""
         config, t = self.config, self.t
-        keys, is_seen = self.seen_keys(config.width)
+        keys, is_seen = self.seen_keys(config.width, config.height)
         spans = {_FIRST: keys.start, _END: keys.end, _WIDTH: self.live("i", config.width)}
         with (
-            t.loop(self._within("i", self.live("i", config.queries), config.width)),
+            t.loop(self.within("i", self.live("i", config.queries), config.width)),
             t.when(is_seen if skipping else TRUE),
             t.loop(steps(Tile(), Tile()).placing(**spans, **{STRIP: step_of("i")})),
         ):
@@ -146,10 +100,10 @@ class StripScoring(Scoring):
     def vectors(self, in_strip: bool = True) -> AbstractContextManager[None]:
         """Of queries, in the current strip or else in the whole block."""
         end = self.query_span.end if in_strip else self.live("i", self.config.queries)
-        return self.t.loop(self._within("i", end, self.lanes))
+        return self.t.loop(self.within("i", end, self.lanes))
 
     def pieces(self, span: Span) -> AbstractContextManager[None]:
-        return self.t.loop(self._within(span.dim, span.end, self.config.piece, span.start))
+        return self.t.loop(self.within(span.dim, span.end, self.config.piece, span.start))
 
     def padded(self, size: Index) -> int:
         """A head's size, with room for whole tiles of any product."""
@@ -204,11 +158,6 @@ class StripScoring(Scoring):
         self.t.multiply(sums, keys, columns, self.product(self.key_span, terms, *coming))
         return sums
 
-    def products(self, of_queries: View, of_keys: View) -> Var:
-        (summed,) = of_queries.sizes.without(self._sizes)
-        loaded = self.read(self._products_over[summed])
-        return self.t.accumulator("ij", loaded)
-
     def stage_masks(self) -> list[View]:
         """Transposes the strip's part of those that change with both queries and keys."""
         scores, staged = self.views.scores, []
@@ -225,9 +174,6 @@ class StripScoring(Scoring):
             return self.t.load(view)
         staged, matrix = self._staged[view.name]
         return self.t.load_staged(staged, matrix.type)
-
-    def read(self, staged: ir.Staged) -> Var:
-        return self.t.load_staged(staged, self.views.real)
 
     def store_operand(self, target: ir.Staged, term: Expr, word: int) -> None:
         method = ir.InWords(Tile(j=word)) if word > 1 else None
