@@ -175,6 +175,7 @@ CASES = {
     "boolean mask": Case(options={"mask": _padding(70, 150)}),
     "bias": Case(64, 128, options={"mask": drawn(2, 64, 128)}, wrt=("mask",)),
     "odd bias": Case(49, 49, options={"mask": drawn(2, 2, 49, 49)}, wrt=("mask",)),
+    "expanded bias": Case(70, 75, options={"mask": np.broadcast_to(drawn(70, 75), (2, 2, 70, 75))}),
     "bias of keys": Case(options={"mask": drawn(2, 1, 1, 150)}, wrt=("mask",)),
     "soft cap": Case(options={"score": _capped, "causal": True}),
     "alibi": Case(

@@ -252,3 +252,11 @@ def test_gradients_of_float16_with_key_lengths():
     Case(256, 256, heads=1, options={"key_lengths": np.int32([3, 200])}).check(
         np.float16, backward=True
     )
+
+
+@pytest.mark.parametrize("dtype", [np.float32, BF16])
+def test_copies_of_operands_that_are_broadcast(dtype):
+    q, k, v, _ = Case(40, 50, 12).arrays(dtype)
+    k, v = np.broadcast_to(k[:1, :1], k.shape), np.broadcast_to(v[:, :, :1], v.shape)
+    want, _ = attended(*map(wide, (q, k, v)))
+    assert error(tw.attention(q, k, v, target="interpreter"), want) < BOUNDS[dtype]

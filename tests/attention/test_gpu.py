@@ -10,6 +10,7 @@ pytestmark = pytest.mark.gpu
 
 
 def there(array):
+    array = array if array.flags.writeable else array.copy()
     if array.dtype == BF16:
         return torch.from_numpy(array.view(np.int16)).cuda().view(torch.bfloat16)
     return torch.from_numpy(array).cuda()

@@ -24,12 +24,11 @@ from tilewright.schedules.assembly import Assembly, Candidate
 from tilewright.schedules.cost.kernels import KernelCosts
 from tilewright.schedules.generic.attention import backward
 from tilewright.schedules.generic.attention.forward import NAME, Parts, forward, join
-from tilewright.schedules.generic.attention.scoring import Copies
 from tilewright.schedules.generic.attention.splitting import splitting
 from tilewright.schedules.generic.fused.candidates import add_best, fused_candidates
 from tilewright.schedules.generic.fused.counting import copied_bytes
 from tilewright.schedules.generic.fused.lanes import covering
-from tilewright.tensor.layout import Layout
+from tilewright.tensor.layout import Block, Layout
 from tilewright.tensor.tile import Tile, index_of
 from tilewright.tensor.view import View
 from tilewright.tiles.ir import TileProgram
@@ -39,6 +38,7 @@ _FEW_QUERIES = 32  # up to so many, heads are packed and nothing is copied
 _USUAL_ROWS, _LEAST_SPLIT_KEYS, _MOST_SPLITS = 128, 256, 32
 _ROW_BYTES = 16  # a workspace's rows are multiples of this, so that they can come in boxes
 _MOST_JOINT_BYTES = 512  # of a key and a value, whose gradients one kernel makes
+_FEWEST_MASK_USES, _MOST_KEPT_SIDE = 4, 64
 _KEPT = 24
 
 Build = Callable[[Assembly], None]
@@ -49,6 +49,22 @@ def _workspace(assembly: Assembly, name: str, type_: Type, sizes: Tile) -> View:
     layout = Layout.dense(type_, sizes | {last: arith.ceil_div(sizes[last], grain) * grain})
     blocks = tuple(replace(block, size=sizes[block.dim]) for block in layout.blocks)
     return View.of(name, assembly.workspace(name, layout), replace(layout, blocks=blocks), sizes)
+
+
+def _whole(tensor: Stored) -> View:
+    """With one element along any axis that it is broadcast in."""
+    sizes = Tile(
+        (f"axis_{n}", axis.size if axis.varies else 1) for n, axis in enumerate(tensor.axes)
+    )
+    return view_at(tensor, [*map(index_of, sizes)], sizes)
+
+
+def _broadcast_like(copy: View, tensor: Stored) -> View:
+    axes = {f"axis_{number}": axis for number, axis in enumerate(tensor.axes)}
+    layout = copy.indexing.layout
+    still = [Block(dim, axis.size, 0) for dim, axis in axes.items() if not axis.varies]
+    blocks = (*(block for block in layout.blocks if axes[block.dim].varies), *still)
+    return copy.stored_as(copy.name, copy.pointer, replace(layout, blocks=blocks))
 
 
 def _by_head(views: ScoreViews, program: Callable[[Tile], TileProgram], **pins: int) -> Fused:
@@ -64,9 +80,10 @@ class _Form:
     before: list[Build] = field(default_factory=list)
     after: list[Build] = field(default_factory=list)
     clocks: float = 0
+    copies: dict[Expr, list[View]] = field(default_factory=dict)
 
     def fork(self) -> _Form:
-        return _Form(self.own.fork(), [*self.before], [*self.after], self.clocks)
+        return _Form(self.own.fork(), [*self.before], [*self.after], self.clocks, {**self.copies})
 
     def charge(self, *views: View) -> None:
         """For a kernel that only moves these."""
@@ -78,24 +95,32 @@ class _Form:
         self.charge(*step.draft.views)
         return partial(add_best, step)
 
-    def copies(self, tensors: Sequence[Stored], reduced_precision: bool, has_rows: bool) -> Copies:
-        """Where matrix instructions cannot read a tensor as it is, they read copies of it."""
-        caps, type_, copies = self.own.caps, tensors[0].type, dict[Expr, list[View]]()
-        is_worth = has_rows and not caps.stages_in_cache
-        splits = type_ is F32 and any(
-            i.spelling for i in usable_instructions(caps, BF16, F32, False)
-        )
-        for tensor in tensors if is_worth else ():
-            sizes = Tile((f"axis_{axis}", size) for axis, size in enumerate(tensor.shape))
-            source = view_at(tensor, [*map(index_of, sizes)], sizes)
-            if splits or (type_.bits == 16 and caps.tma and copied_bytes(source)):
-                count, own = (3 - reduced_precision, BF16) if splits else (1, type_)
-                parts = [
-                    _workspace(self.own, f"{tensor.name}_part{n}", own, sizes) for n in range(count)
-                ]
-                self.before.append(self.beside(Fused(partial(splitting, source, parts))))
-                copies[tensor.pointer] = parts
-        return copies
+    def _copy(self, tensor: Stored, type_: Type, count: int) -> None:
+        source = _whole(tensor)
+        names = (f"{tensor.name}_part{number}" for number in range(count))
+        parts = [_workspace(self.own, name, type_, source.sizes) for name in names]
+        self.before.append(self.beside(Fused(partial(splitting, source, parts))))
+        self.copies[tensor.pointer] = [_broadcast_like(part, tensor) for part in parts]
+
+    def copy_operands(self, tensors: Sequence[Stored], reduced_precision: bool) -> None:
+        """Where matrix instructions cannot read them as they are."""
+        caps, type_ = self.own.caps, tensors[0].type
+        has_matrices = any(i.spelling for i in usable_instructions(caps, BF16, F32, False))
+        for tensor in () if caps.stages_in_cache else tensors:
+            if type_ is F32 and has_matrices:
+                self._copy(tensor, BF16, 3 - reduced_precision)
+            elif type_.bits == 16 and caps.tma and copied_bytes(_whole(tensor)):
+                self._copy(tensor, type_, 1)
+
+    def copy_mask(self, scores: Scores) -> None:
+        """To aligned rows, if it is read many times and no group can keep its part."""
+        if (mask := scores.bias or scores.seen) and self.own.caps.tma and mask.rank:
+            *_, queries, keys = map(typical, scores.shape)
+            own = math.prod(typical(axis.size) for axis in mask.axes if axis.varies)
+            is_shared = own * _FEWEST_MASK_USES <= math.prod(map(typical, scores.shape))
+            is_small = max(queries, keys) <= _MOST_KEPT_SIDE
+            if mask.axes[-1].varies and is_shared and not is_small and copied_bytes(_whole(mask)):
+                self._copy(mask, mask.type, 1)
 
     def candidate(self, kernels: Sequence[Candidate]) -> Candidate:
         def build(assembly: Assembly) -> None:
@@ -140,26 +165,29 @@ def new_parts(
 
 def _forward(assembly: Assembly, step: Attention) -> Iterator[Candidate]:
     scores, whole, views = step.scores, _Form(assembly.fork()), forward_views(step)
-    copies = whole.copies((scores.q, scores.k, step.v), step.reduced_precision, _has_rows(scores))
+    if _has_rows(scores):
+        whole.copy_operands((scores.q, scores.k, step.v), step.reduced_precision)
+        whole.copy_mask(scores)
     for splits in sorted(_splits(assembly, views)):
         form, parts = whole.fork(), None
         if splits > 1:
             parts, joining = new_parts(form.own, step, views, splits)
             form.after.append(joining)
             form.charge(*parts)
-        main = _by_head(views, partial(forward, step, views, copies, parts))
+        main = _by_head(views, partial(forward, step, views, form.copies, parts))
         for each in (form.candidate([x]) for x in fused_candidates(form.own, main)[:_KEPT]):
             yield each.with_feature("split", f"{splits} splits") if parts else each
 
 
 def _backward(assembly: Assembly, step: AttentionBackward) -> Iterator[Candidate]:
     scores, form, views = step.scores, _Form(assembly.fork()), ScoreViews(step.scores)
-    tensors = scores.q, scores.k, step.v, step.grad
-    copies = form.copies(tensors, step.reduced_precision, _has_rows(scores))
+    if _has_rows(scores):
+        form.copy_operands((scores.q, scores.k, step.v, step.grad), step.reduced_precision)
+        form.copy_mask(scores)
     statistic = partial(_workspace, form.own, type_=views.real, sizes=views.rows)
     inverse = None if scores.is_plain else statistic("inverse")
     rows = backward.Rows(statistic("shift"), statistic("mean"), inverse)
-    given = backward.Pass(step, views, copies, rows)
+    given = backward.Pass(step, views, form.copies, rows)
     form.before.append(form.beside(Fused(partial(backward.row_means, given))))
     for wanted in step.sums:
         form.after.append(

@@ -13,6 +13,7 @@ from tilewright.ir.rounding import block_terms
 from tilewright.problems.arithmetic.numbers import convert, element
 from tilewright.schedules.analysis.score_views import ScoreViews
 from tilewright.schedules.generic.attention.splitting import pairs, parts_of
+from tilewright.tensor.algebra import divisors
 from tilewright.tensor.tile import Tile, index_of
 from tilewright.tensor.view import View
 from tilewright.tiles import ir
@@ -20,8 +21,8 @@ from tilewright.tiles.masked_steps import is_unmasked, without_masked_tiles
 from tilewright.tiles.nest import Nest
 from tilewright.tiles.writer import Writer
 
-_SHARED_BYTES = 2**24  # of keys and values, which any GPU's cache holds
-
+# Enough for a few tiles on each processor. Shorter runs of work would come round in step with them.
+_SECTION_ROWS = 2**16
 # By a tensor's pointer, what products read in its place: one copy, or its bfloat16 parts.
 Copies: TypeAlias = Mapping[Expr, Sequence[View]]
 
@@ -61,17 +62,21 @@ class Scoring:
 
     def program(self, name: str, sizes: Tile, along: str) -> ir.TileProgram:
         """Under a causal mask the tiles `along` the queries or the keys differ in their work, so
-        they go in order of it, among as many heads as the cache can serve. The shortest are
+        they go in order of it, in sections of a few heads that share the cache. The shortest are
         last."""
         tiles, band = Nest.over(sizes, self.extents), self.views.scores.band
         if (band.before is None) == (band.after is None) or tiles.counts[along] == 1:
             return self.t.program(name, tiles)
-        k, inner = self.views.scores.k, [dim for dim in sizes if dim not in self.views.key_heads]
-        size_bytes = 2 * typical(k.shape[-2] * k.shape[-1]) * k.type.bytes
+        inner = [dim for dim in sizes if dim not in self.views.key_heads and dim != along]
+        rows = typical(sizes.only([along, "g"]).elements)
         for dim in reversed(list(self.views.key_heads)):
-            size_bytes *= typical(sizes[dim])
-            inner = [dim, *inner] if size_bytes <= _SHARED_BYTES else inner
-        order = [along, *(dim for dim in inner if dim != along)]
+            if rows < _SECTION_ROWS:
+                inner, count = [dim, *inner], sizes[dim]
+                widths = divisors(count) if isinstance(count, int) else []
+                if width := next((n for n in widths if n * rows >= _SECTION_ROWS), None):
+                    tiles = tiles.banded(dim, width)
+                rows *= typical(count)
+        order = [along, *inner]
         tiles = tiles.ordered(order).to_and_fro(along, (band.before is None) == (along == "i"))
         return self.t.program(name, tiles, is_uneven=True)
 
@@ -98,6 +103,7 @@ class Scoring:
 
     def load(self, view: View, along: str) -> Var:
         """What changes along a pipeline's dimension comes with that pipeline's operands."""
+        view = self._parts(view)[0]
         return self.t.load(view, ahead=along in view.sizes and not view.indexing.masks)
 
     def scores(self, along: str, others: Callable[[], Sequence[Var]] = tuple) -> Scored:

@@ -39,6 +39,7 @@ _MOST_STAGES, _MOST_WARPGROUPS = 4, 4
 _OTHER_REGISTERS = 28
 # Beside its accumulator, one instruction must fit in the registers that a kernel starts with.
 _ISSUING_REGISTERS = 30
+_COPIED_REGISTERS = 32  # a producer that holds more spills
 _SPECIAL_CLOCKS = 8  # for a subgroup's exponentials
 _UNFIT = 100  # times slower, so that a tiling which spills or cannot be staged is tried last
 
@@ -146,6 +147,7 @@ class Chain:
             if run := copied_bytes(view):
                 copies = size / run / self._warpgroup_lanes
                 is_asynchronous = run in self._caps.async_copy_bytes
+                copies *= 1 if is_asynchronous else max(1, copies / _COPIED_REGISTERS) ** 2
                 work.fetching["copy_clocks" if is_asynchronous else "slow_copy_clocks"] += copies
             else:
                 kind = "split_request_clocks" if splits_sectors(view) else "request_clocks"

@@ -208,12 +208,22 @@ class Search:
             if self._is_chain and any(self._is_mostly_padding(d, n) for d, n in extents.items()):
                 continue
             for counts in shares:
+                if self._is_too_tall(extents, counts[0], families[0][0]):
+                    continue
                 plans = [
                     plan(first, *(extents[x.roles[role]] for role in "mnk"), counts)
                     for first, x in zip(firsts, self._products, strict=True)
                 ]
                 if all(plans) and self._agree(plans):
                     yield Tile(extents | others), tuple(filter(None, plans))
+
+    def _is_too_tall(
+        self, extents: Mapping[str, int], warpgroups: int, i: MultiplyInstruction
+    ) -> bool:
+        """In a chain, more warpgroups hide each other's waits, and more rows for each do not."""
+        rows = self._products[0].roles["m"]
+        is_free = rows not in self._step.pins and not self._step.subgroups
+        return is_free and self._is_chain and i.asynchronous and extents[rows] > i.m * warpgroups
 
     def _agree(self, plans: list[MultiplyPlan | None]) -> bool:
         """Whether products that share an accumulator lay it out alike."""
