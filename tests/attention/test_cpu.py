@@ -53,6 +53,11 @@ def test_no_staged_byte_is_read_before_it_is_written(name, dtype, words):
     case.check(dtype, taking(target, *words), backward="strips" in words)
 
 
+@pytest.mark.parametrize("keys", [150, 49])
+def test_a_bias_of_bfloat16(keys):
+    Case(70, keys, 8, (1,), options={"mask": drawn(2, 70, keys, dtype=BF16)}).check(BF16)
+
+
 @pytest.mark.usefixtures("many_threads")
 def test_few_heads_are_split_among_threads():
     case = Case(300, 280, 16, (1,), 1, options={"causal": True})

@@ -22,6 +22,7 @@ from typing import NamedTuple
 from tilewright.builder.block_multiply import Summing
 from tilewright.builder.long_sums import MOST_PLAIN_BLOCKS
 from tilewright.ir import arith, values
+from tilewright.ir.estimate import typical
 from tilewright.ir.expr import FALSE, Expr, Function, Index, Var
 from tilewright.plan.multiply import MultiplyPlan
 from tilewright.problems.arithmetic.numbers import convert
@@ -29,6 +30,7 @@ from tilewright.problems.operations import AttentionBackward, Reduction
 from tilewright.schedules.analysis.score_views import ScoreViews
 from tilewright.schedules.assembly import Assembly
 from tilewright.schedules.cpu.attention.blocks import (
+    Coming,
     Matrix,
     RegisterTiles,
     Span,
@@ -66,6 +68,7 @@ class _KeySums(NamedTuple):
     summing: Summing
     target: View
     gain: Expr | float
+    coming: tuple[Coming, ...]
 
 
 class _Backward(StripScoring, Gradients):
@@ -122,7 +125,11 @@ class _Backward(StripScoring, Gradients):
         with t.loop(steps(columns, self.extents)):
             t.store(cleared, values.constant(0, real))
         summing = Summing(self.block_terms, carry * real.bytes)
-        return _KeySums(t.stage(endless(view), Given()), dim, summing, target, gain)
+        is_far = (
+            4 * typical(sizes.elements) * real.bytes > self._assembly.caps.rates.far_cache_bytes
+        )
+        coming = (self._ahead.own_keys(view, dim),) if is_far else ()
+        return _KeySums(t.stage(endless(view), Given()), dim, summing, target, gain, coming)
 
     def _stage_means(self) -> ir.Staged:
         """Each query's `sum(grad * result)`, for which the lanes lie along its row."""
@@ -256,7 +263,9 @@ class _Backward(StripScoring, Gradients):
                         self.clear_last_terms(in_words)
                 result = ahead.rows(views.of_queries(step.result, "e"), "e")
                 target = ahead.rows(views.of_queries(step.grad_q, "d"), "d", is_next=False)
-                product = self.product(size, self.key_span, result, target, *masks)
+                product = self.product(
+                    size, self.key_span, result, target, *masks, *of_keys.coming, *of_values.coming
+                )
                 t.multiply(
                     sums,
                     turned,

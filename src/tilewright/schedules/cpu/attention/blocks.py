@@ -12,7 +12,7 @@ from tilewright.builder.block_staging import LINE_BYTES, laid_at
 from tilewright.builder.kernel import Builder
 from tilewright.ir import arith, values
 from tilewright.ir.expr import FALSE, TRUE, Expr, Index
-from tilewright.ir.types import U8, Type
+from tilewright.ir.types import U8, U32, Type
 from tilewright.plan.multiply import MultiplyPlan
 from tilewright.tensor.flat import block_of, moved
 from tilewright.tensor.layout import Block, Layout
@@ -88,6 +88,19 @@ class AsMatrix(Copying):
         return endless(whole)
 
 
+@dataclass(frozen=True)
+class AsWords(Copying):
+    """A matrix that is staged already, with each element seen as the whole word that holds it."""
+
+    matrix: Matrix
+
+    def copy(self, k: Builder, source: View, place: Place) -> View:
+        (outer, rows), inner = self.matrix.sizes.items()
+        words = Matrix(U32, Tile([(outer, rows // self.matrix.word), inner]))
+        view = laid_at(source.name, source.pointer, words.layout)
+        return moved(view, source.sizes, {outer: index_of(outer) // self.matrix.word})
+
+
 def stage(t: Writer, source: View, matrix: Matrix, word: Tile, **block: int) -> ir.Staged:
     """The current tile of the source, which is copied a `word` at a time. `block` has the extents
     that are less than the matrix's."""
@@ -112,14 +125,15 @@ class Coming(NamedTuple):
     number: Index
     rounds: int
 
-    def fetch(self, k: Builder, step: Place, tile: Index, tiles: int) -> None:
+    def fetch(self, k: Builder, step: Place, tile: Index, tiles: Index) -> None:
         """The share of one of a round's register tiles."""
-        view, (outer, inner) = self.view, self.block
+        view, (outer, inner) = step.whole(self.view), self.block
         if step_along(view, inner) != 1 or step_along(view, outer) == 0:
             return
-        share = -(-self.block.extent(outer) // (self.rounds * tiles))
-        first = (step.bind(self.number) * tiles + tile) * share
-        with k.loop("ahead", values.minimum(first + share, self.block[outer]), first) as row:
+        rows = -(-self.block.extent(outer) // self.rounds)
+        start, share = step.bind(self.number) * rows, arith.ceil_div(rows, tiles)
+        end = values.minimum(start + values.minimum((tile + 1) * share, rows), self.block[outer])
+        with k.loop("ahead", end, start + tile * share) as row:
             offset_bytes = step.bind(view.offset_bytes(self.corner + Coord({outer: row})))
             _fetch_row(k, view, offset_bytes, self.block.extent(inner))
 
@@ -193,7 +207,7 @@ class RegisterTiles(CacheProduct):
         terms, starts = Tile(k=step.bind(self.k.end)), Coord(k=step.bind(self.k.start) // depth)
         with k.loop("columns", count) as column, k.loop("rows", *rows) as row:
             for each in self.coming:
-                each.fetch(k, step, row, arith.as_index(rows[0]).high)
+                each.fetch(k, step, row - rows[1], values.maximum(rows[0] - rows[1], 1))
             corner = Coord(m=row * height, n=first + column * width)
             roles = {"m": self.m.dim, "n": self.n.dim, "k": self.k.dim}
             sizes = plan.tile | {"k": _ENDLESS}

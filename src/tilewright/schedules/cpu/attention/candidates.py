@@ -26,6 +26,7 @@ from tilewright.schedules.generic.attention.candidates import forward_views, new
 from tilewright.schedules.generic.attention.forward import NAME
 
 _MOST_DECODED, _DECODED_KEYS = 8, 128
+_SUMS_PASSES = 4  # the gradients of keys are also cleared, and added to in place
 
 
 def _candidate(
@@ -83,7 +84,9 @@ def _backward(assembly: Assembly, step: AttentionBackward) -> Iterator[Candidate
         blocks = search.tiles(whole) // heads
         for splits in splits_of(caps, heads, blocks):
             clocks = shared_clocks(caps, search.work(whole), heads, blocks, splits)
-            clocks += 2 * traffic.adding_clocks(caps, result_bytes * splits) * (splits > 1)
+            clocks += traffic.adding_clocks(caps, _SUMS_PASSES * result_bytes * splits) * (
+                splits > 1
+            )
             config = replace(whole, splits=splits)
             yield _candidate(config, clocks, partial(add_backward, step, views, config))
 

@@ -53,3 +53,8 @@ class Lookahead:
         corner = Coord((x, values.select(is_last, there[x], here[x])) for x in there)
         block = Tile({"j": extent, dim: view.sizes[dim]}) if dim else self._block
         return Coming(view, block, corner, origin_of(STRIP), self._strips)
+
+    def own_keys(self, view: View, dim: str) -> Coming:
+        """Of this block of keys, in a view that has only them and `dim`."""
+        block = Tile({"j": self._block["j"], dim: view.sizes[dim]})
+        return Coming(view, block, Coord(j=origin_of("j")), origin_of(STRIP), self._strips)

@@ -19,7 +19,7 @@ from tilewright.schedules.cpu.staged.candidates import packed_instruction
 
 _KEYS, _FEW_KEYS = 128, 32  # in a block, so that a strip's scores stay in the first cache
 _SUMMED_BYTES = 512  # of one key's weights, in a block of queries whose gradients are summed
-_MOST_SPLITS = 32
+_MOST_SPLITS, _DRIFT = 32, 0.3
 
 
 class StripCosts(NamedTuple):
@@ -91,7 +91,11 @@ class Search:
         lanes, heads = instruction.n, typical(views.heads.elements)
         seen = views.scores.count / (heads * self._queries)
         keys: float = min(self._keys, seen + config.width / 2)
-        loads = instruction.m / config.height + lanes / config.width
+        blocks, rest = divmod(self._queries, config.queries)
+        strips = blocks * -(-config.queries // config.width) + -(-rest // config.width)
+        loads = instruction.m / config.height + strips / -(-self._queries // lanes)
+        if self._queries % config.width in range(1, lanes + 1):  # too few sums to hide a latency
+            loads += 2 / -(-self._queries // lanes)
         multiplies = self._sizes / (instruction.m * instruction.k) * instruction.clocks
         score = multiplies * (1 + costs.load_share * loads) + costs.score_clocks
         step = costs.step_clocks + costs.merge_clocks * self._sizes / 2
@@ -125,6 +129,6 @@ def splits_of(caps: Capabilities, groups: int, steps: int) -> list[int]:
 def shared_clocks(caps: Capabilities, work: float, groups: int, steps: int, splits: int) -> float:
     """Of that work, if each of so many groups of so many steps is split."""
     processors, parts = caps.rates.processors, groups * splits
-    # Threads drift apart, so on average half of the last group is waited for.
-    waves = max(-(-parts // processors), parts / processors + 0.5 * (processors > 1))
+    # Threads drift apart, so some of the last group is waited for.
+    waves = max(-(-parts // processors), parts / processors + _DRIFT * (processors > 1))
     return traffic.launch_clocks(caps) + waves * work / groups * -(-steps // splits) / steps

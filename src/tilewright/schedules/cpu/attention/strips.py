@@ -7,20 +7,22 @@ needs no shuffle, and a key is an element that all lanes share.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from tilewright.builder.block_copy import step_along
 from tilewright.builder.block_multiply import Summing
 from tilewright.ir import arith, values
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import TRUE, Expr, Index, Op, Var
-from tilewright.ir.types import BF16, S32, U16, U32, Type
+from tilewright.ir.types import BF16, F32, S32, U16, U32, Type
 from tilewright.plan.capabilities import MultiplyInstruction
 from tilewright.plan.multiply import MultiplyPlan
 from tilewright.schedules.analysis.score_views import ScoreViews
 from tilewright.schedules.cpu.attention.blocks import (
+    AsWords,
     Coming,
     Matrix,
     RegisterTiles,
@@ -31,7 +33,7 @@ from tilewright.schedules.cpu.attention.blocks import (
 from tilewright.schedules.cpu.attention.scoring import BlockScoring, steps
 from tilewright.schedules.cpu.staged.direct import word_of
 from tilewright.tensor.fragment import LANE, FragmentLayout
-from tilewright.tensor.tile import Tile
+from tilewright.tensor.tile import Tile, index_of
 from tilewright.tensor.view import View
 from tilewright.tiles import ir
 from tilewright.tiles.nest import Nest, origin_of, step_of
@@ -77,7 +79,7 @@ class StripScoring(BlockScoring):
         self.columns = arith.round_up(config.queries, config.width)
         self.key_span = Span("j", origin_of(_END), origin_of(_FIRST))
         self.query_span = Span("i", origin_of(_WIDTH))
-        self._staged: dict[str, tuple[ir.Staged, Matrix]] = {}
+        self._staged: dict[str, Callable[[], Var]] = {}
 
     def finish(self, name: str, tiles: Nest) -> ir.TileProgram:
         pieces = Tile(dict.fromkeys("jde", self.config.piece))
@@ -164,16 +166,28 @@ class StripScoring(BlockScoring):
         for tensor, type_ in ((scores.bias, self.views.real), (scores.seen, S32)):
             view = tensor and self.views.of_scores(tensor)
             if view and "j" in view.sizes and typical(step_along(view, "i")) not in (0, 1):
-                matrix = Matrix(type_, Tile(j=self.config.keys, i=self.config.width))
-                self._staged[view.name] = stage(self.t, view, matrix, Tile()), matrix
+                self._staged[view.name] = self._stage_mask(view, type_)
                 staged.append(view)
         return staged
 
+    def _stage_mask(self, view: View, type_: Type) -> Callable[[], Var]:
+        """Gives what loads a piece. Pairs of bfloat16 stay together, which halves the shuffles."""
+        t, sizes = self.t, Tile(j=self.config.keys, i=self.config.width)
+        if view.type is not BF16 or type_ is not F32 or self.views.keys % 2 != 0:
+            return partial(t.load_staged, stage(t, view, Matrix(type_, sizes), Tile()), type_)
+        words = t.stage(
+            stage(t, view, Matrix(BF16, sizes, 2), Tile(j=2)), AsWords(Matrix(BF16, sizes, 2))
+        )
+
+        def load() -> Var:
+            word, is_low = t.load_staged(words, U32), index_of("j") % 2 < 1
+            bits = values.select(is_low, values.binary(Op.SHL, word, 16), word & 0xFFFF0000)
+            return t.map(values.bitcast(bits, F32))
+
+        return load
+
     def load(self, view: View, along: str) -> Var:
-        if view.name not in self._staged:
-            return self.t.load(view)
-        staged, matrix = self._staged[view.name]
-        return self.t.load_staged(staged, matrix.type)
+        return self._staged[view.name]() if view.name in self._staged else self.t.load(view)
 
     def store_operand(self, target: ir.Staged, term: Expr, word: int) -> None:
         method = ir.InWords(Tile(j=word)) if word > 1 else None
