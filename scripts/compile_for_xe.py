@@ -20,11 +20,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 import tilewright as tw
-from tilewright.bench.arrays import numpy_dtype
 from tilewright.bench.calls import call_for
 from tilewright.bench.suite import Entry, load_suite
 from tilewright.problems.tasks import Task, parse_layouts
-from tilewright.runtime.arrays import Placeholder
 from tilewright.targets.xe.emitter import GPU_OPTIONS
 from tilewright.targets.xe.table import BMG, DG2, PVC
 
@@ -113,9 +111,9 @@ def compile_source(ocloc: str, source: str, device: str) -> Report:
 
 def source_of(task: Task, device: str) -> str:
     call = call_for(task)
-    arrays = [Placeholder(array.shape, array.dtype, array.strides) for array in call.inputs]
-    keywords = call.keywords(f"xe-{device}", numpy_dtype)
-    return tw.explain(call.operation, *call.arguments(arrays), **keywords).source
+    arguments, keywords = call.on_placeholders(f"xe-{device}")
+    keywords.pop("out", None)
+    return tw.explain(call.operation, *arguments, **keywords).source
 
 
 def must_be_fed_by_2d(entry: Entry, task: Task, device: str) -> bool:
@@ -135,7 +133,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--ocloc", default="ocloc", help="the compiler, if it is not on PATH")
     parser.add_argument("--devices", default=",".join(TABLES))
     parser.add_argument("--layout", default="both", choices=("first", "last", "both"))
-    parser.add_argument("--suite", default="gpu", help="gpu, cpu, or a JSON-lines file")
+    parser.add_argument("--suite", default="gpu", help="gpu, cpu, attention, or a JSON-lines file")
     parser.add_argument(
         "--name", default="*", help="only problems with this name, such as 'resnet*'"
     )
@@ -163,6 +161,8 @@ def main() -> int:
                 faults = ["SPILLS"] * bool(report.spill_bytes)
                 if must_be_fed_by_2d(entry, task, device) and not report.is_fed_by_2d:
                     faults.append("NOT FED BY 2D")
+                if entry.case.op == "attention" and not report.loop["dpas"]:
+                    faults.append("NO DPAS")
                 loop = report.loop
                 messages = (loop["2D a"] + loop["2D b"], loop["1D load"], loop["prefetch"])
                 rest = (report.stores_2d, loop["dpas"], report.registers, report.spill_bytes)

@@ -49,6 +49,7 @@ _GPU_SIDES = (8, 16, 32, 64, 96, 128, 192, 256)
 _LONGEST_HELD_SUM = 256  # a chain's inner product takes a sum this short in one step
 _MOST_UNROLLED = 4  # steps of plain multiply-adds, on a CPU
 _ASYNCHRONOUS_SLOTS, _MATRIX_SLOTS, _PLAIN_SLOTS = 160, 128, 64  # for accumulators, in each lane
+_UNSTAGED_CHAIN_SLOTS = 96  # where both operands of each product pass through registers
 _FEWEST_SPARE = 16  # registers
 
 Family = list[MultiplyInstruction]
@@ -139,7 +140,7 @@ class Search:
         free: tuple[int, ...] = _GPU_SIDES
         if self._caps.stages_in_cache:
             free = tuple(n * (self._caps.lanes if "n" in sides else 1) for n in range(1, 9))
-        elif self._is_chain and not self._caps.prefetches:
+        elif self._is_chain:
             free = self._snug(dim, "m" in sides, families[0][0].asynchronous)
         return [n for n in free if n >= self._whole.get(dim, 1)]
 
@@ -274,6 +275,8 @@ class Search:
             taken = max(slots) if self._is_chain else sum(slots)
             return math.ceil(taken * width), caps.registers - 1 - math.ceil(vectors * width)
         room = _MATRIX_SLOTS if i.spelling and (caps.prefetches or self._is_chain) else _PLAIN_SLOTS
+        if i.spelling and caps.prefetches and self._is_chain:
+            room = _UNSTAGED_CHAIN_SLOTS
         if i.asynchronous:
             room = _ASYNCHRONOUS_SLOTS if int(plans[0].warpgroups.elements) <= 2 else 0
         if i.asynchronous and self._is_chain:
