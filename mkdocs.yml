@@ -16,6 +16,7 @@ nav:
   - Using:
       - PyTorch: pytorch.md
       - Operations, types and layouts: operations.md
+      - Attention: attention.md
       - Caching and tuning: caching.md
       - Commands: commands.md
       - CPUs: cpu.md

@@ -1,4 +1,4 @@
-"""Convolution and matrix-multiply kernels, generated for the problem in hand.
+"""Convolution, matrix-multiply and attention kernels, generated for the problem in hand.
 
     import tilewright as tw
 

@@ -6,6 +6,7 @@ import pytest
 from tests.attention.support import BF16, Case, drawn
 from tests.lang.support import steered
 from tests.schedules.forcing import with_processors
+from tilewright.schedules.generic.attention import scoring
 from tilewright.targets.cuda.table import SM90
 from tilewright.targets.interpreter.target import InterpreterTarget
 
@@ -43,3 +44,9 @@ def test_one_kernel_makes_the_gradients_of_keys_and_values(case):
         return sorted(candidates, key=lambda x: x.label.count(";"))[:1]
 
     case.check(BF16, steered(InterpreterTarget(with_processors(SM90, 2)), shortlist), backward=True)
+
+
+def test_causal_tiles_in_sections_of_heads(monkeypatch):
+    monkeypatch.setattr(scoring, "_SECTION_ROWS", 300)
+    case = Case(150, 150, 16, (3,), 4, options={"causal": True})
+    case.check(BF16, taking("i64", processors=5))

@@ -31,10 +31,9 @@ from tilewright.schedules.assembly import Assembly, Kind, kind_of
 from tilewright.schedules.rewrites.matrices import Grouping, Matrices, as_matrices, innermost
 from tilewright.schedules.rewrites.repack import (
     Repack,
-    in_order,
     is_sparse,
     repack_clocks,
-    with_contiguous_axis,
+    with_repacked_operands,
 )
 from tilewright.tensor.tile import Coord, Tile
 from tilewright.tensor.view import SWIZZLE_PIECE_BYTES, View
@@ -222,19 +221,8 @@ def _axis_to_pack(view: View, own: Tile, reduction: Tile, must_be_k: bool) -> st
 def _repacks(
     assembly: Assembly, problem: Contraction, form: Form, instruction: MultiplyInstruction
 ) -> tuple[Contraction, list[Repack]]:
-    operands, repacks = [problem.a, problem.b], []
-    for side, axis in form.repacked:
-        view = operands[side]
-        type_ = view.type if instruction.a_type.bits == 8 else instruction.a_type
-        if axis:
-            # Groups join the channels in one axis, which a gathering copy needs.
-            beside = list(problem.batch) if view.indexing.masks else []
-            repacks.append(with_contiguous_axis(assembly, view, axis, type_, beside))
-        else:
-            order = problem.batch | (problem.m, problem.n)[side] | problem.k
-            repacks.append(in_order(assembly, view, view.sizes.only(order), type_))
-        operands[side] = repacks[-1].view
-    return replace(problem, a=operands[0], b=operands[1]), repacks
+    type_ = None if instruction.a_type.bits == 8 else instruction.a_type
+    return with_repacked_operands(assembly, problem, form.repacked, type_, joins_groups=True)
 
 
 def add_repacks(

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.types import Type
-from tilewright.problems.operations import Map
+from tilewright.problems.operations import Contraction, Map
 from tilewright.schedules.assembly import Assembly, tensor_bytes
 from tilewright.schedules.generic.plain import kernel as plain
 from tilewright.tensor.algebra import divisors
@@ -119,3 +119,25 @@ def into_panels(
 def in_order(assembly: Assembly, view: View, order: Tile, type_: Type) -> Repack:
     """The view itself, dense, with its dimensions in this order."""
     return _copied(assembly, view, Layout.dense(type_, order))
+
+
+def with_repacked_operands(
+    assembly: Assembly,
+    problem: Contraction,
+    axes: Iterable[tuple[int, str]],
+    type_: Type | None,
+    joins_groups: bool = False,
+) -> tuple[Contraction, list[Repack]]:
+    """`axes` pairs an operand, 0 or 1, with the axis to make contiguous; with none, the operand is
+    copied as a matrix. A gathering copy needs a padded one that `joins_groups` to its channels."""
+    operands, repacks = [problem.a, problem.b], []
+    for side, axis in axes:
+        view = operands[side]
+        if axis:
+            beside = list(problem.batch) if joins_groups and view.indexing.masks else []
+            repacks.append(with_contiguous_axis(assembly, view, axis, type_ or view.type, beside))
+        else:
+            order = view.sizes.only(problem.batch | (problem.m, problem.n)[side] | problem.k)
+            repacks.append(in_order(assembly, view, order, type_ or view.type))
+        operands[side] = repacks[-1].view
+    return replace(problem, a=operands[0], b=operands[1]), repacks

@@ -25,7 +25,12 @@ from tilewright.tiles.nest import origin_of
 _SAMPLES = 8
 _BOX_BYTES = 16
 _LONG_FUNCTION_INSTRUCTIONS = 10
-_SHORT_FUNCTIONS = (Function.NOT, Function.NEG, Function.ABS, Function.EXP2, Function.RECIPROCAL)
+# Of each function: all its instructions, and how many go to the unit for special functions.
+_INSTRUCTIONS = {
+    **dict.fromkeys((Function.NOT, Function.NEG, Function.ABS, Function.ROUND), (1, 0)),
+    **dict.fromkeys((Function.EXP2, Function.RECIPROCAL), (1, 1)),
+    Function.EXP: (3, 1),  # on its way to a 16-bit multiply
+}
 
 Level = ir.Loop | None  # None stands for the loop over tiles
 
@@ -58,6 +63,13 @@ def copied_bytes(view: View) -> int:
     if contiguous_dim(view) is None:
         return view.type.bytes
     return 0 if aligned == _BOX_BYTES and view.indexing.masks_only_axes else aligned
+
+
+def _instructions(node: Expr) -> tuple[int, int]:
+    if isinstance(node, Unary):
+        return _INSTRUCTIONS.get(node.function, (_LONG_FUNCTION_INSTRUCTIONS, 1))
+    is_division = isinstance(node, Binary) and node.op is Op.DIV
+    return (_LONG_FUNCTION_INSTRUCTIONS, 1) if is_division else (1, 0)
 
 
 def _within(block: ir.Block, *loops: ir.Loop) -> Iterator[tuple[ir.Statement, tuple[ir.Loop, ...]]]:
@@ -121,16 +133,15 @@ class Counts:
         """Instructions for each element, by their loops and dimensions, and by whether they go to
         the unit for special functions."""
         counts = Counter[tuple[tuple[ir.Loop, ...], frozenset[str], bool]]()
+        done: set[Expr] = set()  # since the last update: a term that is repeated is computed once
         for x, loops in self.statements:
-            for node in nodes_of(x.terms):
+            for node in (node for node in nodes_of(x.terms) if node not in done):
                 if node.operands and node.type.kind is not Kind.INDEX:
-                    function = node.function if isinstance(node, Unary) else None
-                    is_long = function not in (None, *_SHORT_FUNCTIONS) or (
-                        isinstance(node, Binary) and node.op is Op.DIV
-                    )
-                    dims = self.dimensions.of(node)
-                    counts[loops, dims, False] += _LONG_FUNCTION_INSTRUCTIONS if is_long else 1
-                    counts[loops, dims, True] += is_long or function is Function.EXP2
+                    plain, special = _instructions(node)
+                    counts[loops, self.dimensions.of(node), False] += plain
+                    counts[loops, self.dimensions.of(node), True] += special
+                done.add(node)
+            done -= {node for node in done if not node.free.isdisjoint(x.written)}
             if isinstance(x, ir.Reduce):
                 counts[loops, self.dimensions.of(x.term), False] += 1
         return counts

@@ -107,7 +107,11 @@ class Search:
         self._sizes = self._counts.dimensions.sizes
         self._is_chain = any(product.is_chained for product in products)
         self._reduced = {dim for x in ir.find(draft.body, ir.Reduce) for dim in x.dims}
-        self._updated = {x.accumulator for x in ir.find(draft.body, ir.Update)}
+        # One that only takes over a product's result shares that one's registers.
+        sums = {x.start.value for x in products}
+        self._updated = {
+            x.accumulator for x in ir.find(draft.body, ir.Update) if x.term not in sums
+        }
         self._roles = dict.fromkeys(dim for product in products for dim in product.roles.values())
 
     def _sum_steps(self, product: Product, i: MultiplyInstruction) -> list[int]:

@@ -86,7 +86,7 @@ class GpuSearch(Search):
 
     def _fits_registers(self, tile: Sizes, counts: Sizes) -> bool:
         most = self._caps.registers * 2 // 3
-        # Where messages take their addresses from headers, those take registers too (A11).
+        # Where messages take their addresses from headers, those take registers too.
         if header_bytes := self._caps.linear.header_bytes_per_slot:
             most -= sum(self._loads(f, tile, counts)[0] for f in self._operands) * header_bytes // 4
         return self._registers(tile) <= most

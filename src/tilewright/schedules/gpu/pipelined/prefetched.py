@@ -2,14 +2,14 @@
 
 Operands go from global memory straight to registers if they can, so the multiply's layouts decide
 which messages exist. Each way to group the dimensions is put to the planner, whose plans give the
-time of a step and the registers that a tile needs (A11).
+time of a step and the registers that a tile needs.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -28,7 +28,10 @@ from tilewright.schedules.gpu.pipelined.kernel import Pipelined, tile_program
 from tilewright.schedules.rewrites.matrices import Grouping, as_matrices, innermost, loop_counts
 from tilewright.schedules.rewrites.operand_forms import features_of
 from tilewright.schedules.rewrites.partial_sums import finishing_clocks, needs_total, split_counts
-from tilewright.schedules.rewrites.repack import Repack, repack_clocks, with_contiguous_axis
+from tilewright.schedules.rewrites.repack import (
+    repack_clocks,
+    with_repacked_operands,
+)
 from tilewright.schedules.rewrites.split_k import split_k
 from tilewright.tensor.tile import Tile
 from tilewright.tensor.view import View
@@ -183,16 +186,6 @@ class _Forms:
             yield _Form(grouping, step, a, b, store, (copy_a, copy_b))
 
 
-def _repacked(
-    assembly: Assembly, problem: Contraction, repacks: Repacks, i: MultiplyInstruction
-) -> tuple[Contraction, list[Repack]]:
-    operands, copies = [problem.a, problem.b], []
-    for side, axis in repacks:
-        copies.append(with_contiguous_axis(assembly, operands[side], axis, i.a_type))
-        operands[side] = copies[-1].view
-    return replace(problem, a=operands[0], b=operands[1]), copies
-
-
 def _axis_to_pack(view: View, candidates: list[Tile]) -> str | None:
     axes = (
         view.indexing.direct_axis(dim)
@@ -225,7 +218,9 @@ def _build(
     config: Pipelined,
     assembly: Assembly,
 ) -> None:
-    problem, copies = _repacked(assembly, problem, repacks, config.plan.instruction)
+    problem, copies = with_repacked_operands(
+        assembly, problem, repacks, config.plan.instruction.a_type
+    )
     for copy in copies:
         copy.add_to(assembly)
     with split_k(assembly, problem, config.splits) as part:
@@ -313,7 +308,7 @@ def prefetched_candidates(assembly: Assembly, problem: Contraction) -> Iterator[
         search = _Forms(assembly, i)
         forms: dict[Repacks, list[_Form]] = {(): search.of(problem)}
         for repacks in _repackings(assembly.caps, problem, forms[()]) if i.spelling else ():
-            packed, _ = _repacked(assembly.fork(), problem, repacks, i)
+            packed, _ = with_repacked_operands(assembly.fork(), problem, repacks, i.a_type)
             forms[repacks] = search.of(packed)
         for repacks, found in forms.items():
             for form in found:
