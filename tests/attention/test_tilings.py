@@ -48,5 +48,5 @@ def test_one_kernel_makes_the_gradients_of_keys_and_values(case):
 
 def test_causal_tiles_in_sections_of_heads(monkeypatch):
     monkeypatch.setattr(scoring, "_SECTION_ROWS", 300)
-    case = Case(150, 150, 16, (3,), 4, options={"causal": True})
-    case.check(BF16, taking("i64", processors=5))
+    case = Case(150, 150, 16, (2,), 4, options={"causal": True})
+    case.check(BF16, taking("i64", processors=5), backward=True)

@@ -24,7 +24,7 @@ from tilewright.tensor.tile import Tile
 from tilewright.tensor.view import View
 from tilewright.tiles import ir
 from tilewright.tiles.lines import blaming
-from tilewright.tiles.nest import BAND, Nest, origin_of
+from tilewright.tiles.nest import BAND, Nest, origin_of, tile_counts
 from tilewright.tiles.passes.split_reductions import Finishing, split_reductions
 from tilewright.tiles.products import Distribution, MatrixProduct
 
@@ -136,11 +136,16 @@ def _with_products(
     )
 
 
+def _with_several_tiles(program: ir.TileProgram) -> list[str]:
+    counts = tile_counts(program.tiles.sizes, program.tiles.extents)
+    return [dim for dim, count in counts.items() if count != 1]
+
+
 def _check_in_place(program: ir.TileProgram, products: list[Product], tiling: Tiling) -> None:
     """A store must not overwrite what another tile, warpgroup or step is still to read."""
     others = (x for x in ir.walk(program.body) if not isinstance(x, ir.Store))
     read = {view.name for x in others for view in vars(x).values() if isinstance(view, View)}
-    shared = [dim for dim, count in program.tiles.counts.items() if count != 1]
+    shared = _with_several_tiles(program)
     for x, plan in zip(products, tiling.plans, strict=True):
         shared += (x.roles[side] for side in "mn" if plan.warpgroups[side] != 1)
     for store in _own_stores(program, tiling.cut):
@@ -168,7 +173,7 @@ def _stored_once(program: ir.TileProgram, cut: tuple[str, ...]) -> ir.TileProgra
     def once(x: ir.Statement) -> ir.Statement:
         if not (isinstance(x, ir.Store) and x in stores and isinstance(target := x.target, View)):
             return x
-        for dim in (d for d, n in program.tiles.counts.without(target.sizes).items() if n != 1):
+        for dim in (dim for dim in _with_several_tiles(program) if dim not in target.sizes):
             target = target.where(dim, origin_of(dim), 1)
         return replace(x, target=target)
 
