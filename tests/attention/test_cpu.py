@@ -98,6 +98,11 @@ def test_gradients_that_sum_many_equal_terms_keep_the_contract():
     np.testing.assert_allclose(grad_v, 0.1 * queries / 3, rtol=5e-6)
 
 
+def test_the_gradient_of_a_bias_that_many_sequences_share():
+    options = {"mask": drawn(2, 21, 19), "causal": True}
+    Case(21, 19, 4, (150,), 2, 1, options=options, wrt=("mask",)).check(backward=True)
+
+
 def test_one_kernel_makes_the_gradients_for_any_lengths():
     counts = []
     for batch, queries, keys in [(2, 20, 20), (3, 30, 30), (2, 41, 41), (3, 9, 300), (2, 333, 13)]:

@@ -41,7 +41,7 @@ from tilewright.schedules.cpu.attention.blocks import (
 from tilewright.schedules.cpu.attention.lookahead import Lookahead, next_tile
 from tilewright.schedules.cpu.attention.scoring import higher, steps
 from tilewright.schedules.cpu.attention.strips import Strips, StripScoring
-from tilewright.schedules.generic.attention.backward import Gradients
+from tilewright.schedules.generic.attention.backward import Gradients, Rows
 from tilewright.schedules.generic.attention.forward import NAME, finite
 from tilewright.schedules.generic.plain.kernel import add_sum
 from tilewright.tensor.flat import flattened, moved
@@ -71,14 +71,30 @@ class _KeySums(NamedTuple):
     coming: tuple[Coming, ...]
 
 
-class _Backward(StripScoring, Gradients):
-    def __init__(
-        self, assembly: Assembly, step: AttentionBackward, views: ScoreViews, config: Strips
-    ) -> None:
+class StripGradients(StripScoring, Gradients):
+    """Both products that make the scores' gradient: those over `d` and over `e`."""
+
+    def __init__(self, step: AttentionBackward, views: ScoreViews, config: Strips) -> None:
         super().__init__(views, config, step.reduced_precision)
-        self._assembly, self._step = assembly, step
-        self._sizes_of = Tile(d=step.scores.q.shape[-1], e=step.v.shape[-1])
+        self._step, self._sizes_of = step, Tile(d=step.scores.q.shape[-1], e=step.v.shape[-1])
         self._given = {"d": (step.scores.q, step.scores.k), "e": (step.grad, step.v)}
+
+    def _stage_keys(self, dim: str, summed: str) -> ir.Staged:
+        view = self.views.of_keys(self._given[dim][1], dim, hiding=True)
+        return self.stage_keys(view, dim, summed)
+
+
+class _Backward(StripGradients):
+    def __init__(
+        self,
+        assembly: Assembly,
+        step: AttentionBackward,
+        views: ScoreViews,
+        config: Strips,
+        rows: Rows | None,
+    ) -> None:
+        super().__init__(step, views, config)
+        self._assembly, self._rows = assembly, rows
         self._tiles = steps(views.key_heads | self.splits, Tile())
         blocks = steps(views.rows.without(views.key_heads), self.block)
         # Dealt in turn, so that a causal mask leaves the groups about equal shares.
@@ -152,10 +168,6 @@ class _Backward(StripScoring, Gradients):
         lse = self.t.load(self.views.of_queries(self._step.lse))
         return self.t.map(finite(convert(lse, self.views.real)))
 
-    def _stage_keys(self, dim: str, summed: str) -> ir.Staged:
-        view = self.views.of_keys(self._given[dim][1], dim, hiding=True)
-        return self.stage_keys(view, dim, summed)
-
     def _stage_totals(self, queries: ir.Staged) -> ir.Staged:
         """Each query's sum of weights. That is 1, unless a huge bias has spoilt its `lse`."""
         t, real, totals = self.t, self.views.real, self.of_queries("totals")
@@ -178,6 +190,14 @@ class _Backward(StripScoring, Gradients):
                             t.update(total, total + t.reduce(weights, "j", Combine.SUM))
                         t.store(totals, self.read(totals) + total)
         return totals
+
+    def _statistics(self, means: ir.Staged, totals: ir.Staged | None) -> list[Var]:
+        """Those of `Rows`, for one vector of queries."""
+        own = [self._shift(), self.read(means)]
+        if totals:
+            total = self.read(totals)
+            own.append(self.t.map(values.select(values.equal(total, 0), 0, 1 / total)))
+        return own
 
     def _stage_rows(self, dim: str) -> ir.Staged:
         """The block's queries or their gradient, as the right side of a product over them."""
@@ -226,6 +246,12 @@ class _Backward(StripScoring, Gradients):
         columns = {dim: self.stage_columns(view, dim) for dim, view in given.items()}
         rows = {dim: self._stage_rows(dim) for dim in given}
         totals = None if views.scores.is_plain else self._stage_totals(columns["d"])
+        if self._rows:
+            with self.vectors(in_strip=False):
+                for view, value in zip(
+                    filter(None, self._rows), self._statistics(means, totals), strict=True
+                ):
+                    t.store(view, value)
         height = self.padded(size.end)
         carry = height * self._has_carry(arith.ceil_div(views.keys, config.keys), config.keys)
         sums = self.of_queries("sums", d=height + carry)
@@ -249,10 +275,7 @@ class _Backward(StripScoring, Gradients):
                     )
                 in_words = self.of_strip("words", self.type, self.word) if self.word > 1 else None
                 with self.vectors():
-                    own = [self._shift(), self.read(means)]
-                    if totals:
-                        total = self.read(totals)
-                        own.append(t.map(values.select(values.equal(total, 0), 0, 1 / total)))
+                    own = self._statistics(means, totals)
                     with self.pieces(self.key_span):
                         made = self.weights("j" if views.scores.is_plain else "ij", own)
                         self.store_operand(weights, self.dropped(made), 1)
@@ -293,6 +316,11 @@ class _Backward(StripScoring, Gradients):
 
 
 def add_backward(
-    step: AttentionBackward, views: ScoreViews, config: Strips, assembly: Assembly
+    assembly: Assembly,
+    step: AttentionBackward,
+    views: ScoreViews,
+    config: Strips,
+    rows: Rows | None,
 ) -> None:
-    _Backward(assembly, step, views, config).add_kernels()
+    """It fills in the `rows`, for later kernels."""
+    _Backward(assembly, step, views, config, rows).add_kernels()

@@ -15,6 +15,7 @@ from tilewright.schedules.cost import traffic
 from tilewright.schedules.cpu.attention.backward import add_backward
 from tilewright.schedules.cpu.attention.decoding import Decoding, decoding
 from tilewright.schedules.cpu.attention.forward import forward
+from tilewright.schedules.cpu.attention.score_gradient import score_gradient
 from tilewright.schedules.cpu.attention.search import (
     Search,
     decoding_work,
@@ -22,8 +23,13 @@ from tilewright.schedules.cpu.attention.search import (
     splits_of,
 )
 from tilewright.schedules.cpu.attention.strips import Strips
+from tilewright.schedules.generic.attention.backward import Rows
 from tilewright.schedules.generic.attention.candidates import forward_views, new_parts
 from tilewright.schedules.generic.attention.forward import NAME
+from tilewright.tensor.layout import Layout
+from tilewright.tensor.tile import Tile
+from tilewright.tensor.view import View
+from tilewright.tiles.nest import tile_counts
 
 _MOST_DECODED, _DECODED_KEYS = 8, 128
 _SUMS_PASSES = 4  # the gradients of keys are also cleared, and added to in place
@@ -74,8 +80,35 @@ def _forward(assembly: Assembly, step: Attention) -> Iterator[Candidate]:
             yield _candidate(config, clocks, partial(_add_forward, step, views, config))
 
 
+def _add_backward(
+    step: AttentionBackward, views: ScoreViews, config: Strips, assembly: Assembly
+) -> None:
+    def statistic(name: str) -> View:
+        layout = Layout.dense(views.real, views.rows)
+        return View.of(name, assembly.workspace(name, layout), layout)
+
+    if not step.sums:
+        add_backward(assembly, step, views, config, None)
+        return
+    rows = Rows(
+        statistic("shift"),
+        statistic("mean"),
+        None if step.scores.is_plain else statistic("inverse"),
+    )
+    add_backward(assembly, step, views, config, rows)
+    for wanted in step.sums:
+        groups = tile_counts(
+            views.of_scores(wanted.target).sizes, Tile(i=config.queries, j=config.keys)
+        )
+        is_few = typical(groups.elements) < 2 * assembly.caps.rates.processors
+        own = replace(config, queries=min(config.queries, config.width)) if is_few else config
+        assembly.add(score_gradient(step, views, own, rows, wanted))
+
+
 def _backward(assembly: Assembly, step: AttentionBackward) -> Iterator[Candidate]:
     caps, views = assembly.caps, ScoreViews(step.scores)
+    if any(len(views.of_scores(x.target).sizes.only("ij")) < 2 for x in step.sums):
+        return  # the generic kernels can sum along the queries or the keys
     size, value_size = int(step.scores.q.shape[-1]), int(step.v.shape[-1])
     search = Search(caps, views, 3 * size + 2 * value_size)
     heads = typical(views.key_heads.elements)
@@ -88,13 +121,12 @@ def _backward(assembly: Assembly, step: AttentionBackward) -> Iterator[Candidate
                 splits > 1
             )
             config = replace(whole, splits=splits)
-            yield _candidate(config, clocks, partial(add_backward, step, views, config))
+            yield _candidate(config, clocks, partial(_add_backward, step, views, config))
 
 
 def attention_candidates(
     assembly: Assembly, step: Attention | AttentionBackward, to_beat: float
 ) -> list[Candidate]:
-    """The gradients of masks and of a score function's operands are left to the generic kernels."""
     if isinstance(step, Attention):
         return list(_forward(assembly, step))
-    return [] if step.sums else list(_backward(assembly, step))
+    return list(_backward(assembly, step))

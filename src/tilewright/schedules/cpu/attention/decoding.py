@@ -127,13 +127,10 @@ class _Decoding(BlockScoring):
         size, value_size = int(views.scores.q.shape[-1]), int(step.v.shape[-1])
         row = Matrix(real, self._rows | {"d": arith.round_up(size, self._lanes)})
         queries = stage(t, views.of_queries(views.scores.q, "d"), row, Tile())
-        best, total = (
-            t.accumulator("i", values.constant(-math.inf, real)),
-            RunningSums(self, "total", self._rows),
-        )
-        sums = RunningSums(
-            self, "sums", self._rows | {"e": arith.round_up(value_size, self._width)}
-        )
+        best = t.accumulator("i", values.constant(-math.inf, real))
+        total = RunningSums(self, "total", self._rows, self.has_many_keys)
+        results = self._rows | {"e": arith.round_up(value_size, self._width)}
+        sums = RunningSums(self, "sums", results, self.has_many_keys)
         columns = steps(Tile(e=value_size), Tile(e=self._width))
         total.clear()
         with t.loop(columns):

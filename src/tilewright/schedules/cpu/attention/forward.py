@@ -48,8 +48,10 @@ class _Forward(StripScoring):
         most = -(-arith.as_index(views.keys).high // config.keys)
         self._is_running = most > 1 or config.splits > 1
         self._best, columns = self.of_queries("best"), Tile(i=self.columns)
-        self._total = RunningSums(self, "total", columns)
-        self._sums = RunningSums(self, "sums", Tile(e=self.padded(self._size.end)) | columns)
+        self._total = RunningSums(self, "total", columns, self.has_many_keys)
+        self._sums = RunningSums(
+            self, "sums", Tile(e=self.padded(self._size.end)) | columns, self.has_many_keys
+        )
 
     def _softmax(self, products: ir.Staged, weights: ir.Staged, shrinking: ir.Staged) -> None:
         """For one vector of queries. A NaN that the maximum drops still becomes a weight."""

@@ -6,6 +6,7 @@ import math
 from contextlib import ExitStack
 from dataclasses import replace
 
+from tilewright.builder.long_sums import MOST_PLAIN_BLOCKS
 from tilewright.ir import arith, values
 from tilewright.ir.expr import TRUE, Expr, Index, Var
 from tilewright.problems.arithmetic.numbers import element
@@ -39,6 +40,8 @@ class BlockScoring(Scoring):
     ) -> None:
         Scoring.__init__(self, views, piece, reduced_precision)
         self.block, self.splits = block, Tile({SPLIT: splits} if splits > 1 else {})
+        longest = max(self.block_terms, MOST_PLAIN_BLOCKS * block.extent("j"))
+        self.has_many_keys = arith.as_index(views.keys).high > longest
         self._products_over: dict[str, ir.Staged] = {}  # by the dimension that was summed
 
     def key_blocks(self) -> Nest:
