@@ -69,6 +69,10 @@ def test_decoding_takes_every_option(name):
     replace(CASES[name], queries=3).check(target=taking(target_named("cpu"), "decoding"))
 
 
+def test_decoding_with_as_many_queries_as_registers_can_hold():
+    Case(1, 65, 20, (1,), 7, 1).check(target=taking(target_named("cpu-avx2"), "decoding"))
+
+
 @pytest.mark.parametrize(("form", "queries"), [("decoding", 2), ("strips", 70)])
 def test_blocks_that_a_boolean_mask_hides_are_skipped(form, queries):
     mask = np.ones((queries, 700), bool)

@@ -61,7 +61,8 @@ class _Decoding(BlockScoring):
         room = max(1, caps.registers * 2 // views.real.bytes // config.queries)
         most = min(_MOST_VECTORS, lanes, 1 << room.bit_length() - 1)
         vectors = -(-int(step.v.shape[-1]) // lanes)
-        self._keys, self._width = most, lanes * -(-vectors // -(-vectors // most))
+        self._keys = max(2, most)  # with one, the products would get the lanes of the softmax
+        self._width = lanes * -(-vectors // -(-vectors // most))
 
     def _along(self, dim: str, **extents: int) -> Distribution:
         layout = FragmentLayout.of((dim, self._lanes, LANE))
