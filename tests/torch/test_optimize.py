@@ -492,3 +492,18 @@ def test_it_can_be_captured_in_a_cuda_graph(freeze):
     x.normal_()
     graph.replay()
     assert_near(y, model(x))
+
+
+def test_a_pooler_compiles_nothing_for_a_new_length():
+    class Pooler(nn.Linear):
+        def forward(self, x):
+            return super().forward(x[:, 0])
+
+    model, counts = Pooler(24, 8), []
+    fast = optimize(model)
+    with torch.no_grad():
+        for length in range(3, 9):
+            x = torch.randn(4, length, 24)
+            torch.testing.assert_close(fast(x), model(x))
+            counts.append(tw.cache_info().compiled)
+    assert counts[2] == counts[-1]

@@ -200,6 +200,8 @@ class _Rewriter:
             order = kernels.channels_last_order(rank)
         free = self._free_axes(product, a.ndim)
         varying = [i for i in free if not nodes.is_static(a.shape[i])]
+        # The rows of `x[:, 0]` have one shape, and another pitch for each length of `x`.
+        varying = varying or [i for i in free if not nodes.is_static(a.stride(i))]
         dtype = value(last).dtype
         return Site(
             operation,
