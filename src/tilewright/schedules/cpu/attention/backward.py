@@ -52,11 +52,12 @@ from tilewright.tensor.view import View
 from tilewright.tiles import ir
 from tilewright.tiles.combine import Combine
 from tilewright.tiles.masked_steps import is_unmasked
-from tilewright.tiles.nest import SPLIT, origin_of, step_of
+from tilewright.tiles.nest import SPLIT, TILE_NUMBER, origin_of, step_of
 from tilewright.tiles.products import Distribution
 from tilewright.tiles.staging import Given
 
 _TURN = "turn"  # counts a group's blocks of queries
+_GROUPS_PER_THREAD = 4
 _LARGEST_EXACT_LSE = 64.0  # a larger one has lost too much of the weights' sum
 
 
@@ -96,13 +97,24 @@ class _Backward(StripGradients):
         super().__init__(step, views, config)
         self._assembly, self._rows = assembly, rows
         self._tiles = steps(views.key_heads | self.splits, Tile())
+        caps, self._groups = assembly.caps, self._tiles.counts.elements
+        sums = arith.as_index(views.keys).high * arith.round_up(
+            sum(map(int, self._sizes_of.values())), 2 * self.lanes
+        )
+        self._stays_in_cache = (
+            not self.splits and sums * views.real.bytes <= caps.staging_bytes // 8
+        )
+        is_persistent = not (self._stays_in_cache or self.splits)
+        if is_persistent:  # a group's heads then take turns in one workspace
+            self._groups = values.minimum(self._groups, _GROUPS_PER_THREAD * caps.rates.processors)
         blocks = steps(views.rows.without(views.key_heads), self.block)
         # Dealt in turn, so that a causal mask leaves the groups about equal shares.
         first = origin_of(SPLIT) if self.splits else 0
         count = arith.ceil_div(blocks.counts.elements - first, config.splits)
         self._turns = blocks.flattened(_TURN).within(_TURN, first, count, config.splits)
         self._most_turns = arith.ceil_div(blocks.counts.elements, config.splits)
-        there, is_last = next_tile(self._tiles), step_of(_TURN) + 2 > count
+        there = next_tile(self._tiles, self._groups if is_persistent else 1)
+        is_last = step_of(_TURN) + 2 > count
         number = values.select(is_last, there[SPLIT], first + (step_of(_TURN) + 1) * config.splits)
         there = Coord((x, values.select(is_last, there[x], origin_of(x))) for x in views.key_heads)
         there |= {x: n * self.block[x] for x, n in blocks.counts.unravel(number).items()}
@@ -116,23 +128,23 @@ class _Backward(StripGradients):
         return most * terms > longest and most * -(-terms // longest) > MOST_PLAIN_BLOCKS
 
     def _key_sums(self, dim: str, target: View, gain: Expr | float) -> _KeySums:
-        """All zero. They stay in the thread's cache if they are its alone, and fit there."""
+        """All zero."""
         t, views, config, real = self.t, self.views, self.config, self.views.real
         row = arith.round_up(self._sizes_of.extent(dim), self.lanes)
         carry = row * self._has_carry(self._most_turns, config.queries)
         sizes = Tile(
             {"j": arith.ceil_div(views.keys, config.height) * config.height, dim: row + carry}
         )
-        most_bytes = arith.as_index(sizes.elements).high * real.bytes
-        if not self.splits and most_bytes <= self._assembly.caps.staging_bytes // 4:
-            most = sizes | {"j": arith.as_index(sizes["j"]).high}
-            view = Matrix(real, most).new(t, "key_sums")
+        if self._stays_in_cache:
+            view = Matrix(real, sizes | {"j": arith.as_index(sizes["j"]).high}).new(t, "key_sums")
         else:
-            layout = Layout.dense(real, self._tiles.sizes | sizes)
+            owners = self._tiles.sizes if self.splits else Tile(group=self._groups)
+            layout = Layout.dense(real, owners | sizes)
             pointer = self._assembly.workspace(f"{target.name}_sums", layout)
-            shape = self._tiles.sizes | {"j": views.keys, dim: self._sizes_of[dim]}
+            shape = owners | {"j": views.keys, dim: self._sizes_of[dim]}
             whole = View.of("key_sums", pointer, layout, shape)
-            view = moved(flattened(whole), sizes, {x: origin_of(x) for x in self._tiles.sizes})
+            owner = {x: origin_of(x) for x in owners} | {"group": TILE_NUMBER % self._groups}
+            view = moved(flattened(whole), sizes, owner)
             if self.splits:
                 own = shape.without(self.splits), self.splits, whole, target, Combine.SUM, real
                 self._later.append(Reduction(*own, epilogue=lambda x: x * gain))
@@ -297,8 +309,9 @@ class _Backward(StripGradients):
                 )
             self._add_to_keys(of_values, weights, rows["e"])
             self._add_to_keys(of_keys, grad_scores, rows["d"])
-        copy = ir.AsCopy(Tile(i=config.queries, d=size.end))
-        t.store(views.of_queries(step.grad_q, "d"), self.read(sums) * views.scale, copy)
+        with self.vectors(in_strip=False):
+            copy = ir.AsCopy(Tile(i=self.lanes, d=size.end))
+            t.store(views.of_queries(step.grad_q, "d"), self.read(sums) * views.scale, copy)
 
     def add_kernels(self) -> None:
         t, views, step = self.t, self.views, self._step
@@ -307,10 +320,10 @@ class _Backward(StripGradients):
         with t.loop(self._turns):
             self._block(of_keys, of_values)
         for sums in () if self.splits else (of_keys, of_values):
-            with t.loop(steps(Tile(j=views.keys), self.block)):
-                copy = ir.AsCopy(Tile({"j": self.config.keys, sums.dim: self._sizes_of[sums.dim]}))
+            with t.loop(steps(Tile(j=views.keys), self.extents)):
+                copy = ir.AsCopy(Tile({"j": self.config.piece, sums.dim: self._sizes_of[sums.dim]}))
                 t.store(sums.target, self.read(sums.staged) * sums.gain, copy)
-        self._assembly.add(self.finish(f"{NAME}_grad", self._tiles))
+        self._assembly.add(replace(self.finish(f"{NAME}_grad", self._tiles), groups=self._groups))
         for reduction in self._later:
             add_sum(self._assembly, reduction)
 

@@ -10,6 +10,7 @@ from tilewright.builder.block_copy import copy_block, in_words, step_along
 from tilewright.builder.block_multiply import Summing, fetch_lines, multiply_tile
 from tilewright.builder.block_staging import LINE_BYTES, laid_at
 from tilewright.builder.kernel import Builder
+from tilewright.builder.nest import nest
 from tilewright.ir import arith, values
 from tilewright.ir.expr import FALSE, TRUE, Expr, Index
 from tilewright.ir.types import U8, U32, Type
@@ -24,6 +25,7 @@ from tilewright.tiles.products import CacheProduct
 from tilewright.tiles.staging import Copying, Given
 from tilewright.tiles.writer import Writer
 
+_WIDEST_TILE = 32  # the most rows or terms of a register tile
 _ENDLESS = 2**24  # the size of a view whose loops answer for its bounds, so that it has no masks
 
 
@@ -65,25 +67,37 @@ def scratch(t: Writer, name: str, matrix: Matrix) -> ir.Staged:
 
 @dataclass(frozen=True)
 class AsMatrix(Copying):
-    """To the first `block` of a matrix, with zeros for what is masked or lies past the end."""
+    """To the first `block` of a matrix, with zeros for what is masked or lies past the end.
+
+    Where queries or keys end early, the zeros stop once they have filled any register tile.
+    """
 
     target: View
     block: Tile
     word: Tile
 
+    def _chunk(self, dim: str, size: Index) -> int:
+        extent = self.block.extent(dim)
+        chunk = math.gcd(extent, _WIDEST_TILE)
+        may_end_early = not isinstance(size, int) or -size % extent >= chunk
+        return chunk if dim in "ij" and 2 * chunk >= _WIDEST_TILE and may_end_early else extent
+
     def copy(self, k: Builder, source: View, place: Place) -> View:
-        whole = place.whole(self.target)
-        views = (
-            block_of(place.whole(source), self.block, place.origin),
-            moved(whole, self.block, {}),
+        source, whole, at = place.whole(source), place.whole(self.target), place.origin
+        chunk = Tile((dim, self._chunk(dim, source.sizes[dim])) for dim in self.block)
+        counts = Tile(
+            (dim, arith.ceil_div(values.minimum(source.sizes[dim] - at[dim], extent), chunk[dim]))
+            for dim, extent in self.block.items()
+            if chunk[dim] != extent
         )
-        for dim in self.word:
-            views = (
-                in_words(views[0], dim, self.word.extent(dim)),
-                in_words(views[1], dim, self.word.extent(dim)),
-            )
         k.barrier(1)
-        copy_block(k, *views)
+        with nest(k, counts) as step:
+            start = Coord((dim, step[dim] * chunk[dim]) for dim in chunk)
+            inside = {dim: start[dim] + index_of(dim) for dim in chunk}
+            read, written = block_of(source, chunk, at + start), moved(whole, chunk, inside)
+            for dim, count in self.word.items():
+                read, written = (in_words(view, dim, int(count)) for view in (read, written))
+            copy_block(k, read, written)
         k.barrier(1)
         return endless(whole)
 

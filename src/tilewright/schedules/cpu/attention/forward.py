@@ -116,20 +116,18 @@ class _Forward(StripScoring):
 
     def _finish(self, parts: Parts | None) -> None:
         t, step, views = self.t, self._step, self.views
+        copy = ir.AsCopy(Tile(i=self.lanes, e=self._size.end))
         with self.vectors(in_strip=False):
             best, total = self.read(self._best), self._total.read()
             if parts:
                 t.store(parts.best, best)
                 t.store(parts.total, total)
+                t.store(parts.sums, self._sums.read(), copy)
             else:
                 inverse = finish_rows(t, step, views, best, total)
                 with self.pieces(self._size):
                     t.store(self._sums.staged, self._sums.read() * inverse)
-        copy = ir.AsCopy(Tile(i=self.config.queries, e=self._size.end))
-        if parts:
-            t.store(parts.sums, self._sums.read(), copy)
-        else:
-            store_output(t, step, views, self._sums.read(), copy)
+                store_output(t, step, views, self._sums.read(), copy)
 
     def write(self, parts: Parts | None) -> ir.TileProgram:
         t, views, scores = self.t, self.views, self.views.scores

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tilewright.ir import values
 from tilewright.ir.estimate import typical
+from tilewright.ir.expr import Index
 from tilewright.ir.rewrite import substitute
 from tilewright.schedules.cpu.attention.blocks import Coming
 from tilewright.schedules.cpu.attention.strips import STRIP, StripScoring
@@ -14,9 +15,9 @@ from tilewright.tiles.nest import TILE_NUMBER, Nest, origin_of, step_of
 _QUERY, _LEFT = "first_query", "blocks_left"
 
 
-def next_tile(tiles: Nest) -> Coord:
+def next_tile(tiles: Nest, stride: Index = 1) -> Coord:
     """The origin of the one that a thread is most likely to take after the current one."""
-    step = tiles.counts.unravel(values.minimum(TILE_NUMBER + 1, tiles.counts.elements - 1))
+    step = tiles.counts.unravel(values.minimum(TILE_NUMBER + stride, tiles.counts.elements - 1))
     steps = {step_of(counter): x for counter, x in step.items()}
     return Coord(
         (dim, substitute(x, steps) * tiles.extents[dim]) for dim, x in tiles.positions.items()
