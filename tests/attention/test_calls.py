@@ -199,6 +199,11 @@ Q, K = np.ones((2, 4, 5, 8), np.float32), np.ones((2, 2, 7, 8), np.float32)
         ({"dropout": (1.5, np.int32([0, 0]))}, "from 0 to 1"),
         ({"dropout": 0.1}, r"dropout must be a pair"),
         ({"score": lambda s: s}, "score could not be traced"),
+        ({"score": lambda *_: None}, "score must return one value"),
+        (
+            {"score": lambda s, b, h, i, j, x: x[:, i], "score_operands": (Q,)},
+            "every axis an index",
+        ),
         ({"score_operands": (Q,)}, "no score to take them"),
         (
             {"score": lambda s, b, h, i, j, x: x[j], "score_operands": (np.ones(6),)},
@@ -260,3 +265,16 @@ def test_copies_of_operands_that_are_broadcast(dtype):
     k, v = np.broadcast_to(k[:1, :1], k.shape), np.broadcast_to(v[:, :, :1], v.shape)
     want, _ = attended(*map(wide, (q, k, v)))
     assert error(tw.attention(q, k, v, target="interpreter"), want) < BOUNDS[dtype]
+
+
+def test_every_result_is_of_the_callers_kind():
+    jnp = pytest.importorskip("jax.numpy")
+    q, k, v, grad = Case(5, 9, 4).arrays(np.float32)
+    result, lse = tw.attention(q, k, v, return_lse=True)
+    want = lse, *tw.attention_backward(grad, q, k, v, result, lse)
+    given = [*map(jnp.asarray, (q, k, v))]
+    result, lse = tw.attention(*given, return_lse=True)
+    got = lse, *tw.attention_backward(jnp.asarray(grad), *given, result, lse)
+    for ours, theirs in zip(got, want, strict=True):
+        assert isinstance(ours, jnp.ndarray)
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-6)

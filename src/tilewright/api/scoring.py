@@ -25,6 +25,10 @@ class _Operand(Value):
 
     def __getitem__(self, where: Any) -> Value:
         indices = where if isinstance(where, tuple) else (where,)
+        if any(x is None or x is Ellipsis or isinstance(x, slice) for x in indices):
+            raise ArgumentTypeError(
+                "score reads one element of an operand: give every axis an index"
+            )
         return Value("lookup", (self._fields[0], *map(as_value, indices)))
 
 
@@ -86,12 +90,12 @@ def _derivative(y: Value, by: Value, known: dict[int, Term | None]) -> Term | No
     return total
 
 
-def _lookups(y: Value, found: dict[int, Value]) -> dict[int, Value]:
+def _parts_of(y: Value, found: dict[int, Value]) -> dict[int, Value]:
     """Gathers every value that `y` is made of."""
     if id(y) not in found and y._name not in LEAVES:
         found[id(y)] = y
         for x in y._fields:
-            _lookups(x, found)
+            _parts_of(x, found)
     return found
 
 
@@ -105,7 +109,7 @@ def trace_score(
     inputs = [Value("input", (number,)) for number in range(FIRST_OPERAND + operands)]
     arrays = [_Operand("lookup", (x,)) for x in inputs[FIRST_OPERAND:]]
     try:
-        result = as_value(score(*inputs[:FIRST_OPERAND], *arrays))
+        returned = score(*inputs[:FIRST_OPERAND], *arrays)
     except TilewrightError:
         raise
     except (TypeError, AttributeError, IndexError) as error:
@@ -113,12 +117,15 @@ def trace_score(
             f"score could not be traced on (s, {', '.join(POSITIONS)}) and {operands} operands (it "
             f"may use arithmetic, comparisons and tilewright's functions): {error}"
         ) from error
+    if returned is None or isinstance(returned, tuple | list):
+        raise ArgumentTypeError(f"score must return one value, not {type(returned).__name__}")
+    result = as_value(returned)
     if wrt is None:
         formula, numbers, (value,) = record([result])
         return Trace(formula, value), numbers
     lookups = [
         x
-        for x in _lookups(result, {}).values()
+        for x in _parts_of(result, {}).values()
         if x._name == "lookup" and x._fields[0]._fields[0] - FIRST_OPERAND in wrt
     ]
     slopes = (_derivative(result, by, {}) for by in (inputs[0], *lookups))

@@ -238,7 +238,7 @@ def attention_backward(
             raise ArgumentError(f"{tensor.name} must have shape {shape}, not {tensor.shape}")
     if lse.type.bits < 32:
         raise ArgumentTypeError(f"lse must be float32 or float64, not {lse.type.numpy_name}")
-    if len(set(wrt)) < len(wrt):
+    if any(wrt.count(key) > 1 for key in wrt):
         raise ArgumentError(f"wrt names something twice: {wrt}")
     first = binding.result(shape_of(q), _usual_type(v), None, _order_of(q)).output
     if first.type.kind is not Kind.FLOAT:
