@@ -49,9 +49,11 @@ def test_a_nan_past_the_key_lengths_reaches_nothing(target, dtype):
 
 
 @ON_BOTH
-@pytest.mark.parametrize("fill", [-1e9, float(np.finfo(np.float32).min)])
+@pytest.mark.parametrize(
+    "fill", [np.float32(-1e9), np.finfo(np.float32).min, np.finfo(np.float64).min]
+)
 def test_a_row_that_a_finite_bias_hides_is_an_average(target, dtype, fill):
-    mask = np.zeros((40, 300), np.float32)
+    mask = np.zeros((40, 300), fill.dtype)
     mask[:5], mask[5:20, :200] = fill, fill
     q, k, v, grad = Case(40, 300, batch=(1,), heads=1).arrays(dtype)
     result, lse = tw.attention(q, k, v, mask=mask, return_lse=True, target=target)

@@ -6,15 +6,17 @@ import math
 from dataclasses import replace
 
 from tilewright.ir import values
-from tilewright.ir.expr import Index
+from tilewright.ir.expr import Expr, Function, Index
 from tilewright.ir.types import F16, F32, F64, Type
 from tilewright.problems.access import Access
 from tilewright.problems.operations import (
     Attention,
     AttentionBackward,
+    Elementwise,
     Map,
     Problem,
     ScoreGradient,
+    unchanged,
 )
 from tilewright.problems.result import Result
 from tilewright.problems.scattering import add_scattered
@@ -25,6 +27,7 @@ from tilewright.problems.stored import Stored
 from tilewright.tensor.tile import Tile, index_of
 
 MASK = "mask"
+_LARGEST_FLOAT32 = (2 - 2**-23) * 2**127
 
 
 def _product_type(given: Type, result: Type) -> Type:
@@ -36,14 +39,30 @@ def _product_type(given: Type, result: Type) -> Type:
     return F64 if F64 in (given, result) else F32
 
 
-def _converted(steps: Steps, tensor: Stored, type_: Type) -> Stored:
+def _converted(
+    steps: Steps, tensor: Stored, type_: Type, function: Elementwise = unchanged
+) -> Stored:
     if tensor.type is type_:
         return tensor
-    copy = steps.workspace(f"wide_{tensor.name}", tensor, type_)
+    copy = steps.workspace(f"converted_{tensor.name}", tensor, type_)
     access = Access.elementwise(copy.name, copy)
     source = replace(access, role=tensor.name).view(tensor)
-    steps.add(Map(access.loops, (source,), access.view(copy)))
+    steps.add(Map(access.loops, (source,), access.view(copy), function))
     return copy
+
+
+def _within_float32(x: Expr) -> Expr:
+    bounded = values.minimum(values.maximum(x, -_LARGEST_FLOAT32), _LARGEST_FLOAT32)
+    return values.select(values.unary(Function.ABS, x) < math.inf, bounded, x)
+
+
+def _in_type(steps: Steps, scores: Scores, type_: Type) -> Scores:
+    """A float64 bias that is finite stays so, since a row of those is an average and not zero."""
+    q, k, bias = _converted(steps, scores.q, type_), _converted(steps, scores.k, type_), scores.bias
+    if bias and bias.type is F64 and type_ is not F64:
+        own = (n if axis.varies else None for n, axis in enumerate(bias.axes))
+        bias = _converted(steps, bias.arranged(own), F32, _within_float32)
+    return replace(scores, q=q, k=k, bias=bias)
 
 
 def _fill(steps: Steps, result: Result, value: float) -> None:
@@ -62,10 +81,9 @@ def attention(
             _fill(steps, Result(lse), -math.inf)
         return steps.problem()
     type_ = _product_type(v.type, result.output.type)
-    q, k, v = (_converted(steps, x, type_) for x in (scores.q, scores.k, v))
+    scores, v = _in_type(steps, scores, type_), _converted(steps, v, type_)
     with steps.unblocked(result) as plain:
         finishing = plain.inputs, plain.epilogue(F64 if type_ is F64 else F32)
-        scores = replace(scores, q=q, k=k)
         steps.add(Attention(scores, v, plain.output, lse, *finishing, reduced_precision))
     return steps.problem()
 
@@ -94,7 +112,8 @@ def attention_backward(
         return steps.problem()
     grad, result, lse = given
     type_ = _product_type(v.type, gradients[0].type)
-    q, k, v, grad = (_converted(steps, x, type_) for x in (scores.q, scores.k, v, grad))
+    scores = _in_type(steps, scores, type_)
+    v, grad = _converted(steps, v, type_), _converted(steps, grad, type_)
     others = dict(zip(wrt, gradients[3:], strict=True))
     sums = [ScoreGradient(others.pop(MASK), None)] if MASK in others else []
     scattered: dict[str | int, list[tuple[Stored, list[Index]]]] = {key: [] for key in others}
@@ -105,10 +124,7 @@ def attention_backward(
         dense = steps.dense(f"grad_lookup{lookup}", shape, F64 if type_ is F64 else F32)
         sums.append(ScoreGradient(dense, slope))
         scattered[indices.function.operand_of(lookup)].append((dense, indices.of(lookup)))
-    inputs, (grad_q, grad_k, grad_v) = (
-        (replace(scores, q=q, k=k), v, grad, result, lse),
-        gradients[:3],
-    )
+    inputs, (grad_q, grad_k, grad_v) = (scores, v, grad, result, lse), gradients[:3]
     steps.add(AttentionBackward(*inputs, grad_q, grad_k, grad_v, tuple(sums), reduced_precision))
     for key, parts in scattered.items():
         if parts:
