@@ -47,12 +47,12 @@ def _multiply_packed(k: Builder, plan: MultiplyPlan, sums: Fragment, a: View, b:
         (Loading(k, _rows_plan(k, Action.LOAD, view, one)), one, dims)
         for view, one, dims in ((b, instruction.b, "kn"), (a, instruction.a, "mk"))
     ]
-    for at in plan.tile.only("kmn").origins(instruction.sums.tile | {"k": instruction.k}):
+    for at in plan.tile.only("kmn").origins(instruction.accumulator.tile | {"k": instruction.k}):
         operands = []
         for loading, one, dims in sides:
             operands.append(_slots(loading.fragment, one, at.only(dims)))
             loading.need(operands[-1])
-        own = _slots(sums, instruction.sums, at.only("mn"))
+        own = _slots(sums, instruction.accumulator, at.only("mn"))
         k.emit(Multiply(instruction.name, own, operands[1], operands[0]))
 
 
@@ -163,7 +163,7 @@ def multiply_tile(
     sums, resumed = new_accumulator(k, plan), staged.carry or staged.total
     if in_tiles and is_first is not TRUE:
         with k.when(~is_first):
-            earlier = adopt(k, _rows_plan(k, Action.LOAD, resumed, instruction.sums))
+            earlier = adopt(k, _rows_plan(k, Action.LOAD, resumed, instruction.accumulator))
             for message in earlier.messages:
                 send(k, earlier, message, tuple(sums.slots[slot] for slot in message.slots))
     elif staged.carry and not in_tiles:
@@ -176,7 +176,7 @@ def multiply_tile(
         if ahead:
             ahead.fetch(k, plan, step)
     if in_tiles:
-        store_planned(k, _rows_plan(k, Action.STORE, resumed, instruction.sums), sums)
+        store_planned(k, _rows_plan(k, Action.STORE, resumed, instruction.accumulator), sums)
         if staged.carry:
             staged.flush_carry()
     elif staged.carry:

@@ -41,7 +41,7 @@ def warpgroup_region(k: Builder, plan: MultiplyPlan) -> Region:
 
 
 def new_accumulator(k: Builder, plan: MultiplyPlan) -> Fragment:
-    return zeros(k, "sums", plan.sums, plan.instruction.sum_type)
+    return zeros(k, "sums", plan.accumulator, plan.instruction.sum_type)
 
 
 def as_operand(plan: MultiplyPlan, feed: Feed) -> Feed:
@@ -57,7 +57,7 @@ def operand_feed(plan: MultiplyPlan, view: View, dim: str, has_whole_rows: bool 
     instruction = plan.instruction
     turns = instruction.transposes or not instruction.asynchronous
     row_dim = dim if turns and contiguous_dim(view) == dim else "k"
-    grain = instruction.sums.tile.extent(dim) * instruction.asynchronous
+    grain = instruction.accumulator.tile.extent(dim) * instruction.asynchronous
     type_ = instruction.a_type if dim == "m" else instruction.b_type
     extents = view.extents.without([dim, "k"]) | view.extents.only([dim, "k"])
     if has_whole_rows:
@@ -123,7 +123,7 @@ def _lane_products(plan: MultiplyPlan) -> list[tuple[int, int, int]]:
     return [
         (slot, instruction.a.slot_at[at.only("mk")], instruction.b.slot_at[at.only("kn")])
         for step in range(instruction.k)
-        for slot, coord in instruction.sums.slot_coords.items()
+        for slot, coord in instruction.accumulator.slot_coords.items()
         for at in [coord | {"k": step}]
     ]
 
@@ -140,8 +140,10 @@ def _issue(
     a_at, b_at = _operand(k, plan, a, "m"), _operand(k, plan, b, "n")
     products = [] if instruction.spelling else _lane_products(plan)
     steps = Tile(k=plan.tile["k"]) | plan.warpgroup_tile
-    for at in steps.origins(instruction.sums.tile | {"k": instruction.k}):
-        own = tuple(sums.at(at.without("k") + c) for c in instruction.sums.slot_coords.values())
+    for at in steps.origins(instruction.accumulator.tile | {"k": instruction.k}):
+        own = tuple(
+            sums.at(at.without("k") + c) for c in instruction.accumulator.slot_coords.values()
+        )
         right, left = b_at(at.only("kn")), a_at(at.only("mk"))
         if instruction.spelling:
             k.emit(Multiply(instruction.name, own, left, right, fresh and at["k"] == 0))
@@ -161,18 +163,18 @@ def _add_short_sums(k: Builder, plan: MultiplyPlan, sums: Fragment, pairs: Pairs
         for a_at, b_at in [(_operand(k, plan, a, "m"), _operand(k, plan, b, "n"))]
         for first in range(0, plan.tile.extent("k"), instruction.k)
     ]
-    short = allocate(k, "short_sums", instruction.sums, instruction.sum_type)
-    slots = tuple(short.slots[slot] for slot in instruction.sums.slot_coords)
+    short = allocate(k, "short_sums", instruction.accumulator, instruction.sum_type)
+    slots = tuple(short.slots[slot] for slot in instruction.accumulator.slot_coords)
     together = instruction.longest_sum // instruction.k
     for start in range(0, len(terms), together):
-        for at in plan.warpgroup_tile.origins(instruction.sums.tile):
+        for at in plan.warpgroup_tile.origins(instruction.accumulator.tile):
             k.emit(Fence(FenceKind.MULTIPLY))
             for number, (a_at, b_at, term) in enumerate(terms[start : start + together]):
                 left, right = a_at(at.only("m") | term), b_at(at.only("n") | term)
                 k.emit(Multiply(instruction.name, slots, left, right, fresh=not number))
             k.emit(Commit(Queue.MULTIPLY))
             k.emit(Wait(Queue.MULTIPLY, 0, slots))
-            total = sums.part(Region(instruction.sums.tile, at))
+            total = sums.part(Region(instruction.accumulator.tile, at))
             map_elements(k, operator.add, total, short, into=total)
 
 

@@ -331,21 +331,21 @@ class Descriptor:
 
 @dataclass(frozen=True)
 class Multiply(Stmt):
-    """`sums += a @ b` by the target's instruction of that name, which fixes all the layouts.
+    """`accumulator += a @ b` by the target's instruction of that name, which fixes all the layouts.
 
     An asynchronous instruction is on `Queue.MULTIPLY`, and every subgroup of its warpgroup issues
     it. Only such an instruction can be `fresh`: it overwrites the accumulator instead of adding.
     """
 
     instruction: str
-    sums: tuple[Slot, ...]
+    accumulator: tuple[Slot, ...]
     a: tuple[Slot, ...] | Descriptor
     b: tuple[Slot, ...] | Descriptor
     fresh: bool = False
 
     @property
     def written(self) -> tuple[Slot, ...]:
-        return self.sums
+        return self.accumulator
 
 
 @dataclass(frozen=True)

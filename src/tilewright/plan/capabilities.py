@@ -66,7 +66,7 @@ class TmaRules:
 class MultiplyInstruction:
     """A matrix instruction, such as `wgmma`, DPAS or an AMX tile product, as data.
 
-    `sums[m, n] += a[m, k] * b[k, n]`, with the layouts fixing which lane holds what.
+    `accumulator[m, n] += a[m, k] * b[k, n]`, with the layouts fixing which lane holds what.
 
     An operand without a layout is read from staging memory through a descriptor. An instruction
     without a spelling is each lane's own fused multiply-adds. `clocks` is for one processor that
@@ -78,7 +78,7 @@ class MultiplyInstruction:
     b_type: Type
     sum_type: Type
     k: int
-    sums: FragmentLayout
+    accumulator: FragmentLayout
     a: FragmentLayout | None
     b: FragmentLayout | None
     clocks: float
@@ -89,16 +89,16 @@ class MultiplyInstruction:
 
     @property
     def m(self) -> int:
-        return self.sums.tile.extent("m")
+        return self.accumulator.tile.extent("m")
 
     @property
     def n(self) -> int:
-        return self.sums.tile.extent("n")
+        return self.accumulator.tile.extent("n")
 
     @property
     def subgroups(self) -> int:
         """The size of the warpgroup that issues it together."""
-        return self.sums.count(SUBGROUP)
+        return self.accumulator.count(SUBGROUP)
 
     @property
     def asynchronous(self) -> bool:

@@ -43,7 +43,7 @@ def plan_descriptor(view: View, dim: str, instruction: MultiplyInstruction) -> D
     size, row_bytes = view.type.bytes, view.swizzle_bytes
     if row_bytes not in _SWIZZLE_CODES:
         raise Refused("descriptor", "swizzled rows of 32, 64 or 128 bytes")
-    tile = Tile({dim: instruction.sums.tile[dim], "k": instruction.k})
+    tile = Tile({dim: instruction.accumulator.tile[dim], "k": instruction.k})
     start = view.any_point(tile)
 
     def distance(along: str, steps: Index) -> Expr:

@@ -31,13 +31,15 @@ class MultiplyPlan:
         return Tile((dim, self.tile[dim] // self.warpgroups[dim]) for dim in "mn")
 
     @cached_property
-    def sums(self) -> FragmentLayout:
-        return self.instruction.sums.covering(self.warpgroup_tile)
+    def accumulator(self) -> FragmentLayout:
+        return self.instruction.accumulator.covering(self.warpgroup_tile)
 
     @property
     def sum_slots(self) -> int:
         """With those of one more instruction, if its narrow accumulator is added up elsewhere."""
-        return self.sums.slots + self.instruction.sums.slots * bool(self.instruction.longest_sum)
+        return self.accumulator.slots + self.instruction.accumulator.slots * bool(
+            self.instruction.longest_sum
+        )
 
     @property
     def subgroups(self) -> int:

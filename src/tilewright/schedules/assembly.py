@@ -23,11 +23,6 @@ SECTOR_BYTES = 32  # the least that a GPU's caches move
 Kind = tuple[str, ...]
 
 
-def tensor_bytes(view: View) -> int:
-    """What the view can touch of its tensor."""
-    return view.touched_bytes
-
-
 @dataclass
 class Assembly:
     """`constants` are the pointers whose contents never change, so that repacking them is free.

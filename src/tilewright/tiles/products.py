@@ -87,7 +87,7 @@ class MatrixProduct:
     @cached_property
     def distribution(self) -> Distribution:
         """Of the accumulator."""
-        layout = self.renumbered or self.plan.sums
+        layout = self.renumbered or self.plan.accumulator
         layout = layout.renamed({role: dim for dim, role in self.names.items()})
         for role in "mn":
             if len(self.roles[role]) > 1:
@@ -102,7 +102,7 @@ class MatrixProduct:
         """How much of a warpgroup's results to finish at a time."""
         if self.renumbered:
             return self.plan.warpgroup_tile
-        return self._boxed(choose_piece(self.plan.sums, type_))
+        return self._boxed(choose_piece(self.plan.accumulator, type_))
 
     def as_matrix(self, view: View) -> View:
         """Over m, n and k. Only a whole view can have several dimensions in one role."""

@@ -98,7 +98,7 @@ class Shape:
     def sum_registers(self) -> int:
         i = self.instruction
         count = self.warpgroup_m * self.warpgroup_n // (i.m * i.n) + bool(i.longest_sum)
-        return i.sums.slots * count * i.sum_type.bytes // 4
+        return i.accumulator.slots * count * i.sum_type.bytes // 4
 
     @property
     def fits_registers(self) -> bool:
@@ -112,7 +112,7 @@ class Shape:
         i = self.instruction
         if i.asynchronous:
             return not supplies[1].transposed or i.n * i.b_type.bytes > SWIZZLE_PIECE_BYTES
-        adjacent = [i.sums.digits_of(dim)[0].level is SLOT for dim in "mn"]
+        adjacent = [i.accumulator.digits_of(dim)[0].level is SLOT for dim in "mn"]
         return bool(i.spelling) or adjacent == [supply.transposed for supply in supplies]
 
     def plan(self, tile_k: int) -> MultiplyPlan:
@@ -194,7 +194,7 @@ def step_clocks(
         if i.longest_sum:
             # A warpgroup waits for each short sum and adds it up, while only the others multiply.
             sums = shape.warpgroup_m // i.m * max(waits, length / i.longest_sum)
-            drain = costs.drain_clocks + costs.drain_slot_clocks * i.sums.slots
+            drain = costs.drain_clocks + costs.drain_slot_clocks * i.accumulator.slots
             work = max(work, work / shape.warpgroups + sums * drain)
         work = max(work, staging) + costs.exposed_staging * staging
         work += waits * costs.wait_clocks / shape.warpgroups

@@ -9,7 +9,7 @@ from tilewright.ir.estimate import typical
 from tilewright.plan.capabilities import Capabilities
 from tilewright.problems.operations import Contraction
 from tilewright.schedules.analysis.order import contiguous_run, distance, significant
-from tilewright.schedules.assembly import SECTOR_BYTES, Candidate, tensor_bytes
+from tilewright.schedules.assembly import SECTOR_BYTES, Candidate
 from tilewright.schedules.cost import traffic
 
 
@@ -23,7 +23,7 @@ class KernelCosts(NamedTuple):
 
 
 def memory_clocks(caps: Capabilities, problem: Contraction) -> float:
-    size_bytes = sum(map(tensor_bytes, (problem.a, problem.b, problem.c, *problem.operands)))
+    size_bytes = sum(x.touched_bytes for x in (problem.a, problem.b, problem.c, *problem.operands))
     return caps.costs[KernelCosts].memory_passes * size_bytes / caps.rates.memory_bytes_per_clock
 
 
@@ -33,7 +33,7 @@ def sliver_clocks(caps: Capabilities, problem: Contraction) -> float:
     run = typical(contiguous_run(c, problem.m | problem.n).elements)
     shared = any(distance(c, dim) == run for dim in significant(problem.batch))
     passes = caps.costs[KernelCosts].sliver_passes * (shared and run * c.type.bytes < SECTOR_BYTES)
-    return passes * tensor_bytes(c) / caps.rates.memory_bytes_per_clock
+    return passes * c.touched_bytes / caps.rates.memory_bytes_per_clock
 
 
 def beside(clocks: tuple[float, ...], exposed_share: float) -> float:

@@ -66,7 +66,7 @@ def _request(
 
 
 def store_cost(assembly: Assembly, view: View, instruction: MultiplyInstruction) -> Cost:
-    sums = instruction.sums
+    sums = instruction.accumulator
     request = _request(assembly, Action.STORE, _any_tile(view, sums.tile), sums)
     return _cost(assembly, plan_access(request, assembly.caps))
 
@@ -86,7 +86,7 @@ def staged_costs(
     assembly: Assembly, view: View, instruction: MultiplyInstruction, dim: str, step: int
 ) -> tuple[Cost, Cost]:
     """Of loading the same from staging memory, and of copying it there."""
-    plan = MultiplyPlan(instruction, instruction.sums.tile | {"k": step}, Tile())
+    plan = MultiplyPlan(instruction, instruction.accumulator.tile | {"k": step}, Tile())
     feed = operand_feed(plan, _any_tile(view, plan.tile.only([dim, "k"])), dim)
     memory = variable("staging", pointer_type(Space.STAGING), multiple=feed.staging.alignment)
     staged = feed.staging.at("probe", memory)

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from tilewright.plan.capabilities import Capabilities
 from tilewright.problems.operations import Contraction
 from tilewright.schedules.analysis.order import distance, significant
-from tilewright.schedules.assembly import tensor_bytes
 
 USABLE = 0.8  # of a cache
 _SHARED_CACHES = 12  # times a core's own: what can be counted on, beside other programs
@@ -44,26 +43,26 @@ def fresh_rate(caps: Capabilities) -> float:
 
 def activation_rate(caps: Capabilities, problem: Contraction) -> float:
     """Arrays that the cores' own caches hold between them are taken to be there already."""
-    size_bytes = tensor_bytes(problem.a) + tensor_bytes(problem.c)
+    size_bytes = problem.a.touched_bytes + problem.c.touched_bytes
     fits = size_bytes <= USABLE * caps.rates.far_cache_bytes * caps.rates.processors
     costs = caps.costs[TrafficCosts]
     return costs.own_rate if fits else costs.activation_gain * far_rate(caps, size_bytes)
 
 
 def weight_rate(caps: Capabilities, problem: Contraction) -> float:
-    return caps.costs[TrafficCosts].weight_gain * far_rate(caps, tensor_bytes(problem.b))
+    return caps.costs[TrafficCosts].weight_gain * far_rate(caps, problem.b.touched_bytes)
 
 
 def activation_clocks(caps: Capabilities, problem: Contraction) -> float:
-    size_bytes = tensor_bytes(problem.a) + tensor_bytes(problem.c)
+    size_bytes = problem.a.touched_bytes + problem.c.touched_bytes
     return size_bytes / activation_rate(caps, problem) / caps.rates.processors
 
 
 def weight_clocks(caps: Capabilities, problem: Contraction) -> float:
     """Of reading `b` once, if it is too large to stay in the cores' caches."""
-    share = tensor_bytes(problem.b) / caps.rates.processors
+    share = problem.b.touched_bytes / caps.rates.processors
     is_warm = share <= USABLE * caps.rates.far_cache_bytes
-    return 0 if is_warm else share / far_rate(caps, tensor_bytes(problem.b))
+    return 0 if is_warm else share / far_rate(caps, problem.b.touched_bytes)
 
 
 def inner_batch(caps: Capabilities, problem: Contraction, weight_bytes: float) -> list[str]:

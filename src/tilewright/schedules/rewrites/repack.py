@@ -10,7 +10,7 @@ from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.types import Type
 from tilewright.problems.operations import Contraction, Map
-from tilewright.schedules.assembly import Assembly, tensor_bytes
+from tilewright.schedules.assembly import Assembly
 from tilewright.schedules.generic.plain import kernel as plain
 from tilewright.tensor.algebra import divisors
 from tilewright.tensor.layout import Block, Layout
@@ -52,7 +52,7 @@ def repack_clocks(assembly: Assembly, view: View) -> float:
     rates, costs = assembly.caps.rates, assembly.caps.costs[RepackCosts]
     passes = costs.passes + costs.sparse_passes * is_sparse(view)
     passes *= costs.byte_slowdown if view.type.bytes == 1 else 1
-    return costs.launch_clocks + passes * tensor_bytes(view) / rates.memory_bytes_per_clock
+    return costs.launch_clocks + passes * view.touched_bytes / rates.memory_bytes_per_clock
 
 
 def has_aligned_rows(view: View, axis: str) -> bool:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tilewright.ir.estimate import typical
 from tilewright.problems.operations import Contraction, Terms, Whole
 from tilewright.schedules.analysis.order import distance, in_memory_order, significant
-from tilewright.schedules.assembly import Assembly, Candidate, tensor_bytes
+from tilewright.schedules.assembly import Assembly, Candidate
 from tilewright.schedules.cost.kernels import (
     KernelCosts,
 )
@@ -38,7 +38,7 @@ def _other_clocks(assembly: Assembly, first: Contraction, whole: Whole, clocks: 
     shares = (products(step) / products(first) for step in whole.later)
     total = sum(max(launch, clocks * (fixed + (1 - fixed) * s)) for s in shares)
     result = whole.contraction
-    one_pass = tensor_bytes(result.c) / assembly.caps.rates.memory_bytes_per_clock
+    one_pass = result.c.touched_bytes / assembly.caps.rates.memory_bytes_per_clock
     if any(distance(result.c, dim) == 1 for dim in significant(result.n.without(first.n))):
         total += one_pass * (costs.part_written_passes * (len(whole.later) + whole.fills) + 1)
     return total + (launch + one_pass) * whole.fills

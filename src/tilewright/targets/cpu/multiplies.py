@@ -83,7 +83,7 @@ class Multiplies:
             operand
             for stmt in statements_of(evaluate.kernel.body)
             if isinstance(stmt, Multiply) and self._is_of_tiles(stmt)
-            for operand in (stmt.sums, stmt.a, stmt.b)
+            for operand in (stmt.accumulator, stmt.a, stmt.b)
             if isinstance(operand, tuple)
         )
         numbers = _numbered(evaluate.kernel.body, tiles, set()) if tiles else {}
@@ -109,10 +109,10 @@ class Multiplies:
         assert isinstance(stmt.a, tuple)
         assert isinstance(stmt.b, tuple)
         if self._is_of_tiles(stmt):
-            tiles = (self.tile_numbers[tile] for tile in (stmt.sums, stmt.a, stmt.b))
+            tiles = (self.tile_numbers[tile] for tile in (stmt.accumulator, stmt.a, stmt.b))
             self.call(instruction.spelling, *tiles)
             return
-        total = code.spread(evaluate(stmt.sums[0]), evaluate.kernel.lanes)
+        total = code.spread(evaluate(stmt.accumulator[0]), evaluate.kernel.lanes)
         operands = [
             self._packed(stmt.a, instruction.a_type),
             self._packed(stmt.b, instruction.b_type),
@@ -121,7 +121,7 @@ class Multiplies:
         arguments = operands if adds else [total, *operands]
         call = code.call_text(f"llvm.{instruction.spelling}", total.type, arguments)
         result = code.pure(call, total.element, total.lanes)
-        evaluate.slots[stmt.sums[0]] = code.binary("add", total, result) if adds else result
+        evaluate.slots[stmt.accumulator[0]] = code.binary("add", total, result) if adds else result
 
     def _packed(self, slots: Sequence[Slot], type_: Type) -> Value:
         lanes, element = self.evaluate.kernel.lanes, "bfloat" if type_ is BF16 else f"i{type_.bits}"

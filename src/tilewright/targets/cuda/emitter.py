@@ -50,10 +50,10 @@ class _CudaStatements(StatementPrinter):
         self._caps = caps
         self._maps = {tensor_map.name: tensor_map for tensor_map in kernel.tensor_maps}
         self._integer_accumulators = {
-            stmt.sums[0].buffer
+            stmt.accumulator[0].buffer
             for stmt in statements_of(kernel.body)
             if isinstance(stmt, s.Multiply) and isinstance(stmt.b, s.Descriptor)
-            if stmt.sums[0].type.scalar is S32
+            if stmt.accumulator[0].type.scalar is S32
         }
 
     def assignments(self, run: list[s.Set]) -> Iterator[str]:
@@ -85,8 +85,10 @@ class _CudaStatements(StatementPrinter):
     def _multiplies(self, run: Sequence[s.Multiply]) -> str:
         """One statement for them all: NVRTC takes ten times longer over one each."""
         asm, lines = Asm(), []
-        starts_fresh = {multiply.sums: multiply.fresh for multiply in reversed(run)}
-        accumulators = [braced(self._accumulator(asm, m.sums, starts_fresh[m.sums])) for m in run]
+        starts_fresh = {multiply.accumulator: multiply.fresh for multiply in reversed(run)}
+        accumulators = [
+            braced(self._accumulator(asm, m.accumulator, starts_fresh[m.accumulator])) for m in run
+        ]
         for multiply, own in zip(run, accumulators, strict=True):
             fields = {"accumulator": own, "adds": str(int(not multiply.fresh))}
             for name, operand in (("a", multiply.a), ("b", multiply.b)):

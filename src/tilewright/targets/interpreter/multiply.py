@@ -106,11 +106,11 @@ def _staged_operand(
     context.require_supported(instruction.transposes or not transposed, "this operand transposed")
     require(high >> 30 & 3, "the descriptor has no swizzle")
     type_ = instruction.a_type if dim == "m" else instruction.b_type
-    shares = _shares(instruction.sums, "m", "n")
+    shares = _shares(instruction.accumulator, "m", "n")
     needed = [np.unique(share.rows if dim == "m" else share.columns) for share in shares]
     keys = [tuple(rows.tolist()) for rows in needed]
     low, reach = context.uniform(descriptor.low), context.placement.reach(descriptor.low)
-    shape = instruction.sums.tile.extent(dim), instruction.k
+    shape = instruction.accumulator.tile.extent(dim), instruction.k
 
     def gather(subgroup: Subgroup) -> Array:
         member, staging = subgroup.number % len(shares), subgroup.group.staging
@@ -188,11 +188,13 @@ def compile_multiply(stmt: Multiply, context: Context) -> Step:
     instruction = context.capabilities.instructions[name]
     context.require_supported(instruction.asynchronous or not stmt.fresh, "a fresh multiply")
     a, b = (_operand(stmt, instruction, dim, context) for dim in "mn")
-    accumulator, place = _used_slots(stmt.sums, instruction.sums, instruction.sum_type)
+    accumulator, place = _used_slots(
+        stmt.accumulator, instruction.accumulator, instruction.sum_type
+    )
     require(
         all(s.type.lanes == context.lanes for s in accumulator), "its accumulator must have lanes"
     )
-    shares = _shares(instruction.sums, "m", "n")
+    shares = _shares(instruction.accumulator, "m", "n")
     touched = frozenset((*accumulator, *(() if isinstance(stmt.a, Descriptor) else stmt.a)))
 
     def run(subgroup: Subgroup) -> None:

@@ -45,7 +45,10 @@ class _OpenClStatements(StatementPrinter):
 
     def _multiply(self, stmt: s.Multiply) -> Iterator[str]:
         name = self._caps.instructions[stmt.instruction].spelling
-        scalar, accumulator = self._printer.type_of(stmt.sums[0]), [self.text(x) for x in stmt.sums]
+        scalar, accumulator = (
+            self._printer.type_of(stmt.accumulator[0]),
+            [self.text(x) for x in stmt.accumulator],
+        )
         a, b = self._operand(stmt.a, _DPAS_ROW_BITS // self._caps.lanes), self._operand(stmt.b, 32)
         results = zip(accumulator, components("w", len(accumulator)), strict=True)
         yield f"{{ {scalar}{len(accumulator)} w = {name}("

@@ -62,6 +62,8 @@ def choose_storage(kernel: Kernel) -> Storage:
     for stmt in statements:
         for buffer in {slot.buffer for slot in stmt.written}:
             written[buffer].add(_whole_word_bits(stmt))
-    accumulators = (slot.buffer for s in statements if isinstance(s, Multiply) for slot in s.sums)
+    accumulators = (
+        slot.buffer for s in statements if isinstance(s, Multiply) for slot in s.accumulator
+    )
     packed = {buffer: min(bits) for buffer, bits in written.items() if min(bits) == max(bits) > 0}
     return Storage(frozenset(accumulators), packed)

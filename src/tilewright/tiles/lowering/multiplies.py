@@ -87,7 +87,7 @@ def _multiply_matrices(
     registers: Registers, x: ir.Multiply, product: MatrixProduct, place: Place
 ) -> None:
     k, plan = registers.k, product.plan
-    sums = Fragment(plan.sums, registers.values[x.written[0]][0].fragment.slots)
+    sums = Fragment(plan.accumulator, registers.values[x.written[0]][0].fragment.slots)
     a, b = (_matrix(registers, each, product, s, place) for s, each in (("m", x.a), ("n", x.b)))
     # Summed dimensions that the instruction lacks, such as a halo's taps, are unrolled.
     others = Tile(

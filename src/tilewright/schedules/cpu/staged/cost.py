@@ -12,7 +12,7 @@ from tilewright.ir.estimate import typical
 from tilewright.ir.rewrite import split_linear
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.schedules.analysis.order import distance
-from tilewright.schedules.assembly import Assembly, tensor_bytes
+from tilewright.schedules.assembly import Assembly
 from tilewright.schedules.cost import traffic
 from tilewright.schedules.cpu.staged.form import Form
 from tilewright.tensor.tile import Tile, index_of
@@ -182,7 +182,7 @@ class Model:
         self._a = Copying(self.caps, problem.a, self.m | self.k, rate)
         self._b = Copying(self.caps, problem.b, self.n | self.k, b_rate)
         self._c = Copying(self.caps, problem.c, self.m | self.n, rate)
-        self._a_bytes, self._c_bytes = tensor_bytes(problem.a), tensor_bytes(problem.c)
+        self._a_bytes, self._c_bytes = problem.a.touched_bytes, problem.c.touched_bytes
         self._sums_bytes = 4 * self.batch * volume(self.m) * volume(self.n)
         self._launch, self._fresh_rate = (
             traffic.launch_clocks(self.caps),

@@ -14,7 +14,7 @@ from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import MultiplyPlan, usable_instructions
 from tilewright.problems.operations import Contraction
 from tilewright.schedules.analysis.order import contiguous_run, distance, is_masked
-from tilewright.schedules.assembly import Assembly, Candidate, kind_of, tensor_bytes
+from tilewright.schedules.assembly import Assembly, Candidate, kind_of
 from tilewright.schedules.cost import traffic
 from tilewright.schedules.cpu.tiled.kernel import Tiled, tile_program
 from tilewright.schedules.rewrites import padded_taps
@@ -136,14 +136,14 @@ def _far_clocks(
     for view, is_copied, size_bytes in zip(
         operands, (form.transposes, form.packs), met_bytes, strict=True
     ):
-        share_bytes = tensor_bytes(view) / caps.rates.processors
-        size_bytes = min(size_bytes, 2 * tensor_bytes(view))
+        share_bytes = view.touched_bytes / caps.rates.processors
+        size_bytes = min(size_bytes, 2 * view.touched_bytes)
         if is_copied and not assembly.is_constant(view):
             copying = share_bytes * caps.costs[TiledCosts].copy_clocks_per_byte
             clocks += traffic.launch_clocks(caps) + copying
             clocks += (share_bytes + size_bytes) / traffic.fresh_rate(caps)
         elif view is problem.b and size_bytes > traffic.USABLE * caps.rates.far_cache_bytes:
-            clocks += size_bytes / traffic.far_rate(caps, tensor_bytes(view))
+            clocks += size_bytes / traffic.far_rate(caps, view.touched_bytes)
     return clocks
 
 
@@ -186,7 +186,7 @@ def _candidates(
     registers = caps.registers * caps.register_bytes // (caps.lanes * size)
     unskipped = padded_taps.unskipped_share(broadcast, problem.m, problem.k.without(grouping.k))
     activations = traffic.activation_clocks(caps, problem)
-    inner_batch = tuple(traffic.inner_batch(caps, problem, tensor_bytes(problem.b)))
+    inner_batch = tuple(traffic.inner_batch(caps, problem, problem.b.touched_bytes))
     for rows, vectors in itertools.product(range(1, _MOST_ROWS + 1), range(1, 9)):
         if (rows + 1) * vectors + 1 > registers or rows > m or (vectors - 1) * fma.n >= n:
             continue
@@ -209,7 +209,7 @@ def _candidates(
         ) * work
         counts = -(-m // rows), -(-n // width)
         tiles = products * counts[0] * counts[1]
-        row_bytes = rows * min(length * size, tensor_bytes(broadcast) / (products * m) * 2)
+        row_bytes = rows * min(length * size, broadcast.touched_bytes / (products * m) * 2)
         kept = 1.0 if grouping.swapped else unskipped(rows)
         skips = kept < padded_taps.WORTH_SKIPPING
         band = _band(caps, *counts, row_bytes, panel_bytes)

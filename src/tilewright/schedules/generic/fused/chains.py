@@ -219,7 +219,9 @@ class Chain:
         """`slots` are the registers that each lane's accumulators take."""
         caps, subgroups = self._caps, self._plans[0].subgroups
         producers, copies = self._plans[0].instruction.subgroups, self._counts.has_copies
-        widest = max(plan.instruction.sums.slots for plan in self._plans) + _ISSUING_REGISTERS
+        widest = (
+            max(plan.instruction.accumulator.slots for plan in self._plans) + _ISSUING_REGISTERS
+        )
         for resident in range(1, max(1, _MOST_WARPGROUPS // self._warpgroups) + 1):
             spare = most_consumer_registers(caps, subgroups, producers, copies, resident) - slots
             depths = self._depths(resident)

@@ -233,7 +233,8 @@ class Search:
     def _agree(self, plans: list[MultiplyPlan | None]) -> bool:
         """Whether products that share an accumulator lay it out alike."""
         pairs = {
-            (x.start, plan and plan.sums) for x, plan in zip(self._products, plans, strict=True)
+            (x.start, plan and plan.accumulator)
+            for x, plan in zip(self._products, plans, strict=True)
         }
         return len(pairs) == len({x.start for x in self._products})
 
@@ -271,7 +272,7 @@ class Search:
         for x, plan in pairs.values():
             # A CPU keeps totals, and accumulators that are not in use, on its stack.
             has_total = self._is_long(x, plan, extents) and not caps.stages_in_cache
-            slots.append(plan.sum_slots + plan.sums.slots * has_total)
+            slots.append(plan.sum_slots + plan.accumulator.slots * has_total)
         if self._is_chain and not caps.stages_in_cache:
             slots += self._chained_slots(extents, plans)
         if caps.stages_in_cache:

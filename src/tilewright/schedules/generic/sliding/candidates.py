@@ -20,7 +20,6 @@ from tilewright.schedules.assembly import (
     Assembly,
     Candidate,
     kind_of,
-    tensor_bytes,
 )
 from tilewright.schedules.cost import traffic
 from tilewright.schedules.cpu.staged.form import Form, with_windows
@@ -165,7 +164,7 @@ def candidates(assembly: Assembly, problem: Contraction, to_beat: float) -> Iter
         return
     if not all(Footprint(view).is_even for view in (problem.a, problem.b, problem.c)):
         return
-    small = tensor_bytes(problem.b) < min(_SMALL_BYTES, tensor_bytes(problem.c))
+    small = problem.b.touched_bytes < min(_SMALL_BYTES, problem.c.touched_bytes)
     packings = (False, True)[: 1 + small]
     if not on_gpu and assembly.is_constant(problem.b):
         packings = packings[-1:]

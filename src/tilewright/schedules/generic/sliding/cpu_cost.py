@@ -13,7 +13,6 @@ from tilewright.schedules.analysis.footprint import Footprint
 from tilewright.schedules.analysis.order import distance
 from tilewright.schedules.assembly import (
     Assembly,
-    tensor_bytes,
 )
 from tilewright.schedules.cost import traffic
 from tilewright.schedules.cpu.staged_sliding import kernel as staged_sliding
@@ -71,7 +70,7 @@ class CpuSearch(Search):
         self._costs = assembly.caps.costs[CpuSlidingCosts]
         self._is_general = not isinstance(problem.m.elements, int)
         self._converts_steps = factor_type(problem) is not problem.sum_type
-        self._is_streamed = tensor_bytes(problem.c) > self._caps.rates.far_cache_bytes
+        self._is_streamed = problem.c.touched_bytes > self._caps.rates.far_cache_bytes
         self._crowded = [] if staged else list(self._crowded_operands())
         self._borders = [
             (dim, -(start // steps[index_of(dim)]))

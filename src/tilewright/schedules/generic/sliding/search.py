@@ -14,7 +14,7 @@ from tilewright.ir.estimate import typical
 from tilewright.problems.operations import Contraction
 from tilewright.schedules.analysis.footprint import Footprint
 from tilewright.schedules.analysis.order import in_memory_order
-from tilewright.schedules.assembly import Assembly, extents_in, tensor_bytes
+from tilewright.schedules.assembly import Assembly, extents_in
 from tilewright.schedules.generic.sliding.kernel import Sliding
 from tilewright.schedules.rewrites.partial_sums import LONGEST_SUM
 from tilewright.tensor.algebra import divisors
@@ -45,7 +45,7 @@ class Search(ABC):
         self._caps, self._problem, self._lane_dim = assembly.caps, problem, lane_dim
         everything = problem.batch | problem.m | problem.n | problem.k
         # Neighbouring lanes follow the largest tensor through memory.
-        self._largest = max((problem.c, problem.a, problem.b), key=tensor_bytes)
+        self._largest = max((problem.c, problem.a, problem.b), key=lambda view: view.touched_bytes)
         self._exact = dict(in_memory_order(self._largest, everything).items())
         self._all_dims = list(everything)
         if lane_dim:
@@ -53,7 +53,7 @@ class Search(ABC):
         self._sizes = {dim: typical(size) for dim, size in self._exact.items()}
         self._operands = Footprint(problem.a), Footprint(problem.b)
         self._cached = [
-            tensor_bytes(v) < self._caps.rates.near_cache_bytes for v in (problem.a, problem.b)
+            v.touched_bytes < self._caps.rates.near_cache_bytes for v in (problem.a, problem.b)
         ]
         self._result = Footprint(problem.c)
         self._sum_registers = problem.sum_type.bytes // 4

@@ -156,7 +156,7 @@ def _transposings(
         registers = register_budgets(caps, shape.sum_registers, *subgroups, True)[0]
         # The assembler wants one instruction to fit the registers that the kernel starts with.
         even = register_budgets(caps, 0, *subgroups, True)[0]
-        fits = shape.instruction.sums.slots + _TRANSPOSING_REGISTERS <= even
+        fits = shape.instruction.accumulator.slots + _TRANSPOSING_REGISTERS <= even
         rounds = -(-blocks // (warpgroups * warpgroup - streams))
         # Each round also keeps its addresses and its mask.
         in_flight = (registers - _TRANSPOSING_REGISTERS - 2 * rounds) // loads
@@ -231,7 +231,7 @@ class _Model:
         """Short sums are added up between a step's taps, whose descriptors then stay live."""
         costs, i = self._costs, shape.instruction
         needed = shape.sum_registers + costs.tap_registers * int(config.taps.elements)
-        needed += costs.partial_registers * i.sums.slots
+        needed += costs.partial_registers * i.accumulator.slots
         needed += costs.transposing_registers * bool(config.patch)
         subgroups = (shape.warpgroups + config.base.producer_warpgroups) * i.subgroups
         return 1 + costs.spill_slowdown * max(

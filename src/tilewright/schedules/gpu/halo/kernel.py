@@ -15,7 +15,6 @@ from tilewright.builder.lane_multiply import window_of
 from tilewright.builder.multiply import as_operand
 from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.copy import Feed
-from tilewright.schedules.assembly import tensor_bytes
 from tilewright.schedules.gpu.halo.patches import FLAT, Patch
 from tilewright.schedules.gpu.pipelined.kernel import Pipelined, group_program
 from tilewright.schedules.rewrites.matrices import Matrices
@@ -83,7 +82,7 @@ def tile_program(caps: Capabilities, form: Matrices, config: Halo) -> ir.TilePro
     source, weights = (form.a, form.b) if config.rows == "m" else (form.b, form.a)
     across = form.batch.without(patch.outputs if patch else config.positions)
     tiles = Nest.over(config.positions | across | form.sizes.only(columns), tile)
-    crowds_cache = tensor_bytes(weights) * _CACHE_SHARE > caps.rates.far_cache_bytes
+    crowds_cache = weights.touched_bytes * _CACHE_SHARE > caps.rates.far_cache_bytes
     if config.tap_depth and crowds_cache:  # groups finish one product before they start the next
         tiles = tiles.ordered([*config.positions, columns])
     if patch and patch.is_flat:

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from tilewright.ir.estimate import typical
 from tilewright.plan.multiply import MultiplyPlan
 from tilewright.schedules.analysis.order import distance
-from tilewright.schedules.assembly import tensor_bytes
 from tilewright.schedules.rewrites.matrices import Matrices
 from tilewright.tensor.algebra import divisors
 from tilewright.tensor.tile import Tile
@@ -63,7 +62,7 @@ def _tiles(form: Matrices, tile: Tile, splits: int) -> Nest:
     whole = tiles.counts[short]
     bands = [n for n in divisors(whole) if 3 < n <= _WIDEST_BAND] if isinstance(whole, int) else []
     # Products that interleave in the largest tensor, as groups and phases do, run side by side.
-    largest = max((form.a, form.b, form.c), key=tensor_bytes)
+    largest = max((form.a, form.b, form.c), key=lambda view: view.touched_bytes)
     sweep = typical(largest.indexing.shape.elements) // _WIDEST_BAND
     inner = [dim for dim, n in form.batch.items() if distance(largest, dim) * typical(n) < sweep]
     tiles = tiles.banded(short, max(bands)) if bands else tiles

@@ -162,10 +162,10 @@ def _block_clocks(
     assert i.a is not None
     gathers = i.a.slots * m * terms / (i.m * i.k * word)
     multiplies = m * n * terms / (i.m * i.n * i.k)
-    sums, stored = plan.sums.slots, m * n * problem.c.type.bytes
+    sums, stored = plan.accumulator.slots, m * n * problem.c.type.bytes
     issues = gathers * (costs.narrow_gather_issues if word * i.a_type.bytes < WORD_BYTES else 1)
     issues += offsets + costs.block_issues
-    issues += multiplies * (1 if i.spelling else i.sums.slots)
+    issues += multiplies * (1 if i.spelling else i.accumulator.slots)
     issues += sums * (costs.result_issues + bool(problem.true_terms))
     issues += sums * costs.operand_issues * len(problem.operands)
     port = gathers + stored / costs.stored_bytes_per_clock
@@ -189,7 +189,7 @@ def _candidates(
         i.b.slots * steps * plan.warpgroup_tile.extent("n") // i.n * i.b_type.bytes // WORD_BYTES
     )
     offsets = 0 if is_even else i.a.projected("k").slots * steps // word
-    registers = weights + plan.sums.slots + offsets + _REGISTERS_BESIDE
+    registers = weights + plan.accumulator.slots + offsets + _REGISTERS_BESIDE
     if weights > _MOST_WEIGHT_REGISTERS or registers > caps.registers:
         return
     block, memory = _block_clocks(costs, stated, plan, word, offsets), memory_clocks(caps, problem)

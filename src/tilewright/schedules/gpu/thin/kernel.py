@@ -113,7 +113,7 @@ def tile_program(caps: Capabilities, problem: Contraction, config: Thin) -> ir.T
 
     # With more neighbours than one store takes, each store would fill only half of its sectors.
     most = caps.linear.slot_bytes // problem.c.type.bytes
-    layout, row = plan.sums.slots_first("m", most)
+    layout, row = plan.accumulator.slots_first("m", most)
     layout, column = layout.slots_first("n", most)
     row, column = (
         _dealt(x, d, plan.warpgroup_tile.extent(d)) for x, d in ((row, "m"), (column, "n"))
