@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.attention.support import BF16, CASES
+from tests.attention.support import BF16, CASES, Case
 from tests.lang.support import TARGETS
 
 
@@ -32,3 +32,8 @@ def test_on_the_table_of_sm90(name):
 )
 def test_gradients_on_other_targets_and_types(target, dtype, name):
     CASES[name].check(dtype, TARGETS[target], backward=True)
+
+
+@pytest.mark.parametrize("size", [80, 104, 112, 168, 208, 240])
+def test_a_head_that_ends_inside_a_swizzled_row(size):
+    Case(heads=1, queries=70, keys=40, size=size).check(BF16, "interpreter")

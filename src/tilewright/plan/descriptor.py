@@ -51,7 +51,7 @@ def plan_descriptor(view: View, dim: str, instruction: MultiplyInstruction) -> D
 
     def pitch(along: str, group: int, step_bytes: int) -> int:
         """Between groups, where the elements of one are `step_bytes` apart."""
-        groups = tile.extent(along) // group
+        groups = -(-tile.extent(along) // group)
         outer = variable("group", low=0, high=groups - 1) if groups > 1 else 0
         inner = variable("member", low=0, high=min(group, tile.extent(along)) - 1)
         between = distance(along, group) if groups > 1 else arith.as_index(0)

@@ -215,6 +215,10 @@ class Chain:
         launch = self._caps.costs[KernelCosts].launch_clocks
         return launch + norm(costs.memory_sharpness, total * rounds, memory)
 
+    @property
+    def can_be_staged(self) -> bool:
+        return self._depths(1) is not None
+
     def tilings(self, slots: int, cut: tuple[str, ...]) -> Iterator[tuple[Tiling, float]]:
         """`slots` are the registers that each lane's accumulators take."""
         caps, subgroups = self._caps, self._plans[0].subgroups

@@ -345,12 +345,15 @@ class Search:
                     for x, (taken, _) in needs.items()
                     if f" {x[0]} by " in label and taken <= most and x not in usable
                 ]
+                chains = {}
                 for extents, plans in usable:
                     if self._is_chain and plans[0].instruction.asynchronous:
-                        chain = Chain(self._counts, extents, plans, caps)
-                        yield from chain.tilings(needs[extents, plans][0], cut)
+                        chains[extents, plans] = Chain(self._counts, extents, plans, caps)
                     else:
                         yield estimated(self._counts, extents, plans, caps, cut)
+                # If none can be staged, the kernel's error says by how much.
+                for option in [x for x in chains if chains[x].can_be_staged] or chains:
+                    yield from chains[option].tilings(needs[option][0], cut)
                 return
         if least:
             raise KernelError(
