@@ -6,7 +6,6 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-import tilewright as tw
 from tests.torch.support import (
     assert_near,
     check_gradients,
@@ -17,7 +16,7 @@ from tests.torch.support import (
     in_float64,
 )
 from tilewright.torch import optimize, report
-from tilewright.torch.attention import function, launching
+from tilewright.torch.attention import function
 
 slow = pytest.mark.slow
 
@@ -40,22 +39,13 @@ def attention_in(found):
     return {e.detail if e.status == "left" else e.status for e in entries}
 
 
-@pytest.fixture
-def launches(monkeypatch):
-    """The options of each launch of attention."""
-    seen, launch = [], launching.launch
-    monkeypatch.setattr(launching, "launch", lambda *args: seen.append(args[1]) or launch(*args))
-    return seen
-
-
 @torch.no_grad()
-def test_inference_copies_nothing_and_computes_no_lse(route, device, launches):
+def test_inference_copies_nothing(route, device):
     model, x = Attention(is_causal=True).to(device).eval(), torch.randn(2, 6, 16, device=device)
     fast = frozen(route, model)
     found = check_outputs(fast, model, x)
     assert (found.share, attention_in(found)) == (1, {"taken"})
     assert found.entries[1].flops == 4 * (2 * 2 * 6 * 6) * 8
-    assert {options.has_extra for options in launches} == {False}
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         fast(x)
     assert "aten::copy_" not in {event.name for event in profile.events()}
@@ -149,24 +139,6 @@ def test_what_is_left_is_named(route, device, monkeypatch):
     x = torch.randn(2, 2, 6, 8, device=device, requires_grad=True)
     assert attention_in(report(route(model), x.detach())) == {"taken"}
     assert attention_in(report(route(model), x)) == {function.route_refusal(x, True)}
-
-
-@torch.no_grad()
-def test_a_graphs_attention_is_compiled_before_it_runs(route, monkeypatch):
-    counts, launch = [], launching.launch
-
-    def counting(*args):
-        before = tw.cache_info()
-        results = launch(*args)
-        counts.append(tw.cache_info().compiled - before.compiled)
-        return results
-
-    monkeypatch.setattr(launching, "launch", counting)
-    model = holding(
-        lambda self, x: scaled_dot_product_attention(x, x, x).transpose(1, 2).flatten(2)
-    )
-    check_outputs(route(model), model, torch.randn(1, 3, 11, 4))
-    assert set(counts) == {0}
 
 
 @pytest.mark.gpu

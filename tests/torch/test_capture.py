@@ -227,14 +227,12 @@ def test_a_wrong_argument_raises_pytorchs_error_and_costs_nothing_later():
 
 @pytest.mark.parametrize("mode", ["nearest", "bilinear"])
 @torch.no_grad()
-def test_interpolation_stays_one_operator(mode):
+def test_interpolation_is_ours_at_any_size(mode):
     model = nn.Sequential(nn.Conv2d(2, 4, 1), nn.Upsample(scale_factor=1.5, mode=mode)).eval()
     fast = optimize(model)
     for size in (4, 6, 9):
         check_outputs(fast, model, x := torch.randn(2, 2, size, size + 1))
-    with torch.profiler.profile() as profile:
-        fast(x)
-    assert f"aten::upsample_{mode}2d" in {event.name for event in profile.events()}
+    assert [entry.status for entry in report(fast, x).entries] == ["taken"]
 
 
 def test_first_calls_from_several_threads():

@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn.utils import prune, vector_to_parameters
 
 from tests.torch.support import Block, assert_near, check_outputs, frozen, holding
+from tilewright.runtime import folding
 from tilewright.torch import optimize
-from tilewright.torch.graphs import launches
 
 
 def stepped(model, x):
@@ -72,16 +72,14 @@ def test_weights_with_no_version_are_followed(route):
 
 @torch.no_grad()
 def test_weights_are_packed_once_and_shared_between_graphs(route):
-    model = nn.Sequential(nn.Linear(16, 16), nn.ReLU()).eval()
+    model = nn.Sequential(nn.Linear(256, 256), nn.ReLU()).eval()
     gc.collect()
-    fast, before = frozen(route, model), set(launches._PACKED)
-    for rows in (4, 1):
-        check_outputs(fast, model, x := torch.randn(rows, 16))
-    assert len(set(launches._PACKED) - before) == 2  # the weight and the bias
-    kernels = [k for packed in launches._PACKED.values() for k in packed.values()]
-    fast(x)
-    assert kernels
-    assert kernels == [k for packed in launches._PACKED.values() for k in packed.values()]
+    fast, before = frozen(route, model), set(folding._MADE.values())
+    check_outputs(fast, model, torch.randn(40, 256))
+    (packed,) = set(folding._MADE.values()) - before
+    for rows in (70, 33):
+        check_outputs(fast, model, torch.randn(rows, 256))
+    assert set(folding._MADE.values()) - before == {packed}
 
 
 def test_a_weight_that_the_model_computes_is_not_frozen(route):
@@ -128,18 +126,18 @@ def test_an_extreme_factor_for_a_channel_makes_no_nan(route, step):
 @pytest.mark.parametrize("dropped", ["handle", "model"])
 @torch.no_grad()
 def test_memory_is_freed_with_no_collection(dropped):
-    model = nn.Sequential(nn.Linear(8, 8), nn.ReLU()).eval()
+    model = nn.Sequential(nn.Linear(256, 256), nn.ReLU()).eval()
     fast, memory = optimize(model, freeze=True), weakref.ref(model[0].weight.untyped_storage())
     gc.collect()
-    before = set(launches._PACKED)
+    before = set(folding._MADE)
     gc.disable()
     try:
-        fast(torch.ones(2, 8))
-        assert set(launches._PACKED) > before
+        fast(torch.ones(40, 256))
+        assert set(folding._MADE) > before
         del fast
         if dropped == "model":
             del model
-        assert set(launches._PACKED) <= before
+        assert set(folding._MADE) <= before
         assert (memory() is None) == (dropped == "model")
     finally:
         gc.enable()

@@ -4,7 +4,7 @@ import torch
 
 import tilewright as tw
 import tilewright.torch as twt
-from tilewright.api import ahead
+from tilewright.runtime import side_by_side
 from tilewright.runtime.worker_pool import WorkerPool
 
 
@@ -16,7 +16,7 @@ def test_what_workers_compile_is_loaded_by_the_first_call(cache_folder, monkeypa
         def take(self):
             return iter(())
 
-    monkeypatch.setattr(ahead, "WorkerPool", OnlyWorkers)
+    monkeypatch.setattr(side_by_side, "WorkerPool", OnlyWorkers)
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 11, 3), torch.nn.Conv2d(11, 13, 1)).eval()
     x, before = torch.randn(1, 3, 9, 23), tw.cache_info()
     with torch.no_grad():

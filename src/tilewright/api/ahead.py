@@ -6,25 +6,21 @@ Whatever a worker fails to compile is compiled at its first call.
 from __future__ import annotations
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tilewright.api.named_calls import named_call
 from tilewright.api.sites import Site, SiteDispatcher
 from tilewright.build_lock import BUILD_LOCK
 from tilewright.errors import TilewrightError
-from tilewright.runtime import disk, stored_builds
-from tilewright.runtime.arrays import HOST, Device, Placeholder
+from tilewright.runtime.arrays import Device, Placeholder
 from tilewright.runtime.families import Families
 from tilewright.runtime.loose import LooseFamilies
 from tilewright.runtime.machines import Machine, machine_for
 from tilewright.runtime.recipes import Recipe
-from tilewright.runtime.tuning_file import labels_for
-from tilewright.runtime.worker_pool import WorkerPool
-
-MAX_PROCESSES = 16
-_CALLS_FOR_A_PROCESS = 3  # fewer do not repay its start
+from tilewright.runtime.side_by_side import compile_side_by_side
 
 
 @dataclass(frozen=True)
@@ -75,52 +71,11 @@ def compile_call(call: Precompiled, machine: Machine) -> None:
 
 def precompile(calls: Iterable[Precompiled], processes: int) -> None:
     """Returns when they are compiled. This process is one of the `processes`."""
-    jobs = [(call, processor_of(call.device)) for call in _missing(calls)]
-    count = min(processes, MAX_PROCESSES, len(jobs) // _CALLS_FOR_A_PROCESS)
-    with WorkerPool(_compile_in_worker, jobs, count - 1, is_quiet=True) as pool:
-        for call, _ in pool.take():
-            compile_call(call, _machine(call))
-        list(pool.results())
-
-
-def _machine(call: Precompiled) -> Machine:
-    return machine_for(None, call.device, to_run=True)
-
-
-def _missing(calls: Iterable[Precompiled]) -> Iterable[Precompiled]:
-    found = {}
-    for call in {repr(call): call for call in calls}.values():
-        with BUILD_LOCK, contextlib.suppress(TilewrightError):
-            families, recipe = call.stated(machine := _machine(call))
-            recipe = families.serving_recipe(recipe, machine)
-            assert machine.native
-            key = stored_builds.key_of(recipe, labels_for(recipe, machine), machine.native)
-            if disk.read(key) is None:
-                found[key] = call
-    return found.values()
-
-
-def processor_of(device: Device) -> Any:
-    """A CPU's number of threads, or a GPU without its context, which a worker has no use for."""
-    from tilewright.targets.cpu.threads import get_num_threads
-    from tilewright.targets.cuda.driver import open_device
-
-    if device == HOST:
-        return get_num_threads()
-    return replace(open_device(device.number), context=None)
-
-
-def workers_machine(processor: Any) -> Machine:
-    from tilewright.targets.cpu.threads import set_num_threads
-    from tilewright.targets.cuda.target import CudaTarget
-
-    if isinstance(processor, int):
-        set_num_threads(processor)
-        return machine_for(None, HOST, to_run=True)
-    target = CudaTarget(device=processor)
-    return Machine(target, processor, target, follows_tuning=True)
-
-
-def _compile_in_worker(job: tuple[Precompiled, Any]) -> None:
-    call, processor = job
-    compile_call(call, workers_machine(processor))
+    recipes = defaultdict[Device, list[Recipe]](list)
+    with BUILD_LOCK:
+        for call in {repr(call): call for call in calls}.values():
+            with contextlib.suppress(TilewrightError):
+                families, recipe = call.stated(machine := machine_for(None, call.device, True))
+                recipes[call.device].append(families.serving_recipe(recipe, machine))
+        for device, own in recipes.items():
+            compile_side_by_side(own, device, processes)

@@ -7,16 +7,11 @@ from functools import partial
 from typing import Any
 
 import tilewright as tw
-from tilewright.api.ahead import (
-    MAX_PROCESSES,
-    PrecompiledFunctionCall,
-    compile_call,
-    processor_of,
-    workers_machine,
-)
+from tilewright.api.ahead import PrecompiledFunctionCall, compile_call
 from tilewright.bench.calls import call_for, forward_of
 from tilewright.problems.tasks import Task
 from tilewright.runtime.arrays import Device
+from tilewright.runtime.side_by_side import MAX_PROCESSES, processor_of, workers_machine
 from tilewright.runtime.worker_pool import WorkerPool
 
 _TIMEOUT_SECONDS = 600

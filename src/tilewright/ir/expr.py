@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from enum import Enum
 from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import WeakValueDictionary
@@ -108,12 +108,12 @@ _NODES: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
 
 
 class _Interned(type):
-    def __call__(cls, *fields: Any) -> Any:
+    def __call__(cls, *given: Any) -> Any:
         # repr keeps 0.0 and -0.0 apart, and makes NaN equal itself.
-        key = (cls, repr(fields[0]), fields[1]) if cls is Const else (cls, *fields)
+        key = (cls, repr(given[0]), given[1]) if cls is Const else (cls, *given)
         node = _NODES.get(key)
         if node is None:
-            node = _NODES[key] = super().__call__(*fields)
+            node = _NODES[key] = super().__call__(*given)
         return node
 
 
@@ -187,6 +187,10 @@ class Expr(metaclass=_Interned):
         def __gt__(self, other: Operand) -> Expr: ...
         def __ge__(self, other: Operand) -> Expr: ...
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Through the constructor, so that another process interns it too."""
+        return type(self), tuple(getattr(self, field.name) for field in fields(self))  # type: ignore[arg-type]
+
     def __bool__(self) -> bool:
         raise KernelError(f"the truth of {self} is known only when the kernel runs")
 
@@ -228,7 +232,7 @@ class Var(Expr):
     name: str
     type: Type
     bounds: tuple[int, int, int]
-    example: int | None = None  # a value of a size, for cost models
+    example: int | None  # a value of a size, for cost models
 
     def __post_init__(self) -> None:
         self._describe(self.type, (), self.name, self.bounds, self)
@@ -475,7 +479,7 @@ def variable(
     name: str, type_: Type = INDEX, low: int = -UNBOUNDED, high: int = UNBOUNDED, multiple: int = 1
 ) -> Var:
     """For a pointer, `multiple` is the alignment of its address in bytes."""
-    return Var(name, type_, (low, high, multiple))
+    return Var(name, type_, (low, high, multiple), None)
 
 
 def size_symbol(name: str, low: int = 1) -> Var:

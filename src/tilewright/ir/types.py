@@ -70,6 +70,9 @@ class Type:
             return 0, 2**self.bits - 1
         return -(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return _restored, (self.name, self.lanes, self.space)
+
     def __repr__(self) -> str:
         return self.name if self.lanes == 1 else f"{self.name}x{self.lanes}"
 
@@ -109,3 +112,7 @@ ELEMENT_TYPES = {t.numpy_name: t for t in _SCALARS.values() if t.kind is not Kin
 def pointer_type(space: Space) -> Type:
     """Pointers are untyped and count bytes."""
     return _scalar(f"{space.value}*", Kind.POINTER, 64 if space is Space.GLOBAL else 32, "", space)
+
+
+def _restored(name: str, lanes: int, space: Space | None) -> Type:
+    return (pointer_type(space) if space else _SCALARS[name]).with_lanes(lanes)

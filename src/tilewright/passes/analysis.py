@@ -115,4 +115,4 @@ class Names:
 
     def variable_for(self, stem: str, value: Expr) -> Var:
         """A new variable of which all is known that is known of the value."""
-        return Var(self.fresh(stem), value.type, (value.low, value.high, value.multiple))
+        return Var(self.fresh(stem), value.type, (value.low, value.high, value.multiple), None)

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.ir.expr import Expr, Var, variable
+from tilewright.ir.rewrite import substitute
 from tilewright.ir.types import F32, F64, Type
 from tilewright.problems.access import Access
-from tilewright.problems.arithmetic.numbers import element
+from tilewright.problems.arithmetic.numbers import convert, element
 from tilewright.problems.arithmetic.operators import to_store, with_bias
 from tilewright.problems.arithmetic.promotion import Precision
 from tilewright.problems.formula import (
@@ -26,9 +27,17 @@ from tilewright.tensor.view import View
 _SAME: Formula = (("input", 0),)
 
 
+def epilogue_input(number: int, type_: Type) -> Var:
+    """In a `Result.term`: the value is number 0, and the operands follow."""
+    return variable(f"input{number}", type_)
+
+
 @dataclass(frozen=True)
 class Result:
-    """`output = formula(value + bias, *operands)`; the bias and the operands broadcast."""
+    """`output = formula(value + bias, *operands)`; the bias and the operands broadcast.
+
+    A graph, whose types are settled already, gives a `term` in place of a bias and a formula.
+    """
 
     output: Stored
     bias: Stored | None = None
@@ -36,6 +45,7 @@ class Result:
     formula: Formula | None = None
     numbers: tuple[Var, ...] = ()
     booleans: frozenset[int] = frozenset()  # the operands whose bytes are bools
+    term: Expr | None = None
 
     @property
     def inputs(self) -> tuple[Stored, ...]:
@@ -67,6 +77,12 @@ class Result:
 
     def epilogue(self, value_type: Type, largest: int | None = None) -> Elementwise:
         """A function of the value and of `inputs`. `largest` bounds an integer value's size."""
+        if (term := self.term) is not None:
+            types = [F64 if value_type is F64 else F32, *(x.type for x in self.operands)]
+            leaves = [epilogue_input(number, type_) for number, type_ in enumerate(types)]
+            return lambda value, *loaded: substitute(
+                term, dict(zip(leaves, (convert(value, types[0]), *loaded), strict=True))
+            )
         if self.bias is None and self.formula is None:
             return unchanged
         real, stored, steps = self._least_float(value_type), self.output.type, self.formula or _SAME

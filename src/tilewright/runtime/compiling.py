@@ -15,7 +15,7 @@ from dataclasses import replace
 
 from tilewright.ir.kernel import Program, Workspace
 from tilewright.problems.steps import views_of
-from tilewright.runtime import stored_builds
+from tilewright.runtime import disk, stored_builds
 from tilewright.runtime.machines import Machine
 from tilewright.runtime.recipes import Preferring, Recipe, SteeredMachine
 from tilewright.runtime.stages import Build, NativeStage, ProgramStage
@@ -46,6 +46,13 @@ def build(recipe: Recipe, machine: Machine, labels: tuple[str, ...] = ()) -> Bui
             parts = lowered_parts(recipe.program(machine, Preferring(labels)), recipe, machine)
         built = Build.of([ProgramStage(part, digest_of(part), machine.target) for part in parts])
     return remember(_BUILDS, key, built, MAX_BUILDS)
+
+
+def is_built(recipe: Recipe, machine: Machine, labels: tuple[str, ...]) -> bool:
+    """Whether `build` would have nothing to compile."""
+    if (recipe, machine.key, labels) in _BUILDS or not machine.native:
+        return True
+    return disk.read(stored_builds.key_of(recipe, labels, machine.native)) is not None
 
 
 @contextmanager

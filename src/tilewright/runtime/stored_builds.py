@@ -9,10 +9,11 @@ import json
 import os
 from collections.abc import Sequence
 from enum import Enum
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from types import FunctionType
 
+from tilewright.ir.expr import Expr
 from tilewright.ir.types import Type
 from tilewright.runtime import disk
 from tilewright.runtime.recipes import Recipe
@@ -70,6 +71,18 @@ def _spelled(value: object) -> str:
         return f"{{{','.join(sorted(map(_spelled, value)))}}}"
     if isinstance(value, FunctionType):
         return f"{value.__module__}.{value.__qualname__}"
+    if isinstance(value, Expr) and value.operands:
+        return _digest(value)
+    return _spelled_fields(value)
+
+
+@lru_cache(maxsize=4096)
+def _digest(term: Expr) -> str:
+    """A term uses its parts many times, so its text could be of any length."""
+    return hashlib.sha256(_spelled_fields(term).encode()).hexdigest()[:32]
+
+
+def _spelled_fields(value: object) -> str:
     assert dataclasses.is_dataclass(value), value
     fields = (getattr(value, field.name) for field in dataclasses.fields(value) if field.compare)
     return type(value).__name__ + _spelled(tuple(fields))

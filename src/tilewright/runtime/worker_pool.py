@@ -85,6 +85,11 @@ class WorkerPool(Generic[Task, Result]):
         atexit.unregister(self._close)
         self._close()
 
+    @property
+    def waiting(self) -> int:
+        """How many tasks no one has begun."""
+        return len(self._waiting)
+
     def take(self) -> Iterator[Task]:
         """Tasks that no worker has begun, for a caller that does a share of them itself."""
         for task in self._drained():

@@ -13,6 +13,7 @@ from dataclasses import replace
 from tilewright.ir import arith
 from tilewright.ir.expr import TRUE, Expr, Index, variable
 from tilewright.ir.rewrite import substituter
+from tilewright.ir.types import Type
 from tilewright.tensor.indexing import Indexing
 from tilewright.tensor.layout import Layout
 from tilewright.tensor.mask import Mask
@@ -28,6 +29,14 @@ def _flat(view: View, offset: Expr, masks: Iterable[Mask], sizes: Tile) -> View:
     layout = Layout.dense(view.type, shape)
     indexing = Indexing(layout, shape, {_AXIS: offset}, tuple(distinct.values()), sizes)
     return View(view.name, view.pointer, indexing, sizes, fill=view.fill)
+
+
+def addressed(
+    name: str, pointer: Expr, type_: Type, offset: Expr, masks: Iterable[Mask], sizes: Tile
+) -> View:
+    """The view whose elements lie at this offset, which is an expression of its dimensions."""
+    whole = View.of(name, pointer, Layout.dense(type_, Tile({_AXIS: sizes.elements})))
+    return _flat(whole, offset, masks, sizes)
 
 
 def flattened(view: View, may_overrun: bool = False) -> View:

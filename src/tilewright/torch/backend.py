@@ -17,12 +17,12 @@ from torch._inductor import compile_fx, cpp_builder, exc
 from torch.fx import GraphModule, Node
 from torch.utils._triton import has_triton
 
-from tilewright.api.ahead import Precompiled
+from tilewright.api.ahead import Precompiled, precompile
 from tilewright.api.options import flag
 from tilewright.errors import ArgumentError
 from tilewright.torch import compiling, exactness, guards, lowering
 from tilewright.torch.constants import Boxed
-from tilewright.torch.graphs import attention, nodes, running
+from tilewright.torch.graphs import attention, nodes
 from tilewright.torch.graphs.rewrite import Setting
 
 # Padding a matmul would be decided by timing PyTorch's kernels.
@@ -51,13 +51,16 @@ def backend(
     if settings.get("cpp_wrapper", torch._inductor.config.cpp_wrapper):
         raise ArgumentError("cpp_wrapper must be off, as tilewright's kernels are called in Python")
     tensors = [x for x in example_inputs if isinstance(x, Tensor)]
-    if freeze and torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+    is_training = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    if freeze and is_training:
         raise ArgumentError(
             "freeze is for inference, but this call records gradients: "
             "make it under torch.no_grad(), or compile without freeze"
         )
     guards.complete(module)
-    if any(x.is_neg() or x.is_conj() for x in tensors):  # Inductor would read past the sign
+    is_on_host = all(x.device.type == "cpu" for x in tensors)
+    # Inductor would read past a lazy sign.
+    if (is_on_host and not is_training) or any(x.is_neg() or x.is_conj() for x in tensors):
         return compiling.without_inductor(module, example_inputs, freeze)
     if not all(map(_inductor_works, {x.device.type for x in tensors} or {"cpu"})):
         warnings.warn(_NO_INDUCTOR, RuntimeWarning, stacklevel=1)
@@ -107,7 +110,6 @@ def _with_inductor(
     if is_static and not keywords.get("is_inference") and not keywords.get("is_backward"):
         seen = [seen[position] for position in output.meta["user_visible_output_idxs"]]
     setting = Setting(
-        is_eager=False,
         seen_outputs=seen,
         restrided_inputs=[
             node
@@ -133,7 +135,7 @@ def _with_inductor(
                 )
         finally:
             lowering.TO_PRECOMPILE.reset(token)
-        running.compile_kernels(calls)
+        precompile(calls, torch.get_num_threads())
         return compiled
 
     return compiling.compiled(module, setting, generate)

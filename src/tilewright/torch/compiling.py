@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,15 +14,13 @@ from torch.nn import Parameter
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright.torch import constants, guards, reporting
+from tilewright.torch.aten import phases
 from tilewright.torch.constants import Boxed
 from tilewright.torch.graphs import (
     attention,
-    batch_norms,
     freezing,
     nodes,
     outputs,
-    running,
-    upsampling,
 )
 from tilewright.torch.graphs.rewrite import Setting, rewrite
 
@@ -33,32 +30,15 @@ def without_inductor(
 ) -> Callable[..., Any]:
     """A backend for Dynamo, under which PyTorch's eager kernels run whatever is not ours."""
     outputs.restore_contiguity(module, example_inputs)
-    upsampling.keep_whole(module)
     attention.redirect(module)
-    compiler = partial(_node_by_node, freezable=freezable(example_inputs, freeze))
+    positions = freezable(example_inputs, freeze)
     backend = aot_autograd(
-        fw_compiler=compiler,
-        decompositions=batch_norms.DECOMPOSITIONS,
+        fw_compiler=lambda graph, inputs: phases.compiled(graph, weights_of(graph, positions)),
         keep_inference_input_mutations=True,
     )
     with torch._inductor.config.patch(fallback_random=True):  # an unused draw moves the later ones
         run = backend(module, example_inputs)
     return guards.unless_overlapping(run, module, example_inputs)
-
-
-def _node_by_node(
-    module: GraphModule, example_inputs: Sequence[Any], freezable: Collection[int]
-) -> Boxed:
-    batch_norms.join(module.graph)
-    frozen = weights_of(module, freezable)
-    setting = Setting(True, module.graph.output_node().args[0], frozen=frozen, packs=True)
-
-    def generate(extra: list[Any]) -> Boxed:
-        running.compile_kernels(list(running.calls_of(module)))
-        function = running.as_function(module)
-        return lambda arguments: function(*arguments)
-
-    return compiled(module, setting, generate)
 
 
 def freezable(example_inputs: Sequence[Any], freeze: bool) -> set[int]:

@@ -16,8 +16,13 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.weak import WeakIdKeyDictionary
 
+from tilewright.build_lock import BUILD_LOCK
+from tilewright.runtime.arrays import HOST
 from tilewright.runtime.graphs import keep_for_graph
+from tilewright.runtime.launching import Place
+from tilewright.runtime.plans import Plan
 from tilewright.torch.graphs import launches, layouts, nodes
 
 Boxed: TypeAlias = Callable[[list[Any]], Sequence[Any]]  # it empties the list
@@ -30,18 +35,71 @@ _version = operator.attrgetter("_version")
 _HELD: weakref.WeakSet[_Constants] = weakref.WeakSet()
 # A model's graphs, one for each kind of input, share the constants that are equal.
 _SHARED: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
+_TOKENS = WeakIdKeyDictionary()
 
 
 class _Constants:
     """`drop` is called when the owner goes, or the memory of one of the weights."""
 
-    def __init__(self, tensors: list[Tensor], weights: list[Tensor], drop: Any) -> None:
+    addresses: list[int]
+
+    def __init__(self, tensors: list[Any], weights: list[Tensor], drop: Any) -> None:
         self.tensors, self.weight_ids = tensors, frozenset(map(id, weights))
         self.stamp = _stamp(weights)
         lifetimes = [OWNER.get(), *(weight.untyped_storage() for weight in weights)]
         self._references = [weakref.ref(each, drop) for each in lifetimes if each is not None]
         _HELD.add(self)
         _follow_fused_optimisers()
+
+
+class Folded:
+    """A plan's constants for each set of weights, which are its inputs at the `frozen`
+    positions."""
+
+    def __init__(self, frozen: Sequence[int], place: Place) -> None:
+        self._positions, self._place, self._is_on_gpu = frozen, place, place.device != HOST
+        self._stream = place.stream
+        self._held: dict[Hashable, _Constants] = {}
+
+    def __call__(self, plan: Plan, inputs: list[Tensor], addresses: list[int]) -> _Constants:
+        weights = [inputs[position] for position in self._positions]
+        key = (id(OWNER.get()), *map(id, weights)) if weights else ()
+        held = self._held.get(key)
+        if held is None or held.stamp != _stamp(weights):
+            held = None
+            _drop(self._held, key)
+            return self._made(plan, inputs, addresses, key)
+        if self._is_on_gpu:
+            keep_for_graph(self._stream(), held.tensors)
+        return held
+
+    def _made(
+        self, plan: Plan, inputs: list[Tensor], addresses: list[int], key: Hashable
+    ) -> _Constants:
+        weights = [inputs[position] for position in self._positions]
+        framework, device = self._place.framework, self._place.device
+        # What is launched during a capture has not run, and is good only for that graph.
+        is_kept = all(map(_can_watch, weights)) and not framework.is_capturing(device)
+        with BUILD_LOCK:
+            keys = (
+                [_contents(x) if n in self._positions else None for n, x in enumerate(inputs)]
+                if is_kept
+                else None
+            )
+            made = plan.constants(addresses, keys)
+            if is_kept and made:
+                framework.settle(device)  # the next call may be on another stream
+        held = _Constants(made, weights if is_kept else [], partial(_drop, self._held, key))
+        held.addresses = [constant.address for constant in made]
+        if is_kept:
+            self._held[key] = held
+        return held
+
+
+def _contents(weight: Tensor) -> Hashable:
+    """It differs from every other weight's, and after each change that PyTorch can see."""
+    tokens = (_TOKENS.setdefault(each, object()) for each in (weight, weight.untyped_storage()))
+    return *tokens, weight._version, weight.data_ptr()
 
 
 class Frozen:
@@ -134,9 +192,10 @@ def _follow_fused_optimisers() -> None:
 
     @torch.compiler.disable
     def after_step(optimiser: Any, args: Any, kwargs: Any) -> None:
-        for held in list(_HELD):
-            for group in optimiser.param_groups:
-                if not held.weight_ids.isdisjoint(map(id, group["params"])):
-                    held.stamp = []
+        weights = [x for group in optimiser.param_groups for x in group["params"]]
+        for held in [x for x in _HELD if not x.weight_ids.isdisjoint(map(id, weights))]:
+            held.stamp = []
+            for weight in weights:
+                _TOKENS.pop(weight, None)
 
     register_optimizer_step_post_hook(after_step)

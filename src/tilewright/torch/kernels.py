@@ -181,4 +181,8 @@ def precompiled_call(
 
 
 def device_of(tensor: Tensor) -> Device:
-    return Device(tensor.device.type, tensor.device.index or 0)
+    return device_named(tensor.device)
+
+
+def device_named(device: torch.device) -> Device:
+    return Device(device.type, device.index or 0)

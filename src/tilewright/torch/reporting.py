@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -142,24 +142,36 @@ def announcing(
     Their FLOPs may be in terms of symbols among the inputs that it was `traced` with.
     """
     symbols = {p: x.node.expr for p, x in enumerate(traced) if isinstance(x, torch.SymInt)}
-    counts = [x.flops.node.expr if isinstance(x.flops, torch.SymInt) else x.flops for x in entries]
-    entries = [replace(entry, flops=0) for entry in entries]
+    entries = with_plain_flops(entries)
 
     def announced(arguments: list[Any]) -> Any:
         if not RECORDINGS:
             return run(arguments)
-        outer = current_layer()
-        sizes = {symbol: arguments[position] for position, symbol in symbols.items()}
-        for entry, flops in zip(entries, counts, strict=True):
-            if not isinstance(flops, int | None):
-                flops = int(known) if (known := flops.subs(sizes)).is_number else 0
-            layer = ".".join(filter(None, (outer, entry.layer)))
-            for recording in RECORDINGS:
-                recording.add(replace(entry, layer=layer, flops=flops or 0))
+        announce(entries, {symbol: arguments[position] for position, symbol in symbols.items()})
         with scope(is_announced=True):
             return run(arguments)
 
     return announced
+
+
+def with_plain_flops(entries: Iterable[Entry]) -> list[Entry]:
+    """With SymPy's expressions for symbolic counts, which outlive their tracer."""
+    return [
+        replace(x, flops=x.flops.node.expr) if isinstance(x.flops, torch.SymInt) else x
+        for x in entries
+    ]
+
+
+def announce(entries: Iterable[Entry], sizes: Mapping[Any, int]) -> None:
+    """That a graph does their work, at these values of its symbols."""
+    outer = current_layer()
+    for entry in with_plain_flops(entries):
+        flops: Any = entry.flops
+        if not isinstance(flops, int | None):
+            flops = int(known) if (known := flops.subs(sizes)).is_number else 0
+        layer = ".".join(filter(None, (outer, entry.layer)))
+        for recording in RECORDINGS:
+            recording.add(replace(entry, layer=layer, flops=flops or 0))
 
 
 def leave(reason: str, function: Callable[..., Any], args: Sequence[Any]) -> Any:

@@ -13,10 +13,9 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 from tilewright.errors import DeviceError
-from tilewright.runtime.arrays import Device
 from tilewright.runtime.machines import machine_for
 from tilewright.torch import reporting
-from tilewright.torch.kernels import device_of, hint
+from tilewright.torch.kernels import device_named, hint
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 PLAIN = (Tensor, torch.nn.Parameter)
@@ -36,11 +35,12 @@ def refusal(tensors: Sequence[Tensor]) -> str | None:
             return "a tensor is empty"
     if first.dtype not in FLOATS:
         return f"{first.dtype} is not supported"
-    return _device_refusal(device_of(first))
+    return device_refusal(first.device)
 
 
 @cache
-def _device_refusal(device: Device) -> str | None:
+def device_refusal(place: torch.device) -> str | None:
+    device = device_named(place)
     if device.kind not in ("cpu", "cuda"):
         return f"there is no target for the device {device.kind}"
     try:

@@ -5,7 +5,6 @@ A chain is a run of pointwise operators and views, of which only the last is use
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -117,10 +116,7 @@ class Chain:
         """Of what is fused, as the user wrote it."""
         views = self.frames[self.last].views
         links = [link for link in list(self.frames)[1:] if link not in views]
-        words = (re.sub(r".*batch_norm.*", "batch_norm", nodes.origin_of(x)) for x in links)
-        return list(
-            dict.fromkeys(re.sub("_to_copy|convert_element_type", "cast", w) for w in words)
-        )
+        return list(dict.fromkeys(map(nodes.name_of, links)))
 
 
 def _is_test(node: Node, dtype: torch.dtype) -> bool:
@@ -177,8 +173,7 @@ class Chains:
         if not nodes.same_sizes(value(node).shape, value(last).shape):
             return None
         frames = {**chain.frames, node: frame}
-        may_fold = is_supported or node.target is aten.batch_norm.default
-        if affine and may_fold and (folded := affine.after(node, last, frame.channel_axis)):
+        if affine and is_supported and (folded := affine.after(node, last, frame.channel_axis)):
             return Chain(frames, folded, node)
         operands = (x for x in node.all_input_nodes if x not in chain.frames)
         if is_supported and all(self._admits(x, frame, dtype) for x in operands):

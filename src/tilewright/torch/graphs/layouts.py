@@ -6,9 +6,8 @@ those reads, or that the caller sees, is *pinned*: it gets back the strides that
 
 from __future__ import annotations
 
-import operator
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,20 +15,14 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from tilewright.torch import kernels
-from tilewright.torch.graphs import launches, nodes, upsampling
+from tilewright.torch.graphs import launches, nodes
 from tilewright.torch.graphs.nodes import aten, emit, value
 
 _READS_STRIDES = re.compile(r"as_strided|resize|view\.dtype|view_as_|sym_stride|sym_storage|set_")
-# Other operators may count on a `contiguous()` that did nothing, and so was not traced.
-_TAKES_ANY_STRIDES = re.compile(
-    r"aten\.(.*pool\dd.*|.*_pad.d|cat|mean|sum|amax|batch_norm|native_layer_norm"
-    r"|_softmax|_to_copy|_unsafe_view|_unsafe_index|hard.*|leaky_relu|elu|gelu|glu|mish|softplus"
-    r"|_prelu_kernel|convolution|convolution_backward|mm|addmm|bmm)\."
-)
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-def suits_inductor(node: Node) -> bool:
+def _suits_inductor(node: Node) -> bool:
     """Whether the node can be given inputs with other strides. Inductor sees to its own needs."""
     if not nodes.is_operator(node):
         return not isinstance(node.target, torch._ops.HigherOrderOperator)
@@ -43,16 +36,11 @@ def _is_attention(node: Node) -> bool:
     return "attention" in str(node.target)
 
 
-def suits_eager(node: Node) -> bool:
-    if not nodes.is_operator(node) or not suits_inductor(node):
-        return node.target in (operator.getitem, upsampling.INTERPOLATE)
-    is_general = nodes.is_view(node) or torch.Tag.pointwise in node.target.tags
-    return is_general or bool(_TAKES_ANY_STRIDES.match(str(node.target)))
-
-
-def pinned_nodes(graph: Graph, suits: Callable[[Node], bool], seen: Iterable[Any]) -> set[Node]:
+def pinned_nodes(graph: Graph, seen: Iterable[Any]) -> set[Node]:
     """`seen` are the outputs whose strides the caller counts on."""
-    calls = (node for node in graph.nodes if node.op == "call_function" and not suits(node))
+    calls = (
+        node for node in graph.nodes if node.op == "call_function" and not _suits_inductor(node)
+    )
     needed = [*seen, *(source for node in calls for source in node.all_input_nodes)]
     return {nodes.base_of(node) for node in needed if nodes.is_tensor(node)}
 
@@ -95,7 +83,7 @@ def in_order(node: Node, order: Sequence[int]) -> Node:
     return emit(graph, aten.permute.default, dense, [order.index(axis) for axis in range(rank)])
 
 
-def restore(graph: Graph, pinned: Collection[Node], changed: set[Node], is_eager: bool) -> None:
+def restore(graph: Graph, pinned: Collection[Node], changed: set[Node]) -> None:
     """`changed` are the nodes whose strides, or whose inputs' strides, are not those traced."""
     for node in list(graph.nodes):
         if not launches.is_launch(node) and not changed.isdisjoint(node.all_input_nodes):
@@ -103,33 +91,27 @@ def restore(graph: Graph, pinned: Collection[Node], changed: set[Node], is_eager
         if node in changed and node in pinned:
             users, traced = list(node.users), node.meta.get("traced", value(node))
             with graph.inserting_before(node.next):
-                if is_eager and nodes.has_numbers(traced):
-                    restored = emit(graph, restrided, node, traced.stride())
-                else:
-                    restored = in_order(node, kernels.order_of(traced))
+                restored = in_order(node, kernels.order_of(traced))
             for user in users:
                 if not launches.is_launch(user):
                     user.replace_input_with(node, restored)
 
 
-def feed_channels_last(graph: Graph, pinned: Collection[Node], is_eager: bool) -> None:
+def feed_channels_last(graph: Graph, pinned: Collection[Node]) -> None:
     """Gives each convolution channels-last activations, made once for all that read them."""
     made: dict[Node, Node] = {}
     for launch in graph.find_nodes(op="call_function", target=launches.LAUNCH):
         tensors = list(launch.args[0])
         wanted = [tensors[position] for position in launches.activations_of(launch)]
         # Inductor writes a weight that it computes, or casts, in this layout at no cost.
-        if wanted and not is_eager and not launch.args[3] and tensors[1].op != "placeholder":
+        if wanted and not launch.args[3] and tensors[1].op != "placeholder":
             wanted.append(tensors[1])
         for source in wanted:
             order = kernels.channels_last_order(value(source).ndim)
             if source in made or (launches.is_launch(source) and source not in pinned):
                 continue
             with graph.inserting_before(launch):
-                if is_eager and nodes.has_numbers(value(source)):
-                    strides = tuple(kernels.strides_in(order, value(source).shape))
-                    made[source] = emit(graph, restrided, source, strides)
-                elif (len(order) in _FORMATS or source is tensors[1]) and not nodes.is_view(source):
+                if (len(order) in _FORMATS or source is tensors[1]) and not nodes.is_view(source):
                     made[source] = in_order(source, order)
                     if source not in pinned and source.op != "placeholder":
                         graph.output_node().replace_input_with(source, made[source])

@@ -104,3 +104,11 @@ def layer_of(node: Node) -> str:
     path, _ = list(stack.values())[-1]
     words = re.findall(r"\w+", re.sub(r"^(getattr\()*[LG]\['\w+'\]", "", path))
     return ".".join(word for word in words if word not in ("_modules", "_orig_mod"))
+
+
+def name_of(node: Node) -> str:
+    """The operator's name as users know it."""
+    name = origin_of(node) or str(getattr(node.target, "__name__", node.target))
+    if name in ("_to_copy", "convert_element_type"):
+        return "cast"
+    return "batch_norm" if "batch_norm" in name else name.strip("_").removeprefix("native_")

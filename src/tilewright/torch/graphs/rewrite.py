@@ -31,7 +31,6 @@ _EVERY_SHAPE = 2**16
 class Setting:
     """What the graph's owner knows."""
 
-    is_eager: bool  # the other nodes run one by one, and are not compiled
     seen_outputs: Sequence[Any]  # whose strides must not change
     restrided_inputs: Collection[Node] = ()  # whose strides are not those traced
     frozen: Collection[Node] = ()
@@ -43,16 +42,15 @@ def rewrite(module: GraphModule, setting: Setting) -> list[Entry]:
     """In place. Returns what became of each product."""
     graph = module.graph
     graph.eliminate_dead_code()
-    suits = layouts.suits_eager if setting.is_eager else layouts.suits_inductor
-    pinned = layouts.pinned_nodes(graph, suits, setting.seen_outputs)
+    pinned = layouts.pinned_nodes(graph, setting.seen_outputs)
     changed = layouts.loosen(graph, pinned) | set(setting.restrided_inputs)
     stacks.flatten(graph)
     sizes.free_from_tensors(graph)
     rewriter = _Rewriter(module, setting, pinned, changed)
     entries = [entry for node in list(graph.nodes) for entry in rewriter.visit(node)]
     rewriter.vectors.finish()
-    layouts.restore(graph, pinned, changed, setting.is_eager)
-    layouts.feed_channels_last(graph, pinned, setting.is_eager)
+    layouts.restore(graph, pinned, changed)
+    layouts.feed_channels_last(graph, pinned)
     graph.eliminate_dead_code()
     graph.lint()
     for inner in list(module.modules())[1:]:
@@ -79,11 +77,11 @@ class _Rewriter:
         self._setting, self._pinned, self._changed = setting, pinned, changed
         self._constant = freezing.constant_nodes(graph, setting.frozen)
         self._chains = Chains(graph, self._is_stored)
-        self.vectors = Vectors(graph, self._constant, setting.is_eager)
+        self.vectors = Vectors(graph, self._constant)
 
     def _is_stored(self, operand: Node) -> bool:
         """A backward pass recomputes much inside Inductor's kernels, and never stores it."""
-        if self._setting.is_eager or not self._setting.is_backward:
+        if not self._setting.is_backward:
             return True
         return (base := nodes.base_of(operand)).op == "placeholder" or launches.is_launch(base)
 

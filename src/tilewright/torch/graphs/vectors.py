@@ -18,10 +18,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from tilewright.api import functions as tw
 from tilewright.api.tracing import Value, trace
 from tilewright.problems.formula import Formula
-from tilewright.torch.graphs import batch_norms, nodes, pointwise
+from tilewright.torch.graphs import nodes, pointwise
 from tilewright.torch.graphs.nodes import aten, emit, value
 from tilewright.torch.operators import LIBRARY
 
@@ -52,13 +51,11 @@ class Affine:
         """With `node` applied to `source`, which has its channels along `axis`."""
         if node.target in pointwise.CONVERSIONS:
             return None if pointwise.is_cast(node) else self
-        if node.target is aten.batch_norm.default:
-            return self._normalised(node) if axis == 1 and node.args[0] is source else None
         is_product = node.target is aten.mul.Tensor
         if node.kwargs or not (is_product or node.target in pointwise.ADDITIONS):
             return None
         is_first = self.scale is None and self.shift is None
-        if is_product and not (is_first or batch_norms.is_part(node)):
+        if is_product and not (is_first or nodes.name_of(node) == "batch_norm"):
             return None
         first, other = node.args
         if first is not source and node.target in (aten.add.Tensor, aten.mul.Tensor):
@@ -77,16 +74,6 @@ class Affine:
         leaves: list[Node] = []
         term = self._term(bias, leaves) if self._lies_along(bias, 1) else None
         return None if term is None else replace(self, shift=term, leaves=tuple(leaves))
-
-    def _normalised(self, node: Node) -> Affine | None:
-        leaves, parts = list(self.leaves), node.args[1:5]
-        terms: list[Any] = [part and self._term(part, leaves) for part in parts]
-        if any(part and term is None for part, term in zip(parts, terms, strict=True)):
-            return None
-        weight, bias, mean, variance = terms
-        factor = (1 if weight is None else weight) / tw.sqrt(variance + node.args[7])
-        result = replace(self, leaves=tuple(leaves))._plus(-mean)._times(factor)
-        return result if bias is None else result._plus(bias)
 
     def _times(self, term: Value) -> Affine:
         scale = term if self.scale is None else self.scale * term
@@ -133,9 +120,8 @@ class Vectors:
     launches a few small kernels in all, and not a few for each layer.
     """
 
-    def __init__(self, graph: Graph, constant: Collection[Node], is_eager: bool) -> None:
+    def __init__(self, graph: Graph, constant: Collection[Node]) -> None:
         self._graph, self._constant = graph, constant
-        self._join = aten.cat.default if is_eager else JOIN
         self._requests: defaultdict[Hashable, list[tuple[Node, list[Node]]]] = defaultdict(list)
 
     def node(self, affine: Affine, term: Value, trailing_axes: int) -> Node:
@@ -166,7 +152,7 @@ class Vectors:
                 for column in columns:
                     if (column, real) not in joined:
                         flat = [nodes.reshaped(x, [value(x).numel()]) for x in column]
-                        whole = emit(graph, self._join, flat) if flat[1:] else flat[0]
+                        whole = emit(graph, JOIN, flat) if flat[1:] else flat[0]
                         joined[column, real] = nodes.converted(whole, real)
                 result = self._evaluate(formula, numbers, [joined[c, real] for c in columns])
                 sizes = [len(value(stand_in)) for stand_in, _ in requests]

@@ -1,0 +1,91 @@
+"""Normalising layers. Their results are in the type in which the input is computed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilewright.graph.nodes import Node, computed
+from tilewright.graph.ops import views
+from tilewright.graph.ops.maps import mapped, retyped
+from tilewright.graph.ops.reductions import Moments, mean, moments, pooled_moments
+from tilewright.ir import values
+from tilewright.ir.estimate import typical
+from tilewright.ir.expr import Function
+
+_FEW_POSITIONS = 16  # for so few, a group's chunks would be mostly padding
+
+
+class Normalised(NamedTuple):
+    result: Node
+    mean: Node
+    inverse_deviation: Node
+
+
+def inverse_deviation(variance: Node, epsilon: float) -> Node:
+    return mapped(lambda v: 1 / values.unary(Function.SQRT, v + epsilon), variance)
+
+
+def _times(x: Node, factor: Node | None) -> Node:
+    return mapped(lambda a, b: a * b, x, retyped(factor, computed(x.type))) if factor else x
+
+
+def _scaled(x: Node, scale: Node, shift: Node | None) -> Node:
+    if shift is None:
+        return _times(x, scale)
+    wide = computed(x.type)
+    return mapped(values.fma, x, retyped(scale, wide), retyped(shift, wide))
+
+
+def _centred(x: Node, centre: Node) -> Node:
+    return mapped(lambda a, b: a - b, x, retyped(centre, computed(x.type)))
+
+
+def layer_norm(
+    x: Node, axes: Sequence[int], weight: Node | None, bias: Node | None, epsilon: float
+) -> Normalised:
+    centre, variance = moments(x, axes)
+    inverse, centred = inverse_deviation(variance, epsilon), _centred(x, centre)
+    if weight:
+        return Normalised(_scaled(_times(centred, inverse), weight, bias), centre, inverse)
+    return Normalised(_scaled(centred, inverse, bias), centre, inverse)
+
+
+def rms_norm(
+    x: Node, axes: Sequence[int], weight: Node | None, epsilon: float
+) -> tuple[Node, Node]:
+    inverse = inverse_deviation(mean(mapped(lambda a: a * a, x), axes), epsilon)
+    return _times(_times(x, inverse), weight), inverse
+
+
+def by_channel(
+    x: Node, statistics: Moments, weight: Node | None, bias: Node | None, epsilon: float
+) -> Normalised:
+    """A batch norm. The weight and the bias are vectors along axis 1, and the rest broadcasts."""
+    inverse = inverse_deviation(retyped(statistics.variance, computed(x.type)), epsilon)
+    weight, bias = (each and views.along(each, 1, x.rank) for each in (weight, bias))
+    result = _scaled(_centred(x, statistics.mean), _times(inverse, weight), bias)
+    return Normalised(result, statistics.mean, inverse)
+
+
+def group_norm(
+    x: Node, groups: int, weight: Node | None, bias: Node | None, epsilon: float
+) -> Normalised:
+    """The statistics are `(batch, groups)`."""
+    batch, channels, *spatial = x.shape
+    grouped = (batch, groups, channels // groups)
+    if x.typical_elements > _FEW_POSITIONS * typical(batch * channels):
+        found = pooled_moments(
+            x, range(2, x.rank), lambda parts: views.reshape(parts, (*grouped, parts.shape[-1])), 2
+        )
+    else:
+        found = moments(views.reshape(x, (*grouped, *spatial)), range(2, x.rank + 1))
+
+    def each_channel(of_groups: Node) -> Node:
+        repeated = views.broadcast(views.reshape(of_groups, (batch, groups, 1)), grouped)
+        # As a map it is stored, and spares the pass over `x` a division of its index.
+        return mapped(lambda v: v, views.reshape(repeated, (batch, channels, *[1] * len(spatial))))
+
+    result = by_channel(x, Moments(*map(each_channel, found)), weight, bias, epsilon).result
+    statistics = found.mean, inverse_deviation(found.variance, epsilon)
+    return Normalised(result, *(views.reshape(each, (batch, groups)) for each in statistics))

@@ -1,0 +1,183 @@
+"""Sums, extremes and statistics along some axes, which stay as axes of size 1."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from tilewright.graph.nodes import Node, Reduce, Shape, computed, position, positions
+from tilewright.graph.ops import views
+from tilewright.graph.ops.maps import as_stored, mapped, number, retyped
+from tilewright.ir import arith, values
+from tilewright.ir.estimate import typical
+from tilewright.ir.expr import Const, Expr, Function, Index
+from tilewright.ir.types import BOOL, S32, S64, Kind
+from tilewright.problems.arithmetic.numbers import convert
+from tilewright.tiles.combine import Combine
+
+# With so few results and so many terms, a sum is taken in chunks, for the processors to share.
+_FEW_ROWS, _LONG_ROW, _ROW_CHUNK = 1024, 16384, 2048
+_FEW_COLUMNS, _LONG_COLUMN, _COLUMN_CHUNK = 32768, 512, 64
+
+
+def terms_of(x: Node, axes: Sequence[int]) -> Index:
+    return arith.product(x.shape[axis] for axis in axes)
+
+
+def _kept(x: Node, axes: Sequence[int]) -> Shape:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+
+
+def _chunk_length(x: Node, axes: Sequence[int]) -> int:
+    """0 if one subgroup may as well take a whole sum."""
+    terms = typical(terms_of(x, axes))
+    results = x.typical_elements // terms
+    if [axis for axis in axes if x.shape[axis] != 1] == [x.rank - 1]:
+        return _ROW_CHUNK * (terms > _LONG_ROW and results < _FEW_ROWS)
+    return _COLUMN_CHUNK * (terms > _LONG_COLUMN and results < _FEW_COLUMNS)
+
+
+def _in_chunks(x: Node, axes: Sequence[int], length: int, fill: float) -> Node:
+    """The other axes, then the chunks, and then the terms of each."""
+    terms, kept = terms_of(x, axes), x.rank - len(axes)
+    moved = views.moved_last(x, axes)
+    rows = views.reshape(moved, (*moved.shape[:kept], terms))
+    shape = (*rows.shape[:-1], arith.ceil_div(terms, length), length)
+    if terms % length == 0:
+        return views.reshape(rows, shape)
+    return views.padded(
+        rows, shape, [*positions(kept), position(kept) * length + position(kept + 1)], fill
+    )
+
+
+def over_last(x: Node, count: int, combine: Combine, team: object = None) -> Node:
+    """Without those axes, and in the type in which `x` is computed."""
+    return Reduce(x.shape[: x.rank - count], computed(x.type), (x,), combine, team)
+
+
+def neutral_of(x: Node, combine: Combine) -> float:
+    neutral = combine.neutral(computed(x.type))
+    assert isinstance(neutral, Const)
+    return neutral.value
+
+
+def reduce(x: Node, axes: Sequence[int], combine: Combine = Combine.SUM) -> Node:
+    """In the type in which `x` is computed. Conditions take only extremes."""
+    if x.type is BOOL:
+        extreme = reduce(mapped(lambda value: convert(value, S32), x), axes, combine)
+        return mapped(lambda value: value > 0, extreme)
+    if terms_of(x, axes) == 1:
+        return retyped(x, computed(x.type))
+    if length := _chunk_length(x, axes):
+        parts = over_last(_in_chunks(x, axes, length, neutral_of(x, combine)), 1, combine, object())
+        return views.reshape(reduce(parts, [parts.rank - 1], combine), _kept(x, axes))
+    total = over_last(views.moved_last(x, axes), len(axes), combine)
+    return views.reshape(total, _kept(x, axes))
+
+
+def _divided(total: Node, terms: Index) -> Node:
+    return mapped(lambda value: value / number(terms, value.type), total)
+
+
+def mean(x: Node, axes: Sequence[int]) -> Node:
+    return _divided(reduce(x, axes), terms_of(x, axes))
+
+
+class Moments(NamedTuple):
+    mean: Node
+    variance: Node  # the mean of the squared deviations
+
+
+def moments(x: Node, axes: Sequence[int]) -> Moments:
+    """They lose nothing to a large mean."""
+    if length := _chunk_length(x, axes):
+        found = pooled_moments(x, axes, lambda parts: parts, 1, length)
+        return Moments(*(views.reshape(each, _kept(x, axes)) for each in found))
+    centre = mean(x, axes)
+    return Moments(centre, mean(mapped(lambda a, b: (a - b) * (a - b), x, centre), axes))
+
+
+def pooled_moments(
+    x: Node,
+    axes: Sequence[int],
+    regroup: Callable[[Node], Node],
+    pooled_axes: int,
+    length: int = _COLUMN_CHUNK,
+) -> Moments:
+    """In one pass: each chunk's sums are taken about its own first term, and then pooled.
+
+    `regroup` rearranges a tensor of the other axes and the chunks, so that its last `pooled_axes`
+    have the chunks that belong together.
+    """
+    terms, team = terms_of(x, axes), object()
+    chunks = _in_chunks(x, axes, length, 0)
+    last = chunks.rank - 1
+    first = views.narrow(chunks, last, 0, 1)
+    start = position(last - 1) * length
+
+    def deviation(value: Expr, origin: Expr) -> Expr:
+        if terms % length == 0:
+            return value - origin
+        return values.select(start + position(last) < terms, value - origin, 0)
+
+    away = mapped(deviation, chunks, first)
+    sums = over_last(away, 1, Combine.SUM, team)
+    squares = over_last(mapped(lambda d: d * d, away), 1, Combine.SUM, team)
+    count = length if terms % length == 0 else values.minimum(length, terms - start)
+    counts = mapped(lambda: number(count, sums.type), shape=sums.shape)
+    parts = [regroup(each) for each in (views.reshape(first, sums.shape), sums, squares, counts)]
+    pooled = range(parts[0].rank - pooled_axes, parts[0].rank)
+    total = terms * terms_of(parts[0], pooled[:-1])
+    centre = _divided(reduce(mapped(lambda o, s, _, n: o * n + s, *parts), pooled), total)
+
+    def spread(origin: Expr, sum_: Expr, square: Expr, n: Expr, whole: Expr) -> Expr:
+        own = sum_ / n
+        apart = (origin - whole) + own
+        return values.maximum(square - sum_ * own, 0) + n * apart * apart
+
+    return Moments(centre, _divided(reduce(mapped(spread, *parts, centre), pooled), total))
+
+
+def first_extreme(x: Node, axes: Sequence[int], combine: Combine, place: Expr) -> tuple[Node, Node]:
+    """The extreme, and the least `place` at which it stands. A NaN is the extreme."""
+    exact = mapped(lambda value: as_stored(value, x.type), x)
+    best = reduce(exact, axes, combine)
+
+    def where(value: Expr, extreme: Expr) -> Expr:
+        is_best = values.equal(value, extreme)
+        if value.type.kind is Kind.FLOAT:
+            is_best |= ~values.equal(value, value)
+        return values.select(is_best, number(place, S64), S64.limits[1])
+
+    return retyped(best, x.type), reduce(mapped(where, exact, best), axes, Combine.MIN)
+
+
+def running_sum(x: Node, axis: int) -> Node:
+    """Each result is a sum of its own, so this is for short axes."""
+    indices = list(positions(x.rank))
+    indices[axis] = position(axis) - position(x.rank)
+    return over_last(views.padded(x, (*x.shape, x.shape[axis]), indices), 1, Combine.SUM)
+
+
+def log_sum_parts(x: Node, axis: int) -> tuple[Node, Node, Node]:
+    """`x` less its greatest element, the exponentials of that, and their sum."""
+    shifted = mapped(lambda value, most: value - most, x, reduce(x, [axis], Combine.MAX))
+    weights = mapped(lambda value: values.unary(Function.EXP, value), shifted)
+    return shifted, weights, reduce(weights, [axis])
+
+
+def softmax(x: Node, axis: int, hides_rows: bool = False) -> Node:
+    """If it `hides_rows`, one that is all minus infinity gives zeros, and not NaN."""
+    _, weights, total = log_sum_parts(x, axis)
+    result = mapped(lambda weight, scale: weight * scale, weights, mapped(lambda t: 1 / t, total))
+    if not hides_rows:
+        return result
+    most = reduce(x, [axis], Combine.MAX)
+    return mapped(lambda y, m: values.select(values.equal(m, -math.inf), 0, y), result, most)
+
+
+def log_softmax(x: Node, axis: int) -> Node:
+    shifted, _, total = log_sum_parts(x, axis)
+    logarithm = mapped(lambda value: values.unary(Function.LOG, value), total)
+    return mapped(lambda value, by: value - by, shifted, logarithm)

@@ -1,0 +1,1 @@
+"""Cutting a graph into kernels, and choosing where each stored tensor lies."""

@@ -1,0 +1,266 @@
+"""The partitioner: which nodes are stored, by which launch, and in what layout.
+
+Products are launched in the graph's order, each with its chain of maps. Everything else waits
+until something needs it in memory, and is then one kernel with all that it can take in. On its way
+that kernel also stores what others will need, such as the sum that a layer norm normalises.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from tilewright.graph.nodes import Input, Join, Node, Product, Reduce, View, in_order
+from tilewright.graph.partition.chains import Chain, chain_after
+from tilewright.graph.partition.indices import Dims, order_following
+from tilewright.graph.partition.launches import (
+    Buffer,
+    Launch,
+    Placement,
+    Role,
+    stored_type,
+    strides_in,
+)
+from tilewright.graph.partition.products import product_launch
+from tilewright.graph.partition.sweeps import Sweeps, rows
+from tilewright.graph.partition.terms import Load, Point, Walk, is_cheap, to_store
+from tilewright.ir.estimate import typical
+from tilewright.ir.expr import Expr, Var
+
+# Of what one kernel takes in: Python recurses through it, and its loads fill the registers.
+_DEEPEST, _MOST_SOURCES = 60, 24
+_MOST_INLINED_PARTS = 4
+
+
+def cut(given: Mapping[Node, Placement], results: Sequence[tuple[Node, Placement]]) -> list[Launch]:
+    """The launches, in order, that fill the `results` from the tensors that are `given`."""
+    return _Partitioner(given, results).launches
+
+
+def _varies(node: Node) -> bool:
+    free = (leaf for x in node.expressions if isinstance(x, Expr) for leaf in x.free)
+    return any(leaf.name[0] not in "@#" for leaf in free)
+
+
+class _Partitioner:
+    def __init__(
+        self, given: Mapping[Node, Placement], results: Sequence[tuple[Node, Placement]]
+    ) -> None:
+        self.placed, self.launches = dict(given), list[Launch]()
+        self._wanted = {node for node, _ in results}
+        order = in_order((node for node, _ in results), given.__contains__)
+        self._numbers = {node: number for number, node in enumerate(order)}
+        # The users that have yet to be computed.
+        self._waiting: dict[Node, dict[Node, None]] = {node: {} for node in order}
+        self._constant = {node for node, at in given.items() if at.buffer.role.is_fixed}
+        self._teams = defaultdict[object, list[Node]](list)
+        for node in (x for x in order if x not in given):
+            assert not isinstance(node, Input)
+            for x in node.inputs:
+                self._waiting[x][node] = None
+            if self._constant.issuperset(node.inputs) and not _varies(node):
+                self._constant.add(node)
+            if isinstance(node, Reduce) and node.team:
+                self._teams[node.team].append(node)
+        self._homes = {x: at for x, at in reversed(results) if self._can_move(x)}
+        self._chains: dict[Node, Chain] = {}
+        self._joined: dict[Node, tuple[Join, int]] = {}
+        self._in_place: set[Node] = set()
+        self._find_chains(order)
+        self._find_joins(order)
+        self._launch_products(order)
+        for node, at in sorted(results, key=lambda pair: -self._numbers[pair[0]]):
+            self._fill(node, at)
+
+    def _can_move(self, node: Node) -> bool:
+        return node not in self.placed and node not in self._constant
+
+    def _find_chains(self, order: Sequence[Node]) -> None:
+        """Where two meet, the later product takes the rest."""
+        for node in reversed(order):
+            if isinstance(node, Product) and node not in self.placed:
+                # A constant's epilogue could read nothing that varies.
+                ends = {node} if node in self._constant else self._wanted
+                chain = chain_after(node, self._waiting, self._numbers, ends, self._chains)
+                self._chains |= dict.fromkeys(chain.members, chain)
+
+    def _find_joins(self, order: Sequence[Node]) -> None:
+        """Those whose parts are stored side by side, so that joining them is free."""
+        for node in order:
+            if isinstance(node, Join) and node not in self.placed:
+                is_stored = any(x in self._chains or x in self._in_place for x in node.inputs)
+                if is_stored or len(node.inputs) > _MOST_INLINED_PARTS:
+                    self._in_place.add(node)
+                    for number, x in enumerate(node.inputs):
+                        if self._can_move(x):
+                            self._joined.setdefault(x, (node, number))
+
+    def _launch_products(self, order: Sequence[Node]) -> None:
+        pending: dict[Node, tuple[int, frozenset[Node]]] = {}
+        for node in (x for x in order if x not in self.placed):
+            if chain := self._chains.get(node):
+                if node is chain.ends[-1]:
+                    self._launch_product(chain)
+                continue
+            inputs = [
+                (0, frozenset([x])) if x in self.placed else pending.get(x, (0, frozenset([x])))
+                for x in node.inputs
+            ]
+            depth = max((depth for depth, _ in inputs), default=0) + 1
+            sources = frozenset[Node]().union(*(sources for _, sources in inputs))
+            if not isinstance(node, View) and (depth > _DEEPEST or len(sources) > _MOST_SOURCES):
+                self.place(node)
+            pending[node] = depth, sources
+
+    def _launch_product(self, chain: Chain) -> None:
+        for member in chain.members:
+            del self._chains[member]
+        launch, last, at = product_launch(self, chain)
+        self.launches.append(launch)
+        self._note(last, at)
+
+    def _note(self, node: Node, at: Placement) -> None:
+        self.placed[node] = at
+        done = [node]
+        for user in done:
+            for x in user.inputs:
+                waiting = self._waiting[x]
+                if user in waiting:
+                    del waiting[user]
+                    if not (waiting or x in self.placed or x in self._wanted):
+                        done.append(x)
+
+    def must_store(self, node: Node, reader: Node) -> bool:
+        if node in self._chains or node in self._in_place or isinstance(node, Product):
+            return True
+        if isinstance(node, Reduce) and node.team:
+            return True
+        is_folded = node in self._constant and reader not in self._constant
+        return is_folded and not isinstance(node, View) and not is_cheap(node, self)
+
+    def home(self, node: Node, order: Sequence[int]) -> Placement:
+        """Where the node is to be stored. If that is still open, its axes lie in this `order`."""
+        if node not in self._homes and node in self._joined:
+            join, number = self._joined[node]
+            self._homes[node] = self.home(join, order).moved(join.axis, join.starts[number])
+        elif node not in self._homes:
+            role = Role.CONSTANT if node in self._constant else Role.TEMPORARY
+            buffer = Buffer(role, node.elements * stored_type(node.type).bytes)
+            self._homes[node] = Placement(buffer, strides_in(order, node.shape))
+        return self._homes[node]
+
+    def place(self, node: Node, order: Sequence[int] | None = None) -> Placement:
+        """Has the node stored, if it is not yet."""
+        if node not in self.placed and node in self._chains:
+            self._launch_product(self._chains[node])
+        if node in self.placed:
+            pass
+        elif isinstance(node, Join) and node in self._in_place:
+            whole = self.home(node, order or self._usual_order(node))
+            for part, start in zip(node.inputs, node.starts, strict=True):
+                self._fill(part, whole.moved(node.axis, start))
+            self._note(node, whole)
+        else:
+            team = self._teams[node.team] if isinstance(node, Reduce) and node.team else [node]
+            self._launch_rows(team, order)
+        return self.placed[node]
+
+    def _usual_order(self, join: Join) -> list[int]:
+        strides = next((self.placed[x].strides for x in join.inputs if x in self.placed), None)
+        return sorted(range(join.rank), key=lambda axis: -typical(strides[axis]) if strides else 0)
+
+    def _fill(self, node: Node, at: Placement) -> None:
+        """Has the node's elements written there, by a copy if it has another home."""
+        if node not in self.placed and node in self._joined:
+            self.home(node, range(node.rank))
+        is_computed = node in self._homes or self.must_store(node, node) or node in self._constant
+        if (is_computed and not isinstance(node, View)) or self._homes.get(node) == at:
+            self.place(node)
+        if self.placed.get(node) != at:
+            self._launch_rows([node], None, at)
+
+    def strided(self, node: Node, order: Sequence[int]) -> Placement:
+        """Has the node in memory with a stride for each axis, as a view of another if it can be."""
+        dims = Dims()
+        axes = [*map(dims.new, node.shape)]
+        source, indices = Walk(self, node, dims).source_of(node, axes)
+        if source is node:
+            return self.place(node, order)
+        is_free = not (source in self.placed or self.must_store(source, node))
+        is_free &= source not in self._homes and source not in self._joined
+        if is_free and node.elements == source.elements and self._is_only_reader(node, source):
+            return self.place(node, order)
+        liked = zip(axes, strides_in(order, node.shape), strict=True)
+        steps = {dim: typical(step) for dim, step in liked if isinstance(dim, Var)}
+        at = self.place(source, order_following(indices, steps))
+        if linear := dims.strides_of(dims.tightened(at.offset(indices)), axes):
+            return Placement(at.buffer, tuple(linear[0]), linear[1])
+        return self.place(node, order)
+
+    def _is_only_reader(self, view: Node, source: Node) -> bool:
+        while view is not source and len(self._waiting[view := view.inputs[0]]) == 1:
+            pass
+        return view is source and len(self._waiting[source]) == 1
+
+    def _launch_rows(
+        self, roots: Sequence[Node], order: Sequence[int] | None, copy: Placement | None = None
+    ) -> None:
+        """Stores the roots, which have one shape, at their homes or else at `copy`."""
+        while True:
+            dims = Dims()
+            at = Point(tuple(map(dims.new, roots[0].shape)), tuple(dims))
+            walk = Walk(self, roots[0], dims)
+            stored = {x: (at, (walk.term if copy else walk.computed)(x, at)) for x in roots}
+            if walk.has_stored_a_sum:  # what was taken in for its sake may be better stored
+                continue
+            others, first = ({}, None) if copy else self._others_to_store(walk, roots)
+            if first is None:
+                break
+            self.place(first)
+        largest = max(
+            (load.offset for load in walk.loads),
+            key=lambda offset: typical(dims.elements(dims.used_by([offset]))),
+            default=None,
+        )
+        steps = {} if largest is None else dims.first_steps(largest)
+        if not {*at.scope} <= {*steps}:
+            steps = {}
+        stores, homes = [], {}
+        for node, (point, term) in (stored | others).items():
+            liked = order if order and node in stored else order_following(point.indices, steps)
+            homes[node] = home = copy or self.home(node, liked)
+            offset = dims.tightened(home.offset(point.indices))
+            place = Load(home.buffer, stored_type(node.type), offset, ())
+            stores.append((place, to_store(term, node.type)))
+        step, written = Sweeps(walk, stores).rows(), tuple(x.buffer for x in homes.values())
+        self.launches.append(
+            Launch(rows, (step,), (*walk.arrays.given,), written, (*walk.inlined,))
+        )
+        for node, home in () if copy else homes.items():
+            self._note(node, home)
+
+    def _others_to_store(
+        self, walk: Walk, roots: Sequence[Node]
+    ) -> tuple[dict[Node, tuple[Point, Expr]], Node | None]:
+        """The nodes taken in that are needed again, or else one that has to be stored first."""
+        done, others = set(roots), {}
+        for node in sorted(walk.inlined, key=lambda x: -self._numbers[x]):
+            if node in done or node in self.placed:
+                done.add(node)
+                continue
+            is_kept = node in self._wanted or node in self._joined
+            if not is_kept and done.issuperset(self._waiting[node]):
+                done.add(node)
+                continue
+            is_alike = (node in self._constant) == (roots[0] in self._constant)
+            if isinstance(node, View) or (is_cheap(node, self) and not is_kept):
+                continue
+            for at, term in walk.inlined[node].items():
+                used = walk.dims.used_by(at.indices)
+                if is_alike and walk.covers(node, at) and used in (walk.outer, at.scope):
+                    others[node] = at, term
+                    done.add(node)
+                    break
+            else:
+                return {}, node
+        return others, None

@@ -1,0 +1,128 @@
+"""The launches of convolutions, matmuls and attention."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from tilewright.graph.nodes import Attention, Convolution, Node, Product, computed, operand
+from tilewright.graph.partition.chains import Chain
+from tilewright.graph.partition.indices import order_following
+from tilewright.graph.partition.launches import Arrays, Launch, Placement, strides_in
+from tilewright.graph.partition.terms import Point, Store, Walk, to_store
+from tilewright.ir.estimate import typical
+from tilewright.ir.expr import Expr, Index, variable
+from tilewright.ir.rewrite import substitute
+from tilewright.ir.types import BOOL, F64
+from tilewright.problems.attention import attention
+from tilewright.problems.factors import Factor
+from tilewright.problems.matmul import matmul
+from tilewright.problems.result import Result, epilogue_input
+from tilewright.problems.scores import Scores
+
+_MOST_OPERANDS = 8
+
+
+class Places(Store, Protocol):
+    def home(self, node: Node, order: Sequence[int]) -> Placement: ...
+    def strided(self, node: Node, order: Sequence[int]) -> Placement: ...
+
+
+def _liked_order(product: Node, rank: int) -> list[int]:
+    return [0, *range(2, rank), 1] if isinstance(product, Convolution) else [*range(rank)]
+
+
+def product_launch(places: Places, chain: Chain) -> tuple[Launch, Node, Placement]:
+    """With the longest part of the chain whose tensors all have strides in the product's axes.
+
+    Returns the node at which that ends too, and its place.
+    """
+    product = chain.product
+    assert isinstance(product, Product)
+    inputs = [places.strided(x, _liked_order(product, x.rank)) for x in product.inputs]
+    if isinstance(product, Attention):
+        return _attention(places, product, inputs)
+    for last in reversed(chain.ends):
+        arrays = Arrays()
+        names = "xw" if isinstance(product, Convolution) else "ab"
+        factors = [
+            Factor(arrays.tensor(name, x.type, x.shape, at))
+            for name, x, at in zip(names, product.inputs, inputs, strict=True)
+        ]
+        if found := _epilogue(places, chain, last, arrays):
+            break
+    assert found
+    result, home = found
+    make: Callable[..., object] = matmul
+    options: tuple[object, ...] = (product.reduced_precision,)
+    if isinstance(product, Convolution):
+        make, options = product.problem, (product.geometry, *options)
+    members = list(chain.members)
+    nodes = tuple(members[: members.index(last) + 1])
+    arguments = (*factors, result, *options)
+    return Launch(make, arguments, (*arrays.given,), (home.buffer,), nodes), last, home  # type: ignore[arg-type]
+
+
+def _epilogue(
+    places: Places, chain: Chain, last: Node, arrays: Arrays
+) -> tuple[Result, Placement] | None:
+    product, dims, indices = chain.product, chain.dims, chain.members[last]
+    axes = chain.members[product]
+    if last.type.kind is not product.type.kind or (last.type is F64) != (product.type is F64):
+        return None
+
+    def in_axes(at: Placement, offset: Expr) -> Placement | None:
+        linear = dims.strides_of(dims.tightened(offset), axes)
+        return Placement(at.buffer, tuple(linear[0]), linear[1]) if linear else None
+
+    walk = Walk(places, last, dims, product)
+    point = Point(indices, tuple(dims))
+    term = walk.term(last, point) if last is product else walk.computed(last, point)
+    operands, renamed = [], {operand(0, product.type): epilogue_input(0, computed(product.type))}
+    for number, (load, value) in enumerate(walk.loads.items()):
+        at = in_axes(Placement(load.buffer, ()), load.offset)
+        if at is None or number == _MOST_OPERANDS:
+            return None
+        shape: list[Index] = [
+            n if s != 0 else 1 for n, s in zip(product.shape, at.strides, strict=True)
+        ]
+        operands.append(arrays.tensor(f"operands_{number}", load.type, tuple(shape), at))
+        renamed[value] = epilogue_input(number + 1, load.type)
+    liked = strides_in(_liked_order(product, product.rank), product.shape)
+    steps = {dim: typical(step) for dim, step in zip(axes, liked, strict=True) if dim != 0}
+    home = places.home(last, order_following(indices, steps))  # type: ignore[arg-type]
+    if (at := in_axes(home, home.offset(indices))) is None:
+        return None
+    pairs = zip(product.shape, at.strides, liked, strict=True)
+    at = Placement(
+        at.buffer, tuple(usual if n == 1 else step for n, step, usual in pairs), at.start
+    )
+    output = arrays.tensor("out", last.type, product.shape, at)
+    finished = None if last is product else substitute(to_store(term, last.type), renamed)
+    return Result(output, operands=tuple(operands), term=finished), home
+
+
+def _attention(
+    places: Places, node: Attention, inputs: Sequence[Placement]
+) -> tuple[Launch, Node, Placement]:
+    arrays, named = Arrays(), zip(("q", "k", "v", "mask"), node.inputs, inputs, strict=False)
+    q, k, v, *masks = (arrays.tensor(name, x.type, x.shape, at) for name, x, at in named)
+    # Heads inside the rows, as the projection that follows reads them.
+    order = [*range(node.rank - 3), node.rank - 2, node.rank - 3, node.rank - 1]
+    home = places.home(node, order)
+    scale = None if node.scale is None else variable("scale", computed(node.type))
+    mask, is_boolean = masks[0] if masks else None, node.inputs[-1].type is BOOL
+    scores = Scores(
+        q,
+        k,
+        scale,
+        node.scale is None or node.scale > 0,
+        node.band,
+        bias=None if is_boolean else mask,
+        seen=mask if is_boolean else None,
+    )
+    result = Result(arrays.tensor("out", node.type, node.shape, home))
+    scalars = () if scale is None or node.scale is None else ((scale, node.scale),)
+    arguments = scores, v, result, None, node.reduced_precision
+    launch = Launch(attention, arguments, (*arrays.given,), (home.buffer,), (node,), scalars)
+    return launch, node, home

@@ -1,0 +1,168 @@
+"""A graph's launches, compiled and linked into one host program."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from tilewright.graph.memory import shared_slots
+from tilewright.graph.partition.launches import Buffer, Launch, Role
+from tilewright.ir import arith
+from tilewright.ir.expr import Expr, Index, Var
+from tilewright.runtime.arenas import Arena
+from tilewright.runtime.compiling import build
+from tilewright.runtime.folding import Constant, Folding, Step
+from tilewright.runtime.launching import Place
+from tilewright.runtime.linking import Address, Call, link
+from tilewright.runtime.machines import machine_for
+from tilewright.runtime.recipes import Recipe
+from tilewright.runtime.side_by_side import compile_side_by_side
+from tilewright.runtime.stages import Build, Stage
+from tilewright.runtime.tuning_file import labels_for
+from tilewright.targets.host_program import Term, evaluate, pointer_names
+from tilewright.targets.hosting import term_of
+
+_REMEMBERED_SIZES = 1024
+
+
+def _term(size: Index) -> Term:
+    return term_of(arith.as_index(size))
+
+
+def _leaves(value: Any) -> Iterator[object]:
+    """The variables of the expressions in some nested tuples and dataclasses."""
+    if isinstance(value, Expr):
+        yield from value.free
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _leaves(item)
+    elif dataclasses.is_dataclass(value):
+        for field in dataclasses.fields(value):
+            yield from _leaves(getattr(value, field.name))
+
+
+def _recipe(launch: Launch, sizes: Sequence[Var]) -> Recipe:
+    used = {*_leaves(launch.arguments)} if sizes else ()
+    fixed = (x.pointer for x in launch.arrays if x.buffer.role.is_fixed)
+    return Recipe(
+        launch.make,
+        launch.arguments,
+        tuple(x.pointer for x in launch.arrays),
+        tuple(scalar for scalar, _ in launch.scalars),
+        frozenset(fixed if launch.packs else ()),
+        sizes=tuple(size for size in sizes if size in used),
+    )
+
+
+def compile_launches(
+    launches: Sequence[Launch], sizes: Sequence[Var], place: Place, processes: int
+) -> None:
+    """Side by side, ahead of the plans that will have them."""
+    compile_side_by_side((_recipe(x, sizes) for x in launches), place.device, processes)
+
+
+class Arguments(NamedTuple):
+    """The buffers whose addresses a call gives, in order, and the sizes that it gives."""
+
+    buffers: Sequence[Buffer]
+    sizes: Sequence[Var]
+
+
+class Plan:
+    """The caller of the constructor holds the build lock. Calls are safe from several threads."""
+
+    def __init__(self, launches: Sequence[Launch], arguments: Arguments, place: Place) -> None:
+        self._place, self._arguments, self._arena = place, arguments, Arena(place)
+        machine = machine_for(None, place.device, to_run=True)
+        recipes = [_recipe(launch, arguments.sizes) for launch in launches]
+        builds = {x: build(x, machine, labels_for(x, machine)) for x in dict.fromkeys(recipes)}
+        self._sizes: dict[Buffer, Term] = {}
+        once: list[Step] = []
+        self.steps: list[Step] = []
+        for launch, recipe in zip(launches, recipes, strict=True):
+            *preparations, main = self._steps_of(launch, recipe, builds[recipe])
+            once += preparations
+            (once if launch.is_constant else self.steps).append(main)
+        used = [[buffer for buffer, _ in step.arrays if buffer] for step in self.steps]
+        self._constants = list({x: None for each in used for x in each if x.role is Role.CONSTANT})
+        self._folding = Folding(once, self._sizes, place)
+        slots = shared_slots([[x for x in each if x.role is Role.TEMPORARY] for each in used])
+        self._slot_sizes = [
+            [*{repr(self._sizes[x]): self._sizes[x] for x in s}.values()] for s in slots
+        ]
+        self._requirements = [x for each in builds.values() for x in each.main.host["requirements"]]
+        self._scalars = [number for step in self.steps for number in step.scalars]
+        owners = [*([x] for x in (*arguments.buffers, *self._constants)), *slots]
+        bases = {buffer: number for number, buffers in enumerate(owners) for buffer in buffers}
+        self._linked = link([*self._calls(bases)], [x.name for x in arguments.sizes], machine)
+        self.layout = lru_cache(_REMEMBERED_SIZES)(self._layout)
+
+    def _steps_of(self, launch: Launch, recipe: Recipe, built: Build) -> Iterator[Step]:
+        known = {x.pointer.name: (x.buffer, _term(x.offset_bytes)) for x in launch.arrays}
+        for x in launch.arrays:
+            self._sizes.setdefault(x.buffer, _term(x.buffer.size_bytes))
+        numbers = {scalar.name: number for scalar, number in launch.scalars}
+
+        def step(stage: Stage, role: Role, identity: Hashable) -> Step:
+            own = []
+            for space in stage.host["workspaces"]:
+                size = space["size_bytes"]
+                typical = evaluate(size, {x.name: x.example or 1 for x in recipe.sizes})
+                own.append(buffer := Buffer(role, typical))
+                known[space["name"]], self._sizes[buffer] = (buffer, 0), size
+            # Weights that have been packed are not read again, and need not even exist.
+            kernels = stage.host["launches"]
+            read = {name for x in kernels for name in x["parameters"]}
+            read |= {each["pointer"] for x in kernels for each in x["tensor_maps"]}
+            arrays = [known[x] if x in read else (None, 0) for x in pointer_names(stage.host)]
+            written = own if role is Role.CONSTANT else launch.written
+            scalars = [numbers[name] for name in stage.host["scalars"]]
+            return Step(stage, arrays, scalars, written, identity, launch)
+
+        for stage in built.preparations:
+            yield step(stage, Role.CONSTANT, stage.digest)
+        yield step(built.main, Role.TEMPORARY, recipe)
+
+    def _calls(self, bases: dict[Buffer, int]) -> Iterator[Call]:
+        scalars = 0
+        for step in self.steps:
+            addresses = [
+                Address(bases[x], offset, self._sizes[x]) if x else Address(0, 0, 0)
+                for x, offset in step.arrays
+            ]
+            own = range(scalars, scalars := scalars + len(step.scalars))
+            yield Call(step.stage, {x: x for x in step.stage.host["sizes"]}, addresses, own)
+
+    def _layout(self, sizes: tuple[int, ...]) -> list[int] | None:
+        """Where each slot starts in the arena, and where that ends. None if a kernel refuses."""
+        named = {x.name: size for x, size in zip(self._arguments.sizes, sizes, strict=True)}
+        if not all(evaluate(fact, named) for fact in self._requirements):
+            return None
+        starts = [0]
+        for terms in self._slot_sizes:
+            starts.append(starts[-1] + Arena.padded(max(evaluate(x, named) for x in terms)))
+        return starts
+
+    def constants(
+        self, addresses: Sequence[int], keys: Sequence[Hashable] | None
+    ) -> list[Constant]:
+        """Computes what follows from the frozen arguments, or finds that another plan has.
+
+        An argument's key stands for its contents. With no keys, nothing is shared.
+        """
+        buffers = self._arguments.buffers
+        given = dict(zip(buffers, addresses, strict=False))
+        known = dict(zip(buffers, keys, strict=False)) if keys else None
+        return self._folding.made(self._constants, given, known)
+
+    def __call__(self, addresses: list[int], sizes: tuple[int, ...]) -> None:
+        """The arguments' addresses, and then the constants'. It must have a `layout` for the
+        sizes."""
+        starts = self.layout(sizes)
+        assert starts
+        memory, start = self._arena.of(starts[-1])
+        addresses += [start + offset for offset in starts[:-1]]
+        self._linked(addresses, sizes, self._scalars, self._arena.stream())
+        del memory

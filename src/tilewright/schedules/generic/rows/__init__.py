@@ -1,0 +1,1 @@
+"""Maps and reductions with no product, each row by one subgroup."""

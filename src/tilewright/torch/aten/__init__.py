@@ -1,0 +1,1 @@
+"""Translating ATen's operators into the graph's nodes. Nothing is decided here."""

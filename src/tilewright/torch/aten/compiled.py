@@ -1,0 +1,163 @@
+"""An ATen graph as a function that runs it in our kernels, for whatever sizes it is given."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import operator
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+from torch.utils._python_dispatch import _disable_current_modes
+
+from tilewright.build_lock import BUILD_LOCK
+from tilewright.errors import KernelError
+from tilewright.runtime.frameworks.torch import TORCH
+from tilewright.runtime.launching import Place
+from tilewright.runtime.plans import Plan, compile_launches
+from tilewright.runtime.tables import remember
+from tilewright.torch import kernels, reporting, support
+from tilewright.torch.aten import entries
+from tilewright.torch.aten.importing import Imported
+from tilewright.torch.aten.running import ALIGNMENT_BYTES, BadIndex, Runner, State
+from tilewright.torch.aten.segments import Cutting
+from tilewright.torch.aten.sizes import Sizes
+from tilewright.torch.graphs import attention
+from tilewright.torch.graphs import nodes as traced
+
+_LOG = logging.getLogger("tilewright")
+_REMEMBERED_SIZES = 1024
+_NO_DEVICE = torch.device("meta", 1)  # no tensor is on it, so nothing is taken
+
+Getter = Callable[[Sequence[Any]], int]
+
+
+def _symbols_of(inputs: Sequence[fx.Node]) -> dict[sympy.Symbol, tuple[Getter, int]]:
+    """How to read each from a call's arguments, and its value in the traced call."""
+    found: dict[sympy.Symbol, tuple[Getter, int]] = {}
+
+    def note(size: Any, getter: Getter) -> None:
+        if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
+            found.setdefault(size.node.expr, (getter, kernels.hint(size)))
+
+    for position, node in enumerate(inputs):
+        note(traced.value(node), operator.itemgetter(position))
+    for position, node in enumerate(inputs):
+        if isinstance(x := traced.value(node), Tensor) and x.layout is torch.strided:
+            for axis in () if x.is_nested else range(x.ndim):
+                note(x.size(axis), lambda args, p=position, a=axis: args[p].size(a))  # type: ignore[misc]
+                note(x.stride(axis), lambda args, p=position, a=axis: args[p].stride(a))  # type: ignore[misc]
+    return found
+
+
+def _device_of(graph: fx.Graph) -> torch.device:
+    """An accelerator, if any tensor is on one."""
+    devices = [traced.value(node).device for node in graph.nodes if traced.is_tensor(node)]
+    device = next((x for x in devices if x.type != "cpu"), torch.device("cpu"))
+    return _NO_DEVICE if support.device_refusal(device) else device
+
+
+class _Version:
+    """The graph, compiled for a range of sizes."""
+
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        imported: Imported,
+        frozen: Collection[fx.Node],
+        unaligned: Collection[fx.Node],
+    ) -> None:
+        self._sizes, cutting = imported.sizes, Cutting(module, imported, frozen)
+        place = Place(TORCH, kernels.device_named(imported.device))
+        self._runners = [Runner(x, imported, place, frozen, unaligned) for x in cutting.calls]
+        launches = [launch for runner in self._runners for launch in runner.launches]
+        if launches:
+            compile_launches(launches, [*self._sizes.variables], place, torch.get_num_threads())
+        for runner, call in zip(self._runners, cutting.calls.values(), strict=True):
+            runner.plan, call.target = Plan(runner.launches, runner.arguments, place), runner.run
+        self.entries = [*entries.of_launches(launches, imported)]
+        for node in cutting.left:
+            if node.target in attention.OPERATORS:
+                self.entries.append(attention.make_launch(node))
+                node.target = attention.launch
+            else:
+                self.entries += entries.of_left(node, node.meta["reason"])
+        self.entries += entries.of_inner_graphs(module)
+        self.function = fx.GraphModule(module, cutting.graph).forward
+
+    def state_for(self, symbols: tuple[int, ...]) -> State | None:
+        sizes = self._sizes.values_for(symbols)
+        state = None if sizes is None else State(symbols, sizes)
+        return state if state and all(x.accepts(state) for x in self._runners) else None
+
+
+class Compiled:
+    """Make it while the graph is being traced. It compiles at its first call, and again for sizes
+    that no version serves. `frozen` are the inputs whose packed copies it may keep."""
+
+    def __init__(self, module: fx.GraphModule, frozen: Collection[fx.Node]) -> None:
+        module.recompile()
+        self._module, self._frozen, self._boxed_call = module, set(frozen), True
+        self._inputs = module.graph.find_nodes(op="placeholder")
+        symbols = _symbols_of(self._inputs)
+        self._symbols, self._getters = [*symbols], [getter for getter, _ in symbols.values()]
+        self._device = _device_of(module.graph)
+        examples = tuple(example for _, example in symbols.values())
+        with _disable_current_modes():
+            self._traced = {examples: self._import(examples, False, self._device)}
+        self._versions: list[_Version] = []
+        self._states: dict[Any, tuple[_Version, State]] = {}
+
+    def _import(self, symbols: Sequence[int], is_fixed: bool, device: torch.device) -> Imported:
+        sizes = Sizes(dict(zip(self._symbols, symbols, strict=True)), is_fixed)
+        return Imported(self._module.graph, sizes, device)
+
+    def __call__(self, arguments: list[Any]) -> Any:
+        symbols = tuple([get(arguments) for get in self._getters])
+        version, state = self._states.get(symbols) or self._state_for(symbols, arguments)
+        if not reporting.RECORDINGS:
+            with contextlib.suppress(BadIndex):
+                return version.function(state, *arguments)
+            return self._module.forward(*arguments)
+        reporting.announce(version.entries, dict(zip(self._symbols, symbols, strict=True)))
+        with reporting.scope(is_announced=True), contextlib.suppress(BadIndex):
+            return version.function(state, *arguments)
+        return self._module.forward(*arguments)
+
+    def _state_for(self, symbols: tuple[int, ...], arguments: list[Any]) -> tuple[_Version, State]:
+        with BUILD_LOCK, _disable_current_modes():
+            for version in self._versions:
+                if state := version.state_for(symbols):
+                    break
+            else:
+                version, state = self._new_version(symbols, arguments)
+                self._versions.append(version)
+            return remember(self._states, symbols, (version, state), _REMEMBERED_SIZES)
+
+    def _new_version(
+        self, symbols: tuple[int, ...], arguments: list[Any]
+    ) -> tuple[_Version, State]:
+        """For a range of sizes if it can be, or else for these, or else all in PyTorch."""
+        unaligned = {
+            node
+            for node, x in zip(self._inputs, arguments, strict=True)
+            if type(x) in support.PLAIN and x.layout is torch.strided and not x.is_nested
+            if x.data_ptr() % ALIGNMENT_BYTES
+        }
+        is_empty, failure = 0 in symbols, ""
+        for is_fixed in (False, True)[is_empty : 1 + bool(symbols)]:
+            try:
+                imported = self._traced.pop(symbols, None) if not is_fixed else None
+                imported = imported or self._import(symbols, is_fixed, self._device)
+                version = _Version(self._module, imported, self._frozen, unaligned)
+                if state := version.state_for(symbols):
+                    return version, state
+            except KernelError as error:
+                _LOG.debug("a graph did not compile", exc_info=True)
+                failure = str(error)
+        version = _Version(self._module, self._import(symbols, True, _NO_DEVICE), (), ())
+        version.entries = entries.failed(version.entries, failure)
+        return version, State(symbols, ())

@@ -1,0 +1,221 @@
+"""ATen's views, and its operators that only move elements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+from tilewright.graph.nodes import Node, position, positions
+from tilewright.graph.ops import maps, views
+from tilewright.ir import arith, values
+from tilewright.ir.expr import Const, Index
+from tilewright.ir.types import BOOL, U8, Kind
+from tilewright.problems.geometry import PaddingMode
+from tilewright.torch.aten.pointwise import scalar
+from tilewright.torch.aten.rules import Call, axis_of, fixed, rule
+from tilewright.torch.aten.sizes import Unsupported
+
+Lookup: TypeAlias = "Index | Node"
+
+
+@rule("alias detach clone lift_fresh_copy lift_fresh")
+def _same(call: Call, x: Node, **options: Any) -> Node:
+    return x
+
+
+@rule("view _unsafe_view _reshape_alias unsqueeze squeeze.default,dim,dims")
+def _reshape(call: Call, x: Node, *sizes: Any) -> Node:
+    return views.reshape(x, call.shape)
+
+
+@rule("expand")
+def _expand(call: Call, x: Node, size: Any, implicit: bool = False) -> Node:
+    return views.broadcast(x, call.shape)
+
+
+@rule("permute")
+def _permute(call: Call, x: Node, dims: Sequence[int]) -> Node:
+    return views.permute(x, dims)
+
+
+@rule("t transpose.int")
+def _transpose(call: Call, x: Node, first: int = 0, second: int = -1) -> Node:
+    order = list(range(x.rank))
+    if order:
+        order[first], order[second] = order[second], order[first]
+    return views.permute(x, order)
+
+
+def _start(start: Index | None, size: Index) -> Index:
+    """As Python counts it in a slice that is not empty."""
+    at = arith.as_index(start or 0)
+    if at.low >= 0:
+        return arith.plain(at)
+    return arith.plain(values.select(at < 0, values.maximum(at + size, 0), at))
+
+
+@rule("slice.Tensor")
+def _slice(
+    call: Call, x: Node, dim: int = 0, start: Any = None, end: Any = None, step: Index = 1
+) -> Node:
+    axis = axis_of(x, dim)
+    return views.narrow(x, axis, _start(start, x.shape[axis]), call.shape[axis], step)
+
+
+@rule("select.int")
+def _select(call: Call, x: Node, dim: int, index: Index) -> Node:
+    axis, indices = axis_of(x, dim), list[Index](positions(x.rank - 1))
+    indices.insert(axis, _start(index, x.shape[axis]))
+    return views.indexed(x, call.shape, indices)
+
+
+@rule("split.Tensor split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes")
+def _split(call: Call, x: Node, sizes: Any, dim: int = 0) -> list[Node]:
+    axis, parts = axis_of(x, dim), list[Node]()
+    for shape in call.shapes:
+        parts.append(views.narrow(x, axis, sum(p.shape[axis] for p in parts), shape[axis]))
+    return parts
+
+
+@rule("unbind.int")
+def _unbind(call: Call, x: Node, dim: int = 0) -> list[Node]:
+    return [_select(call, x, dim, number) for number in range(len(call.shapes))]
+
+
+@rule("unfold")
+def _unfold(call: Call, x: Node, dimension: int, size: int, step: int) -> Node:
+    axis, indices = axis_of(x, dimension), list(positions(x.rank))
+    indices[axis] = position(axis) * step + position(x.rank)
+    return views.indexed(x, call.shape, indices)
+
+
+@rule("flip")
+def _flip(call: Call, x: Node, dims: Sequence[int]) -> Node:
+    axes = {axis_of(x, dim) for dim in dims}
+    indices = [n - 1 - position(a) if a in axes else position(a) for a, n in enumerate(x.shape)]
+    return views.indexed(x, x.shape, indices)
+
+
+@rule("roll")
+def _roll(call: Call, x: Node, shifts: Sequence[Index], dims: Sequence[int] = ()) -> Node:
+    if not dims:
+        return views.reshape(views.roll(views.reshape(x, [x.elements]), shifts), x.shape)
+    pairs = [(axis_of(x, dim), shift) for dim, shift in zip(dims, shifts, strict=True)]
+    return views.roll(x, [sum(by for a, by in pairs if a == axis) for axis in range(x.rank)])
+
+
+@rule("repeat")
+def _repeat(call: Call, x: Node, repeats: Sequence[Index]) -> Node:
+    shape = (1,) * (len(repeats) - x.rank) + x.shape
+    apart = views.reshape(x, [n for size in shape for n in (1, size)])
+    pairs = zip(repeats, shape, strict=True)
+    return views.reshape(views.broadcast(apart, [n for pair in pairs for n in pair]), call.shape)
+
+
+@rule("cat")
+def _cat(call: Call, tensors: Sequence[Node | None], dim: int = 0) -> Node:
+    axis = dim % len(call.shape)
+    parts = [x if x.type is call.type else maps.cast(x, call.type) for x in tensors if x]
+    key = (axis, *parts)
+    # A list that grows, as a dense block's does, goes on where it was.
+    known = next((n for n in range(len(parts), 1, -1) if key[: n + 1] in call.joins), 0)
+    rest = [call.joins[key[: known + 1]], *parts[known:]] if known else parts
+    return call.joins.setdefault(key, views.join(rest, axis))
+
+
+@rule("stack")
+def _stack(call: Call, tensors: Sequence[Node], dim: int = 0) -> Node:
+    shape = list(call.shape)
+    shape[dim] = 1
+    return _cat(call, [views.reshape(x, shape) for x in tensors], dim)
+
+
+def _pad(mode: PaddingMode, call: Call, x: Node, pad: Sequence[Index], value: Any = 0) -> Node:
+    before = [*[0] * (x.rank - len(pad) // 2), *pad[-2::-2]]
+    if not isinstance(fill := scalar(value, x.type, True), Const):
+        raise Unsupported("its fill varies")
+    return views.pad(x, call.shape, before, mode, fill.value)
+
+
+rule("constant_pad_nd")(partial(_pad, PaddingMode.ZEROS))
+rule("reflection_pad1d reflection_pad2d reflection_pad3d")(partial(_pad, PaddingMode.REFLECT))
+rule("replication_pad1d replication_pad2d replication_pad3d")(partial(_pad, PaddingMode.REPLICATE))
+
+
+@rule("slice_scatter")
+def _slice_scatter(
+    call: Call, x: Node, part: Node, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
+) -> Node:
+    axis, indices = axis_of(x, dim), list(positions(x.rank))
+    (step,), moved = fixed(step), position(axis) - _start(start, x.shape[axis])
+    part = maps.cast(part, x.type)
+    if part.shape == x.shape:
+        return part
+    indices[axis] = moved // step
+    inside = arith.within(indices[axis], part.shape[axis]) & arith.equal(moved % step, 0)
+    shown = views.padded(part, x.shape, indices)
+    return maps.mapped(partial(values.select, inside), shown, x, type=x.type)
+
+
+@rule("select_scatter")
+def _select_scatter(call: Call, x: Node, part: Node, dim: int, index: Index) -> Node:
+    shape = list(x.shape)
+    shape[dim] = 1
+    return _slice_scatter(call, x, views.reshape(part, shape), dim, index)
+
+
+def _looked_up(
+    call: Call, x: Node, indices: Sequence[Index | Node], wraps: bool, checks: bool = True
+) -> Node:
+    """Those indices that are tensors broadcast against the result."""
+    own: list[Index | Node] = []
+    for index, size in zip(indices, x.shape, strict=True):
+        if isinstance(index, Node):
+            if index.type in (BOOL, U8) or index.type.kind is Kind.FLOAT:
+                raise Unsupported("it indexes by a mask")
+            call.outside += [maps.is_outside(index, -size if wraps else 0, size)] * checks
+            index = views.broadcast(index, call.shape)
+        own.append(index)
+    return views.gather(x, call.shape, own, wraps)
+
+
+def _with_trailing_axes(index: Node, count: int) -> Node:
+    return views.reshape(index, (*index.shape, *[1] * count))
+
+
+@rule("embedding")
+def _embedding(call: Call, weight: Node, indices: Node, *of_the_gradient: Any) -> Node:
+    return _looked_up(
+        call, weight, [_with_trailing_axes(indices, 1), position(indices.rank)], False
+    )
+
+
+@rule("index_select")
+def _index_select(call: Call, x: Node, dim: int, index: Node) -> Node:
+    axis, indices = axis_of(x, dim), list[Lookup](positions(x.rank))
+    indices[axis] = views.along(index, axis, x.rank)
+    return _looked_up(call, x, indices, False)
+
+
+@rule("gather")
+def _gather(call: Call, x: Node, dim: int, index: Node, sparse_grad: bool = False) -> Node:
+    indices = list[Lookup](positions(x.rank))
+    indices[axis_of(x, dim)] = index
+    return _looked_up(call, x, indices, False)
+
+
+def _index(checks: bool, call: Call, x: Node, indices: Sequence[Node | None]) -> Node:
+    axes = [axis for axis, index in enumerate(indices) if index]
+    rank = len(call.shape)
+    width = rank - x.rank + len(axes)
+    # The indices' axes stand where they do if they are neighbours, and otherwise first.
+    first = axes[0] if axes[-1] - axes[0] < len(axes) else 0
+    others = iter([*positions(first), *positions(rank)[first + width :]])
+    each = (*indices, *[None] * (x.rank - len(indices)))
+    own = [_with_trailing_axes(i, rank - first - width) if i else next(others) for i in each]
+    return _looked_up(call, x, own, True, checks)
+
+
+rule("index.Tensor")(partial(_index, True))
+rule("_unsafe_index.Tensor")(partial(_index, False))
