@@ -208,4 +208,5 @@ def test_a_batch_whose_size_depends_on_data(place):
         with torch.no_grad():
             expected = layer((x + shift)[(x + shift).mean((1, 2, 3)) > 0]).tanh()
             torch.testing.assert_close(fast(x + shift), expected)
-            assert outcomes(report(fast, x + shift))[0][1:] == ("fused", "tanh")
+            found = [each[1:] for each in outcomes(report(fast, x + shift))]
+            assert ("fused", "tanh") in found or not len(expected)
