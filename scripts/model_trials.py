@@ -3,6 +3,7 @@
 import copy
 import os
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -18,7 +19,7 @@ import tilewright.torch
 from tilewright.torch.backend import backend
 
 SAMPLE = 4096  # elements of a result, to compare between processes
-ROUNDS, ROUND_SECONDS = 5, 0.025
+ROUNDS, ROUND_SECONDS, PAUSE_SECONDS = 5, 0.05, 0.02
 
 Step = Callable[[], Tensor]
 
@@ -28,6 +29,7 @@ class Trial(NamedTuple):
     task: str
     modes: tuple[str, ...]
     device: str
+    is_narrow: bool  # in bfloat16
 
 
 def channels_last(model: nn.Module, inputs: list[Tensor]) -> tuple[nn.Module, list[Tensor]]:
@@ -41,6 +43,49 @@ def compiled(model: nn.Module, **options: Any) -> nn.Module:
     return torch.compile(model, options={"freezing": not model.training}, **options)
 
 
+def as_onnx(model: nn.Module, inputs: list[Tensor], folder: str) -> str:
+    class FirstOutput(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def forward(self, *given: Tensor) -> Tensor:
+            return tree_leaves(self.model(*given))[0]
+
+    torch.onnx.export(
+        FirstOutput().eval(), (*inputs,), path := f"{folder}/model.onnx", dynamo=False
+    )
+    return path
+
+
+def by_runtime(model: nn.Module, inputs: list[Tensor], mode: str, is_narrow: bool) -> Step:
+    """ONNX Runtime or OpenVINO, set up for latency on as many threads as PyTorch has."""
+    arrays, threads = [x.numpy() for x in inputs], torch.get_num_threads()
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        if mode == "onnxruntime":
+            import onnxruntime
+
+            options = onnxruntime.SessionOptions()
+            options.intra_op_num_threads = threads
+            options.add_session_config_entry("session.force_spinning_stop", "1")
+            session = onnxruntime.InferenceSession(as_onnx(model, inputs, folder), options)
+            named = {x.name: array for x, array in zip(session.get_inputs(), arrays, strict=True)}
+            return lambda: torch.from_numpy(session.run(None, named)[0])
+        import openvino
+
+        settings = {
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_NUM_THREADS": threads,
+            "INFERENCE_PRECISION_HINT": "bf16" if is_narrow else "f32",
+        }
+        read = openvino.convert_model(
+            model, example_input=(*inputs,), input=[x.shape for x in inputs]
+        )
+        request = openvino.Core().compile_model(read, "CPU", settings).create_infer_request()
+    return lambda: torch.from_numpy(request.infer(arrays, share_inputs=True, share_outputs=True)[0])
+
+
+RUNTIMES = ("onnxruntime", "openvino")
 MODES: dict[str, Callable[[nn.Module], nn.Module]] = {
     "eager": lambda model: model,
     "peer": compiled,  # with channels-last tensors and `cudnn.benchmark`
@@ -54,8 +99,10 @@ def make_step(
     trial: Trial, model: nn.Module, inputs: list[Tensor], mode: str, is_exact: bool
 ) -> Step:
     """It returns the output, or in training the last layer's gradient."""
-    is_narrow = trial.device == "cuda" and not is_exact
+    is_narrow = trial.is_narrow and not is_exact
     model = copy.deepcopy(model).train(trial.task == "training")
+    if mode in RUNTIMES:
+        return by_runtime(model, inputs, mode, is_narrow)
     torch.backends.cudnn.benchmark = mode == "peer"
     if mode == "peer":
         model, inputs = channels_last(model, inputs)
@@ -88,10 +135,14 @@ def captured(step: Step) -> tuple[Callable[[], None], Tensor]:
     return graph.replay, result
 
 
-def seconds_each(calls: dict[Any, Callable[[], Any]], wait: Callable[[], None]) -> dict[Any, float]:
+def seconds_each(
+    calls: dict[Any, Callable[[], Any]], wait: Callable[[], None], pause: float
+) -> dict[Any, float]:
     """The calls take turns, and each keeps the median of its rounds."""
 
     def timed(call: Callable[[], Any], count: int) -> float:
+        time.sleep(pause)  # until the last one's threads have stopped spinning
+        call()
         wait()
         start = time.perf_counter()
         for _ in range(count):
@@ -140,6 +191,6 @@ def serve(trial: Trial, threads: int, caches: Path, parent: Connection) -> None:
     wait()
     parent.send(torch.cuda.get_device_name() if is_gpu else f"{torch.get_num_threads()} threads")
     parent.recv()
-    for (mode, field), seconds in seconds_each(calls, wait).items():
+    for (mode, field), seconds in seconds_each(calls, wait, 0 if is_gpu else PAUSE_SECONDS).items():
         records[mode][field] = seconds
     parent.send(records)

@@ -4,7 +4,7 @@
 
 Trials compile side by side, each with empty caches. While one is timed the others are stopped.
 Given the same results again, it runs only the trials that are missing there, or that failed.
-It needs timm, transformers and diffusers.
+It needs timm, transformers and diffusers, and on a CPU onnx, onnxruntime and openvino.
 """
 
 import argparse
@@ -23,16 +23,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from model_trials import MODES, Trial, serve
+from model_trials import MODES, RUNTIMES, Trial, serve
 from networks import NETWORKS
 
-CPU_MODES = ("eager", "optimize", "frozen")
+CPU_MODES = ("eager", *RUNTIMES, "frozen", "compile")
 GPU_MODES = {
     "inference": ("peer", "compile", "frozen", "eager"),
     "training": ("peer", "compile", "optimize", "eager"),
 }
 COMPARISONS = [
-    (ours, peer) for ours in ("compile", "frozen", "optimize") for peer in ("peer", "eager")
+    (ours, peer)
+    for ours in ("compile", "frozen", "optimize")
+    for peer in ("peer", "runtimes", "eager")
 ]
 
 Record = dict[str, Any]
@@ -42,9 +44,9 @@ def trials_of(options: argparse.Namespace) -> list[Trial]:
     if options.device == "cpu":  # in one process, so that the modes can take turns
         modes = tuple(options.modes or CPU_MODES)
         names = (name for name in options.networks if NETWORKS[name].cpu)
-        return [Trial(name, "inference", modes, "cpu") for name in names]
+        return [Trial(name, "inference", modes, "cpu", options.bfloat16) for name in names]
     trials = [
-        Trial(name, task, (mode,), "cuda")
+        Trial(name, task, (mode,), "cuda", True)
         for task in options.tasks
         for mode in options.modes or GPU_MODES[task]
         for name in options.networks
@@ -153,10 +155,13 @@ def summarise(records: list[Record]) -> bool:
 
 
 def print_table(table: dict[str, dict[str, float]], comparisons: list[tuple[str, str]]) -> None:
-    modes = [mode for mode in MODES if any(mode in row for row in table.values())]
+    modes = [mode for mode in (*MODES, *RUNTIMES) if any(mode in row for row in table.values())]
     print("| Model |", " | ".join(modes), "|\n| --- |" + " ---: |" * len(modes))
     for name, row in table.items():
         print(f"| {name} |", " | ".join(f"{row[m]:.2f}" if m in row else "" for m in modes), "|")
+    for row in table.values():
+        if times := [row[mode] for mode in RUNTIMES if mode in row]:
+            row["runtimes"] = min(times)
     for ours, peer in comparisons:
         if gains := [row[peer] / row[ours] for row in table.values() if {ours, peer} <= set(row)]:
             mean = statistics.geometric_mean(gains)
@@ -167,7 +172,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
-    parser.add_argument("--modes", nargs="+", choices=MODES)
+    parser.add_argument("--modes", nargs="+", choices=[*MODES, *RUNTIMES])
+    parser.add_argument("--bfloat16", action="store_true", help="on a CPU, in place of float32")
     tasks = ("inference", "training")
     parser.add_argument("--tasks", nargs="+", choices=tasks, default=tasks, help="on a GPU")
     parser.add_argument("--jobs", type=int, default=1, help="trials that compile at once")

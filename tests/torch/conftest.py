@@ -51,3 +51,18 @@ def route(request, no_compiler):
     from tilewright.torch import optimize
 
     return optimize if request.param == "optimize" else compiled
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Those of every graph that is compiled."""
+    from tilewright.torch.aten import compiled
+
+    seen, compile_launches = [], compiled.compile_launches
+
+    def noting(own, *rest):
+        seen.extend(own)
+        compile_launches(own, *rest)
+
+    monkeypatch.setattr(compiled, "compile_launches", noting)
+    return seen

@@ -7,9 +7,9 @@ the node is stored, so a rounding that matters has to be written in a map's term
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
@@ -53,9 +53,12 @@ def computed(type_: Type) -> Type:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
+    """Nodes of one `team` have one shape, and one kernel stores them all."""
+
     shape: Shape
     type: Type
     inputs: tuple[Node, ...]
+    team: object = field(default=None, kw_only=True)
 
     @property
     def rank(self) -> int:
@@ -96,6 +99,7 @@ class View(Node):
     inverse: tuple[Expr, ...] | None = None
     bounds: tuple[Bound, ...] = ()
     fill: float = 0
+    is_reshape: bool = False  # it keeps the elements' order
 
     @property
     def is_plain(self) -> bool:
@@ -122,11 +126,18 @@ class Map(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Softmax(Map):
+    """The map that ends a softmax of `scores` along the last axis, which only a matmul reads."""
+
+    scores: Node
+    hides_rows: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Node):
-    """Combines along its input's last axes. Those with one `team` are computed in one pass."""
+    """Combines along its input's last axes."""
 
     combine: Combine
-    team: object = None
 
     @property
     def reduced(self) -> Shape:
@@ -168,10 +179,17 @@ class Convolution(Product):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Attention(Product):
-    """Of q, k, v and perhaps a mask, as `tw.attention` takes them."""
+    """Of q, k, v and then the `masks`, as `tw.attention` takes them.
+
+    A `bias` is added to the scores. Where `seen` is false a key is hidden, and where `kept` is
+    false
+    its scaled product counts as zero. Unless it `hides_rows`, a query that sees no key gives NaN.
+    """
 
     band: Band
     scale: float | None
+    masks: tuple[Literal["bias", "seen", "kept"], ...]
+    hides_rows: bool = True
 
 
 def in_order(roots: Iterable[Node], is_leaf: Callable[[Node], bool]) -> list[Node]:

@@ -13,7 +13,7 @@ from tilewright.ir.kernel import Kernel, Workspace
 from tilewright.ir.rounding import FLOAT32_BLOCK
 from tilewright.ir.types import Type
 from tilewright.plan.capabilities import Capabilities
-from tilewright.problems.rows import Rows
+from tilewright.problems.rows import Bundle, Rows
 from tilewright.tensor.tile import Coord, Tile, index_of
 from tilewright.tensor.view import View
 from tilewright.tiles.combine import Combine
@@ -231,7 +231,7 @@ class AttentionBackward:
 
 
 Searched: TypeAlias = Contraction | Fused | Attention | AttentionBackward  # these have candidates
-Step: TypeAlias = Searched | Reduction | Map | Rows
+Step: TypeAlias = Searched | Reduction | Map | Rows | Bundle
 
 
 @dataclass(frozen=True)

@@ -70,3 +70,14 @@ class Rows:
         """What it reads, and then what it writes."""
         both = (*(x for _, x in self.loads), *(x for x, _ in self.stores))
         return tuple(x.view(self.sizes) for x in both)
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Maps of one dimension that have nothing to do with each other, in one kernel."""
+
+    parts: tuple[Rows, ...]
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return tuple(view for part in self.parts for view in part.views)

@@ -48,6 +48,7 @@ class Scores:
     seen: Stored | None = None
     function: ScoreFunction | None = None
     dropout: Dropout | None = None
+    hides_rows: bool = True  # a query that sees no key gives zeros, and not NaN
 
     @property
     def shape(self) -> tuple[Index, ...]:

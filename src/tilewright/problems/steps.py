@@ -14,7 +14,7 @@ from tilewright.problems.access import Access
 from tilewright.problems.dimensions import anonymous
 from tilewright.problems.operations import Contraction, Fused, Map, Problem, Reduction, Step
 from tilewright.problems.result import Result
-from tilewright.problems.rows import Rows
+from tilewright.problems.rows import Bundle, Rows
 from tilewright.problems.stored import Stored, pointer_to
 from tilewright.tensor.layout import Layout
 from tilewright.tensor.tile import index_of
@@ -34,7 +34,7 @@ def views_of(step: Step) -> tuple[View, ...]:
             return *step.inputs, step.output
         case Fused():
             return step.draft.views
-        case Rows():
+        case Rows() | Bundle():
             return step.views
         case _:
             return tuple(Access.elementwise(x.name, x).view(x) for x in step.tensors)

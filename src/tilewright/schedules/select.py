@@ -13,12 +13,13 @@ from tilewright.ir.requirements import Requirements
 from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.request import Refused
 from tilewright.problems.operations import Contraction, Fused, Map, Problem, Searched
-from tilewright.problems.rows import Rows
+from tilewright.problems.rows import Bundle, Rows
 from tilewright.schedules.assembly import Assembly, Candidate
 from tilewright.schedules.folders import searches
 from tilewright.schedules.generic.fused.candidates import fused_candidates
 from tilewright.schedules.generic.fused.contraction import as_contraction
 from tilewright.schedules.generic.plain import kernel as plain
+from tilewright.schedules.generic.rows.bundle import add_bundle
 from tilewright.schedules.generic.rows.kernel import add_rows
 from tilewright.schedules.rewrites.repack import repack_clocks
 from tilewright.schedules.rewrites.whole import with_whole
@@ -114,6 +115,8 @@ def build_program(
                 assembly.constants |= written
         elif isinstance(step, Rows):
             add_rows(assembly, step)
+        elif isinstance(step, Bundle):
+            add_bundle(assembly, step)
         else:
             plain.add_sum(assembly, step)
     kernels, workspaces = tuple(assembly.kernels), tuple(assembly.workspaces)

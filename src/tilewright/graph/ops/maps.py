@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from tilewright.graph.nodes import Map, Node, Shape, computed, operand, position
 from tilewright.graph.ops import views
@@ -33,6 +34,12 @@ def mapped(
     type_ = type or term.type
     assert term.type is computed(type_), (term.type, type_)
     return Map(sizes, type_, tuple(views.broadcast(x, sizes) for x in inputs), term)
+
+
+def together(*nodes: Node) -> list[Node]:
+    """The same values, which one kernel stores. They must have one shape."""
+    team = object()
+    return [replace(mapped(lambda value: value, x, type=x.type), team=team) for x in nodes]
 
 
 def retyped(x: Node, type_: Type) -> Node:

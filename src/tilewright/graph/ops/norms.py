@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tilewright.graph.nodes import Node, computed
 from tilewright.graph.ops import views
-from tilewright.graph.ops.maps import mapped, retyped
+from tilewright.graph.ops.maps import mapped, retyped, together
 from tilewright.graph.ops.reductions import Moments, mean, moments, pooled_moments
 from tilewright.ir import values
 from tilewright.ir.estimate import typical
@@ -58,14 +58,31 @@ def rms_norm(
     return _times(_times(x, inverse), weight), inverse
 
 
+def _factors(
+    x: Node, variance: Node, weight: Node | None, bias: Node | None, epsilon: float
+) -> tuple[Node, Node, Node | None]:
+    """The inverse deviation, and each channel's scale and shift."""
+    inverse = inverse_deviation(retyped(variance, computed(x.type)), epsilon)
+    weight, bias = (each and views.along(each, 1, x.rank) for each in (weight, bias))
+    return inverse, _times(inverse, weight), bias
+
+
 def by_channel(
     x: Node, statistics: Moments, weight: Node | None, bias: Node | None, epsilon: float
 ) -> Normalised:
-    """A batch norm. The weight and the bias are vectors along axis 1, and the rest broadcasts."""
-    inverse = inverse_deviation(retyped(statistics.variance, computed(x.type)), epsilon)
-    weight, bias = (each and views.along(each, 1, x.rank) for each in (weight, bias))
-    result = _scaled(_centred(x, statistics.mean), _times(inverse, weight), bias)
-    return Normalised(result, statistics.mean, inverse)
+    """The weight and the bias are vectors along axis 1, and the statistics broadcast."""
+    inverse, scale, shift = _factors(x, statistics.variance, weight, bias, epsilon)
+    centre, scale = together(retyped(statistics.mean, scale.type), scale)
+    return Normalised(_scaled(_centred(x, centre), scale, shift), statistics.mean, inverse)
+
+
+def by_running_statistics(
+    x: Node, statistics: Moments, weight: Node | None, bias: Node | None, epsilon: float
+) -> Node:
+    """A batch norm in inference: one multiply and one add, as PyTorch's own is on a CPU."""
+    _, scale, bias = _factors(x, statistics.variance, weight, bias, epsilon)
+    negated = mapped(lambda centre: -centre, statistics.mean)
+    return _scaled(x, *together(scale, _scaled(retyped(negated, scale.type), scale, bias)))
 
 
 def group_norm(
@@ -83,8 +100,7 @@ def group_norm(
 
     def each_channel(of_groups: Node) -> Node:
         repeated = views.broadcast(views.reshape(of_groups, (batch, groups, 1)), grouped)
-        # As a map it is stored, and spares the pass over `x` a division of its index.
-        return mapped(lambda v: v, views.reshape(repeated, (batch, channels, *[1] * len(spatial))))
+        return views.reshape(repeated, (batch, channels, *[1] * len(spatial)))
 
     result = by_channel(x, Moments(*map(each_channel, found)), weight, bias, epsilon).result
     statistics = found.mean, inverse_deviation(found.variance, epsilon)

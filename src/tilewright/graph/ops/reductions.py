@@ -53,7 +53,7 @@ def _in_chunks(x: Node, axes: Sequence[int], length: int, fill: float) -> Node:
 
 def over_last(x: Node, count: int, combine: Combine, team: object = None) -> Node:
     """Without those axes, and in the type in which `x` is computed."""
-    return Reduce(x.shape[: x.rank - count], computed(x.type), (x,), combine, team)
+    return Reduce(x.shape[: x.rank - count], computed(x.type), (x,), combine, team=team)
 
 
 def neutral_of(x: Node, combine: Combine) -> float:

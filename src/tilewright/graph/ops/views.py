@@ -67,7 +67,8 @@ def reshape(x: Node, sizes: Sequence[Index]) -> Node:
     shape = _shape(sizes)
     if shape == x.shape:
         return x
-    return View(shape, x.type, (x,), _unravelled(x.shape, shape), True, _unravelled(shape, x.shape))
+    indices, inverse = _unravelled(x.shape, shape), _unravelled(shape, x.shape)
+    return View(shape, x.type, (x,), indices, True, inverse, is_reshape=True)
 
 
 def broadcast(x: Node, sizes: Sequence[Index]) -> Node:

@@ -6,10 +6,9 @@ import heapq
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from tilewright.graph.nodes import Attention, Map, Node, View, position
-from tilewright.graph.partition.indices import Dims, recombined
+from tilewright.graph.indices import Dims
+from tilewright.graph.nodes import Attention, Map, Node, View
 from tilewright.ir.expr import Expr
-from tilewright.ir.rewrite import substituter
 
 _LONGEST = 48
 
@@ -58,7 +57,6 @@ def _indices_of(
     node: Node, given: Sequence[tuple[Expr, ...]], dims: Dims
 ) -> tuple[Expr, ...] | None:
     if isinstance(node, View) and node.inverse is not None:
-        change = substituter({position(axis): x for axis, x in enumerate(given[0])})
-        return tuple(recombined(dims.tightened(change(x))) for x in node.inverse)
+        return dims.shown_at(node, given[0])
     is_alike = all(each == given[0] for each in given)
     return given[0] if isinstance(node, Map) and is_alike and not node.reads_positions else None

@@ -10,9 +10,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from tilewright.graph.nodes import Input, Join, Node, Product, Reduce, View, in_order
+from tilewright.graph.indices import Dims, order_following
+from tilewright.graph.nodes import Input, Join, Node, Product, View, in_order
 from tilewright.graph.partition.chains import Chain, chain_after
-from tilewright.graph.partition.indices import Dims, order_following
 from tilewright.graph.partition.launches import (
     Buffer,
     Launch,
@@ -60,9 +60,12 @@ class _Partitioner:
                 self._waiting[x][node] = None
             if self._constant.issuperset(node.inputs) and not _varies(node):
                 self._constant.add(node)
-            if isinstance(node, Reduce) and node.team:
+            if node.team:
                 self._teams[node.team].append(node)
         self._homes = {x: at for x, at in reversed(results) if self._can_move(x)}
+        self._shown: dict[Node, Node] = {}  # a result, by the node whose home it is a view of
+        for view, at in [*self._homes.items()]:
+            self._lend_home(view, at)
         self._chains: dict[Node, Chain] = {}
         self._joined: dict[Node, tuple[Join, int]] = {}
         self._in_place: set[Node] = set()
@@ -74,6 +77,22 @@ class _Partitioner:
 
     def _can_move(self, node: Node) -> bool:
         return node not in self.placed and node not in self._constant
+
+    def _lend_home(self, view: Node, at: Placement) -> None:
+        """If the view only rearranges a node, that can be stored where the view is wanted."""
+        views, source = list[View](), view
+        while isinstance(source, View) and source.inverse and source not in self.placed:
+            views.append(source)
+            source = source.inputs[0]
+        if source in self._homes or not self._can_move(source):
+            return
+        dims = Dims()
+        axes = indices = tuple(map(dims.new, source.shape))
+        for each in reversed(views):
+            indices = dims.shown_at(each, indices)
+        if linear := dims.strides_of(dims.tightened(at.offset(indices)), axes):
+            self._homes[source] = Placement(at.buffer, tuple(linear[0]), linear[1])
+            self._shown[view] = source
 
     def _find_chains(self, order: Sequence[Node]) -> None:
         """Where two meet, the later product takes the rest."""
@@ -133,7 +152,7 @@ class _Partitioner:
     def must_store(self, node: Node, reader: Node) -> bool:
         if node in self._chains or node in self._in_place or isinstance(node, Product):
             return True
-        if isinstance(node, Reduce) and node.team:
+        if node.team:
             return True
         is_folded = node in self._constant and reader not in self._constant
         return is_folded and not isinstance(node, View) and not is_cheap(node, self)
@@ -161,7 +180,7 @@ class _Partitioner:
                 self._fill(part, whole.moved(node.axis, start))
             self._note(node, whole)
         else:
-            team = self._teams[node.team] if isinstance(node, Reduce) and node.team else [node]
+            team = self._teams[node.team] if node.team else [node]
             self._launch_rows(team, order)
         return self.placed[node]
 
@@ -171,6 +190,9 @@ class _Partitioner:
 
     def _fill(self, node: Node, at: Placement) -> None:
         """Has the node's elements written there, by a copy if it has another home."""
+        if node in self._shown and self._homes[node] == at:
+            self.place(self._shown[node])
+            self._note(node, at)
         if node not in self.placed and node in self._joined:
             self.home(node, range(node.rank))
         is_computed = node in self._homes or self.must_store(node, node) or node in self._constant
@@ -183,7 +205,7 @@ class _Partitioner:
         """Has the node in memory with a stride for each axis, as a view of another if it can be."""
         dims = Dims()
         axes = [*map(dims.new, node.shape)]
-        source, indices = Walk(self, node, dims).source_of(node, axes)
+        source, indices = dims.source_of(node, axes, self.placed)
         if source is node:
             return self.place(node, order)
         is_free = not (source in self.placed or self.must_store(source, node))
@@ -248,7 +270,7 @@ class _Partitioner:
             if node in done or node in self.placed:
                 done.add(node)
                 continue
-            is_kept = node in self._wanted or node in self._joined
+            is_kept = node in self._wanted or node in self._joined or node in self._homes
             if not is_kept and done.issuperset(self._waiting[node]):
                 done.add(node)
                 continue

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, NamedTuple
 
+from tilewright.graph.indices import recombined
 from tilewright.graph.nodes import Node, Product, Shape
-from tilewright.graph.partition.indices import recombined
 from tilewright.ir import arith
 from tilewright.ir.expr import Expr, Index, Var
 from tilewright.ir.types import BOOL, U8, Type

@@ -5,22 +5,26 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from tilewright.graph.indices import order_following
 from tilewright.graph.nodes import Attention, Convolution, Node, Product, computed, operand
 from tilewright.graph.partition.chains import Chain
-from tilewright.graph.partition.indices import order_following
 from tilewright.graph.partition.launches import Arrays, Launch, Placement, strides_in
 from tilewright.graph.partition.terms import Point, Store, Walk, to_store
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Expr, Index, variable
 from tilewright.ir.rewrite import substitute
-from tilewright.ir.types import BOOL, F64
+from tilewright.ir.types import F64
 from tilewright.problems.attention import attention
 from tilewright.problems.factors import Factor
 from tilewright.problems.matmul import matmul
 from tilewright.problems.result import Result, epilogue_input
+from tilewright.problems.score_function import FIRST_OPERAND, ScoreFunction, Trace
 from tilewright.problems.scores import Scores
 
 _MOST_OPERANDS = 8
+_ZERO_UNLESS_KEPT = Trace(
+    (("input", 0), ("input", FIRST_OPERAND), ("lookup", 1), ("integer", 0), ("where", 2, 0, 3)), 4
+)
 
 
 class Places(Store, Protocol):
@@ -105,24 +109,26 @@ def _epilogue(
 def _attention(
     places: Places, node: Attention, inputs: Sequence[Placement]
 ) -> tuple[Launch, Node, Placement]:
-    arrays, named = Arrays(), zip(("q", "k", "v", "mask"), node.inputs, inputs, strict=False)
-    q, k, v, *masks = (arrays.tensor(name, x.type, x.shape, at) for name, x, at in named)
+    arrays, named = Arrays(), zip(("q", "k", "v", *node.masks), node.inputs, inputs, strict=True)
+    given = {name: arrays.tensor(name, x.type, x.shape, at) for name, x, at in named}
     # Heads inside the rows, as the projection that follows reads them.
     order = [*range(node.rank - 3), node.rank - 2, node.rank - 3, node.rank - 1]
     home = places.home(node, order)
     scale = None if node.scale is None else variable("scale", computed(node.type))
-    mask, is_boolean = masks[0] if masks else None, node.inputs[-1].type is BOOL
+    kept = given.get("kept")
     scores = Scores(
-        q,
-        k,
+        given["q"],
+        given["k"],
         scale,
         node.scale is None or node.scale > 0,
         node.band,
-        bias=None if is_boolean else mask,
-        seen=mask if is_boolean else None,
+        bias=given.get("bias"),
+        seen=given.get("seen"),
+        function=ScoreFunction(_ZERO_UNLESS_KEPT, (kept,), (), frozenset([0])) if kept else None,
+        hides_rows=node.hides_rows,
     )
     result = Result(arrays.tensor("out", node.type, node.shape, home))
     scalars = () if scale is None or node.scale is None else ((scale, node.scale),)
-    arguments = scores, v, result, None, node.reduced_precision
+    arguments = scores, given["v"], result, None, node.reduced_precision
     launch = Launch(attention, arguments, (*arrays.given,), (home.buffer,), (node,), scalars)
     return launch, node, home

@@ -6,20 +6,20 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from tilewright.graph.partition.indices import divisions, recombined
+from tilewright.graph.indices import divisions, recombined
 from tilewright.graph.partition.terms import Load, Sum, Walk, without_round_trips
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import TRUE, Expr, Index, Var
 from tilewright.ir.rewrite import split_linear, substituter
 from tilewright.problems.operations import Problem
-from tilewright.problems.rows import Elements, Rows, Sweep
+from tilewright.problems.rows import Bundle, Elements, Rows, Sweep
 from tilewright.tensor.tile import index_of
 
 _SHORTEST_RUN = 8  # a dimension that lanes lie along is not cut into shorter ones
 
 
-def rows(step: Rows) -> Problem:
+def rows(step: Rows | Bundle) -> Problem:
     return Problem((step,), ())
 
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple, Protocol
 
+from tilewright.graph.indices import Dims
 from tilewright.graph.nodes import (
     Bound,
     Join,
@@ -21,7 +22,6 @@ from tilewright.graph.nodes import (
     operand,
     position,
 )
-from tilewright.graph.partition.indices import Dims
 from tilewright.graph.partition.launches import Arrays, Buffer, Placement, span, stored_type
 from tilewright.ir import arith, values
 from tilewright.ir.estimate import typical
@@ -82,10 +82,10 @@ def _operations(term: Expr) -> int:
 
 def cost_of(node: Node, store: Store, room: int = _DEAR) -> int:
     """Roughly the instructions for one element, counted until they pass `room`."""
-    if node in store.placed or not isinstance(node, Map | View | Join | Reduce):
+    if node in store.placed or node.team or not isinstance(node, Map | View | Join | Reduce):
         return _LOAD
     if isinstance(node, Reduce):
-        return _LOAD if node.team else _DEAR
+        return _DEAR
     total = _operations(node.term) if isinstance(node, Map) else 0
     for x in node.inputs:
         total += cost_of(x, store, room - total) if total <= room else 0
@@ -185,9 +185,7 @@ class Walk:
         if typical(self.dims.elements(at.scope)) <= _MOST_REPEATS * node.typical_elements:
             return True
         if is_cheap(node, self._store):
-            source = node.inputs[0] if len(node.inputs) == 1 else node
-            is_copy = source is not node and node.term is operand(0, source.type)
-            return not (is_copy and source.type is node.type)
+            return True
         has_sum = cost_of(node, self._store) >= _DEAR
         return has_sum and not self._anchor and self._is_row(node, at)
 
@@ -211,16 +209,8 @@ class Walk:
             return ~values.equal(convert(value, S32), 0)
         return convert(value, computed(node.type))
 
-    def source_of(self, node: Node, indices: Sequence[Expr]) -> tuple[Node, tuple[Expr, ...]]:
-        """The node that plain views show, and its indices."""
-        while isinstance(node, View) and node.is_plain and node not in self._store.placed:
-            change = substituter({position(axis): x for axis, x in enumerate(indices)})
-            indices = [self.dims.tightened(change(x)) for x in node.indices]
-            node = node.inputs[0]
-        return node, tuple(indices)
-
     def _loaded_index(self, node: Node, at: Point) -> Expr:
-        source, indices = self.source_of(node, at.indices)
+        source, indices = self.dims.source_of(node, at.indices, self._store.placed)
         placement = self._store.place(source)
         last = placement.start + span(source.shape, placement.strides) - 1
         offset = clamped(placement.offset(indices), 0, last) * source.type.bytes

@@ -14,6 +14,7 @@ from tilewright.graph.partition.launches import Launch
 from tilewright.problems.convolution import weight_gradient
 from tilewright.torch import kernels, work
 from tilewright.torch.aten.importing import Imported
+from tilewright.torch.attention.operators import FORWARD
 from tilewright.torch.graphs import nodes as traced
 from tilewright.torch.reporting import FUSED, LEFT, TAKEN, WHY_LEFT, Entry
 
@@ -34,8 +35,12 @@ def of_launches(launches: Sequence[Launch], imported: Imported) -> Iterator[Entr
 
 def _work_of(product: Node, origin: fx.Node) -> tuple[str, int]:
     args = traced.values(origin.args)
-    if isinstance(product, Attention):
-        return work.ATTENTION, work.attention_flops(args, False) if origin.args[3:] else 0
+    if isinstance(product, Attention) and origin.target is FORWARD:
+        return work.ATTENTION, work.attention_flops(args, False)
+    if isinstance(product, Attention):  # its origin is the second of its products
+        return work.ATTENTION, 2 * args[0].numel() * int(
+            product.inputs[0].shape[-1] + product.shape[-1]
+        )
     found = [*work.work_of(origin.target, args, traced.value(origin))]
     is_of_weights = isinstance(product, Convolution) and product.problem is weight_gradient
     own = found[-1 if is_of_weights else 0] if found else work.Work(kernels.MATMUL, None)

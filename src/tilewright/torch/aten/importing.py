@@ -32,6 +32,7 @@ _ALSO_DECOMPOSED = (
 )
 # Their results may have gaps or an offset, like the tensors that they update.
 _UPDATES = frozenset(overloads("copy slice_scatter select_scatter"))
+_MOST_VIEWS = 8  # and casts, between a softmax and its matmul
 
 
 class Step(NamedTuple):
@@ -149,7 +150,7 @@ class Imported:
         known = {id(traced.value(x)): self.nodes.get(x) for x in node.all_input_nodes}
         outside: list[Node] = []
         for step in steps:
-            made = self._applied(step, known, outside)
+            made = self._applied(step, known, outside, _feeds_a_matmul(node))
             known.update(zip(map(id, _listed(step.result)), _listed(made), strict=True))
         found = [known.get(id(x)) for x in _listed(result)]
         read = [0] if traced.is_tensor(node) else [user.args[1] for user in node.users]
@@ -160,7 +161,7 @@ class Imported:
             self.origins.setdefault(made, node)
         return found[0] if traced.is_tensor(node) else found
 
-    def _applied(self, step: Step, known: dict[int, Any], outside: list[Node]) -> Any:
+    def _applied(self, step: Step, known: dict[int, Any], outside: list[Node], is_fed: bool) -> Any:
         results = _listed(step.result)
         first = next((x for x in results if x is not None), None)
         if not isinstance(first, Tensor) or self.refusal(first):
@@ -182,7 +183,7 @@ class Imported:
         key = step.op, first.dtype, *shapes, *_hashable((args, kwargs))
         if key not in self._seen:
             fakes = tuple(step.args)
-            call = Call(shapes, TYPES[first.dtype], fakes, self.device, self._joins)
+            call = Call(shapes, TYPES[first.dtype], fakes, self.device, self._joins, is_fed)
             made = _listed(RULES[step.op](call, *args, **kwargs))
             typed = [
                 None if x is None or fake is None else _as_traced(x, fake)
@@ -200,6 +201,15 @@ class Imported:
         with torch._subclasses.fake_tensor.unset_fake_temporarily():
             term = pointwise.scalar(constant.item(), TYPES[x.dtype], True)
         return maps.mapped(lambda: term, type=TYPES[x.dtype], shape=())
+
+
+def _feeds_a_matmul(node: fx.Node) -> bool:
+    for _ in range(_MOST_VIEWS):
+        if len(node.users) != 1:
+            return False
+        if (node := next(iter(node.users))).target in (aten.bmm.default, aten.mm.default):
+            return True
+    return False
 
 
 def _as_traced(x: Node, fake: Tensor) -> Node:

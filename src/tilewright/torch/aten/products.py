@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilewright.graph.nodes import Attention, Convolution, Matmul, Node, Shape
-from tilewright.graph.ops import reductions, views
-from tilewright.ir.types import Kind
+from tilewright.graph.nodes import Convolution, Matmul, Node, Shape
+from tilewright.graph.ops import attention, reductions, views
+from tilewright.ir.types import BOOL, Kind
 from tilewright.problems import convolution
 from tilewright.problems.geometry import Geometry, Slide
 from tilewright.problems.operations import Problem
@@ -29,7 +29,12 @@ def _may_use_tf32(call: Call, operation: str, *inputs: Node) -> bool:
 
 
 @rule("mm bmm")
-def _matmul(call: Call, a: Node, b: Node) -> Node:
+def _matmul_or_attention(call: Call, a: Node, b: Node) -> Node:
+    product = _matmul(call, a, b)
+    return attention.recognised(product) or product
+
+
+def _matmul(call: Call, a: Node, b: Node) -> Matmul:
     shape = (*a.shape[:-1], b.shape[-1])
     return Matmul(shape, call.type, (a, b), _may_use_tf32(call, kernels.MATMUL, a, b))
 
@@ -98,5 +103,5 @@ def _attention(call: Call, *args: Any) -> Sequence[Node | None]:
     fixed(q.shape[-1], v.shape[-1], q.shape[-3], k.shape[-3])
     band = Band(None, 0, causal == "end") if causal else Band()
     is_coarse = _may_use_tf32(call, kernels.MATMUL, q, k, v)
-    inputs = (q, k, v) if mask is None else (q, k, v, mask)
-    return Attention(call.shape, call.type, inputs, is_coarse, band, scale), None
+    masks = {} if mask is None else {"seen" if mask.type is BOOL else "bias": mask}
+    return attention.attend(q, k, v, masks, band, scale, is_coarse), None

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tilewright.graph.nodes import Node, position
-from tilewright.graph.ops import maps, norms, pooling, reductions, views
+from tilewright.graph.ops import attention, maps, norms, pooling, reductions, views
 from tilewright.graph.ops.reductions import Moments
 from tilewright.ir import values
 from tilewright.ir.estimate import typical
@@ -131,14 +131,20 @@ def _running_sum(call: Call, x: Node, dim: int, dtype: Any = None) -> Node:
     return _as_result(call, reductions.running_sum(_terms(call, x), axis))
 
 
+def _softmax_of(call: Call, x: Node, axis: int, hides_rows: bool) -> Node:
+    if call.feeds_a_matmul and axis == x.rank - 1:
+        return attention.weights_of(x, hides_rows)
+    return reductions.softmax(x, axis, hides_rows)
+
+
 @rule("_softmax")
 def _softmax(call: Call, x: Node, dim: int, half_to_float: bool = False) -> Node:
-    return _as_result(call, reductions.softmax(_floats(x), axis_of(x, dim)))
+    return _as_result(call, _softmax_of(call, _floats(x), axis_of(x, dim), False))
 
 
 @rule("_safe_softmax")
 def _safe_softmax(call: Call, x: Node, dim: int, dtype: Any = None) -> Node:
-    return _as_result(call, reductions.softmax(_floats(_terms(call, x)), axis_of(x, dim), True))
+    return _as_result(call, _softmax_of(call, _floats(_terms(call, x)), axis_of(x, dim), True))
 
 
 @rule("_log_softmax")
@@ -169,7 +175,7 @@ def _group_norm(call: Call, x: Node, weight: Any, bias: Any, *rest: Any) -> Any:
 @rule("_native_batch_norm_legit_no_training")
 def _batch_norm(call: Call, x: Node, weight: Any, bias: Any, *rest: Any) -> Any:
     statistics = Moments(*(views.along(each, 1, x.rank) for each in rest[:2]))
-    return norms.by_channel(_floats(x), statistics, weight, bias, rest[3]).result, None, None
+    return norms.by_running_statistics(_floats(x), statistics, weight, bias, rest[3]), None, None
 
 
 @rule("_native_batch_norm_legit.no_stats")

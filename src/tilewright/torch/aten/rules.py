@@ -41,6 +41,7 @@ class Call:
     traced: tuple[Any, ...]
     device: torch.device
     joins: dict[tuple[Any, ...], Node]  # all that the graph has, by their axis and parts
+    feeds_a_matmul: bool  # and nothing else reads its result
     outside: list[Node] = field(default_factory=list)
 
     @property

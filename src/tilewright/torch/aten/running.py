@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from tilewright.graph.nodes import Node, Shape
+from tilewright.graph.partition.bundles import gathered
 from tilewright.graph.partition.cutting import cut
 from tilewright.graph.partition.launches import Buffer, Placement, Role, span, stored_type
 from tilewright.runtime.arrays import HOST
@@ -73,7 +74,7 @@ class Runner:
         }
         wanted = [*segment.results, *([(segment.check, None)] if segment.check else [])]
         self._results = [(node, placed(node, x, Role.RESULT)) for node, x in wanted]
-        self.launches = cut(given, self._results)
+        self.launches = gathered(cut(given, self._results), bundles=place.device != HOST)
         self._inputs = [*given.items()]
         buffers = [at.buffer for _, at in (*self._inputs, *self._results)]
         self.arguments = Arguments(buffers, self._variables)

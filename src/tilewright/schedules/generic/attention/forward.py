@@ -40,7 +40,8 @@ def finish_rows(t: Writer, step: Attention, views: ScoreViews, best: Expr, total
     """Stores `lse`, and gives what the sums of values must be multiplied by."""
     factor = views.scale if step.scores.is_plain else 1.0
     gain = views.kept_gain if step.scores.dropout else 1.0
-    inverse = t.map(values.select(values.equal(total, 0), 0, gain / total))
+    of_hidden = 0 if step.scores.hides_rows else math.nan
+    inverse = t.map(values.select(values.equal(total, 0), of_hidden, gain / total))
     if step.lse:
         t.store(views.of_queries(step.lse), best * factor + values.unary(Function.LOG, total))
     return inverse

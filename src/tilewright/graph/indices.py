@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
+from tilewright.graph.nodes import Node, View, position
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Binary, Const, Expr, Index, Op, Var, variable
-from tilewright.ir.rewrite import nodes_of, rewriter, split_linear, substitute
+from tilewright.ir.rewrite import nodes_of, rewriter, split_linear, substitute, substituter
 
 
 class Dims(dict[Var, Index]):
@@ -52,6 +53,21 @@ class Dims(dict[Var, Index]):
 
         is_fixed = all(isinstance(size, int) for size in self.values())
         return index if is_fixed else rewriter(rule)(index)
+
+    def source_of(
+        self, node: Node, indices: Sequence[Expr], stops: Container[Node] = ()
+    ) -> tuple[Node, tuple[Expr, ...]]:
+        """The node that plain views show, and its indices."""
+        while isinstance(node, View) and node.is_plain and node not in stops:
+            change = substituter({position(axis): x for axis, x in enumerate(indices)})
+            indices = [recombined(self.tightened(change(x))) for x in node.indices]
+            node = node.inputs[0]
+        return node, tuple(indices)
+
+    def shown_at(self, view: View, indices: Sequence[Expr]) -> tuple[Expr, ...]:
+        """Where a view that has an inverse shows this element of its input."""
+        change = substituter({position(axis): x for axis, x in enumerate(indices)})
+        return tuple(recombined(self.tightened(change(x))) for x in view.inverse or ())
 
     def strides_of(self, offset: Expr, dims: Sequence[Expr]) -> tuple[list[Index], Index] | None:
         """A stride for each of the dimensions and the offset's rest, if it is linear in them."""

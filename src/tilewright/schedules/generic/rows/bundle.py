@@ -1,0 +1,37 @@
+"""The tile program of a `Bundle`: each part has a range of the tiles."""
+
+from __future__ import annotations
+
+from tilewright.ir import arith, values
+from tilewright.ir.rewrite import substituter
+from tilewright.problems.rows import Bundle
+from tilewright.schedules.assembly import Assembly
+from tilewright.tensor.tile import Tile
+from tilewright.tiles import ir
+from tilewright.tiles.nest import Nest, origin_of
+from tilewright.tiles.passes.distribute import dealt
+from tilewright.tiles.products import Distribution
+from tilewright.tiles.writer import Writer
+
+_SUBGROUPS, _RUN = 4, 4
+_PART = "part"
+
+
+def add_bundle(assembly: Assembly, step: Bundle) -> None:
+    caps, t, first = assembly.caps, Writer(), 0
+    (dim,) = step.parts[0].sizes
+    tile = Tile({dim: caps.lanes * _RUN})
+    for part in step.parts:
+        nest = Nest.over(part.sizes, tile)
+        count, own = int(nest.counts[dim]), origin_of(_PART) - first
+        inside = values.minimum(values.maximum(own, 0), count - 1)
+        with t.when(arith.within(own, count)), t.loop(nest.within(dim, inside, 1)):
+            loaded = substituter({value: t.load(x.view(part.sizes)) for value, x in part.loads})
+            for place, term in part.stores:
+                t.store(place.view(part.sizes), loaded(term))
+        first += count
+    home = Distribution(dealt(tile, 1 if caps.linear.block_lane_masks else _RUN, caps.lanes))
+    subgroups, tiles = min(caps.subgroups, _SUBGROUPS), Nest.over(Tile({_PART: first}))
+    assembly.add(
+        t.program("bundle", tiles, subgroups=subgroups, owner=ir.Owner.SUBGROUP, home=home)
+    )
