@@ -15,8 +15,7 @@ from records import Host, Layer
 
 from tilewright.bench.arrays import is_integer, numpy_dtype
 from tilewright.ir.arith import round_up
-from tilewright.targets.cuda.driver import checked, cuda, open_device
-from tilewright.targets.cuda.launcher import current
+from tilewright.targets.cuda.driver import checked, cuda, current, open_device
 from tilewright.targets.cuda.measuring import Gpu
 from tilewright.targets.cuda.target import CudaTarget
 from tilewright.targets.host_program import evaluate, pointer_names

@@ -6,8 +6,10 @@ import struct
 import subprocess
 
 from tilewright.ir.arith import round_up
-from tilewright.targets.cpu.arguments import ENTRY, Team, pack_sizes
+from tilewright.targets.cpu import dealing, native
+from tilewright.targets.cpu.launcher import entry_name
 from tilewright.targets.cpu.target import CpuTarget
+from tilewright.targets.host_program import evaluate, pointer_names
 from tilewright.targets.hosting import host_program_of
 
 _BASE, _PAGE = 0x4000_0000, 4096
@@ -24,10 +26,15 @@ _start:
     mov x8, #222        // mmap
     svc #0
     mov x0, x19
-    bl {ENTRY}
+    ldr x1, =tasks
+    mov x2, #TASK_COUNT
+    bl {dealing.ENTRY}
     mov x0, #0
     mov x8, #93         // exit
     svc #0
+    .data
+    .balign 8
+tasks:
 """
 
 
@@ -50,7 +57,9 @@ class Emulated(CpuTarget):
         self._processor, self._folder = processor, folder
 
     def load(self, program, extents=()):
-        code, host = self.compile(program, "aarch64-unknown-linux-gnu"), host_program_of(program)
+        source = self.source(program) + dealing.source(self.isa.architecture)
+        code = native.compile_object(source, self.isa, "aarch64-unknown-linux-gnu")
+        host = host_program_of(program)
         staging_bytes = max(launch["staging_bytes"] for launch in host["launches"])
 
         def run(addresses, sizes):
@@ -59,20 +68,33 @@ class Emulated(CpuTarget):
                 image += bytes(-len(image) % _PAGE + _PAGE + address % _PAGE)
                 starts.append(len(image))
                 image += ctypes.string_at(address, size)
-            pointers = struct.pack(f"{len(starts)}Q", *(_BASE + start for start in starts))
-            team = Team(1, 0, 0, 0, 0, _BASE + _PAGE, 0).pack()
-            arguments = team + pointers + pack_sizes(host, sizes)[0]
-            image[: len(arguments)] = arguments
-            image = self._run(code, image)
+            given = dict(zip(host["sizes"], sizes, strict=True))
+            given |= {
+                name: _BASE + at for name, at in zip(pointer_names(host), starts, strict=True)
+            }
+            words, tasks = list(dealing.Team(1, 0, 0, 0, 0, 0, _BASE + _PAGE, 0)), []
+            for position, launch in enumerate(host["launches"]):
+                values = given | {name: evaluate(x, given) for name, x in launch["derived"].items()}
+                kernel, groups = (
+                    entry_name(launch["name"], position),
+                    evaluate(launch["groups"], values),
+                )
+                tasks.append(f".quad {kernel}, {_BASE + 8 * len(words)}, {groups}, 1\n")
+                words += [values[name] for name in launch["parameters"]]
+            struct.pack_into(f"{len(words)}q", image, 0, *words)
+            image = self._run(code, image, tasks)
             for address, start, (_, size) in zip(addresses, starts, extents, strict=True):
                 ctypes.memmove(address, image[start : start + size], size)
 
         return run
 
-    def _run(self, code, image):
+    def _run(self, code, image, tasks):
         folder = self._folder
         (folder / "kernel.o").write_bytes(code)
-        (folder / "start.s").write_text(_START.replace("IMAGE_BYTES", str(len(image))))
+        start = _START.replace("IMAGE_BYTES", str(len(image)))
+        (folder / "start.s").write_text(
+            start.replace("TASK_COUNT", str(len(tasks))) + "".join(tasks)
+        )
         (folder / "image").write_bytes(image)
         subprocess.run([ASSEMBLER, "start.s", "-o", "start.o"], cwd=folder, check=True)
         subprocess.run([LINKER, "start.o", "kernel.o", "-o", "program"], cwd=folder, check=True)

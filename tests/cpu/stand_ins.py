@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from tilewright.targets.cpu import host, native
-from tilewright.targets.cpu.target import CpuExecutable, CpuTarget
+from tilewright.targets.cpu.target import CpuTarget
 
 _DOT = re.compile(
     r"declare <(\d+) x (\w+)> @llvm\.(\S*(?:dp|dot|pmadd)\S*)"
@@ -138,13 +138,14 @@ class Transplanted(CpuTarget):
         source = _TILE.sub(r"@\1", _DOT.sub(_dot_definition, self.source(program)))
         source = _SCALING.sub(_scaling_definition, source)
         source = re.sub(r"@llvm\.(x86|aarch64)\.", r"@\1.", source)
-        # The stand-in's tile registers are not a thread's own.
-        source = source.replace("icmp eq i64 %threads, 1", "icmp ne i64 %threads, 0")
         return native.compile_object(source, self.isa, triple)
 
     def load_code(self, program, code):
         addresses = {n: ctypes.cast(f, ctypes.c_void_p).value for n, f in _TILE_FUNCTIONS.items()}
-        return CpuExecutable(program, native.Library(code, self.isa, addresses))
+        native.resident("", addresses)
+        # One thread runs kernels that look this short: the stand-in's tiles are not a thread's own.
+        launches = [{**launch, "most_steps": 0} for launch in program["launches"]]
+        return super().load_code({**program, "launches": launches}, code)
 
 
 def target_named(name):

@@ -9,7 +9,7 @@ from tests.schedules.cases import Tensor, convolution_case, dense_convolution, d
 from tests.schedules.forcing import cheapest_with, lowered, with_processors
 from tests.schedules.running import assert_right
 from tilewright.ir.types import BF16, F16, F32, S8, S32, U8
-from tilewright.targets.cpu import native, pool
+from tilewright.targets.cpu import dealing, executing, native, pool
 from tilewright.targets.cpu.target import CpuTarget
 
 LAST = (0, 2, 3, 1)
@@ -58,5 +58,6 @@ def test_layers_become_object_code_for_each_system(name, triple, magic):
     for case, word in ((dense_convolution(F32, 1, 16, 8, 16), "winograd"), (quantised, "staged")):
         program = lowered(case, target.capabilities, cheapest_with(word))
         assert target.compile(program, triple).startswith(magic)
-    threads = pool._source(target.isa.architecture)
-    assert native.compile_object(threads, target.isa, triple).startswith(magic)
+    architecture = target.isa.architecture
+    for source in (pool._source(architecture), dealing.source(architecture), executing.source()):
+        assert native.compile_object(source, target.isa, triple).startswith(magic)

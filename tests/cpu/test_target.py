@@ -50,7 +50,7 @@ def test_an_object_file_loads_later_and_goes_with_its_executable(machine):
     run(addresses(a, b, out))
     np.testing.assert_allclose(out, np.maximum(a @ b, 0), atol=1e-5)
 
-    library = weakref.ref(run._library)
+    library = weakref.ref(run.code.owner)
     del run
     gc.collect()
     assert library() is None

@@ -3,16 +3,15 @@
 The halo forms of `tests/schedules/test_hopper_forms.py` test the shifted descriptors.
 """
 
-import ctypes
 import re
 from dataclasses import replace
 from functools import cache
-from unittest import mock
 
 import pytest
 
 import tilewright as tw
 from tests.runtime.cards import CARDS
+from tests.runtime.mock_driver import CONTEXT, MockDriver
 from tests.schedules.cases import dense_matmul
 from tests.schedules.forcing import lowered, with_processors
 from tests.schedules.running import assert_right, on_gpu
@@ -21,8 +20,7 @@ from tilewright.errors import ExecutionError
 from tilewright.ir.stmt import Barrier, Fence, FenceKind, SetRegisterBudget
 from tilewright.ir.types import BF16, F32
 from tilewright.ir.walk import map_blocks, statements_of
-from tilewright.targets.cuda import launcher
-from tilewright.targets.cuda.driver import compile_source, open_device
+from tilewright.targets.cuda.driver import call, compile_source, current, open_device
 from tilewright.targets.cuda.table import SM80, SM90
 from tilewright.targets.cuda.target import CudaTarget
 from tilewright.targets.hosting import host_program_of
@@ -107,16 +105,13 @@ def test_ptxas_takes_each_wgmma_as_it_is_spelled(widths):
     ("name", "capability", "is_early"),
     [("cuda", 90, True), ("cuda-sm80", 90, False), ("cuda", 80, False), ("cuda", 120, False)],
 )
-def test_only_a_kernel_that_waits_is_launched_early(name, capability, is_early, monkeypatch):
-    driver = mock.MagicMock()
-    driver.CUlaunchConfig.return_value.numAttrs = 0
-    monkeypatch.setattr(launcher, "cuda", lambda: driver)
-    monkeypatch.setattr(launcher, "checked", lambda result: result)
-    target = CudaTarget(name, CARDS[capability])
+def test_only_a_kernel_that_waits_is_launched_early(name, capability, is_early):
+    target = CudaTarget(name, replace(CARDS[capability], context=CONTEXT))
     program = lowered(dense_matmul(F32, 8, 8, 8), target.capabilities)
-    target.load_code(host_program_of(program), b"").bind(())
+    with MockDriver(0).installed() as driver:
+        target.load_code(host_program_of(program), b"")([64, 128, 192])
     waits = "griddepcontrol.wait" in target.source(program)
-    assert waits == driver.CUlaunchConfig.return_value.numAttrs == is_early
+    assert waits == driver.launched[0].is_early == is_early
 
 
 @GPU
@@ -203,16 +198,13 @@ def test_a_producer_may_end_before_its_copies_land(hopper):
 
 
 @GPU
-def test_the_driver_encodes_maps_wherever_they_lie_and_in_any_order_of_strides(hopper):
-    surface = {"data_type": "UINT16", "swizzle_bytes": 0, "gather": None, "offset_bytes": 0}
-    surface |= {"sizes": [8, 4, 4], "strides_bytes": [64, 16], "box": [8, 4, 4], "steps": [1] * 3}
-    memory = hopper.empty(1024, device="cuda")
-    held = [launcher._Surface(surface, {}) for _ in range(64)]
-    with launcher.current(open_device(0)):
-        for each in held:
-            each.move_to(memory.data_ptr())
-        places = [each.move_to(memory.data_ptr() + 16) for each in held]
-    assert len({ctypes.string_at(place, 64) for place in places}) == 1
+def test_the_driver_encodes_maps_in_any_order_of_strides(hopper):
+    memory, encoded = hopper.empty(1024, device="cuda"), hopper.zeros(16, dtype=hopper.int64)
+    wide, narrow = hopper.tensor([8, 4, 4, 64, 16]), hopper.tensor([8, 4, 4, 1, 1, 1]).int()
+    arrays = [x.data_ptr() for x in (memory, wide, wide[3:], narrow, narrow[3:])]
+    with current(open_device(0)):
+        call("cuTensorMapEncodeTiled", encoded.data_ptr(), 1, 3, *arrays, 0, 0, 0, 0)
+    assert encoded.any()
 
 
 def test_the_table_has_the_limits_in_cuda_h():

@@ -1,4 +1,4 @@
-"""For a CPU: an object file, and a header whose entry point packs the object's one argument."""
+"""For a CPU: an object file, and a header whose entry point lists its kernels' tasks."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from tilewright.export.interface import Interface, c_term, derived_values, funct
 from tilewright.ir.kernel import Program
 from tilewright.ir.stmt import Multiply
 from tilewright.ir.walk import statements_of
-from tilewright.targets.cpu import native
-from tilewright.targets.cpu.arguments import ENTRY, Team
-from tilewright.targets.cpu.dealing import CURSOR_BYTES
+from tilewright.targets.cpu import dealing, native
+from tilewright.targets.cpu.dealing import PROGRESS_BYTES, Team
 from tilewright.targets.cpu.isa import X86, InstructionSet
+from tilewright.targets.cpu.launcher import entry_name
 from tilewright.targets.cpu.pool import MAX_THREADS
 from tilewright.targets.cpu.target import CpuTarget
 
@@ -27,7 +27,20 @@ static inline void {name}_fork(void (*task)(void *, int64_t), void *job, int thr
 #else
   task(job, 0);
 #endif
+}}
+
+static inline void {name}_yield(void) {{
+#if defined(_OPENMP) && !defined(_WIN32)
+  sched_yield();
+#endif
 }}"""
+_INCLUDES = """\
+#ifdef _OPENMP
+#include <omp.h>
+#ifndef _WIN32
+#include <sched.h>
+#endif
+#endif"""
 
 
 _ASK_FOR_TILES = """\
@@ -59,6 +72,22 @@ def _machine_check(isa: InstructionSet) -> Iterator[str]:
         yield "#endif"
 
 
+def _kernel_names(interface: Interface) -> list[str]:
+    return [entry_name(x["name"], n) for n, x in enumerate(interface.host["launches"])]
+
+
+def _task(interface: Interface, position: int, block: str) -> Iterator[str]:
+    host = interface.host
+    launch = host["launches"][position]
+    yield from derived_values(launch)
+    for at, parameter in enumerate(launch["parameters"]):
+        field = "real" if parameter in host["scalars"] else "whole"
+        yield f"{block}[{at}].{field} = {'(uintptr_t)' * (parameter in host['arrays'])}{parameter};"
+    kernel = f"{interface.name}_{entry_name(launch['name'], position)}"
+    yield f"*next++ = (uintptr_t){kernel}, *next++ = (uintptr_t){block};"
+    yield f"*next++ = {c_term(launch['groups'])}, *next++ = {dealing.steps_per_group(launch)};"
+
+
 def _entry(interface: Interface, staging_bytes: int, parts: list[tuple[str, str]]) -> Iterator[str]:
     host, name = interface.host, interface.name
     yield "if (!workspace) return TILEWRIGHT_BAD_POINTER;"
@@ -69,32 +98,27 @@ def _entry(interface: Interface, staging_bytes: int, parts: list[tuple[str, str]
         "fork": f"(uintptr_t){name}_fork",
         "thread_number": "0",
         "pool": "1",  # anything but null, so that tasks are given their thread's number
-        "cursors": "cursors",
+        "yield_core": f"(uintptr_t){name}_yield",
+        "progress": "tw_progress",
         "staging": "staging",
         "staging_stride_bytes": f"tilewright_aligned({staging_bytes})",
     }
-    words = [team[field] for field in Team._fields]
-    words += [f"(uintptr_t){array}" for array in host["arrays"]]
-    words += [workspace["name"] for workspace in host["workspaces"]]
-    own = [1 + len(launch["derived"]) for launch in host["launches"]]
-    count = len(words) + len(host["scalars"]) + len(host["sizes"]) + sum(own)
-    yield f"union {{ uint64_t whole; double real; }} words[{count}], *next = words;"
-    yield from (f"next++->whole = {word};" for word in words)
-    yield from (f"next++->real = {scalar};" for scalar in host["scalars"])
-    yield from (f"next++->whole = {size};" for size in host["sizes"])
-    for launch in host["launches"]:
-        values = (f"next++->whole = {c_term(x)};" for x in (launch["groups"], *launch["derived"]))
-        yield from scope([*derived_values(launch), *values])
-    yield f"{name}_{ENTRY}(words);"
+    yield f"const uint64_t tw_team[] = {{{', '.join(team[field] for field in Team._fields)}}};"
+    yield f"uint64_t tw_tasks[{4 * len(host['launches']) or 1}], *next = tw_tasks;"
+    for position, launch in enumerate(host["launches"]):
+        block = f"tw_arguments{position}"
+        yield f"union {{ uint64_t whole; double real; }} {block}[{len(launch['parameters']) or 1}];"
+        yield from scope(_task(interface, position, block))
+    yield f"{name}_{dealing.ENTRY}(tw_team, tw_tasks, (next - tw_tasks) / 4);"
     yield "return TILEWRIGHT_OK;"
 
 
 def files(interface: Interface, target: CpuTarget) -> dict[str, bytes]:
     name, launches = interface.name, interface.host["launches"]
-    isa = _needed(target, interface.program)
+    isa, kernels = _needed(target, interface.program), _kernel_names(interface)
     staging_bytes = max((launch["staging_bytes"] for launch in launches), default=0)
     parts = [
-        ("cursors", f"(uint64_t)threads * {CURSOR_BYTES}"),
+        ("tw_progress", f"(uint64_t)threads * {PROGRESS_BYTES}"),
         ("staging", f"threads * tilewright_aligned({staging_bytes})"),
     ]
     signature = f"static inline int {name}({', '.join([*interface.parameters(), 'int threads'])})"
@@ -105,13 +129,16 @@ def files(interface: Interface, target: CpuTarget) -> dict[str, bytes]:
     ]
     header = interface.header(
         [f"For {target.isa.name}. Link the object file and -lm; for threads, build with -fopenmp."],
-        ["#ifdef _OPENMP", "#include <omp.h>", "#endif"],
+        [_INCLUDES],
         [
-            f"void {name}_{ENTRY}(void *words);",
+            *(f"void {name}_{kernel}(void *, void *, int64_t, int64_t);" for kernel in kernels),
+            f"int {name}_{dealing.ENTRY}(const uint64_t *, const uint64_t *, int64_t);",
             _FORK.format(name=name),
             interface.workspace_function(parts, "int threads"),
             function(signature, body),
         ],
     )
-    source = target.source(interface.program).replace(f"@{ENTRY}(", f"@{name}_{ENTRY}(")
+    source = target.source(interface.program) + dealing.source(isa.architecture)
+    for symbol in (*kernels, dealing.ENTRY):  # so that one program can link several exports
+        source = source.replace(f"@{symbol}(", f"@{name}_{symbol}(")
     return {".h": header.encode(), ".o": native.compile_linkable(source, isa)}

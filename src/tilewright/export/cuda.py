@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from tilewright.export.interface import Interface, c_term, derived_values, function, scope
+from tilewright.targets.cuda.arguments import SWIZZLES
 from tilewright.targets.cuda.driver import entry_name
 from tilewright.targets.cuda.target import CudaTarget
 from tilewright.targets.host_program import Launch, TensorMap, Term
 
-_SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
 _CELL_TYPES = {"f32": "float", "f64": "double"}
 _FAILED = "return TILEWRIGHT_LAUNCH_FAILED;"
 # Found through the runtime, so that a program need not link the driver's library.
@@ -44,7 +44,7 @@ def _encode(name: str, surface: TensorMap) -> Iterator[str]:
     yield f"if (!encode || encode(&{name}, {type_},"
     address = f"(char *){surface['pointer']} + {c_term(surface['offset_bytes'])}"
     yield f"    {len(surface['sizes'])}, {address}, sizes, strides, {shape}, steps,"
-    swizzle = f"CU_TENSOR_MAP_SWIZZLE_{_SWIZZLES[surface['swizzle_bytes']]}"
+    swizzle = f"CU_TENSOR_MAP_SWIZZLE_{SWIZZLES[surface['swizzle_bytes']]}"
     yield f"    CU_TENSOR_MAP_INTERLEAVE_NONE, {swizzle}, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,"
     yield f"    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)) {_FAILED}"
 

@@ -75,16 +75,9 @@ class MappedFlags(Flags):
 
 def _mapped_memory(size_bytes: int, device: Device) -> tuple[int, int]:
     """Its address for the host, and for the GPU."""
-    from tilewright.targets.cuda.driver import checked, cuda, open_device
-    from tilewright.targets.cuda.launcher import current
+    from tilewright.targets.cuda.driver import checked, cuda, current, open_device, relaxed_capture
 
     driver = cuda()
-    # In any other mode, allocating would invalidate a capture that is under way.
-    relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    with current(open_device(device.number)):
-        usual = checked(driver.cuThreadExchangeStreamCaptureMode(relaxed))
-        try:
-            host = checked(driver.cuMemHostAlloc(size_bytes, driver.CU_MEMHOSTALLOC_DEVICEMAP))
-            return int(host), int(checked(driver.cuMemHostGetDevicePointer(host, 0)))
-        finally:
-            driver.cuThreadExchangeStreamCaptureMode(usual)
+    with current(open_device(device.number)), relaxed_capture():
+        host = checked(driver.cuMemHostAlloc(size_bytes, driver.CU_MEMHOSTALLOC_DEVICEMAP))
+        return int(host), int(checked(driver.cuMemHostGetDevicePointer(host, 0)))

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from typing import NamedTuple
 
+from tilewright.build_lock import BUILD_LOCK
 from tilewright.runtime.machines import Machine
-from tilewright.runtime.stages import Stage
+from tilewright.runtime.stages import NativeStage, Stage
+from tilewright.targets.compiled import Runner, Signature, Use, wall_seconds
+from tilewright.targets.cpu.executing import Routines
 from tilewright.targets.host_program import Term, evaluate, pointer_names
-
-# Takes the bases' addresses, the sizes, the scalars and the stream. Safe from several threads.
-Linked: TypeAlias = Callable[[Sequence[int], Sequence[int], Sequence[float], int], None]
+from tilewright.targets.routines import Assembler
 
 
 class Address(NamedTuple):
@@ -31,17 +33,105 @@ class Call(NamedTuple):
 
 
 def link(calls: Sequence[Call], size_names: Sequence[str], machine: Machine) -> Linked:
-    """The caller holds the build lock, and checks each stage's requirements before a call."""
+    """The caller holds the build lock, and sees that no sizes are `refused` before a call."""
+    return Linked(calls, size_names, machine)
+
+
+class Linked:
+    """A host program. All its methods are safe from several threads at once."""
+
+    def __init__(self, calls: Sequence[Call], size_names: Sequence[str], machine: Machine) -> None:
+        self._calls, self._machine = tuple(calls), machine
+        self._scalars = 1 + max((x for call in calls for x in call.scalars), default=-1)
+        self._bases = 1 + max((x.base for call in calls for x in call.addresses), default=-1)
+        self._signature = Signature(tuple(size_names), self._scalars, self._bases)
+        self._run = _runner(self._calls, self._signature, machine)
+
+    def __call__(
+        self, bases: Sequence[int], sizes: Sequence[int], scalars: Sequence[float], stream: int
+    ) -> None:
+        """There may be more bases and scalars than the calls use."""
+        if len(bases) != self._bases or len(scalars) != self._scalars:
+            bases, scalars = bases[: self._bases], scalars[: self._scalars]
+        self._run(bases, sizes, scalars, stream)
+
+    def refused(self, sizes: Sequence[int]) -> list[int]:
+        """The positions of the calls whose stages have a requirement that these sizes break."""
+        return self._requirements.refused(sizes)
+
+    @cached_property
+    def _requirements(self) -> _Requirements:
+        return _Requirements(self._calls, self._signature.size_names)
+
+    def seconds(
+        self, bases: Sequence[int], sizes: Sequence[int], scalars: Sequence[float]
+    ) -> list[float]:
+        """The time of each call, as they run in order.
+
+        On a CPU each runs once, and a microsecond of its time is Python's. On a CUDA GPU each runs
+        many times, so one that works in place leaves other results than a call of the program.
+        """
+        bases, scalars, target = (
+            bases[: self._bases],
+            scalars[: self._scalars],
+            self._machine.native,
+        )
+        seconds = target.seconds if target else wall_seconds
+        return [seconds(partial(run, bases, sizes, scalars)) for run in self._singles]
+
+    @cached_property
+    def _singles(self) -> list[Runner]:
+        with BUILD_LOCK:
+            return [_runner([call], self._signature, self._machine) for call in self._calls]
+
+
+def _runner(calls: Sequence[Call], signature: Signature, machine: Machine) -> Runner:
+    calls = [call for call in calls if call.stage.host["launches"]]
+    if machine.native:
+        return machine.native.link(list(map(_use, calls)), signature)
 
     def run(
         bases: Sequence[int], sizes: Sequence[int], scalars: Sequence[float], stream: int
     ) -> None:
-        named = dict(zip(size_names, sizes, strict=True))
+        named = dict(zip(signature.size_names, sizes, strict=True))
         for stage, own, addresses, positions in calls:
             pairs = zip(pointer_names(stage.host), addresses, strict=True)
             extents = {name: (0, evaluate(x.size_bytes, named)) for name, x in pairs}
-            bound = stage.bind({name: evaluate(x, named) for name, x in own.items()}, extents)
+            with BUILD_LOCK:
+                bound = stage.bind({name: evaluate(x, named) for name, x in own.items()}, extents)
             starts = [bases[x.base] + evaluate(x.offset_bytes, named) for x in addresses]
             bound(starts, [scalars[position] for position in positions], stream)
 
     return run
+
+
+def _use(call: Call) -> Use:
+    assert isinstance(call.stage, NativeStage)
+    addresses = [(x.base, x.offset_bytes) for x in call.addresses]
+    return Use(call.stage.executable.code, call.sizes, addresses, call.scalars)
+
+
+class _Requirements:
+    """A routine that says which calls' requirements fail."""
+
+    def __init__(self, calls: Sequence[Call], size_names: Sequence[str]) -> None:
+        code = Assembler(len(size_names))
+        given = dict(zip(size_names, code.sizes, strict=True))
+        known: dict[tuple[object, ...], int] = {}
+        self._failures = []
+        for stage, own, _, _ in calls:
+            sizes = {name: code.term(own[name], given) for name in stage.host["sizes"]}
+            if (key := (stage, *sizes.values())) not in known:
+                facts = (code.term(fact, sizes) for fact in stage.host["requirements"])
+                known[key] = code.combine("|", map(code.negate, facts))
+            self._failures.append(known[key])
+        code.stop_if(code.combine("|", self._failures), 1)
+        self._routines = Routines(code, [code.take()])
+
+    def refused(self, sizes: Sequence[int]) -> list[int]:
+        routines, frame = self._routines, self._routines.take_frame()
+        routines.fill(frame, 0, routines.addresses[0], 0, *sizes)
+        failures = self._failures if routines.execute(frame) else ()
+        found = [position for position, word in enumerate(failures) if frame[word]]
+        routines.idle.append(frame)
+        return found

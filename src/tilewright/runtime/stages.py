@@ -47,11 +47,11 @@ class NativeStage(Stage):
         self.code, self._target = code, target
 
     @cached_property
-    def _executable(self) -> NativeExecutable:
+    def executable(self) -> NativeExecutable:
         return self._target.load_code(self.host, self.code)
 
     def _bind(self, sizes: Mapping[str, int], extents: Extents) -> Bound:
-        return self._executable.bind([sizes[name] for name in self.host["sizes"]])
+        return self.executable.bind([sizes[name] for name in self.host["sizes"]])
 
 
 class ProgramStage(Stage):

@@ -2,32 +2,68 @@
 
 from __future__ import annotations
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import TYPE_CHECKING, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from tilewright.ir.kernel import Program
-from tilewright.targets.host_program import HostProgram
+from tilewright.targets.host_program import HostProgram, Term, pointer_names
 
 if TYPE_CHECKING:
     from tilewright.plan.capabilities import Capabilities
 
-# A program with its sizes settled. It takes the addresses, the scalars and the stream.
+# A host program. It takes the addresses, the sizes, the scalars and the stream. It keeps its code
+# alive, and is safe from several threads at once.
+Runner: TypeAlias = Callable[[Sequence[int], Sequence[int], Sequence[float], int], None]
+# The same with its sizes settled.
 Bound: TypeAlias = Callable[[Sequence[int], Sequence[float], int], None]
 
-_REMEMBERED_SIZES = 16
+
+class Code(NamedTuple):
+    """A program's kernels, loaded into this process or onto its device."""
+
+    host: HostProgram
+    functions: Sequence[int]  # an address or a handle for each launch
+    owner: object = None  # with which they are unloaded
 
 
-class NativeExecutable(ABC):
-    """An `Executable` that can do all the work that depends on the sizes ahead of a call."""
+class Use(NamedTuple):
+    """One run of some code within a host program, in terms of that program's arguments."""
 
-    def __init__(self) -> None:
-        self._bind_once = lru_cache(_REMEMBERED_SIZES)(self.bind)
+    code: Code
+    sizes: Mapping[str, Term]
+    addresses: Sequence[tuple[int, Term]]  # for each pointer, a base's position and an offset
+    scalars: Sequence[int]  # positions
 
-    @abstractmethod
+
+class Signature(NamedTuple):
+    """What a call of a host program gives."""
+
+    size_names: Sequence[str]
+    scalars: int
+    bases: int
+
+
+class NativeExecutable:
+    """An `Executable`, which is the host program that uses its code once."""
+
+    def __init__(self, code: Code, target: NativeTarget) -> None:
+        self.code, self._target = code, target
+
+    @cached_property
+    def _run(self) -> Runner:
+        host = self.code.host
+        signature = Signature(host["sizes"], len(host["scalars"]), len(pointer_names(host)))
+        sizes = {name: name for name in host["sizes"]}
+        addresses = [(base, 0) for base in range(signature.bases)]
+        use = Use(self.code, sizes, addresses, range(signature.scalars))
+        return self._target.link([use], signature)
+
     def bind(self, sizes: Sequence[int]) -> Bound:
-        """The result keeps the code alive, and is safe from several threads at once."""
+        run = self._run
+        return lambda addresses, scalars, stream: run(addresses, sizes, scalars, stream)
 
     def __call__(
         self,
@@ -36,7 +72,7 @@ class NativeExecutable(ABC):
         scalars: Sequence[float] = (),
         stream: int = 0,
     ) -> None:
-        self._bind_once(tuple(sizes))(addresses, scalars, stream)
+        self._run(addresses, sizes, scalars, stream)
 
 
 class NativeTarget(ABC):
@@ -60,3 +96,17 @@ class NativeTarget(ABC):
 
     @abstractmethod
     def load_code(self, program: HostProgram, code: bytes) -> NativeExecutable: ...
+
+    @abstractmethod
+    def link(self, uses: Sequence[Use], signature: Signature) -> Runner:
+        """One native call that runs them all, in order."""
+
+    def seconds(self, launch: Callable[[int], None]) -> float:
+        """The time of the work that `launch` puts on a stream, for a profile."""
+        return wall_seconds(launch)
+
+
+def wall_seconds(launch: Callable[[int], None]) -> float:
+    start = time.perf_counter()
+    launch(0)
+    return time.perf_counter() - start

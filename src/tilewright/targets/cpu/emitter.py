@@ -1,21 +1,23 @@
-"""A program as one LLVM module: a function for each kernel, and `launch`, which runs them all."""
+"""A program as one LLVM module, with a function for each kernel.
+
+A kernel takes its arguments as 8-byte words in the order of its parameters, with floats as float64.
+It also takes its staging memory, and the range of groups that it is to run.
+"""
 
 from __future__ import annotations
 
-import re
-
 from tilewright.errors import KernelError
 from tilewright.ir.expr import Var
-from tilewright.ir.kernel import Program
+from tilewright.ir.kernel import Kernel, Program
 from tilewright.ir.types import F64, Kind
-from tilewright.targets.cpu import dealing
-from tilewright.targets.cpu.arguments import ENTRY, WORD_BYTES, Arguments
 from tilewright.targets.cpu.expressions import ZEROS, Expressions
 from tilewright.targets.cpu.isa import InstructionSet
+from tilewright.targets.cpu.launcher import entry_name
 from tilewright.targets.cpu.multiplies import tile_configuration
 from tilewright.targets.cpu.representation import element_of
 from tilewright.targets.cpu.ssa import FunctionWriter, Value, constant, constants
 from tilewright.targets.cpu.statements import Statements
+from tilewright.targets.routines import WORD_BYTES
 
 _BLOCK = Value("%arguments", "ptr")
 _FIRST_GROUP, _END_GROUP = Value("%first", "i64"), Value("%end", "i64")
@@ -33,9 +35,8 @@ def _read_parameter(evaluate: Expressions, parameter: Var, word: int) -> Value:
     return _read_word(code, word, element_of(type_))
 
 
-def _write_kernel(arguments: Arguments, number: int, isa: InstructionSet) -> Expressions:
+def _write_kernel(kernel: Kernel, isa: InstructionSet) -> Expressions:
     """The body of a function that runs a range of groups, of which there is at least one."""
-    kernel = arguments.program.kernels[number]
     if kernel.subgroups != 1 or kernel.lanes != isa.table.lanes:
         raise KernelError(
             f"{isa.name} runs one subgroup of {isa.table.lanes} lanes, "
@@ -44,8 +45,7 @@ def _write_kernel(arguments: Arguments, number: int, isa: InstructionSet) -> Exp
     evaluate = Expressions(FunctionWriter(), isa, kernel)
     evaluate.variables[kernel.lane] = constants(range(kernel.lanes), "i32")
     evaluate.variables[kernel.subgroup] = constant(0, "i64")
-    for parameter in dict.fromkeys([*kernel.parameters, *(entry.var for entry in kernel.derived)]):
-        word = arguments.word(number, parameter)
+    for word, parameter in enumerate(dict.fromkeys(kernel.parameters)):
         evaluate.variables[parameter] = _read_parameter(evaluate, parameter, word)
     statements, groups = Statements(evaluate), (_FIRST_GROUP, _END_GROUP, constant(1, "i64"))
     with statements.tiles_configured():
@@ -54,27 +54,22 @@ def _write_kernel(arguments: Arguments, number: int, isa: InstructionSet) -> Exp
 
 
 def emit(program: Program, isa: InstructionSet) -> str:
-    arguments, launch = Arguments(program), FunctionWriter()
     functions: list[str] = []
     declarations: dict[str, str] = {}
     zero_bytes = 0
     for number, kernel in enumerate(program.kernels):
-        written = _write_kernel(arguments, number, isa)
-        name = f"@kernel{number}.{re.sub(r'[^A-Za-z0-9_]', '_', kernel.name)}"
+        written = _write_kernel(kernel, isa)
+        name = entry_name(kernel.name, number)
         parameters = f"{_BLOCK}, ptr noalias %staging, {_FIRST_GROUP}, {_END_GROUP}"
-        functions.append(written.code.text(f"internal void {name}({parameters}) #0"))
+        functions.append(written.code.text(f"void @{name}({parameters}) #0"))
         declarations |= written.code.declarations
         zero_bytes = max(zero_bytes, written.zero_bytes)
-        groups = _read_word(launch, arguments.groups_word(number), "i64")
-        launch.write(f"call void @deal(ptr {name}, {_BLOCK}, {groups})")
     # Without these, LLVM splits a 512-bit vector in two.
     width = isa.table.register_bytes * 8
     attributes = f'nounwind "prefer-vector-width"="{width}" "min-legal-vector-width"="{width}"'
     sections = [
         f"; {isa.name}",
         *functions,
-        launch.text(f"void @{ENTRY}({_BLOCK}) #0"),
-        dealing.SOURCE,
         f"{ZEROS.text} = internal global [{zero_bytes} x i8] zeroinitializer, align 64"
         if zero_bytes
         else "",

@@ -5,6 +5,7 @@ No optimisation passes run before code generation: ours have done that work, in 
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
@@ -91,6 +92,7 @@ class Library:
             llvm.add_symbol(name, address)
         empty = llvm.parse_assembly("", llvm.get_global_context())
         self._engine = llvm.create_mcjit_compiler(empty, _machine(isa, _triple(isa)))
+        self._engine.remove_module(empty)  # compiling it would take most of the time
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_code))
         self._engine.finalize_object()
 
@@ -99,3 +101,11 @@ class Library:
         if not address:
             raise DeviceError(f"the object file has no function {name}")
         return address
+
+
+def resident(source: str, imports: Mapping[str, int] | None = None) -> Library:
+    """The runtime's own code, which not even the interpreter's exit frees under a thread."""
+    isa = host.best_instruction_set()
+    library = Library(compile_object(source, isa), isa, imports)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+    return library

@@ -14,7 +14,7 @@ from ctypes import c_ulong, c_void_p
 
 from tilewright.errors import DeviceError
 from tilewright.targets.cpu import host, native
-from tilewright.targets.cpu.isa import X86
+from tilewright.targets.cpu.dealing import pause_source
 from tilewright.targets.locks import new_held_lock, python_address
 
 MAX_THREADS = 1024
@@ -37,18 +37,11 @@ class _Mailbox(ctypes.Structure):
 
 
 def _source(architecture: str) -> str:
-    pause = (
-        "declare void @llvm.x86.sse2.pause()\n"
-        "define internal void @pause() nounwind { call void @llvm.x86.sse2.pause() ret void }"
-        if architecture == X86
-        else "declare void @llvm.aarch64.isb(i32)\n"
-        "define internal void @pause() nounwind { call void @llvm.aarch64.isb(i32 15) ret void }"
-    )
     return f"""\
 %Mailbox = type {{ i64, ptr, ptr, i64, ptr, ptr, [10 x i64] }}
 declare i32 @PyThread_acquire_lock(ptr, i32)
 declare void @PyThread_release_lock(ptr)
-{pause}
+{pause_source(architecture)}
 
 ; Returns once the state is not %from, or has been changed to %to and the lock was released.
 define internal void @wait(ptr %box, i64 %from, i64 %to, ptr %lock_field) nounwind {{
@@ -156,18 +149,14 @@ class Pool:
     """Lives as long as the process, since its workers never stop."""
 
     def __init__(self) -> None:
-        isa = host.best_instruction_set()
         names = ("PyThread_acquire_lock", "PyThread_release_lock")
-        self._library = native.Library(
-            native.compile_object(_source(isa.architecture), isa),
-            isa,
-            imports={name: python_address(name) for name in names},
-        )
+        imports = {name: python_address(name) for name in names}
+        self._library = native.resident(_source(host.architecture()), imports)
         self._mailboxes = (_Mailbox * MAX_THREADS)()
         self.threads = 1
         self.address = ctypes.addressof(self._mailboxes)
         self.fork = self._library.address("fork_and_join")
-        # Not even the interpreter's exit may free the code under a spinning worker.
+        # Not even the interpreter's exit may free the mailbox of a spinning worker.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def grow(self, threads: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import operator
 import os
 import sys
@@ -13,8 +14,7 @@ from tilewright.build_lock import BUILD_LOCK
 from tilewright.errors import ArgumentError, ArgumentTypeError
 from tilewright.ir.arith import round_up
 from tilewright.targets.cpu import cores, openmp
-from tilewright.targets.cpu.arguments import Team
-from tilewright.targets.cpu.dealing import CURSOR_BYTES
+from tilewright.targets.cpu.dealing import PROGRESS_BYTES, Team
 from tilewright.targets.cpu.pool import MAX_THREADS, Pool
 
 _PAGE_BYTES = 4096
@@ -43,10 +43,21 @@ class _Process:
         return pool.fork, 0, pool.address
 
 
-class _PackedTeam(bytes):
+class PackedTeam:
     """Owns its memory: an exiting interpreter frees a daemon thread's locals while it runs."""
 
-    memory: object
+    def __init__(self, team: Team, memory: object) -> None:
+        self._words, self._memory = (ctypes.c_uint64 * len(team))(*team), memory
+        self.address = ctypes.addressof(self._words)
+
+
+def _yielding_function() -> int:
+    """The address of the system's function that lets another thread have this one's core."""
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 class _Caller(threading.local):
@@ -55,20 +66,19 @@ class _Caller(threading.local):
     def __init__(self) -> None:
         self.memory = np.empty(0, np.uint8)
         self.staging_bytes = 0
-        self.teams: dict[tuple[int, bool], bytes] = {}
+        self.teams: dict[tuple[int, bool], PackedTeam] = {}
 
-    def form_team(self, threads: int, staging_bytes: int) -> bytes:
-        cursor_bytes = round_up(threads * CURSOR_BYTES, _PAGE_BYTES)
+    def form_team(self, threads: int, staging_bytes: int) -> PackedTeam:
+        progress_bytes = round_up(threads * PROGRESS_BYTES, _PAGE_BYTES)
         stride = round_up(max(staging_bytes, self.staging_bytes), _PAGE_BYTES)
-        needed = _PAGE_BYTES + cursor_bytes + threads * stride
+        needed = _PAGE_BYTES + progress_bytes + threads * stride
         if needed > self.memory.size or stride > self.staging_bytes:
             self.teams.clear()
             self.memory, self.staging_bytes = np.empty(needed, np.uint8), stride
         start = round_up(self.memory.ctypes.data, _PAGE_BYTES)
-        team = Team(threads, *_process.runtime(threads), start, start + cursor_bytes, stride)
-        packed = _PackedTeam(team.pack())
-        packed.memory = self.memory
-        return packed
+        memory = start, start + progress_bytes, stride
+        team = Team(threads, *_process.runtime(threads), _yielding_function(), *memory)
+        return PackedTeam(team, self.memory)
 
 
 _process, _caller = _Process(), _Caller()
@@ -104,12 +114,12 @@ def set_num_threads(count: int) -> None:
     _process.threads = count
 
 
-def packed_team(groups: int, staging_bytes: int) -> bytes:
+def packed_team(may_share: bool, staging_bytes: int) -> PackedTeam:
     """The team for the calling thread's next launch, to be held until that returns.
 
     It has every thread even for a few groups, because libgomp ends those that a team leaves out.
     """
-    threads = 1 if groups < 2 else _process.threads or get_num_threads()
+    threads = (_process.threads or get_num_threads()) if may_share else 1
     key = threads, openmp.TORCH_EXTENSION in sys.modules
     team = _caller.teams.get(key)
     if team is None or staging_bytes > _caller.staging_bytes:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import importlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -65,6 +68,38 @@ def cuda() -> Any:
     return driver
 
 
+def check_status(status: int) -> None:
+    if status:
+        checked((cuda().CUresult(status),))
+
+
+@cache
+def entry_point(name: str, version: int = _OLDEST_DRIVER) -> int:
+    """The address of a function, in the form that it had in that version, for native code."""
+    status, address, _ = cuda().cuGetProcAddress(name.encode(), version, 0)
+    if status or not address:
+        raise DeviceError(f"the NVIDIA driver has no {name}")
+    return int(address)
+
+
+def call(name: str, *arguments: int, version: int = _OLDEST_DRIVER) -> None:
+    """For a function that takes structures which native code has laid out."""
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * len(arguments))
+    check_status(prototype(entry_point(name, version))(*arguments))
+
+
+@contextlib.contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """In any other mode, allocating or freeing would invalidate a capture that is under way."""
+    driver = cuda()
+    relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    usual = checked(driver.cuThreadExchangeStreamCaptureMode(relaxed))
+    try:
+        yield
+    finally:
+        driver.cuThreadExchangeStreamCaptureMode(usual)
+
+
 @dataclass(frozen=True)
 class Device:
     """A GPU, as the driver describes it."""
@@ -108,6 +143,15 @@ def open_device(ordinal: int) -> Device:
         checked(driver.cuDriverGetVersion()),
         checked(driver.cuDevicePrimaryCtxRetain(handle)),
     )
+
+
+@contextlib.contextmanager
+def current(device: Device) -> Iterator[None]:
+    checked(cuda().cuCtxPushCurrent(device.context))
+    try:
+        yield
+    finally:
+        cuda().cuCtxPopCurrent()
 
 
 @cache
@@ -183,11 +227,8 @@ def compile_source(source: str, architecture: str) -> Compiled:
 
 
 def wait_for_default_stream(ordinal: int) -> None:
-    checked(cuda().cuCtxPushCurrent(open_device(ordinal).context))
-    try:
+    with current(open_device(ordinal)):
         checked(cuda().cuStreamSynchronize(0))
-    finally:
-        cuda().cuCtxPopCurrent()
 
 
 def describe() -> list[tuple[str, str]]:

@@ -7,15 +7,14 @@ import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tilewright.targets.cuda.driver import checked, cuda, open_device
-from tilewright.targets.cuda.launcher import current
+from tilewright.targets.cuda.driver import Device, checked, cuda, current, open_device
 
 _REPLAYS = 5
 
 
 class Gpu:
-    def __init__(self, ordinal: int) -> None:
-        self._device = open_device(ordinal)
+    def __init__(self, device: int | Device) -> None:
+        self._device = open_device(device) if isinstance(device, int) else device
         self.rotated_bytes = self._device.l2_bytes * 5 // 2
 
     @contextlib.contextmanager

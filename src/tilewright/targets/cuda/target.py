@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 from tilewright.errors import DeviceError, TargetUnavailable
 from tilewright.ir.kernel import Program
 from tilewright.plan.capabilities import Capabilities
-from tilewright.targets.compiled import NativeTarget
+from tilewright.targets.compiled import NativeExecutable, NativeTarget, Runner, Signature, Use
+from tilewright.targets.cuda import launcher
 from tilewright.targets.cuda.driver import (
     Compiled,
     Device,
@@ -19,12 +20,13 @@ from tilewright.targets.cuda.driver import (
     open_device,
     require_compiler_for,
 )
-from tilewright.targets.cuda.launcher import CudaExecutable
+from tilewright.targets.cuda.measuring import Gpu
 from tilewright.targets.cuda.table import SM80, SM90
 from tilewright.targets.host_program import HostProgram
 from tilewright.targets.hosting import host_program_of
 
 _HOPPER, _OLDEST = 90, 80
+_TIMED_LAUNCHES = 16  # in a row, since two events alone are microseconds apart
 
 
 def _fitted(table: Capabilities, device: Device, is_portable: bool) -> Capabilities:
@@ -105,10 +107,24 @@ class CudaTarget(NativeTarget):
     def code_of(self, source: str) -> bytes:
         return compile_source(source, self._architecture).cubin
 
-    def load_code(self, program: HostProgram, code: bytes) -> CudaExecutable:
+    @property
+    def _gpu(self) -> Device:
         if self._device is None:
             raise DeviceError("a CUDA kernel needs arrays on a GPU to run")
-        return CudaExecutable(program, code, self._device, self._table.overlaps_launches)
+        return self._device
 
-    def load(self, program: Program, extents: Sequence[tuple[int, int]] = ()) -> CudaExecutable:
+    def load_code(self, program: HostProgram, code: bytes) -> NativeExecutable:
+        return NativeExecutable(launcher.load(program, code, self._gpu), self)
+
+    def link(self, uses: Sequence[Use], signature: Signature) -> Runner:
+        return launcher.Launcher(uses, signature, self._gpu, self._table.overlaps_launches).run
+
+    def seconds(self, launch: Callable[[int], None]) -> float:
+        def repeat(stream: int) -> None:
+            for _ in range(_TIMED_LAUNCHES):
+                launch(stream)
+
+        return Gpu(self._gpu).seconds(repeat) / _TIMED_LAUNCHES
+
+    def load(self, program: Program, extents: Sequence[tuple[int, int]] = ()) -> NativeExecutable:
         return self.load_code(host_program_of(program), self.compile(program).cubin)
