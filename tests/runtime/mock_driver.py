@@ -18,6 +18,7 @@ from tilewright.targets.cuda import driver
 bindings = pytest.importorskip("cuda.bindings.driver")
 
 CONTEXT = 7
+_COUNTS = {"TensorMapEncodeTiled": 12, "TensorMapEncodeIm2col": 15}  # of parameters, in cuda.h
 
 
 class Launched(NamedTuple):
@@ -83,7 +84,7 @@ class MockDriver:
             function(*arguments)
             return 0
 
-        count = len(inspect.signature(function).parameters)
+        count = _COUNTS.get(name) or len(inspect.signature(function).parameters)
         self._callbacks.append(ctypes.CFUNCTYPE(ctypes.c_int, *[c_uint64] * count)(counted))
         return 0, ctypes.cast(self._callbacks[-1], ctypes.c_void_p).value, 0
 
@@ -102,11 +103,22 @@ class MockDriver:
     def StreamIsCapturing(self, stream, found):
         _store(found, stream in self.capturing, c_int32)
 
-    def TensorMapEncodeTiled(self, encoded, type_, rank, address, sizes, strides, box, steps):
-        arrays = numbers_at(sizes, rank), numbers_at(strides, rank - 1)
-        arrays += numbers_at(box, rank, c_uint32), numbers_at(steps, rank, c_uint32)
-        self.maps.append((encoded % 64, *arrays))
+    def _encode(self, encoded, rank, address, wide, steps, *rest):
+        assert not encoded % 64
+        sizes, strides = numbers_at(wide[0], rank), numbers_at(wide[1], rank - 1)
+        self.maps.append((sizes, strides, numbers_at(steps, rank, c_uint32), *rest))
         _store(encoded, address)
+
+    def TensorMapEncodeTiled(
+        self, encoded, type_, rank, address, sizes, strides, box, steps, *style
+    ):
+        box = numbers_at(box, rank, c_uint32)
+        self._encode(encoded, rank, address, (sizes, strides), steps, box, type_, *style)
+
+    def TensorMapEncodeIm2col(self, encoded, type_, rank, address, sizes, strides, *rest):
+        lower, upper, channels, rows, steps, *style = rest
+        walk = [*(numbers_at(x, rank - 2, c_int32) for x in (lower, upper)), channels, rows]
+        self._encode(encoded, rank, address, (sizes, strides), steps, walk, type_, *style)
 
     def TensorMapReplaceAddress(self, encoded, address):
         _store(encoded, address)

@@ -10,7 +10,7 @@ import pytest
 
 from tests.runtime.cards import CARDS
 from tests.runtime.mock_driver import CONTEXT, MockDriver
-from tests.schedules.cases import dense_matmul
+from tests.schedules.cases import dense_convolution, dense_matmul
 from tests.schedules.forcing import cheapest_with, lowered
 from tilewright.errors import DeviceError
 from tilewright.ir.expr import size_symbol
@@ -65,14 +65,30 @@ def test_a_launch_has_what_the_ir_says(rows, program, driver):
     for addresses in ([64, 128, 192], [256, 128, 192], [256, 128, 192]):
         run(addresses, [rows], stream=STREAM)
         assert driver.launched[-1] == as_the_ir_says(program, addresses, rows)
+    assert driver.maps == [encoding_of(surface, rows) for surface in kernel.tensor_maps]
 
-    def numbers(terms):
-        return [int(substitute(term, {ROWS: rows})) for term in terms]
 
-    assert driver.maps == [
-        (0, numbers(m.sizes), numbers(m.strides_bytes), list(m.box), list(m.steps))
-        for m in kernel.tensor_maps
-    ]
+def encoding_of(surface, rows=0):
+    """The last five are cuda.h's numbers for the type, interleaving, swizzle, L2 and fill."""
+    sizes, strides = (
+        [int(substitute(term, {ROWS: rows})) for term in terms]
+        for terms in (surface.sizes, surface.strides_bytes)
+    )
+    shape = list(surface.box)
+    if gather := surface.gather:
+        shape = [list(gather.lower), list(gather.upper), surface.box[0], gather.rows]
+    swizzle = (0, 32, 64, 128).index(surface.swizzle_bytes)
+    return sizes, strides, list(surface.steps), shape, 1, 0, swizzle, 2, 0
+
+
+def test_an_im2col_map_has_what_the_ir_says():
+    case = dense_convolution(BF16, 4, 64, 7, 256, taps=5)
+    program = lowered(case, SM90, lambda found: [x for x in found if "halo" not in x.kind])
+    surfaces = [surface for kernel in program.kernels for surface in kernel.tensor_maps]
+    assert any(surface.gather and min(surface.gather.lower) < 0 for surface in surfaces)
+    with MockDriver(0).installed() as driver:
+        executable_for(program)([64] * (len(program.arrays) + len(program.workspaces)))
+    assert driver.maps == list(map(encoding_of, surfaces))
 
 
 def test_only_the_tensor_maps_that_have_changed_are_touched(program, driver):

@@ -53,7 +53,7 @@ class Linked:
         """There may be more bases and scalars than the calls use."""
         if len(bases) != self._bases or len(scalars) != self._scalars:
             bases, scalars = bases[: self._bases], scalars[: self._scalars]
-        self._run(bases, sizes, scalars, stream)
+        self._run(sizes, bases, scalars, stream)
 
     def refused(self, sizes: Sequence[int]) -> list[int]:
         """The positions of the calls whose stages have a requirement that these sizes break."""
@@ -77,7 +77,7 @@ class Linked:
             self._machine.native,
         )
         seconds = target.seconds if target else wall_seconds
-        return [seconds(partial(run, bases, sizes, scalars)) for run in self._singles]
+        return [seconds(partial(run, sizes, bases, scalars)) for run in self._singles]
 
     @cached_property
     def _singles(self) -> list[Runner]:
@@ -91,7 +91,7 @@ def _runner(calls: Sequence[Call], signature: Signature, machine: Machine) -> Ru
         return machine.native.link(list(map(_use, calls)), signature)
 
     def run(
-        bases: Sequence[int], sizes: Sequence[int], scalars: Sequence[float], stream: int
+        sizes: Sequence[int], bases: Sequence[int], scalars: Sequence[float], stream: int
     ) -> None:
         named = dict(zip(signature.size_names, sizes, strict=True))
         for stage, own, addresses, positions in calls:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from tilewright.ir.kernel import Program
@@ -14,7 +14,7 @@ from tilewright.targets.host_program import HostProgram, Term, pointer_names
 if TYPE_CHECKING:
     from tilewright.plan.capabilities import Capabilities
 
-# A host program. It takes the addresses, the sizes, the scalars and the stream. It keeps its code
+# A host program. It takes the sizes, the addresses, the scalars and the stream. It keeps its code
 # alive, and is safe from several threads at once.
 Runner: TypeAlias = Callable[[Sequence[int], Sequence[int], Sequence[float], int], None]
 # The same with its sizes settled.
@@ -62,8 +62,7 @@ class NativeExecutable:
         return self._target.link([use], signature)
 
     def bind(self, sizes: Sequence[int]) -> Bound:
-        run = self._run
-        return lambda addresses, scalars, stream: run(addresses, sizes, scalars, stream)
+        return partial(self._run, sizes)
 
     def __call__(
         self,
@@ -72,7 +71,7 @@ class NativeExecutable:
         scalars: Sequence[float] = (),
         stream: int = 0,
     ) -> None:
-        self._run(addresses, sizes, scalars, stream)
+        self._run(sizes, addresses, scalars, stream)
 
 
 class NativeTarget(ABC):

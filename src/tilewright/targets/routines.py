@@ -37,7 +37,7 @@ OPCODES = (
     "call",  # the function in left, on the words from right on; stops with a status that is not 0
     "stop",  # with the status in right, unless left is zero
 )
-MOST_ARGUMENTS = 14  # of a function that is called
+MOST_ARGUMENTS = 15  # of a function that is called: `cuTensorMapEncodeIm2col` has that many
 WORD_BYTES = 8
 ALIGNMENT_BYTES = 64  # of a frame
 ROUTINE, CONTEXT = 0, 1  # the words with the address of the routine, and the stream or the team
@@ -82,9 +82,10 @@ class Assembler:
         """The first of some new words, which start with these numbers."""
         if is_aligned:
             self.reserve([0] * (-len(self.initial) % (ALIGNMENT_BYTES // WORD_BYTES)))
+        first = len(self.initial)
         self.initial += numbers
         self._sources += [0] * len(numbers)
-        return len(self.initial) - len(numbers)
+        return first
 
     def constant(self, number: int) -> Word:
         if (word := self._known.get(number)) is None:
@@ -163,13 +164,15 @@ class Assembler:
         return first
 
     def addresses_of(self, words: Sequence[Word]) -> Word:
-        """The first of an array of pointers. They are for blocks and calls, not for arithmetic."""
+        """The first of an array of pointers."""
         first = self.reserve([word * WORD_BYTES for word in words])
         self.pointers.update(range(first, first + len(words)))
         return first
 
     def address_of(self, word: Word) -> Word:
-        return self.addresses_of([word])
+        """For blocks and calls, and not for arithmetic."""
+        self.pointers.add(pointer := self.reserve((word * WORD_BYTES,)))
+        return pointer
 
     # Actions
 
@@ -178,6 +181,7 @@ class Assembler:
 
     def call(self, function: int, *arguments: Word) -> Word:
         """Of the C function at that address. Gives the word that has its first argument."""
+        assert len(arguments) <= MOST_ARGUMENTS
         self.act("call", 0, self.constant(function), first := self.block(arguments))
         return first
 

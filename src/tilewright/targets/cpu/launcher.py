@@ -43,9 +43,13 @@ def link(uses: Sequence[Use], signature: Signature) -> Runner:
     idle = routines.idle
 
     def run(
-        bases: Sequence[int], sizes: Sequence[int], scalars: Sequence[float], stream: int
+        sizes: Sequence[int], bases: Sequence[int], scalars: Sequence[float], stream: int
     ) -> None:
-        team, frame = packed_team(may_share, staging_bytes), routines.take_frame()
+        team = packed_team(may_share, staging_bytes)
+        try:  # `take_frame`, whose call would show in the time of a tiny layer
+            frame = idle.pop()
+        except IndexError:
+            frame = routines.take_frame()
         fill(frame, 0, routine, team.address, *sizes, *scalars, *bases)
         execute(frame)
         idle.append(frame)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from typing import TypeAlias
 
 from tilewright.targets.cuda.driver import cuda, entry_point
-from tilewright.targets.host_program import TensorMap, Term
+from tilewright.targets.host_program import TensorMap
 from tilewright.targets.launches import Placed
 from tilewright.targets.routines import CONTEXT, Assembler, Routine, Word
 
@@ -15,11 +16,47 @@ _HIGH = 1 << 32  # the second of two 32-bit fields in a word
 _MAP_WORDS, _ATTRIBUTE_VALUE_WORDS = 16, 8
 
 
+# The launches of one kernel with the same sizes share what `_encoder` gives.
+Encoders: TypeAlias = dict[tuple[int, ...], tuple[int, list[Word]]]
+
+
+def _encoder(code: Assembler, surface: TensorMap, extents: list[Word]) -> tuple[int, list[Word]]:
+    """The function that encodes a map, and its arguments other than the map and the address.
+
+    Measured, and not promised: the driver takes strides in any order.
+    """
+
+    def narrow_array(numbers: Sequence[int]) -> Word:
+        pairs = zip(numbers[::2], [*numbers[1::2], 0], strict=False)
+        return code.address_of(code.reserve([low % _HIGH + high * _HIGH for low, high in pairs]))
+
+    driver, gather, rank = cuda(), surface["gather"], len(surface["sizes"])
+    if gather is None:
+        name, shape = "cuTensorMapEncodeTiled", [narrow_array(surface["box"])]
+    else:
+        name = "cuTensorMapEncodeIm2col"
+        shape = [narrow_array(gather["lower"]), narrow_array(gather["upper"])]
+        shape += map(code.constant, (surface["box"][0], gather["rows"]))
+    swizzle = f"CU_TENSOR_MAP_SWIZZLE_{SWIZZLES[surface['swizzle_bytes']]}"
+    choices = (
+        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{surface['data_type']}"),
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(driver.CUtensorMapSwizzle, swizzle),
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    data_type, *style = (code.constant(int(choice)) for choice in choices)
+    first = code.block([*extents, code.constant(0)])  # a map of one axis has a stride of zero
+    arrays = code.address_of(first), code.address_of(first + rank)
+    steps = narrow_array(surface["steps"])
+    return entry_point(name), [data_type, code.constant(rank), *arrays, *shape, steps, *style]
+
+
 class KernelArguments:
     """The driver copies them as it launches. `encoding` brings the tensor maps up to date, and
     `words` are all that the launch depends on."""
 
-    def __init__(self, code: Assembler, placed: Placed) -> None:
+    def __init__(self, code: Assembler, placed: Placed, encoders: Encoders) -> None:
         self._code, self._placed, launch = code, placed, placed.launch
         # Little-endian, so any other 32-bit parameter reads the start of its word.
         cells = [
@@ -30,7 +67,7 @@ class KernelArguments:
         ]
         self.groups = placed.groups
         self.words = [self.groups, *cells]
-        cells += map(self._tensor_map, launch["tensor_maps"])
+        cells += (self._tensor_map(surface, encoders) for surface in launch["tensor_maps"])
         self.encoding: Routine = code.take()
         self._table = code.address_of(code.addresses_of(cells))
         # The grid's three sides, the block's, and its shared memory.
@@ -38,50 +75,19 @@ class KernelArguments:
         self._shape = [code.compute("+", self.groups, code.constant(_HIGH))]
         self._shape += map(code.constant, rest)
 
-    def _narrow_array(self, numbers: Sequence[int]) -> Word:
-        low, high = numbers[::2], [*numbers[1::2], 0]
-        words = [x % _HIGH + y * _HIGH for x, y in zip(low, high, strict=False)]
-        return self._code.address_of(self._code.reserve(words))
-
-    def _terms(self, terms: Iterable[Term]) -> list[Word]:
-        words = [self._code.term(term, self._placed.names) for term in terms]
-        self.words += words
-        return words
-
-    def _tensor_map(self, surface: TensorMap) -> Word:
-        """Measured, and not promised: the driver takes strides in any order."""
-        code, driver, gather = self._code, cuda(), surface["gather"]
-        (address,) = self._terms([["+", surface["pointer"], surface["offset_bytes"]]])
-        sizes, strides = self._terms(surface["sizes"]), self._terms(surface["strides_bytes"] or [0])
-        if gather is None:
-            encoder, shape = "cuTensorMapEncodeTiled", [self._narrow_array(surface["box"])]
-        else:
-            encoder = "cuTensorMapEncodeIm2col"
-            shape = [self._narrow_array(gather["lower"]), self._narrow_array(gather["upper"])]
-            shape += map(code.constant, (surface["box"][0], gather["rows"]))
-        data_type = f"CU_TENSOR_MAP_DATA_TYPE_{surface['data_type']}"
-        swizzle = f"CU_TENSOR_MAP_SWIZZLE_{SWIZZLES[surface['swizzle_bytes']]}"
-        style = (
-            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(driver.CUtensorMapSwizzle, swizzle),
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
+    def _tensor_map(self, surface: TensorMap, encoders: Encoders) -> Word:
+        code, names = self._code, self._placed.names
+        address = code.term(["+", surface["pointer"], surface["offset_bytes"]], names)
+        terms = *surface["sizes"], *surface["strides_bytes"]
+        extents = [code.term(term, names) for term in terms]
+        self.words += address, *extents
+        if (key := (id(surface), *extents)) not in encoders:
+            encoders[key] = _encoder(code, surface, extents)
+        function, (data_type, rank, *others) = encoders[key]
         encoded = code.reserve([0] * _MAP_WORDS, is_aligned=True)
         pointer = code.address_of(encoded)
-        with code.when_changed([*sizes, *strides]):
-            code.call(
-                entry_point(encoder),
-                pointer,
-                code.constant(int(getattr(driver.CUtensorMapDataType, data_type))),
-                code.constant(len(sizes)),
-                address,
-                code.address_of(code.block(sizes)),
-                code.address_of(code.block(strides)),
-                *shape,
-                self._narrow_array(surface["steps"]),
-                *(code.constant(int(choice)) for choice in style),
-            )
+        with code.when_changed(extents):
+            code.call(function, pointer, data_type, rank, address, *others)
         with code.when_changed([address]):
             code.call(entry_point("cuTensorMapReplaceAddress"), pointer, address)
         return encoded

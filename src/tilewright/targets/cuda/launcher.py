@@ -9,7 +9,7 @@ from tilewright.errors import DeviceError
 from tilewright.targets.compiled import Code, Runner, Signature, Use
 from tilewright.targets.cpu.executing import Routines
 from tilewright.targets.cuda import replaying
-from tilewright.targets.cuda.arguments import KernelArguments
+from tilewright.targets.cuda.arguments import Encoders, KernelArguments
 from tilewright.targets.cuda.driver import (
     Device,
     check_status,
@@ -72,7 +72,8 @@ class Launcher:
     ) -> None:
         self._device, self._is_early = device, is_early
         code, placed = place(uses, signature)
-        kernels = [KernelArguments(code, x) for x in placed if code.known(x.groups) != 0]
+        encoders: Encoders = {}
+        kernels = [KernelArguments(code, x, encoders) for x in placed if code.known(x.groups) != 0]
         checks = _checks(code, kernels, device)
         for kernel in kernels:
             with code.when(code.compute("<", code.constant(0), kernel.groups)):
@@ -107,7 +108,7 @@ class Launcher:
         return status
 
     def _launch_each(
-        self, bases: Sequence[int], sizes: Sequence[int], scalars: Sequence[float], stream: int
+        self, sizes: Sequence[int], bases: Sequence[int], scalars: Sequence[float], stream: int
     ) -> None:
         routines = self._routines
         frame = routines.take_frame()
@@ -122,7 +123,7 @@ class Launcher:
         return not (status and self._recover(frame, status))
 
     def _replay(
-        self, bases: Sequence[int], sizes: Sequence[int], scalars: Sequence[float], stream: int
+        self, sizes: Sequence[int], bases: Sequence[int], scalars: Sequence[float], stream: int
     ) -> None:
         # Replays of one graph take turns, so each stream has its own.
         key = stream, *[sizes[n] for n in self._key_sizes], *[bases[n] for n in self._key_bases]
@@ -132,7 +133,7 @@ class Launcher:
             idle[key] = graph
             if has_run:
                 return
-        self._launch_each(bases, sizes, scalars, stream)
+        self._launch_each(sizes, bases, scalars, stream)
 
     def _graph_for(self, key: Hashable, inputs: Sequence[float]) -> replaying.Graph | None:
         graphs = self._graphs
