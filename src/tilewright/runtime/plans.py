@@ -92,7 +92,6 @@ class Plan:
         self._slot_sizes = [
             [*{repr(self._sizes[x]): self._sizes[x] for x in s}.values()] for s in slots
         ]
-        self._requirements = [x for each in builds.values() for x in each.main.host["requirements"]]
         self._scalars = [number for step in self.steps for number in step.scalars]
         owners = [*([x] for x in (*arguments.buffers, *self._constants)), *slots]
         bases = {buffer: number for number, buffers in enumerate(owners) for buffer in buffers}
@@ -138,7 +137,7 @@ class Plan:
     def _layout(self, sizes: tuple[int, ...]) -> list[int] | None:
         """Where each slot starts in the arena, and where that ends. None if a kernel refuses."""
         named = {x.name: size for x, size in zip(self._arguments.sizes, sizes, strict=True)}
-        if not all(evaluate(fact, named) for fact in self._requirements):
+        if self._linked.refused(sizes):
             return None
         starts = [0]
         for terms in self._slot_sizes:

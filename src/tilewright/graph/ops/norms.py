@@ -8,8 +8,8 @@ from typing import NamedTuple
 from tilewright.graph.nodes import Node, computed
 from tilewright.graph.ops import views
 from tilewright.graph.ops.maps import mapped, retyped, together
-from tilewright.graph.ops.reductions import Moments, mean, moments, pooled_moments
-from tilewright.ir import values
+from tilewright.graph.ops.reductions import Chunks, Moments, chunks_of, mean, moments, pooled
+from tilewright.ir import arith, values
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Function
 
@@ -92,16 +92,19 @@ def group_norm(
     batch, channels, *spatial = x.shape
     grouped = (batch, groups, channels // groups)
     if x.typical_elements > _FEW_POSITIONS * typical(batch * channels):
-        found = pooled_moments(
-            x, range(2, x.rank), lambda parts: views.reshape(parts, (*grouped, parts.shape[-1])), 2
-        )
+        parts = chunks_of(x, range(2, x.rank))
+        by_group = Chunks(*(views.reshape(each, (*grouped, each.shape[-1])) for each in parts))
+        found = pooled(by_group, 2, grouped[2] * arith.product(spatial))
     else:
         found = moments(views.reshape(x, (*grouped, *spatial)), range(2, x.rank + 1))
-
-    def each_channel(of_groups: Node) -> Node:
-        repeated = views.broadcast(views.reshape(of_groups, (batch, groups, 1)), grouped)
-        return views.reshape(repeated, (batch, channels, *[1] * len(spatial)))
-
-    result = by_channel(x, Moments(*map(each_channel, found)), weight, bias, epsilon).result
+    centre, variance = (
+        views.broadcast(views.reshape(each, (batch, groups, 1)), grouped) for each in found
+    )
+    scale = _times(
+        inverse_deviation(variance, epsilon), weight and views.reshape(weight, grouped[1:])
+    )
+    each_channel = (batch, channels, *[1] * len(spatial))
+    centre, scale = (views.reshape(each, each_channel) for each in together(centre, scale))
+    result = _scaled(_centred(x, centre), scale, bias and views.along(bias, 1, x.rank))
     statistics = found.mean, inverse_deviation(found.variance, epsilon)
     return Normalised(result, *(views.reshape(each, (batch, groups)) for each in statistics))

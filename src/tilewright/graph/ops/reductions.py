@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.graph.nodes import Node, Reduce, Shape, computed, position, positions
 from tilewright.graph.ops import views
-from tilewright.graph.ops.maps import as_stored, mapped, number, retyped
+from tilewright.graph.ops.maps import as_stored, mapped, number, retyped, together
 from tilewright.ir import arith, values
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Const, Expr, Function, Index
@@ -89,54 +89,73 @@ class Moments(NamedTuple):
     variance: Node  # the mean of the squared deviations
 
 
+class Chunks(NamedTuple):
+    """For each chunk of some terms: how many it has, their mean, and their squared deviations."""
+
+    count: Node
+    mean: Node
+    squares: Node
+
+
 def moments(x: Node, axes: Sequence[int]) -> Moments:
     """They lose nothing to a large mean."""
     if length := _chunk_length(x, axes):
-        found = pooled_moments(x, axes, lambda parts: parts, 1, length)
+        found = pooled(chunks_of(x, axes, length), 1, terms_of(x, axes))
         return Moments(*(views.reshape(each, _kept(x, axes)) for each in found))
     centre = mean(x, axes)
     return Moments(centre, mean(mapped(lambda a, b: (a - b) * (a - b), x, centre), axes))
 
 
-def pooled_moments(
-    x: Node,
-    axes: Sequence[int],
-    regroup: Callable[[Node], Node],
-    pooled_axes: int,
-    length: int = _COLUMN_CHUNK,
-) -> Moments:
-    """In one pass: each chunk's sums are taken about its own first term, and then pooled.
+def _counts(like: Node, terms: Index, length: int) -> Node:
+    start = position(like.rank - 1) * length
+    count = length if terms % length == 0 else values.minimum(length, terms - start)
+    return mapped(lambda: number(count, like.type), shape=like.shape)
 
-    `regroup` rearranges a tensor of the other axes and the chunks, so that its last `pooled_axes`
-    have the chunks that belong together.
+
+def chunks_of(x: Node, axes: Sequence[int], length: int = _COLUMN_CHUNK) -> Chunks:
+    """With the other axes, and then a short one of chunks. It reads `x` once.
+
+    Each chunk's sums are taken about its own first term, which cannot be far from its mean.
     """
-    terms, team = terms_of(x, axes), object()
-    chunks = _in_chunks(x, axes, length, 0)
+    terms, chunks = terms_of(x, axes), _in_chunks(x, axes, length, 0)
     last = chunks.rank - 1
-    first = views.narrow(chunks, last, 0, 1)
-    start = position(last - 1) * length
+    first = views.indexed(chunks, chunks.shape[:-1], [*positions(last), 0])
 
     def deviation(value: Expr, origin: Expr) -> Expr:
         if terms % length == 0:
             return value - origin
-        return values.select(start + position(last) < terms, value - origin, 0)
+        return values.select(
+            position(last - 1) * length + position(last) < terms, value - origin, 0
+        )
 
-    away = mapped(deviation, chunks, first)
-    sums = over_last(away, 1, Combine.SUM, team)
-    squares = over_last(mapped(lambda d: d * d, away), 1, Combine.SUM, team)
-    count = length if terms % length == 0 else values.minimum(length, terms - start)
-    counts = mapped(lambda: number(count, sums.type), shape=sums.shape)
-    parts = [regroup(each) for each in (views.reshape(first, sums.shape), sums, squares, counts)]
-    pooled = range(parts[0].rank - pooled_axes, parts[0].rank)
-    total = terms * terms_of(parts[0], pooled[:-1])
-    centre = _divided(reduce(mapped(lambda o, s, _, n: o * n + s, *parts), pooled), total)
+    away = mapped(deviation, chunks, views.reshape(first, (*first.shape, 1)))
+    sums, squares = (over_last(x, 1, Combine.SUM) for x in (away, mapped(lambda d: d * d, away)))
+    count = _counts(sums, terms, length)
+    means = mapped(lambda origin, s, n: origin + s / n, first, sums, count)
+    squares = mapped(lambda q, s, n: values.maximum(q - s * (s / n), 0), squares, sums, count)
+    found = Chunks(count, *together(means, squares))
+    while typical(found.mean.shape[-1]) > _COLUMN_CHUNK:
+        runs = Chunks(*(_in_chunks(x, [last - 1], _COLUMN_CHUNK, 0) for x in found))
+        length *= _COLUMN_CHUNK
+        count = _counts(over_last(runs.mean, 1, Combine.SUM), terms, length)
+        found = Chunks(count, *together(*_joined(runs, 1, count)))
+    return found
 
-    def spread(origin: Expr, sum_: Expr, square: Expr, n: Expr, whole: Expr) -> Expr:
-        own = sum_ / n
-        apart = (origin - whole) + own
-        return values.maximum(square - sum_ * own, 0) + n * apart * apart
 
-    return Moments(centre, _divided(reduce(mapped(spread, *parts, centre), pooled), total))
+def _joined(chunks: Chunks, axes: int, count: Node) -> tuple[Node, Node]:
+    """The mean and the squared deviations of all along the last axes, by Chan's formula."""
+    total = over_last(mapped(lambda n, m: n * m, chunks.count, chunks.mean), axes, Combine.SUM)
+    centre = mapped(lambda x, n: x / n, total, count)
+    whole = views.reshape(centre, (*centre.shape, *[1] * axes))
+    spreads = mapped(lambda n, m, q, c: q + n * (m - c) * (m - c), *chunks, whole)
+    return centre, over_last(spreads, axes, Combine.SUM)
+
+
+def pooled(chunks: Chunks, axes: int, terms: Index) -> Moments:
+    """Of the so many terms that the chunks along the last axes have. Those axes go."""
+    count = mapped(lambda: number(terms, chunks.mean.type), shape=())
+    centre, squares = _joined(chunks, axes, count)
+    return Moments(centre, _divided(squares, terms))
 
 
 def first_extreme(x: Node, axes: Sequence[int], combine: Combine, place: Expr) -> tuple[Node, Node]:

@@ -120,6 +120,8 @@ def pad(
     fill: float = 0,
 ) -> Node:
     """To `shape`, with so many elements ahead of it along each axis."""
+    if _shape(shape) == x.shape and all(start == 0 for start in before):
+        return x
     indices = [
         at if (start, new) == (0, old) else mode.source(at - start, old)
         for at, start, new, old in zip(positions(x.rank), before, shape, x.shape, strict=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
+from tilewright.ir.expr import Index
 from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.copy import contiguous_dim
 from tilewright.problems.rows import Rows, Sweep
@@ -20,7 +21,9 @@ INNER = "r"  # each sweep's last dimension takes this name, so that one layout s
 _VECTORS = 4  # that a lane has in flight
 _BUSY_SUBGROUPS = 16  # on each processor
 _MOST_HELD = 64  # elements of a row in each lane's registers
-_FEWEST_LANES = 4
+_ROW_VECTORS = 2  # of short rows, each of which is reduced across lanes
+_FEWEST_LANES, _LINE_LANES = 4, 8
+_SHARED_TERMS = 16
 
 
 @dataclass(frozen=True)
@@ -46,40 +49,51 @@ def _lane_dim(step: Rows, caps: Capabilities) -> str:
     return ranked[0] if ranked else INNER
 
 
+def _along_rows(length: Index, vector: int, can_hold: bool, caps: Capabilities) -> tuple[int, bool]:
+    """The extent along a row that is reduced, and whether that is all of it."""
+    is_cpu, size = caps.linear.block_lane_masks, typical(length)
+    holds = can_hold and size <= caps.lanes * (_VECTORS if is_cpu else _MOST_HELD)
+    size = size if holds else min(size, vector * _VECTORS)
+    return arith.round_up(size, vector) if size > vector or is_cpu else covering(
+        size, vector
+    ), holds
+
+
+def _across_rows(length: int, most: int, least: int) -> int:
+    """The power of two that pads the length least, a wider one being worth a little padding."""
+    widths = [n for bit in range(most.bit_length()) if (n := 1 << bit) >= min(least, most)]
+    return min(widths, key=lambda n: arith.round_up(length, n) * (1 + least / n / 4))
+
+
 def tiling_of(step: Rows, caps: Capabilities) -> Tiling:
     along, is_cpu = _lane_dim(step, caps), caps.linear.block_lane_masks
     lengths = {step.sizes[dim] for dim in map(inner_dim, step.sweeps) if dim}
-    sizes = step.outer | {INNER: max(lengths, key=typical, default=1)}
-    length = step.sizes[along]
-    along = along if along in step.outer else INNER
-    widest = max(
-        (view for view in step.views),
-        key=lambda view: (typical(view.sizes.elements), view.type.bits),
-    )
+    length, terms = step.sizes[along], max(map(typical, lengths), default=1)
+    widest = max(step.views, key=lambda view: (typical(view.sizes.elements), view.type.bits))
     run = 1 if is_cpu else math.gcd(run_length(caps, widest.type), arith.as_index(length).multiple)
-    vector, outer = caps.lanes * run, [*reversed([*step.outer])]
+    vector, others = caps.lanes * run, [dim for dim in reversed([*step.outer]) if dim != along]
     busy = caps.rates.processors * min(caps.subgroups, _BUSY_SUBGROUPS)
-    vectors = max(1, min(_VECTORS, typical(step.outer.elements) // (vector * busy)))
-    is_one_loop = len(lengths) == 1 and all(len(sweep.dims) < 2 for sweep in step.sweeps)
-    is_fixed = is_one_loop and isinstance(length, int)
-    if along == INNER:
-        most = caps.lanes * (_VECTORS if is_cpu else _MOST_HELD)
-        holds_rows = is_fixed and typical(length) <= most
-        first = typical(length) if holds_rows else min(typical(length), vector * _VECTORS)
-        room = vector
+    each, holds_rows = typical(step.outer.elements) // busy, False  # of a subgroup, if all are busy
+    if along not in step.outer:
+        is_one_loop = len(lengths) == 1 and all(len(sweep.dims) < 2 for sweep in step.sweeps)
+        first, holds_rows = _along_rows(length, vector, is_one_loop and type(length) is int, caps)
+        extents, room = {INNER: first}, max(vector, min(_ROW_VECTORS * vector, each * first))
+    elif is_cpu:
+        room = vector * max(1, min(_VECTORS, each // vector))
+        extents = {along: min(arith.round_up(typical(length), vector), room)}
+    elif terms >= _SHARED_TERMS:  # the lanes that the rows leave idle share their sums
+        most = max(_LINE_LANES * run, min(vector, covering(max(each, 1), vector)))
+        first = _across_rows(typical(length), most, _FEWEST_LANES * run // 2)
+        extents = {along: first, INNER: covering(terms, vector // first * _VECTORS)}
+        room = vector * _VECTORS
     else:
-        holds_rows, room = False, vector * vectors
-        first = min(typical(length), room)
-    first = arith.round_up(first, vector) if first > vector or is_cpu else covering(first, vector)
-    if along != INNER and not is_cpu:  # the vectors that pad the dimension least
-        options = (first >> n for n in range(4) if first % (run << n) == 0)
-        powers = [n for n in options if n % vector == 0 or n & n - 1 == 0] or [first]
-        first = min(powers, key=lambda n: arith.round_up(typical(length), n) * (1 + run / n))
-    extents, room = {along: first}, max(1, room // first)
-    if along != INNER and lengths and not is_cpu and typical(sizes[INNER]) >= 4 * _VECTORS:
-        extents[INNER], room = covering(room * _VECTORS, 4 * _VECTORS), max(1, room // 4)
-    for dim in (dim for dim in outer if dim != along):
-        extents[dim] = covering(typical(sizes[dim]), 1 << room.bit_length() - 1)
-        room = max(1, room // extents[dim])
+        room = vector * max(1, min(_VECTORS, each // vector))
+        # Rows share what they read of a vector that broadcasts, so a tile is rather tall.
+        most = vector if typical(step.outer.only(others).elements) >= _VECTORS else room
+        extents = {along: _across_rows(typical(length), covering(most, most), run)}
+    room = max(1, room // math.prod(extents.values()))
+    for dim in others:
+        extents[dim] = _across_rows(typical(step.sizes[dim]), 1 << room.bit_length() - 1, 1)
+        room //= extents[dim]
     tile = Tile(extents)
     return Tiling(tile, dealt(tile, run, caps.lanes), holds_rows)
