@@ -2,16 +2,21 @@
 
 import copy
 import random
+import re
 
 import numpy as np
 import pytest
 
 import tilewright as tw
 from tests.api.support import draw, laid_out
+from tests.schedules.forcing import machine_taking
 from tilewright.api import dispatch
+from tilewright.api.operations import DISPATCHERS
 from tilewright.bench import reference
 from tilewright.bench.contract import assert_close
 from tilewright.runtime.arrays import Placeholder, dense_strides
+from tilewright.runtime.families import Families
+from tilewright.targets.cpu.target import CpuTarget
 
 W = draw((8, 4, 3, 3))
 IMAGES = [(2, 12, 13), (1, 7, 20), (3, 16, 6), (1, 3, 3), (2, 9, 8)]
@@ -127,6 +132,64 @@ def test_a_function_generalises_too():
         assert_close(tw.matmul(a, b), reference.matmul(a, b))
         counts.append(kernels())
     assert len(set(counts[dispatch.SPECIALISED_SHAPES :])) == 1
+
+
+@pytest.fixture
+def soon_general(monkeypatch):
+    """The functions generalise at their second shape."""
+    for function in (tw.matmul, tw.conv_backward_weights):
+        monkeypatch.setattr(DISPATCHERS[function], "families", Families(1, ()))
+
+
+@pytest.mark.usefixtures("soon_general")
+@pytest.mark.parametrize(("groups", "stride"), [(1, 1), (1, 2), (16, 1)])
+def test_weight_gradients_share_a_kernel(groups, stride):
+    shape, geometry = (16, 16 // groups, 3, 3), {"padding": 1, "stride": stride, "groups": groups}
+    counts = []
+    for batch, *sizes in IMAGES:
+        outputs = (-(-size // stride) for size in sizes)
+        x, grad_y = (laid_out(draw((batch, 16, *n)), "channels_last") for n in (sizes, outputs))
+        want = reference.conv_backward_weights(grad_y, x, shape, **geometry)
+        assert_close(tw.conv_backward_weights(grad_y, x, shape, **geometry), want)
+        counts.append(kernels())
+    assert counts[1] == counts[-1]
+
+
+@pytest.mark.usefixtures("soon_general")
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [((12, n), (n, 20)) for n in (9, 40, 1, 3, 130, 1001)],
+        [
+            ((s, m, k), (s, k, n))
+            for s, m, k, n in ((2, 9, 8, 7), (3, 5, 20, 33), (1, 1, 1, 1), (7, 30, 3, 2))
+        ],
+        [((2, 3, n, 8), (3, 8, n)) for n in (5, 17, 2, 40)],
+    ],
+)
+def test_matmuls_whose_second_input_varies_share_a_kernel(shapes):
+    counts = []
+    for a, b in (map(draw, pair) for pair in shapes):
+        assert_close(tw.matmul(a, b), reference.matmul(a, b))
+        counts.append(kernels())
+    assert counts[1] == counts[-1]
+
+
+@pytest.mark.usefixtures("soon_general")
+def test_the_matrices_of_different_layers_keep_kernels_of_their_own():
+    for terms, columns in ((3, 4), (5, 6), (7, 2)):
+        a, b = draw((9, terms)), draw((terms, columns))
+        assert not re.search(r"size[0-9]", str(tw.explain(tw.matmul, a, b)))
+        assert_close(tw.matmul(a, b), reference.matmul(a, b))
+
+
+def test_winograd_fills_its_blocks_from_any_images():
+    w = draw((32, 16, 3, 3))
+    layer = tw.Conv(w, padding=1, dynamic=(0, 2, 3), target=machine_taking(CpuTarget(), "winograd"))
+    for batch, *sizes in (*IMAGES, (2, 41, 37)):
+        x = laid_out(draw((batch, 16, *sizes)), "channels_last")
+        x[-1, 0, -1, -1] = np.inf  # so that a tile is multiplied again
+        assert_close(layer(x), reference.conv(x, w, padding=1))
 
 
 def test_a_shape_beyond_a_kernels_range_gets_a_wider_one():

@@ -63,14 +63,14 @@ def lowered(case, table, shortlist=list, known=None):
     return lower_program(program, table)
 
 
-def machine_taking(target, *words):
+def machine_taking(target, *words, loosens=False):
     """A `target=` for the public functions, which takes the cheapest choice with these keywords."""
     table = target.capabilities
 
     def plan(recipe):
         return lower_program(recipe.program(machine, cheapest_with(*words)), table)
 
-    machine = SteeredMachine(target, object(), planner=plan)
+    machine = SteeredMachine(target, object(), planner=plan, loosens=loosens)
     return machine
 
 

@@ -1,6 +1,7 @@
 """Long sums: equal float terms, which all round the same way, and integers that pass 2^31."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -61,6 +62,26 @@ def assert_sums_equal_terms(make, terms, dtype, machine, move=np.asarray):
 def test_equal_terms_keep_float32s_bound_on_the_cpu(words, make, terms):
     machine = machine_taking(target_named("cpu"), *words.split())
     assert_sums_equal_terms(make, terms, np.float32, machine)
+
+
+@pytest.mark.parametrize(
+    ("words", "make"),
+    [
+        ("tiled", product_operands),
+        ("tiled splits", product_operands),
+        ("staged splits", product_operands),
+        ("winograd", gradient_operands),
+        ("sliding", partial(gradient_operands, groups=32)),
+    ],
+)
+def test_so_do_those_of_a_sum_whose_length_varies(words, make):
+    target = target_named("cpu")
+    target = SimpleNamespace(
+        capabilities=with_processors(target.capabilities, 16), load=target.load
+    )
+    machine = machine_taking(target, *words.split(), loosens=True)
+    for terms in (2**12, 256, 2**17 + 256):
+        assert_sums_equal_terms(make, terms, np.float32, machine)
 
 
 @pytest.mark.parametrize(("name", "word"), [("cpu-amx", "amx"), ("cpu-avx512-bf16", "dot")])

@@ -1,17 +1,32 @@
 """One program for many sizes, with and without facts about them."""
 
 from dataclasses import replace
+from functools import partial
 from random import Random
 
 import pytest
 
-from tests.schedules.cases import dense_convolution, dense_matmul
-from tests.schedules.forcing import TABLES, RandomChoice, lowered, target_for, with_processors
+from tests.schedules.cases import (
+    Tensor,
+    convolution_case,
+    dense_convolution,
+    dense_matmul,
+    matmul_case,
+)
+from tests.schedules.forcing import (
+    TABLES,
+    RandomChoice,
+    cheapest_with,
+    lowered,
+    target_for,
+    with_processors,
+)
 from tests.schedules.running import assert_right
+from tilewright.bench import reference
 from tilewright.errors import ExecutionError
-from tilewright.ir.expr import size_symbol
+from tilewright.ir.expr import Var, size_symbol
 from tilewright.ir.requirements import Requirements
-from tilewright.ir.types import BF16, F32
+from tilewright.ir.types import BF16, F32, INDEX
 from tilewright.ir.values import equal
 from tilewright.targets.cpu.table import AVX2
 from tilewright.targets.cpu.target import CpuTarget
@@ -71,6 +86,29 @@ def test_facts_earn_tma_copies_and_are_checked(operation):
     assert run(ALIGNED[1]).counts["TmaCopy"]
     with pytest.raises(ExecutionError, match="break the requirement"):
         run(RAGGED[1])
+
+
+@pytest.mark.parametrize(("machine", "keyword"), [("sm90", "wgmma"), ("sm80", "mma")])
+def test_a_split_sum_of_unknown_length_leaves_no_part_empty(machine, keyword):
+    length, table = Var("length", INDEX, (1, 2**18, 1), 640), with_processors(TABLES[machine], 4)
+    a, b = Tensor("a", BF16, (16, length), (1, 0)), Tensor("b", BF16, (length, 16))
+    case = matmul_case(a, b, Tensor("c", BF16, (16, 16)))
+    program = lowered(case, table, cheapest_with(keyword, "splits"))
+    assert not program.requirements
+    for size in (1, 65, 300):
+        assert_right(case, program, target_for(machine, table), sizes={length: size})
+
+
+def test_a_strided_data_gradient_takes_images_too_small_for_some_phases():
+    size, last = Var("size", INDEX, (1, 64, 1), 9), (0, 2, 3, 1)
+    grad_y = Tensor("y", F32, (1, 4, 1, (size + 1) // 2), last)
+    w, grad_x = Tensor("w", F32, (4, 4, 3, 3)), Tensor("x", F32, (1, 4, 1, size), last)
+    case = convolution_case("conv_backward_data", grad_y, w, grad_x, (2, 2), (1, 1), (1, 1))
+    program = lowered(case, CpuTarget().capabilities)
+    for n in (1, 2, 9):
+        shape, window = (1, 4, 1, n), {"stride": 2, "padding": 1}
+        meaning = partial(reference.conv_backward_data, x_shape=shape, **window)
+        assert_right(replace(case, meaning=meaning), program, CpuTarget(), sizes={size: n})
 
 
 @pytest.mark.parametrize("cache_kib", [512, 1024])

@@ -143,9 +143,12 @@ def copy_block(
     target: View,
     function: Callable[..., Expr] | None = None,
     operands: Sequence[View] = (),
+    needed: Tile | None = None,
 ) -> None:
-    """`target = function(source, *operands)`, over the target's constant sizes."""
+    """`target = function(source, *operands)`, over the target's constant sizes. Where only so much
+    of a dimension is `needed`, the rest may be left out."""
     lanes, views = k.caps.lanes, _forwards(source, target, *operands)
+    needed = needed if needed and views[0] is source else Tile()
     source, target, *others = views
     word = target.sizes.only([WORD])
     extents = Tile((d, n) for d, n in target.sizes.without(word).items() if n != 1)
@@ -181,7 +184,12 @@ def copy_block(
     sizes = target.sizes.without([WORD])
     far = target if source.space is Space.STAGING else source
     order = reversed(_nearest_first(far, sizes))
-    with nest(k, Tile((dim, arith.ceil_div(sizes[dim], tile[dim])) for dim in order)) as place:
+    ends = sizes | needed.only(sizes)
+    for name, run in runs.items():
+        if (outer := next(iter(run))) in needed:
+            ends |= {name: needed[outer] * run.without([outer]).elements}
+    ends = Tile((dim, values.minimum(end, sizes[dim])) for dim, end in ends.items())
+    with nest(k, Tile((dim, arith.ceil_div(ends[dim], tile[dim])) for dim in order)) as place:
         at = {dim: place[dim] * tile[dim] for dim in sizes}
         # The last tile overlaps the one before it, unless an operand may be the target itself.
         for dim in () if operands else runs:

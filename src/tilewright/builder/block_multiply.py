@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -17,16 +18,15 @@ from tilewright.builder.multiply import multiply, new_accumulator
 from tilewright.ir import arith
 from tilewright.ir.expr import TRUE, UNBOUNDED, Expr, Index, Slot
 from tilewright.ir.stmt import Action, Multiply
-from tilewright.ir.types import U8
+from tilewright.ir.types import U8, Type
 from tilewright.plan.access import plan_access
-from tilewright.plan.capabilities import MultiplyInstruction
+from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import MultiplyPlan
 from tilewright.plan.request import AccessPlan
 from tilewright.plan.rows import plan_rows, row_of
-from tilewright.tensor.flat import moved
 from tilewright.tensor.fragment import COPIES, LANE, FragmentLayout
-from tilewright.tensor.layout import Layout
-from tilewright.tensor.tile import Coord, Region, Tile, index_of
+from tilewright.tensor.layout import Block, Layout
+from tilewright.tensor.tile import Coord, Region, Tile
 from tilewright.tensor.view import View
 
 
@@ -56,10 +56,44 @@ def _multiply_packed(k: Builder, plan: MultiplyPlan, sums: Fragment, a: View, b:
         k.emit(Multiply(instruction.name, own, operands[1], operands[0]))
 
 
+def _takes(instruction_type: Type, stored: Type) -> bool:
+    if not (instruction_type.is_integer and stored.is_integer):
+        return instruction_type is stored
+    (low, high), (least, most) = stored.limits, instruction_type.limits
+    return least <= low and high <= most
+
+
+def packed_instruction(
+    caps: Capabilities, a: Type, b: Type, total: Type
+) -> MultiplyInstruction | None:
+    """The fastest dot product or matrix instruction for operands of these types."""
+    fitting = (
+        i
+        for i in caps.packed_multiplies
+        if i.sum_type is total and _takes(i.a_type, a) and _takes(i.b_type, b)
+    )
+    return max(fitting, key=lambda i: i.m * i.k / i.clocks, default=None)
+
+
+def word_of(instruction: MultiplyInstruction) -> int:
+    """How many terms of `b` a lane takes together."""
+    return 4 // instruction.b_type.bytes if instruction.spelling else 1
+
+
 def longest_step(instruction: MultiplyInstruction, block_terms: int) -> int:
     """The most terms of one staged block. A matrix unit cannot flush its sums within that, but it
     rounds them only once for each instruction."""
     return block_terms * instruction.k if instruction.m > 1 else UNBOUNDED
+
+
+def shorter_tiles(plan: MultiplyPlan, rows: Index) -> Iterator[tuple[MultiplyPlan, Expr]]:
+    """The plan at a few heights, each with the test that it is the one for so many rows."""
+    full = plan.tile.extent("m")
+    heights = sorted({-(-full * n // 3) for n in (1, 2, 3)} if plan.instruction.m == 1 else {full})
+    for below, height in itertools.pairwise([0, *heights]):
+        fits = arith.less(below, rows) if below else TRUE
+        fits &= arith.less(rows, height + 1) if height < full else TRUE
+        yield replace(plan, tile=plan.tile | {"m": height}), fits
 
 
 def fetch_lines(k: Builder, view: View) -> None:
@@ -72,22 +106,28 @@ def fetch_lines(k: Builder, view: View) -> None:
 
 class Ahead(NamedTuple):
     """The part of `b` that comes next. Each of `tiles` tiles fetches its share, a little in each
-    step, so that the memory's latency is spread over all their multiplies."""
+    step, so that the memory's latency is spread over all their multiplies.
 
-    pointer: Expr
+    `view` is flat, over `terms` and `n`. Each `strip` of its columns is dense along `k`.
+    """
+
+    view: View
+    strip: int
     terms: Tile
     tile: Index
     tiles: int
 
     def fetch(self, k: Builder, plan: MultiplyPlan, step: Coord) -> None:
-        steps = self.terms | {"k": self.terms["k"] // plan.tile["k"]}
-        step_bytes = int(plan.tile.only("kn").elements) * plan.instruction.b_type.bytes
-        share_bytes = -(-step_bytes // self.tiles)
-        lines = Tile(line=-(-share_bytes // LINE_BYTES))
-        order = Tile(tile=self.tiles) | steps | {"byte": share_bytes}
-        view = laid_at("ahead", self.pointer, Layout.dense(U8, order))
-        view = moved(view, lines, step | {"tile": self.tile, "byte": index_of("line") * LINE_BYTES})
-        fetch_lines(k, view)
+        strips = plan.tile.extent("n") // self.strip
+        parts, own = max(1, self.tiles // strips), -(-strips // self.tiles)
+        share_bytes = -(-plan.tile.extent("k") * self.strip * self.view.type.bytes // parts)
+        steps = arith.ceil_div(self.terms["k"], plan.tile["k"])
+        along_bytes = (self.tile // strips % parts * steps + step["k"]) * share_bytes
+        lines = Layout(U8, (Block("line", -(-share_bytes // LINE_BYTES), LINE_BYTES),))
+        for number in range(own):
+            at = step | {"k": 0, "n": (self.tile * own + number) % strips * self.strip}
+            start = self.view.pointer + (self.view.offset_bytes(at) + along_bytes)
+            fetch_lines(k, laid_at("ahead", start, lines))
 
 
 class _StagedSums:

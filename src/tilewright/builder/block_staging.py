@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from tilewright.builder.block_copy import WORD, copy_block, in_words, step_along
 from tilewright.builder.kernel import Builder
+from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Expr, Index
 from tilewright.ir.types import Type
@@ -81,10 +82,12 @@ def stage_block(
     type_: Type,
     innermost: str,
     unbroken: str = "",
+    needed: Tile | None = None,
 ) -> View:
     """A copy of a block, with its padding written out, that holds each window's span only once.
 
-    With no `innermost` dimension, it keeps the order of its source.
+    With no `innermost` dimension, it keeps the order of its source. Only so much of some dimensions
+    may be `needed`.
     """
     shared = [dim for window in windows for dim in (window.row, window.term)]
     source = shifted(a, block, at, unbounded=shared)
@@ -96,7 +99,11 @@ def stage_block(
     source = pruned(moved(source, extents, steps))
     layout, name = layout_like(source, type_, innermost, k.caps.lanes, unbroken), f"staged_{a.name}"
     staged = View.of(name, k.staging(name, layout.size_bytes(LINE_BYTES), LINE_BYTES), layout)
-    copy_block(k, source, flattened(staged))
+    ends = needed or Tile()
+    for row, term, row_step, term_step in (w for w in windows if w.row in ends or w.term in ends):
+        rows, terms = ((block | ends)[dim] - 1 for dim in (row, term))
+        ends = ends.without([term]) | {row: rows * row_step + terms * term_step + 1}
+    copy_block(k, source, flattened(staged), needed=ends)
     k.barrier(1)
     reads = {w.row: index_of(w.row) * w.row_step + index_of(w.term) * w.term_step for w in windows}
     return staged.compose(block.only(a.sizes), **reads)
@@ -108,10 +115,23 @@ def panel_layout(type_: Type, terms: Tile, width: int, word: int = 1) -> Layout:
     return Layout.dense(type_, [*terms.without(["k"]).items(), *inner]).normalised()
 
 
-def stage_panel(k: Builder, b: View, at: Coord, panel: View, word: int = 1) -> None:
+def strips_layout(type_: Type, terms: Tile, columns: int, lanes: int, word: int = 1) -> Layout:
+    """Panels of one vector, one after another, with a line between those that would conflict."""
+    inner = [("k", terms["k"] // word), ("n", lanes), ("k", word)]
+    strip = Layout.dense(type_, [*terms.without(["k"]).items(), *inner])
+    pitch_bytes = strip.size_bytes(LINE_BYTES)
+    pitch_bytes += LINE_BYTES * (pitch_bytes % _CONFLICT_BYTES == 0)
+    return strip.repeated("n", -(-columns // lanes), pitch_bytes // type_.bytes)
+
+
+def stage_panel(
+    k: Builder, b: View, at: Coord, panel: View, word: int = 1, needed: Tile | None = None
+) -> None:
     source = block_of(b, panel.sizes, at)
     if word > 1:
         source, panel = (in_words(view, "k", word) for view in (source, panel))
         assert WORD in panel.sizes
-    copy_block(k, source, panel)
+    if needed and "k" in needed:
+        needed |= {"k": arith.ceil_div(needed["k"], word)}
+    copy_block(k, source, panel, needed=needed)
     k.barrier(1)

@@ -23,7 +23,7 @@ from tilewright.builder.fragment import Fragment, zeros
 from tilewright.builder.kernel import Builder
 from tilewright.builder.nest import nest
 from tilewright.ir import arith, values
-from tilewright.ir.expr import UNBOUNDED, Expr, Function, Index, Slot
+from tilewright.ir.expr import TRUE, UNBOUNDED, Expr, Function, Index, Slot
 from tilewright.ir.rounding import FLOAT16_BLOCK, FLOAT32_BLOCK
 from tilewright.ir.stmt import Queue, Wait
 from tilewright.plan.capabilities import MultiplyInstruction
@@ -156,10 +156,23 @@ def summing_nest(k: Builder, sums: Fragment, counts: Tile, block_steps: int) -> 
     """A `blocked_nest` whose body adds to `sums`, which holds the whole sum afterwards."""
     block_steps = UNBOUNDED if sums.type.is_integer else block_steps
     blocks = count_blocks(counts, block_steps)
-    total = _Total(k, sums, blocks) if blocks != 1 else None
-    with blocked_nest(k, counts, block_steps, lambda: total.flush() if total else None) as at:
+    if blocks == 1:
+        with nest(k, counts) as at:
+            yield at
+        return
+    # Where the length varies, a sum that turns out to be short leaves a CPU's total alone.
+    may_be_short = k.caps.stages_in_cache and arith.as_index(counts.elements).low <= block_steps
+    is_long = arith.less(block_steps, counts.elements) if may_be_short else TRUE
+    with k.guarded(is_long):
+        total = _Total(k, sums, blocks)
+
+    def flush() -> None:
+        with k.guarded(is_long):
+            total.flush()
+
+    with blocked_nest(k, counts, block_steps, flush) as at:
         yield at
-    if total:
+    with k.guarded(is_long):
         total.finish(is_flushed=True)
 
 

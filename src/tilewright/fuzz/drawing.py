@@ -24,7 +24,7 @@ from tilewright.targets.cpu.isa import INSTRUCTION_SETS
 
 # On both sides of what TMA im2col takes as its stride, and as its padding in 3-D and 2-D.
 _EDGE_STRIDES, _EDGE_PADDINGS = (7, 8, 9), (15, 16, 17, 127, 128, 129)
-_MOST_GROWTH = 4  # of the cost, for a general layer's two calls
+_MOST_GROWTH = 4  # of the cost, for a general kernel's two calls
 _TRIES = 200
 _ARITHMETIC_PERIOD, _ATTENTION_PERIOD = 5, 25
 _INTEGERS = ("int8", "uint8")
@@ -237,8 +237,9 @@ class _Drawer(Chooser):
             trial = self.one(replace(trial, batch=0), replace(trial, inputs=0))
         if trial.operation in LAYERED:
             is_layer = self.odds(0.35)
-            growth = self.one(0, 0, 1, 8) if is_layer and trial.products else 0
-            trial = replace(trial, bias=self.odds(0.4), is_layer=is_layer, growth=growth)
+            trial = replace(trial, bias=self.odds(0.4), is_layer=is_layer)
+        if trial.operation in PRODUCTS and trial.products and (trial.is_layer or self.odds(0.5)):
+            trial = replace(trial, growth=self.one(0, 0, 1, 8))
         if self.odds(0.5):
             names = EXACT_EPILOGUES if trial.out.type == "int32" else list(EPILOGUES)
             operand = self.one("", "", "", "out", "channel", "scalar", "last")

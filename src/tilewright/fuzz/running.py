@@ -47,8 +47,11 @@ def run_trial(trial: Trial, target: Target | None = None, device: str | None = N
             violation = arithmetic.violation(trial, steering.machine, device)
         elif trial.operation in ATTENTIONS:
             violation = attention.Run(trial, steering.machine, device).violation()
+        elif trial.has_layer:
+            violation = _Run(trial, steering.machine, device).violation(trial.calls)
         else:
-            violation = _Run(trial, steering.machine, device).violation()
+            runs = (_Run(call, steering.machine, device).violation([call]) for call in trial.calls)
+            violation = next(filter(None, runs), None)
         outcome = Outcome("wrong" if violation else "ok", violation)
     except Exception as error:
         outcome = Outcome.from_exception(error)
@@ -109,8 +112,8 @@ class _Run:
         function = partial(getattr(tw, operation), **keywords)
         return lambda a, **rest: function(a, *later, **rest)
 
-    def violation(self) -> str | None:
-        return next(filter(None, map(self._violation_of, self._trial.calls)), None)
+    def violation(self, calls: Sequence[Trial]) -> str | None:
+        return next(filter(None, map(self._violation_of, calls)), None)
 
     @np.errstate(all="ignore")
     def _violation_of(self, trial: Trial) -> str | None:

@@ -76,7 +76,7 @@ class Steering:
             _Retabled(self._table, target),
             self,
             planner=self._plan,
-            loosens=trial.attention.is_general,
+            loosens=trial.attention.is_general or (trial.is_general and not trial.has_layer),
         )
         self.labels: list[str] = []
         self.available = set(_possible_plans(self._table))

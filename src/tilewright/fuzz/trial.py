@@ -117,7 +117,7 @@ class Trial:
     option: str = ""
     tf32: bool = False
     is_layer: bool = False
-    growth: int = 0  # not 0: the layer is general, and first meets sizes that are so much larger
+    growth: int = 0  # not 0: the kernel is general, and first meets sizes that are so much larger
 
     a: Stored = Stored()
     b: Stored = Stored()
@@ -179,16 +179,19 @@ class Trial:
 
     @property
     def is_general(self) -> bool:
-        return bool(self.growth and self.has_layer and self.option != "a")
+        return bool(self.growth) and not (self.has_layer and self.option == "a")
 
     @property
     def calls(self) -> list[Trial]:
-        """A general layer is first called on a larger input."""
+        """A general kernel is first called on a larger input."""
         if not self.is_general:
             return [self]
         growth = self.growth * (self.operation != "matmul")
         axes = tuple(replace(axis, size=axis.size + growth) for axis in self.axes)
-        return [replace(self, batch=self.batch + 1, axes=axes), self]
+        larger = replace(self, batch=self.batch + 1, axes=axes)
+        if self.operation == "matmul" and not self.has_layer:
+            larger = replace(larger, inputs=self.inputs + self.growth, outputs=self.outputs + 8)
+        return [larger, self]
 
     @property
     def is_valid(self) -> bool:

@@ -2,10 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import lru_cache
+from types import MappingProxyType
+
 from tilewright.ir.expr import Expr, Index, Var
 from tilewright.ir.rewrite import loaded_indices, substituter
 
 _TYPICAL_SIZE = 256
+_SUPPOSED: ContextVar[Mapping[Var, int]] = ContextVar("supposed", default=MappingProxyType({}))
+
+
+@contextmanager
+def supposing(examples: Mapping[Var, int]) -> Iterator[None]:
+    """Within this, these values stand in for the symbols' own examples."""
+    token = _SUPPOSED.set({**_SUPPOSED.get(), **examples})
+    try:
+        yield
+    finally:
+        _SUPPOSED.reset(token)
 
 
 def typical(size: Index) -> int:
@@ -13,7 +30,12 @@ def typical(size: Index) -> int:
     if isinstance(size, int):
         return size
     symbols = (v for v in size.free if isinstance(v, Var) and v.type.is_integer)
-    examples: dict[Expr, Index] = {
-        v: _TYPICAL_SIZE if v.example is None else v.example for v in symbols
-    }
-    return int(substituter(examples | dict.fromkeys(loaded_indices(size), 0))(size))
+    supposed = _SUPPOSED.get()
+    examples = ((v, _TYPICAL_SIZE if v.example is None else v.example) for v in symbols)
+    return _value(size, tuple((v, supposed.get(v, example)) for v, example in examples))
+
+
+@lru_cache(maxsize=4096)
+def _value(size: Expr, examples: tuple[tuple[Var, int], ...]) -> int:
+    given: dict[Expr, Index] = dict(examples)
+    return int(substituter(given | dict.fromkeys(loaded_indices(size), 0))(size))

@@ -60,6 +60,8 @@ class PhasedAxis:
             shift = min(-(reach // self._stride) - slope * f for f, reach in enumerate(reaches))
             lowest = min((shift + slope * f) * self._stride + r for f, r in enumerate(reaches))
             positions = arith.ceil_div(self._outputs - lowest, self._stride)
+            if isinstance(positions, Expr) and positions.low < 1 <= positions.high:
+                positions = values.maximum(positions, 1)  # an output may be too short for the run
             return Run(phases, taps, positions, first_tap, shift, slope)
 
         gentle = -(self._dilation // self._stride)

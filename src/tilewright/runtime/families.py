@@ -14,7 +14,7 @@ from tilewright.errors import ArgumentError, KernelError
 from tilewright.runtime.compiling import build
 from tilewright.runtime.general import General, Shapes, tensors_of, varying_pitches, without_axes
 from tilewright.runtime.machines import Machine
-from tilewright.runtime.recipes import Recipe
+from tilewright.runtime.recipes import FIRST, RESULT, SECOND, Recipe, loosens_all
 from tilewright.runtime.stages import Build
 from tilewright.runtime.tables import COUNTS, remember
 from tilewright.runtime.tuning_file import labels_for
@@ -24,6 +24,7 @@ MAX_FAMILIES = 1024
 MAX_MEMBERS = 64  # a call that fits none of so many gets a kernel of its own, and does not join
 
 _GPU_ALIGNMENT_BYTES = 16
+_MANY_LAYERS = 8  # times more matrices get kernels of their own, if they have nothing in common
 
 
 @dataclass
@@ -32,7 +33,19 @@ class _Family:
 
     specialised: set[Recipe] = field(default_factory=set)
     general: list[tuple[General, Build]] = field(default_factory=list)
-    shapes: list[Shapes] = field(default_factory=list)  # of the call that brought each member
+    # Of the call that brought each member, and whether that is a general one.
+    shapes: list[tuple[Shapes, bool]] = field(default_factory=list)
+
+    def alike(self, shapes: Shapes, argument: int) -> list[tuple[Shapes, bool]]:
+        """Those in which this argument had the same shape."""
+        return [x for x in self.shapes if x[0].sizes[argument] == shapes.sizes[argument]]
+
+    def is_full(self, recipe: Recipe) -> bool:
+        """A function's matmuls are one family, which has room for many weights."""
+        if not any(stretch.moves(SECOND) for stretch in recipe.stretches):
+            return len(self.shapes) >= MAX_MEMBERS
+        alike = self.alike(Shapes.of(recipe), SECOND)
+        return len(alike) >= MAX_MEMBERS or len(self.shapes) >= MAX_FAMILIES
 
     def find(self, recipe: Recipe) -> tuple[General, Build, dict[str, int]] | None:
         for general, built in self.general:
@@ -63,7 +76,7 @@ class Families:
         if found := family.find(recipe):
             COUNTS.hits += 1
             return found[1:]
-        if len(family.shapes) >= MAX_MEMBERS:
+        if family.is_full(recipe):
             return build(recipe, machine), {}
         general, sizes = self._newcomer(family, recipe, machine)
         built = None
@@ -76,7 +89,7 @@ class Families:
         else:
             built, sizes = build(recipe, machine), {}
             family.specialised.add(recipe)
-        family.shapes.append(Shapes.of(recipe))
+        family.shapes.append((Shapes.of(recipe), bool(sizes)))
         return built, sizes
 
     def serving_recipe(self, recipe: Recipe, machine: Machine) -> Recipe:
@@ -86,13 +99,12 @@ class Families:
             return recipe
         if found := family.find(recipe):
             return found[0].recipe
-        is_full = len(family.shapes) >= MAX_MEMBERS
-        general = None if is_full else self._newcomer(family, recipe, machine)[0]
+        general = None if family.is_full(recipe) else self._newcomer(family, recipe, machine)[0]
         return general.recipe if general else recipe
 
     def _family(self, recipe: Recipe, machine: Machine) -> _Family | None:
         """None for a call that cannot share a kernel."""
-        asked = self._asked_axes(recipe)
+        asked = self._asked_axes(recipe, machine)
         # Other targets compile as they load, once for each size of array.
         if not recipe.stretches or not (machine.native or asked):
             return None
@@ -102,11 +114,11 @@ class Families:
         key = (recipe.make, without_axes(recipe).arguments[:3], machine.key)
         return self._families.get(key) or remember(self._families, key, _Family(), MAX_FAMILIES)
 
-    def _asked_axes(self, recipe: Recipe) -> set[int]:
+    def _asked_axes(self, recipe: Recipe, machine: Machine) -> set[int]:
         if not self._dynamic:
-            return set()
+            return {stretch.number for stretch in recipe.stretches if loosens_all(machine)}
         rank = recipe.arguments[0].values.rank
-        axes = {stretch.callers_axis: stretch.axis for stretch in recipe.stretches}
+        axes = {x.callers_axis: x.number for x in recipe.stretches if x.callers_axis is not None}
         for axis in self._dynamic:
             if not -rank <= axis < rank or axis % rank not in axes:
                 raise ArgumentError(
@@ -115,24 +127,46 @@ class Families:
                 )
         return {axes[axis % rank] for axis in self._dynamic}
 
+    def _peers(
+        self, family: _Family, recipe: Recipe, asked: set[int]
+    ) -> list[tuple[Shapes, bool]] | None:
+        """The earlier calls that a general kernel is to be made for, if the time has come for one.
+
+        Many shapes may only be many layers. So those count that share the second input's shape, as
+        one layer's calls do, or the result's, as its weight gradients do.
+        """
+        shapes, limit = Shapes.of(recipe), self._specialised_shapes
+        for argument in (SECOND, RESULT):
+            free = {stretch.number for stretch in recipe.stretches if not stretch.moves(argument)}
+            alike = family.alike(shapes, argument)
+            is_due = asked or len({shapes, *(each for each, _ in alike)}) > limit
+            if free and asked <= free and is_due:
+                return alike
+        seen = [shapes, *(each for each, _ in family.shapes)]
+        count = min(len({each.sizes[argument] for each in seen}) for argument in (SECOND, RESULT))
+        limit *= _MANY_LAYERS if len(shapes.sizes[SECOND]) == 2 else 1
+        return family.shapes if asked or count > limit else None
+
     def _newcomer(
         self, family: _Family, recipe: Recipe, machine: Machine
     ) -> tuple[General | None, dict[str, int]]:
         """A general recipe and its sizes for this call, if the time has come for one."""
-        seen = [*family.shapes, Shapes.of(recipe)]
-        varying = self._asked_axes(recipe)
-        if not varying and len(set(seen)) <= self._specialised_shapes:
+        varying = self._asked_axes(recipe, machine)
+        if (peers := self._peers(family, recipe, varying)) is None:
             return None, {}
-        changed = [s for s in recipe.stretches if len({each.source[s.axis] for each in seen}) > 1]
-        changed += [s for s in recipe.stretches if s.axis in varying_pitches(seen)]
+        seen = [*(each for each, _ in peers), Shapes.of(recipe)]
+        pitched = {(FIRST, axis) for axis in varying_pitches(seen)}
+        changed = [s for s in recipe.stretches if len({each.along(s) for each in seen}) > 1]
+        changed += [s for s in recipe.stretches if pitched.intersection(s.inputs)]
         # A height that has not changed while the width has is most likely chance.
         if any(stretch.is_spatial for stretch in changed):
             changed += [stretch for stretch in recipe.stretches if stretch.is_spatial]
-        varying |= {stretch.axis for stretch in changed}
+        varying |= {stretch.number for stretch in changed}
         if not varying:
             return None, {}
         # Once a first kernel has proved too narrow, the next takes rows of any length.
-        aligns = not family.general and machine.useful_alignment_bytes >= _GPU_ALIGNMENT_BYTES
+        is_first = not any(is_general for _, is_general in peers)
+        aligns = is_first and machine.useful_alignment_bytes >= _GPU_ALIGNMENT_BYTES
         general = General(recipe, varying, seen, aligns)
         sizes = general.sizes_for(recipe)
         return (None, {}) if sizes is None else (general, sizes)

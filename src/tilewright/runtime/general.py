@@ -17,7 +17,7 @@ from tilewright.ir.expr import MAX_SIZE, TRUE, Expr, Index, Var
 from tilewright.ir.types import INDEX
 from tilewright.problems.stored import Axis, Stored, distance
 from tilewright.runtime.arrays import Shape
-from tilewright.runtime.recipes import Recipe, Stretch
+from tilewright.runtime.recipes import FIRST, RESULT, SECOND, Recipe, Stretch
 from tilewright.targets.host_program import Term, evaluate
 from tilewright.targets.hosting import term_of
 
@@ -29,32 +29,39 @@ _PIECE_BYTES = 16  # a GPU's copies want rows that are multiples of this
 
 
 class Shapes(NamedTuple):
-    """What may differ between calls that share a kernel: the first input's and result's sizes."""
+    """What may differ between calls that share a kernel: the inputs' and the result's sizes."""
 
-    source: Shape
-    result: Shape
-    pitches: Shape  # the input's strides where there are gaps between its rows, and elsewhere 0
+    sizes: tuple[Shape, ...]
+    pitches: Shape  # the first input's strides where there are gaps between rows, and elsewhere 0
 
     @staticmethod
     def of(recipe: Recipe) -> Shapes:
-        source, _, result, *_ = recipe.arguments
-        sizes = tuple(map(int, source.values.shape)), tuple(map(int, result.output.shape))
-        return Shapes(*sizes, _pitches(source.values))
+        first, second, result, *_ = recipe.arguments
+        tensors = first.values, second.values, result.output
+        return Shapes(tuple(tuple(map(int, x.shape)) for x in tensors), _pitches(first.values))
 
-    @property
-    def volume(self) -> int:
-        return max(math.prod(self.source), math.prod(self.result))
+    def volume(self, stretches: Sequence[Stretch]) -> int:
+        """Of the largest array that these change."""
+        return max(math.prod(self.sizes[argument]) for argument in _moved(stretches))
+
+    def along(self, stretch: Stretch) -> tuple[int, int]:
+        """The sizes of its inputs and its outputs."""
+        size, outputs = (self.sizes[own][axis] for (own, axis), *_ in stretch[1:3])
+        return size, outputs
 
     def named(self, stretches: Sequence[Stretch]) -> dict[str, int]:
         """The values of all the symbols that these axes could have."""
         values = {}
         for stretch in stretches:
-            axis, _, stride, offset, *_ = stretch
-            size, outputs = self.source[axis], self.result[axis]
-            values[f"size{axis}"], values[f"outputs{axis}"] = size, outputs
-            values[f"leftover{axis}"] = size - stride * outputs - offset
-            values[f"excess{axis}"] = size - _least_input(stretch)
+            number, (size, outputs) = stretch.number, self.along(stretch)
+            values[f"size{number}"], values[f"outputs{number}"] = size, outputs
+            values[f"leftover{number}"] = size - stretch.stride * outputs - stretch.offset
+            values[f"excess{number}"] = size - _least_input(stretch)
         return values
+
+
+def _moved(stretches: Sequence[Stretch]) -> list[int]:
+    return [x for x in (FIRST, SECOND, RESULT) if any(stretch.moves(x) for stretch in stretches)]
 
 
 def _pitches(tensor: Stored) -> Shape:
@@ -78,27 +85,35 @@ def _least_input(stretch: Stretch) -> int:
     return 1 - stretch.offset // stretch.stride
 
 
-def map_tensors(recipe: Recipe, change: Callable[[Stored, bool], Stored]) -> Recipe:
-    """Changes all tensors but the weights. `change` is told whether one goes with the result."""
-    source, weights, result, *options = recipe.arguments
-    source = source.mapped(lambda tensor: change(tensor, False))
+def map_tensors(recipe: Recipe, change: Callable[[Stored, int], Stored]) -> Recipe:
+    """`change` is told which argument a tensor belongs to."""
+    first, second, result, *options = recipe.arguments
     result = replace(
         result,
-        output=change(result.output, True),
-        bias=result.bias and change(result.bias, True),
-        operands=tuple(change(operand, True) for operand in result.operands),
+        output=change(result.output, RESULT),
+        bias=result.bias and change(result.bias, RESULT),
+        operands=tuple(change(operand, RESULT) for operand in result.operands),
     )
-    return replace(recipe, arguments=(source, weights, result, *options))
+    first = first.mapped(lambda tensor: change(tensor, FIRST))
+    second = second.mapped(lambda tensor: change(tensor, SECOND))
+    return replace(recipe, arguments=(first, second, result, *options))
 
 
 def tensors_of(recipe: Recipe) -> list[Stored]:
-    source, _, result, *_ = recipe.arguments
-    return [*source.tensors, result.output, *result.inputs]
+    """Those whose sizes can vary."""
+    first, second, result, *_ = recipe.arguments
+    by_argument = first.tensors, second.tensors, (result.output, *result.inputs)
+    return [tensor for own in _moved(recipe.stretches) for tensor in by_argument[own]]
 
 
 def without_axes(recipe: Recipe) -> Recipe:
     """What must be the same for all the calls that one kernel serves."""
-    return map_tensors(recipe, lambda tensor, _: replace(tensor, axes=(Axis(0, ()),) * tensor.rank))
+    moved = _moved(recipe.stretches)
+
+    def blank(tensor: Stored, argument: int) -> Stored:
+        return replace(tensor, axes=(Axis(0, ()),) * tensor.rank) if argument in moved else tensor
+
+    return map_tensors(recipe, blank)
 
 
 class General:
@@ -114,11 +129,12 @@ class General:
         seen: Sequence[Shapes],
         assumes_alignment: bool,
     ) -> None:
-        self._stretches = [stretch for stretch in example.stretches if stretch.axis in varying]
+        self._stretches = [stretch for stretch in example.stretches if stretch.number in varying]
         self._fixed = without_axes(example)
-        largest = max(seen, key=lambda shapes: shapes.volume)
-        self._most_volume = largest.volume * _MOST_VOLUME_GROWTH
-        growth = (MAX_SIZE / largest.volume) ** (1 / len(self._stretches))
+        largest = max(seen, key=lambda shapes: shapes.volume(self._stretches))
+        volume = largest.volume(self._stretches)
+        self._most_volume = volume * _MOST_VOLUME_GROWTH
+        growth = (MAX_SIZE / volume) ** (1 / len(self._stretches))
         growth = min(max(growth, _LEAST_GROWTH), _MOST_GROWTH)
         values = [shapes.named(self._stretches) for shapes in seen]
         highs = {name: int(growth * max(each[name] for each in values)) for name in values[0]}
@@ -136,7 +152,7 @@ class General:
     def sizes_for(self, call: Recipe) -> dict[str, int] | None:
         """The values of the symbols that make this recipe the call's, if there are any."""
         shapes = Shapes.of(call)
-        if shapes.volume > self._most_volume or without_axes(call) != self._fixed:
+        if shapes.volume(self._stretches) > self._most_volume or without_axes(call) != self._fixed:
             return None
         given = [(int(axis.size), int(axis.blocks[0][1])) for axis in _axes_of(call)]
         pairs = list(zip(self._axes, given, strict=True))
@@ -166,7 +182,7 @@ class _Symbols:
     ) -> None:
         self._pitched = pitched
         self._shapes, self._examples, self._highs = Shapes.of(call), examples, highs
-        self._sizes: dict[int, tuple[Index, Index]] = {}  # of the source and the result, by axis
+        self._sizes: dict[tuple[int, int], Index] = {}  # by argument and axis
         self.made: list[Var] = []
         self.facts: list[Expr] = []
 
@@ -180,7 +196,7 @@ class _Symbols:
 
     def add(self, stretch: Stretch) -> None:
         """Sums with negative terms have loose bounds once multiplied, so they are avoided."""
-        axis, _, stride, offset, transposed, _ = stretch
+        axis, inputs, outputs, _, stride, offset, transposed, _ = stretch
         source: Index
         result: Index
         if transposed or (stride, offset) == (1, 0):
@@ -197,18 +213,19 @@ class _Symbols:
         else:
             source, result = self._size(f"size{axis}"), self._size(f"outputs{axis}")
             self.facts.append(arith.within(source - stride * result - offset, stride))
-        self._sizes[axis] = source, result
+        self._sizes |= dict.fromkeys(inputs, source) | dict.fromkeys(outputs, result)
 
-    def stretched(self, tensor: Stored, goes_with_result: bool) -> Stored:
-        full = self._shapes[goes_with_result]
+    def stretched(self, tensor: Stored, argument: int) -> Stored:
+        full = self._shapes.sizes[argument]
         missing = len(full) - tensor.rank  # a tensor that broadcasts may lack leading axes
         sizes = list(tensor.shape)
-        for axis, pair in self._sizes.items():
-            if axis >= missing and (sizes[axis - missing] != 1 or tensor.shape == full):
-                sizes[axis - missing] = pair[goes_with_result]
+        for (own, axis), size in self._sizes.items():
+            has_it = own == argument and axis >= missing
+            if has_it and (sizes[axis - missing] != 1 or tensor.shape == full):
+                sizes[axis - missing] = size
         if tuple(sizes) == tensor.shape:
             return tensor
-        pitched = self._pitched if tensor.shape == full and not goes_with_result else ()
+        pitched = self._pitched if tensor.shape == full and argument == FIRST else ()
         strides = self._strides(tensor, sizes, pitched)
         return Stored.strided(tensor.name, tensor.pointer, tensor.type, sizes, strides)
 

@@ -19,7 +19,7 @@ from tilewright.problems.stored import Axis, Stored
 from tilewright.runtime.compiling import build
 from tilewright.runtime.families import MAX_FAMILIES, MAX_MEMBERS
 from tilewright.runtime.machines import Machine
-from tilewright.runtime.recipes import Recipe, SteeredMachine
+from tilewright.runtime.recipes import Recipe, loosens_all
 from tilewright.runtime.stages import Build
 from tilewright.runtime.tables import remember
 from tilewright.runtime.tuning_file import labels_for
@@ -85,10 +85,6 @@ def loosened(recipe: Recipe, names: Collection[str]) -> Recipe:
     return replace(recipe, arguments=arguments, sizes=tuple(symbols.values()))
 
 
-def _loosens_all(machine: Machine) -> bool:
-    return isinstance(machine, SteeredMachine) and machine.loosens
-
-
 class _Member(NamedTuple):
     recipe: Recipe
     numbers: list[Index]
@@ -113,7 +109,7 @@ class LooseFamilies:
         self._families: dict[Hashable, list[_Member]] = {}
 
     def _family(self, recipe: Recipe, machine: Machine) -> list[_Member] | None:
-        is_wanted = machine.native or _loosens_all(machine)
+        is_wanted = machine.native or loosens_all(machine)
         if not is_wanted or any(x.is_blocked or x.is_empty for x in _tensors(recipe)):
             return None
         if labels_for(recipe, machine):
@@ -136,7 +132,7 @@ class LooseFamilies:
         for member in family:
             if (sizes := member.sizes_for(numbers)) is not None:
                 return member, sizes
-        is_early = len(family) < _FIRST_MEMBERS and not _loosens_all(machine)
+        is_early = len(family) < _FIRST_MEMBERS and not loosens_all(machine)
         general = loosened(recipe, [x.name for x in recipe.varying if x.grows or not is_early])
         member = _Member(general, _numbers(general))
         sizes = member.sizes_for(numbers) if len(family) < MAX_MEMBERS else None

@@ -21,21 +21,30 @@ if TYPE_CHECKING:
     from tilewright.schedules.assembly import Assembly, Candidate
 
 Shortlist: TypeAlias = "Callable[[list[Candidate]], Sequence[Candidate]]"
+FIRST, SECOND, RESULT = range(3)  # the arguments of a product's recipe
 
 
 class Stretch(NamedTuple):
-    """An axis of the first input and of the result, whose size may change from call to call.
+    """A size that may change from call to call, such as a batch or an image's width.
 
-    The input's size is from `stride * outputs + offset` to `stride - 1` more. If `transposed`, the
-    result's is exactly `stride * inputs + offset`.
+    It is that of the axes `inputs`, and the axes `outputs` follow it. Each is the number of one of
+    the recipe's first three arguments, and a position. `callers_axis` is of the first input.
+
+    The inputs' size is from `stride * outputs + offset` to `stride - 1` more. If `transposed`, the
+    outputs' is exactly `stride * inputs + offset`.
     """
 
-    axis: int
-    callers_axis: int
+    number: int
+    inputs: tuple[tuple[int, int], ...]
+    outputs: tuple[tuple[int, int], ...]
+    callers_axis: int | None = None
     stride: int = 1
     offset: int = 0
     transposed: bool = False
     is_spatial: bool = False
+
+    def moves(self, argument: int) -> bool:
+        return any(own == argument for own, _ in (*self.inputs, *self.outputs))
 
 
 class Varying(NamedTuple):
@@ -86,7 +95,11 @@ class SteeredMachine(Machine):
     """A machine on which `planner` replaces the cost model and the passes, as in the fuzzer."""
 
     planner: Callable[[Recipe], Program]
-    loosens: bool = False  # whether every `varying` size is a symbol from the first call on
+    loosens: bool = False  # whether every size that can vary is a symbol from the first call on
+
+
+def loosens_all(machine: Machine) -> bool:
+    return isinstance(machine, SteeredMachine) and machine.loosens
 
 
 class Preferring:

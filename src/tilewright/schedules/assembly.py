@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 
 from tilewright.ir import arith
-from tilewright.ir.expr import Expr, Var, variable
+from tilewright.ir.expr import Var, variable
 from tilewright.ir.kernel import Kernel, Workspace
 from tilewright.ir.requirements import Requirements
 from tilewright.ir.types import Space, pointer_type
@@ -51,7 +52,7 @@ class Assembly:
     def add(self, program: TileProgram) -> None:
         self.kernels.append(lower_tiles(program, self.caps, self.known))
 
-    def workspace(self, name: str, layout: Layout) -> Expr:
+    def workspace(self, name: str, layout: Layout) -> Var:
         # The builder's own names end in a number, so this one must not.
         pointer = variable(
             f"{name}_{len(self.workspaces)}_ptr",
@@ -61,6 +62,14 @@ class Assembly:
         elements = arith.product(x for b in layout.blocks[-1:] for x in (b.size, b.known_stride))
         self.workspaces.append(Workspace(pointer, arith.as_index(elements * layout.type.bytes)))
         return pointer
+
+
+class Packing(Enum):
+    """The copy of `b` that a candidate reads."""
+
+    SHARED = auto()  # its layout depends on nothing but `b` and the target
+    NONE = auto()
+    OWN = auto()
 
 
 @dataclass(frozen=True)
@@ -77,6 +86,7 @@ class Candidate:
     is_whole: bool = False  # it also does all that the step's `whole` stands for
     charged_steps: int = 0  # so many of the following steps are in its `clocks` too
     has_prologues: bool = False  # it computes the step's operands itself
+    packing: Packing = Packing.NONE
 
     def with_feature(self, word: str, text: str = "") -> Candidate:
         return replace(self, label=f"{self.label}, {text or word}", kind=(*self.kind, word))

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from tilewright.ir.estimate import supposing, typical
 from tilewright.ir.expr import Var
 from tilewright.ir.kernel import Program
 from tilewright.ir.requirements import Requirements
@@ -14,32 +15,49 @@ from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.request import Refused
 from tilewright.problems.operations import Contraction, Fused, Map, Problem, Searched
 from tilewright.problems.rows import Bundle, Rows
-from tilewright.schedules.assembly import Assembly, Candidate
+from tilewright.schedules.analysis.order import significant
+from tilewright.schedules.assembly import Assembly, Candidate, Packing
 from tilewright.schedules.folders import searches
 from tilewright.schedules.generic.fused.candidates import fused_candidates
 from tilewright.schedules.generic.fused.contraction import as_contraction
 from tilewright.schedules.generic.plain import kernel as plain
 from tilewright.schedules.generic.rows.bundle import add_bundle
 from tilewright.schedules.generic.rows.kernel import add_rows
+from tilewright.schedules.regimes import planned_sizes
 from tilewright.schedules.rewrites.repack import repack_clocks
 from tilewright.schedules.rewrites.whole import with_whole
 from tilewright.tiles.lines import Mistake
 
 _ATTEMPTS = 4  # a mistake that so many of a program's tilings share is its writer's
+_FEWEST_PACKED_COLUMNS = 16
+
+
+def _packing_rank(assembly: Assembly, step: Contraction) -> Callable[[Candidate], int]:
+    """A constant matrix has one layout for any number of rows, so that it is stored only once.
+
+    That is the shared one where a candidate offers it, unless the columns are too few to fill it.
+    """
+    if not assembly.is_constant(step.b) or len(significant(step.k)) > 1 or step.whole:
+        return lambda candidate: 0
+    order = [Packing.SHARED, Packing.NONE, Packing.OWN]
+    if typical(step.n.elements) < min(assembly.caps.lanes, _FEWEST_PACKED_COLUMNS):
+        order = [Packing.NONE, Packing.SHARED, Packing.OWN]
+    return lambda candidate: order.index(candidate.packing)
 
 
 def contraction_candidates(assembly: Assembly, step: Contraction) -> list[Candidate]:
-    """Cheapest first. The plain schedule takes anything, so there is always one."""
-    caps, found = assembly.caps, list[Candidate]()
+    """Best first. The plain schedule takes anything, so there is always one."""
+    caps, found, rank = assembly.caps, list[Candidate](), _packing_rank(assembly, step)
     for search in searches(caps.stages_in_cache):
-        others = (each.clocks for each in found if not each.has_prologues)
-        found += search(assembly, step, min(others, default=math.inf))
+        others = ((rank(each), each.clocks) for each in found if not each.has_prologues)
+        found += search(assembly, step, min(others, default=(0, math.inf))[1])
+    best = min(rank(each) for each in found if not each.has_prologues)
     if any(each.has_prologues for each in found):
         copies = sum(repack_clocks(assembly, view) for view in step.computed)
         found = [x if x.has_prologues else replace(x, clocks=x.clocks + copies) for x in found]
     if step.whole and caps.async_copy_bytes:
         found = with_whole(assembly, step, found)
-    return sorted(found, key=lambda candidate: candidate.clocks)
+    return sorted(found, key=lambda x: (best if x.has_prologues else rank(x), x.clocks))
 
 
 def _candidates(assembly: Assembly, step: Searched) -> list[Candidate]:
@@ -101,7 +119,10 @@ def build_program(
     while steps:
         step, before = steps.popleft(), len(assembly.kernels)
         if isinstance(step, Searched):
-            assembly, taken = _first_that_builds(assembly, shortlist(_candidates(assembly, step)))
+            with supposing(planned_sizes(step) if isinstance(step, Contraction) else {}):
+                assembly, taken = _first_that_builds(
+                    assembly, shortlist(_candidates(assembly, step))
+                )
             if isinstance(step, Contraction) and taken.has_prologues:
                 _drop_unread_operands(assembly, step, before)
             if isinstance(step, Contraction) and step.whole and taken.is_whole:

@@ -18,7 +18,7 @@ from tilewright.problems.operations import Problem
 from tilewright.problems.result import Result
 from tilewright.problems.stored import Stored, distance
 from tilewright.runtime.arrays import Shape
-from tilewright.runtime.recipes import Recipe, Stretch
+from tilewright.runtime.recipes import FIRST, RESULT, SECOND, Recipe, Stretch
 
 
 class _Activations:
@@ -55,13 +55,21 @@ class _Activations:
         result = self._binding.result(self.callers_shape(shape), type_, bias, order)
         return result.arranged(self._to_logical)
 
-    def stretches(self, rules: Sequence[tuple[int, int]], transposed: bool) -> list[Stretch]:
+    def stretches(
+        self, rules: Sequence[tuple[int, int]], transposed: bool, outputs: int = RESULT
+    ) -> list[Stretch]:
         """The batch, and the spatial axes, of which `rules` has each one's stride and offset."""
+
+        def along(axis: int) -> Stretch:
+            return Stretch(axis, ((FIRST, axis),), ((outputs, axis),), self._to_logical[axis])
+
         spatial = (
-            Stretch(axis, self._to_logical[axis], stride, offset, transposed, is_spatial=True)
+            along(axis)._replace(
+                stride=stride, offset=offset, transposed=transposed, is_spatial=True
+            )
             for axis, (stride, offset) in enumerate(rules, 2)
         )
-        return [Stretch(0, 0), *spatial]
+        return [along(0), *spatial]
 
     def transposed_stretches(self, x: Factor, result: Result, geometry: Geometry) -> list[Stretch]:
         strides = (int(slide.stride) for slide in geometry.slides)
@@ -220,4 +228,7 @@ def conv_backward_weights(binding: Binding, w_shape: Any, *window_options: Any) 
     )
     result = binding.result(w_shape, factors.result_type(binding, grad_y=grad_y, x=x))
     x, reduced = activations.logical("x", x), binding.common.reduced_precision
-    return binding.recipe(convolution.weight_gradient, x, grad_y, result, geometry, reduced)
+    axes = windows("w_shape", w_shape, *window_options[:3])
+    stretches = activations.stretches([(a.stride, a.input_offset) for a in axes], False, SECOND)
+    arguments = x, grad_y, result, geometry, reduced
+    return binding.recipe(convolution.weight_gradient, *arguments, stretches=stretches)

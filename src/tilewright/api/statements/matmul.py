@@ -8,8 +8,9 @@ from tilewright.api import factors
 from tilewright.api.binding import Binding, check_broadcasts, shape_of
 from tilewright.errors import ArgumentError
 from tilewright.problems import matmul as problems
+from tilewright.problems.factors import Factor
 from tilewright.runtime.arrays import Shape
-from tilewright.runtime.recipes import Recipe, Stretch
+from tilewright.runtime.recipes import FIRST, RESULT, SECOND, Recipe, Stretch
 
 
 def matmul_weights(binding: Binding) -> None:
@@ -28,10 +29,30 @@ def matmul(binding: Binding) -> Recipe:
     if bias is not None:
         check_broadcasts("bias", shape_of(bias), "the result", shape)
     result = binding.result(shape, factors.result_type(binding, a=a, b=b), bias)
-    # Against one matrix, every axis of `a` but the last only counts rows.
-    rows = range(a.values.rank - 1 if b.values.rank == 2 else 0)
+    stretches = _stretches(shape_of(a.values), shape_of(b.values), shape)
+    is_constant = b.values.pointer in map(binding.pointer, binding.constant_arrays)
+    if is_constant or b != Factor(b.values) or b.values.is_blocked:
+        stretches = [stretch for stretch in stretches if not stretch.moves(SECOND)]
     arguments = a, b, result, binding.common.reduced_precision
-    return binding.recipe(problems.matmul, *arguments, stretches=[Stretch(i, i) for i in rows])
+    return binding.recipe(problems.matmul, *arguments, stretches=stretches)
+
+
+def _stretches(a: Shape, b: Shape, shape: Shape) -> list[Stretch]:
+    """One for each axis of the result, and one for the terms."""
+    stack, found = max(len(a), len(b), 2) - 2, []
+    inputs = [
+        [
+            (side, at)
+            for side, sizes in ((FIRST, a), (SECOND, b))
+            if (at := axis - stack + len(sizes) - 2) >= 0 and sizes[at] == shape[axis]
+        ]
+        for axis in range(stack)
+    ]
+    inputs += [[(FIRST, len(a) - 2)]] * (len(a) > 1) + [[(SECOND, len(b) - 1)]] * (len(b) > 1)
+    for axis, places in enumerate(inputs):
+        found.append(Stretch(axis, tuple(places), ((RESULT, axis),), dict(places).get(FIRST)))
+    terms = ((FIRST, len(a) - 1),), ((SECOND, max(0, len(b) - 2)),)
+    return [*found, Stretch(len(shape), *terms, len(a) - 1)]
 
 
 def _product_shape(a: Shape, b: Shape) -> Shape:

@@ -27,7 +27,7 @@ from tilewright.schedules.analysis.order import (
     in_memory_order,
     significant,
 )
-from tilewright.schedules.assembly import Assembly, Kind, kind_of
+from tilewright.schedules.assembly import Assembly, Kind, Packing, kind_of
 from tilewright.schedules.rewrites.matrices import Grouping, Matrices, as_matrices, innermost
 from tilewright.schedules.rewrites.repack import (
     Repack,
@@ -88,6 +88,10 @@ class Form:
     @property
     def in_multiply_order(self) -> tuple[Supply, ...]:
         return self.supplies[::-1] if self.grouping.swapped else self.supplies
+
+    @property
+    def packing(self) -> Packing:
+        return Packing.SHARED if 1 in dict(self.repacked) else Packing.NONE
 
     @cached_property
     def features(self) -> Kind:

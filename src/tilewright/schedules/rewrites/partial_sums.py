@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from tilewright.builder.long_sums import block_terms_of
-from tilewright.ir import arith
+from tilewright.ir import arith, values
 from tilewright.ir.estimate import typical
+from tilewright.ir.expr import UNBOUNDED, Index
 from tilewright.ir.types import Type
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.problems.operations import Contraction, Reduction, unchanged
@@ -18,7 +19,7 @@ from tilewright.tensor.layout import Layout
 from tilewright.tensor.tile import Tile
 from tilewright.tensor.view import View
 from tilewright.tiles.combine import Combine
-from tilewright.tiles.nest import SPLIT
+from tilewright.tiles.nest import SPLIT, Nest, origin_of
 
 # Longer sums are split, and so those of 16-bit results need no blocks within their kernels.
 LONGEST_SUM = 2**14
@@ -34,6 +35,33 @@ class SplitKCosts(NamedTuple):
     passes: float  # over the parts, at the full rate of memory
 
 
+@dataclass(frozen=True)
+class Split:
+    """A sum's steps, cut into `count` parts of up to `length` steps. No part is empty."""
+
+    count: Index
+    length: Index
+
+    @staticmethod
+    def of(steps: Index, wanted: int, longest: int = UNBOUNDED) -> Split:
+        """A sum whose length varies takes fewer parts than `wanted` when it is short, and unless
+        only one is wanted, more when they would pass `longest` steps."""
+        if isinstance(steps := arith.plain(steps), int) or wanted == 1:
+            return Split(wanted, arith.ceil_div(steps, wanted))
+        steps = values.maximum(steps, 1)
+        length = values.minimum(arith.ceil_div(steps, wanted), longest)
+        most = max(wanted, -(-steps.high // longest))
+        return Split(values.minimum(values.maximum(arith.ceil_div(steps, length), 1), most), length)
+
+    def own_steps(self, nest: Nest, counter: str) -> Nest:
+        """Those of the current `SPLIT`."""
+        if self.count == 1:
+            return nest
+        first = origin_of(SPLIT) * self.length
+        count = values.minimum(self.length, nest.counts[counter] - first)
+        return nest.within(counter, first, count)
+
+
 def split_counts(
     steps: int, length: int, tiles: int, processors: int, sought: Iterable[int] = ()
 ) -> list[int]:
@@ -44,13 +72,17 @@ def split_counts(
     return sorted({-(-steps // -(-steps // count)) for count in wanted})
 
 
-def needs_total(instruction: MultiplyInstruction, problem: Contraction) -> bool:
+def needs_total(
+    instruction: MultiplyInstruction, problem: Contraction, is_split: bool = True
+) -> bool:
     """Whether even a split of the sum may be too long for the instruction's accumulator alone."""
-    length = min(LONGEST_SUM, arith.as_index(problem.k.elements).high)
+    length = arith.as_index(problem.k.elements).high
+    if is_split or isinstance(problem.k.elements, int):
+        length = min(LONGEST_SUM, length)
     return length > block_terms_of(instruction, problem.block_terms)
 
 
-def partial_type(step: Contraction | Reduction, splits: int) -> Type:
+def partial_type(step: Contraction | Reduction, splits: Index) -> Type:
     """Whole sums that only wait to be put in order can be rounded at once."""
     if isinstance(step, Contraction) and splits == 1 and step.epilogue is unchanged:
         return step.c.type
@@ -66,7 +98,7 @@ def finishing_clocks(caps: Capabilities, problem: Contraction, splits: int) -> f
 
 
 def with_partial_sums(
-    assembly: Assembly, step: Summing, splits: int, outermost: Collection[str] = ()
+    assembly: Assembly, step: Summing, splits: Index, outermost: Collection[str] = ()
 ) -> tuple[Summing, Reduction]:
     """The step, writing bare sums to a result that also has `SPLIT`, and what finishes it.
 

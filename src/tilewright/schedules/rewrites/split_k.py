@@ -6,6 +6,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
+from tilewright.ir.expr import Index
 from tilewright.problems.operations import Contraction
 from tilewright.schedules.assembly import Assembly
 from tilewright.schedules.generic.plain import kernel as plain
@@ -16,7 +17,7 @@ from tilewright.schedules.rewrites.partial_sums import with_partial_sums
 def split_k(
     assembly: Assembly,
     problem: Contraction,
-    splits: int,
+    splits: Index,
     outermost: Collection[str] = (),
     always: bool = False,
 ) -> Iterator[Contraction]:

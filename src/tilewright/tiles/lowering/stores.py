@@ -164,7 +164,8 @@ def _copy(registers: Registers, store: ir.Store, block: Tile, place: Place) -> N
         return substitute(store.term, dict(zip(loaded, elements, strict=True)))
 
     k.barrier(1)
-    copy_block(k, source, target, None if store.term is first.value else function, operands)
+    needed = Tile((d, n - at[d]) for d, n in whole.sizes.items() if not isinstance(n, int))
+    copy_block(k, source, target, None if store.term is first.value else function, operands, needed)
     k.barrier(1)
 
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tilewright.builder.block_multiply import packed_instruction
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Index
@@ -15,7 +16,6 @@ from tilewright.schedules.analysis.score_views import ScoreViews
 from tilewright.schedules.cost import traffic
 from tilewright.schedules.cpu.attention.decoding import Decoding
 from tilewright.schedules.cpu.attention.strips import Strips
-from tilewright.schedules.cpu.staged.candidates import packed_instruction
 
 _KEYS, _FEW_KEYS = 128, 32  # in a block, so that a strip's scores stay in the first cache
 _SUMMED_BYTES = 512  # of one key's weights, in a block of queries whose gradients are summed

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tilewright.builder.block_copy import step_along
-from tilewright.builder.block_multiply import Summing
+from tilewright.builder.block_multiply import Summing, word_of
 from tilewright.ir import arith, values
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import TRUE, Expr, Index, Op, Var
@@ -31,7 +31,6 @@ from tilewright.schedules.cpu.attention.blocks import (
     stage,
 )
 from tilewright.schedules.cpu.attention.scoring import BlockScoring, steps
-from tilewright.schedules.cpu.staged.direct import word_of
 from tilewright.tensor.fragment import LANE, FragmentLayout
 from tilewright.tensor.tile import Tile, index_of
 from tilewright.tensor.view import View

@@ -8,25 +8,40 @@ from collections.abc import Iterator
 from functools import partial
 from operator import attrgetter
 
+from tilewright.builder.block_multiply import packed_instruction
 from tilewright.ir.estimate import typical
-from tilewright.ir.types import F32, Type
-from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
+from tilewright.ir.types import F32
+from tilewright.plan.capabilities import MultiplyInstruction
 from tilewright.plan.multiply import MultiplyPlan, usable_instructions
 from tilewright.problems.operations import Contraction
-from tilewright.schedules.assembly import Assembly, Candidate
+from tilewright.schedules.assembly import Assembly, Candidate, Packing
 from tilewright.schedules.cpu.staged.config import Config
 from tilewright.schedules.cpu.staged.cost import Model
-from tilewright.schedules.cpu.staged.direct import Direct
+from tilewright.schedules.cpu.staged.direct import Direct, DirectFromStrips
 from tilewright.schedules.cpu.staged.direct_search import direct_configs
-from tilewright.schedules.cpu.staged.form import Arrangement, arrangement, form_of, oriented
+from tilewright.schedules.cpu.staged.form import (
+    Arrangement,
+    Form,
+    along_strips,
+    arrangement,
+    form_of,
+    oriented,
+)
 from tilewright.schedules.cpu.staged.kernel import Blocking, add_kernels
 from tilewright.schedules.cpu.winograd.candidates import (
     FEWEST_CHANNELS,
     suitable_windows,
     winograd_configs,
 )
-from tilewright.schedules.cpu.winograd.kernel import MOST_TAPS, Winograd, with_short_windows
+from tilewright.schedules.cpu.winograd.kernel import (
+    MOST_TAPS,
+    TILES,
+    Winograd,
+    with_flat_tiles,
+    with_short_windows,
+)
 from tilewright.schedules.rewrites import padded_taps
+from tilewright.schedules.rewrites.packed_weights import PackedWeights, packed_weights
 from tilewright.schedules.rewrites.split_k import split_k
 from tilewright.tensor.tile import Tile
 
@@ -35,48 +50,46 @@ _LEAST_SLOWDOWN = 1.1  # of a direct kernel, beside the peak rate
 _WINOGRAD_GAIN = 4  # the most that its fewer products can save
 
 
-def _build(problem: Contraction, arranged: Arrangement, config: Config, assembly: Assembly) -> None:
-    with split_k(assembly, problem, config.sharing.splits) as part:
-        _add_kernels(assembly, part, arranged, config)
-
-
-def _add_kernels(
-    assembly: Assembly, problem: Contraction, arranged: Arrangement, config: Config
+def _build(
+    problem: Contraction,
+    weights: PackedWeights | None,
+    arranged: Arrangement,
+    config: Config,
+    assembly: Assembly,
 ) -> None:
-    sharing = config.sharing
+    sharing, columns = config.sharing, oriented(problem, arranged.swapped).b
+    if weights:
+        problem = weights.in_problem(assembly, problem, fills=True)
+    total = padded_taps.total_of(assembly, columns, problem.sum_type) if config.skips else None
     plan = MultiplyPlan(
         config.instruction, Tile(m=config.rows, n=config.width, k=config.unroll), Tile()
     )
-    blocking, form = Blocking(plan, Tile(config.block), *sharing[1:]), form_of(problem, arranged)
-    if config.windows:
-        form = with_short_windows(form, config.windows, MOST_TAPS[config.channels])
-        add_kernels(assembly, Winograd(form, blocking, Tile(config.tile), config.channels))
-    else:
-        weights = oriented(problem, arranged.swapped).b
-        total = padded_taps.total_of(assembly, weights, problem.sum_type) if config.skips else None
-        add_kernels(assembly, Direct(form, blocking, Tile(config.tile), config.skips, total))
+    blocking, tile = Blocking(plan, Tile(config.block), *sharing[1:]), Tile(config.tile)
 
+    def restated(part: Contraction) -> Form:
+        form = form_of(part, arranged)
+        if config.windows:
+            form = with_short_windows(form, config.windows, MOST_TAPS[config.channels])
+        return with_flat_tiles(form, tile) if TILES in config.block else form
 
-def _takes(instruction_type: Type, stored: Type) -> bool:
-    if not (instruction_type.is_integer and stored.is_integer):
-        return instruction_type is stored
-    (low, high), (least, most) = stored.limits, instruction_type.limits
-    return least <= low and high <= most
-
-
-def packed_instruction(
-    caps: Capabilities, a: Type, b: Type, total: Type
-) -> MultiplyInstruction | None:
-    fitting = (
-        i
-        for i in caps.packed_multiplies
-        if i.sum_type is total and _takes(i.a_type, a) and _takes(i.b_type, b)
-    )
-    return max(fitting, key=lambda i: i.m * i.k / i.clocks, default=None)
+    form = restated(problem)
+    with split_k(assembly, problem, blocking.split(form.problem).count) as part:
+        grain = config.rows if config.instruction.m > 1 else 1
+        form = form if part is problem else restated(part)
+        form, blocking = blocking.balanced(assembly.caps, form, grain)
+        if config.windows:
+            add_kernels(assembly, Winograd(form, blocking, tile, config.channels))
+        else:
+            method = DirectFromStrips if weights else Direct
+            add_kernels(assembly, method(form, blocking, tile, config.skips, total))
 
 
 def _best(
-    assembly: Assembly, problem: Contraction, arranged: Arrangement, configs: Iterator[Config]
+    assembly: Assembly,
+    problem: Contraction,
+    arranged: Arrangement,
+    configs: Iterator[Config],
+    weights: PackedWeights | None = None,
 ) -> Iterator[Candidate]:
     kinds: dict[tuple[int, ...], list[Config]] = {}
     for config in configs:
@@ -88,10 +101,12 @@ def _best(
         if config.label(arranged.swapped) in assembly.sought and config not in kept:
             kept.append(config)
     for config in kept:
-        build = partial(_build, problem, arranged, config)
-        yield Candidate(
-            config.label(arranged.swapped), config.kind(arranged.swapped), config.clocks, build
-        )
+        label, kind = config.label(arranged.swapped), config.kind(arranged.swapped)
+        shared = weights if config.sharing.packs else None
+        is_own = config.sharing.packs and not arranged.swapped
+        packing = Packing.SHARED if shared else Packing.OWN if is_own else Packing.NONE
+        build = partial(_build, problem, shared, arranged, config)
+        yield Candidate(label, kind, config.clocks, build, packing=packing)
 
 
 def _direct_candidates(
@@ -99,10 +114,16 @@ def _direct_candidates(
 ) -> Iterator[Candidate]:
     a, b = (problem.b, problem.a) if swapped else (problem.a, problem.b)
     packed = packed_instruction(assembly.caps, a.type, b.type, problem.sum_type)
+    weights = None if swapped else packed_weights(assembly, problem)
     for instruction in filter(None, (packed, fma)):
         arranged = arrangement(problem, swapped, not assembly.is_constant(b), instruction.k)
-        model = Model(assembly, form_of(problem, arranged), instruction)
-        yield from _best(assembly, problem, arranged, direct_configs(model))
+        shared = weights if weights and weights.suits(instruction) else None
+        trial, seen = assembly.fork(), problem
+        if shared:
+            seen = shared.in_problem(trial, problem, fills=False)
+            arranged = along_strips(seen, instruction.k)
+        model = Model(trial, form_of(seen, arranged), instruction, is_packed=bool(shared))
+        yield from _best(assembly, problem, arranged, direct_configs(model), shared)
 
 
 def _winograd_candidates(
@@ -136,7 +157,6 @@ def candidates(assembly: Assembly, problem: Contraction, to_beat: float) -> list
     if min(rows, columns) > 1 and not (assembly.is_constant(problem.b) and columns >= caps.lanes):
         found += _direct_candidates(assembly, problem, True, direct)
     has_chance = assembly.sought or all(least < _WINOGRAD_GAIN * each.clocks for each in found)
-    is_wide = columns >= FEWEST_CHANNELS and isinstance(problem.k.elements, int)
-    if problem.sum_type is F32 and is_wide and has_chance:
+    if problem.sum_type is F32 and columns >= FEWEST_CHANNELS and has_chance:
         found += _winograd_candidates(assembly, problem, fma)
     return found

@@ -9,6 +9,7 @@ from functools import cache, partial
 from typing import NamedTuple, TypeAlias
 
 from tilewright.ir.estimate import typical
+from tilewright.ir.expr import UNBOUNDED
 from tilewright.ir.rewrite import split_linear
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.schedules.analysis.order import distance
@@ -167,7 +168,16 @@ class Sharing(NamedTuple):
 
 
 class Model:
-    def __init__(self, assembly: Assembly, form: Form, instruction: MultiplyInstruction) -> None:
+    """If `b` `is_packed` already, it lies in strips that any tile can read."""
+
+    def __init__(
+        self,
+        assembly: Assembly,
+        form: Form,
+        instruction: MultiplyInstruction,
+        is_packed: bool = False,
+    ) -> None:
+        self.is_packed = is_packed
         problem, self.assembly = form.problem, assembly
         self.form, self.caps, self.instruction = form, assembly.caps, instruction
         self.costs, self._staging = self.caps.costs[StagedCosts], self.caps.costs[StagingCosts]
@@ -214,6 +224,12 @@ class Model:
         b, panel = self._b, self.k | {"n": min(width, self.n["n"])}
         can_transpose = any(b.steps[dim] == 1 for dim in self.k) and b.steps["n"] != _JUMPS
         return b.each(b.steps["n"], can_transpose, width) + b.far(panel)
+
+    def widening_clocks(self) -> float:
+        """For each element of a panel that was packed in a narrower type."""
+        type_ = self.instruction.b_type
+        widens = self.is_packed and self.form.problem.b.type is not type_
+        return widens * 2 * self._staging.vector_clocks * type_.bytes / self.caps.register_bytes
 
     def write_clocks(self, block: Extents, width: int) -> float:
         """For each result."""
@@ -288,13 +304,17 @@ class Model:
         """Between steps, for every panel. A sum whose length varies may always have several."""
         return work.steps > 1 or not isinstance(self.form.problem.k.elements, int)
 
+    def most_panels(self, work: Work) -> int:
+        room = max(1, self.caps.staging_bytes // 4 // work.sums_bytes)
+        return room if self._keeps_sums(work) else UNBOUNDED
+
     def sharings(
         self, work: Work, block: Extents, width: int, splits: int, is_sought: bool
     ) -> list[Sharing]:
         """The cheapest, or all that a sought label could name."""
         found = self._all_sharings(work, block, width, splits)
         if not is_sought:
-            return [min(found)]
+            return [min(x for x in found if x.packs or not self.is_packed)]
         return [
             sharing._replace(fetches=fetches)
             for sharing in found
@@ -307,18 +327,18 @@ class Model:
         """Ways to deal out the panels, and unless `splits` is 0, at least so many partial sums."""
         cores, panels = self.caps.rates.processors, pieces(self.n, {"n": width})
         blocks = pieces(self.m, block)
-        room = max(1, self.caps.staging_bytes // 4 // work.sums_bytes)
-        most = room if self._keeps_sums(work) else panels
+        most = self.most_panels(work)
         shares = {1, 2, 4, *(max(1, n * cores // (self.batch * blocks)) for n in (1, 2, 3, 4))}
         for count in {-(-panels // min(most, -(-panels // n))) for n in shares}:
             idle = max(1, cores // (self.batch * blocks * count)) if splits else 1
             wanted = (max(1, splits), max(idle, -(-splits // idle) * idle))
             for parts in {-(-work.steps // -(-work.steps // n)) for n in wanted}:
-                yield from self._sharings(work, blocks, panels, count, parts)
+                yield from self.dealt(work, blocks, panels, count, parts)
 
-    def _sharings(
+    def dealt(
         self, work: Work, blocks: int, panels: int, shares: int, splits: int
     ) -> Iterator[Sharing]:
+        """With the panels filled by each group, if they fit, and packed beforehand."""
         caps, cores = self.caps, self.caps.rates.processors
         cache_bytes = traffic.USABLE * self.budget_bytes
         each, part = -(-panels // shares), -(-work.steps // splits) / work.steps

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from tilewright.builder.block_multiply import Ahead, multiply_tile
+from tilewright.builder.block_copy import copy_block
+from tilewright.builder.block_multiply import Ahead, multiply_tile, word_of
 from tilewright.builder.block_staging import (
     LINE_BYTES,
     laid_at,
@@ -12,6 +13,7 @@ from tilewright.builder.block_staging import (
     panel_layout,
     stage_block,
     stage_panel,
+    strips_layout,
 )
 from tilewright.builder.kernel import Builder
 from tilewright.builder.nest import nest
@@ -19,22 +21,19 @@ from tilewright.ir import arith, values
 from tilewright.ir.expr import Expr, Index
 from tilewright.ir.types import U8
 from tilewright.plan.capabilities import MultiplyInstruction
+from tilewright.plan.multiply import MultiplyPlan
+from tilewright.schedules.assembly import Assembly
 from tilewright.schedules.cpu.staged.form import Form
 from tilewright.schedules.cpu.staged.kernel import IS_FIRST, Blocking, Method
 from tilewright.schedules.rewrites import padded_taps
 from tilewright.schedules.rewrites.matrices import tile_origin
-from tilewright.tensor.flat import moved
+from tilewright.tensor.flat import moved, pruned
 from tilewright.tensor.layout import Layout
 from tilewright.tensor.tile import Coord, Region, Tile, index_of
 from tilewright.tensor.view import View
 from tilewright.tensor.window import Slide
 from tilewright.tiles.masked_steps import unmasked_range
 from tilewright.tiles.place import Place
-
-
-def word_of(instruction: MultiplyInstruction) -> int:
-    """How many terms of `b` a lane takes together."""
-    return 4 // instruction.b_type.bytes if instruction.spelling else 1
 
 
 def shared_windows(
@@ -62,7 +61,7 @@ class Direct(Method):
         instruction = self.plan.instruction
         self.name, self._tile = f"staged/{instruction.family}", tile
         self._windows = shared_windows(form, instruction, blocking.block)
-        self._panel = panel_layout(instruction.b_type, self.terms, self.width, word_of(instruction))
+        self._panel = self._panel_layout()
         self._staged_rows = self._summed_rows = self.rows
         self._outer = "" if tile else list(self.rows)[-2]
         self._pitch = staged_pitch(self._windows, blocking.block)
@@ -77,16 +76,32 @@ class Direct(Method):
         self.sums_bytes = self._sums.size_bytes(LINE_BYTES)
         self.summing = self.summing_of(self.terms, self.sums_bytes)
 
+    def _panel_layout(self) -> Layout:
+        instruction = self.plan.instruction
+        return panel_layout(instruction.b_type, self.terms, self.width, word_of(instruction))
+
+    def _columns(self, step: Place, panel: Expr) -> View:
+        """The current panel, as it is multiplied."""
+        return moved(laid_at("panel", panel, self._panel), self.terms | {"n": self.width}, {})
+
+    def _following(self, step: Place, panel: Expr) -> tuple[View, int]:
+        """The next panel, and the width of its strips."""
+        return self._columns(step, panel + self.panel_bytes), self.width
+
+    def _needed(self, extents: Tile, at: Coord) -> Tile:
+        return self.needed(extents, at, self._tile | self.plan.tile.only("k"))
+
     def stage_rows(self, k: Builder, step: Place) -> View:
         at, instruction, block = step.origin, self.plan.instruction, self.terms | self._staged_rows
         type_, innermost = instruction.a_type, "k" if instruction.k > 1 else ""
-        return stage_block(
-            k, self.problem.a, block, at, self._windows, type_, innermost, self._outer
-        )
+        needed = self._needed(self.terms | self.rows if self._tile else self.terms, at)
+        form = self._windows, type_, innermost, self._outer, needed
+        return stage_block(k, self.problem.a, block, at, *form)
 
     def fill_panel(self, k: Builder, step: Place, panel: Expr) -> None:
         target = laid_at("panel", panel, self._panel)
-        stage_panel(k, self.problem.b, step.origin, target, word_of(self.plan.instruction))
+        word, needed = word_of(self.plan.instruction), self._needed(self.terms, step.origin)
+        stage_panel(k, self.problem.b, step.origin, target, word, needed)
 
     def _tile_counts(self, rows: Tile) -> Tile:
         tile = self._tile
@@ -101,13 +116,14 @@ class Direct(Method):
         tile, counts = self._tile or Tile(m=height), self._tile_counts(self.rows)
         inside = tile.unravel(index_of("m"))
         may_skip = padded_taps.may_skip(k, self._total_of_b)
-        with nest(k, self._tile_counts(self.live(self.rows, at))) as place:
+        live = self.live(self.rows, at)
+        with nest(k, self._tile_counts(live)) as place:
             here = {dim: place[dim] * tile[dim] + inside[dim] for dim in self.rows}
             a = moved(rows, self.terms | {"m": height}, here)
-            b = moved(laid_at("panel", panel, self._panel), self.terms | {"n": self.width}, {})
+            b = self._columns(step, panel)
             c = moved(self.results(k, step, sums), self.plan.tile.only("mn"), here)
             number = Layout.dense(U8, counts).offset(place)
-            ahead = Ahead(panel + self.panel_bytes, self.terms, number, int(counts.elements))
+            ahead = Ahead(*self._following(step, panel), self.terms, number, int(counts.elements))
             terms, starts = self.live(self.terms, at), Coord()
             if self._skips:
                 region = Region(
@@ -120,7 +136,61 @@ class Direct(Method):
                     starts |= {tap: k.named("start", values.select(may_skip, start, 0))}
                     terms |= {tap: k.named("end", values.select(may_skip, end, terms[tap]))}
             fetched = ahead if self.blocking.fetches else None
-            multiply_tile(k, self.plan, (a, b, c), terms, is_first, self.summing, fetched, starts)
+
+            def multiply(plan: MultiplyPlan) -> None:
+                own = fetched if plan.tile == self.plan.tile else None
+                multiply_tile(k, plan, (a, b, c), terms, is_first, self.summing, own, starts)
+
+            if list(self._tile) == ["m"] and not self._windows:
+                self.multiply_rows(k, live["m"] - place["m"] * height, multiply)
+            else:
+                multiply(self.plan)
 
     def results(self, k: Builder, step: Place, sums: Expr) -> View:
         return laid_at("sums", sums, self._sums)
+
+
+class DirectFromStrips(Direct):
+    """For a `b` that is packed already: see `rewrites.packed_weights`. If its type is narrower than
+    the instruction's, each group widens its panels."""
+
+    @property
+    def _widens(self) -> bool:
+        return self.problem.b.type is not self.plan.instruction.b_type
+
+    def _panel_layout(self) -> Layout:
+        i = self.plan.instruction
+        return strips_layout(i.b_type, self.terms, self.width, i.n, word_of(i))
+
+    def _strips(self, at: Coord) -> View:
+        """The panel that starts there. Past the last strip, it repeats that one."""
+        lanes, count = self.plan.instruction.n, self.problem.n.extent("n")
+        column = at["n"] + index_of("n")
+        if arith.round_up(count, self.width) > arith.round_up(count, lanes):
+            strip = values.minimum(at["n"] // lanes + index_of("n") // lanes, (count - 1) // lanes)
+            column = strip * lanes + index_of("n") % lanes
+        moves = at + Coord((dim, index_of(dim)) for dim in self.terms) | {"n": column}
+        return moved(self.problem.b, self.terms | {"n": self.width}, moves)
+
+    def packed_panel(self, assembly: Assembly) -> Expr | None:
+        return None if self._widens else self.problem.b.pointer
+
+    def fill_panel(self, k: Builder, step: Place, panel: Expr) -> None:
+        instruction, live = self.plan.instruction, self.live(self.terms, step.origin)
+        lanes, length = instruction.n, instruction.n * self.terms.extent("k")
+        bound = lanes * instruction.k * arith.ceil_div(live["k"], instruction.k)
+        views = self._strips(step.origin), super()._columns(step, panel)
+        with nest(k, Tile(n=self.width // lanes) | live.without("k")) as at:
+            starts = (v.pointer + v.offset_bytes(at | {"n": at["n"] * lanes}) for v in views)
+            source, target = (
+                laid_at(view.name, start, Layout.dense(view.type, Tile(run=length)))
+                for view, start in zip(views, starts, strict=True)
+            )
+            copy_block(k, pruned(source.where("run", index_of("run"), bound)), target)
+        k.barrier(1)
+
+    def _columns(self, step: Place, panel: Expr) -> View:
+        return super()._columns(step, panel) if self._widens else self._strips(step.origin)
+
+    def _following(self, step: Place, panel: Expr) -> tuple[View, int]:
+        return self._strips(step.origin + Coord(n=self.width)), self.plan.instruction.n

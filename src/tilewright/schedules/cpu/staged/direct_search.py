@@ -21,8 +21,11 @@ _LONG_SUM = 1024
 
 def _unroll(model: Model, count: int) -> int:
     instruction, size = model.instruction, model.form.problem.k["k"]
-    if instruction.m > 1 or not isinstance(size, int):
+    if instruction.m > 1:
         return instruction.k
+    if not isinstance(size, int):  # past its end, a window would multiply real elements by zeros
+        slides = any(window.term == "k" for window in model.form.windows)
+        return instruction.k * (1 if slides else 2)
     steps = -(-size // instruction.k)
     most = 3 if steps == 3 else min(4, max(1, _MOST_UNROLLED_PRODUCTS // count))
     return instruction.k * max(n for n in divisors(steps) if n <= most)
@@ -81,12 +84,13 @@ def _work(model: Model, tile: Extents, shape: tuple[int, int], block: Extents, k
         tiles = tiles // lines // block["m"] * -(-length // height)
     each = model.tile_clocks(rows, vectors, volume(terms), terms["k"])
     each *= 1 if tile else model.costs.lines_slowdown
-    panel_bytes = volume(terms) * width * instruction.b_type.bytes
+    stored = model.form.problem.b.type if model.is_packed else instruction.b_type
+    panel_bytes = volume(terms) * width * stored.bytes
     rows_bytes = volume(staged) * instruction.a_type.bytes
     sums_bytes = tiles * height * width * instruction.sum_type.bytes
     return Work(
         steps * model.staging_clocks(staged, "k" if instruction.k > 1 else "", windows),
-        steps * tiles * kept * each,
+        steps * (tiles * kept * each + volume(terms) * width * model.widening_clocks()),
         volume(results) * width * model.write_clocks(results, width)
         + model.overflow_clocks(sums_bytes),
         steps * volume(terms) * width * model.fill_clocks(width),
@@ -100,7 +104,6 @@ def _work(model: Model, tile: Extents, shape: tuple[int, int], block: Extents, k
 
 def direct_configs(model: Model) -> Iterator[Config]:
     instruction, cores = model.instruction, model.caps.rates.processors
-    may_split = isinstance(model.form.problem.k.elements, int)
     most_terms = longest_step(instruction, model.form.problem.block_terms)
     for tile, rows, vectors in _tiles(model):
         height, width = rows * instruction.m, vectors * instruction.n
@@ -121,7 +124,7 @@ def direct_configs(model: Model) -> Iterator[Config]:
                 if work.rows_bytes + panel_bytes <= 0.6 * model.budget_bytes:
                     shape, block = (height, width, unroll, tile), results | terms
                     is_sought = model.seeks(block_text, block)
-                    for sharing in model.sharings(work, results, width, may_split, is_sought):
+                    for sharing in model.sharings(work, results, width, 1, is_sought):
                         yield Config(sharing, instruction, *shape, block, skips=kept < 1)
                     if not (wanted := [steps for steps in wanted if steps > work.steps]):
                         break

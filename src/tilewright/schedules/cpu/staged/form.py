@@ -5,9 +5,10 @@ The innermost dimension of the rows is called `m`, of the columns `n`, and of th
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.problems.operations import Contraction
 from tilewright.schedules.analysis.order import (
@@ -25,7 +26,7 @@ from tilewright.schedules.rewrites.matrices import (
     with_widest_columns,
 )
 from tilewright.tensor.flat import flattened, moved
-from tilewright.tensor.tile import Tile, index_of
+from tilewright.tensor.tile import Coord, Tile, index_of
 from tilewright.tensor.view import View
 from tilewright.tensor.window import Slide
 
@@ -89,6 +90,15 @@ def arrangement(
     return Arrangement(swapped, terms.without(inner) | inner, inner)
 
 
+def along_strips(problem: Contraction, least_inner: int) -> Arrangement:
+    """For packed weights, whose words lie along the problem's last term."""
+    inner = innermost(problem.k)
+    terms = significant(problem.k).without(inner) | inner
+    if least_inner == 1:
+        inner = _even_end(terms, [problem.a, problem.b], False)
+    return Arrangement(False, terms, inner)
+
+
 def with_windows(problem: Contraction) -> Form:
     """For a problem whose `a` is flat. A transposed convolution's taps are turned forwards."""
     windows = dict.fromkeys(slides(problem.a, problem.m, problem.k))
@@ -97,6 +107,23 @@ def with_windows(problem: Contraction) -> Form:
         a, b = moved(problem.a, problem.a.sizes, flips), problem.b.compose(problem.b.sizes, **flips)
         problem = replace(problem, a=a, b=b)
     return Form(problem, tuple(w._replace(term_step=abs(w.term_step)) for w in windows))
+
+
+def with_rows(form: Form, rows: Tile, moves: Coord) -> Form:
+    """Over other dimensions of rows, of which `moves` gives some of the old ones as expressions."""
+    problem, sliding = form.problem, [window.row for window in form.windows]
+
+    def change(view: View, unbounded: Sequence[str] = ()) -> View:
+        own = moves.only(view.sizes)
+        for dim in own.without(unbounded):
+            view = view.where(dim, index_of(dim), problem.m[dim])
+        used = {leaf for x in own.values() for leaf in arith.as_index(x).free}
+        new = rows.only(dim for dim in rows if index_of(dim) in used)
+        return moved(view, new | view.sizes.without(own), own)
+
+    c, *operands = map(change, (problem.c, *problem.operands))
+    a = change(problem.a, sliding)
+    return replace(form, problem=replace(problem, m=rows, a=a, c=c, operands=tuple(operands)))
 
 
 def form_of(problem: Contraction, arranged: Arrangement) -> Form:

@@ -12,12 +12,12 @@ Only the copies meet masks, types and the user's strides. The multiply has const
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tilewright.builder.block_multiply import Summing, longest_step
+from tilewright.builder.block_multiply import Summing, longest_step, shorter_tiles
 from tilewright.builder.kernel import Builder
 from tilewright.builder.long_sums import MOST_PLAIN_BLOCKS
 from tilewright.builder.nest import nest
@@ -27,9 +27,17 @@ from tilewright.ir.expr import Expr, Index
 from tilewright.ir.types import U8
 from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.multiply import MultiplyPlan
+from tilewright.problems.operations import Contraction
 from tilewright.schedules.assembly import Assembly
 from tilewright.schedules.cost import traffic
+from tilewright.schedules.cpu.staged.balancing import (
+    dealt,
+    in_even_blocks,
+    panels_for_each,
+    varying_rows,
+)
 from tilewright.schedules.cpu.staged.form import Form
+from tilewright.schedules.rewrites.partial_sums import LONGEST_SUM, Split
 from tilewright.tensor.layout import Layout
 from tilewright.tensor.tile import Coord, Tile
 from tilewright.tiles import ir
@@ -39,6 +47,7 @@ from tilewright.tiles.nest import (
     Nest,
     origin_of,
     step_of,
+    tile_counts,
 )
 from tilewright.tiles.place import Place
 from tilewright.tiles.products import BlockProduct
@@ -56,6 +65,8 @@ class Blocking:
     If it `packs`, a kernel of its own prepares all the panels. If it `keeps_panels`, neighbouring
     groups, which one thread runs, have the same panels and not the same rows. If it `fetches`, each
     panel is prefetched while the one before it is multiplied.
+
+    Where the rows vary, a group takes only its `share` of the `panels`.
     """
 
     plan: MultiplyPlan
@@ -65,6 +76,31 @@ class Blocking:
     keeps_panels: bool = False
     splits: int = 1
     fetches: bool = False
+    share: Index | None = None
+
+    def split(self, problem: Contraction) -> Split:
+        """Of the sum's blocks."""
+        steps = tile_counts(problem.k, self.block).elements
+        longest = max(1, LONGEST_SUM // int(self.block.only(problem.k).elements))
+        return Split.of(steps, self.splits, longest)
+
+    def balanced(self, caps: Capabilities, form: Form, grain: int) -> tuple[Form, Blocking]:
+        """For rows that vary, in blocks that are multiples of `grain`. See `balancing`."""
+        problem, threads = form.problem, caps.rates.processors
+        products = problem.batch.elements * self.splits
+        panels = tile_counts(problem.n, self.plan.tile.only("n")).elements
+        blocks = tile_counts(problem.m, self.block)
+        if isinstance(products * problem.m.elements, int):
+            return form, self
+        if (dim := varying_rows(form)) is None:
+            share = panels_for_each(threads, products * blocks.elements, panels, self.panels)
+            return form, replace(self, share=share)
+        sizes, most = (
+            Tile(rows=problem.m[dim], panels=panels),
+            Tile(rows=self.block[dim], panels=self.panels),
+        )
+        deal = dealt(threads, products * blocks.without([dim]).elements, sizes, most, grain)
+        return in_even_blocks(form, dim, deal), replace(self, share=deal.panels)
 
 
 class Method(BlockProduct):
@@ -79,6 +115,8 @@ class Method(BlockProduct):
         self.plan, self.width = blocking.plan, blocking.plan.tile.extent("n")
         self.rows = Tile((dim, blocking.block[dim]) for dim in self.problem.m)
         self.terms = Tile((dim, blocking.block[dim]) for dim in self.problem.k)
+        self.split = blocking.split(self.problem)
+        self.share = blocking.panels if blocking.share is None else blocking.share
 
     @cached_property
     def all_steps(self) -> Nest:
@@ -88,7 +126,7 @@ class Method(BlockProduct):
     @property
     def steps(self) -> Nest:
         """Those that belong to the current split."""
-        return self.all_steps.split(_STEP, self.blocking.splits)
+        return self.split.own_steps(self.all_steps, _STEP)
 
     @property
     def panels(self) -> Nest:
@@ -96,7 +134,11 @@ class Method(BlockProduct):
 
     @property
     def steps_per_split(self) -> Index:
-        return arith.ceil_div(self.all_steps.counts[_STEP], self.blocking.splits)
+        return self.split.length
+
+    def packed_panel(self, assembly: Assembly) -> Expr | None:
+        """Where the current panel lies ready. None if each group fills its own."""
+        return _pack(assembly, self) if self.blocking.packs else None
 
     def summing_of(self, terms: Tile, sums_bytes: int) -> Summing:
         """For staged sums of this size, to which each step adds so many terms."""
@@ -112,6 +154,26 @@ class Method(BlockProduct):
         start = replace(place, origin=place.origin.without(self.steps.extents))
         with nest(k, start.counts(self.steps)) as step:
             yield start.enter(k, self.steps, step)[0]
+
+    def multiply_rows(
+        self, k: Builder, rows: Index, multiply: Callable[[MultiplyPlan], None]
+    ) -> None:
+        """With the plan, or if the rows vary and only so many are left, with a shorter one."""
+        if isinstance(self.problem.m.elements, int):
+            multiply(self.plan)
+            return
+        for plan, fits in shorter_tiles(self.plan, k.named("rows", rows)):
+            with k.guarded(fits):
+                multiply(plan)
+
+    def needed(self, extents: Tile, at: Coord, grain: Tile) -> Tile:
+        """How much of a block is read, in steps of `grain`, along the dimensions that vary."""
+        sizes = self.problem.m | self.problem.k
+        return Tile(
+            (dim, arith.ceil_div(n, grain[dim]) * grain[dim])
+            for dim, n in self.live(extents, at).items()
+            if not isinstance(sizes[dim], int)
+        )
 
     def live(self, extents: Tile, at: Coord) -> Tile:
         """How much of a block lies within the problem."""
@@ -142,8 +204,8 @@ def _pack(assembly: Assembly, method: Method) -> Expr:
 
 def _tiles(caps: Capabilities, method: Method) -> Nest:
     problem, blocking, panels = method.problem, method.blocking, method.panels.counts[_PANEL]
-    shares = {_SHARE: arith.ceil_div(panels, blocking.panels)}
-    tiles = Nest.over(problem.batch | {SPLIT: blocking.splits} | problem.m | shares, method.rows)
+    shares = {_SHARE: arith.ceil_div(panels, method.share)}
+    tiles = Nest.over(problem.batch | {SPLIT: method.split.count} | problem.m | shares, method.rows)
     count = typical(problem.batch.elements * panels * method.all_steps.counts[_STEP])
     turns = traffic.inner_batch(caps, problem, count * method.panel_bytes)
     inner = [*turns, _SHARE, *problem.m] if blocking.keeps_panels else [*problem.m, *turns, _SHARE]
@@ -152,9 +214,9 @@ def _tiles(caps: Capabilities, method: Method) -> Nest:
 
 def add_kernels(assembly: Assembly, method: Method) -> None:
     t, problem, blocking = Writer(), method.problem, method.blocking
-    packed = _pack(assembly, method) if blocking.packs else None
-    first = origin_of(_SHARE) * blocking.panels
-    count = values.minimum(blocking.panels, method.panels.counts[_PANEL] - first)
+    packed = method.packed_panel(assembly)
+    first = origin_of(_SHARE) * method.share
+    count = values.minimum(method.share, method.panels.counts[_PANEL] - first)
     kept = 1 if method.steps_per_split == 1 else blocking.panels
     sums_bytes = method.sums_bytes + method.summing.carry_bytes
     all_sums = t.buffer("sums", kept * sums_bytes)

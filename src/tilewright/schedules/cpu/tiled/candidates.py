@@ -14,11 +14,12 @@ from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import MultiplyPlan, usable_instructions
 from tilewright.problems.operations import Contraction
 from tilewright.schedules.analysis.order import contiguous_run, distance, is_masked
-from tilewright.schedules.assembly import Assembly, Candidate, kind_of
+from tilewright.schedules.assembly import Assembly, Candidate, Packing, kind_of
 from tilewright.schedules.cost import traffic
 from tilewright.schedules.cpu.tiled.kernel import Tiled, tile_program
 from tilewright.schedules.rewrites import padded_taps
 from tilewright.schedules.rewrites.matrices import Grouping, as_matrices, innermost, loop_counts
+from tilewright.schedules.rewrites.packed_weights import PackedWeights, packed_weights
 from tilewright.schedules.rewrites.partial_sums import split_counts
 from tilewright.schedules.rewrites.repack import into_panels, repack_clocks, with_contiguous_axis
 from tilewright.schedules.rewrites.split_k import split_k
@@ -27,6 +28,9 @@ from tilewright.tensor.tile import Tile
 
 _MOST_ROWS = 8  # each needs an address register of its own
 _MOST_UNROLLED = 4
+# In a network, other layers have pushed the weights out of the cache since their last use.
+_WORTH_FETCHING_BYTES = 2**17
+_FEWEST_FETCHING_TILES = 2
 
 
 class TiledCosts(NamedTuple):
@@ -58,11 +62,22 @@ class TiledCosts(NamedTuple):
 @dataclass(frozen=True)
 class _Form:
     """`packs` copies the vector operand into panels. `transposes` names the axis that a copy of the
-    broadcast operand is to have contiguous."""
+    broadcast operand is to have contiguous. Either copy is the shared `weights`, if given."""
 
     grouping: Grouping
     packs: bool
     transposes: str | None = None
+    weights: PackedWeights | None = None
+
+    @property
+    def reads_strips(self) -> bool:
+        """Whether its vectors come from the shared weights."""
+        return bool(self.weights) and not self.grouping.swapped
+
+    @property
+    def packing(self) -> Packing:
+        copies_b = self.transposes if self.grouping.swapped else self.packs
+        return Packing.SHARED if self.weights else Packing.OWN if copies_b else Packing.NONE
 
 
 def _inner_sum(problem: Contraction, swapped: bool, packs: bool) -> Tile:
@@ -75,7 +90,7 @@ def _inner_sum(problem: Contraction, swapped: bool, packs: bool) -> Tile:
     return innermost(problem.k.only(unmasked) or problem.k)
 
 
-def _forms(problem: Contraction) -> Iterator[_Form]:
+def _forms(problem: Contraction, weights: PackedWeights | None) -> Iterator[_Form]:
     for swapped in (False, True):
         rows, columns = (problem.n, problem.m) if swapped else (problem.m, problem.n)
         broadcast, vector = (problem.b, problem.a) if swapped else (problem.a, problem.b)
@@ -87,34 +102,46 @@ def _forms(problem: Contraction) -> Iterator[_Form]:
         for parts, packs in options:
             m, n = (parts, rows) if swapped else (rows, parts)
             form = _Form(Grouping(m, n, _inner_sum(problem, swapped, packs), swapped), packs)
+            if packs and not swapped:
+                form = replace(form, weights=weights)
             yield form
             inner = list(form.grouping.k)[-1]
-            if distance(broadcast, inner) > 1 and (axis := broadcast.indexing.direct_axis(inner)):
+            axis = broadcast.indexing.direct_axis(inner)
+            if swapped and weights:
+                yield replace(form, transposes=inner, weights=weights)
+            elif axis and distance(broadcast, inner) > 1:
                 yield replace(form, transposes=axis)
 
 
-def _band(caps: Capabilities, rows: int, columns: int, row_bytes: float, panel_bytes: float) -> int:
-    """Rows few enough to stay in the cache, and a thread's share as square as can be."""
+def _band(
+    caps: Capabilities, rows: int | None, columns: int, row_bytes: float, panel_bytes: float
+) -> int:
+    """Rows few enough to stay in the cache, and a thread's share as square as can be. `rows` are
+    None if their number varies."""
     rates = caps.rates
-    share = max(1.0, rows * columns / rates.processors)
-    fitting = rates.far_cache_bytes / 2 / row_bytes
-    wanted = min(fitting, (share * panel_bytes / row_bytes) ** 0.5)
+    wanted = rates.far_cache_bytes / 2 / row_bytes
     if columns * panel_bytes <= rates.far_cache_bytes / 2:
         wanted = min(wanted, 4)
+    if rows is None:
+        return max(1, round(wanted))
+    share = max(1.0, rows * columns / rates.processors)
+    wanted = min(wanted, (share * panel_bytes / row_bytes) ** 0.5)
     bands = max(1, round(rows / max(1.0, wanted)))
     return -(-rows // bands)
 
 
 def _build(problem: Contraction, form: _Form, config: Tiled, assembly: Assembly) -> None:
     plan, grouping = config.plan, form.grouping
+    type_, original = plan.instruction.a_type, problem.a if grouping.swapped else problem.b
+    if form.weights:
+        problem = form.weights.in_problem(assembly, problem, fills=True)
     broadcast, vector = (problem.b, problem.a) if grouping.swapped else (problem.a, problem.b)
-    type_ = plan.instruction.a_type
-    total = padded_taps.total_of(assembly, vector, type_) if config.skips else None
-    if form.transposes:
+    total = padded_taps.total_of(assembly, original, type_) if config.skips else None
+    if form.transposes and not (form.weights and grouping.swapped):
         transposed = with_contiguous_axis(assembly, broadcast, form.transposes, type_)
         transposed.add_to(assembly)
         broadcast = transposed.view
-    if form.packs:
+    if form.packs and not form.reads_strips:
         (dim,) = grouping.m if grouping.swapped else grouping.n
         order = problem.k.without(grouping.k) | grouping.k
         vector = vector.compose(vector.sizes | (problem.m | problem.n).only([dim]))
@@ -123,7 +150,9 @@ def _build(problem: Contraction, form: _Form, config: Tiled, assembly: Assembly)
         packed.add_to(assembly)
         vector = packed.view
     a, b = (vector, broadcast) if grouping.swapped else (broadcast, vector)
-    with split_k(assembly, replace(problem, a=a, b=b), config.splits) as part:
+    with split_k(
+        assembly, replace(problem, a=a, b=b), config.split(grouping.k.elements).count
+    ) as part:
         assembly.add(tile_program(as_matrices(part, grouping), config, total))
 
 
@@ -150,7 +179,8 @@ def _far_clocks(
 def _packed_type(problem: Contraction, form: _Form, fma: MultiplyInstruction) -> Type:
     """A panel that only one tile reads is worth more narrow than converted."""
     vector = problem.a if form.grouping.swapped else problem.b
-    return vector.type if form.grouping.shape[0] <= _MOST_ROWS else fma.a_type
+    is_narrow = form.reads_strips or form.grouping.shape[0] <= _MOST_ROWS
+    return vector.type if is_narrow else fma.a_type
 
 
 def _candidates(
@@ -162,8 +192,10 @@ def _candidates(
     m, n, inner = grouping.shape
     products, outer = loop_counts(problem, grouping)
     length, last = inner * outer, list(grouping.k)[-1]
-    can_split = isinstance(grouping.k.elements, int)
-    unroll = max(d for d in divisors(inner) if d <= _MOST_UNROLLED) if can_split else 1
+    unroll = max(d for d in divisors(inner) if d <= _MOST_UNROLLED)
+    if not isinstance(grouping.k.elements, int):
+        unroll = _MOST_UNROLLED if grouping.k == problem.k else 1
+    has_tails = not isinstance((grouping.n if grouping.swapped else grouping.m).elements, int)
     vector_bytes = _packed_type(problem, form, fma).bytes if form.packs else vector.type.bytes
     # Rows of a panel that lie whole pages apart crowd each other out of the caches and the TLB.
     pitch_bytes = distance(vector, last) * vector.type.bytes
@@ -179,6 +211,7 @@ def _candidates(
     row_clocks += costs.converting_clocks * (broadcast.type is not fma.a_type)
     in_place = costs.unpacked_clocks + costs.masked_clocks * bool(vector.indexing.masks)
     vector_clocks = costs.load_clocks if form.packs else in_place
+    widens = form.packs and vector_bytes < size
     columns_of_c = list(grouping.m if grouping.swapped else grouping.n)[-1]
     scatters = distance(problem.c, columns_of_c) != 1
     store_clocks = costs.scatter_clocks * caps.lanes if scatters else costs.store_clocks
@@ -195,8 +228,10 @@ def _candidates(
         feed = rates.cache_bytes_per_clock / (
             costs.far_feed_slowdown if crowds or panel_bytes > rates.far_cache_bytes * 0.7 else 1
         )
-        work = max(rows * vectors * fma.clocks, costs.fma_latency_clocks)
+        work = max((rows + widens) * vectors * fma.clocks, costs.fma_latency_clocks)
         loads = rows * row_clocks + vectors * vector_clocks
+        if form.reads_strips:  # the last tile's spare strips need masks
+            loads += costs.branch_clocks * (-n % width // fma.n)
         feeding = width * vector_bytes / feed
         step = (
             max(work, loads, feeding) + costs.exposed_loads * loads + costs.exposed_feed * feeding
@@ -208,25 +243,28 @@ def _candidates(
             (row_step > 1) * costs.strided_share + (not form.packs) * costs.unpacked_share
         ) * work
         counts = -(-m // rows), -(-n // width)
+        filled = (m + rows / 6) / (counts[0] * rows) if has_tails else 1
         tiles = products * counts[0] * counts[1]
         row_bytes = rows * min(length * size, broadcast.touched_bytes / (products * m) * 2)
         kept = 1.0 if grouping.swapped else unskipped(rows)
         skips = kept < padded_taps.WORTH_SKIPPING
-        band = _band(caps, *counts, row_bytes, panel_bytes)
+        band = _band(caps, None if has_tails else counts[0], counts[1], row_bytes, panel_bytes)
         plan = MultiplyPlan(fma, Tile(m=rows, n=width, k=unroll), Tile())
-        for splits in (
-            split_counts(inner // unroll, length, tiles, rates.processors) if can_split else [1]
-        ):
+        fetches = (
+            form.reads_strips and counts[1] > 1 and vector.touched_bytes > _WORTH_FETCHING_BYTES
+        )
+        fetches &= has_tails or band >= _FEWEST_FETCHING_TILES
+        for splits in split_counts(max(1, inner // unroll), length, tiles, rates.processors):
             each = (
                 length / splits * step * (kept if skips else 1)
                 + outer * (costs.run_clocks + costs.run_row_clocks * rows)
                 + rows * vectors * store_clocks
                 + costs.tile_clocks
             )
-            own = -(-tiles * splits // rates.processors)
-            panels = min(counts[1] * products, -(-own // band))  # that a thread meets
-            met = (max(band, own / panels) * row_bytes / splits, panels * panel_bytes / splits)
-            clocks = traffic.beside(caps, own * each * costs.slowdown, activations)
+            own, met_rows = -(-tiles * splits // rates.processors), min(band, counts[0])
+            panels = min(counts[1] * products, -(-own // met_rows))  # that a thread meets
+            met = (max(met_rows, own / panels) * row_bytes / splits, panels * panel_bytes / splits)
+            clocks = traffic.beside(caps, own * each * filled * costs.slowdown, activations)
             clocks += _far_clocks(assembly, problem, form, met)
             if splits > 1:
                 clocks += traffic.adding_clocks(caps, splits * products * m * n * size)
@@ -241,11 +279,13 @@ def _candidates(
                 (f"{rows}x{width}, k{unroll}, band {band}, {splits} splits", *features)
             )
             kind = kind_of("tiled", *features, splits=splits > 1)
-            config = Tiled(plan, band, splits, skips, inner_batch)
-            yield Candidate(label, kind, clocks, partial(_build, problem, form, config))
+            config = Tiled(plan, band, splits, skips, inner_batch, fetches)
+            build = partial(_build, problem, form, config)
+            yield Candidate(label, kind, clocks, build, packing=form.packing)
 
 
 def candidates(assembly: Assembly, problem: Contraction, to_beat: float) -> Iterator[Candidate]:
     for fma in usable_instructions(assembly.caps, problem.product_type, problem.sum_type):
-        for form in _forms(problem):
+        weights = packed_weights(assembly, problem)
+        for form in _forms(problem, weights if weights and weights.suits(fma) else None):
             yield from _candidates(assembly, problem, form, fma)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -11,16 +12,22 @@ from typing import NamedTuple
 from tilewright.builder.block_staging import spans
 from tilewright.ir.estimate import typical
 from tilewright.ir.types import F32
+from tilewright.schedules.analysis.order import distance
+from tilewright.schedules.cpu.staged.balancing import dealt
 from tilewright.schedules.cpu.staged.config import Config, block_text
 from tilewright.schedules.cpu.staged.cost import Extents, Model, Work, pieces, volume
 from tilewright.schedules.cpu.staged.form import Form
+from tilewright.schedules.cpu.winograd.kernel import TILES, with_flat_tiles
 from tilewright.schedules.rewrites.partial_sums import LONGEST_SUM
 from tilewright.tensor.algebra import divisors
+from tilewright.tensor.tile import Tile
 from tilewright.tensor.window import Slide
 
 FEWEST_CHANNELS = 8  # below these, the transforms cost more than they save
 _MOST_TILES = {"k": 64, "m": 128}
 _MOST_POINTS = 6
+_MOST_TERM_BLOCKS = 5
+_SCALES = (1, 2)  # of the example, at which a kernel for any image is judged
 
 
 class WinogradCosts(NamedTuple):
@@ -41,7 +48,7 @@ def suitable_windows(form: Form, channels: str) -> list[Slide]:
         return []
 
     def is_suitable(window: Slide) -> bool:
-        rows, terms = typical(m[window.row]), k.extent(window.term)
+        rows, terms = typical(m[window.row]), typical(k[window.term])
         overlaps = 1 in window[2:] and terms > window.row_step
         if channels == "m":
             return overlaps and window.term_step < rows <= terms
@@ -95,6 +102,8 @@ class _Transform:
         staged, padded = self._staged(terms | results), -(-tiles // rows) * rows
         sums_bytes, panel = points * padded * width * F32.bytes, channels * width
         points_bytes = points * padded * channels * F32.bytes
+        if TILES in results:  # the last register tile is a shorter one
+            padded = min(padded, tiles + rows // 3)
         staging = model.staging_clocks(staged, self._vector_dim, windows)
         staging += channels * tiles * self._inward
         costs = self._costs
@@ -105,7 +114,7 @@ class _Transform:
         filling += points / costs.panel_points_per_clock
         return Work(
             steps * (staging + model.overflow_clocks(points_bytes) * costs.overflow_share),
-            steps * points * padded // rows * each,
+            steps * points * padded / rows * each,
             width * writing + model.overflow_clocks(sums_bytes) * costs.overflow_share,
             steps * panel * filling,
             steps * points * panel * F32.bytes,
@@ -124,8 +133,53 @@ def _transforms(model: Model, channels: str) -> list[_Transform]:
     if taps == [3] and channels == "k":
         sizes.append((6,))
     transforms = [_Transform(model, outputs, channels) for outputs in sizes]
+    if channels == "k" and not all(isinstance(model.form.problem.m[w.row], int) for w in windows):
+        return list(dict.fromkeys([transforms[-1], transforms[0]]))
     fewest = min(transforms, key=lambda each: each.products)
     return list(dict.fromkeys([fewest, transforms[0]] if channels == "k" else [fewest]))
+
+
+def _suits_flat_tiles(form: Form, channels: str) -> bool:
+    """Images whose sizes vary, with their channels last."""
+    problem = form.problem
+    is_last = distance(problem.a, "k") == distance(problem.c, "n") == 1
+    return (
+        channels == "k"
+        and is_last
+        and not all(isinstance(problem.m[w.row], int) for w in form.windows)
+    )
+
+
+def _flat_configs(
+    model: Model,
+    tile: Extents,
+    shapes: Sequence[tuple[int, int]],
+    term_blocks: Sequence[Extents],
+    taken: Sequence[Slide],
+) -> Iterator[Config]:
+    """Each has the largest block that fits, which a launch then cuts down: see `balancing`."""
+    transform, cores = _Transform(model, list(tile.values()), "k"), model.caps.rates.processors
+    for (rows, vectors), terms in itertools.product(shapes, term_blocks[:_MOST_TERM_BLOCKS]):
+        width = vectors * model.caps.lanes
+        blocks = (model.m | {TILES: n} for n in range(_MOST_TILES["k"] // rows * rows, 0, -rows))
+        if block := next((x for x in blocks if transform.fits(x, terms, rows, width)), None):
+            panels = pieces(model.n, {"n": width})
+            most = min(panels, model.most_panels(transform.work(block, terms, rows, vectors)))
+            sharings = []
+            for scale in _SCALES:
+                sizes = Tile(rows=scale * model.m[TILES], panels=panels)
+                deal = dealt(cores, model.batch, sizes, Tile(rows=block[TILES], panels=most))
+                work = transform.work(block | {TILES: int(deal.rows)}, terms, rows, vectors)
+                shares = -(-panels // int(deal.panels))
+                sharings.append(min(model.dealt(work, int(deal.blocks), panels, shares, 1)))
+            clocks = statistics.fmean(x.clocks / n for x, n in zip(sharings, _SCALES, strict=True))
+            sharing = sharings[0]._replace(clocks=clocks, panels=most)
+            shape = rows, width, _unroll(rows, vectors), tile, block | terms
+            yield Config(sharing, model.instruction, *shape, taken, "k")
+
+
+def _unroll(rows: int, vectors: int) -> int:
+    return 4 if rows * vectors <= 12 else 2
 
 
 def winograd_configs(model: Model, taken: Sequence[Slide], channels: str) -> Iterator[Config]:
@@ -157,10 +211,15 @@ def winograd_configs(model: Model, taken: Sequence[Slide], channels: str) -> Ite
 
     for transform in _transforms(model, channels):
         tile = transform.tile
+        if _suits_flat_tiles(model.form, channels):
+            flat = Model(model.assembly, with_flat_tiles(model.form, Tile(tile)), model.instruction)
+            shapes = register_tiles(_MOST_TILES[channels])
+            yield from _flat_configs(flat, tile, shapes, term_blocks, taken)
+            continue
         grain = tile | {"m": lanes} if by_rows else tile
         for results in model.row_blocks(grain, _MOST_TILES[channels] * volume(tile)):
             for rows, vectors in register_tiles(pieces(results, tile)):
-                width, unroll = vectors * lanes, 1 if by_rows else 4 if rows * vectors <= 12 else 2
+                width, unroll = vectors * lanes, 1 if by_rows else _unroll(rows, vectors)
                 fitting = (t for t in term_blocks if transform.fits(results, t, rows, width))
                 for terms in itertools.islice(fitting, 1):
                     work = transform.work(results, terms, rows, vectors)

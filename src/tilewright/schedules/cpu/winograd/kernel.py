@@ -27,25 +27,30 @@ from tilewright.builder.fragment import zeros
 from tilewright.builder.kernel import Builder
 from tilewright.builder.nest import nest
 from tilewright.ir import arith
+from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Expr, Index
 from tilewright.ir.rounding import FLOAT32_BLOCK
 from tilewright.ir.types import F32
-from tilewright.schedules.cpu.staged.form import Form
+from tilewright.plan.multiply import MultiplyPlan
+from tilewright.schedules.cpu.staged.form import Form, with_rows
 from tilewright.schedules.cpu.staged.kernel import IS_FIRST, Blocking, Method
 from tilewright.schedules.cpu.winograd.accuracy import Accuracy, has_no_outlier
 from tilewright.schedules.cpu.winograd.redo import Marks, multiply_directly
 from tilewright.schedules.cpu.winograd.transforms import VECTOR, matrices, transform
+from tilewright.schedules.rewrites.matrices import tile_origin
 from tilewright.tensor.flat import flattened, moved
 from tilewright.tensor.fragment import LANE, FragmentLayout
 from tilewright.tensor.layout import Block, Layout
 from tilewright.tensor.tile import Coord, Region, Tile, index_of
 from tilewright.tensor.view import View
 from tilewright.tensor.window import Slide
+from tilewright.tiles.nest import tile_counts
 from tilewright.tiles.place import Place
 
 # By the dimension that fills the transforms' vectors. That is `k`, the channels of a convolution,
 # or `m`, those of a weight gradient, whose "taps" are positions and whose outputs are the taps.
 MOST_TAPS = {"k": 3, "m": 4}
+TILES = "tiles"
 _POINT = "point"
 
 
@@ -63,9 +68,11 @@ def with_short_windows(form: Form, windows: Sequence[Slide], most_taps: int) -> 
         if dilation > 1:
             m = Tile({f"{row}_phase": dilation}) | m | {row: arith.ceil_div(m[row], dilation)}
             moves[row] = index_of(row) * dilation + index_of(f"{row}_phase")
-        if (taps := -(-k.extent(term) // stride)) > most_taps or term == "k":
-            count, tap = -(-taps // most_taps), f"{term}_tap"
-            taps, runs[tap] = -(-taps // count), term
+        taps = arith.plain(arith.ceil_div(k[term], stride))
+        if not isinstance(taps, int) or taps > most_taps or term == "k":
+            count, tap = arith.ceil_div(taps, most_taps), f"{term}_tap"
+            taps = arith.ceil_div(taps, count) if isinstance(taps, int) else most_taps
+            runs[tap] = term
             k, moves[term] = k | {term: count}, index_of(term) * taps + index_of(tap)
         k = k | {tap: taps} if tap == term else Tile({tap: taps}) | k
         if stride > 1:
@@ -79,6 +86,16 @@ def with_short_windows(form: Form, windows: Sequence[Slide], most_taps: int) -> 
         problem = replace(problem, m=m, k=k, a=a, b=b, c=c, operands=tuple(operands))
         short.append(Slide(row, tap, 1, 1))
     return Form(problem, tuple(short), runs)
+
+
+def with_flat_tiles(form: Form, tile: Tile) -> Form:
+    """With one dimension that counts the tiles of all the images. Any run of those makes a block,
+    so an image of any size fills its blocks; but neighbours no longer share their borders."""
+    counts = tile_counts(form.problem.m, tile)
+    first = tile_origin(counts.unravel(index_of(TILES)), tile)
+    moves = first + Coord((dim, index_of(dim)) for dim in tile)
+    rows = Tile({TILES: counts.elements}) | tile
+    return with_rows(form, rows if "m" in tile else rows | {"m": 1}, moves)
 
 
 class Winograd(Method):
@@ -154,6 +171,9 @@ class Winograd(Method):
         with nest(k, sizes | {last: sizes[last] // k.caps.lanes}) as place:
             yield place | {last: place[last] * k.caps.lanes + index_of(VECTOR)}
 
+    def _needed_channels(self, at: Coord) -> Tile:
+        return self._channels | self.needed(self._channels, at, self.plan.tile.only("k"))
+
     def _has_output(self, first: Coord, term: str, offset: int) -> Expr:
         """Whether the result has the row so far after `first`, along the window of this term."""
         (row,) = (w.row for w in self.form.windows if w.term == term)
@@ -177,7 +197,7 @@ class Winograd(Method):
 
         if by_rows:
             with (
-                nest(k, self._channels) as terms,
+                nest(k, self._needed_channels(at)) as terms,
                 self._each_tile(k, at, self._lanes) as (row, tile),
             ):
                 lanes = terms | {"m": index_of(VECTOR)}
@@ -206,7 +226,11 @@ class Winograd(Method):
         for tap, run in self.form.runs.items():
             block |= {tap: whole[run] * whole[tap]}
             reads[tap] = index_of(run) * whole[tap] + index_of(tap)
-        box = stage_block(k, self.problem.a, block, at, self.form.windows, F32, self._vector_dim)
+        needed = self.needed(self.rows | self._channels, at, self._tile).without([self._vector_dim])
+        for tap, run in self.form.runs.items():
+            needed |= {tap: needed[run] * whole[tap]} if run in needed else {}
+        form = self.form.windows, F32, self._vector_dim, "", needed.only(block)
+        box = stage_block(k, self.problem.a, block, at, *form)
         return moved(box, whole, reads)
 
     def _clear_spare_rows(self, k: Builder, at: Coord, rows: View) -> None:
@@ -225,13 +249,13 @@ class Winograd(Method):
 
     def _stage_taps(self, k: Builder, at: Coord) -> View:
         taps = scratch(k, "taps", self._spaced_panel(self.terms.only(self._points)))
-        stage_panel(k, self.problem.b, at, taps)
+        stage_panel(k, self.problem.b, at, taps, needed=self._needed_channels(at))
         return taps
 
     def fill_panel(self, k: Builder, step: Place, panel: Expr) -> None:
         at = step.origin
         self._taps, vector = self._stage_taps(k, at), Tile({VECTOR: k.caps.lanes})
-        with self._each_vector(k, self._channels | {"n": self.width}) as place:
+        with self._each_vector(k, self._needed_channels(at) | {"n": self.width}) as place:
             source = moved(self._taps, self.terms.only(self._points) | vector, place)
             points, floor = self._points_and_floor(laid_at("panel", panel, self._panel), place)
             transform(k, source, points, {t: each.taps for t, each in self._matrices.items()})
@@ -241,18 +265,23 @@ class Winograd(Method):
     def multiply(self, k: Builder, step: Place, rows: View, panel: Expr, sums: Expr) -> None:
         at, is_first = step.origin, step.bind(IS_FIRST)
         tile, terms = self.plan.tile, self.live(self._channels, at)
-        count = arith.ceil_div(self._live_tiles(at).elements, tile["m"])
-        with nest(k, self._products | {"m": count}) as place:
+        live = self._live_tiles(at).elements
+        with nest(k, self._products | {"m": arith.ceil_div(live, tile["m"])}) as place:
             here = place | {"m": place["m"] * tile["m"] + index_of("m")}
             a = moved(rows, self._channels | tile.only("m"), here)
             b = moved(laid_at("panel", panel, self._panel), self._channels | tile.only("n"), here)
             c = moved(laid_at("sums", sums, self._sums), tile.only("mn"), here)
-            following = (
-                b.pointer + b.offset_bytes(Coord()) + self.panel_bytes // self._products.elements
-            )
-            ahead = Ahead(following, self._channels, place["m"], int(self._tiles["m"] // tile["m"]))
+            following = replace(b, pointer=b.pointer + self.panel_bytes // self._products.elements)
+            tiles = int(self._tiles["m"] // tile["m"])
+            if TILES in self.rows:
+                tiles = min(tiles, -(-typical(self.problem.m[TILES]) // tile.extent("m")))
+            ahead = Ahead(following, self.width, self._channels, place["m"], tiles)
             fetched = ahead if self.blocking.fetches else None
-            multiply_tile(k, self.plan, (a, b, c), terms, is_first, self.summing, fetched)
+
+            def multiply(plan: MultiplyPlan) -> None:
+                multiply_tile(k, plan, (a, b, c), terms, is_first, self.summing, fetched)
+
+            self.multiply_rows(k, live - place["m"] * tile["m"], multiply)
 
     def results(self, k: Builder, step: Place, sums: Expr) -> View:
         at = step.origin

@@ -121,7 +121,7 @@ def _natural_layout(assembly: Assembly, tiling: _Tiling, view: View) -> Fragment
 
 
 def _any_split(view: View) -> Expr:
-    return variable(SPLIT, low=0, high=view.sizes.extent(SPLIT) - 1)
+    return variable(SPLIT, low=0, high=arith.as_index(view.sizes[SPLIT]).high - 1)
 
 
 def _over_padding(step: Map) -> Map:

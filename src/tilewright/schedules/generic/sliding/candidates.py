@@ -19,6 +19,7 @@ from tilewright.schedules.analysis.order import distance, in_memory_order, signi
 from tilewright.schedules.assembly import (
     Assembly,
     Candidate,
+    Packing,
     kind_of,
 )
 from tilewright.schedules.cost import traffic
@@ -37,6 +38,7 @@ from tilewright.schedules.rewrites.repack import Repack, in_order, into_panels, 
 from tilewright.schedules.rewrites.split_k import split_k
 from tilewright.tensor.flat import flattened
 from tilewright.tensor.tile import Tile
+from tilewright.tiles.nest import tile_counts
 
 _SMALL_BYTES = 2**21
 _KEPT = 12
@@ -45,6 +47,7 @@ _LEAST_SLOWDOWN = 1.2  # beside the peak rate
 _EXACT_IN_FLOAT32 = 2**24
 _WORTH_CONVERTING = 8  # terms in a step
 _STAGED_KEPT = 2
+_PACKINGS = {False: Packing.NONE, True: Packing.OWN}
 _WORTH_TRANSPOSING = 16  # terms
 
 
@@ -66,7 +69,7 @@ def _build(problem: Contraction, packs: bool, config: Sliding, assembly: Assembl
         packed.add_to(assembly)
         problem = replace(problem, b=packed.view)
     spread = config.spread.only(problem.k)
-    with split_k(assembly, problem, int(spread.elements), always=bool(spread)) as part:
+    with split_k(assembly, problem, spread.elements, always=bool(spread)) as part:
         assembly.add(tile_program(assembly.caps, part, config))
 
 
@@ -76,7 +79,7 @@ def _build_staged(form: Form, packs: bool, config: Sliding, cut: Cut, assembly: 
         packed = _packed_b(assembly, problem, config.lane_dim)
         packed.add_to(assembly)
         problem = replace(problem, b=packed.view)
-    with split_k(assembly, problem, cut.splits) as part:
+    with split_k(assembly, problem, tile_counts(problem.k, cut.block).elements) as part:
         assembly.add(
             staged_sliding.tile_program(
                 assembly.caps, replace(form, problem=part), config, Tile(cut.block), not packs
@@ -113,9 +116,8 @@ def _staged_candidates(
                 label = f"{NAME} {significant(config.tile)} by {lane_dim}, staged "
                 label += f"{significant(Tile(cut.block))}{', packed' * packs}"
                 kind = kind_of(NAME, "staged", packed=packs, splits=cut.splits > 1)
-                yield Candidate(
-                    label, kind, clocks, partial(_build_staged, form, packs, config, cut)
-                )
+                build = partial(_build_staged, form, packs, config, cut)
+                yield Candidate(label, kind, clocks, build, packing=_PACKINGS[packs])
 
 
 def _crowding(caps: Capabilities, problem: Contraction) -> float:
@@ -160,13 +162,13 @@ def candidates(assembly: Assembly, problem: Contraction, to_beat: float) -> Iter
     rate = caps.rates.processors * caps.lanes * (ISSUES_PER_CLOCK if on_gpu else 2)
     least = products / rate * _LEAST_SLOWDOWN * (1 if on_gpu else _crowding(caps, problem))
     sought = assembly.seeks(NAME)
-    if not isinstance(problem.k.elements, int) or (least > to_beat and not sought):
+    if least > to_beat and not sought:
         return
     if not all(Footprint(view).is_even for view in (problem.a, problem.b, problem.c)):
         return
     small = problem.b.touched_bytes < min(_SMALL_BYTES, problem.c.touched_bytes)
     packings = (False, True)[: 1 + small]
-    if not on_gpu and assembly.is_constant(problem.b):
+    if not on_gpu and assembly.is_constant(problem.b) and len(significant(problem.k)) > 1:
         packings = packings[-1:]
     for lane_dim, packs in itertools.product(_lane_dims(assembly, problem), packings):
         seen = (
@@ -189,6 +191,7 @@ def candidates(assembly: Assembly, problem: Contraction, to_beat: float) -> Iter
             label = f"{NAME} {significant(config.tile)}{', packed' * packs}"
             label += "".join(f", spread {dim}" for dim in config.spread.only(problem.k))
             kind = kind_of(NAME, packed=packs, spread=config.spread.only(problem.k))
-            yield Candidate(label, kind, clocks, partial(_build, problem, packs, config))
+            build = partial(_build, problem, packs, config)
+            yield Candidate(label, kind, clocks, build, packing=_PACKINGS[packs])
     if not on_gpu:
         yield from _staged_candidates(assembly, problem, small)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.ir import arith
+from tilewright.ir.estimate import typical
 from tilewright.problems.operations import Contraction
 from tilewright.schedules.analysis.footprint import Footprint
 from tilewright.schedules.analysis.order import distance
@@ -18,12 +19,14 @@ from tilewright.schedules.cost import traffic
 from tilewright.schedules.cpu.staged_sliding import kernel as staged_sliding
 from tilewright.schedules.generic.sliding.kernel import Sliding, factor_type
 from tilewright.schedules.generic.sliding.search import Search, Sizes
-from tilewright.tensor.tile import index_of
+from tilewright.tensor.algebra import divisors
+from tilewright.tensor.tile import Tile, index_of
 
 LONGEST_FLOAT_STEP = 256  # terms, where a step's float sum is added to an integer one
 _SPARE_REGISTERS = 2
 _MOST_TESTS = 40  # beyond which their results crowd out the registers
 _LONGEST_ROW = 8
+_LONGEST_RUN, _GROUPS_FOR_EACH_CORE = 16, 4
 _PAGE_ELEMENTS, _MOST_STREAMS = 1024, 32  # that a core prefetches at once
 _PAGE_BYTES = 4096  # beyond which physical addresses scatter lines over a cache's sets
 _CROWDING_BYTES = 256  # of a pitch; lines that lie closer are prefetched
@@ -100,7 +103,25 @@ class CpuSearch(Search):
         has_interior = (
             self._is_general or self._is_staged or self._interior_share(tile) >= _WORTH_A_VERSION
         )
-        return replace(config, spread=spread, has_interior=has_interior)
+        return replace(
+            config, spread=spread, has_interior=has_interior, run=self._run(spread, tile)
+        )
+
+    def _run(self, spread: Tile, tile: Sizes) -> int:
+        """Where a tile is one step, and its masks are the same for all its lanes."""
+        *_, inner = spread or [""]
+        is_one_step = all(tile.get(dim, 1) == size for dim, size in self._problem.k.items())
+        if (
+            self._is_staged
+            or inner != self._lane_dim
+            or inner in self._problem.m
+            or not is_one_step
+        ):
+            return 1
+        if not isinstance(count := spread[inner], int):
+            return 1
+        groups = typical(spread.elements) // (_GROUPS_FOR_EACH_CORE * self._caps.rates.processors)
+        return max(n for n in divisors(count) if n <= max(1, min(groups, _LONGEST_RUN)))
 
     def _fits_registers(self, tile: Sizes, counts: Sizes) -> bool:
         sums, kept = self._result.elements(tile), min(f.elements(tile) for f in self._operands)

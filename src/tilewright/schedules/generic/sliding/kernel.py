@@ -8,7 +8,7 @@ along one dimension, so that the lanes' loads make one vector.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -41,7 +41,8 @@ class Sliding:
     a dimension of the sum that is among them makes partial sums.
 
     `vectors` gives, for `a` and `b`, an axis and how many of its elements one load should take.
-    If it `has_interior`, tiles that meet no border get code of their own.
+    If it `has_interior`, tiles that meet no border get code of their own. A CPU's group takes
+    a `run` of tiles along its lanes' dimension, which share their masks.
     """
 
     tile: Tile
@@ -50,6 +51,7 @@ class Sliding:
     lane_dim: str | None = None
     resident_groups: int = 1
     has_interior: bool = False
+    run: int = 1
 
 
 def factor_type(problem: Contraction) -> Type:
@@ -69,6 +71,22 @@ def home(caps: Capabilities, problem: Contraction, config: Sliding) -> Distribut
     return Distribution(own_tiles(caps.lanes, config.tile.without(problem.k)))
 
 
+def _add_steps(t: Writer, steps: Nest, ragged: str | None, multiply: Callable[[], None]) -> None:
+    """What whole steps leave over of a `ragged` dimension goes term by term. A mask would not do:
+    it leaves a window's elements, which may be infinite, to meet the other operand's zeros."""
+    if ragged is None:
+        with t.loop(steps):
+            multiply()
+        return
+    size, step = steps.sizes.only([ragged]), steps.extents.only([ragged])
+    whole, left = size[ragged] // step[ragged], size[ragged] % step[ragged]
+    with t.loop(Nest.over(steps.sizes.without(size), steps.extents)):
+        with t.loop(Nest.over(size, step).within(ragged, 0, whole)):
+            multiply()
+        with t.loop(Nest.over(size).within(ragged, whole * step[ragged], left)):
+            multiply()
+
+
 def sum_tile(
     t: Writer,
     problem: Contraction,
@@ -77,6 +95,7 @@ def sum_tile(
     busy: Mask,
     sources: Sequence[ir.Source],
     target: ir.Staged | None = None,
+    run: Nest | None = None,
 ) -> None:
     """Sums the sources over the steps, and stores the results of `busy` lanes.
 
@@ -86,10 +105,12 @@ def sum_tile(
     point = Coord((dim, index_of(dim)) for dim in results | problem.k)
     exists = problem.true_terms.has_term(point) if problem.true_terms else TRUE
     product = LaneProduct((*config.tile,), config.vectors, factor_type(problem), exists)
-    with t.scope(ir.Versioned) if config.has_interior else nullcontext():
+    varying = (dim for dim in steps.sizes if not isinstance(problem.k[dim], int))
+    ragged = next((dim for dim in varying if steps.extents[dim] != 1), None)
+    versioned = t.scope(ir.Versioned) if config.has_interior else nullcontext()
+    with versioned, t.loop(run) if run else nullcontext():
         sums = t.accumulator(results, problem.sum_type, problem.block_terms)
-        with t.loop(steps):
-            t.multiply(sums, sources[0], sources[1], product)
+        _add_steps(t, steps, ragged, lambda: t.multiply(sums, sources[0], sources[1], product))
         term = sums if target else problem.epilogue(sums, *map(t.load, problem.operands))
         t.store(target or problem.c, term, mask=busy)
 
@@ -97,7 +118,10 @@ def sum_tile(
 def tile_program(caps: Capabilities, problem: Contraction, config: Sliding) -> ir.TileProgram:
     t, spread, dim = Writer(), config.spread, config.lane_dim
     sizes = problem.batch | problem.m | problem.n | problem.k
-    positions = Coord((each, step_of(each)) for each in spread)
+    positions, run = Coord((each, step_of(each)) for each in spread), None
+    if dim and config.run > 1:
+        run = Nest.over(Tile({dim: config.run})).within(dim, 0, config.run, caps.lanes)
+        spread |= {dim: spread[dim] // config.run}
     tiles = Nest(sizes, Tile((each, config.tile[each]) for each in sizes), spread, positions)
     tiles = tiles.placing(**{SPLIT: split_number(spread.only(problem.k))})
     busy, fields = Mask("surplus", TILE_NUMBER, spread.elements), {}
@@ -108,9 +132,9 @@ def tile_program(caps: Capabilities, problem: Contraction, config: Sliding) -> i
             "resident_groups": config.resident_groups,
         }
     else:
-        tiles = tiles.placing(**{dim: LANE_NUMBER + positions[dim] * caps.lanes})
+        tiles = tiles.placing(**{dim: LANE_NUMBER + positions[dim] * config.run * caps.lanes})
         busy = Mask("surplus", origin_of(dim), sizes[dim])
     steps = Nest.over(problem.k.without(spread), config.tile)
-    sum_tile(t, problem, config, steps, busy, (problem.a, problem.b))
+    sum_tile(t, problem, config, steps, busy, (problem.a, problem.b), run=run)
     note = f"each lane has {config.tile}"
     return t.program(NAME, tiles, home=home(caps, problem, config), notes=(note,), **fields)

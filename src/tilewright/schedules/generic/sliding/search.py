@@ -22,6 +22,7 @@ from tilewright.tensor.tile import Tile
 
 _EXTENTS = (1, 2, 3, 4, 6, 7, 8, 12, 14, 16)
 _LONGEST_STEP = 32
+_RAGGED_STEPS = (1, 2, 4, 8)  # along the innermost dimension of the sum whose size varies
 _MOST_PRODUCTS = 1200  # in one step; the compile time grows with them
 _LARGEST_BOX = 4096  # elements, read or not; the time to plan their loads grows with them
 
@@ -64,7 +65,15 @@ class Search(ABC):
             return [self._sizes[dim]]  # so that the build can tell which terms there are
         size = 1 if dim == self._lane_dim else self._sizes[dim]
         if dim not in self._problem.k:
+            if dim != self._lane_dim and not isinstance(self._exact[dim], int):
+                return [n for n in _EXTENTS if n <= size]
             return [n for n in _EXTENTS if n < size] + [size] * (size <= _EXTENTS[-1])
+        if not isinstance(self._exact[dim], int):
+            varying = [
+                d for d, n in self._exact.items() if d in self._problem.k and not isinstance(n, int)
+            ]
+            steps = list(_RAGGED_STEPS) if dim == varying[-1] else [1]
+            return steps + [-1] * (not self._is_staged)
         steps = step_lengths(size)
         return steps + [-n for n in steps if n < size and not self._is_staged]
 
@@ -110,6 +119,11 @@ class Search(ABC):
         tiles = math.prod(spread.values())
         steps = math.prod(counts.values()) // tiles
         clocks = self._work_clocks(tile, counts, spread, steps)
+        for dim, size in self._sizes.items():
+            # The last tile of a size that varies is half full, whatever the example's is.
+            if not isinstance(self._exact[dim], int):
+                spare = (tile[dim] - 1) * (1 if dim in self._problem.k else 0.5)
+                clocks *= (size + spare) / (tile[dim] * counts[dim])
         sums = self._result.elements(tile)
         if splits := [count for dim, count in spread.items() if dim in self._problem.k]:
             partial_bytes = tiles * sums * self._problem.sum_type.bytes

@@ -96,7 +96,8 @@ def _build(
     grouping = form.grouping
     if skip := skip_for(problem, grouping.m, grouping.k):
         config = replace(config, skip=("n" if grouping.swapped else "m", skip))
-    with split_k(assembly, problem, splits, grouping.batch_of(problem), always=finished) as part:
+    parts = config.split(grouping.k.elements).count
+    with split_k(assembly, problem, parts, grouping.batch_of(problem), always=finished) as part:
         assembly.add(tile_program(as_matrices(part, grouping), config))
 
 
@@ -155,8 +156,9 @@ def _candidates(
             for supply, rows, side in zip(supplies, (shape.m, shape.n), sides, strict=True)
         )
         counts = split_counts(steps, all_terms, tiles, rates.processors * resident, sought)
-        may_split = isinstance(form.grouping.k.elements, int) and not problem.true_terms
-        for splits in counts if may_split else [1]:
+        if needs_total(i, problem, is_split=False) != has_total:  # it may be far longer
+            counts = sorted({max(2, count) for count in counts})
+        for splits in [1] if problem.true_terms else counts:
             finished = splits > 1 or scattered
             waves = -(-tiles * splits // rates.processors)
             # Groups that share a processor hide each other's waits.
@@ -180,7 +182,8 @@ def _candidates(
                 clocks += finishing_clocks(caps, problem, splits)
             build = partial(_build, problem, form, shape, budget, splits, finished)
             kind = kind_of(i.family, *form.features, splits=splits > 1)
-            yield Candidate(f"{shape}, {splits} splits, {form}", kind, clocks, build)
+            label = f"{shape}, {splits} splits, {form}"
+            yield Candidate(label, kind, clocks, build, packing=form.packing)
 
 
 def _taking(caps: Capabilities, a: Type, b: Type, sum_type: Type) -> list[MultiplyInstruction]:

@@ -8,10 +8,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tilewright.ir import arith
 from tilewright.ir.estimate import typical
+from tilewright.ir.expr import Index
 from tilewright.plan.multiply import MultiplyPlan
 from tilewright.schedules.analysis.order import distance
 from tilewright.schedules.rewrites.matrices import Matrices
+from tilewright.schedules.rewrites.partial_sums import LONGEST_SUM, Split
 from tilewright.tensor.algebra import divisors
 from tilewright.tensor.tile import Tile
 from tilewright.tiles import ir
@@ -40,6 +43,11 @@ class Pipelined:
         None  # an operand's side, m or n, and a tap that its tiles can skip
     )
 
+    def split(self, terms: Index) -> Split:
+        """Of the steps along the innermost sum."""
+        step = self.plan.tile.extent("k")
+        return Split.of(arith.ceil_div(terms, step), self.splits, LONGEST_SUM // step)
+
 
 def group_program(
     t: Writer, name: str, tiles: Nest, config: Pipelined, *notes: str
@@ -55,7 +63,7 @@ def group_program(
     )
 
 
-def _tiles(form: Matrices, tile: Tile, splits: int) -> Nest:
+def _tiles(form: Matrices, tile: Tile, splits: Index) -> Nest:
     """Neighbouring groups take a band of the shorter side, and so share tiles in the cache."""
     tiles = Nest.over(form.batch | {SPLIT: splits} | form.sizes.only("mn"), tile)
     short, long = sorted("nm", key=lambda dim: typical(form.sizes[dim]))
@@ -71,8 +79,9 @@ def _tiles(form: Matrices, tile: Tile, splits: int) -> Nest:
 
 def tile_program(form: Matrices, config: Pipelined) -> ir.TileProgram:
     t, plan = Writer(), config.plan
-    tiles = _tiles(form, plan.tile, config.splits)
-    steps = Nest.over(form.sum_sizes, plan.tile).split("k", config.splits)
+    split = config.split(form.sizes["k"])
+    tiles = _tiles(form, plan.tile, split.count)
+    steps = split.own_steps(Nest.over(form.sum_sizes, plan.tile), "k")
     if config.skip:
         side, tap = config.skip
         steps = skip_masked_steps(steps, form.a if side == "m" else form.b, tiles.extents, [tap])
