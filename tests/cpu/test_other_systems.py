@@ -60,4 +60,5 @@ def test_layers_become_object_code_for_each_system(name, triple, magic):
         assert target.compile(program, triple).startswith(magic)
     architecture = target.isa.architecture
     for source in (pool._source(architecture), dealing.source(architecture), executing.source()):
-        assert native.compile_object(source, target.isa, triple).startswith(magic)
+        code = native.compile_object(source, target.isa, triple, native.RESIDENT_EFFORT)
+        assert code.startswith(magic)

@@ -15,6 +15,9 @@ from tilewright.errors import DeviceError, TargetUnavailable
 from tilewright.targets.cpu import host
 from tilewright.targets.cpu.isa import InstructionSet
 
+# Every process compiles the resident code. Level 2 takes five times as long, and gains it little.
+RESIDENT_EFFORT = 0
+
 
 @cache
 def _llvm() -> Any:
@@ -31,28 +34,32 @@ def _triple(isa: InstructionSet) -> str:
     return f"{isa.architecture}-unknown-linux-gnu"
 
 
-def _machine(isa: InstructionSet, triple: str) -> Any:
+def _machine(isa: InstructionSet, triple: str, effort: int = 2) -> Any:
     try:
         target = _llvm().Target.from_triple(triple)
     except RuntimeError as error:
         raise DeviceError(f"this build of llvmlite cannot generate code for {triple}") from error
-    return target.create_target_machine(isa.level, isa.llvm_features, opt=2, jit=True)
+    return target.create_target_machine(isa.level, isa.llvm_features, opt=effort, jit=True)
 
 
 @contextmanager
-def _parsed(source: str, isa: InstructionSet, triple: str | None) -> Iterator[tuple[Any, Any]]:
+def _parsed(
+    source: str, isa: InstructionSet, triple: str | None, effort: int = 2
+) -> Iterator[tuple[Any, Any]]:
     """A machine and a module. The context is their own, so that nothing of them outlives this."""
     llvm, triple = _llvm(), triple or _triple(isa)
-    with _machine(isa, triple) as machine, llvm.create_context() as context:
+    with _machine(isa, triple, effort) as machine, llvm.create_context() as context:
         header = f'target datalayout = "{machine.target_data}"\ntarget triple = "{triple}"\n'
         with llvm.parse_assembly(header + source, context) as module:
             module.verify()  # code generation would abort the process instead
             yield machine, module
 
 
-def compile_object(source: str, isa: InstructionSet, triple: str | None = None) -> bytes:
-    """For this system, unless LLVM's `triple` names another."""
-    with _parsed(source, isa, triple) as (machine, module):
+def compile_object(
+    source: str, isa: InstructionSet, triple: str | None = None, effort: int = 2
+) -> bytes:
+    """For this system, unless LLVM's `triple` names another. `effort` is as after `-O`."""
+    with _parsed(source, isa, triple, effort) as (machine, module):
         return bytes(machine.emit_object(module))
 
 
@@ -106,6 +113,6 @@ class Library:
 def resident(source: str, imports: Mapping[str, int] | None = None) -> Library:
     """The runtime's own code, which not even the interpreter's exit frees under a thread."""
     isa = host.best_instruction_set()
-    library = Library(compile_object(source, isa), isa, imports)
+    library = Library(compile_object(source, isa, effort=RESIDENT_EFFORT), isa, imports)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
     return library
