@@ -8,12 +8,13 @@ from collections.abc import Iterator, Sequence
 
 from tilewright.graph.indices import divisions, recombined
 from tilewright.graph.partition.terms import Load, Sum, Walk, without_round_trips
-from tilewright.ir import arith
+from tilewright.ir import arith, values
 from tilewright.ir.estimate import typical
-from tilewright.ir.expr import TRUE, Expr, Index, Var
-from tilewright.ir.rewrite import split_linear, substituter
+from tilewright.ir.expr import TRUE, Expr, Index, LoadedIndex, Var
+from tilewright.ir.rewrite import rewriter, split_linear, substituter
 from tilewright.problems.operations import Problem
 from tilewright.problems.rows import Bundle, Elements, Rows, Sweep
+from tilewright.tensor.loaded import clamped
 from tilewright.tensor.tile import index_of
 
 _SHORTEST_RUN = 8  # a dimension that lanes lie along is not cut into shorter ones
@@ -133,13 +134,25 @@ class Sweeps:
             level = max((levels.get(leaf, -1) for leaf in term.free), default=-1) + 1
             yield level, self._loops[number], number
 
+    def _confined(self, x: Expr) -> Expr:
+        """An index is loaded with no mask, even where a tile overhangs its dimensions."""
+        if not isinstance(x, LoadedIndex):
+            return x
+        buffer = next(each.buffer for each in self._walk.arrays.given if each.pointer is x.pointer)
+        offset = clamped(x.offset_bytes, 0, buffer.size_bytes - x.element.bytes)
+        return values.loaded_index(x.pointer, offset, x.element)
+
     def rows(self) -> Rows:
         while self._split_one():
             pass
         while self._merge_one():
             pass
         names = {dim: f"d{number}" for number, dim in enumerate(self._ordered())}
-        named = substituter({dim: index_of(name) for dim, name in names.items()})
+        renamed = substituter({dim: index_of(name) for dim, name in names.items()})
+        confined = rewriter(self._confined)
+
+        def named(x: Expr) -> Expr:
+            return confined(renamed(x))
 
         def elements(x: Load) -> Elements:
             bounds = tuple((named(value), bound) for value, bound in x.bounds)

@@ -22,14 +22,13 @@ from tilewright.graph.nodes import (
     operand,
     position,
 )
-from tilewright.graph.partition.launches import Arrays, Buffer, Placement, span, stored_type
+from tilewright.graph.partition.launches import Arrays, Buffer, Placement, stored_type
 from tilewright.ir import arith, values
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import TRUE, Binary, Cast, Expr, Index, Op, Unary, Var, variable
 from tilewright.ir.rewrite import nodes_of, rewriter, substituter
 from tilewright.ir.types import BOOL, INDEX, S32, Type
 from tilewright.problems.arithmetic.numbers import convert
-from tilewright.tensor.loaded import clamped
 from tilewright.tiles.combine import Combine
 
 _MOST_REPEATS = 2  # of a node that is not cheap
@@ -212,8 +211,7 @@ class Walk:
     def _loaded_index(self, node: Node, at: Point) -> Expr:
         source, indices = self.dims.source_of(node, at.indices, self._store.placed)
         placement = self._store.place(source)
-        last = placement.start + span(source.shape, placement.strides) - 1
-        offset = clamped(placement.offset(indices), 0, last) * source.type.bytes
+        offset = placement.offset(indices) * source.type.bytes
         return values.loaded_index(self.pointer(placement.buffer), offset, source.type)
 
     def _view(self, node: View, at: Point) -> Expr:
