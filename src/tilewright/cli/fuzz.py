@@ -5,7 +5,7 @@ import shlex
 from collections import Counter
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,10 +15,13 @@ from tilewright.bench.journal import Journal
 from tilewright.bench.outcome import Outcome
 from tilewright.bench.workers import run_in_workers
 from tilewright.cli import options, output
+from tilewright.fuzz.graphs.trial import WORD, GraphTrial
 from tilewright.fuzz.trial import Trial
 
 _SHRUNK_FAULTS = 3
 _TIMEOUT_SECONDS = 600
+
+_Case = Trial | GraphTrial
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,8 @@ def fuzz(
         str,
         typer.Option(
             metavar="WORD",
-            help="Prefer schedules with this word, such as winograd; attention draws only that.",
+            help="Prefer schedules with this word, such as winograd. With attention or graph, "
+            "draw only those.",
         ),
     ] = "",
     jobs: Annotated[
@@ -56,11 +60,14 @@ def fuzz(
     jobs = jobs or tw.get_num_threads()
     if replay is None:
         print(f"{target} on {device_for(target).name}")
-        trials = [draw_trial(target, number, schedule) for number in range(seed, seed + cases)]
+        trials: list[_Case] = [
+            GraphTrial.drawn(target, n) if schedule == WORD else draw_trial(target, n, schedule)
+            for n in range(seed, seed + cases)
+        ]
     else:
-        trials = [Trial.from_json(replay)]
+        trials = [GraphTrial.from_json(replay) or Trial.from_json(replay)]
     journal = Journal(resume, target, Finding) if resume else None
-    outcomes: dict[Trial, Outcome] = {}
+    outcomes: dict[_Case, Outcome] = {}
     if journal:
         passed = ((x, journal.passed(_Entry(x.to_json()), timed=False)) for x in trials)
         outcomes = {trial: outcome for trial, outcome in passed if outcome}
@@ -89,24 +96,29 @@ def fuzz(
     return output.WRONG_RESULT if faults else 0
 
 
-def _run(trials: Sequence[Trial], jobs: int) -> Generator[tuple[Trial, Outcome], None, None]:
+def _outcome(trial: _Case) -> Outcome:
+    from tilewright.fuzz.graphs import running as graphs
     from tilewright.fuzz.running import run_trial
 
-    return run_in_workers(run_trial, trials, jobs=jobs, threads=1, timeout_seconds=_TIMEOUT_SECONDS)
+    return graphs.run_trial(trial) if isinstance(trial, GraphTrial) else run_trial(trial)
 
 
-def _report(trial: Trial, outcome: Outcome) -> None:
+def _run(trials: Sequence[_Case], jobs: int) -> Generator[tuple[_Case, Outcome], None, None]:
+    return run_in_workers(_outcome, trials, jobs=jobs, threads=1, timeout_seconds=_TIMEOUT_SECONDS)
+
+
+def _report(trial: _Case, outcome: Outcome) -> None:
     print(output.one_line(output.remark(outcome)))
     print(f"  tilewright fuzz --replay {shlex.quote(trial.to_json())}", flush=True)
 
 
-def _shrunk(trial: Trial, outcome: Outcome, jobs: int) -> tuple[Trial, Outcome]:
+def _shrunk(trial: _Case, outcome: Outcome, jobs: int) -> tuple[_Case, Outcome]:
     from tilewright.fuzz.shrinking import shrink
 
     def kind(each: Outcome) -> tuple[str, str]:
         return each.status, "" if each.status == "wrong" else str(each.message).partition(":")[0]
 
-    def first_failing(trials: Sequence[Trial]) -> Trial | None:
+    def first_failing(trials: Sequence[_Case]) -> Any:
         with contextlib.closing(_run(trials, jobs)) as results:
             for simpler, result in results:
                 if kind(result) == kind(outcome):
@@ -115,4 +127,6 @@ def _shrunk(trial: Trial, outcome: Outcome, jobs: int) -> tuple[Trial, Outcome]:
         return None
 
     latest = [outcome]
+    if isinstance(trial, GraphTrial):
+        return trial.shrunk(first_failing), latest[0]
     return shrink(trial, first_failing), latest[0]

@@ -16,7 +16,7 @@ from tilewright.runtime.arenas import allocate
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.launching import Place
 from tilewright.runtime.stages import Stage
-from tilewright.targets.host_program import Term, evaluate
+from tilewright.targets.host_program import Term, evaluate, pointer_names
 
 
 class Step(NamedTuple):
@@ -101,7 +101,11 @@ class Folding:
                 (held[x].address if x in held else addresses[x]) + evaluate(offset, {}) if x else 0
                 for x, offset in step.arrays
             ]
-            step.stage.bind({}, {})(starts, step.scalars, self._place.stream())
+            pairs = zip(pointer_names(step.stage.host), step.arrays, strict=True)
+            extents = {
+                name: (0, evaluate(self._sizes[x], {}) if x else 0) for name, (x, _) in pairs
+            }
+            step.stage.bind({}, extents)(starts, step.scalars, self._place.stream())
         found[buffer] = constant
         if key:
             _MADE[key] = constant

@@ -73,9 +73,15 @@ class Arguments(NamedTuple):
 class Plan:
     """The caller of the constructor holds the build lock. Calls are safe from several threads."""
 
-    def __init__(self, launches: Sequence[Launch], arguments: Arguments, place: Place) -> None:
+    def __init__(
+        self,
+        launches: Sequence[Launch],
+        arguments: Arguments,
+        place: Place,
+        target: str | None = None,
+    ) -> None:
         self._place, self._arguments, self._arena = place, arguments, Arena(place)
-        machine = machine_for(None, place.device, to_run=True)
+        machine = machine_for(target, place.device, to_run=True)
         recipes = [_recipe(launch, arguments.sizes) for launch in launches]
         builds = {x: build(x, machine, labels_for(x, machine)) for x in dict.fromkeys(recipes)}
         self._sizes: dict[Buffer, Term] = {}

@@ -1,0 +1,1 @@
+"""Whole graphs, drawn from `graph.ops` and run as one plan, with no framework."""
