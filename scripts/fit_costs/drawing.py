@@ -23,7 +23,8 @@ _FAMILIES = {
     "transposed": 6,
     "matmul": 14,
 }
-_ATTENTION_KINDS = {"self": 8, "causal": 4, "cross": 2, "bias": 3, "mask": 1, "decode": 2}
+_ATTENTION_KINDS = {"self": 8, "causal": 4, "cross": 2, "bias": 3, "mask": 1, "decode": 3}
+_HEAD_SIZES = (24, 32, 32, 48, 56, *[64] * 7, 80, 88, 96, 128, 128, 128, 192, 256, 384)
 _CHANNELS = (24, 32, 40, 48, 64, 64, 80, 96, 128, 128, 160, 192, 256, 256, 320, 384, 512, 640, 1024)
 _SIDES = (
     7,
@@ -165,7 +166,7 @@ def _attention(chance: Random) -> str:
     def length(least: int, most: int) -> int:
         return round(least * (most / least) ** chance.random())
 
-    size = chance.choice((24, 32, 48, 56, 64, 64, 64, 64, 80, 88, 96, 128, 128, 128, 192, 256))
+    size = chance.choice(_HEAD_SIZES)
     heads, kind = chance.choice((4, 6, 8, 12, 16)), _weighted(chance, _ATTENTION_KINDS)
     queries = keys = length(40, 5000)
     if kind in ("cross", "decode"):
@@ -185,8 +186,8 @@ def drawn_attention(host: Host, seed: int) -> Iterator[Layer]:
     for number in itertools.count():
         chance = Random(f"attention {seed} {number}")
         case = parse_descriptor(_attention(chance))
-        direction = "bwd" if number % 4 == 3 and case.x_shape[2] > 1 else "fwd"
-        layer = Layer("attention", case, direction, "bf16", "last")
+        direction = "bwd" if number % 8 == 3 and case.x_shape[2] > 1 else "fwd"
+        layer = Layer("attention", case, direction, "f32" if number % 16 == 7 else "bf16", "last")
         if _shape(case) not in reported and case.flops < 2e11 and layer.call.size_bytes < 3e8:
             yield layer
 

@@ -160,10 +160,11 @@ class _Graph:
         with torch.cuda.graph(self._graph, stream=stream):
             for call in range(self._calls):
                 self.results[call % sets] = contender.function(*self._inputs[call % sets])
-        self._graph.replay()  # the first replay also uploads the graph
 
     def replay(self) -> float:
+        """An untimed replay goes first, or the device would sit idle while the host launches."""
         start, end = self._events
+        self._graph.replay()
         start.record()
         self._graph.replay()
         end.record()

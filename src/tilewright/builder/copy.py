@@ -32,8 +32,7 @@ def plan(
     rounds_to_tf32: bool = False,
 ) -> TmaPlan | LinearCopy:
     asked = replace(request(k, action, view), loose=frozenset(loose), rounds_to_tf32=rounds_to_tf32)
-    # A box load completes on an mbarrier, and only a kernel with producers keeps mbarriers.
-    caps = k.caps if k.producers or action is Action.STORE else replace(k.caps, tma=None)
+    caps = k.caps if k.loads_by_tma or action is Action.STORE else replace(k.caps, tma=None)
     chosen = plan_copy(asked, staged, grid, caps)
     k.requirements |= chosen.requirements
     k.note(chosen, *(f"  {view.name}: {refusal}" for refusal in chosen.refusals))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.builder.kernel import Builder
 from tilewright.errors import KernelError
@@ -14,7 +14,7 @@ from tilewright.ir.rewrite import substitute
 from tilewright.ir.types import Type
 from tilewright.plan.reduce import plan_reduce
 from tilewright.plan.reorder import Move, Route, plan_reorder
-from tilewright.tensor.fragment import FragmentLayout
+from tilewright.tensor.fragment import COPIES, LANE, FragmentLayout
 from tilewright.tensor.tile import Coord, Region, Tile
 
 
@@ -123,18 +123,32 @@ def _pairwise(combine: Callable[[Expr, Expr], Expr], terms: Sequence[Expr]) -> E
 
 
 def reduce(
-    k: Builder, source: Fragment, dims: Collection[str], combine: Callable[[Expr, Expr], Expr]
+    k: Builder,
+    source: Fragment,
+    dims: Collection[str],
+    combine: Callable[[Expr, Expr], Expr],
+    crosses_lanes: bool = True,
 ) -> Fragment:
     plan = plan_reduce(source.layout, dims)
     own = {
         s: _pairwise(combine, [source.slots[i] for i in group]) for s, group in plan.slots.items()
     }
     result = holding(k, "reduced", plan.layout, own)
-    for distance in plan.butterfly:
+    for distance in plan.butterfly if crosses_lanes else ():
         for slot in plan.slots:
             mine = result.slots[slot]
             k.assign(mine, combine(mine, values.shuffle(mine, k.lane ^ distance)))
     return result
+
+
+def sum_of_shares(k: Builder, source: Fragment) -> Fragment:
+    """Over the lanes in which the layout has copies."""
+    digits = (
+        replace(x, dim="share") if x.dim == COPIES and x.level is LANE else x
+        for x in source.layout.digits
+    )
+    shares = Fragment(FragmentLayout(tuple(digits)), source.slots)
+    return Fragment(source.layout, reduce(k, shares, ["share"], operator.add).slots)
 
 
 def has_nan(k: Builder, source: Fragment) -> Expr:

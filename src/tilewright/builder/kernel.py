@@ -87,6 +87,7 @@ class Builder:
         self.consumer = values.maximum(self.subgroup - producers, 0)
         self.roles = Roles(producers, active_producers=1) if producers else None
         self.resident_groups = 1
+        self.loads_by_tma = bool(producers)  # a box completes on an mbarrier, which only they keep
         self.tma_producers = 0  # producers that issue boxes, and take no part in other copies
         self.copies_in_flight = 2  # through one producer's registers
         self.rings: list[Stages] = []

@@ -198,10 +198,12 @@ def multiply_all(
         _issue(k, plan, sums, a, b, fresh and not number)
     if plan.instruction.asynchronous:
         k.emit(Commit(Queue.MULTIPLY))
-        k.emit(Wait(Queue.MULTIPLY, 1))
         k.in_flight |= dict.fromkeys(all_sums, name)
-        for release in k.releases:
-            release()
+        # A new accumulator is soon read. ptxas serialises a loop that waits between the two.
+        if not fresh:
+            k.emit(Wait(Queue.MULTIPLY, 1))
+            for release in k.releases:
+                release()
 
 
 def multiply(

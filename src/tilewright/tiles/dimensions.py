@@ -27,7 +27,7 @@ class Dimensions:
                 self._of[statement.value] = frozenset(statement.dims)
             case ir.Reduce():
                 self._of[statement.value] = self.of(statement.term).difference(statement.dims)
-            case ir.Map():
+            case ir.Map() | ir.SumOfShares():
                 self._of[statement.value] = self.of(statement.term)
 
     def of(self, operand: ir.Operand) -> frozenset[str]:

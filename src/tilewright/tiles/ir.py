@@ -23,7 +23,7 @@ from enum import Enum
 from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 from tilewright.ir import values
-from tilewright.ir.expr import UNBOUNDED, Expr, Index, Var
+from tilewright.ir.expr import TRUE, UNBOUNDED, Expr, Index, Var
 from tilewright.tensor.mask import Mask
 from tilewright.tensor.tile import Tile, index_of
 from tilewright.tensor.view import View
@@ -123,8 +123,23 @@ class Reduce(Computation):
 
 
 @dataclass(frozen=True, eq=False)
-class HasNan(Computation):
-    """A condition for a whole subgroup. It holds if the sum of that subgroup's elements is NaN."""
+class ReduceInLanes(Reduce):
+    """Each lane combines only its own elements, so lanes that would hold copies hold shares."""
+
+
+@dataclass(frozen=True, eq=False)
+class SumOfShares(Computation):
+    """Finishes a sum that was left in shares, perhaps after many have been added up."""
+
+
+@dataclass(frozen=True, eq=False)
+class Vote(Computation):
+    """A condition for a whole subgroup. It holds if the term does for any of its elements."""
+
+
+@dataclass(frozen=True, eq=False)
+class HasNan(Vote):
+    """It holds if the sum of the subgroup's elements is NaN."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -278,6 +293,8 @@ class Loop(Scope):
     """Steps in order. With `feeds` it is a pipeline, which has `depth` steps' tiles in flight.
 
     If it `must_stage`, they go to staging memory even on a target that would only prefetch them.
+    A warpgroup may skip a step that is not `needed`, which is a condition on its `share_of` a tile.
+    If its steps `overlap`, one's last multiply may still run when the next one's first is issued.
     """
 
     nest: Nest
@@ -285,6 +302,8 @@ class Loop(Scope):
     depth: int = 0
     must_stage: bool = False
     long_sums: tuple[LongSum, ...] = ()
+    needed: Expr = TRUE
+    overlap: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -322,6 +341,7 @@ class Producers:
     warpgroups: int = 1
     for_tma: int = 0  # subgroups that take no part in other copies
     copies_in_flight: int = 2  # through each one's registers
+    use_tma: bool = True
 
 
 @dataclass(frozen=True)
@@ -344,6 +364,7 @@ class TileProgram:
     resident: tuple[Stage, ...] = ()
     period: int = 1
     tile_depth: int = 1  # of the pipeline for operands that change only from tile to tile
+    holds_operands: bool = False  # those that every step of an outer loop would fetch again
     buffers: Mapping[Var, int] = field(default_factory=dict)
     resident_groups: int = 1
     is_uneven: bool = False

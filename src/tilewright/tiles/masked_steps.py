@@ -13,7 +13,7 @@ from tilewright.ir.expr import FALSE, TRUE, Expr, Index
 from tilewright.tensor.motion import Motion, motion
 from tilewright.tensor.tile import Coord, Region, Tile
 from tilewright.tensor.view import View
-from tilewright.tiles.nest import Nest, origin_of
+from tilewright.tiles.nest import Nest, origin_of, share_of
 
 
 def _spans(view: View, region: Region) -> Iterator[tuple[str, tuple[Index, Index]]]:
@@ -99,10 +99,25 @@ def without_masked_tiles(nest: Nest, view: View, tile: Tile, dim: str) -> Nest:
     return nest.narrowed(dim, arith.plain(first), arith.plain(values.maximum(end - first, 0)))
 
 
-def is_unmasked(view: View, tile: Tile) -> Expr:
-    """A condition under which no mask of the view fails in the current tile."""
-    spans, tests = dict(_spans(view, _current(tile))), []
+def _reaches(view: View, tile: Tile, shared: str) -> Iterator[tuple[Expr, Expr, Index] | None]:
+    """The least, the most and the bound of each mask that is linear, in a warpgroup's share."""
+    region = _current(tile)
+    if shared:
+        origin, extent = share_of(shared)
+        region = Region(tile | {shared: extent}, region.origin | {shared: origin})
+    spans = dict(_spans(view, region))
     for mask in view.indexing.masks:
-        least, most = _reach(value := motion(mask.value, spans), spans)
-        tests.append((least >= 0) & (most < mask.bound) if value.is_even else FALSE)
-    return values.all_of(tests)
+        value = motion(mask.value, spans)
+        yield (*_reach(value, spans), mask.bound) if value.is_even else None
+
+
+def is_unmasked(view: View, tile: Tile, shared: str = "") -> Expr:
+    """A condition under which no mask of the view fails in the current tile, or in a warpgroup's
+    part of it if that is `shared` along some dimension."""
+    reaches = _reaches(view, tile, shared)
+    return values.all_of((x[0] >= 0) & (x[1] < x[2]) if x else FALSE for x in reaches)
+
+
+def may_be_unmasked(view: View, tile: Tile, shared: str) -> Expr:
+    """A condition without which all of that part is masked."""
+    return values.all_of((x[1] >= 0) & (x[0] < x[2]) for x in _reaches(view, tile, shared) if x)

@@ -37,6 +37,12 @@ def origin_of(dim: str) -> Var:
     return variable(f"{dim}_origin", low=0, high=_FAR)
 
 
+@cache
+def share_of(dim: str) -> tuple[Var, Var]:
+    """Stand for the origin and the extent of the current tile's part that a warpgroup computes."""
+    return variable(f"{dim}_share", low=0, high=_FAR), variable(f"{dim}_shared", low=1, high=_FAR)
+
+
 def tile_counts(sizes: Tile, extents: Mapping[str, Index]) -> Tile:
     return Tile((dim, arith.ceil_div(size, extents[dim])) for dim, size in sizes.items())
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from tilewright.ir.expr import Expr
+from tilewright.ir.expr import TRUE, Expr
 from tilewright.tiles import ir
 from tilewright.tiles.nest import Nest
 
@@ -25,9 +25,14 @@ def _heading(x: ir.Statement) -> str:
         case ir.Start():
             return f"{x.value} = accumulator over {', '.join(x.dims)} from {x.term}"
         case ir.Reduce():
-            return f"{x.value} = {x.combine.value} over {', '.join(x.dims)} of {x.term}"
+            whose = "each lane's " * isinstance(x, ir.ReduceInLanes)
+            return f"{x.value} = {whose}{x.combine.value} over {', '.join(x.dims)} of {x.term}"
+        case ir.SumOfShares():
+            return f"{x.value} = sum over lanes of {x.term}"
         case ir.HasNan():
             return f"{x.value} = whether {x.term} has a NaN"
+        case ir.Vote():
+            return f"{x.value} = whether any {x.term}"
         case ir.Map():
             return f"{x.value} = {x.term}"
         case ir.Update():
@@ -46,7 +51,8 @@ def _heading(x: ir.Statement) -> str:
         case ir.Loop():
             blocks = (f", {s.accumulator} in blocks of {s.block_additions}" for s in x.long_sums)
             stages = f", {x.depth} stages" * bool(x.feeds)
-            return f"for {_nest(x.nest)}{stages}{''.join(blocks)}:"
+            where = f", where {x.needed}" * (x.needed is not TRUE)
+            return f"for {_nest(x.nest)}{stages}{''.join(blocks)}{where}:"
         case ir.Pieces():
             return f"for pieces of {x.piece}:"
         case ir.When():

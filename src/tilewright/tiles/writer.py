@@ -95,6 +95,19 @@ class Writer:
         self.add(ir.Reduce(value, term, (*dims,), combine, distribution=distribution))
         return value
 
+    def sum_in_lanes(self, term: Expr, dims: Iterable[str]) -> Var:
+        value = self._value("shares", term.type)
+        self.add(ir.ReduceInLanes(value, term, (*dims,), Combine.SUM))
+        return value
+
+    def sum_of_shares(self, term: Expr) -> Var:
+        self.add(ir.SumOfShares(value := self._value("reduced", term.type), term))
+        return value
+
+    def any(self, condition: Expr) -> Var:
+        self.add(ir.Vote(value := self._value("any", condition.type), condition))
+        return value
+
     def has_nan(self, term: Expr) -> Var:
         self.add(ir.HasNan(value := self._value("has_nan", values.equal(term, 0).type), term))
         return value
@@ -150,9 +163,13 @@ class Writer:
         self.add(wrap(body))
 
     @contextmanager
-    def loop(self, nest: Nest, depth: int = 0, must_stage: bool = False) -> Iterator[None]:
+    def loop(
+        self, nest: Nest, depth: int = 0, must_stage: bool = False, needed: Expr = TRUE
+    ) -> Iterator[None]:
         outer, self._feeds = self._feeds, []
-        with self.scope(lambda body: ir.Loop(body, nest, tuple(self._feeds), depth, must_stage)):
+        with self.scope(
+            lambda body: ir.Loop(body, nest, tuple(self._feeds), depth, must_stage, needed=needed)
+        ):
             yield
         self._feeds = outer
 

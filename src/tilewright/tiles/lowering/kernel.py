@@ -10,14 +10,14 @@ from functools import partial
 from tilewright.builder.kernel import Builder
 from tilewright.builder.ring import most_sum_slots, resident, share_registers
 from tilewright.ir import arith, values
-from tilewright.ir.expr import Expr, Index
+from tilewright.ir.expr import Expr, Index, Var
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.requirements import Requirements
 from tilewright.plan.capabilities import Capabilities
 from tilewright.tiles import ir
 from tilewright.tiles.lines import blaming
 from tilewright.tiles.lowering.statements import Lowering, buffer_name, feeds_of
-from tilewright.tiles.nest import LANE_NUMBER, TILE_NUMBER
+from tilewright.tiles.nest import LANE_NUMBER, TILE_NUMBER, share_of
 from tilewright.tiles.passes.assign_roles import matrix_products
 from tilewright.tiles.passes.pipeline import run_passes
 from tilewright.tiles.place import Place
@@ -39,6 +39,7 @@ def _builder(program: ir.TileProgram, caps: Capabilities, known: Requirements | 
     k.resident_groups = program.resident_groups
     if roles:
         k.tma_producers, k.copies_in_flight = roles.for_tma, roles.copies_in_flight
+        k.loads_by_tma = roles.use_tma
     k.note(*(product.plan for product in products), *program.notes)
     return k
 
@@ -68,6 +69,17 @@ def _accumulator_slots(k: Builder, program: ir.TileProgram) -> int:
     return plans[0].sum_slots if len(plans) == 1 else most_sum_slots(k)
 
 
+def _shares(k: Builder, program: ir.TileProgram, place: Place) -> Iterator[tuple[Var, Index]]:
+    """What `share_of` stands for. Warpgroups keep to their own rows if every product has those."""
+    products = matrix_products(program)
+    for dim, extent in place.extents.items():
+        share = place.origin[dim], extent
+        if products and all([*x.m] == [dim] for x in products):
+            start = products[0].distribution.start(k.consumer)[dim]
+            share = place.origin[dim] + start, products[0].plan.warpgroup_tile["m"]
+        yield from zip(share_of(dim), share, strict=True)
+
+
 def _lower(program: ir.TileProgram, caps: Capabilities, known: Requirements | None) -> Kernel:
     k, tiles = _builder(program, caps, known), program.tiles
     lowering, counts = Lowering(k), tiles.counts
@@ -83,6 +95,7 @@ def _lower(program: ir.TileProgram, caps: Capabilities, known: Requirements | No
         place, guard = outside.binding({TILE_NUMBER: number}).enter(
             k, tiles, counts.unravel(within)
         )
+        place = place.binding(dict(_shares(k, program, place)))
         if program.resident:
             lowering.moved_to(program.resident, place)
         with k.guarded(guard):

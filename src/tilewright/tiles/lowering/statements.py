@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 from tilewright.builder import access, fragment, long_sums
 from tilewright.builder.fragment import Fragment
@@ -14,7 +15,8 @@ from tilewright.builder.kernel import Builder
 from tilewright.builder.nest import nest
 from tilewright.builder.pipeline import pipeline
 from tilewright.builder.ring import settle
-from tilewright.ir.expr import Expr, Var
+from tilewright.ir import arith, values
+from tilewright.ir.expr import TRUE, Expr, Function, Slot, Var
 from tilewright.plan.copy import Feed
 from tilewright.tensor.tile import Coord
 from tilewright.tensor.view import View
@@ -24,6 +26,7 @@ from tilewright.tiles.lowering.multiplies import lower_multiply, stage_value
 from tilewright.tiles.lowering.registers import Copy, Held, Registers, layout_at
 from tilewright.tiles.lowering.stores import lower_store
 from tilewright.tiles.place import Place
+from tilewright.tiles.products import MatrixProduct
 from tilewright.tiles.staging import AsOperand, Copying, Fetching
 
 
@@ -40,6 +43,19 @@ def _fetching(stages: Sequence[ir.Stage]) -> Iterator[tuple[ir.Staged, View, Fet
 
 def feeds_of(stages: Sequence[ir.Stage], place: Place) -> list[Feed]:
     return [method.feed(source, place) for _, source, method in _fetching(stages)]
+
+
+def _flushes(loop: ir.Loop) -> bool:
+    steps = loop.nest.counts.elements
+    return any(arith.as_index(steps * x.additions).high > x.block_additions for x in loop.long_sums)
+
+
+def _may_skip(loop: ir.Loop) -> bool:
+    """Whether a step has no barrier, inner pipeline or count that a warpgroup must take part in."""
+    return not _flushes(loop) and not any(
+        isinstance(x, ir.Loop | ir.Store) or (isinstance(x, ir.Stage) and x.terms)
+        for x in ir.walk(loop.body)
+    )
 
 
 class Lowering:
@@ -61,8 +77,8 @@ class Lowering:
     def block(self, block: ir.Block, place: Place) -> None:
         for statement in block:
             with blaming(statement.line):
-                if isinstance(statement, ir.HasNan):
-                    place = place.binding({statement.value: self._has_nan(statement, place)})
+                if isinstance(statement, ir.Vote):
+                    place = place.binding({statement.value: self._vote(statement, place)})
                 else:
                     self._statement(statement, place)
 
@@ -119,14 +135,20 @@ class Lowering:
         registers, distribution = self._registers, x.distribution
         if isinstance(x, ir.Reduce):
             source = registers.read(x.term, distribution, place)
-            made = fragment.reduce(self._k, source, x.dims, x.combine)
+            crosses_lanes = not isinstance(x, ir.ReduceInLanes)
+            made = fragment.reduce(self._k, source, x.dims, x.combine, crosses_lanes)
             distribution = replace(distribution, layout=made.layout)
+        elif isinstance(x, ir.SumOfShares):
+            made = fragment.sum_of_shares(self._k, registers.read(x.term, distribution, place))
         else:
             made = registers.computed(buffer_name(x.value), x.term, distribution, place)
         registers.define(x.value, distribution, made, place)
 
-    def _has_nan(self, x: ir.HasNan, place: Place) -> Expr:
+    def _vote(self, x: ir.Vote, place: Place) -> Expr:
         assert x.distribution
+        if not isinstance(x, ir.HasNan):
+            each = self._registers.elements(x.term, x.distribution, place).values()
+            return self._k.let("any", values.unary(Function.ANY, reduce(operator.or_, each)))
         held = self._registers.read(x.term, x.distribution, place)
         return self._k.let("has_nan", fragment.has_nan(self._k, held))
 
@@ -189,7 +211,24 @@ class Lowering:
         with self._steps(loop, place) as (step, copies):
             inside, guard = place.enter(k, loop.nest, step)
             self.fetched(loop.feeds, copies, inside)
+            running = self._left_running(loop)
+            k.in_flight |= running
+            guard &= inside.bind(loop.needed) if _may_skip(loop) else TRUE
             with k.guarded(guard):
                 self.block(loop.body, inside)
-                if not only_multiplies:
+                if not (only_multiplies or running):
                     settle(k)
+            if running and guard is not TRUE:
+                with k.otherwise():
+                    settle(k)
+            k.in_flight |= running
+
+    def _left_running(self, loop: ir.Loop) -> dict[Slot, str]:
+        """The accumulator that a step's last multiply may still be writing in the next step."""
+        last = loop.body[-1] if loop.overlap and not _flushes(loop) else None
+        if not (isinstance(last, ir.Multiply) and isinstance(last.product, MatrixProduct)):
+            return {}
+        if any(x.value is last.accumulator for x in ir.find(loop.body, ir.Start)):
+            return {}
+        slots = self._fragment(last.written[0]).slots.values()
+        return dict.fromkeys(slots, last.product.plan.instruction.name)

@@ -11,6 +11,7 @@ from fetching ahead, the lowering reads them where they lie.
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.ir.estimate import typical
@@ -40,6 +41,15 @@ def resident_period(view: View, tiles: Nest, caps: Capabilities) -> int:
     return period if is_reused and processors % period <= processors * _MOST_IDLE else 0
 
 
+def can_be_held(view: View, loops: Sequence[ir.Loop], extents: Tile) -> bool:
+    """Whether only the innermost of several loops moves the view, and in whole steps. Then all of
+    it could be staged once, as the queries of a wide head are for all their keys."""
+    if len(loops) < 2 or any(x.nest.sizes.only(view.sizes) for x in loops[:-1]):
+        return False
+    own = loops[-1].nest.sizes.only(view.sizes)
+    return bool(own) and all(isinstance(n, int) and n % extents[d] == 0 for d, n in own.items())
+
+
 class _Staging:
     def __init__(self, program: ir.TileProgram, caps: Capabilities) -> None:
         self._prefetches, self._caps, self._tiles = caps.prefetches, caps, program.tiles
@@ -48,7 +58,7 @@ class _Staging:
             isinstance(x, MatrixProduct) and x.plan.instruction.asynchronous for x in products
         )
         self.resident: list[ir.Stage] = []
-        self.period = program.period
+        self.period, self._holds = program.period, program.holds_operands
         self._is_chain = not caps.prefetches and len(ir.find(program.body, ir.Multiply)) > 1
         self._aliases: list[ir.Stage] = []  # for the multiply in hand
         self._dimensions, self._count = Dimensions(program), 0
@@ -75,6 +85,8 @@ class _Staging:
         moving = (loop for loop in reversed(loops) if loop.nest.extents.only(view.sizes))
         if (loop := next(moving, None)) is None and self._prefetches:
             return view
+        if self._holds and can_be_held(view, loops, self._dimensions.extents):
+            loop = None
         feeds = self._feeds.setdefault(loop, [])
         if loop is None and self._is_chain and self._has_producers:
             period = resident_period(view, self._tiles, self._caps)

@@ -15,7 +15,6 @@ blocks of queries are dealt out to several groups, and a second kernel adds up t
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -187,7 +186,7 @@ class _Backward(StripGradients):
         with self.vectors(in_strip=False):
             t.update(largest, higher(largest, values.unary(Function.ABS, self._shift())))
             t.store(totals, values.constant(1, real))
-        with t.when(t.has_nan(values.select(largest < _LARGEST_EXACT_LSE, largest, math.nan))):
+        with t.when(t.any(~(largest < _LARGEST_EXACT_LSE))):
             with self.vectors(in_strip=False):
                 t.store(totals, values.constant(0, real))
             with t.loop(self.key_blocks()):

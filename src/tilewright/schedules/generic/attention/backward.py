@@ -107,13 +107,14 @@ def query_gradient(given: Pass, extents: Tile) -> ir.TileProgram:
     t, results = writing.t, views.rows | {"c": step.scores.q.shape[-1]}
     sums = t.accumulator(results, views.real, writing.block_terms)
     total, own = t.accumulator(views.rows, views.real), [t.load(rows.shift), t.load(rows.mean)]
-    with t.loop(writing.steps(Tile(j=views.keys))):
+    with writing.loop(writing.steps(Tile(j=views.keys)), "i"):
         weights = writing.weights("j", own)
         if rows.inverse:
-            t.update(total, total + t.reduce(weights, "j", Combine.SUM))
+            t.update(total, total + t.sum_in_lanes(weights, "j"))
         writing.multiply(sums, writing.of_products, views.of_keys(step.scores.k, "c", hiding=True))
     gain = views.scale
     if rows.inverse:
+        total = t.sum_of_shares(total)
         inverse = t.map(values.select(values.equal(total, 0), 0, 1 / total))
         t.store(rows.inverse, inverse)
         gain = t.map(gain * inverse)
@@ -127,7 +128,7 @@ def key_gradients(given: Pass, dims: Collection[str], extents: Tile) -> ir.TileP
     t, keys = writing.t, views.key_heads | {"j": views.keys}
     sizes = Tile(f=step.v.shape[-1], c=step.scores.k.shape[-1]).only(dims)
     sums = {dim: t.accumulator([*keys, dim], views.real, writing.block_terms) for dim in sizes}
-    with t.loop(writing.steps(views.rows.without(keys))):
+    with writing.loop(writing.steps(views.rows.without(keys)), "j"):
         weights = writing.weights("i", rows, "c" in dims)
         if "f" in dims:
             writing.multiply(sums["f"], writing.dropped(weights), views.of_queries(step.grad, "f"))

@@ -175,7 +175,7 @@ def _forward(assembly: Assembly, step: Attention) -> Iterator[Candidate]:
             form.after.append(joining)
             form.charge(*parts)
         main = _by_head(views, partial(forward, step, views, form.copies, parts))
-        for each in (form.candidate([x]) for x in fused_candidates(form.own, main)[:_KEPT]):
+        for each in (form.candidate([x]) for x in fused_candidates(form.own, main)):
             yield each.with_feature("split", f"{splits} splits") if parts else each
 
 

@@ -19,8 +19,8 @@ from tilewright.tiles.nest import SPLIT, Nest
 from tilewright.tiles.writer import Writer
 
 NAME, JOIN_NAME = "attention", "attention_join"
-_LARGEST_TOTAL = 2.0**15  # of a tile's weights in one row, which float16 must hold
-_LARGEST_OFFSET = 2.0**10
+_LARGEST_TOTAL = 2.0**15  # of a lane's weights in one row of a tile, which float16 must hold
+_LARGEST_ADDEND = 2.0**10
 
 
 class Parts(NamedTuple):
@@ -60,9 +60,15 @@ def store_results(
     store_output(t, step, views, sums * finish_rows(t, step, views, best, total))
 
 
+def _is_small(addend: Expr) -> Expr:
+    """Whether its own rounding cannot show in a weight."""
+    return values.unary(Function.ABS, addend) < _LARGEST_ADDEND
+
+
 class _Softmax:
     """A row's `sums` and `total` are in units of `exp(best)`. That is the highest score of some
-    earlier tile, and is raised only when a weight would overflow, so most tiles need no maximum."""
+    earlier tile, and is raised only when a weight would overflow, so most tiles need no maximum.
+    Each lane keeps its own share of the total."""
 
     def __init__(self, writing: Scoring, results: Tile, is_long: bool) -> None:
         self._writing, t, views = writing, writing.t, writing.views
@@ -73,53 +79,67 @@ class _Softmax:
             pairs = (self.total, views.rows), (self.sums, results)
             self.carried = {block: t.accumulator(dims, views.real) for block, dims in pairs}
 
-    def raise_best(self, scored: Scored, shrinks: bool = True) -> None:
+    def _highest(self, scored: Scored) -> Var:
+        return self._writing.t.reduce(scored.value, "j", Combine.MAX)
+
+    def _raise_best(self, scored: Scored) -> None:
         t, views = self._writing.t, self._writing.views
-        higher = t.map(values.maximum(self.best, t.reduce(scored.value, "j", Combine.MAX)))
-        if shrinks:
-            shrinking = t.map(views.exp(self.best - finite(higher), scored.factor))
-            for each in (self.total, self.sums, *self.carried.values()):
-                t.update(each, each * shrinking)
+        higher = t.map(values.maximum(self.best, self._highest(scored)))
+        shrinking = t.map(views.exp(self.best - finite(higher), scored.factor))
+        for each in (self.total, self.sums, *self.carried.values()):
+            t.update(each, each * shrinking)
         t.update(self.best, higher)
 
-    def exact(self, scored: Scored) -> Var:
-        t = self._writing.t
-        return t.map(
-            self._writing.views.exp(scored.value - t.map(finite(self.best)), scored.factor)
-        )
+    def _exact(self, scored: Scored) -> Var:
+        t, views = self._writing.t, self._writing.views
+        return t.map(views.exp(scored.value - t.map(finite(self.best)), scored.factor))
 
-    def quick(self, scored: Scored) -> Var:
-        """By one multiply-add for 16 bits, but NaN where the rounding of its addend would show."""
+    def _quick(self, scored: Scored, addend: Var) -> Var:
+        """By one multiply-add, where the weights are to be rounded to 16 bits."""
         if self._writing.views.type.bits != 16:
-            return self.exact(scored)
-        t, factor = self._writing.t, scored.factor * LOG2_E
-        offset = t.map(-finite(self.best) * factor)
-        is_small = values.unary(Function.ABS, offset) < _LARGEST_OFFSET
-        addend = t.map(values.select(is_small, offset, math.nan))
-        return t.map(values.unary(Function.EXP2, values.fma(scored.value, factor, addend)))
+            return self._exact(scored)
+        power = values.fma(scored.value, scored.factor * LOG2_E, addend)
+        return self._writing.t.map(values.unary(Function.EXP2, power))
 
-    def weights(self, scored: Scored, draws: Sequence[Var], is_only_tile: bool) -> Expr:
+    def _addend(self, scored: Scored) -> Var:
+        term = -self.best * (scored.factor * LOG2_E)
+        return self._writing.t.accumulator(self._writing.views.rows, term)
+
+    def only_weights(self, scored: Scored, draws: Sequence[Var]) -> Expr:
+        """Those of a tile that has all the keys."""
+        t = self._writing.t
+        t.update(self.best, self._highest(scored))
+        addend = self._addend(scored)
+        if self._writing.views.type.bits == 16:
+            with t.when(t.any(~_is_small(addend))):
+                t.update(scored.value, scored.value - finite(self.best))
+                t.update(addend, values.constant(0, addend.type))
+        weights = self._quick(scored, addend)
+        t.update(self.total, t.sum_in_lanes(weights, "j"))
+        return self._writing.kept(weights, draws)
+
+    def weights(self, scored: Scored, draws: Sequence[Var]) -> Expr:
         """Those of the current tile, which are added to the total."""
         writing, t, views = self._writing, self._writing.t, self._writing.views
-        if is_only_tile:
-            self.raise_best(scored, shrinks=False)
-            exact = self.exact(scored)
-            t.update(self.total, t.reduce(exact, "j", Combine.SUM))
-            return writing.kept(exact, draws)
 
         def rounded(x: Var) -> tuple[Expr, Expr]:
-            return values.cast(writing.kept(x, draws), views.type), t.reduce(x, "j", Combine.SUM)
+            return values.cast(writing.kept(x, draws), views.type), t.sum_in_lanes(x, "j")
 
-        with t.when(t.has_nan(self.best - self.best)):
-            self.raise_best(scored)
-        first, first_total = rounded(self.quick(scored))
+        addend = self._addend(scored)
+        with t.when(t.any(~_is_small(addend))):
+            # A row that has seen no key has nothing to shrink. A NaN asks for the exact weights.
+            is_new = values.equal(self.best, -math.inf)
+            t.update(self.best, values.select(is_new, self._highest(scored), self.best))
+            t.update(addend, -finite(self.best) * (scored.factor * LOG2_E))
+            t.update(addend, values.select(_is_small(addend), addend, math.nan))
+        first, first_total = rounded(self._quick(scored, addend))
         weights, total = (
             t.accumulator([*views.rows, "j"], first),
             t.accumulator(views.rows, first_total),
         )
-        with t.when(t.has_nan(values.select(total <= _LARGEST_TOTAL, total, math.nan))):
-            self.raise_best(scored)
-            for each, term in zip((weights, total), rounded(self.exact(scored)), strict=True):
+        with t.when(t.any(~(total <= _LARGEST_TOTAL))):
+            self._raise_best(scored)
+            for each, term in zip((weights, total), rounded(self._exact(scored)), strict=True):
                 t.update(each, term)
         if self.carried:
             period = max(1, writing.block_terms // writing.extents.extent("j") // writing.parts)
@@ -138,11 +158,13 @@ def forward(
     is_only_tile = keys == Nest.over(keys.sizes, extents) and keys.counts["j"] == 1
     is_long = not is_only_tile and arith.as_index(views.keys).high > writing.block_terms
     softmax, draws = _Softmax(writing, results, is_long), writing.dropout_keys()
-    with t.loop(keys):
-        weights = softmax.weights(writing.scores("j"), draws, is_only_tile)
+    with writing.loop(keys, "i"):
+        weigh = softmax.only_weights if is_only_tile else softmax.weights
+        weights = weigh(writing.scores("j"), draws)
         writing.multiply(softmax.sums, weights, views.of_keys(step.v, "e", hiding=True))
     best, total, sums, carried = softmax.best, softmax.total, softmax.sums, softmax.carried
-    finished = [best, *(x + carried[x] if carried else x for x in (total, sums))]
+    shares, summed = (x + carried[x] if carried else x for x in (total, sums))
+    finished = [best, t.sum_of_shares(shares), summed]
     if parts is None:
         store_results(t, step, views, *finished)
         return writing.program(NAME, results, "i")

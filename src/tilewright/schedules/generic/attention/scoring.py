@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple, TypeAlias
 
 from tilewright.ir import values
@@ -17,8 +18,8 @@ from tilewright.tensor.algebra import divisors
 from tilewright.tensor.tile import Tile, index_of
 from tilewright.tensor.view import View
 from tilewright.tiles import ir
-from tilewright.tiles.masked_steps import is_unmasked, without_masked_tiles
-from tilewright.tiles.nest import Nest
+from tilewright.tiles.masked_steps import is_unmasked, may_be_unmasked, without_masked_tiles
+from tilewright.tiles.nest import Nest, tile_counts
 from tilewright.tiles.writer import Writer
 
 # Enough for a few tiles on each processor. Shorter runs of work would come round in step with them.
@@ -60,12 +61,17 @@ class Scoring:
                 nest = without_masked_tiles(nest, self.views.visible, self._tile, dim)
         return nest
 
+    def loop(self, steps: Nest, across: str) -> AbstractContextManager[None]:
+        """A warpgroup skips the steps at which all of its own part `across` them is hidden."""
+        return self.t.loop(steps, needed=may_be_unmasked(self.views.visible, self._tile, across))
+
     def program(self, name: str, sizes: Tile, along: str) -> ir.TileProgram:
         """Under a causal mask the tiles `along` the queries or the keys differ in their work, so
         they go in order of it, in sections of a few heads that share the cache. The shortest are
         last."""
         tiles, band = Nest.over(sizes, self.extents), self.views.scores.band
-        if (band.before is None) == (band.after is None) or tiles.counts[along] == 1:
+        counts = tile_counts(self._sizes.only("ij"), self._tile)
+        if (band.before is None) == (band.after is None) or 1 in counts.values():
             return self.t.program(name, tiles)
         inner = [dim for dim in sizes if dim not in self.views.key_heads and dim != along]
         rows = typical(sizes.only([along, "g"]).elements)
@@ -131,6 +137,7 @@ class Scoring:
         """Only the tiles on an edge test their elements. A row past the end is never stored."""
         visible, ends = self.views.visible, self._sizes.only(along)
         ends = ends.only(dim for dim, size in ends.items() if size % self._tile[dim] != 0)
+        across = {"i": "j", "j": "i"}.get(along, "")
         for dim, size in ends.items():
             visible = visible.where("end", index_of(dim), size)
         test = values.all_of(mask.test for mask in visible.indexing.masks_over_dims)
@@ -138,7 +145,7 @@ class Scoring:
             is_one_step = any(
                 self._tile[dim] >= size for dim, size in ends.items() if type(size) is int
             )
-            with self.t.when(TRUE if is_one_step else ~is_unmasked(visible, self._tile)):
+            with self.t.when(TRUE if is_one_step else ~is_unmasked(visible, self._tile, across)):
                 for value, fill in fills.items():
                     self.t.update(value, values.select(test, value, fill))
 

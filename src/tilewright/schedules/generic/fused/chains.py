@@ -20,23 +20,26 @@ from tilewright.schedules.cost.kernels import KernelCosts
 from tilewright.schedules.generic.fused.counting import (
     Counts,
     Level,
+    chain_order,
     copied_bytes,
     requests,
     splits_sectors,
     tile_count,
 )
-from tilewright.schedules.generic.fused.kernel import Tiling
+from tilewright.schedules.generic.fused.kernel import Fetch, Tiling
 from tilewright.tensor.tile import Tile
 from tilewright.tensor.view import View
 from tilewright.tiles import ir
 from tilewright.tiles.nest import Nest
-from tilewright.tiles.passes.stage_operands import resident_period
+from tilewright.tiles.passes.stage_operands import can_be_held, resident_period
 from tilewright.tiles.staging import is_same_tile, staged_extents
 
 _OUTPUT_BUFFER_BYTES = 8192
 _GROUP_BYTES = 3072  # of staging memory: mbarriers, what alignment loses, and the driver's own
 _MOST_STAGES, _MOST_WARPGROUPS = 4, 4
-_OTHER_REGISTERS = 28
+_MOST_AHEAD_BYTES = 72 * 1024  # of whole tiles on a processor; memory is slower with more
+# ptxas spills unless it has so many registers, and a share of the first result's, for all else.
+_OTHER_REGISTERS, _WORKING_SHARE = 14, 3 / 8
 # Beside its accumulator, one instruction must fit in the registers that a kernel starts with.
 _ISSUING_REGISTERS = 30
 _COPIED_REGISTERS = 32  # a producer that holds more spills
@@ -84,8 +87,17 @@ class _Work:
 
 class Chain:
     def __init__(
-        self, counts: Counts, extents: Tile, plans: tuple[MultiplyPlan, ...], caps: Capabilities
+        self,
+        counts: Counts,
+        extents: Tile,
+        plans: tuple[MultiplyPlan, ...],
+        caps: Capabilities,
+        fetching: Fetch = Fetch.USUAL,
     ) -> None:
+        self._fetching, self.variants = fetching, set[Fetch]()  # those that would differ
+        stepping = [x for each in counts.products for x in counts.stepping(each.loops, extents)]
+        tiles = Nest.over(counts.draft.tiles.sizes, extents)
+        self._tiles = chain_order(tiles, counts.products, stepping, caps)
         self._counts, self._extents, self._plans, self._caps = counts, extents, plans, caps
         self._warpgroups, self._lanes = (
             int(plans[0].warpgroups.elements),
@@ -129,29 +141,35 @@ class Chain:
         return work
 
     def _fetch(self, view: View, loops: tuple[ir.Loop, ...], fed: list[tuple[View, Level]]) -> None:
-        moving = [
-            x for x in self._counts.stepping(loops, self._extents) if x.nest.sizes.only(view.sizes)
-        ]
-        level = moving[-1] if moving else None
+        stepping, extents = self._counts.stepping(loops, self._extents), self._extents
+        level = next((x for x in reversed(stepping) if x.nest.sizes.only(view.sizes)), None)
+        if level and can_be_held(view, stepping, extents):
+            self.variants.add(Fetch.HELD)
+            if self._fetching is Fetch.HELD:
+                extents, level = extents | level.nest.sizes, None
+        run = copied_bytes(view)
+        if not run and splits_sectors(view):
+            self.variants.add(Fetch.COPIED)
+        if not run and self._fetching is Fetch.COPIED:
+            run = max(self._caps.async_copy_bytes)
         if not any(
             at is level and is_same_tile(view, x, self._extents) is not None for x, at in fed
         ):
             fed.append((view, level))
-            size = int(staged_extents(view, self._extents).elements) * view.type.bytes
-            tiles = Nest.over(self._counts.draft.tiles.sizes, self._extents)
-            if level is None and resident_period(view, tiles, self._caps):
+            size = int(staged_extents(view, extents).elements) * view.type.bytes
+            if level is None and resident_period(view, self._tiles, self._caps):
                 self._own_bytes += size
                 return
             work = self._work_in(loops[: loops.index(level) + 1] if level else ())
             work.fetched_bytes += size
-            if run := copied_bytes(view):
+            if run:
                 copies = size / run / self._warpgroup_lanes
                 is_asynchronous = run in self._caps.async_copy_bytes
                 copies *= 1 if is_asynchronous else max(1, copies / _COPIED_REGISTERS) ** 2
                 work.fetching["copy_clocks" if is_asynchronous else "slow_copy_clocks"] += copies
             else:
                 kind = "split_request_clocks" if splits_sectors(view) else "request_clocks"
-                work.fetching[kind] += requests(view, staged_extents(view, self._extents))
+                work.fetching[kind] += requests(view, staged_extents(view, extents))
 
     def _depths(self, resident: int) -> tuple[int, int, int] | None:
         """Of the innermost pipelines, of the tiles' own, and of the output; None if too much."""
@@ -173,6 +191,8 @@ class Chain:
             return None
         main = 0 if stage else 1
         for which, depth in ((1, 2), (main, 3), (2, 2), (main, _MOST_STAGES)):
+            if which == 1 and depth > 2 and depth * tile * resident > _MOST_AHEAD_BYTES:
+                continue
             deeper = [depth if n == which else x for n, x in enumerate(depths)]
             if fits(*deeper) and depth == depths[which] + 1 and not (pinned and which == 0):
                 depths = deeper
@@ -219,19 +239,32 @@ class Chain:
     def can_be_staged(self) -> bool:
         return self._depths(1) is not None
 
+    def _overlaps(self, stages: int, resident: int) -> bool:
+        """It hides a wait, but keeps an operand's registers and its slot for longer. That pays
+        where few warpgroups fill each other's gaps, and the products are not the longer work."""
+        loops = [work for level, work in self._levels.items() if level]
+        if len(loops) != 1 or not self._counts.keeps_last_operand:
+            return False
+        has_gaps = self._warpgroups * resident < _MOST_WARPGROUPS
+        return (
+            has_gaps and stages > 2 and loops[0].multiplying <= loops[0].special * _SPECIAL_CLOCKS
+        )
+
     def tilings(self, slots: int, cut: tuple[str, ...]) -> Iterator[tuple[Tiling, float]]:
         """`slots` are the registers that each lane's accumulators take."""
         caps, subgroups = self._caps, self._plans[0].subgroups
-        producers, copies = self._plans[0].instruction.subgroups, self._counts.has_copies
+        producers = self._plans[0].instruction.subgroups
+        copies = self._counts.has_copies or self._fetching is Fetch.COPIED
         widest = (
             max(plan.instruction.accumulator.slots for plan in self._plans) + _ISSUING_REGISTERS
         )
+        needed = slots + _OTHER_REGISTERS + self._plans[0].accumulator.slots * _WORKING_SHARE
         for resident in range(1, max(1, _MOST_WARPGROUPS // self._warpgroups) + 1):
-            spare = most_consumer_registers(caps, subgroups, producers, copies, resident) - slots
+            spare = most_consumer_registers(caps, subgroups, producers, copies, resident) - needed
             depths = self._depths(resident)
             if widest > even_registers(caps, (subgroups + producers) * resident):
                 return
-            if resident > 1 and (spare < _OTHER_REGISTERS or not depths):
+            if resident > 1 and (spare < 0 or not depths):
                 return
             stages, tile_stages, buffers = depths or (2, 1, 1)
             tiling = Tiling(
@@ -243,6 +276,8 @@ class Chain:
                 output_buffers=buffers,
                 cut=cut,
                 resident_groups=resident,
+                fetching=self._fetching,
+                overlaps=self._overlaps(stages, resident),
             )
-            slowdown = (1 + max(0, _OTHER_REGISTERS - spare) / 32) * (1 if depths else _UNFIT)
+            slowdown = (1 + max(0, -spare) / 32) * (1 if depths else _UNFIT)
             yield tiling, self.clocks(tiling, caps.costs[ChainCosts]) * slowdown

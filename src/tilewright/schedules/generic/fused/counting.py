@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from statistics import fmean
 
@@ -13,6 +13,7 @@ from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Binary, Expr, Function, Op, Unary
 from tilewright.ir.rewrite import loaded_indices, nodes_of, substituter
 from tilewright.ir.types import Kind
+from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.copy import contiguous_dim
 from tilewright.schedules.assembly import SECTOR_BYTES
 from tilewright.schedules.generic.fused.products import Product
@@ -20,7 +21,8 @@ from tilewright.tensor.tile import Tile
 from tilewright.tensor.view import SWIZZLE_LINE_BYTES, View
 from tilewright.tiles import ir
 from tilewright.tiles.dimensions import Dimensions
-from tilewright.tiles.nest import origin_of
+from tilewright.tiles.nest import Nest, origin_of
+from tilewright.tiles.passes.stage_operands import resident_period
 
 _SAMPLES = 8
 _BOX_BYTES = 16
@@ -43,7 +45,7 @@ def _row_alignment(view: View) -> int:
     indexing = view.indexing
     strides = (indexing.stride_of(part) for dim in view.sizes for part in indexing.parts_of(dim))
     multiples = [arith.as_index(x).multiple * view.type.bytes for x in strides if x not in (0, 1)]
-    return math.gcd(view.pointer.multiple, *multiples)
+    return math.gcd(*multiples)
 
 
 def requests(view: View, extents: Tile) -> int:
@@ -54,15 +56,30 @@ def requests(view: View, extents: Tile) -> int:
 
 
 def splits_sectors(view: View) -> bool:
-    return _row_alignment(view) < SECTOR_BYTES
+    """Whether some rows start inside one, if the array starts where an allocator would put it."""
+    return _row_alignment(view) % SECTOR_BYTES != 0
 
 
 def copied_bytes(view: View) -> int:
     """How many each lane would copy at once, or 0 if the view can probably come in boxes."""
-    aligned = math.gcd(_BOX_BYTES, _row_alignment(view))
+    aligned = math.gcd(_BOX_BYTES, view.pointer.multiple, _row_alignment(view))
     if contiguous_dim(view) is None:
         return view.type.bytes
     return 0 if aligned == _BOX_BYTES and view.indexing.masks_only_axes else aligned
+
+
+def chain_order(
+    tiles: Nest, products: Sequence[Product], stepping: Collection[ir.Loop], caps: Capabilities
+) -> Nest:
+    """Neighbouring groups take neighbouring rows, and so share their other operands in the cache,
+    unless each could keep those for all its tiles. `stepping` are the loops of several steps."""
+    m, n = (products[-1].roles[side] for side in "mn")
+    across = tiles.ordered(tiles.counts.without([m]))
+    others = [view for x in products for view in x.sources if m not in view.sizes]
+    can_keep = caps.mbarriers and len(products) > 1
+    if can_keep and not stepping and all(resident_period(x, across, caps) for x in others):
+        return across
+    return tiles.ordered([m, n])
 
 
 def _instructions(node: Expr) -> tuple[int, int]:
@@ -157,6 +174,13 @@ class Counts:
         """Whether producers must copy some tile lane by lane."""
         sources = (view for product in self.products for view in product.sources)
         return any(map(copied_bytes, (*sources, *(view for view, _ in self.fetched_loads))))
+
+    @cached_property
+    def keeps_last_operand(self) -> bool:
+        """Whether the last product's first operand is an accumulator, with registers of its own."""
+        return any(
+            x.value is self.products[-1].operands["m"] for x in ir.find(self.draft.body, ir.Start)
+        )
 
     @cached_property
     def memory_bytes(self) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from functools import partial
 
 from tilewright.errors import KernelError
@@ -11,10 +12,12 @@ from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.rewrite import loaded_indices
 from tilewright.passes.assign_staging import assign_staging
+from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.multiply import MultiplyPlan
 from tilewright.problems.operations import Fused
 from tilewright.schedules.analysis.order import distance
 from tilewright.schedules.assembly import Assembly, Kind
+from tilewright.schedules.generic.fused.counting import chain_order
 from tilewright.schedules.generic.fused.products import Product, find_products
 from tilewright.schedules.rewrites.repack import into_panels
 from tilewright.tensor.algebra import divisors
@@ -31,6 +34,14 @@ from tilewright.tiles.products import Distribution, MatrixProduct
 _WIDEST_BAND = 16
 _FEWEST_PACKED_USES = 4
 _CROWDING_BYTES = 1024  # rows that are multiples of this apart compete for a few cache sets
+
+
+class Fetch(Enum):
+    """How a chain's operands reach staging memory."""
+
+    USUAL = ""
+    COPIED = ", copied"  # by the producers' lanes, since TMA is slow on rows that split a sector
+    HELD = ", held"  # see `can_be_held`
 
 
 @dataclass(frozen=True)
@@ -50,6 +61,8 @@ class Tiling:
     output_buffers: int = 1
     cut: tuple[str, ...] = ()
     resident_groups: int = 1
+    fetching: Fetch = Fetch.USUAL
+    overlaps: bool = False  # see `ir.Loop`
 
     @property
     def kind(self) -> Kind:
@@ -63,15 +76,17 @@ class Tiling:
             return f"lanes {self.extents}, {self.subgroups} warps"
         family, warpgroups = self.plans[0].instruction.family, self.plans[0].warpgroups
         more = f", {self.resident_groups} resident" * (self.resident_groups > 1)
+        more += self.fetching.value
         return f"{family} {self.extents} by warpgroups {warpgroups}, {self.stages} stages{more}"
 
 
-def _tiles(tiles: Nest, products: list[Product]) -> Nest:
+def _tiles(tiles: Nest, products: list[Product], caps: Capabilities) -> Nest:
     """Neighbouring groups take a band of rows, and so share their operands in the cache."""
     m, n = (products[-1].roles[side] for side in "mn")
     rows = tiles.counts[m]
     if len(products[0].loops) > 1 or any(product.computed for product in products):
-        return tiles.ordered([m, n])
+        stepping = [loop for x in products for loop in x.loops if loop.nest.counts.elements != 1]
+        return chain_order(tiles, products, stepping, caps)
     band = max(x for x in divisors(rows) if x <= _WIDEST_BAND) if isinstance(rows, int) else 1
     return (tiles.banded(m, band) if m in tiles.counts else tiles).ordered([BAND, n, m])
 
@@ -115,7 +130,8 @@ def _with_products(
                 return planned(x)
             case ir.Loop(depth=0):
                 inner = (loop.nest.counts.elements for loop in ir.find(x.body, ir.Loop))
-                return replace(x, depth=tiling.stages if all(n == 1 for n in inner) else 2)
+                depth = tiling.stages if all(n == 1 for n in inner) else 2
+                return replace(x, depth=depth, overlap=tiling.overlaps)
             case ir.Store(method=None):
                 return replace(
                     x, method=ir.InPieces(tiling.output_buffers, pads_rows=len(products) > 1)
@@ -129,8 +145,12 @@ def _with_products(
     return replace(
         program,
         body=ir.rewrite_each(program.body, filled_in),
-        tiles=program.tiles if program.is_uneven else _tiles(program.tiles, products),
+        tiles=program.tiles
+        if program.is_uneven
+        else _tiles(program.tiles, products, assembly.caps),
         tile_depth=tiling.tile_stages,
+        holds_operands=tiling.fetching is Fetch.HELD,
+        producers=ir.Producers(use_tma=tiling.fetching is not Fetch.COPIED),
         resident_groups=tiling.resident_groups,
         notes=(f"{program.tiles.counts.elements} tiles{stages}", *sorted(names)),
     )

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 
 from tilewright.builder.long_sums import block_terms_of
 from tilewright.builder.ring import most_consumer_registers
@@ -24,7 +24,7 @@ from tilewright.problems.operations import Fused
 from tilewright.schedules.generic.fused.chains import Chain
 from tilewright.schedules.generic.fused.cost import estimated
 from tilewright.schedules.generic.fused.counting import Counts
-from tilewright.schedules.generic.fused.kernel import Tiling
+from tilewright.schedules.generic.fused.kernel import Fetch, Tiling
 from tilewright.schedules.generic.fused.lanes import covering
 from tilewright.schedules.generic.fused.products import Product
 from tilewright.tensor.tile import Coord, Tile
@@ -46,6 +46,7 @@ _WARPGROUPS = (
 )
 _THREE_WARPGROUPS = (3, 1)  # for chains of asynchronous products
 _GPU_SIDES = (8, 16, 32, 64, 96, 128, 192, 256)
+_FURTHER_SIDES = (48, 80)  # for chains, whose tiles must fit few registers
 _LONGEST_HELD_SUM = 256  # a chain's inner product takes a sum this short in one step
 _MOST_UNROLLED = 4  # steps of plain multiply-adds, on a CPU
 _ASYNCHRONOUS_SLOTS, _MATRIX_SLOTS, _PLAIN_SLOTS = 160, 128, 64  # for accumulators, in each lane
@@ -155,7 +156,7 @@ class Search:
             return _GPU_SIDES
         if not is_asynchronous:  # its warps must divide the tile
             return tuple(sorted({*_GPU_SIDES, min(arith.round_up(size, 16), _GPU_SIDES[-1])}))
-        counts = {-(-size // n) for n in _GPU_SIDES if n >= grain}
+        counts = {-(-size // n) for n in (*_GPU_SIDES, *_FURTHER_SIDES) if n >= grain}
         is_result = all(dim != x.roles["k"] and dim != x.roles["m"] for x in self._products)
         if is_result:  # each further tile along it does all the earlier products again
             counts = set(sorted(counts)[:3])
@@ -348,12 +349,15 @@ class Search:
                 chains = {}
                 for extents, plans in usable:
                     if self._is_chain and plans[0].instruction.asynchronous:
-                        chains[extents, plans] = Chain(self._counts, extents, plans, caps)
+                        chain = partial(Chain, self._counts, extents, plans, caps)
+                        usual = chain()
+                        for each in (usual, *(chain(x) for x in Fetch if x in usual.variants)):
+                            chains[each] = needs[extents, plans][0]
                     else:
                         yield estimated(self._counts, extents, plans, caps, cut)
                 # If none can be staged, the kernel's error says by how much.
-                for option in [x for x in chains if chains[x].can_be_staged] or chains:
-                    yield from chains[option].tilings(needs[option][0], cut)
+                for each in [x for x in chains if x.can_be_staged] or chains:
+                    yield from each.tilings(chains[each], cut)
                 return
         if least:
             raise KernelError(
