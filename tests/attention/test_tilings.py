@@ -29,6 +29,10 @@ def taking(*words, processors=2):
         (CAUSAL, ["2 resident"]),
         (SHARED_BIAS, ["2 resident"]),
         (LENGTHS, ["m2"]),
+        (LENGTHS, ["m3", "copied"]),
+        (Case(330, 400, 32, (1,), 1, options={"window": (70, 20)}), ["i192 j64", "4 stages"]),
+        (Case(130, 100, 320, (1,), 2), ["m2", "held"]),
+        (Case(600, 40, 40, (1,), 2), ["i128 j48", "copied"]),  # each group keeps its keys
         (Case(1, 1030, 64, (1,), 4, 1), ["splits"]),
     ],
 )
@@ -50,3 +54,7 @@ def test_causal_tiles_in_sections_of_heads(monkeypatch):
     monkeypatch.setattr(scoring, "_SECTION_ROWS", 300)
     case = Case(150, 150, 16, (2,), 4, options={"causal": True})
     case.check(BF16, taking("i64", processors=5), backward=True)
+
+
+def test_gradients_of_wide_heads_with_operands_held():
+    Case(70, 150, 320, (1,), 1).check(BF16, taking("held"), backward=True)
