@@ -50,10 +50,12 @@ def plan_transposed(
     return rounds
 
 
-def loads_by_tma(k: Builder, view: View, staged: View, loose: Collection[str] = ()) -> bool:
+def goes_by_tma(
+    k: Builder, action: Action, view: View, staged: View, loose: Collection[str] = ()
+) -> bool:
     if k.caps.tma is not None:
         with suppress(Refused):
-            asked = replace(request(k, Action.LOAD, view), loose=frozenset(loose))
+            asked = replace(request(k, action, view), loose=frozenset(loose))
             return bool(plan_tma(asked, staged, k.caps.tma))
     return False
 

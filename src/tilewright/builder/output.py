@@ -10,10 +10,11 @@ from tilewright.builder import copy
 from tilewright.builder.access import request, store
 from tilewright.builder.fragment import Fragment, convert, pieces
 from tilewright.builder.kernel import Builder
+from tilewright.builder.ring import SLOT_ALIGNMENT
 from tilewright.ir import arith
-from tilewright.ir.expr import TRUE
+from tilewright.ir.expr import TRUE, variable
 from tilewright.ir.stmt import Action, Commit, Fence, FenceKind, Queue, Wait
-from tilewright.ir.types import Type
+from tilewright.ir.types import Space, Type, pointer_type
 from tilewright.plan.access import plan_access
 from tilewright.plan.copy import contiguous_dim, stage_tile
 from tilewright.plan.tma import TmaPlan
@@ -23,6 +24,7 @@ from tilewright.tensor.tile import Region, Tile
 from tilewright.tensor.view import SWIZZLE_LINE_BYTES, SWIZZLE_PIECE_BYTES, View
 
 _PIECE_SIDE = 64
+_ANYWHERE = variable("staged", pointer_type(Space.STAGING), multiple=SLOT_ALIGNMENT)
 
 
 @dataclass(frozen=True)
@@ -86,8 +88,11 @@ def store_in_pieces(
         return
     size, row_dim = layout.count(SUBGROUP), contiguous_dim(view) or ""
     parts = [view.sub(region) for region in regions]
-    if staging.pads_rows and k.caps.tma is not None:
-        parts = [_padded(view, region, row_dim) for region in regions]
+    if staging.pads_rows:
+        padded = _padded(view, regions[-1], row_dim)
+        staged = stage_tile(padded.extents, view.type, row_dim).at("output", _ANYWHERE)
+        if copy.goes_by_tma(k, Action.STORE, padded, staged):  # lanes would read the padding
+            parts = [_padded(view, region, row_dim) for region in regions]
     tiles = [stage_tile(part.extents, view.type, row_dim) for part in parts]
     alignment = max(tile.alignment for tile in tiles)
     piece_bytes = arith.round_up(tiles[0].size_bytes, alignment)

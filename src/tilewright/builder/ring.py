@@ -189,7 +189,7 @@ class Ring:
             return False
         pairs = zip(feeds, self._slots.views(feeds, 0), strict=True)
         return offsets_in_slot(feeds)[-1] <= self._slots.slot_bytes and all(
-            copy.loads_by_tma(self._k, feed.view, to, feed.loose) for feed, to in pairs
+            copy.goes_by_tma(self._k, Action.LOAD, feed.view, to, feed.loose) for feed, to in pairs
         )
 
     def take(self, feeds: Sequence[Feed]) -> list[View]:

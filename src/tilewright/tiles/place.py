@@ -13,7 +13,7 @@ from tilewright.ir.rewrite import substituter
 from tilewright.tensor.mask import Mask
 from tilewright.tensor.tile import Coord, Region, Tile
 from tilewright.tensor.view import View
-from tilewright.tiles.nest import Nest, origin_of, step_of
+from tilewright.tiles.nest import Nest, origin_of, share_of, step_of
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ class Place:
         origin = self.origin + Coord((d, x * nest.extents[d]) for d, x in positions.items())
         inside = replace(stepped, extents=self.extents | nest.extents, origin=origin)
         origins = {origin_of(dim): origin[dim] for dim in inside.extents}
+        for dim, extent in nest.extents.items():
+            origins |= zip(share_of(dim), (origin[dim], extent), strict=True)
         return inside.binding(origins), stepped.bind(nest.guard)
 
     def whole(self, view: View) -> View:

@@ -10,7 +10,7 @@ from functools import partial
 from tilewright.builder.kernel import Builder
 from tilewright.builder.ring import most_sum_slots, resident, share_registers
 from tilewright.ir import arith, values
-from tilewright.ir.expr import Expr, Index, Var
+from tilewright.ir.expr import Expr, Index
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.requirements import Requirements
 from tilewright.plan.capabilities import Capabilities
@@ -69,15 +69,15 @@ def _accumulator_slots(k: Builder, program: ir.TileProgram) -> int:
     return plans[0].sum_slots if len(plans) == 1 else most_sum_slots(k)
 
 
-def _shares(k: Builder, program: ir.TileProgram, place: Place) -> Iterator[tuple[Var, Index]]:
-    """What `share_of` stands for. Warpgroups keep to their own rows if every product has those."""
+def _with_shares(k: Builder, program: ir.TileProgram, place: Place) -> Place:
+    """Warpgroups keep to their own rows of the tile, if every product has those."""
     products = matrix_products(program)
-    for dim, extent in place.extents.items():
-        share = place.origin[dim], extent
+    for dim in place.extents:
         if products and all([*x.m] == [dim] for x in products):
-            start = products[0].distribution.start(k.consumer)[dim]
-            share = place.origin[dim] + start, products[0].plan.warpgroup_tile["m"]
-        yield from zip(share_of(dim), share, strict=True)
+            origin, extent = share_of(dim)
+            start = place.origin[dim] + products[0].distribution.start(k.consumer)[dim]
+            return place.binding({origin: start, extent: products[0].plan.warpgroup_tile["m"]})
+    return place
 
 
 def _lower(program: ir.TileProgram, caps: Capabilities, known: Requirements | None) -> Kernel:
@@ -95,7 +95,7 @@ def _lower(program: ir.TileProgram, caps: Capabilities, known: Requirements | No
         place, guard = outside.binding({TILE_NUMBER: number}).enter(
             k, tiles, counts.unravel(within)
         )
-        place = place.binding(dict(_shares(k, program, place)))
+        place = _with_shares(k, program, place)
         if program.resident:
             lowering.moved_to(program.resident, place)
         with k.guarded(guard):
