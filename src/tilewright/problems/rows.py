@@ -74,7 +74,7 @@ class Rows:
 
 @dataclass(frozen=True)
 class Bundle:
-    """Maps of one dimension that have nothing to do with each other, in one kernel."""
+    """Maps of one dimension at most that have nothing to do with each other, in one kernel."""
 
     parts: tuple[Rows, ...]
 

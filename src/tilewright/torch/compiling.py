@@ -34,6 +34,7 @@ def without_inductor(
     positions = freezable(example_inputs, freeze)
     backend = aot_autograd(
         fw_compiler=lambda graph, inputs: phases.compiled(graph, weights_of(graph, positions)),
+        bw_compiler=lambda graph, inputs: phases.backward(graph),
         keep_inference_input_mutations=True,
     )
     with torch._inductor.config.patch(fallback_random=True):  # an unused draw moves the later ones

@@ -73,7 +73,8 @@ class Drawn:
 
     def _size(self) -> Index:
         if self.sizes and self._odds(0.3):
-            return self._chance.choice(self.sizes)
+            chosen: Index = self._chance.choice(self.sizes)
+            return chosen
         return self._one(*(_LONG_SIZES if self._odds(0.06) else _SIZES))
 
     def _shape(self) -> tuple[Index, ...]:

@@ -92,7 +92,7 @@ class Moments(NamedTuple):
 class Chunks(NamedTuple):
     """For each chunk of some terms: how many it has, their mean, and their squared deviations."""
 
-    count: Node
+    terms: Node
     mean: Node
     squares: Node
 
@@ -144,7 +144,7 @@ def chunks_of(x: Node, axes: Sequence[int], length: int = _COLUMN_CHUNK) -> Chun
 
 def _joined(chunks: Chunks, axes: int, count: Node) -> tuple[Node, Node]:
     """The mean and the squared deviations of all along the last axes, by Chan's formula."""
-    total = over_last(mapped(lambda n, m: n * m, chunks.count, chunks.mean), axes, Combine.SUM)
+    total = over_last(mapped(lambda n, m: n * m, chunks.terms, chunks.mean), axes, Combine.SUM)
     centre = mapped(lambda x, n: x / n, total, count)
     whole = views.reshape(centre, (*centre.shape, *[1] * axes))
     spreads = mapped(lambda n, m, q, c: q + n * (m - c) * (m - c), *chunks, whole)

@@ -1,4 +1,5 @@
-"""Moving small maps of a graph's arguments, such as its batch norms' factors, to its start.
+"""Moving small maps of a graph's arguments, such as its batch norms' factors, to its start,
+and small updates of its arguments to its end.
 
 There they need not wait for each other, and on a GPU many share one launch.
 """
@@ -12,33 +13,42 @@ from tilewright.graph.partition.launches import Arrays, Launch, Role
 from tilewright.graph.partition.sweeps import rows
 from tilewright.ir.rewrite import loaded_indices
 from tilewright.problems.rows import Bundle, Rows
+from tilewright.tensor.tile import index_of
 
-_MOST_ELEMENTS = 2**14
+_MOST_BYTES = 2**17
 _MOST_POINTERS = 192  # a kernel's parameters have 4 KB, and its compiler's time grows
 
 
-def _is_early(launch: Launch) -> bool:
+def _is_small(launch: Launch) -> bool:
     step = launch.arguments[0]
     if (
         not isinstance(step, Rows)
         or launch.is_constant
-        or not len(step.outer) == len(step.dims) == 1
+        or step.outer != step.sizes
+        or step.dims[1:]
     ):
         return False
-    size = step.dims[0][1]
-    given = (Role.ARGUMENT, Role.FROZEN, Role.CONSTANT)
-    is_ready = all(x.buffer.role in given or x.buffer in launch.written for x in launch.arrays)
-    whole = all(
-        isinstance(x.size_bytes, int) and x.size_bytes <= 8 * _MOST_ELEMENTS for x in launch.written
+    size, written = (
+        step.sizes.elements,
+        {x.pointer for x in launch.arrays if x.buffer in launch.written},
     )
-    is_plain = not any(loaded_indices(x.offset) or len(x.offset.free) > 1 for _, x in step.loads)
-    return isinstance(size, int) and is_ready and whole and is_plain and not _reads_its_own(launch)
+    is_plain = not any(
+        loaded_indices(x.offset)
+        or x.pointer in written
+        or x.offset.free - {*map(index_of, step.sizes)}
+        for _, x in step.loads
+    )
+    sizes = (size, *(x.size_bytes for x in launch.written))
+    return is_plain and all(isinstance(n, int) and n <= _MOST_BYTES for n in sizes)
 
 
-def _reads_its_own(launch: Launch) -> bool:
-    """As one part of a concatenation may read another."""
-    written = {x.pointer for x in launch.arrays if x.buffer in launch.written}
-    return any(x.pointer in written for _, x in launch.arguments[0].loads)
+def _is_late(launch: Launch) -> bool:
+    return launch.written[0].role is Role.ARGUMENT
+
+
+def _is_early(launch: Launch) -> bool:
+    read = (x.buffer.role for x in launch.arrays if x.buffer not in launch.written)
+    return not _is_late(launch) and {*read} <= {Role.ARGUMENT, Role.FROZEN, Role.CONSTANT}
 
 
 def _bundle(launches: Sequence[Launch]) -> Launch:
@@ -63,6 +73,10 @@ def _bundled(launches: Sequence[Launch]) -> Iterator[Launch]:
 
 def gathered(launches: Sequence[Launch], bundles: bool) -> list[Launch]:
     """If it `bundles`, they are merged too. On a CPU a small kernel costs less than its compile."""
-    early = [x for x in launches if _is_early(x)]
-    rest = [x for x in launches if x not in early]
-    return [*(_bundled(early) if bundles and early else early), *rest]
+    small = {x for x in launches if _is_small(x)}
+    early, late = (
+        [x for x in launches if x in small and test(x)] for test in (_is_early, _is_late)
+    )
+    moved = {*early, *late}
+    ends = ([*_bundled(each)] if bundles and each else each for each in (early, late))
+    return [*next(ends), *(x for x in launches if x not in moved), *next(ends)]

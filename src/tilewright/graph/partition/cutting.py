@@ -32,9 +32,21 @@ _DEEPEST, _MOST_SOURCES = 60, 24
 _MOST_INLINED_PARTS = 4
 
 
-def cut(given: Mapping[Node, Placement], results: Sequence[tuple[Node, Placement]]) -> list[Launch]:
-    """The launches, in order, that fill the `results` from the tensors that are `given`."""
-    return _Partitioner(given, results).launches
+def cut(
+    given: Mapping[Node, Placement], results: Sequence[tuple[Node, Placement | None]]
+) -> tuple[list[Launch], list[Placement]]:
+    """The launches, in order, that fill the `results` from the tensors that are `given`.
+
+    Also returns where each result lies: one that is given no place gets a dense buffer of its own.
+    One that is given an argument's place overwrites it.
+    """
+    partitioner = _Partitioner(given, results)
+    return partitioner.launches, partitioner.results
+
+
+def _dense(role: Role, node: Node, order: Sequence[int]) -> Placement:
+    buffer = Buffer(role, node.elements * stored_type(node.type).bytes)
+    return Placement(buffer, strides_in(order, node.shape))
 
 
 def _varies(node: Node) -> bool:
@@ -44,7 +56,7 @@ def _varies(node: Node) -> bool:
 
 class _Partitioner:
     def __init__(
-        self, given: Mapping[Node, Placement], results: Sequence[tuple[Node, Placement]]
+        self, given: Mapping[Node, Placement], results: Sequence[tuple[Node, Placement | None]]
     ) -> None:
         self.placed, self.launches = dict(given), list[Launch]()
         self._wanted = {node for node, _ in results}
@@ -62,7 +74,10 @@ class _Partitioner:
                 self._constant.add(node)
             if node.team:
                 self._teams[node.team].append(node)
-        self._homes = {x: at for x, at in reversed(results) if self._can_move(x)}
+        asked = ((x, at) for x, at in reversed(results) if at and at.buffer.role is Role.RESULT)
+        self._homes = {x: at for x, at in asked if self._can_move(x)}
+        self._copies: dict[Node, Placement] = {}
+        self._unbound = {x for x, at in results if at is None and self._can_move(x)}
         self._shown: dict[Node, Node] = {}  # a result, by the node whose home it is a view of
         for view, at in [*self._homes.items()]:
             self._lend_home(view, at)
@@ -72,8 +87,39 @@ class _Partitioner:
         self._find_chains(order)
         self._find_joins(order)
         self._launch_products(order)
-        for node, at in sorted(results, key=lambda pair: -self._numbers[pair[0]]):
-            self._fill(node, at)
+        filled: dict[int, Placement] = {}
+        for number in sorted(range(len(results)), key=lambda n: -self._numbers[results[n][0]]):
+            node, wanted = results[number]
+            if wanted and wanted.buffer.role is Role.ARGUMENT:
+                self._stored_apart(node)
+                filled[number] = wanted
+                continue
+            filled[number] = wanted or self._own_place(
+                node, [*filled.values(), *(x for _, x in results)]
+            )
+            self._fill(node, filled[number])
+        self.results = [filled[number] for number in range(len(results))]
+        self.placed |= self._copies
+        for (node, _), at in zip(results, self.results, strict=True):
+            if at.buffer.role is Role.ARGUMENT:  # last, when nothing needs what was there
+                self._launch_rows([node], None, at)
+
+    def _stored_apart(self, node: Node) -> None:
+        """In memory that no result overwrites."""
+        if self.place(node).buffer.role is Role.ARGUMENT:
+            apart = _dense(Role.TEMPORARY, node, range(node.rank))
+            self._launch_rows([node], None, apart)
+            self._copies[node] = apart
+
+    def _own_place(self, node: Node, taken: Sequence[Placement | None]) -> Placement:
+        """Where it is stored, if that is a buffer which no other result has."""
+        if node in self._unbound:
+            at = self.place(node)
+            if at.buffer.role is Role.RESULT and all(
+                not x or x.buffer is not at.buffer for x in taken
+            ):
+                return at
+        return _dense(Role.RESULT, node, range(node.rank))
 
     def _can_move(self, node: Node) -> bool:
         return node not in self.placed and node not in self._constant
@@ -84,7 +130,7 @@ class _Partitioner:
         while isinstance(source, View) and source.inverse and source not in self.placed:
             views.append(source)
             source = source.inputs[0]
-        if source in self._homes or not self._can_move(source):
+        if source in self._homes or source in self._wanted or not self._can_move(source):
             return
         dims = Dims()
         axes = indices = tuple(map(dims.new, source.shape))
@@ -159,13 +205,14 @@ class _Partitioner:
 
     def home(self, node: Node, order: Sequence[int]) -> Placement:
         """Where the node is to be stored. If that is still open, its axes lie in this `order`."""
-        if node not in self._homes and node in self._joined:
+        if node not in self._homes and node in self._unbound:
+            self._homes[node] = _dense(Role.RESULT, node, order)
+        elif node not in self._homes and node in self._joined:
             join, number = self._joined[node]
             self._homes[node] = self.home(join, order).moved(join.axis, join.starts[number])
         elif node not in self._homes:
             role = Role.CONSTANT if node in self._constant else Role.TEMPORARY
-            buffer = Buffer(role, node.elements * stored_type(node.type).bytes)
-            self._homes[node] = Placement(buffer, strides_in(order, node.shape))
+            self._homes[node] = _dense(role, node, order)
         return self._homes[node]
 
     def place(self, node: Node, order: Sequence[int] | None = None) -> Placement:
@@ -209,7 +256,7 @@ class _Partitioner:
         if source is node:
             return self.place(node, order)
         is_free = not (source in self.placed or self.must_store(source, node))
-        is_free &= source not in self._homes and source not in self._joined
+        is_free &= not (source in self._homes or source in self._joined or source in self._wanted)
         if is_free and node.elements == source.elements and self._is_only_reader(node, source):
             return self.place(node, order)
         liked = zip(axes, strides_in(order, node.shape), strict=True)

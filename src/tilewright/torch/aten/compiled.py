@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import operator
 from collections.abc import Callable, Collection, Sequence
@@ -22,7 +21,14 @@ from tilewright.runtime.tables import remember
 from tilewright.torch import kernels, reporting, support
 from tilewright.torch.aten import entries
 from tilewright.torch.aten.importing import Imported
-from tilewright.torch.aten.running import ALIGNMENT_BYTES, BadIndex, Runner, State
+from tilewright.torch.aten.running import (
+    ALIGNMENT_BYTES,
+    IS_UNGUARDED,
+    OUT_OF_RANGE,
+    BadIndex,
+    Runner,
+    State,
+)
 from tilewright.torch.aten.segments import Cutting
 from tilewright.torch.aten.sizes import Sizes
 from tilewright.torch.graphs import attention
@@ -58,6 +64,14 @@ def _device_of(graph: fx.Graph) -> torch.device:
     devices = [traced.value(node).device for node in graph.nodes if traced.is_tensor(node)]
     device = next((x for x in devices if x.type != "cpu"), torch.device("cpu"))
     return _NO_DEVICE if support.device_refusal(device) else device
+
+
+def _is_plain(x: Any) -> bool:
+    return type(x) in support.PLAIN and x.layout is torch.strided and not x.is_nested
+
+
+def _is_dense(x: Tensor) -> bool:
+    return bool(x.permute(kernels.order_of(x)).is_contiguous())
 
 
 class _Version:
@@ -118,14 +132,16 @@ class Compiled:
     def __call__(self, arguments: list[Any]) -> Any:
         symbols = tuple([get(arguments) for get in self._getters])
         version, state = self._states.get(symbols) or self._state_for(symbols, arguments)
-        if not reporting.RECORDINGS:
-            with contextlib.suppress(BadIndex):
+        try:
+            if not reporting.RECORDINGS:
                 return version.function(state, *arguments)
-            return self._module.forward(*arguments)
-        reporting.announce(version.entries, dict(zip(self._symbols, symbols, strict=True)))
-        with reporting.scope(is_announced=True), contextlib.suppress(BadIndex):
-            return version.function(state, *arguments)
-        return self._module.forward(*arguments)
+            reporting.announce(version.entries, dict(zip(self._symbols, symbols, strict=True)))
+            with reporting.scope(is_announced=True):
+                return version.function(state, *arguments)
+        except BadIndex:
+            pass
+        self._module.forward(*arguments)  # for PyTorch's own error
+        raise IndexError(OUT_OF_RANGE)
 
     def _state_for(self, symbols: tuple[int, ...], arguments: list[Any]) -> tuple[_Version, State]:
         with BUILD_LOCK, _disable_current_modes():
@@ -137,6 +153,14 @@ class Compiled:
                 self._versions.append(version)
             return remember(self._states, symbols, (version, state), _REMEMBERED_SIZES)
 
+    def _orders(self, arguments: list[Any]) -> dict[fx.Node, Sequence[int]]:
+        """A forward graph lays out what it saves as suits it."""
+        return {
+            node: kernels.order_of(x)
+            for node, x in zip(self._inputs, arguments, strict=True)
+            if node.meta.get(IS_UNGUARDED) and _is_plain(x) and _is_dense(x)
+        }
+
     def _new_version(
         self, symbols: tuple[int, ...], arguments: list[Any]
     ) -> tuple[_Version, State]:
@@ -144,20 +168,22 @@ class Compiled:
         unaligned = {
             node
             for node, x in zip(self._inputs, arguments, strict=True)
-            if type(x) in support.PLAIN and x.layout is torch.strided and not x.is_nested
-            if x.data_ptr() % ALIGNMENT_BYTES
+            if _is_plain(x) and x.data_ptr() % ALIGNMENT_BYTES
         }
         is_empty, failure = 0 in symbols, ""
         for is_fixed in (False, True)[is_empty : 1 + bool(symbols)]:
             try:
                 imported = self._traced.pop(symbols, None) if not is_fixed else None
                 imported = imported or self._import(symbols, is_fixed, self._device)
+                imported.orders = self._orders(arguments)
                 version = _Version(self._module, imported, self._frozen, unaligned)
                 if state := version.state_for(symbols):
                     return version, state
             except KernelError as error:
                 _LOG.debug("a graph did not compile", exc_info=True)
                 failure = str(error)
-        version = _Version(self._module, self._import(symbols, True, _NO_DEVICE), (), ())
+        imported = self._import(symbols, True, _NO_DEVICE)
+        imported.orders = self._orders(arguments)
+        version = _Version(self._module, imported, (), ())
         version.entries = entries.failed(version.entries, failure)
         return version, State(symbols, ())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -106,6 +106,7 @@ class Imported:
         self.nodes: dict[fx.Node, Any] = {}
         self.left: dict[fx.Node, str] = {}
         self.outside: dict[fx.Node, list[Node]] = {}
+        self.orders: dict[fx.Node, Sequence[int]] = {}  # of arguments that do not lie as traced
         self.origins: dict[Node, fx.Node] = {}
         self._joins: dict[tuple[Any, ...], Node] = {}
         self._seen: dict[Hashable, Any] = {}

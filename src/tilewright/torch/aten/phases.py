@@ -32,6 +32,12 @@ def _part(
     return fx.GraphModule(module, graph), copies
 
 
+def backward(module: fx.GraphModule) -> Boxed:
+    for node in filter(traced.is_tensor, module.graph.find_nodes(op="placeholder")):
+        node.meta[IS_UNGUARDED] = True
+    return compiled(module, ())
+
+
 def compiled(module: fx.GraphModule, frozen: Collection[fx.Node]) -> Boxed:
     """`frozen` are the inputs whose packed copies it may keep."""
     module.graph.eliminate_dead_code()

@@ -13,7 +13,14 @@ from torch import Tensor, fx
 from tilewright.graph.nodes import Node, Shape
 from tilewright.graph.partition.bundles import gathered
 from tilewright.graph.partition.cutting import cut
-from tilewright.graph.partition.launches import Buffer, Placement, Role, span, stored_type
+from tilewright.graph.partition.launches import (
+    Buffer,
+    Placement,
+    Role,
+    span,
+    stored_type,
+    strides_in,
+)
 from tilewright.runtime.arrays import HOST
 from tilewright.runtime.frameworks.base import Allocator
 from tilewright.runtime.launching import Place
@@ -21,13 +28,13 @@ from tilewright.runtime.plans import Arguments, Plan
 from tilewright.targets.host_program import evaluate
 from tilewright.targets.hosting import term_of
 from tilewright.torch.aten.importing import Imported
-from tilewright.torch.aten.segments import Segment
+from tilewright.torch.aten.segments import Segment, with_strides
 from tilewright.torch.constants import Folded
 from tilewright.torch.graphs import nodes as traced
 
 ALIGNMENT_BYTES = 16
 IS_UNGUARDED = "tilewright_is_unguarded"  # marks an argument whose strides no guard has seen
-_OUT_OF_RANGE = "an index is out of range"
+OUT_OF_RANGE = "an index is out of range"
 
 
 class BadIndex(Exception):
@@ -62,6 +69,8 @@ class Runner:
 
         def placed(node: Node, original: fx.Node | None, role: Role) -> Placement:
             strides = imported.strides_of(traced.value(original)) if original else ()
+            if original in imported.orders:
+                strides = strides_in(imported.orders[original], node.shape)
             element_bytes = stored_type(node.type).bytes
             alignment = element_bytes if original in unaligned else ALIGNMENT_BYTES
             return Placement(
@@ -73,8 +82,16 @@ class Runner:
             for node, x in segment.inputs.items()
         }
         wanted = [*segment.results, *([(segment.check, None)] if segment.check else [])]
-        self._results = [(node, placed(node, x, Role.RESULT)) for node, x in wanted]
-        self.launches = gathered(cut(given, self._results), bundles=place.device != HOST)
+        asked = [
+            (node, None if x in segment.saved else placed(node, x, Role.RESULT))
+            for node, x in wanted
+        ]
+        launches, places = cut(
+            given, [*asked, *((new, given[old]) for new, old in segment.updates)]
+        )
+        self._written = [[*given].index(old) for _, old in segment.updates]
+        self._results = [(node, at) for (node, _), at in zip(wanted, places, strict=False)]
+        self.launches = gathered(launches, bundles=place.device != HOST)
         self._inputs = [*given.items()]
         buffers = [at.buffer for _, at in (*self._inputs, *self._results)]
         self.arguments = Arguments(buffers, self._variables)
@@ -107,7 +124,7 @@ class Runner:
         inputs = list(given)
         for number, strides in zip(self._unsure, state.strides[self], strict=True):
             if inputs[number].stride() != strides:
-                inputs[number] = _with_strides(inputs[number], strides)
+                inputs[number] = with_strides(inputs[number], strides)
         addresses = list(map(Tensor.data_ptr, inputs))
         if functools.reduce(operator.or_, addresses, 0) % ALIGNMENT_BYTES:
             for number in (n for n in self._aligned if addresses[n] % ALIGNMENT_BYTES):
@@ -121,20 +138,14 @@ class Runner:
             addresses.append(address)
         addresses += constants.addresses
         self.plan(addresses, state.sizes)
+        for number in self._written:
+            if inputs[number] is not given[number]:
+                given[number].copy_(inputs[number])
         if self._has_check and self._place.device != HOST:
-            torch._assert_async(results[-1], _OUT_OF_RANGE)
+            torch._assert_async(results[-1], OUT_OF_RANGE)
         elif self._has_check and not results[-1]:
             raise BadIndex
         return results
-
-
-def _with_strides(x: Tensor, strides: Sequence[int]) -> Tensor:
-    if all(a == b or n == 1 for a, b, n in zip(x.stride(), strides, x.shape, strict=True)):
-        return x
-    own = tuple(slice(None) if step else slice(1) for step in strides)
-    copy = x.new_empty_strided(x.shape, strides)
-    copy[own] = x[own]
-    return copy
 
 
 def _aligned(x: Tensor) -> Tensor:

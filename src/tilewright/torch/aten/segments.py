@@ -6,9 +6,10 @@ is ever passed on, and PyTorch takes its own views of that.
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,12 +33,24 @@ _MOST_CHECKS = 16  # in one map
 class Segment:
     """It is called with a call's state and its `inputs`, and returns its `results`.
 
-    `check` holds unless an index is out of range.
+    Those that are `saved` go only to a backward graph, and may have any strides. `check` holds
+    unless an index is out of range.
     """
 
     inputs: dict[Node, fx.Node]
     results: list[tuple[Node, fx.Node]]
+    saved: set[fx.Node]
+    updates: list[tuple[Node, Node]]  # a value, and the input that it overwrites
     check: Node | None
+
+
+def with_strides(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    if all(a == b or n == 1 for a, b, n in zip(x.stride(), strides, x.shape, strict=True)):
+        return x
+    own = tuple(slice(None) if step else slice(1) for step in strides)
+    copy = x.new_empty_strided(x.shape, strides)
+    copy[own] = x[own]
+    return copy
 
 
 def _all_inside(outside: list[Node]) -> Node | None:
@@ -66,8 +79,12 @@ class Cutting:
         self._ours = defaultdict[int, list[fx.Node]](list)
         self._theirs = defaultdict[int, list[fx.Node]](list)
         self._passed_on: set[fx.Node] = set()
+        self._updates: list[fx.Node] = []
+        self._as_traced: set[fx.Node] = set()  # whose strides someone counts on
         self._schedule(module.graph, set(frozen))
-        for stage in range(-1, max(self._ours, default=-1) + 1):
+        self._passed_on |= self._as_traced
+        self._restrided: dict[fx.Node, fx.Node] = {}
+        for stage in range(-1, max([*self._ours, *self._theirs], default=-1) + 1):
             self._add_segment(self._ours[stage])
             for node in self._theirs[stage]:
                 self._add_theirs(node)
@@ -93,14 +110,44 @@ class Cutting:
             elif not self._is_size(x):
                 yield x
 
+    def _seen(self, output: fx.Node) -> Iterator[fx.Node]:
+        """The tensors behind all but the plain ones that are saved for a backward pass."""
+        kinds = [type(x).__name__ for x in output.meta.get("desc") or ()]
+        for x, kind in itertools.zip_longest(output.args[0], kinds, fillvalue=""):
+            if isinstance(x, fx.Node) and self._is_ours(x) and traced.is_view(x):
+                yield from self._bases(x)
+            elif isinstance(x, fx.Node) and not kind.startswith("SavedForBackwards"):
+                yield x
+
+    def _can_update(self, target: fx.Node, source: Any) -> bool:
+        old, new = (self._imported.nodes.get(x) for x in (target, source))
+        is_alike = old and new and (old.shape, old.type) == (new.shape, new.type)
+        return bool(is_alike) and target.op == "placeholder"
+
     def _schedule(self, graph: fx.Graph, fixed: set[fx.Node]) -> None:
         current, latest = 0, -1
+        for node in list(graph.nodes)[-2::-1]:
+            if node.target is not aten.copy_.default:
+                break
+            self._updates.append(node)
+        if not all(self._can_update(*node.args[:2]) for node in self._updates):
+            self._updates = []
         for node in graph.nodes:
             if self._is_size(node) or node.target is aten._assert_tensor_metadata.default:
                 continue
             if self._is_ours(node) and traced.is_view(node):
                 continue
             bases = [*self._bases(node)]
+            if node.op == "output" and self._updates:
+                current = max(current, latest + 1)
+                self._ours[current] += self._updates
+                sources = (
+                    x for each in self._updates for x in self._bases(each) if self._is_ours(x)
+                )
+                self._as_traced.update(x for x in sources if self._stage[x] < current)
+            if node in self._updates:
+                self._stage[node] = -1
+                continue
             if self._is_ours(node):
                 tensors = [x for x in bases if x in self._imported.nodes]
                 current = max(
@@ -114,11 +161,12 @@ class Cutting:
                     self._ours[self._stage[node]].append(node)
                 elif not fixed.issuperset(tensors):
                     earlier = (x for x in tensors if self._stage[x] < current and x not in fixed)
-                    self._passed_on.update(earlier)
+                    self._as_traced.update(earlier)
                 if fixed.issuperset(tensors):  # a later segment computes it again, at no cost
                     fixed.add(node)
                 continue
             self._passed_on.update(bases)
+            self._as_traced.update(self._seen(node) if node.op == "output" else bases)
             latest = max([latest, *(self._stage[x] for x in bases)])
             if traced.mutates(node) and self._ours[current]:  # all that read the old values first
                 latest, current = current, current + 1
@@ -129,8 +177,7 @@ class Cutting:
     def _real(self, node: fx.Node) -> fx.Node:
         """The new graph's node that has its value."""
         if node not in self._copies and self._is_size(node):
-            value, symbols = traced.value(node), [*self._imported.sizes.examples]
-            function = function_of(symbols, [value if isinstance(value, int) else value.node.expr])
+            function = self._function_of([traced.value(node)])
 
             def size(state: Any) -> Any:
                 return function(*state.symbols)[0]
@@ -140,8 +187,25 @@ class Cutting:
             self._copies[node] = self.graph.node_copy(node, self._real)
         return self._copies[node]
 
+    def _with_traced_strides(self, node: fx.Node, copy: fx.Node) -> fx.Node:
+        strides = self._function_of(traced.value(node).stride())
+
+        def restrided(state: Any, x: torch.Tensor) -> torch.Tensor:
+            return with_strides(x, strides(*state.symbols))
+
+        call = self.graph.call_function(restrided, (self._state, copy))
+        call.meta["val"] = traced.value(node)
+        return call
+
+    def _function_of(self, sizes: Iterable[Any]) -> Callable[..., Any]:
+        terms = [x if isinstance(x, int) else x.node.expr for x in sizes]
+        return function_of([*self._imported.sizes.examples], terms)
+
     def _add_theirs(self, node: fx.Node) -> None:
         copy = self._real(node)
+        if node in self._imported.orders and node in self._as_traced:
+            self._restrided[node] = copy
+            self._copies[node] = self._with_traced_strides(node, copy)
         if node.op == "call_function":
             self.left.append(copy)
             copy.meta["reason"] = self._imported.left.get(node, "")
@@ -150,16 +214,21 @@ class Cutting:
 
     def _add_segment(self, members: list[fx.Node]) -> None:
         made = self._imported.nodes
-        results = [(made[x], x) for x in members if x in self._passed_on and traced.is_tensor(x)]
+        passed = (x for x in members if x in self._passed_on and x not in self._updates)
+        results = [(made[x], x) for x in passed if traced.is_tensor(x)]
+        self._copies |= {x: self._real(x.args[0]) for x in members if x in self._updates}
         check = _all_inside([x for node in members for x in self._imported.outside.get(node, ())])
-        roots = [*(node for node, _ in results), *filter(None, [check])]
+        updates = [(made[x.args[1]], made[x.args[0]]) for x in members if x in self._updates]
+        roots = [*(node for node, _ in results), *itertools.chain(*updates), *filter(None, [check])]
         if not roots:
             return
         reached = in_order(roots, self._sources.__contains__)
         inputs = {node: self._sources[node] for node in reached if node in self._sources}
-        arguments = self._state, *map(self._real, inputs.values())
+        arguments = self._state, *(self._restrided.get(x) or self._real(x) for x in inputs.values())
         call = self.graph.call_function(print, arguments)
-        self.calls[Segment(inputs, results, check)] = call
+        self.calls[
+            Segment(inputs, results, {x for _, x in results} - self._as_traced, updates, check)
+        ] = call
         for number, (node, original) in enumerate(results):
             self._copies[original] = self.graph.call_function(operator.getitem, (call, number))
             self._copies[original].meta["val"] = traced.value(original)

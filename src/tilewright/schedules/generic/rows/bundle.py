@@ -19,10 +19,10 @@ _PART = "part"
 
 def add_bundle(assembly: Assembly, step: Bundle) -> None:
     caps, t, first = assembly.caps, Writer(), 0
-    (dim,) = step.parts[0].sizes
+    dim = next((dim for part in step.parts for dim in part.sizes), "only")
     tile = Tile({dim: caps.lanes * _RUN})
     for part in step.parts:
-        nest = Nest.over(part.sizes, tile)
+        nest = Nest.over(Tile({dim: part.sizes[dim]}), tile)
         count, own = int(nest.counts[dim]), origin_of(_PART) - first
         inside = values.minimum(values.maximum(own, 0), count - 1)
         with t.when(arith.within(own, count)), t.loop(nest.within(dim, inside, 1)):
