@@ -1,5 +1,3 @@
-import warnings
-
 import pytest
 
 import tilewright as tw
@@ -37,16 +35,9 @@ def fresh_dynamo():
     torch._dynamo.reset()
 
 
-@pytest.fixture
-def no_compiler(monkeypatch, fresh_dynamo):
-    """As on a machine where Inductor cannot build anything, which is also much quicker."""
-    monkeypatch.setattr("tilewright.torch.backend._inductor_works", lambda device_type: False)
-    warnings.filterwarnings("ignore", "Inductor needs")
-
-
 @pytest.fixture(params=["optimize", "compile"])
-def route(request, no_compiler):
-    """Each way into a whole model, with no Inductor."""
+def route(request, fresh_dynamo):
+    """Each way into a whole model."""
     from tests.torch.support import compiled
     from tilewright.torch import optimize
 
@@ -66,3 +57,14 @@ def launches(monkeypatch):
 
     monkeypatch.setattr(compiled, "compile_launches", noting)
     return seen
+
+
+@pytest.fixture(scope="session")
+def op_db():
+    """PyTorch's descriptions of its operators, with their samples."""
+    pytest.importorskip("expecttest")
+    with pytest.MonkeyPatch.context() as patch:  # or no later test could set a backend's flags
+        patch.setattr(torch.backends, "disable_global_flags", lambda: None)
+        from torch.testing._internal.common_methods_invocations import op_db
+
+    return op_db

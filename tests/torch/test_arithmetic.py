@@ -12,17 +12,9 @@ from tilewright.torch import optimize, report
 NARROW = (torch.bfloat16, torch.float16)
 
 
-@pytest.fixture(
-    params=[
-        "optimize-cpu",
-        pytest.param("inductor-cpu", marks=pytest.mark.slow),
-        pytest.param("optimize-cuda", marks=pytest.mark.gpu),
-        pytest.param("inductor-cuda", marks=pytest.mark.gpu),
-    ]
-)
-def check(request, fresh_dynamo):
+@pytest.fixture(params=[optimize, compiled])
+def check(request, device, fresh_dynamo):
     """Checks several functions of a layer's result and of other tensors, in one graph."""
-    name, device = request.param.split("-")
 
     @torch.no_grad()
     def check(steps, x, *others):
@@ -35,7 +27,7 @@ def check(request, fresh_dynamo):
             layer.bias.zero_()
         model = holding(forward, layers=layers).to(device, x.dtype)
         inputs = [each.to(device) for each in (x, *others)]
-        fast = (optimize if name == "optimize" else compiled)(model)
+        fast = request.param(model)
         torch.testing.assert_close(fast(*inputs), model(*inputs), atol=0, rtol=0)
         return [entry.status for entry in report(fast, *inputs).entries]
 

@@ -59,7 +59,7 @@ def test_training_with_a_learnt_bias(route, device):
 
 
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=slow)])
-def test_training_through_inductor(device, dynamic, fresh_dynamo):
+def test_training_through_compile(device, dynamic, fresh_dynamo):
     model = Attention(has_bias=True, scale=0.2).to(device)
     fast = compiled(model, dynamic=dynamic)
     for batch in (2, 3)[: 1 + dynamic]:
@@ -142,7 +142,7 @@ def test_what_is_left_is_named(route, device, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_inductors_cuda_graphs_draw_new_dropout(fresh_dynamo):
+def test_replayed_graphs_draw_new_dropout(fresh_dynamo):
     fast = compiled(Attention(dropout_p=0.5).cuda(), mode="reduce-overhead")
     x, results = torch.randn(2, 6, 16, device="cuda"), []
     for _ in range(5):

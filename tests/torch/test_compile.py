@@ -1,4 +1,4 @@
-"""The `torch.compile` backend. Inductor is slow, so most of these run without it."""
+"""The `torch.compile` backend."""
 
 import copy
 import importlib.metadata
@@ -19,23 +19,15 @@ from tests.torch.support import (
     gradients,
     outcomes,
 )
-from tilewright.torch import kernels, optimize, report
+from tilewright.torch import optimize, report
 from tilewright.torch.backend import backend
 
-SLOW, GPU = pytest.mark.slow, pytest.mark.gpu
+GPU = pytest.mark.gpu
 
 
-@pytest.fixture(
-    params=[
-        "cpu-alone",
-        pytest.param("cpu-inductor", marks=SLOW),
-        pytest.param("cuda-inductor", marks=GPU),
-    ]
-)
-def place(request, fresh_dynamo):
-    if request.param.endswith("alone"):
-        request.getfixturevalue("no_compiler")
-    return request.param.partition("-")[0]
+@pytest.fixture
+def place(device, fresh_dynamo):
+    return device
 
 
 def test_the_entry_point_names_the_backend():
@@ -44,7 +36,7 @@ def test_the_entry_point_names_the_backend():
     assert importlib.metadata.EntryPoint("tilewright", named, "").load() is backend
 
 
-def test_inference_with_inductor_fuses_and_reads_live_weights(device, fresh_dynamo):
+def test_inference_fuses_and_reads_live_weights(device, fresh_dynamo):
     model, x = Block().to(device).eval(), torch.randn(2, 8, 6, 6, device=device)
     fast = compiled(model)
     assert outcomes(check_outputs(fast, model, x))[:2] == [
@@ -56,19 +48,14 @@ def test_inference_with_inductor_fuses_and_reads_live_weights(device, fresh_dyna
     assert check_outputs(fast, model, x).share == 1
 
 
-def test_a_static_graphs_later_calls_read_only_addresses(device, fresh_dynamo, monkeypatch):
-    """The two layers share a site, and an input may lie at any address."""
+def test_an_input_may_lie_at_any_address(device, fresh_dynamo):
     first, second = nn.Conv2d(8, 16, 3, padding=1), nn.Conv2d(16, 8, 3, padding=1)
     model = nn.Sequential(first, nn.LeakyReLU(0.5), second, nn.LeakyReLU(0.5)).to(device)
     fast, memory = compiled(model), torch.randn(1000, device=device)
     images = [memory[start:][:576].view(2, 6, 6, 8).permute(0, 3, 1, 2) for start in (0, 1, 64)]
-    for x in images[:2]:
-        check_outputs(fast, model, x)
-    with monkeypatch.context() as patch:
-        patch.delattr(kernels.Kernel, "__call__")
-        for x in images:
-            first.weight.data += 0.25
-            assert check_outputs(fast, model, x).share == 1
+    for x in images:
+        first.weight.data += 0.25
+        assert check_outputs(fast, model, x).share == 1
 
 
 def test_training(place):
@@ -79,14 +66,11 @@ def test_training(place):
     assert (found.share, weight_gradients) == (1, ["first.0"])
 
 
-@pytest.mark.parametrize(
-    "where", [pytest.param("cpu", marks=SLOW), pytest.param("cuda", marks=GPU)]
-)
-def test_under_autocast_a_kernel_widens_each_weights_gradient(where, fresh_dynamo):
+def test_under_autocast_a_kernel_widens_each_weights_gradient(place):
     normed = nn.utils.parametrizations.weight_norm(nn.Conv1d(8, 8, 3))
-    model = nn.Sequential(normed, nn.Tanh(), nn.Conv1d(8, 8, 3), nn.Linear(8, 16)).to(where)
-    fast = torch.autocast(where, torch.bfloat16)(compiled(model).__call__)
-    found = check_gradients(fast, model, torch.randn(2, 8, 12, device=where), 0.03)
+    model = nn.Sequential(normed, nn.Tanh(), nn.Conv1d(8, 8, 3), nn.Linear(8, 16)).to(place)
+    fast = torch.autocast(place, torch.bfloat16)(compiled(model).__call__)
+    found = check_gradients(fast, model, torch.randn(2, 8, 12, device=place), 0.03)
     assert sum(entry.detail == "cast" for entry in found.entries) == 3
 
 
@@ -110,7 +94,7 @@ class Streams(nn.Linear):
 
 
 @torch.no_grad()
-def test_freeze_follows_the_state_that_a_model_writes_in_another_graph(no_compiler):
+def test_freeze_follows_the_state_that_a_model_writes_in_another_graph(fresh_dynamo):
     model = Streams()
     fast = compiled(copy.deepcopy(model), options={"freeze": True})
     for x in torch.randn(3, 3, 4):
@@ -131,12 +115,10 @@ def test_training_with_dynamic_shapes(place):
     fast = compiled(model, dynamic=True)
     for shape in ((3, 4, 11), (5, 4, 14)):
         found = check_gradients(fast, model, torch.randn(shape, device=place))
-        assert {e.operation for e in found.entries if e.status == "left"} <= {
-            "conv_backward_weights"
-        }
+        assert all(entry.status != "left" for entry in found.entries)
 
 
-def test_what_is_left_is_reported(no_compiler):
+def test_what_is_left_is_reported(fresh_dynamo):
     def function(a, b):
         return torch.addmm(a, a, b, alpha=2), a.long() @ b.long()
 
@@ -146,7 +128,7 @@ def test_what_is_left_is_reported(no_compiler):
     assert reasons == ["", "torch.int64 is not supported"]
 
 
-def test_an_optimized_model_compiles(no_compiler):
+def test_an_optimized_model_compiles(fresh_dynamo):
     model, x = Block().eval(), torch.randn(2, 8, 6, 6)
     assert check_outputs(compiled(optimize(model), fullgraph=True), model, x).share == 1
 
@@ -156,10 +138,9 @@ def test_an_optimized_model_compiles(no_compiler):
     [
         ({"frozen": True}, "Unexpected optimization option frozen"),
         ({"freeze": 1}, "True or False"),
-        ({"cpp_wrapper": True}, "cpp_wrapper must be off"),
     ],
 )
-def test_a_wrong_option_is_named(options, message, no_compiler):
+def test_a_wrong_option_is_named(options, message, fresh_dynamo):
     with pytest.raises(RuntimeError, match=message):
         compiled(nn.Linear(2, 2), options=options)(torch.ones(2))
 

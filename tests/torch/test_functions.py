@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import tilewright as tw
 import tilewright.torch as ours
 from tests.torch.support import assert_near, compiled, in_float64
-from tilewright.torch import kernels, operators, report
+from tilewright.torch import kernels, report
 
 CASES = [
     ("conv1d", (4, 9), (6, 2, 4), {"padding": "same", "groups": 2}),
@@ -109,17 +109,6 @@ def test_a_weight_that_needs_no_gradient_gets_no_kernel():
     assert [entry.operation for entry in found.entries] == ["conv", "conv_backward_data"]
 
 
-def test_a_weight_gradient_goes_to_pytorch_once_its_shapes_keep_changing(monkeypatch):
-    monkeypatch.setattr(operators, "MAX_WEIGHT_GRADIENT_SHAPES", 0)
-    (w,), x = randoms((3, 2, 3)), torch.randn(1, 3, 6)
-
-    def gradient(module):
-        return torch.autograd.grad(module.conv_transpose1d(x, w, None, 2, 1, 1).square().sum(), w)
-
-    assert_near(gradient(ours), gradient(functional))
-    assert report(gradient, ours).entries[-1].detail == operators.TOO_MANY_SHAPES
-
-
 def test_autocast(device):
     x, w, bias = randoms((3, 16), (8, 16), (8,), device=device)
     with torch.autocast(device, torch.bfloat16):
@@ -168,7 +157,7 @@ def test_the_operators_pass_opcheck(device, name, shapes, rest):
     assert set(results.values()) == {"SUCCESS"}
 
 
-def test_the_functions_compile_whole(no_compiler):
+def test_the_functions_compile_whole(fresh_dynamo):
     def function(x, w, v):
         return ours.linear(ours.conv1d(x, w, padding=1), v)
 

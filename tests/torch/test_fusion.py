@@ -81,8 +81,8 @@ def test_random_chains_through_optimize(seed):
     assert not any(entry.detail.startswith("not fused") for entry in found.entries)
 
 
-@pytest.mark.parametrize("seed", seeds(0, 8))
-def test_random_chains_through_inductor(seed, fresh_dynamo):
+@pytest.mark.parametrize("seed", seeds(2, 40))
+def test_random_chains_through_compile(seed, fresh_dynamo):
     model, x = drawn(1000 + seed)
     if seed % 2:
         for weight in model.parameters():

@@ -13,12 +13,7 @@ NAMES += ["linear", "matmul"]
 
 
 @pytest.fixture(scope="module")
-def infos():
-    pytest.importorskip("expecttest")
-    with pytest.MonkeyPatch.context() as patch:  # or no later test could set a backend's flags
-        patch.setattr(torch.backends, "disable_global_flags", lambda: None)
-        from torch.testing._internal.common_methods_invocations import op_db
-
+def infos(op_db):
     return {info.name.removeprefix("nn.functional."): info for info in op_db}
 
 

@@ -441,7 +441,7 @@ class Checkpointed(nn.Sequential):
 
 
 @pytest.mark.parametrize("route", [optimize, compiled])
-def test_checkpoints_weight_norm_and_adapters(route, no_compiler):
+def test_checkpoints_weight_norm_and_adapters(route, fresh_dynamo):
     normed = nn.utils.parametrizations.weight_norm(nn.Conv1d(3, 3, 1))
     model, x = Checkpointed(normed, nn.Tanh(), Adapted()), torch.randn(2, 3, 6)
     assert check_gradients(route(model), model, x).share == 1

@@ -107,7 +107,7 @@ def test_the_outputs_are_the_originals(name, route, fresh_dynamo):
     fast = ROUTES[route](model.eval())
     actual, expected = (tree_leaves(each(**inputs))[0] for each in (fast, model))
     assert_near(actual, expected, 2e-4)
-    assert route == "compile" or actual.stride() == expected.stride()  # Inductor has its own
+    assert actual.stride() == expected.stride()
     assert describe is None or word in describe(actual).lower()
     found = report(fast, **inputs)
     error = (actual - expected).norm() / expected.norm()

@@ -52,7 +52,7 @@ def test_recurrent_layers_are_counted(device, kind, gates):
 
 @pytest.mark.parametrize("route", [optimize, compiled])
 @torch.no_grad()
-def test_quantised_layers_are_counted(route, no_compiler):
+def test_quantised_layers_are_counted(route, fresh_dynamo):
     model = nn.Sequential(nn.Conv1d(2, 3, 1), nn.Linear(6, 10)).eval()
     model = torch.ao.quantization.quantize_dynamic(model, {nn.Linear})
     found = report(route(model), torch.randn(4, 2, 6))

@@ -6,14 +6,16 @@ the node is stored, so a rounding that matters has to be written in a map's term
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
-from tilewright.ir.expr import Expr, Index, Var, variable
+from tilewright.ir.expr import Cast, Expr, Index, Var, variable
+from tilewright.ir.rewrite import nodes_of
 from tilewright.ir.types import F32, INDEX, S32, S64, U32, Kind, Type
 from tilewright.problems.geometry import Geometry
 from tilewright.problems.operations import Problem
@@ -22,6 +24,8 @@ from tilewright.tiles.combine import Combine
 
 Shape: TypeAlias = tuple[Index, ...]
 Bound: TypeAlias = tuple[Expr, Index]  # it holds where `0 <= first < second`
+
+BACKWARD_INPUTS = ("grad", "result", "lse")
 
 _FAR = 2**48
 
@@ -51,14 +55,22 @@ def computed(type_: Type) -> Type:
     return type_
 
 
+@dataclass(frozen=True, eq=False)
+class Team:
+    """Nodes of one shape, which one kernel stores. Their last axis may count a sum's chunks."""
+
+    has_chunks: bool = False
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
-    """Nodes of one `team` have one shape, and one kernel stores them all."""
+    """Its `serial` is higher than its inputs', and follows the order of the model's own code."""
 
     shape: Shape
     type: Type
     inputs: tuple[Node, ...]
-    team: object = field(default=None, kw_only=True)
+    team: Team | None = field(default=None, kw_only=True)
+    serial: int = field(default_factory=itertools.count().__next__, init=False)
 
     @property
     def rank(self) -> int:
@@ -124,6 +136,12 @@ class Map(Node):
     def reads_positions(self) -> bool:
         return any(leaf.name.startswith("@") for leaf in self.term.free)
 
+    @cached_property
+    def only_widens(self) -> bool:
+        """Its readers can do that, from fewer bytes."""
+        is_cast = all(isinstance(x, Cast | Var) for x in nodes_of([self.term]))
+        return is_cast and len(self.inputs) == 1 and self.type.bits > self.inputs[0].type.bits
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Softmax(Map):
@@ -159,6 +177,22 @@ class Join(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Scatter(Node):
+    """The first input, with each element of the second stored or added at `indices`.
+
+    Those are as a view's, in the second input's positions, and the further inputs are their
+    operands. Elements that meet at one place arrive in a fixed order. One outside is dropped.
+    """
+
+    indices: tuple[Expr, ...]
+    adds: bool
+
+    @property
+    def expressions(self) -> Iterable[Index]:
+        return *self.shape, *self.indices
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Product(Node):
     """What the matrix instructions compute. With `reduced_precision`, float32 may be TF32."""
 
@@ -179,27 +213,36 @@ class Convolution(Product):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Attention(Product):
-    """Of q, k, v and then the `masks`, as `tw.attention` takes them.
+    """Of q, k, v and then the `others`, which are named as `tw.attention` names them.
 
     A `bias` is added to the scores. Where `seen` is false a key is hidden, and where `kept` is
-    false
-    its scaled product counts as zero. Unless it `hides_rows`, a query that sees no key gives NaN.
+    false its scaled product counts as zero. With a `seed`, weights drop out. Unless it
+    `hides_rows`, a query that sees no key gives NaN. Its one `Part` is `lse`.
     """
 
     band: Band
     scale: float | None
-    masks: tuple[Literal["bias", "seen", "kept"], ...]
+    others: tuple[str, ...]
     hides_rows: bool = True
+    dropout: float = 0
+
+
+class AttentionGradient(Attention):
+    """That of q, and its `Part`s are those of k and v. It also has the `BACKWARD_INPUTS`."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Part(Node):
+    """A further result of the kernel that computes its input."""
+
+    number: int
 
 
 def in_order(roots: Iterable[Node], is_leaf: Callable[[Node], bool]) -> list[Node]:
     """The roots and all that they are computed from, each after its inputs."""
-    ordered: dict[Node, None] = {}
-    stack = [(root, False) for root in reversed(list(roots))]
+    found, stack = set[Node](), list(roots)
     while stack:
-        node, is_ready = stack.pop()
-        if is_ready or is_leaf(node):
-            ordered.setdefault(node)
-        elif node not in ordered:
-            stack += [(node, True), *((x, False) for x in reversed(node.inputs))]
-    return list(ordered)
+        if (node := stack.pop()) not in found:
+            found.add(node)
+            stack += () if is_leaf(node) else node.inputs
+    return sorted(found, key=lambda node: node.serial)

@@ -47,11 +47,15 @@ class Sweep(NamedTuple):
 
 @dataclass(frozen=True)
 class Rows:
-    """`dims` has every dimension's size, outermost first. Those of no sweep count the rows."""
+    """`dims` has every dimension's size, outermost first. Those of no sweep count the rows.
+
+    If it `is_ordered`, a row's turns may store to one place, so they are taken one at a time.
+    """
 
     dims: tuple[tuple[str, Index], ...]
     loads: tuple[tuple[Var, Elements], ...]
     sweeps: tuple[Sweep, ...]
+    is_ordered: bool = False
 
     @cached_property
     def sizes(self) -> Tile:

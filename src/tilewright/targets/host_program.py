@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypedDict
 
 from tilewright.ir import magic
@@ -97,14 +97,6 @@ def evaluate(term: Term, values: Mapping[str, int]) -> int:
 def pointer_names(program: HostProgram) -> list[str]:
     """In the order in which a call gives their addresses."""
     return [*program["arrays"], *(workspace["name"] for workspace in program["workspaces"])]
-
-
-def named_sizes(program: HostProgram, sizes: Sequence[int]) -> dict[str, int]:
-    return dict(zip(program["sizes"], sizes, strict=True))
-
-
-def with_derived(launch: Launch, sizes: Mapping[str, int]) -> dict[str, int]:
-    return {**sizes, **{name: evaluate(term, sizes) for name, term in launch["derived"].items()}}
 
 
 def accepts(program: HostProgram, sizes: Mapping[str, int]) -> bool:

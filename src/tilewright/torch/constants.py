@@ -6,16 +6,14 @@ import ctypes
 import operator
 import platform
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from contextvars import ContextVar
 from functools import cache, partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tilewright.build_lock import BUILD_LOCK
@@ -23,9 +21,6 @@ from tilewright.runtime.arrays import HOST
 from tilewright.runtime.graphs import keep_for_graph
 from tilewright.runtime.launching import Place
 from tilewright.runtime.plans import Plan
-from tilewright.torch.graphs import launches, layouts, nodes
-
-Boxed: TypeAlias = Callable[[list[Any]], Sequence[Any]]  # it empties the list
 
 # An object that the constants of the current call should not outlive.
 OWNER: ContextVar[object] = ContextVar("owner", default=None)
@@ -33,8 +28,6 @@ OWNER: ContextVar[object] = ContextVar("owner", default=None)
 _HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 _version = operator.attrgetter("_version")
 _HELD: weakref.WeakSet[_Constants] = weakref.WeakSet()
-# A model's graphs, one for each kind of input, share the constants that are equal.
-_SHARED: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
 _TOKENS = WeakIdKeyDictionary()
 
 
@@ -102,60 +95,6 @@ def _contents(weight: Tensor) -> Hashable:
     return *tokens, weight._version, weight.data_ptr()
 
 
-class Frozen:
-    """A graph whose last inputs are constants, as a function of its other inputs.
-
-    `preparation` computes the constants from those. Models of one class share a graph, so there is
-    a set of constants for each set of weights.
-    """
-
-    def __init__(self, run: Boxed, preparation: GraphModule, frozen: Sequence[int]) -> None:
-        self._run, self._preparation = run, preparation
-        inputs = preparation.graph.find_nodes(op="placeholder")
-        self._positions = [position for position in frozen if inputs[position].users]
-        outputs = preparation.graph.output_node().args[0]
-        self._strides = [tuple(map(int, nodes.value(x).clone().stride())) for x in outputs]
-        self._held: dict[Hashable, _Constants] = {}
-
-    def __call__(self, arguments: list[Any]) -> Sequence[Any]:
-        weights = [arguments[position] for position in self._positions]
-        key = id(OWNER.get()), *map(id, weights)
-        held, first = self._held.get(key), weights[0]
-        if held is not None and held.stamp == _stamp(weights):
-            tensors = held.tensors
-            if first.is_cuda:
-                keep_for_graph(torch._C._cuda_getCurrentRawStream(first.device.index), tensors)
-        else:
-            held = None
-            _drop(self._held, key)
-            tensors = self._prepared(arguments, weights, key)
-        arguments += tensors
-        return self._run(arguments)
-
-    def _prepared(self, arguments: list[Any], weights: list[Tensor], key: Hashable) -> list[Tensor]:
-        with torch.no_grad(), _disable_current_modes():
-            tensors = list(map(layouts.restrided, self._preparation(*arguments), self._strides))
-            # What is launched during a capture has not run, and is good only for that graph.
-            is_capturing = weights[0].is_cuda and torch.cuda.is_current_stream_capturing()
-            if is_capturing or not all(map(_can_watch, weights)):
-                return tensors
-            tensors = list(map(_packable, tensors, self._sources(weights)))
-            if weights[0].is_cuda:  # the next call may be on another stream
-                torch.cuda.current_stream(weights[0].device).synchronize()
-        self._held[key] = _Constants(tensors, weights, partial(_drop, self._held, key))
-        return tensors
-
-    def _sources(self, weights: list[Tensor]) -> list[int]:
-        """For each constant, the address of one weight that it comes from."""
-        graph = self._preparation.graph
-        inputs = graph.find_nodes(op="placeholder")
-        found = {inputs[p]: x.data_ptr() for p, x in zip(self._positions, weights, strict=True)}
-        for node in graph.nodes:
-            if node.all_input_nodes:
-                found[node] = found[node.all_input_nodes[0]]
-        return [found[node] for node in graph.output_node().args[0]]
-
-
 def _drop(held: dict[Hashable, _Constants], key: Hashable, *dead: object) -> None:
     if held.pop(key, None) is not None and _HAS_GLIBC:
         ctypes.CDLL(None).malloc_trim(0)  # it would keep the holes that large tensors leave
@@ -174,16 +113,6 @@ def _stamp(weights: list[Tensor]) -> list[int] | None:
         return [*map(_version, weights), *map(Tensor.data_ptr, weights)]
     except RuntimeError:  # an inference tensor has taken a weight's place
         return None
-
-
-def _packable(value: Tensor, source: int) -> Tensor:
-    """A copy that never changes, or an equal one that another graph has made."""
-    key = source, value.shape, value.stride(), value.dtype, value.device
-    constant = _SHARED.get(key)
-    if constant is None or not constant.equal(value):
-        constant = _SHARED[key] = value.clone()
-        launches.allow_packing(constant)
-    return constant
 
 
 @cache

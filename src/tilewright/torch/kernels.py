@@ -10,18 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.api.ahead import PrecompiledCall
 from tilewright.api.control import set_num_threads
 from tilewright.api.sites import Site, SiteDispatcher
 from tilewright.runtime.arrays import (
-    ALIGNMENT_BYTES,
     Device,
-    Placeholder,
     Shape,
     dense_strides,
-    name_of_dtype,
 )
-from tilewright.runtime.tables import COUNTS
 from tilewright.targets.cpu.pool import MAX_THREADS
 from tilewright.targets.cpu.threads import get_num_threads
 
@@ -131,57 +126,16 @@ def precision_for(operation: str, first: Tensor) -> str | None:
 
 
 class Kernel:
-    """Call it with the inputs that are not among its packed `weights`, and then the operands."""
+    """Call it with the operation's inputs, and with the `shape` of a gradient."""
 
-    def __init__(self, site: Site, weights: Sequence[Tensor | None] = ()) -> None:
-        self.site = site
-        self._dispatcher = SiteDispatcher(site, [w if w is None else w.detach() for w in weights])
+    def __init__(self, site: Site) -> None:
+        self._operation, self._dispatcher = site.operation, SiteDispatcher(site)
         self._settings = lru_cache(64)(site.settings)
 
     def __call__(self, *tensors: Tensor | None, shape: Shape = ()) -> Tensor:
-        dispatcher = self._dispatcher
-        count, precision = dispatcher.input_count, precision_for(self.site.operation, tensors[0])
+        precision = precision_for(self._operation, tensors[0])
         settings = self._settings(shape, precision) if shape or precision else ()
-        return dispatcher.call(
-            settings, tensors[:count], dispatcher.epilogue, tensors[count:], None
-        )
-
-    def call_trusting(self, layouts: str, tensors: Sequence[Tensor | None], shape: Shape) -> Tensor:
-        """Reads only addresses. The caller vouches that equal `layouts` mean equal arguments."""
-        addresses = [tensor.data_ptr() for tensor in tensors if tensor is not None]
-        precision = precision_for(self.site.operation, tensors[0])
-        name = layouts, precision, *[address % ALIGNMENT_BYTES for address in addresses]
-        if entry := self._dispatcher.table.get(name):
-            COUNTS.hits += 1
-            return entry.run(addresses, [*self.site.numbers], None)
-        result = self(*tensors, shape=(shape := tuple(shape)))
-        settings = self._settings(shape, precision) if shape or precision else ()
-        self._dispatcher.nickname(name, settings, tensors)
-        return result
-
-
-@lru_cache(4096)
-def kernel_for(site: Site) -> Kernel:
-    return Kernel(site)
-
-
-def placeholder(tensor: Tensor) -> Placeholder:
-    sizes, strides = ([hint(n) for n in each] for each in (tensor.shape, tensor.stride()))
-    return Placeholder(sizes, name_of_dtype(tensor.dtype, "a tensor"), strides)
-
-
-def precompiled_call(
-    site: Site, tensors: Sequence[Tensor | None], shape: Shape, is_packed: bool
-) -> PrecompiledCall:
-    """The call that tensors with these sizes and strides will make."""
-    first: Tensor = tensors[0]
-    settings = site.settings(tuple(map(hint, shape)), precision_for(site.operation, first))
-    arrays = tuple(None if tensor is None else placeholder(tensor) for tensor in tensors)
-    return PrecompiledCall(site, settings, arrays, is_packed, device_of(first))
-
-
-def device_of(tensor: Tensor) -> Device:
-    return device_named(tensor.device)
+        return self._dispatcher.call(settings, tensors, None, (), None)
 
 
 def device_named(device: torch.device) -> Device:

@@ -5,8 +5,7 @@ A convolution and its two gradients are each other's derivatives, so every order
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -29,13 +28,7 @@ from tilewright.torch.kernels import (
     order_of,
 )
 
-# No general kernel sums over a size that varies, so each shape of input would have to compile.
-MAX_WEIGHT_GRADIENT_SHAPES = 16
-TOO_MANY_SHAPES = "the input's shape varies, and this needs a kernel for each shape"
-
 LIBRARY = torch.library.Library("tilewright", "DEF")
-
-_summed_shapes: defaultdict[Hashable, set[Shape]] = defaultdict(set)
 
 
 class Call(NamedTuple):
@@ -49,7 +42,7 @@ class Call(NamedTuple):
 
 @lru_cache(4096)
 def _kernel(operation: str, order: Shape, window: Window) -> kernels.Kernel:
-    return kernels.kernel_for(Site(operation, order, *window))
+    return kernels.Kernel(Site(operation, order, *window))
 
 
 def launch(call: Call, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
@@ -127,25 +120,19 @@ def _convolution(
     operation: str, a: Tensor, b: Tensor, window: Window, shape: Shape, order: Shape
 ) -> Tensor:
     call = Call(operation, order, window, shape if operation in GRADIENTS else ())
-    return _product(call, a, b, shape if operation == WEIGHT_GRADIENT else None)
+    return _product(call, a, b)
 
 
 def _matrix_gradient(a: Tensor, g: Tensor, shape: Shape, order: Shape) -> Tensor:
     if len(shape) > 2:
         return _product(Call(MATMUL, kernels.plain_order(g.ndim)), a.mT, g).sum_to_size(shape)
     rows = a.reshape(-1, shape[0]).T, g.reshape(-1, shape[1])
-    return _product(Call(MATMUL, order), *rows, weight_shape=shape)
+    return _product(Call(MATMUL, order), *rows)
 
 
-def _product(call: Call, a: Tensor, b: Tensor, weight_shape: Shape | None = None) -> Tensor:
+def _product(call: Call, a: Tensor, b: Tensor) -> Tensor:
     """One that a backward pass needs."""
     reason = support.gradient_refusal(a, b)
-    if weight_shape and type(a) in support.PLAIN:
-        seen = _summed_shapes[call, weight_shape]
-        if len(seen) < MAX_WEIGHT_GRADIENT_SHAPES:
-            seen.add(a.shape)
-        elif a.shape not in seen:
-            reason = TOO_MANY_SHAPES
     try:
         if not reason:
             return compute(call, a, b)

@@ -134,26 +134,6 @@ def announce_kernel(operation: str, flops: int) -> None:
         recording.add(Entry(current_layer(), operation, TAKEN, reason, flops))
 
 
-def announcing(
-    run: Callable[[list[Any]], Any], entries: Sequence[Entry], traced: Sequence[Any]
-) -> Callable[[list[Any]], Any]:
-    """`run`, which is a graph that does the work of `entries`.
-
-    Their FLOPs may be in terms of symbols among the inputs that it was `traced` with.
-    """
-    symbols = {p: x.node.expr for p, x in enumerate(traced) if isinstance(x, torch.SymInt)}
-    entries = with_plain_flops(entries)
-
-    def announced(arguments: list[Any]) -> Any:
-        if not RECORDINGS:
-            return run(arguments)
-        announce(entries, {symbol: arguments[position] for position, symbol in symbols.items()})
-        with scope(is_announced=True):
-            return run(arguments)
-
-    return announced
-
-
 def with_plain_flops(entries: Iterable[Entry]) -> list[Entry]:
     """With SymPy's expressions for symbolic counts, which outlive their tracer."""
     return [

@@ -73,9 +73,8 @@ class Drawn:
 
     def _size(self) -> Index:
         if self.sizes and self._odds(0.3):
-            chosen: Index = self._chance.choice(self.sizes)
-            return chosen
-        return self._one(*(_LONG_SIZES if self._odds(0.06) else _SIZES))
+            return self._chance.choice(self.sizes)
+        return int(self._one(*(_LONG_SIZES if self._odds(0.06) else _SIZES)))
 
     def _shape(self) -> tuple[Index, ...]:
         rank = self._one(1, 2, 2, 3, 3, 4, 4, 4)

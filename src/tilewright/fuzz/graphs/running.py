@@ -17,7 +17,6 @@ from tilewright.fuzz.memory import Placed
 from tilewright.fuzz.running import Finding
 from tilewright.fuzz.trial import Stored
 from tilewright.graph.nodes import Node
-from tilewright.graph.partition.bundles import gathered
 from tilewright.graph.partition.cutting import cut
 from tilewright.graph.partition.launches import Buffer, Placement, Role, span, stored_type
 from tilewright.ir import arith
@@ -83,8 +82,7 @@ class _Run:
         self._given = {x: self._placement(x, self._role(x)) for x in drawn.inputs}
         self._results = [(x, self._placement(x, Role.RESULT)) for x in drawn.results]
         buffers = [at.buffer for _, at in (*self._given.items(), *self._results)]
-        launches, _ = cut(self._given, self._results)
-        launches = gathered(launches, bundles=not trial.target.startswith("cpu"))
+        launches, _ = cut(self._given, self._results, not trial.target.startswith("cpu"))
         with BUILD_LOCK:
             self._plan = Plan(launches, Arguments(buffers, drawn.sizes), place, trial.target)
 

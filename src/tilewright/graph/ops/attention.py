@@ -3,13 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
 from tilewright.graph.indices import Dims, divisions
-from tilewright.graph.nodes import Attention, Map, Matmul, Node, Shape, Softmax, View, operand
+from tilewright.graph.nodes import (
+    BACKWARD_INPUTS,
+    Attention,
+    AttentionGradient,
+    Map,
+    Matmul,
+    Node,
+    Part,
+    Shape,
+    Softmax,
+    View,
+    computed,
+    operand,
+)
 from tilewright.graph.ops import reductions, views
 from tilewright.graph.ops.maps import mapped
 from tilewright.ir import values
@@ -50,17 +63,27 @@ def attend(
     q: Node,
     k: Node,
     v: Node,
-    masks: Mapping[Any, Node],
-    band: Band,
-    scale: float | None,
-    reduced_precision: bool,
-    hides_rows: bool = True,
-) -> Node:
-    """`masks` are by their names in `Attention`. Key heads that were repeated are read once."""
+    others: Mapping[str, Node],
+    **options: Any,
+) -> Attention:
+    """It takes what an `Attention` has. Key heads that were repeated are read once."""
     if (sharing := math.gcd(_sharing(k), _sharing(v))) > 1:
         k, v = (views.narrow(x, x.rank - 3, 0, x.shape[-3] // sharing, sharing) for x in (k, v))
-    shape, inputs = (*q.shape[:-1], v.shape[-1]), (q, k, v, *map(_compact, masks.values()))
-    return Attention(shape, v.type, inputs, reduced_precision, band, scale, (*masks,), hides_rows)
+    shape, inputs = (*q.shape[:-1], v.shape[-1]), (q, k, v, *map(_compact, others.values()))
+    return Attention(shape, v.type, inputs, others=(*others,), **options)
+
+
+def log_sums(node: Attention) -> Node:
+    return Part(node.shape[:-1], computed(node.type), (node,), 1)
+
+
+def gradients(
+    q: Node, k: Node, v: Node, others: Mapping[str, Node], given: Sequence[Node], **options: Any
+) -> list[Node]:
+    """Those of q, k and v. `given` are the result's gradient, the result and its `log_sums`."""
+    inputs, names = (q, k, v, *map(_compact, others.values()), *given), (*others, *BACKWARD_INPUTS)
+    of_q = AttentionGradient(q.shape, q.type, inputs, others=names, **options)
+    return [of_q, Part(k.shape, k.type, (of_q,), 1), Part(v.shape, v.type, (of_q,), 2)]
 
 
 def weights_of(scores: Node, hides_rows: bool) -> Node:
@@ -205,6 +228,14 @@ def recognised(product: Matmul) -> Node | None:
         frame = (*frame[:-2], 1, *frame[-2:])
     k = views.permute(k, [*range(k.rank - 2), -1, -2])
     q, k, v = (views.reshape(x, (*frame[:-2], *x.shape[-2:])) for x in (q, k, v))
-    scale, is_coarse = scores.scale * of_q * of_k, product.reduced_precision
-    result = attend(q, k, v, scores.masks(frame), Band(), scale, is_coarse, weights.hides_rows)
+    result = attend(
+        q,
+        k,
+        v,
+        scores.masks(frame),
+        reduced_precision=product.reduced_precision,
+        band=Band(),
+        scale=scores.scale * of_q * of_k,
+        hides_rows=weights.hides_rows,
+    )
     return views.reshape(result, product.shape)

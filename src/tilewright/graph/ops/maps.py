@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tilewright.graph.nodes import Map, Node, Shape, computed, operand, position
+from tilewright.graph.nodes import Map, Node, Shape, Team, computed, operand, position
 from tilewright.graph.ops import views
 from tilewright.ir import arith, values
 from tilewright.ir.expr import Const, Expr, Function, Index
@@ -36,10 +36,12 @@ def mapped(
     return Map(sizes, type_, tuple(views.broadcast(x, sizes) for x in inputs), term)
 
 
-def together(*nodes: Node) -> list[Node]:
-    """The same values, which one kernel stores. They must have one shape."""
-    team = object()
-    return [replace(mapped(lambda value: value, x, type=x.type), team=team) for x in nodes]
+def together(*nodes: Node, has_chunks: bool = False) -> list[Node]:
+    """The same values, which one kernel stores. They are broadcast to one shape."""
+    team, shape = Team(has_chunks), common_shape(nodes)
+    return [
+        replace(mapped(lambda value: value, x, type=x.type, shape=shape), team=team) for x in nodes
+    ]
 
 
 def retyped(x: Node, type_: Type) -> Node:

@@ -7,8 +7,17 @@ from typing import NamedTuple
 
 from tilewright.graph.nodes import Node, computed
 from tilewright.graph.ops import views
-from tilewright.graph.ops.maps import mapped, retyped, together
-from tilewright.graph.ops.reductions import Chunks, Moments, chunks_of, mean, moments, pooled
+from tilewright.graph.ops.maps import mapped, number, retyped, together
+from tilewright.graph.ops.reductions import (
+    Chunks,
+    Moments,
+    chunks_of,
+    mean,
+    moments,
+    pooled,
+    reduce,
+    terms_of,
+)
 from tilewright.ir import arith, values
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Function
@@ -83,6 +92,39 @@ def by_running_statistics(
     _, scale, bias = _factors(x, statistics.variance, weight, bias, epsilon)
     negated = mapped(lambda centre: -centre, statistics.mean)
     return _scaled(x, *together(scale, _scaled(retyped(negated, scale.type), scale, bias)))
+
+
+def batch_norm_gradients(
+    grad: Node, x: Node, centre: Node, inverse: Node, weight: Node | None
+) -> tuple[Node, Node, Node]:
+    """Those of the input, the weight and the bias, from the batch's own statistics."""
+    axes, wide = [0, *range(2, x.rank)], computed(x.type)
+    centre, inverse = (retyped(views.along(each, 1, x.rank), wide) for each in (centre, inverse))
+    centred, count = _centred(x, centre), number(terms_of(x, axes), wide)
+    of_bias, moment = reduce(grad, axes), reduce(_times(centred, grad), axes)
+    of_weight, scale = (
+        _times(moment, inverse),
+        _times(inverse, weight and views.along(weight, 1, x.rank)),
+    )
+    slope = mapped(lambda w, i: w * i / count, of_weight, inverse)
+    factors = together(mapped(lambda b: b / count, of_bias), slope, scale)
+    of_x = mapped(lambda g, c, shift, s, by: (g - c * s - shift) * by, grad, centred, *factors)
+    return of_x, *_vectors(of_weight, of_bias)
+
+
+def running_norm_gradients(
+    grad: Node, x: Node, statistics: Moments, weight: Node | None, epsilon: float
+) -> tuple[Node, Node, Node]:
+    """Likewise, where the statistics are given vectors."""
+    axes = [0, *range(2, x.rank)]
+    centre, variance = (views.along(each, 1, x.rank) for each in statistics)
+    inverse, scale, _ = _factors(x, variance, weight, None, epsilon)
+    of_weight = _times(reduce(_times(_centred(x, centre), grad), axes), inverse)
+    return _times(grad, scale), *_vectors(of_weight, reduce(grad, axes))
+
+
+def _vectors(a: Node, b: Node) -> tuple[Node, Node]:
+    return views.reshape(a, [a.elements]), views.reshape(b, [b.elements])
 
 
 def group_norm(

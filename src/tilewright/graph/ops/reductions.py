@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewright.graph.nodes import Node, Reduce, Shape, computed, position, positions
+from tilewright.graph.nodes import Node, Reduce, Shape, Team, computed, position, positions
 from tilewright.graph.ops import views
 from tilewright.graph.ops.maps import as_stored, mapped, number, retyped, together
 from tilewright.ir import arith, values
@@ -18,7 +18,8 @@ from tilewright.tiles.combine import Combine
 
 # With so few results and so many terms, a sum is taken in chunks, for the processors to share.
 _FEW_ROWS, _LONG_ROW, _ROW_CHUNK = 1024, 16384, 2048
-_FEW_COLUMNS, _LONG_COLUMN, _COLUMN_CHUNK = 32768, 512, 64
+_FEW_COLUMNS, _LONG_COLUMN = 32768, 512
+_SHORTEST_CHUNK, _MOST_CHUNKS, _ALL_CHUNKS = 48, 2048, 2**17  # the last is of all columns
 
 
 def terms_of(x: Node, axes: Sequence[int]) -> Index:
@@ -35,7 +36,17 @@ def _chunk_length(x: Node, axes: Sequence[int]) -> int:
     results = x.typical_elements // terms
     if [axis for axis in axes if x.shape[axis] != 1] == [x.rank - 1]:
         return _ROW_CHUNK * (terms > _LONG_ROW and results < _FEW_ROWS)
-    return _COLUMN_CHUNK * (terms > _LONG_COLUMN and results < _FEW_COLUMNS)
+    return _column_chunk(x, axes) * (terms > _LONG_COLUMN and results < _FEW_COLUMNS)
+
+
+def _column_chunk(x: Node, axes: Sequence[int]) -> int:
+    """Enough chunks to fill a GPU, and few enough for one more kernel to finish the sums."""
+    terms = terms_of(x, axes)
+    least = max(
+        _SHORTEST_CHUNK, -(-typical(terms) // _MOST_CHUNKS), x.typical_elements // _ALL_CHUNKS
+    )
+    even = (n for n in range(least, 2 * least) if terms % n == 0)
+    return next(even, arith.round_up(least, 16))
 
 
 def _in_chunks(x: Node, axes: Sequence[int], length: int, fill: float) -> Node:
@@ -51,7 +62,7 @@ def _in_chunks(x: Node, axes: Sequence[int], length: int, fill: float) -> Node:
     )
 
 
-def over_last(x: Node, count: int, combine: Combine, team: object = None) -> Node:
+def over_last(x: Node, count: int, combine: Combine, team: Team | None = None) -> Node:
     """Without those axes, and in the type in which `x` is computed."""
     return Reduce(x.shape[: x.rank - count], computed(x.type), (x,), combine, team=team)
 
@@ -70,7 +81,8 @@ def reduce(x: Node, axes: Sequence[int], combine: Combine = Combine.SUM) -> Node
     if terms_of(x, axes) == 1:
         return retyped(x, computed(x.type))
     if length := _chunk_length(x, axes):
-        parts = over_last(_in_chunks(x, axes, length, neutral_of(x, combine)), 1, combine, object())
+        chunks = _in_chunks(x, axes, length, neutral_of(x, combine))
+        parts = over_last(chunks, 1, combine, Team(has_chunks=True))
         return views.reshape(reduce(parts, [parts.rank - 1], combine), _kept(x, axes))
     total = over_last(views.moved_last(x, axes), len(axes), combine)
     return views.reshape(total, _kept(x, axes))
@@ -112,11 +124,12 @@ def _counts(like: Node, terms: Index, length: int) -> Node:
     return mapped(lambda: number(count, like.type), shape=like.shape)
 
 
-def chunks_of(x: Node, axes: Sequence[int], length: int = _COLUMN_CHUNK) -> Chunks:
-    """With the other axes, and then a short one of chunks. It reads `x` once.
+def chunks_of(x: Node, axes: Sequence[int], length: int = 0) -> Chunks:
+    """With the other axes, and then one of chunks. It reads `x` once.
 
     Each chunk's sums are taken about its own first term, which cannot be far from its mean.
     """
+    length = length or _column_chunk(x, axes)
     terms, chunks = terms_of(x, axes), _in_chunks(x, axes, length, 0)
     last = chunks.rank - 1
     first = views.indexed(chunks, chunks.shape[:-1], [*positions(last), 0])
@@ -133,29 +146,16 @@ def chunks_of(x: Node, axes: Sequence[int], length: int = _COLUMN_CHUNK) -> Chun
     count = _counts(sums, terms, length)
     means = mapped(lambda origin, s, n: origin + s / n, first, sums, count)
     squares = mapped(lambda q, s, n: values.maximum(q - s * (s / n), 0), squares, sums, count)
-    found = Chunks(count, *together(means, squares))
-    while typical(found.mean.shape[-1]) > _COLUMN_CHUNK:
-        runs = Chunks(*(_in_chunks(x, [last - 1], _COLUMN_CHUNK, 0) for x in found))
-        length *= _COLUMN_CHUNK
-        count = _counts(over_last(runs.mean, 1, Combine.SUM), terms, length)
-        found = Chunks(count, *together(*_joined(runs, 1, count)))
-    return found
-
-
-def _joined(chunks: Chunks, axes: int, count: Node) -> tuple[Node, Node]:
-    """The mean and the squared deviations of all along the last axes, by Chan's formula."""
-    total = over_last(mapped(lambda n, m: n * m, chunks.terms, chunks.mean), axes, Combine.SUM)
-    centre = mapped(lambda x, n: x / n, total, count)
-    whole = views.reshape(centre, (*centre.shape, *[1] * axes))
-    spreads = mapped(lambda n, m, q, c: q + n * (m - c) * (m - c), *chunks, whole)
-    return centre, over_last(spreads, axes, Combine.SUM)
+    return Chunks(count, *together(means, squares, has_chunks=True))
 
 
 def pooled(chunks: Chunks, axes: int, terms: Index) -> Moments:
-    """Of the so many terms that the chunks along the last axes have. Those axes go."""
-    count = mapped(lambda: number(terms, chunks.mean.type), shape=())
-    centre, squares = _joined(chunks, axes, count)
-    return Moments(centre, _divided(squares, terms))
+    """Of the so many terms in the chunks along the last axes, which go, by Chan's formula."""
+    total = over_last(mapped(lambda n, m: n * m, chunks.terms, chunks.mean), axes, Combine.SUM)
+    centre = _divided(total, terms)
+    whole = views.reshape(centre, (*centre.shape, *[1] * axes))
+    spreads = mapped(lambda n, m, q, c: q + n * (m - c) * (m - c), *chunks, whole)
+    return Moments(centre, _divided(over_last(spreads, axes, Combine.SUM), terms))
 
 
 def first_extreme(x: Node, axes: Sequence[int], combine: Combine, place: Expr) -> tuple[Node, Node]:

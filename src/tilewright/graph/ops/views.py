@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.graph.nodes import Join, Node, Shape, View, operand, position, positions
+from tilewright.graph.nodes import Join, Node, Scatter, Shape, View, operand, position, positions
 from tilewright.ir import arith, values
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import TRUE, Expr, Index
@@ -162,6 +162,20 @@ def gather(x: Node, shape: Shape, indices: Sequence[Index | Node], wraps: bool =
         else:
             own.append(arith.as_index(index))
     return View(shape, x.type, tuple(inputs), tuple(own))
+
+
+def scatter(
+    x: Node, source: Node, indices: Sequence[Index | Node], adds: bool, wraps: bool = False
+) -> Node:
+    """`x`, after `x[indices] = source` or `+=`. Its maker checks the indices, as for `gather`."""
+    lookups, own = list[Node](), []
+    for index, size in zip(indices, x.shape, strict=True):
+        if isinstance(index, Node):
+            lookups.append(index)
+            at = clamped(operand(len(lookups), INDEX), -size - 1, size)
+            index = values.select(at < 0, at + size, at) if wraps else at
+        own.append(arith.as_index(index))
+    return Scatter(x.shape, x.type, (x, source, *lookups), tuple(own), adds)
 
 
 def join(parts: Sequence[Node], axis: int) -> Node:

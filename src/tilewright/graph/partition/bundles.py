@@ -1,15 +1,17 @@
-"""Moving small maps of a graph's arguments, such as its batch norms' factors, to its start,
-and small updates of its arguments to its end.
+"""Moving a graph's small maps to its ends, where on a GPU many share one launch.
 
-There they need not wait for each other, and on a GPU many share one launch.
+Those of its arguments alone, such as batch norms' factors, go to its start. Those that only its
+results and its updates of arguments need, such as running statistics, go to its end.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-from tilewright.graph.partition.launches import Arrays, Launch, Role
+from tilewright.graph.nodes import Scatter
+from tilewright.graph.partition.launches import Arrays, Buffer, Launch, Role
 from tilewright.graph.partition.sweeps import rows
 from tilewright.ir.rewrite import loaded_indices
 from tilewright.problems.rows import Bundle, Rows
@@ -24,6 +26,7 @@ def _is_small(launch: Launch) -> bool:
     if (
         not isinstance(step, Rows)
         or launch.is_constant
+        or step.is_ordered
         or step.outer != step.sizes
         or step.dims[1:]
     ):
@@ -42,13 +45,22 @@ def _is_small(launch: Launch) -> bool:
     return is_plain and all(isinstance(n, int) and n <= _MOST_BYTES for n in sizes)
 
 
-def _is_late(launch: Launch) -> bool:
-    return launch.written[0].role is Role.ARGUMENT
-
-
 def _is_early(launch: Launch) -> bool:
-    read = (x.buffer.role for x in launch.arrays if x.buffer not in launch.written)
-    return not _is_late(launch) and {*read} <= {Role.ARGUMENT, Role.FROZEN, Role.CONSTANT}
+    read = (x.buffer for x in launch.arrays if x.buffer not in launch.written)
+    given = (Role.ARGUMENT, Role.FROZEN, Role.CONSTANT)
+    return all(x.role in given for x in read)
+
+
+def _rounds_left(launches: Sequence[Launch], can_move: Collection[Launch]) -> dict[Launch, int]:
+    """For each that can wait until the end, how many rounds of others have to come after it."""
+    rounds: dict[Launch, int] = {}
+    needed: dict[Buffer, float] = {}
+    for launch in reversed(launches):
+        own = max(needed.get(x, 0) for x in launch.written) if launch in can_move else math.inf
+        if own < math.inf:
+            rounds[launch] = int(own)
+        needed |= {x.buffer: max(needed.get(x.buffer, 0), own + 1) for x in launch.arrays}
+    return rounds
 
 
 def _bundle(launches: Sequence[Launch]) -> Launch:
@@ -73,10 +85,24 @@ def _bundled(launches: Sequence[Launch]) -> Iterator[Launch]:
 
 def gathered(launches: Sequence[Launch], bundles: bool) -> list[Launch]:
     """If it `bundles`, they are merged too. On a CPU a small kernel costs less than its compile."""
-    small = {x for x in launches if _is_small(x)}
-    early, late = (
-        [x for x in launches if x in small and test(x)] for test in (_is_early, _is_late)
-    )
-    moved = {*early, *late}
-    ends = ([*_bundled(each)] if bundles and each else each for each in (early, late))
-    return [*next(ends), *(x for x in launches if x not in moved), *next(ends)]
+
+    def merged(group: Sequence[Launch]) -> Sequence[Launch]:
+        return [*_bundled(group)] if bundles and group[1:] else group
+
+    scattered = {x.written[0] for x in launches if x.nodes and isinstance(x.nodes[0], Scatter)}
+    updates = [
+        x for x in launches if x.written[0].role is Role.ARGUMENT and x.written[0] not in scattered
+    ]
+    rest = [x for x in launches if x not in updates]
+    small = {x for x in rest if _is_small(x) and scattered.isdisjoint(y.buffer for y in x.arrays)}
+    early = [x for x in rest if x in small and _is_early(x)]
+    rest = [x for x in rest if x not in early]
+    rounds = _rounds_left(rest, small)
+    ordered = [*merged(early), *(x for x in rest if x not in rounds)]
+    for left in sorted({*rounds.values()}, reverse=True):
+        ordered += merged([x for x in rest if rounds.get(x) == left])
+    return [
+        *ordered,
+        *(x for x in updates if not _is_small(x)),
+        *merged([*filter(_is_small, updates)]),
+    ]

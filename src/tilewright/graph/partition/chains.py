@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 from tilewright.graph.indices import Dims
 from tilewright.graph.nodes import Attention, Map, Node, View
-from tilewright.ir.expr import Cast, Expr, Var
-from tilewright.ir.rewrite import nodes_of
+from tilewright.ir.expr import Expr
 
 _LONGEST = 48
 
@@ -48,16 +47,10 @@ def chain_after(
         if last in taken or (indices := _indices_of(last, given, dims)) is None:
             break
         members[last] = indices
-        if not waiting and isinstance(last, Map) and (last in results or not _only_widens(last)):
+        if not waiting and isinstance(last, Map) and (last in results or not last.only_widens):
             ends.append(last)
     kept = {x: at for x, at in members.items() if numbers[x] <= numbers[ends[-1]]}
     return Chain(product, dims, kept, ends)
-
-
-def _only_widens(node: Map) -> bool:
-    """Its readers can do that, from fewer bytes."""
-    is_cast = all(isinstance(x, Cast | Var) for x in nodes_of([node.term]))
-    return is_cast and len(node.inputs) == 1 and node.type.bits > node.inputs[0].type.bits
 
 
 def _indices_of(

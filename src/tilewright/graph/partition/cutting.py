@@ -7,11 +7,22 @@ that kernel also stores what others will need, such as the sum that a layer norm
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from tilewright.graph.indices import Dims, order_following
-from tilewright.graph.nodes import Input, Join, Node, Product, View, in_order
+from tilewright.graph.nodes import (
+    Input,
+    Join,
+    Map,
+    Node,
+    Part,
+    Product,
+    Scatter,
+    View,
+    in_order,
+    positions,
+)
+from tilewright.graph.partition.bundles import gathered
 from tilewright.graph.partition.chains import Chain, chain_after
 from tilewright.graph.partition.launches import (
     Buffer,
@@ -21,32 +32,45 @@ from tilewright.graph.partition.launches import (
     stored_type,
     strides_in,
 )
-from tilewright.graph.partition.products import product_launch
+from tilewright.graph.partition.products import liked_order, product_launch
+from tilewright.graph.partition.scatters import scatter_launch
 from tilewright.graph.partition.sweeps import Sweeps, rows
-from tilewright.graph.partition.terms import Load, Point, Walk, is_cheap, to_store
+from tilewright.graph.partition.teams import teams_of
+from tilewright.graph.partition.terms import Load, Point, StoreFirst, Walk, is_cheap, to_store
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Expr, Var
 
 # Of what one kernel takes in: Python recurses through it, and its loads fill the registers.
 _DEEPEST, _MOST_SOURCES = 60, 24
 _MOST_INLINED_PARTS = 4
+_BUSY_ROWS = 2**10, 2**16  # on a CPU and on a GPU
 
 
 def cut(
-    given: Mapping[Node, Placement], results: Sequence[tuple[Node, Placement | None]]
+    given: Mapping[Node, Placement],
+    results: Sequence[tuple[Node, Placement | None]],
+    is_gpu: bool,
 ) -> tuple[list[Launch], list[Placement]]:
     """The launches, in order, that fill the `results` from the tensors that are `given`.
 
     Also returns where each result lies: one that is given no place gets a dense buffer of its own.
     One that is given an argument's place overwrites it.
     """
-    partitioner = _Partitioner(given, results)
-    return partitioner.launches, partitioner.results
+    partitioner = _Partitioner(given, results, is_gpu)
+    return gathered(partitioner.launches, bundles=is_gpu), partitioner.results
 
 
 def _dense(role: Role, node: Node, order: Sequence[int]) -> Placement:
     buffer = Buffer(role, node.elements * stored_type(node.type).bytes)
     return Placement(buffer, strides_in(order, node.shape))
+
+
+def _order_shown(
+    view: Node, axes: Sequence[Expr], indices: Sequence[Expr], order: Sequence[int]
+) -> list[int]:
+    """That of a tensor which a view with these `axes` shows, for the view to lie in this order."""
+    liked = zip(axes, strides_in(order, view.shape), strict=True)
+    return order_following(indices, {x: typical(step) for x, step in liked if isinstance(x, Var)})
 
 
 def _varies(node: Node) -> bool:
@@ -56,24 +80,25 @@ def _varies(node: Node) -> bool:
 
 class _Partitioner:
     def __init__(
-        self, given: Mapping[Node, Placement], results: Sequence[tuple[Node, Placement | None]]
+        self,
+        given: Mapping[Node, Placement],
+        results: Sequence[tuple[Node, Placement | None]],
+        is_gpu: bool,
     ) -> None:
-        self.placed, self.launches = dict(given), list[Launch]()
+        self.placed, self.launches, self._is_gpu = dict(given), list[Launch](), is_gpu
         self._wanted = {node for node, _ in results}
         order = in_order((node for node, _ in results), given.__contains__)
         self._numbers = {node: number for number, node in enumerate(order)}
         # The users that have yet to be computed.
         self._waiting: dict[Node, dict[Node, None]] = {node: {} for node in order}
         self._constant = {node for node, at in given.items() if at.buffer.role.is_fixed}
-        self._teams = defaultdict[object, list[Node]](list)
+        self._teams = teams_of(order, given)
         for node in (x for x in order if x not in given):
             assert not isinstance(node, Input)
             for x in node.inputs:
                 self._waiting[x][node] = None
             if self._constant.issuperset(node.inputs) and not _varies(node):
                 self._constant.add(node)
-            if node.team:
-                self._teams[node.team].append(node)
         asked = ((x, at) for x, at in reversed(results) if at and at.buffer.role is Role.RESULT)
         self._homes = {x: at for x, at in asked if self._can_move(x)}
         self._copies: dict[Node, Placement] = {}
@@ -84,25 +109,49 @@ class _Partitioner:
         self._chains: dict[Node, Chain] = {}
         self._joined: dict[Node, tuple[Join, int]] = {}
         self._in_place: set[Node] = set()
+        self._find_updates(results)
         self._find_chains(order)
         self._find_joins(order)
-        self._launch_products(order)
+        self._launch_in_order(order)
+        self.results = self._finish(results)
+
+    def _finish(self, results: Sequence[tuple[Node, Placement | None]]) -> list[Placement]:
         filled: dict[int, Placement] = {}
         for number in sorted(range(len(results)), key=lambda n: -self._numbers[results[n][0]]):
             node, wanted = results[number]
             if wanted and wanted.buffer.role is Role.ARGUMENT:
-                self._stored_apart(node)
+                if self._homes.get(node) != wanted:
+                    self._stored_apart(node)
                 filled[number] = wanted
                 continue
             filled[number] = wanted or self._own_place(
                 node, [*filled.values(), *(x for _, x in results)]
             )
             self._fill(node, filled[number])
-        self.results = [filled[number] for number in range(len(results))]
         self.placed |= self._copies
-        for (node, _), at in zip(results, self.results, strict=True):
-            if at.buffer.role is Role.ARGUMENT:  # last, when nothing needs what was there
+        for number, (node, _) in enumerate(results):
+            at = filled[number]
+            # Last, when nothing needs what was there.
+            if at.buffer.role is Role.ARGUMENT and self._homes.get(node) != at:
                 self._launch_rows([node], None, at)
+        return [filled[number] for number in range(len(results))]
+
+    def _find_updates(self, results: Sequence[tuple[Node, Placement | None]]) -> None:
+        """Scatters that can work in an argument's own memory, as nothing else reads it."""
+        for node, at in results:
+            scatters, base = [], node
+            while isinstance(base, Scatter) and base not in self.placed:
+                scatters.append(base)
+                base = base.inputs[0]
+                if (
+                    len(self._waiting[base]) > 1
+                    or base in self._wanted
+                    or base in scatters[-1].inputs[1:]
+                ):
+                    break
+            else:
+                if at and at.buffer.role is Role.ARGUMENT and self.placed.get(base) == at:
+                    self._homes |= dict.fromkeys(scatters, at)
 
     def _stored_apart(self, node: Node) -> None:
         """In memory that no result overwrites."""
@@ -154,18 +203,47 @@ class _Partitioner:
         for node in order:
             if isinstance(node, Join) and node not in self.placed:
                 is_stored = any(x in self._chains or x in self._in_place for x in node.inputs)
-                if is_stored or len(node.inputs) > _MOST_INLINED_PARTS:
+                shown = [x for x in node.inputs if self._shows_a_product(x)]
+                liked = self._order_read(node) if shown else None
+                if is_stored or liked or len(node.inputs) > _MOST_INLINED_PARTS:
                     self._in_place.add(node)
                     for number, x in enumerate(node.inputs):
                         if self._can_move(x):
                             self._joined.setdefault(x, (node, number))
+                for x in shown if liked else ():
+                    self._lend_home(x, self.home(x, liked or ()))
 
-    def _launch_products(self, order: Sequence[Node]) -> None:
+    def _shows_a_product(self, view: Node) -> bool:
+        source = view
+        while isinstance(source, View) and source.inverse and self._can_move(source):
+            source = source.inputs[0]
+        return source is not view and (source in self._chains or isinstance(source, Part))
+
+    def _order_read(self, node: Node) -> list[int] | None:
+        """The one that suits a product, if the first to read it is one, through plain views."""
+        view = user = node
+        while user is node or (isinstance(user, View) and user.is_plain and user.is_whole):
+            view, user = user, next(iter(self._waiting[user]), None)  # type: ignore[assignment]
+        if not isinstance(user, Product):
+            return None
+        dims = Dims()
+        axes = [*map(dims.new, view.shape)]
+        indices = dims.source_of(view, axes, self.placed)[1]
+        return _order_shown(view, axes, indices, liked_order(user, view.rank))
+
+    def parts_of(self, node: Node) -> dict[int, Node]:
+        return {x.number: x for x in self._waiting[node] if isinstance(x, Part)}
+
+    def _launch_in_order(self, order: Sequence[Node]) -> None:
+        """What has to be stored anyway, while its inputs are still in a cache."""
         pending: dict[Node, tuple[int, frozenset[Node]]] = {}
         for node in (x for x in order if x not in self.placed):
             if chain := self._chains.get(node):
                 if node is chain.ends[-1]:
                     self._launch_product(chain)
+                continue
+            if isinstance(node, Scatter) or (node.team and node is self._teams[node][-1]):
+                self.place(node)
                 continue
             inputs = [
                 (0, frozenset([x])) if x in self.placed else pending.get(x, (0, frozenset([x])))
@@ -180,9 +258,10 @@ class _Partitioner:
     def _launch_product(self, chain: Chain) -> None:
         for member in chain.members:
             del self._chains[member]
-        launch, last, at = product_launch(self, chain)
+        launch, homes = product_launch(self, chain)
         self.launches.append(launch)
-        self._note(last, at)
+        for node, at in homes.items():
+            self._note(node, at)
 
     def _note(self, node: Node, at: Placement) -> None:
         self.placed[node] = at
@@ -196,12 +275,19 @@ class _Partitioner:
                         done.append(x)
 
     def must_store(self, node: Node, reader: Node) -> bool:
-        if node in self._chains or node in self._in_place or isinstance(node, Product):
+        if node in self._chains or node in self._in_place:
             return True
-        if node.team:
+        if node.team or isinstance(node, Product | Part | Scatter):
             return True
         is_folded = node in self._constant and reader not in self._constant
         return is_folded and not isinstance(node, View) and not is_cheap(node, self)
+
+    def is_shared(self, node: Node) -> bool:
+        """Whether several will read it, themselves or through its views."""
+        readers = [*self._waiting[node]]
+        if len(readers) == 1 and isinstance(readers[0], View) and node not in self._wanted:
+            return self.is_shared(readers[0])
+        return len(readers) > 1 or node in self._wanted
 
     def home(self, node: Node, order: Sequence[int]) -> Placement:
         """Where the node is to be stored. If that is still open, its axes lie in this `order`."""
@@ -219,17 +305,32 @@ class _Partitioner:
         """Has the node stored, if it is not yet."""
         if node not in self.placed and node in self._chains:
             self._launch_product(self._chains[node])
+        if node not in self.placed and isinstance(node, Part):
+            self.place(node.inputs[0])
         if node in self.placed:
             pass
+        elif isinstance(node, Scatter):
+            self._launch_scatter(node, order)
         elif isinstance(node, Join) and node in self._in_place:
             whole = self.home(node, order or self._usual_order(node))
             for part, start in zip(node.inputs, node.starts, strict=True):
                 self._fill(part, whole.moved(node.axis, start))
             self._note(node, whole)
         else:
-            team = self._teams[node.team] if node.team else [node]
-            self._launch_rows(team, order)
+            self._launch_rows(self._teams.get(node, [node]), order)
         return self.placed[node]
+
+    def _launch_scatter(self, node: Scatter, order: Sequence[int] | None) -> None:
+        home = self.home(node, order or self._order_scattered(node))
+        self._fill(node.inputs[0], home)
+        self.launches.append(scatter_launch(self, node, home, _BUSY_ROWS[self._is_gpu]))
+        self._note(node, home)
+
+    def _order_scattered(self, node: Scatter) -> list[int]:
+        """An axis that is not looked up goes innermost, for the lanes to lie along."""
+        plain = [axis for axis, x in enumerate(node.indices) if x in positions(node.inputs[1].rank)]
+        longest = max(reversed(plain), key=lambda axis: typical(node.shape[axis]), default=None)
+        return sorted(range(node.rank), key=lambda axis: axis == longest)
 
     def _usual_order(self, join: Join) -> list[int]:
         strides = next((self.placed[x].strides for x in join.inputs if x in self.placed), None)
@@ -259,9 +360,7 @@ class _Partitioner:
         is_free &= not (source in self._homes or source in self._joined or source in self._wanted)
         if is_free and node.elements == source.elements and self._is_only_reader(node, source):
             return self.place(node, order)
-        liked = zip(axes, strides_in(order, node.shape), strict=True)
-        steps = {dim: typical(step) for dim, step in liked if isinstance(dim, Var)}
-        at = self.place(source, order_following(indices, steps))
+        at = self.place(source, _order_shown(node, axes, indices, order))
         if linear := dims.strides_of(dims.tightened(at.offset(indices)), axes):
             return Placement(at.buffer, tuple(linear[0]), linear[1])
         return self.place(node, order)
@@ -278,9 +377,11 @@ class _Partitioner:
         while True:
             dims = Dims()
             at = Point(tuple(map(dims.new, roots[0].shape)), tuple(dims))
-            walk = Walk(self, roots[0], dims)
-            stored = {x: (at, (walk.term if copy else walk.computed)(x, at)) for x in roots}
-            if walk.has_stored_a_sum:  # what was taken in for its sake may be better stored
+            walk = Walk(self, roots[0], dims, restarts=True)
+            try:
+                stored = {x: (at, (walk.term if copy else walk.computed)(x, at)) for x in roots}
+            except StoreFirst as needed:
+                self.place(needed.node)
                 continue
             others, first = ({}, None) if copy else self._others_to_store(walk, roots)
             if first is None:
@@ -294,6 +395,8 @@ class _Partitioner:
         steps = {} if largest is None else dims.first_steps(largest)
         if not {*at.scope} <= {*steps}:
             steps = {}
+        if self._is_gpu and roots[0].team and roots[0].team.has_chunks:
+            order = range(roots[0].rank)  # so that a subgroup loads all of a sum's chunks at once
         stores, homes = [], {}
         for node, (point, term) in (stored | others).items():
             liked = order if order and node in stored else order_following(point.indices, steps)
@@ -322,7 +425,8 @@ class _Partitioner:
                 done.add(node)
                 continue
             is_alike = (node in self._constant) == (roots[0] in self._constant)
-            if isinstance(node, View) or (is_cheap(node, self) and not is_kept):
+            is_wide = isinstance(node, Map) and node.only_widens
+            if isinstance(node, View) or ((is_wide or is_cheap(node, self)) and not is_kept):
                 continue
             for at, term in walk.inlined[node].items():
                 used = walk.dims.used_by(at.indices)

@@ -6,7 +6,17 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from tilewright.graph.indices import order_following
-from tilewright.graph.nodes import Attention, Convolution, Node, Product, computed, operand
+from tilewright.graph.nodes import (
+    BACKWARD_INPUTS,
+    Attention,
+    AttentionGradient,
+    Convolution,
+    Node,
+    Part,
+    Product,
+    computed,
+    operand,
+)
 from tilewright.graph.partition.chains import Chain
 from tilewright.graph.partition.launches import Arrays, Launch, Placement, strides_in
 from tilewright.graph.partition.terms import Point, Store, Walk, to_store
@@ -14,12 +24,14 @@ from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Expr, Index, variable
 from tilewright.ir.rewrite import substitute
 from tilewright.ir.types import F64
-from tilewright.problems.attention import attention
+from tilewright.problems.attention import attention, attention_backward
 from tilewright.problems.factors import Factor
 from tilewright.problems.matmul import matmul
+from tilewright.problems.operations import Problem
 from tilewright.problems.result import Result, epilogue_input
 from tilewright.problems.score_function import FIRST_OPERAND, ScoreFunction, Trace
-from tilewright.problems.scores import Scores
+from tilewright.problems.scores import Dropout, Scores
+from tilewright.problems.stored import Stored
 
 _MOST_OPERANDS = 8
 _ZERO_UNLESS_KEPT = Trace(
@@ -30,20 +42,21 @@ _ZERO_UNLESS_KEPT = Trace(
 class Places(Store, Protocol):
     def home(self, node: Node, order: Sequence[int]) -> Placement: ...
     def strided(self, node: Node, order: Sequence[int]) -> Placement: ...
+    def parts_of(self, node: Node) -> dict[int, Node]: ...
 
 
-def _liked_order(product: Node, rank: int) -> list[int]:
+def liked_order(product: Node, rank: int) -> list[int]:
     return [0, *range(2, rank), 1] if isinstance(product, Convolution) else [*range(rank)]
 
 
-def product_launch(places: Places, chain: Chain) -> tuple[Launch, Node, Placement]:
+def product_launch(places: Places, chain: Chain) -> tuple[Launch, dict[Node, Placement]]:
     """With the longest part of the chain whose tensors all have strides in the product's axes.
 
-    Returns the node at which that ends too, and its place.
+    Also returns where it stores which nodes.
     """
     product = chain.product
     assert isinstance(product, Product)
-    inputs = [places.strided(x, _liked_order(product, x.rank)) for x in product.inputs]
+    inputs = [places.strided(x, liked_order(product, x.rank)) for x in product.inputs]
     if isinstance(product, Attention):
         return _attention(places, product, inputs)
     for last in reversed(chain.ends):
@@ -57,14 +70,14 @@ def product_launch(places: Places, chain: Chain) -> tuple[Launch, Node, Placemen
             break
     assert found
     result, home = found
-    make: Callable[..., object] = matmul
+    make: Callable[..., Problem] = matmul
     options: tuple[object, ...] = (product.reduced_precision,)
     if isinstance(product, Convolution):
         make, options = product.problem, (product.geometry, *options)
     members = list(chain.members)
     nodes = tuple(members[: members.index(last) + 1])
     arguments = (*factors, result, *options)
-    return Launch(make, arguments, (*arrays.given,), (home.buffer,), nodes), last, home  # type: ignore[arg-type]
+    return Launch(make, arguments, (*arrays.given,), (home.buffer,), nodes), {last: home}
 
 
 def _epilogue(
@@ -92,7 +105,7 @@ def _epilogue(
         ]
         operands.append(arrays.tensor(f"operands_{number}", load.type, tuple(shape), at))
         renamed[value] = epilogue_input(number + 1, load.type)
-    liked = strides_in(_liked_order(product, product.rank), product.shape)
+    liked = strides_in(liked_order(product, product.rank), product.shape)
     steps = {dim: typical(step) for dim, step in zip(axes, liked, strict=True) if dim != 0}
     home = places.home(last, order_following(indices, steps))  # type: ignore[arg-type]
     if (at := in_axes(home, home.offset(indices))) is None:
@@ -108,27 +121,43 @@ def _epilogue(
 
 def _attention(
     places: Places, node: Attention, inputs: Sequence[Placement]
-) -> tuple[Launch, Node, Placement]:
-    arrays, named = Arrays(), zip(("q", "k", "v", *node.masks), node.inputs, inputs, strict=True)
+) -> tuple[Launch, dict[Node, Placement]]:
+    arrays, named = Arrays(), zip(("q", "k", "v", *node.others), node.inputs, inputs, strict=True)
     given = {name: arrays.tensor(name, x.type, x.shape, at) for name, x, at in named}
-    # Heads inside the rows, as the projection that follows reads them.
-    order = [*range(node.rank - 3), node.rank - 2, node.rank - 3, node.rank - 1]
-    home = places.home(node, order)
-    scale = None if node.scale is None else variable("scale", computed(node.type))
-    kept = given.get("kept")
+    homes: dict[Node, Placement] = {}
+
+    def stored(x: Node) -> Stored:
+        order = [*range(x.rank)]
+        if x.rank == node.rank:  # heads inside the rows, as a projection reads them
+            order[-3:-1] = order[-2], order[-3]
+        homes[x] = places.home(x, order)
+        return arrays.tensor(f"out{len(homes)}", x.type, x.shape, homes[x])
+
+    scale, rate = (variable(name, computed(node.type)) for name in ("scale", "rate"))
+    kept, seed, parts = given.get("kept"), given.get("seed"), places.parts_of(node)
     scores = Scores(
         given["q"],
         given["k"],
-        scale,
+        None if node.scale is None else scale,
         node.scale is None or node.scale > 0,
         node.band,
         bias=given.get("bias"),
         seen=given.get("seen"),
         function=ScoreFunction(_ZERO_UNLESS_KEPT, (kept,), (), frozenset([0])) if kept else None,
+        dropout=Dropout(rate, seed) if seed else None,
         hides_rows=node.hides_rows,
     )
-    result = Result(arrays.tensor("out", node.type, node.shape, home))
-    scalars = () if scale is None or node.scale is None else ((scale, node.scale),)
-    arguments = scores, given["v"], result, None, node.reduced_precision
-    launch = Launch(attention, arguments, (*arrays.given,), (home.buffer,), (node,), scalars)
-    return launch, node, home
+    scalars = [] if node.scale is None else [(scale, node.scale)]
+    scalars += [(rate, node.dropout)] * bool(seed)
+    make: Callable[..., Problem] = attention
+    if isinstance(node, AttentionGradient):
+        further = (
+            parts.get(n) or Part(node.inputs[n].shape, node.type, (node,), n) for n in (1, 2)
+        )
+        earlier = tuple(given[name] for name in BACKWARD_INPUTS)
+        make, rest = attention_backward, [earlier, tuple(map(stored, (node, *further))), ()]
+    else:
+        rest = [Result(stored(node)), stored(parts[1]) if parts else None]  # type: ignore[list-item]
+    arguments = scores, given["v"], *rest, node.reduced_precision
+    written = tuple(x.buffer for x in homes.values())
+    return Launch(make, arguments, (*arrays.given,), written, (node,), (*scalars,)), homes

@@ -25,15 +25,23 @@ def rows(step: Rows | Bundle) -> Problem:
 
 
 class Sweeps:
-    """`stores` are places, as loads name them, and their terms. The first is the kernel's own."""
+    """`stores` are places, as loads name them, and their terms. The first is the kernel's own.
 
-    def __init__(self, walk: Walk, stores: Sequence[tuple[Load, Expr]]) -> None:
+    If it `is_ordered`, the store is made for every turn of the dimensions that are not outer.
+    """
+
+    def __init__(
+        self, walk: Walk, stores: Sequence[tuple[Load, Expr]], is_ordered: bool = False
+    ) -> None:
         self._walk, self._dims, self._stores = walk, walk.dims, list(stores)
         self._sums = dict(walk.sums)
         read = {leaf for term in self._terms for leaf in term.free}
         self._loads = {value: load for load, value in walk.loads.items() if value in read}
         self._outer = list(self._dims if walk.outer is None else walk.outer)
         self._loops = [self._inner(self._dims.used_by([x.offset])) for x, _ in self._stores]
+        self._is_ordered = is_ordered
+        if is_ordered:
+            self._loops = [self._inner([*self._dims])]
 
     @property
     def _terms(self) -> list[Expr]:
@@ -174,4 +182,4 @@ class Sweeps:
                 )
             )
         sizes = tuple((name, self._dims[dim]) for dim, name in names.items())
-        return Rows(sizes, loads, tuple(sweeps))
+        return Rows(sizes, loads, tuple(sweeps), self._is_ordered)

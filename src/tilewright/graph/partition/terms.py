@@ -6,7 +6,7 @@ Whatever it cannot, or should not, it has the partitioner store first.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple, Protocol
 
@@ -33,6 +33,7 @@ from tilewright.tiles.combine import Combine
 
 _MOST_REPEATS = 2  # of a node that is not cheap
 _CHEAP, _SLOW_OPERATION, _LOAD = 6, 8, 2
+_FEWEST_USES = 16  # of each element of a tensor that counts as broadcast
 _DEAR = 1000  # the cost of anything that needs a sum
 
 
@@ -43,6 +44,14 @@ class Store(Protocol):
 
     def place(self, node: Node) -> Placement: ...
     def must_store(self, node: Node, reader: Node) -> bool: ...
+    def is_shared(self, node: Node) -> bool: ...
+
+
+class StoreFirst(Exception):
+    """A walk is to begin again once this node is stored."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
 
 
 class Point(NamedTuple):
@@ -79,20 +88,23 @@ def _operations(term: Expr) -> int:
     return sum(map(cost, nodes_of([term])))
 
 
-def cost_of(node: Node, store: Store, room: int = _DEAR) -> int:
-    """Roughly the instructions for one element, counted until they pass `room`."""
+def cost_of(node: Node, store: Store, room: int = _DEAR, elements: int = 0) -> int:
+    """Roughly the instructions for one element, counted until they pass `room`.
+
+    A tensor that is broadcast to so many `elements` is loaded for nothing.
+    """
     if node in store.placed or node.team or not isinstance(node, Map | View | Join | Reduce):
-        return _LOAD
+        return _LOAD * (_FEWEST_USES * node.typical_elements > elements)
     if isinstance(node, Reduce):
         return _DEAR
     total = _operations(node.term) if isinstance(node, Map) else 0
     for x in node.inputs:
-        total += cost_of(x, store, room - total) if total <= room else 0
+        total += cost_of(x, store, room - total, elements) if total <= room else 0
     return total
 
 
 def is_cheap(node: Node, store: Store) -> bool:
-    return cost_of(node, store, _CHEAP) <= _CHEAP
+    return cost_of(node, store, _CHEAP, node.typical_elements) <= _CHEAP
 
 
 def without_round_trips(term: Expr) -> Expr:
@@ -115,17 +127,25 @@ class Walk:
     """`outer` are the dimensions outside the sums, once there are any.
 
     The walk of an epilogue is given its product's `anchor`, and takes in only what that can hold.
+    One that `restarts` raises `StoreFirst` where it cannot take in a sum.
     """
 
-    def __init__(self, store: Store, root: Node, dims: Dims, anchor: Node | None = None) -> None:
-        self._store, self._root, self._anchor = store, root, anchor
+    def __init__(
+        self,
+        store: Store,
+        root: Node,
+        dims: Dims,
+        anchor: Node | None = None,
+        restarts: bool = False,
+    ) -> None:
+        self._store, self._root, self._anchor, self._restarts = store, root, anchor, restarts
+        self._open: list[Node] = []  # those that are being taken in, outermost first
         self.dims, self._own = dims, tuple(dims)
         self.arrays = Arrays()
         self.loads: dict[Load, Var] = {}
         self.sums: dict[Var, Sum] = {}
         self.outer: tuple[Var, ...] | None = None
         self.inlined: dict[Node, dict[Point, Expr]] = {}
-        self.has_stored_a_sum = False
         self._pointers: dict[Buffer, Var] = {}
         self._loops: dict[tuple[Index, ...], tuple[Var, ...]] = {}
 
@@ -144,10 +164,25 @@ class Walk:
             return operand(0, node.type)
         if (found := self.inlined.get(node, {}).get(at)) is not None:
             return found
-        if node in self._store.placed or not self._takes(node, at):
-            self.has_stored_a_sum |= isinstance(node, Reduce) and node not in self._store.placed
+        if node in self._store.placed:
             return self._load(node, at)
-        return self.computed(node, at)
+        if not self._takes(node, at):
+            if self._restarts and cost_of(node, self._store) >= _DEAR:
+                raise StoreFirst(self._holder_of(node))
+            return self._load(node, at)
+        self._open.append(node)
+        term = self.computed(node, at)
+        self._open.pop()
+        return term
+
+    def _holder_of(self, node: Node) -> Node:
+        """A larger map that has to be stored anyway may be able to take the sums in."""
+        maps = (
+            x
+            for x in self._open
+            if isinstance(x, Map) and x.typical_elements > node.typical_elements
+        )
+        return next((x for x in maps if self._store.is_shared(x) and not x.only_widens), node)
 
     def computed(self, node: Node, at: Point) -> Expr:
         match node:
@@ -199,11 +234,13 @@ class Walk:
         row = typical(self.dims.elements(self._own)) // node.typical_elements
         return row <= _MOST_REPEATS * typical(arith.product(node.reduced))
 
+    def loaded(self, load: Load) -> Var:
+        return self.loads.setdefault(load, variable(f"load{len(self.loads)}", load.type))
+
     def _load(self, node: Node, at: Point) -> Expr:
         placement, type_ = self._store.place(node), stored_type(node.type)
         offset = self.dims.tightened(placement.offset(at.indices))
-        load = Load(placement.buffer, type_, offset, at.bounds)
-        value = self.loads.setdefault(load, variable(f"load{len(self.loads)}", type_))
+        value = self.loaded(Load(placement.buffer, type_, offset, at.bounds))
         if node.type is BOOL:
             return ~values.equal(convert(value, S32), 0)
         return convert(value, computed(node.type))
@@ -214,11 +251,15 @@ class Walk:
         offset = placement.offset(indices) * source.type.bytes
         return values.loaded_index(self.pointer(placement.buffer), offset, source.type)
 
-    def _view(self, node: View, at: Point) -> Expr:
+    def binder(self, indices: Sequence[Node], at: Point) -> Callable[[Expr], Expr]:
+        """What puts the point, and the elements of these tensors, into a view's expressions."""
         bindings = {position(axis): x for axis, x in enumerate(at.indices)}
-        for number, index in enumerate(node.inputs[1:], 1):
+        for number, index in enumerate(indices, 1):
             bindings[operand(number, INDEX)] = self._loaded_index(index, at)
-        change = substituter(bindings)
+        return substituter(bindings)
+
+    def _view(self, node: View, at: Point) -> Expr:
+        change = self.binder(node.inputs[1:], at)
         indices = tuple(self.dims.tightened(change(x)) for x in node.indices)
         bounds = [(change(x), bound) for x, bound in node.bounds]
         inner = at._replace(indices=indices, is_whole=at.is_whole and node.is_whole)

@@ -15,9 +15,10 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from tilewright.ir import arith, values
-from tilewright.ir.expr import Expr, Function, Index, Op
+from tilewright.ir.expr import Expr, Function, Index
 from tilewright.ir.rewrite import substitute
-from tilewright.ir.types import F32, F64, S32, U32
+from tilewright.ir.types import F32, F64, S32
+from tilewright.problems.arithmetic import draws
 from tilewright.problems.arithmetic.numbers import convert
 from tilewright.problems.score_function import Indices, broadcast_positions, evaluator, view_at
 from tilewright.problems.scores import Scores
@@ -29,14 +30,6 @@ from tilewright.tensor.view import View
 from tilewright.tiles.nest import origin_of
 
 LOG2_E = 1 / math.log(2)
-_GOLDEN = 0x9E3779B9
-_MIXERS = (0x7FEB352D, 0x846CA68B)  # Chris Wellons's constants of low bias
-
-
-def _mixed(x: Expr, key: Expr | None = None) -> Expr:
-    x = (x ^ values.binary(Op.SHR, x, 16)) * _MIXERS[0]
-    x = x if key is None else x ^ key
-    return (x ^ values.binary(Op.SHR, x, 15)) * _MIXERS[1]
 
 
 class ScoreViews:
@@ -145,16 +138,13 @@ class ScoreViews:
         seed, shape = self.scores.dropout.seed, self.scores.shape
         first, second = (values.cast(index_in(view_at(seed, [n], Tile())), S32) for n in (0, 1))
         row = sum(x * arith.product(shape[n + 1 : -1]) for n, x in enumerate(self._axes[:-1]))
-        number = _word(self.visible.indexing.over_dims(arith.as_index(row)))
-        key = _mixed(number * _GOLDEN + values.bitcast(first, U32))
-        return key, _mixed(key + values.bitcast(second, U32))
+        return draws.row_keys(self.visible.indexing.over_dims(arith.as_index(row)), first, second)
 
     def is_kept(self, keys: Sequence[Expr]) -> Expr:
         """Whether dropout leaves a weight. Any tiling draws the same for it."""
         assert self.scores.dropout
-        draw = _mixed(_word(index_of("j")) * _GOLDEN + keys[0], keys[1])
-        least = values.cast(convert(self.scores.dropout.probability, F32) * 2.0**24, S32)
-        return values.bitcast(values.binary(Op.SHR, draw, 8), S32) >= least
+        least = values.cast(convert(self.scores.dropout.probability, F32) * 2.0**draws.BITS, S32)
+        return draws.draw(index_of("j"), keys) >= least
 
     @property
     def kept_gain(self) -> Expr:
@@ -162,7 +152,3 @@ class ScoreViews:
         assert self.scores.dropout
         kept = 1 - convert(self.scores.dropout.probability, self.real)
         return values.select(kept > 0, 1 / kept, 0)
-
-
-def _word(index: Expr) -> Expr:
-    return values.bitcast(values.cast(index % 2**31, S32), U32)

@@ -18,7 +18,7 @@ from tilewright.runtime.frameworks.torch import TORCH
 from tilewright.runtime.launching import Place
 from tilewright.runtime.plans import Plan, compile_launches
 from tilewright.runtime.tables import remember
-from tilewright.torch import kernels, reporting, support
+from tilewright.torch import kernels, reporting, support, traced
 from tilewright.torch.aten import entries
 from tilewright.torch.aten.importing import Imported
 from tilewright.torch.aten.running import (
@@ -31,8 +31,6 @@ from tilewright.torch.aten.running import (
 )
 from tilewright.torch.aten.segments import Cutting
 from tilewright.torch.aten.sizes import Sizes
-from tilewright.torch.graphs import attention
-from tilewright.torch.graphs import nodes as traced
 
 _LOG = logging.getLogger("tilewright")
 _REMEMBERED_SIZES = 1024
@@ -94,11 +92,7 @@ class _Version:
             runner.plan, call.target = Plan(runner.launches, runner.arguments, place), runner.run
         self.entries = [*entries.of_launches(launches, imported)]
         for node in cutting.left:
-            if node.target in attention.OPERATORS:
-                self.entries.append(attention.make_launch(node))
-                node.target = attention.launch
-            else:
-                self.entries += entries.of_left(node, node.meta["reason"])
+            self.entries += entries.of_left(node, node.meta["reason"])
         self.entries += entries.of_inner_graphs(module)
         self.function = fx.GraphModule(module, cutting.graph).forward
 

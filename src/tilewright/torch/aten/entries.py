@@ -12,10 +12,9 @@ from torch.utils._pytree import tree_leaves
 from tilewright.graph.nodes import Attention, Convolution, Map, Node, Product
 from tilewright.graph.partition.launches import Launch
 from tilewright.problems.convolution import weight_gradient
-from tilewright.torch import kernels, work
+from tilewright.torch import kernels, traced, work
 from tilewright.torch.aten.importing import Imported
-from tilewright.torch.attention.operators import FORWARD
-from tilewright.torch.graphs import nodes as traced
+from tilewright.torch.attention.operators import BACKWARD, FORWARD
 from tilewright.torch.reporting import FUSED, LEFT, TAKEN, WHY_LEFT, Entry
 
 _UNSEEN = "PyTorch chose this kernel before tilewright saw the call"
@@ -35,12 +34,15 @@ def of_launches(launches: Sequence[Launch], imported: Imported) -> Iterator[Entr
 
 def _work_of(product: Node, origin: fx.Node) -> tuple[str, int]:
     args = traced.values(origin.args)
-    if isinstance(product, Attention) and origin.target is FORWARD:
-        return work.ATTENTION, work.attention_flops(args, False)
+    if isinstance(product, Attention) and origin.target in (FORWARD, BACKWARD):
+        return work.ATTENTION, work.attention_flops(args, origin.target is BACKWARD)
     if isinstance(product, Attention):  # its origin is the second of its products
         return work.ATTENTION, 2 * args[0].numel() * int(
             product.inputs[0].shape[-1] + product.shape[-1]
         )
+    if origin.target.namespace == "tilewright":
+        name = origin.target.name().rpartition("::")[2]
+        return name, kernels.flops(name, args[0].shape, args[1].shape, traced.value(origin).shape)
     found = [*work.work_of(origin.target, args, traced.value(origin))]
     is_of_weights = isinstance(product, Convolution) and product.problem is weight_gradient
     own = found[-1 if is_of_weights else 0] if found else work.Work(kernels.MATMUL, None)

@@ -20,14 +20,14 @@ from tilewright.graph.nodes import Input, Node, Shape, in_order
 from tilewright.graph.ops import maps
 from tilewright.ir import arith
 from tilewright.ir.types import Kind
-from tilewright.torch.aten import pointwise, products, reductions, views  # noqa: F401 (their rules)
+from tilewright.torch import traced
+from tilewright.torch.aten import draws, pointwise, products, reductions, scatters, views  # noqa: F401 (their rules)
 from tilewright.torch.aten.rules import RULES, TYPES, Call, aten, overloads
 from tilewright.torch.aten.sizes import Sizes, Unsupported
-from tilewright.torch.graphs import nodes as traced
 
 _ALSO_DECOMPOSED = (
-    "isinf native_batch_norm_backward native_layer_norm_backward native_group_norm_backward "
-    "_native_batch_norm_legit_functional std.correction dot upsample_nearest1d upsample_nearest2d "
+    "isinf native_layer_norm_backward native_group_norm_backward "
+    "std.correction dot upsample_nearest1d upsample_nearest2d "
     "upsample_nearest3d upsample_linear1d upsample_bilinear2d upsample_bicubic2d glu"
 )
 # Their results may have gaps or an offset, like the tensors that they update.

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeAlias
 
 from torch import fx
 
+from tilewright.torch import traced
 from tilewright.torch.aten.compiled import Compiled
 from tilewright.torch.aten.running import IS_UNGUARDED
-from tilewright.torch.constants import Boxed
-from tilewright.torch.graphs import nodes as traced
+
+Boxed: TypeAlias = Callable[[list[Any]], Sequence[Any]]
 
 
 def _makes_a_size(node: fx.Node) -> bool:

@@ -250,7 +250,7 @@ def _is_nan(call: Call, x: Node) -> Node:
 
 
 @rule("where.self")
-def _where(call: Call, condition: Node, a: Any, b: Any) -> Node:
+def where(call: Call, condition: Node, a: Any, b: Any) -> Node:
     sides = [elementwise(call, lambda x: x, (side,), call.type) for side in (a, b)]
 
     def choose(holds: Expr, x: Expr, y: Expr) -> Expr:
@@ -262,7 +262,7 @@ def _where(call: Call, condition: Node, a: Any, b: Any) -> Node:
 
 @rule("masked_fill.Scalar")
 def _masked_fill(call: Call, x: Node, mask: Node, value: Any) -> Node:
-    return _where(call, mask, filled(call, value), x)
+    return where(call, mask, filled(call, value), x)
 
 
 @rule("_to_copy", torch.ops.prims.convert_element_type.default)

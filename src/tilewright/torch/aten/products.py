@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
+
+import torch
 
 from tilewright.graph.nodes import Convolution, Matmul, Node, Shape
 from tilewright.graph.ops import attention, reductions, views
@@ -16,7 +20,7 @@ from tilewright.torch import kernels
 from tilewright.torch.aten.pointwise import elementwise
 from tilewright.torch.aten.rules import Call, fixed, rule
 from tilewright.torch.aten.sizes import Unsupported
-from tilewright.torch.attention.operators import FORWARD
+from tilewright.torch.attention.operators import BACKWARD, FORWARD
 
 
 def _may_use_tf32(call: Call, operation: str, *inputs: Node) -> bool:
@@ -56,9 +60,9 @@ def _matmul_and_add(
     return elementwise(call, finish, (_matmul(call, a, b), bias, alpha, beta), call.type)
 
 
-def _geometry(weight: Node, *options: Any) -> Geometry:
+def _geometry(weight: Shape, *options: Any) -> Geometry:
     stride, padding, dilation, groups = options
-    rank, _ = weight.rank - 2, fixed(*weight.shape)
+    rank = len(fixed(*weight)) - 2
     columns = (fixed(*x) * (rank if len(x) == 1 else 1) for x in (stride, dilation, padding))
     return Geometry(tuple(Slide(*each) for each in zip(*columns, strict=True)), fixed(groups)[0])
 
@@ -72,19 +76,22 @@ def _convolved(
 
 @rule("convolution")
 def _convolution(call: Call, x: Node, weight: Node, bias: Node | None, *options: Any) -> Node:
-    geometry = _geometry(weight, *options[:3], options[5])
+    geometry = _geometry(weight.shape, *options[:3], options[5])
     problem = convolution.transposed if options[3] else convolution.forward
-    result = _convolved(call, problem, call.shape, geometry, x, weight)
-    if bias is None:
-        return result
-    return elementwise(call, lambda y, b: y + b, (result, views.along(bias, 1, x.rank)), call.type)
+    return _with_bias(call, _convolved(call, problem, call.shape, geometry, x, weight), bias)
+
+
+def _with_bias(call: Call, y: Node, bias: object) -> Node:
+    if not isinstance(bias, Node):
+        return y
+    return elementwise(call, operator.add, (y, views.along(bias, 1, y.rank)), call.type)
 
 
 @rule("convolution_backward")
 def _convolution_gradients(
     call: Call, grad: Node, x: Node, weight: Node, bias_sizes: Any, *options: Any
 ) -> list[Node]:
-    geometry, is_transposed = _geometry(weight, *options[:3], options[5]), options[3]
+    geometry, is_transposed = _geometry(weight.shape, *options[:3], options[5]), options[3]
     of_data = convolution.forward if is_transposed else convolution.transposed
     factors = (grad, x) if is_transposed else (x, grad)
     total = reductions.reduce(grad, [0, *range(2, grad.rank)])
@@ -95,13 +102,56 @@ def _convolution_gradients(
     ]
 
 
-@rule("", FORWARD)
-def _attention(call: Call, *args: Any) -> Sequence[Node | None]:
-    q, k, v, mask, seed, _, causal, scale, _ = args
-    if seed is not None or not isinstance(scale, float | int | None):
-        raise Unsupported("it has dropout, or a scale that varies")
+def _own_convolution(
+    problem: Callable[..., Problem], call: Call, a: Node, b: Node, third: Any, *options: Any
+) -> Node:
+    """`third` is a bias, or a gradient's shape."""
+    stride, padding, dilation, groups, _ = options
+    is_of_weights = problem is convolution.weight_gradient
+    weight_shape, inputs = (call.shape, (b, a)) if is_of_weights else (b.shape, (a, b))
+    geometry = _geometry(weight_shape, stride, padding[::2], dilation, groups)
+    return _with_bias(call, _convolved(call, problem, call.shape, geometry, *inputs), third)
+
+
+for _name, _problem in {
+    kernels.CONV: convolution.forward,
+    kernels.TRANSPOSE: convolution.transposed,
+    kernels.DATA_GRADIENT: convolution.transposed,
+    kernels.WEIGHT_GRADIENT: convolution.weight_gradient,
+}.items():
+    rule("", getattr(torch.ops.tilewright, _name).default)(partial(_own_convolution, _problem))
+
+
+@rule("", torch.ops.tilewright.matmul.default)
+def _own_matmul(call: Call, a: Node, b: Node, bias: Node | None, order: Any) -> Node:
+    a, b = (views.broadcast(x, (*call.shape[:-2], *x.shape[-2:])) for x in (a, b))
+    return _matmul_and_add(call, bias, a, b) if bias else _matmul_or_attention(call, a, b)
+
+
+def _attention_options(call: Call, tensors: Sequence[Any], *options: Any) -> dict[str, Any]:
+    (q, k, v, mask, seed), (dropout, causal, scale) = tensors, options
+    if not isinstance(scale, float | int | None) or not isinstance(dropout, float | int):
+        raise Unsupported("its scale or its dropout varies")
     fixed(q.shape[-1], v.shape[-1], q.shape[-3], k.shape[-3])
-    band = Band(None, 0, causal == "end") if causal else Band()
-    is_coarse = _may_use_tf32(call, kernels.MATMUL, q, k, v)
-    masks = {} if mask is None else {"seen" if mask.type is BOOL else "bias": mask}
-    return attention.attend(q, k, v, masks, band, scale, is_coarse), None
+    others = {"seen" if mask and mask.type is BOOL else "bias": mask, "seed": seed}
+    return {
+        "others": {name: x for name, x in others.items() if x},
+        "reduced_precision": _may_use_tf32(call, kernels.MATMUL, q, k, v),
+        "band": Band(None, 0, causal == "end") if causal else Band(),
+        "scale": scale,
+        "dropout": dropout,
+    }
+
+
+@rule("", FORWARD)
+def _attention(call: Call, *args: Any) -> Sequence[Node]:
+    result = attention.attend(*args[:3], **_attention_options(call, args[:5], *args[5:8]))
+    return result, attention.log_sums(result)
+
+
+@rule("", BACKWARD)
+def _attention_gradients(call: Call, *args: Any) -> Sequence[Node]:
+    if args[-1]:
+        raise Unsupported("its mask needs a gradient")
+    options = _attention_options(call, args[:5], *args[8:11])
+    return attention.gradients(args[0], args[1], args[2], given=args[5:8], **options)

@@ -15,6 +15,7 @@ from tilewright.ir import values
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Expr, Function, Index
 from tilewright.ir.types import BOOL, F64, Kind
+from tilewright.problems.arithmetic.numbers import convert
 from tilewright.problems.geometry import Slide
 from tilewright.tiles.combine import Combine
 from tilewright.torch.aten.rules import Call, axis_of, fixed, rule
@@ -185,6 +186,35 @@ def _batch_norm_of_batch(call: Call, x: Node, weight: Any, bias: Any, *rest: Any
     return result, *(views.reshape(each, [x.shape[1]]) for each in saved)
 
 
+@rule("_native_batch_norm_legit_functional")
+def _batch_norm_in_training(call: Call, x: Node, weight: Any, bias: Any, *rest: Any) -> Any:
+    old_mean, old_variance, is_training, momentum, eps = rest
+    if not is_training:
+        raise Unsupported("it is in neither training nor inference")
+    axes = [0, *range(2, x.rank)]
+    statistics, terms = reductions.moments(_floats(x), axes), reductions.terms_of(x, axes)
+    result, *saved = norms.by_channel(x, statistics, weight, bias, eps)
+
+    def moved(old: Node, new: Node, lost: int) -> Node:
+        def term(before: Expr, value: Expr) -> Expr:
+            count = maps.number(terms, value.type)
+            unbiased = value * count / (count - lost) if lost else value
+            return values.fma(convert(before, value.type), 1 - momentum, unbiased * momentum)
+
+        return maps.mapped(term, old, views.reshape(new, old.shape))
+
+    running = moved(old_mean, statistics.mean, 0), moved(old_variance, statistics.variance, 1)
+    return result, *(views.reshape(each, [x.shape[1]]) for each in saved), *running
+
+
+@rule("native_batch_norm_backward")
+def _batch_norm_gradients(call: Call, grad: Node, x: Node, weight: Any, *rest: Any) -> Any:
+    centre, variance, saved_mean, saved_inverse, is_training, eps, _ = rest
+    if is_training:
+        return norms.batch_norm_gradients(grad, _floats(x), saved_mean, saved_inverse, weight)
+    return norms.running_norm_gradients(grad, _floats(x), Moments(centre, variance), weight, eps)
+
+
 def _slides(rank: int, *options: Any) -> tuple[tuple[int, ...], list[Slide]]:
     """From a pool's taps, stride, padding and dilation."""
 
@@ -211,6 +241,19 @@ def _average_pool(
     return pooling.average_pool(_floats(x), call.shape, *windows, counts_padding, divisor)
 
 
+def _max_pool_gradient(rank: int, call: Call, grad: Node, x: Node, *rest: Any) -> Node:
+    return pooling.max_pool_gradient(_floats(grad), rest[5], x.shape, *_slides(rank, *rest[:4]))
+
+
+def _average_pool_gradient(rank: int, call: Call, grad: Node, x: Node, *rest: Any) -> Node:
+    windows = _slides(rank, *rest[:3], 1)
+    return pooling.average_pool_gradient(_floats(grad), x.shape, *windows, *rest[4:])
+
+
+def _adaptive_pool_gradient(rank: int, call: Call, grad: Node, x: Node) -> Node:
+    return pooling.adaptive_average_pool_gradient(_floats(grad), x.shape, rank)
+
+
 def _adaptive_pool(rank: int, call: Call, x: Node, size: Any) -> Node:
     return pooling.adaptive_average_pool(_floats(x), call.shape, rank)
 
@@ -219,3 +262,6 @@ for _rank in (2, 3):
     rule(f"max_pool{_rank}d_with_indices")(partial(_max_pool, _rank))
     rule(f"avg_pool{_rank}d")(partial(_average_pool, _rank))
     rule(f"_adaptive_avg_pool{_rank}d")(partial(_adaptive_pool, _rank))
+    rule(f"max_pool{_rank}d_with_indices_backward")(partial(_max_pool_gradient, _rank))
+    rule(f"avg_pool{_rank}d_backward")(partial(_average_pool_gradient, _rank))
+    rule(f"_adaptive_avg_pool{_rank}d_backward")(partial(_adaptive_pool_gradient, _rank))

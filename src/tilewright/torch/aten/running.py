@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, fx
 
 from tilewright.graph.nodes import Node, Shape
-from tilewright.graph.partition.bundles import gathered
 from tilewright.graph.partition.cutting import cut
 from tilewright.graph.partition.launches import (
     Buffer,
@@ -27,10 +26,10 @@ from tilewright.runtime.launching import Place
 from tilewright.runtime.plans import Arguments, Plan
 from tilewright.targets.host_program import evaluate
 from tilewright.targets.hosting import term_of
+from tilewright.torch import traced
 from tilewright.torch.aten.importing import Imported
 from tilewright.torch.aten.segments import Segment, with_strides
 from tilewright.torch.constants import Folded
-from tilewright.torch.graphs import nodes as traced
 
 ALIGNMENT_BYTES = 16
 IS_UNGUARDED = "tilewright_is_unguarded"  # marks an argument whose strides no guard has seen
@@ -86,12 +85,10 @@ class Runner:
             (node, None if x in segment.saved else placed(node, x, Role.RESULT))
             for node, x in wanted
         ]
-        launches, places = cut(
-            given, [*asked, *((new, given[old]) for new, old in segment.updates)]
-        )
+        asked += [(new, given[old]) for new, old in segment.updates]
+        self.launches, places = cut(given, asked, is_gpu=place.device != HOST)
         self._written = [[*given].index(old) for _, old in segment.updates]
         self._results = [(node, at) for (node, _), at in zip(wanted, places, strict=False)]
-        self.launches = gathered(launches, bundles=place.device != HOST)
         self._inputs = [*given.items()]
         buffers = [at.buffer for _, at in (*self._inputs, *self._results)]
         self.arguments = Arguments(buffers, self._variables)

@@ -20,10 +20,10 @@ from tilewright.graph.nodes import Node, in_order
 from tilewright.graph.ops import maps, reductions, views
 from tilewright.ir import values
 from tilewright.tiles.combine import Combine
+from tilewright.torch import traced
 from tilewright.torch.aten.importing import Imported
 from tilewright.torch.aten.rules import aten, overloads
 from tilewright.torch.aten.sizes import function_of
-from tilewright.torch.graphs import nodes as traced
 
 _SIZE_QUERIES = frozenset(overloads("sym_size.int sym_stride.int sym_numel sym_storage_offset"))
 _MOST_CHECKS = 16  # in one map
@@ -161,7 +161,7 @@ class Cutting:
                     self._ours[self._stage[node]].append(node)
                 elif not fixed.issuperset(tensors):
                     earlier = (x for x in tensors if self._stage[x] < current and x not in fixed)
-                    self._as_traced.update(earlier)
+                    self._as_traced.update(filter(self._is_ours, earlier))
                 if fixed.issuperset(tensors):  # a later segment computes it again, at no cost
                     fixed.add(node)
                 continue

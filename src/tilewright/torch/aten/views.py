@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from tilewright.graph.nodes import Node, position, positions
+from tilewright.graph.nodes import Input, Node, Shape, position, positions
 from tilewright.graph.ops import maps, views
 from tilewright.ir import arith, values
 from tilewright.ir.expr import Const, Index
@@ -152,6 +152,9 @@ def _slice_scatter(
     part = maps.cast(part, x.type)
     if part.shape == x.shape:
         return part
+    if isinstance(x, Input):  # such as a cache, which may then be updated where it lies
+        indices[axis] = position(axis) * step + _start(start, x.shape[axis])
+        return views.scatter(x, part, indices, adds=False)
     indices[axis] = moved // step
     inside = arith.within(indices[axis], part.shape[axis]) & arith.equal(moved % step, 0)
     shown = views.padded(part, x.shape, indices)
@@ -165,19 +168,25 @@ def _select_scatter(call: Call, x: Node, part: Node, dim: int, index: Index) -> 
     return _slice_scatter(call, x, views.reshape(part, shape), dim, index)
 
 
-def _looked_up(
-    call: Call, x: Node, indices: Sequence[Index | Node], wraps: bool, checks: bool = True
-) -> Node:
-    """Those indices that are tensors broadcast against the result."""
-    own: list[Index | Node] = []
+def checked(
+    call: Call, x: Node, indices: Sequence[Lookup], shape: Shape, wraps: bool, checks: bool = True
+) -> list[Lookup]:
+    """Indices into `x`, of which those that are tensors are broadcast to the shape."""
+    own: list[Lookup] = []
     for index, size in zip(indices, x.shape, strict=True):
         if isinstance(index, Node):
             if index.type in (BOOL, U8) or index.type.kind is Kind.FLOAT:
                 raise Unsupported("it indexes by a mask")
             call.outside += [maps.is_outside(index, -size if wraps else 0, size)] * checks
-            index = views.broadcast(index, call.shape)
+            index = views.broadcast(index, shape)
         own.append(index)
-    return views.gather(x, call.shape, own, wraps)
+    return own
+
+
+def _looked_up(
+    call: Call, x: Node, indices: Sequence[Lookup], wraps: bool, checks: bool = True
+) -> Node:
+    return views.gather(x, call.shape, checked(call, x, indices, call.shape, wraps, checks), wraps)
 
 
 def _with_trailing_axes(index: Node, count: int) -> Node:
@@ -205,16 +214,21 @@ def _gather(call: Call, x: Node, dim: int, index: Node, sparse_grad: bool = Fals
     return _looked_up(call, x, indices, False)
 
 
-def _index(checks: bool, call: Call, x: Node, indices: Sequence[Node | None]) -> Node:
+def advanced(x: Node, indices: Sequence[Node | None]) -> tuple[Shape, list[Lookup]]:
+    """The shape of `x[indices]`, and an index for each axis of `x` in terms of its positions."""
     axes = [axis for axis, index in enumerate(indices) if index]
-    rank = len(call.shape)
-    width = rank - x.rank + len(axes)
+    joint = maps.common_shape([index for index in indices if index])
+    kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
     # The indices' axes stand where they do if they are neighbours, and otherwise first.
     first = axes[0] if axes[-1] - axes[0] < len(axes) else 0
-    others = iter([*positions(first), *positions(rank)[first + width :]])
+    shape = (*kept[:first], *joint, *kept[first:])
+    others = iter([*positions(first), *positions(len(shape))[first + len(joint) :]])
     each = (*indices, *[None] * (x.rank - len(indices)))
-    own = [_with_trailing_axes(i, rank - first - width) if i else next(others) for i in each]
-    return _looked_up(call, x, own, True, checks)
+    return shape, [_with_trailing_axes(i, len(kept) - first) if i else next(others) for i in each]
+
+
+def _index(checks: bool, call: Call, x: Node, indices: Sequence[Node | None]) -> Node:
+    return _looked_up(call, x, advanced(x, indices)[1], True, checks)
 
 
 rule("index.Tensor")(partial(_index, True))

@@ -9,9 +9,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.api.ahead import PrecompiledFunctionCall
 from tilewright.api.attention import attention, attention_backward
-from tilewright.runtime.arrays import Placeholder, Shape
+from tilewright.runtime.arrays import Shape
 from tilewright.torch import kernels
 from tilewright.torch.kernels import hint
 
@@ -98,17 +97,3 @@ def fake(tensors: Sequence[Any], options: Options) -> list[Tensor]:
     if options.has_extra:
         results.append(q.new_empty(q.shape[:-1], dtype=torch.promote_types(q.dtype, torch.float32)))
     return results
-
-
-def precompiled_call(tensors: Sequence[Any], options: Options) -> PrecompiledFunctionCall:
-    """The call that tensors with these sizes and strides will make."""
-    arrays: list[Any] = [None if x is None else kernels.placeholder(x) for x in tensors]
-    q, k, v = arrays[:3]
-    keywords = _keywords(options, arrays, kernels.precision_for(kernels.MATMUL, tensors[0]))
-    if options.order and not options.is_backward:
-        width = v.shape[-1]
-        if strides := _other_strides(q.shape, q.strides_in_elements, width, options.order):
-            keywords["out"] = Placeholder((*q.shape[:-1], width), q.dtype_name, strides)
-    inputs = (arrays[5], q, k, v, *arrays[6:]) if options.is_backward else (q, k, v)
-    function = attention_backward if options.is_backward else attention
-    return PrecompiledFunctionCall(function, inputs, keywords, kernels.device_of(tensors[0]))

@@ -45,7 +45,7 @@ def _backend(
         if not is_whole:
             raise NotImplementedError(support.RECORDS_GRADIENTS)
         return _refuse
-    run = compiling.without_inductor(module, example_inputs, freeze)
+    run = compiling.compiled(module, example_inputs, freeze, draws_as_eager=True)
     trainable = [p for p, x in enumerate(example_inputs) if getattr(x, "requires_grad", False)]
 
     def checked(*inputs: Any) -> Any:

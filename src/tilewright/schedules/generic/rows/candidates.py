@@ -42,7 +42,7 @@ def inner_dim(sweep: Sweep) -> str | None:
 def _lane_dim(step: Rows, caps: Capabilities) -> str:
     views = step.views
     largest = max(reversed(views), key=lambda view: typical(view.sizes.elements))
-    usable = [*step.outer, *filter(None, map(inner_dim, step.sweeps))]
+    usable = [*step.outer, *filter(None, map(inner_dim, () if step.is_ordered else step.sweeps))]
     ranked = [dim for dim in (contiguous_dim(largest), *reversed([*step.sizes])) if dim in usable]
     if caps.linear.block_lane_masks:  # a vector cannot go on to the next dimension
         ranked.sort(key=lambda dim: typical(step.sizes[dim]) < _FEWEST_LANES)
@@ -78,7 +78,7 @@ def tiling_of(step: Rows, caps: Capabilities) -> Tiling:
         is_one_loop = len(lengths) == 1 and all(len(sweep.dims) < 2 for sweep in step.sweeps)
         first, holds_rows = _along_rows(length, vector, is_one_loop and type(length) is int, caps)
         extents, room = {INNER: first}, max(vector, min(_ROW_VECTORS * vector, each * first))
-    elif is_cpu:
+    elif is_cpu or step.is_ordered:
         room = vector * max(1, min(_VECTORS, each // vector))
         extents = {along: min(arith.round_up(typical(length), vector), room)}
     elif terms >= _SHARED_TERMS:  # the lanes that the rows leave idle share their sums
@@ -91,7 +91,7 @@ def tiling_of(step: Rows, caps: Capabilities) -> Tiling:
         # Rows share what they read of a vector that broadcasts, so a tile is rather tall.
         most = vector if typical(step.outer.only(others).elements) >= _VECTORS else room
         extents = {along: _across_rows(typical(length), covering(most, most), run)}
-    room = max(1, room // math.prod(extents.values()))
+    room = 1 if step.is_ordered else max(1, room // math.prod(extents.values()))
     for dim in others:
         extents[dim] = _across_rows(typical(step.sizes[dim]), 1 << room.bit_length() - 1, 1)
         room //= extents[dim]

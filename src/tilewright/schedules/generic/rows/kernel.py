@@ -123,7 +123,7 @@ class _Writing:
 
 def _as_transposing_map(step: Rows) -> Map | None:
     """The plain schedule can turn a tile in registers or in staging memory."""
-    if len(step.stores) > 1 or step.outer != step.sizes or not step.loads:
+    if len(step.stores) > 1 or step.outer != step.sizes or not step.loads or step.is_ordered:
         return None
     ((target, term),) = step.stores
     loads = sorted(step.loads, key=lambda x: -typical(x[1].view(step.sizes).sizes.elements))

@@ -1,4 +1,4 @@
-"""Reading and making the nodes of an ATen graph, whose values are fake tensors."""
+"""Reading the nodes of an ATen graph, whose values are fake tensors."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 
@@ -26,41 +26,6 @@ def values(arguments: Any) -> Any:
 
 def is_tensor(argument: object) -> bool:
     return isinstance(argument, Node) and isinstance(value(argument), Tensor)
-
-
-def emit(graph: Graph, target: Any, *args: Any, **kwargs: Any) -> Node:
-    """At the graph's insertion point."""
-    node = graph.call_function(target, args, kwargs)
-    node.meta["val"] = target(*values(args), **values(kwargs))
-    return node
-
-
-def reshaped(node: Node, shape: Sequence[int]) -> Node:
-    if same_sizes(value(node).shape, shape):
-        return node
-    return emit(node.graph, aten.reshape.default, node, list(shape))
-
-
-def converted(node: Node, dtype: torch.dtype) -> Node:
-    if value(node).dtype == dtype:
-        return node
-    return emit(node.graph, torch.ops.prims.convert_element_type.default, node, dtype)
-
-
-def is_static(size: Any) -> bool:
-    return isinstance(size, int) or bool(size.node.expr.is_number)
-
-
-def has_numbers(tensor: Tensor) -> bool:
-    return all(isinstance(size, int) for size in (*tensor.shape, *tensor.stride()))
-
-
-def sizes_of(node: Node) -> list[Any]:
-    """Numbers, and new nodes for those that are symbolic."""
-    return [
-        int(size) if is_static(size) else emit(node.graph, aten.sym_size.int, node, axis)
-        for axis, size in enumerate(value(node).shape)
-    ]
 
 
 def same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:
@@ -82,13 +47,6 @@ def is_view(node: Node) -> bool:
 
 def mutates(node: Node) -> bool:
     return is_operator(node) and bool(node.target._schema.is_mutable)
-
-
-def base_of(node: Node) -> Node:
-    """The node whose memory this one shows."""
-    while is_view(node):
-        node = node.args[0]
-    return node
 
 
 def origin_of(node: Node) -> str:

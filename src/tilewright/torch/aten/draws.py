@@ -1,0 +1,98 @@
+"""Dropout and uniform random numbers in our own kernels.
+
+PyTorch's generator draws all of a graph's seeds at its start, on the device. So `torch.manual_seed`
+repeats a run and each replay of a CUDA graph draws anew, but the numbers are not eager's.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from tilewright.graph.nodes import Node, position
+from tilewright.graph.ops import maps, views
+from tilewright.ir import arith, values
+from tilewright.ir.expr import Expr
+from tilewright.ir.types import Kind
+from tilewright.problems.arithmetic import draws
+from tilewright.torch import traced
+from tilewright.torch.aten.rules import Call, aten, rule
+from tilewright.torch.aten.sizes import Unsupported
+from tilewright.torch.operators import LIBRARY
+
+
+def _kept(x: Tensor, chance: float, seeds: Tensor, number: int) -> Tensor:
+    return aten.bernoulli.p(x, chance)
+
+
+def _dropped(x: Tensor, chance: float, seeds: Tensor, number: int) -> Any:
+    return aten.native_dropout.default(x, chance, True)
+
+
+# These have PyTorch's own meaning, for a graph that is left to it.
+for _schema, _function in {
+    "bernoulli(Tensor x, float p, Tensor seeds, int number) -> Tensor": _kept,
+    "dropout(Tensor x, float p, Tensor seeds, int number) -> (Tensor, Tensor)": _dropped,
+}.items():
+    LIBRARY.impl(LIBRARY.define(f"_{_schema}"), _function, "CompositeExplicitAutograd")
+
+_SEEDED = {
+    aten.bernoulli.p: torch.ops.tilewright._bernoulli.default,
+    aten.native_dropout.default: torch.ops.tilewright._dropout.default,
+}
+
+
+def add_seeds(graph: fx.Graph) -> None:
+    """Replaces the draws on the first device that has any."""
+    found = [
+        node
+        for node in graph.nodes
+        if node.target in _SEEDED and not node.kwargs and node.args[2:] in ((), (True,))
+        if node.args[1:] and isinstance(node.args[1], float)
+    ]
+    if not found:
+        return
+    first = traced.value(found[0].args[0])
+    found = [node for node in found if traced.value(node.args[0]).device == first.device]
+    shape, options = [len(found), 2], {"dtype": torch.int32, "device": first.device}
+    with graph.inserting_before(next(x for x in graph.nodes if x.op != "placeholder")):
+        seeds = graph.call_function(aten.randint.default, (2**31 - 1, shape), options)
+    seeds.meta["val"] = first.new_empty(shape, dtype=torch.int32)
+    for number, node in enumerate(found):
+        node.target, node.args = _SEEDED[node.target], (*node.args[:2], seeds, number)
+
+
+def _is_below(call: Call, chance: float, seeds: Node, number: int) -> Node:
+    """For each element, whether its draw from 0 to 1 is."""
+    if not 0 <= chance <= 1:
+        raise Unsupported("its probability is out of range")
+    *sizes, _ = call.shape or (1,)
+    row = sum(position(axis) * arith.product(sizes[axis + 1 :]) for axis in range(len(sizes)))
+    column = position(len(sizes)) if call.shape else arith.as_index(0)
+
+    def term(*seed: Expr) -> Expr:
+        keys = draws.row_keys(arith.as_index(row), *seed)
+        return draws.draw(column, keys) < round(math.ldexp(chance, draws.BITS))
+
+    words = (views.indexed(seeds, (), [number, word]) for word in (0, 1))
+    return maps.mapped(term, *words, shape=call.shape)
+
+
+@rule("", _SEEDED[aten.bernoulli.p])
+def _bernoulli(call: Call, x: Node, chance: float, seeds: Node, number: int) -> Node:
+    return maps.cast(_is_below(call, chance, seeds, number), call.type)
+
+
+@rule("", _SEEDED[aten.native_dropout.default])
+def _dropout(call: Call, x: Node, chance: float, seeds: Node, number: int) -> list[Node]:
+    if x.type.kind is not Kind.FLOAT:
+        raise Unsupported("it takes only floats")
+    kept, gain = _is_below(call, 1 - chance, seeds, number), 1 / (1 - chance) if chance < 1 else 0
+
+    def term(value: Expr, is_kept: Expr) -> Expr:  # a NaN stays one, as in PyTorch
+        return value * values.select(is_kept, values.constant(gain, value.type), 0)
+
+    return [maps.mapped(term, x, kept, type=x.type), kept]
