@@ -6,7 +6,7 @@ import ctypes
 import operator
 import platform
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tilewright.build_lock import BUILD_LOCK
 from tilewright.runtime.arrays import HOST
+from tilewright.runtime.folding import Constant
 from tilewright.runtime.graphs import keep_for_graph
 from tilewright.runtime.launching import Place
 from tilewright.runtime.plans import Plan
@@ -34,11 +35,10 @@ _TOKENS = WeakIdKeyDictionary()
 class _Constants:
     """`drop` is called when the owner goes, or the memory of one of the weights."""
 
-    addresses: list[int]
-
-    def __init__(self, tensors: list[Any], weights: list[Tensor], drop: Any) -> None:
-        self.tensors, self.weight_ids = tensors, frozenset(map(id, weights))
-        self.stamp = _stamp(weights)
+    def __init__(self, made: list[Constant], weights: Sequence[Tensor], drop: Any) -> None:
+        self.made, self.addresses = made, [constant.address for constant in made]
+        self.weight_ids, self.versions = frozenset(map(id, weights)), _versions(weights)
+        self.sources = tuple(map(Tensor.data_ptr, weights))
         lifetimes = [OWNER.get(), *(weight.untyped_storage() for weight in weights)]
         self._references = [weakref.ref(each, drop) for each in lifetimes if each is not None]
         _HELD.add(self)
@@ -46,44 +46,44 @@ class _Constants:
 
 
 class Folded:
-    """A plan's constants for each set of weights, which are its inputs at the `frozen`
-    positions."""
+    """A plan's constants for each set of weights, which are its inputs at the `frozen` places."""
 
     def __init__(self, frozen: Sequence[int], place: Place) -> None:
         self._positions, self._place, self._is_on_gpu = frozen, place, place.device != HOST
-        self._stream = place.stream
-        self._held: dict[Hashable, _Constants] = {}
+        self._stream, self._held = place.stream, dict[Hashable, _Constants]()
+        self._pick: Callable[[Sequence[Any]], tuple[Any, ...]] = (
+            operator.itemgetter(*frozen) if frozen[1:] else lambda x: tuple(x[n] for n in frozen)
+        )
 
     def __call__(self, plan: Plan, inputs: list[Tensor], addresses: list[int]) -> _Constants:
-        weights = [inputs[position] for position in self._positions]
+        weights = self._pick(inputs)
         key = (id(OWNER.get()), *map(id, weights)) if weights else ()
         held = self._held.get(key)
-        if held is None or held.stamp != _stamp(weights):
+        if not (
+            held and held.versions == _versions(weights) and held.sources == self._pick(addresses)
+        ):
             held = None
             _drop(self._held, key)
             return self._made(plan, inputs, addresses, key)
         if self._is_on_gpu:
-            keep_for_graph(self._stream(), held.tensors)
+            keep_for_graph(self._stream(), held.made)
         return held
 
     def _made(
         self, plan: Plan, inputs: list[Tensor], addresses: list[int], key: Hashable
     ) -> _Constants:
-        weights = [inputs[position] for position in self._positions]
-        framework, device = self._place.framework, self._place.device
+        weights, framework, device = self._pick(inputs), self._place.framework, self._place.device
         # What is launched during a capture has not run, and is good only for that graph.
         is_kept = all(map(_can_watch, weights)) and not framework.is_capturing(device)
         with BUILD_LOCK:
-            keys = (
-                [_contents(x) if n in self._positions else None for n, x in enumerate(inputs)]
-                if is_kept
-                else None
-            )
-            made = plan.constants(addresses, keys)
+            keys = [
+                _contents(x) if is_kept and n in self._positions else None
+                for n, x in enumerate(inputs)
+            ]
+            made = plan.constants(addresses, keys if is_kept else None)
             if is_kept and made:
                 framework.settle(device)  # the next call may be on another stream
         held = _Constants(made, weights if is_kept else [], partial(_drop, self._held, key))
-        held.addresses = [constant.address for constant in made]
         if is_kept:
             self._held[key] = held
         return held
@@ -108,9 +108,9 @@ def _can_watch(weight: Tensor) -> bool:
     return not weight.is_inference() and weight.untyped_storage().nbytes() <= weight.nbytes
 
 
-def _stamp(weights: list[Tensor]) -> list[int] | None:
+def _versions(weights: Sequence[Tensor]) -> list[int] | None:
     try:
-        return [*map(_version, weights), *map(Tensor.data_ptr, weights)]
+        return [*map(_version, weights)]
     except RuntimeError:  # an inference tensor has taken a weight's place
         return None
 
@@ -123,7 +123,7 @@ def _follow_fused_optimisers() -> None:
     def after_step(optimiser: Any, args: Any, kwargs: Any) -> None:
         weights = [x for group in optimiser.param_groups for x in group["params"]]
         for held in [x for x in _HELD if not x.weight_ids.isdisjoint(map(id, weights))]:
-            held.stamp = []
+            held.versions = []
             for weight in weights:
                 _TOKENS.pop(weight, None)
 

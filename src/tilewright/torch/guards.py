@@ -27,6 +27,7 @@ from tilewright.errors import ArgumentError
 from tilewright.torch import patches, support
 
 _METHODS = (types.FunctionType, staticmethod, classmethod, property)
+_NOTES_ON_HOOKS = ("_with_kwargs", "_always_called")  # they change only with the hooks
 _LITERALS = (int, float, bool, str, type(None))
 
 
@@ -44,7 +45,9 @@ def complete(module: GraphModule) -> None:
     for guard in _guards():
         source, kind = guard.originating_source, guard.create_fn_name()
         if kind == "EMPTY_NN_MODULE_HOOKS_DICT":
-            install_guard(source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+            is_needed = torch.is_grad_enabled() or "._backward_" not in guard.name
+            if is_needed and not guard.name.endswith(_NOTES_ON_HOOKS):
+                install_guard(source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
         elif kind == "TENSOR_MATCH" and guard.source.is_unspecialized_nn_module():
             # A tensor in an unchanged dictionary is checked only if an attribute of it is.
             install_guard(AttrSource(source, "dtype").make_guard(GuardBuilder.ID_MATCH))

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-import operator
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -123,7 +122,7 @@ class Runner:
             if inputs[number].stride() != strides:
                 inputs[number] = with_strides(inputs[number], strides)
         addresses = list(map(Tensor.data_ptr, inputs))
-        if functools.reduce(operator.or_, addresses, 0) % ALIGNMENT_BYTES:
+        if math.gcd(ALIGNMENT_BYTES, *addresses) < ALIGNMENT_BYTES:
             for number in (n for n in self._aligned if addresses[n] % ALIGNMENT_BYTES):
                 inputs[number] = _aligned(inputs[number])
                 addresses[number] = inputs[number].data_ptr()
