@@ -1,14 +1,25 @@
 """Frozen weights follow the model's, lose nothing to folding, and go when the model does."""
 
 import gc
+import re
 import weakref
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils import prune, vector_to_parameters
 
-from tests.torch.support import Block, assert_near, check_outputs, frozen, holding
+from tests.torch.support import (
+    Block,
+    assert_near,
+    check_outputs,
+    compiled,
+    frozen,
+    holding,
+    in_float64,
+)
 from tilewright.runtime import folding
 from tilewright.torch import optimize
 
@@ -163,3 +174,51 @@ def test_a_cuda_graph_keeps_the_constants_that_it_reads(route):
     graph.replay()
     assert torch.equal(y, expected)
     assert all(each.isnan().all() for each in others)
+
+
+def without_parameters(route, model):
+    if route is optimize:
+        return optimize(model, freeze=True, keep_parameters=False)
+    return compiled(model, options={"freeze": True, "keep_parameters": False})
+
+
+def resident_bytes(x):
+    """Of the mapping that holds it."""
+    for start, end, size in re.findall(
+        r"(?sm)^(\w+)-(\w+) .*?^Rss: +(\d+)", Path("/proc/self/smaps").read_text()
+    ):
+        if int(start, 16) <= x.data_ptr() < int(end, 16):
+            return int(size) * 1024
+    return None
+
+
+def wide_layers():
+    return nn.Sequential(nn.Conv2d(64, 64, 3), nn.ReLU(), nn.Flatten(2), nn.Linear(144, 256)).eval()
+
+
+@pytest.mark.skipif(not Path("/proc/self/smaps").exists(), reason="needs Linux")
+@torch.no_grad()
+def test_freed_parameters_serve_new_shapes_and_raise_elsewhere(route):
+    for model in (wide_layers(), wide_layers()):  # the second may share the first one's graphs
+        exact, fast = in_float64(model), without_parameters(route, model)
+        for shape in ((1, 64, 14, 14), (3, 64, 14, 14), (2, 64, 3, 146)):
+            assert_near(fast(x := torch.randn(shape)), exact(x.double()))
+        assert resident_bytes(model[0].weight) == 0
+        for use in (model.state_dict, *[partial(model, x)] * (route is optimize)):
+            with pytest.raises(ValueError, match="freed by keep_parameters=False"):
+                use()
+
+
+@torch.no_grad()
+def test_no_parameter_is_freed_unless_all_can_be_kept_on_disk(route, cache_folder):
+    model, x = wide_layers(), torch.randn(1, 64, 14, 14)
+    expected = model(x)
+    cache_folder.write_text("not a folder")
+    with pytest.raises(OSError, match=cache_folder.name):
+        without_parameters(route, model)(x)
+    assert model(x).equal(expected)
+
+
+def test_only_a_frozen_model_frees_its_parameters():
+    with pytest.raises(ValueError, match="is for a frozen model"):
+        optimize(nn.Linear(2, 2), keep_parameters=False)

@@ -7,7 +7,14 @@ import torch
 from torch import nn
 from torch.nn import functional as f
 
-from tests.torch.support import check_gradients, check_outputs, compiled, with_statistics
+from tests.torch.support import (
+    check_gradients,
+    check_outputs,
+    compiled,
+    frozen,
+    holding,
+    with_statistics,
+)
 from tilewright.torch import optimize
 
 # Each takes the running value, the block's input and the block.
@@ -90,3 +97,18 @@ def test_random_chains_through_compile(seed, fresh_dynamo):
         check_gradients(compiled(model.train()), model, x)
     else:
         assert check_outputs(compiled(model), model, x, tolerance=1e-4).share == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_projections_of_one_input_are_one_product(route, device, dtype, launches):
+    def forward(self, x):
+        q, k, v = self.q(x) * 0.25, self.k(x), self.v(x)
+        return (q.cumsum(1) * k.cumsum(1)).sum(-1, keepdim=True) * v.cumsum(1), self.other(x).relu()
+
+    layers = {name: nn.Linear(24, 32, bias=name != "k") for name in ("q", "k", "other")}
+    model = holding(forward, v=nn.Linear(24, 48), **layers).to(device, dtype)
+    fast = frozen(route, model)
+    for length in (5, 9, 7):
+        found = check_outputs(fast, model, torch.randn(2, length, 24, device=device, dtype=dtype))
+        assert [entry.layer for entry in found.entries] == ["q", "k", "v", "other"]
+    assert sum(launch.packs for launch in launches) == 4  # two for each of two graphs

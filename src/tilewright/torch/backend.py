@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 
 from tilewright.api.options import flag
 from tilewright.errors import ArgumentError
-from tilewright.torch import compiling, guards
+from tilewright.torch import compiling, guards, releasing
 
 
 def backend(
@@ -22,15 +22,14 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """`options` has `freeze`. Inductor's modes and options are accepted too, of which only
-    `freezing` and `fallback_random` do anything."""
+    """`options` has `freeze` and `keep_parameters`. Inductor's modes and options are accepted too,
+    of which only `freezing` and `fallback_random` do anything."""
     settings = {name.replace("-", "_"): value for name, value in (options or {}).items()}
     freeze = flag("freeze", settings.pop("freeze", False))
+    keep_parameters = settings.pop("keep_parameters", True)
     list_mode_options(mode or "default")  # it refuses one that it does not know
     if unknown := settings.keys() - list_options():
-        raise ArgumentError(
-            f"Unexpected optimization option {min(unknown)}: tilewright's is freeze"
-        )
+        raise ArgumentError(f"Unexpected optimization option {min(unknown)}")
     freeze |= settings.get("freezing", config.freezing) and not torch.is_grad_enabled()
     needs_gradient = any(isinstance(x, Tensor) and x.requires_grad for x in example_inputs)
     if freeze and needs_gradient and torch.is_grad_enabled():
@@ -38,6 +37,8 @@ def backend(
             "freeze is for inference, but this call records gradients: "
             "make it under torch.no_grad(), or compile without freeze"
         )
+    releases = releasing.is_asked(freeze, keep_parameters)
     guards.complete(module)
     draws_as_eager = settings.get("fallback_random", config.fallback_random)
-    return compiling.compiled(module, example_inputs, freeze, draws_as_eager)
+    run = compiling.compiled(module, example_inputs, freeze, draws_as_eager)
+    return releasing.releasing(run, example_inputs) if releases else run

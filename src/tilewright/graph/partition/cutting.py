@@ -8,6 +8,7 @@ that kernel also stores what others will need, such as the sum that a layer norm
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from tilewright.graph.indices import Dims, order_following
 from tilewright.graph.nodes import (
@@ -34,9 +35,11 @@ from tilewright.graph.partition.launches import (
 )
 from tilewright.graph.partition.products import liked_order, product_launch
 from tilewright.graph.partition.scatters import scatter_launch
+from tilewright.graph.partition.siblings import Sibling, groups_of, merged
 from tilewright.graph.partition.sweeps import Sweeps, rows
 from tilewright.graph.partition.teams import teams_of
 from tilewright.graph.partition.terms import Load, Point, StoreFirst, Walk, is_cheap, to_store
+from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Expr, Var
 
@@ -99,7 +102,9 @@ class _Partitioner:
                 self._waiting[x][node] = None
             if self._constant.issuperset(node.inputs) and not _varies(node):
                 self._constant.add(node)
-        asked = ((x, at) for x, at in reversed(results) if at and at.buffer.role is Role.RESULT)
+        asked = (
+            (x, at) for x, at in reversed(results) if at and at.buffer.role is not Role.ARGUMENT
+        )
         self._homes = {x: at for x, at in asked if self._can_move(x)}
         self._copies: dict[Node, Placement] = {}
         self._unbound = {x for x, at in results if at is None and self._can_move(x)}
@@ -112,6 +117,11 @@ class _Partitioner:
         self._find_updates(results)
         self._find_chains(order)
         self._find_joins(order)
+        chains = (self._chains[x] for x in order if isinstance(x, Product) and x in self._chains)
+        free = (x for x in chains if not self._is_spoken_for(x.ends[-1]))
+        self._siblings = {
+            x.chain.product: group for group in groups_of(free, self._constant) for x in group
+        }
         self._launch_in_order(order)
         self.results = self._finish(results)
 
@@ -169,6 +179,10 @@ class _Partitioner:
             ):
                 return at
         return _dense(Role.RESULT, node, range(node.rank))
+
+    def _is_spoken_for(self, node: Node) -> bool:
+        """Whether it has to be stored, in a place that others decide."""
+        return node in self._homes or node in self._joined or node in self._wanted
 
     def _can_move(self, node: Node) -> bool:
         return node not in self.placed and node not in self._constant
@@ -255,7 +269,35 @@ class _Partitioner:
                 self.place(node)
             pending[node] = depth, sources
 
+    def _launch_siblings(self, group: Sequence[Sibling]) -> None:
+        """Their merged product is a graph of its own, whose inputs lie where ours do."""
+        given: dict[Node, Placement] = {}
+
+        def stand_in(x: Node) -> Node:
+            source = Input(x.shape, x.type, ())
+            given[source] = self.strided(x, range(x.rank))
+            return source
+
+        whole = merged(group, stand_in)
+        home = _dense(Role.TEMPORARY, whole, range(whole.rank))
+        *constants, main = _Partitioner(given, [(whole, home)], self._is_gpu).launches
+        members = tuple(node for x in group for node in x.chain.members)
+        self.launches += [*constants, replace(main, nodes=members)]
+        for member in members:
+            del self._chains[member]
+        for x in group:
+            end = x.chain.ends[-1]
+            strides = (
+                *(n * home.strides[0] for n in strides_in(range(end.rank - 1), end.shape[:-1])),
+                1,
+            )
+            self._note(end, replace(home, strides=(*map(arith.plain, strides),)))
+            home = home.moved(1, end.shape[-1])
+
     def _launch_product(self, chain: Chain) -> None:
+        if group := self._siblings.get(chain.product):
+            self._launch_siblings(group)
+            return
         for member in chain.members:
             del self._chains[member]
         launch, homes = product_launch(self, chain)
@@ -357,7 +399,7 @@ class _Partitioner:
         if source is node:
             return self.place(node, order)
         is_free = not (source in self.placed or self.must_store(source, node))
-        is_free &= not (source in self._homes or source in self._joined or source in self._wanted)
+        is_free &= not self._is_spoken_for(source)
         if is_free and node.elements == source.elements and self._is_only_reader(node, source):
             return self.place(node, order)
         at = self.place(source, _order_shown(node, axes, indices, order))
@@ -420,7 +462,7 @@ class _Partitioner:
             if node in done or node in self.placed:
                 done.add(node)
                 continue
-            is_kept = node in self._wanted or node in self._joined or node in self._homes
+            is_kept = self._is_spoken_for(node)
             if not is_kept and done.issuperset(self._waiting[node]):
                 done.add(node)
                 continue

@@ -23,7 +23,12 @@ _UNSEEN = "PyTorch chose this kernel before tilewright saw the call"
 def of_launches(launches: Sequence[Launch], imported: Imported) -> Iterator[Entry]:
     """One for each product, in the graph's order."""
     numbers = {node: number for number, node in enumerate(imported.outside)}
-    found = [x.nodes for x in launches if x.nodes and isinstance(x.nodes[0], Product)]
+    found: list[list[Node]] = []
+    for node in (
+        n for x in launches if x.nodes and isinstance(x.nodes[0], Product) for n in x.nodes
+    ):
+        found += [[]] * isinstance(node, Product)  # merged siblings have several
+        found[-1].append(node)
     for product, *chain in sorted(found, key=lambda nodes: numbers[imported.origins[nodes[0]]]):
         origin = imported.origins[product]
         fused = (imported.origins[x] for x in chain if isinstance(x, Map))
@@ -61,9 +66,13 @@ def of_left(node: fx.Node, reason: str) -> list[Entry]:
     ]:
         return listed
     is_free = traced.is_view(node) or node.target.namespace == "tilewright"
-    if is_free or not any(isinstance(x, torch.Tensor) for x in tree_leaves(traced.value(node))):
+    if is_free or not any(map(_has_elements, tree_leaves(traced.value(node)))):
         return []
     return [Entry(layer, traced.name_of(node), LEFT, reason, 0)]
+
+
+def _has_elements(x: object) -> bool:
+    return isinstance(x, torch.Tensor) and not traced.same_sizes([x.numel()], [0])
 
 
 def _why(found: work.Work, reason: str) -> str:

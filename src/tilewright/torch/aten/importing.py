@@ -146,7 +146,8 @@ class Imported:
 
     def _translated(self, node: fx.Node) -> Any:
         steps, result = _steps_of(node)
-        if node.target in _UPDATES and not _is_dense(result):
+        is_a_source = all(x.target in _UPDATES and x.args[0] is not node for x in node.users)
+        if node.target in _UPDATES and not (is_a_source or _is_dense(result)):
             raise Unsupported("its result lies in part of a larger tensor")
         known = {id(traced.value(x)): self.nodes.get(x) for x in node.all_input_nodes}
         outside: list[Node] = []

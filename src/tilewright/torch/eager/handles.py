@@ -24,7 +24,7 @@ from torch.utils._pytree import tree_leaves
 from tilewright.api.options import flag
 from tilewright.build_lock import BUILD_LOCK
 from tilewright.errors import ArgumentError, ArgumentTypeError
-from tilewright.torch import reporting, support
+from tilewright.torch import releasing, reporting, support
 from tilewright.torch.eager import redirection
 from tilewright.torch.eager.attributes import SharedAttributes
 
@@ -34,8 +34,8 @@ if TYPE_CHECKING:
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def optimize(model: Model, freeze: bool = False) -> Model:
-    """A second handle on this model, whose convolutions, matmuls and attention are tilewright's.
+def optimize(model: Model, freeze: bool = False, keep_parameters: bool = True) -> Model:
+    """A second handle on this model, which runs in tilewright's kernels.
 
     It has the same class, submodules, parameters, hooks and `state_dict`, so `train()` and `eval()`
     reach both. Calling `model` itself still runs PyTorch's kernels.
@@ -44,6 +44,8 @@ def optimize(model: Model, freeze: bool = False) -> Model:
         model: Any module. Wrap the result, and not `model`, in DistributedDataParallel or FSDP.
         freeze: Packs the weights once, and again only when they change. It is for inference: the
             model must be in `eval()` mode, and no gradient is recorded.
+        keep_parameters: If false, a frozen model on a CPU holds only the packed copy in memory.
+            Calling `model` itself is then an error, and so is `state_dict`.
     """
     if not isinstance(model, nn.Module):
         raise ArgumentTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -57,6 +59,8 @@ def optimize(model: Model, freeze: bool = False) -> Model:
     if isinstance(forward := vars(model).get("forward"), _Method):
         forward.route.merge()
         model = forward.route.model
+    if releasing.is_asked(freeze, keep_parameters) and releasing.release(model.parameters()):
+        model._compiled_call_impl = releasing.refuse  # a handle has its own
     handle: Model = restore(model, freeze)
     return handle
 

@@ -1,0 +1,81 @@
+"""Caches that a graph updates, and the random numbers that it draws."""
+
+import pytest
+import torch
+from torch import nn
+
+from tests.torch.support import assert_near, compiled, holding
+from tilewright.graph.partition.launches import Role
+from tilewright.torch import report
+
+WRITES = {
+    "index_copy": lambda cache, at, x: cache.index_copy_(2, at, x),
+    "index_put": lambda cache, at, x: cache.__setitem__((slice(None), slice(None), at), x),
+    "index_add": lambda cache, at, x: cache.index_add_(2, at, x),
+    "slice": lambda cache, at, x: cache[:, :, 5:8].copy_(x),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+@torch.no_grad()
+def test_a_cache_is_written_where_it_lies(route, device, name, launches):
+    def forward(self, cache, at, x):
+        WRITES[name](cache, at, self.layer(x))
+        return nn.functional.scaled_dot_product_attention(x, cache, cache)
+
+    model = holding(forward, layer=nn.Linear(16, 16)).to(device)
+    fast, ours = route(model), torch.randn(2, 4, 50, 16, device=device)
+    theirs = ours.clone()
+    for places in ([0, 1, 2], [49, 7, 30]):
+        at, x = torch.tensor(places, device=device), torch.randn(2, 4, 3, 16, device=device)
+        assert_near([fast(ours, at, x), ours], [model(theirs, at, x), theirs])
+    written = [buffer for launch in launches for buffer in launch.written]
+    assert [x.role for x in written if x.size_bytes >= ours.nbytes] == [Role.ARGUMENT]
+
+
+@torch.no_grad()
+def test_what_reads_a_cache_before_its_update_sees_the_old_values(route, device):
+    def forward(self, cache, at, x):
+        before = cache * 2
+        cache[at] = x
+        return before, cache + 1
+
+    model, at = holding(forward), torch.tensor([-1, 3], device=device)
+    ours, x = torch.randn(6, device=device), torch.randn(2, device=device)
+    theirs = ours.clone()
+    assert_near([route(model)(ours, at, x), ours], [model(theirs, at, x), theirs])
+
+
+@torch.no_grad()
+def test_a_store_out_of_range_touches_nothing(route):
+    model = holding(lambda self, cache, at, x: cache.index_copy_(0, at, x).sum())
+    cache = torch.zeros(4, 3)
+    with pytest.raises(IndexError):
+        route(model)(cache, torch.tensor([4]), torch.ones(1, 3))
+    assert not cache.any()
+
+
+def test_many_terms_of_an_embeddings_gradient_meet_in_one_row(device, fresh_dynamo):
+    table = nn.Embedding(300, 40, padding_idx=1, device=device, dtype=torch.bfloat16)
+    words, fast = torch.randint(300, (8, 500), device=device) // 100 * 149, compiled(table)
+    (found,) = torch.autograd.grad(fast(words).float().sum(), table.weight)
+    assert found[:, 7].equal(words.flatten().bincount(minlength=300).bfloat16())
+    assert not report(lambda: fast(words).sum().backward()).entries
+
+
+@pytest.mark.parametrize("dropout", [nn.Dropout, nn.Dropout1d])
+def test_dropout_follows_the_seed_and_its_gradient_follows_it(dropout, device, fresh_dynamo):
+    fast = compiled(lambda x: (dropout(0.25)(x), dropout(0.25)(x)))
+    x = torch.ones(64, 256, 3, device=device, requires_grad=True)
+    first, second = fast(x)
+    assert torch.autograd.grad(first.sum(), x)[0].equal(first)
+    assert first.unique().tolist() == pytest.approx([0, 4 / 3])
+    kept = first != 0
+    pairs = [(kept, second != 0), (kept[1:], kept[:-1]), (kept[:, 1:], kept[:, :-1])]
+    assert kept.float().mean().item() == pytest.approx(0.75, abs=0.02)
+    assert [(a & b).float().mean().item() for a, b in pairs] == pytest.approx(
+        [9 / 16] * 3, abs=0.02
+    )
+    assert not fast(x)[0].equal(first)
+    torch.manual_seed(0)
+    assert fast(x)[0].equal(first)
