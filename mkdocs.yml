@@ -32,6 +32,7 @@ nav:
       - Kernels without Python: export.md
   - Inside:
       - How it works: architecture.md
+      - Graphs: graphs.md
       - The host program: host.md
       - Adding to it: extending.md
   - Reference: reference.md

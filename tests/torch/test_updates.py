@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.torch.support import assert_near, compiled, holding
+from tests.torch.support import assert_near, check_gradients, compiled, holding
 from tilewright.graph.partition.launches import Role
 from tilewright.torch import report
 
@@ -79,3 +79,14 @@ def test_dropout_follows_the_seed_and_its_gradient_follows_it(dropout, device, f
     assert not fast(x)[0].equal(first)
     torch.manual_seed(0)
     assert fast(x)[0].equal(first)
+
+
+def test_the_gradient_of_a_view_that_is_written(device, fresh_dynamo):
+    def forward(self, x):
+        y = self.conv(x)
+        y.permute(0, 2, 3, 1).mul_(self.gain)
+        return y
+
+    model = holding(forward, conv=nn.Conv2d(3, 5, 2), gain=nn.Parameter(torch.randn(5))).to(device)
+    found = check_gradients(compiled(model), model, torch.randn(2, 3, 4, 7, device=device))
+    assert [entry for entry in found.entries if entry.status == "left"] == []

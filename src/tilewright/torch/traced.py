@@ -35,6 +35,11 @@ def same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:
     )
 
 
+def fills_its_memory(x: Tensor) -> bool:
+    held = [x.storage_offset(), x.untyped_storage().nbytes()]
+    return same_sizes(held, [0, x.numel() * x.element_size()])
+
+
 def is_operator(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload)
 

@@ -24,6 +24,13 @@ def indexed(x: Node, shape: Sequence[Index], indices: Sequence[Index]) -> Node:
     return View(_shape(shape), x.type, (x,), tuple(map(arith.as_index, indices)))
 
 
+def behind(x: Node) -> Node:
+    """The first that is no view."""
+    while isinstance(x, View):
+        x = x.inputs[0]
+    return x
+
+
 def permute(x: Node, order: Sequence[int]) -> Node:
     order = [axis % x.rank for axis in order]
     if order == sorted(order):

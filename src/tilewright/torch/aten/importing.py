@@ -31,7 +31,7 @@ _ALSO_DECOMPOSED = (
     "upsample_nearest3d upsample_linear1d upsample_bilinear2d upsample_bicubic2d glu"
 )
 # Their results may have gaps or an offset, like the tensors that they update.
-_UPDATES = frozenset(overloads("copy slice_scatter select_scatter"))
+_UPDATES = frozenset(overloads("copy slice_scatter select_scatter new_empty_strided"))
 _MOST_VIEWS = 8  # and casts, between a softmax and its matmul
 
 
@@ -146,8 +146,8 @@ class Imported:
 
     def _translated(self, node: fx.Node) -> Any:
         steps, result = _steps_of(node)
-        is_a_source = all(x.target in _UPDATES and x.args[0] is not node for x in node.users)
-        if node.target in _UPDATES and not (is_a_source or _is_dense(result)):
+        is_a_source = all(x.target in _UPDATES and x.args[1:2] == (node,) for x in node.users)
+        if node.target in _UPDATES and not (is_a_source or traced.fills_its_memory(result)):
             raise Unsupported("its result lies in part of a larger tensor")
         known = {id(traced.value(x)): self.nodes.get(x) for x in node.all_input_nodes}
         outside: list[Node] = []
@@ -232,9 +232,3 @@ def _hashable(value: Any) -> Iterator[Hashable]:
             yield from _hashable(item)
     else:  # the text keeps 1 from 1.0, and 0.0 from -0.0
         yield repr(value) if isinstance(value, int | float) else value
-
-
-def _is_dense(x: Tensor) -> bool:
-    return traced.same_sizes(
-        [x.storage_offset(), x.untyped_storage().nbytes()], [0, x.numel() * x.element_size()]
-    )

@@ -292,7 +292,8 @@ def _filling(value: Callable[..., Any]) -> Callable[..., Node]:
 
 rule("full full_like new_full scalar_tensor fill.Scalar")(_filling(lambda *args: args[-1]))
 rule("ones ones_like new_ones")(_filling(lambda *_: 1))
-rule("zeros zeros_like new_zeros empty.memory_format empty_like new_empty")(_filling(lambda *_: 0))
+rule("zeros zeros_like new_zeros")(_filling(lambda *_: 0))
+rule("empty.memory_format empty_like new_empty new_empty_strided")(_filling(lambda *_: 0))
 
 
 @rule("arange.default,start,start_step")

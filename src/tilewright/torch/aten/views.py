@@ -8,13 +8,17 @@ from typing import Any, TypeAlias
 
 from tilewright.graph.nodes import Input, Node, Shape, position, positions
 from tilewright.graph.ops import maps, views
+from tilewright.graph.partition.launches import strides_in
 from tilewright.ir import arith, values
+from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Const, Index
 from tilewright.ir.types import BOOL, U8, Kind
 from tilewright.problems.geometry import PaddingMode
+from tilewright.torch import traced
 from tilewright.torch.aten.pointwise import scalar
 from tilewright.torch.aten.rules import Call, axis_of, fixed, rule
 from tilewright.torch.aten.sizes import Unsupported
+from tilewright.torch.kernels import order_of
 
 Lookup: TypeAlias = "Index | Node"
 
@@ -166,6 +170,41 @@ def _select_scatter(call: Call, x: Node, part: Node, dim: int, index: Index) -> 
     shape = list(x.shape)
     shape[dim] = 1
     return _slice_scatter(call, x, views.reshape(part, shape), dim, index)
+
+
+def _memory_order(
+    call: Call, x: Node, shape: Shape, strides: Shape, offset: Index | None
+) -> list[int]:
+    """Of a window on all the memory of `x`, as autograd takes for a view that is written."""
+    order = sorted(range(len(shape)), key=lambda axis: -typical(strides[axis]))
+    steps = zip(shape, strides, strides_in(order, shape), strict=True)
+    is_dense = all(n == 1 or step == usual for n, step, usual in steps)
+    if not (is_dense and not offset and arith.product(shape) == x.elements):
+        raise Unsupported("it shows part of a tensor's memory")
+    # An argument may start anywhere in its memory.
+    if not traced.fills_its_memory(call.traced[0]) or isinstance(views.behind(x), Input):
+        raise Unsupported("it depends on where a tensor lies")
+    return order
+
+
+def _relaid(x: Node, own: Sequence[int], shape: Shape, order: Sequence[int]) -> Node:
+    """A tensor of that shape and order, in the memory that `x` has in its `own` order."""
+    flat = views.reshape(views.permute(x, own), [shape[axis] for axis in order])
+    return views.permute(flat, [order.index(axis) for axis in range(len(order))])
+
+
+@rule("as_strided")
+def _as_strided(call: Call, x: Node, size: Any, stride: Any, storage_offset: Any = None) -> Node:
+    order = _memory_order(call, x, call.shape, stride, storage_offset)
+    return _relaid(x, order_of(call.traced[0]), call.shape, order)
+
+
+@rule("as_strided_scatter")
+def _as_strided_scatter(
+    call: Call, x: Node, source: Node, size: Any, stride: Any, storage_offset: Any = None
+) -> Node:
+    order = _memory_order(call, x, source.shape, stride, storage_offset)
+    return _relaid(maps.cast(source, x.type), order, x.shape, order_of(call.traced[0]))
 
 
 def checked(
