@@ -95,6 +95,16 @@ def test_a_gpus_short_activations_keep_float32s_precision(name, target):
     assert_close(got[abs(x) <= 8], want[abs(x) <= 8])
 
 
+@pytest.mark.parametrize("target", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_gpus_16_bit_gelu_is_off_by_little_more_than_its_rounding(target):
+    sizes = [*np.linspace(0, 20, 2000), 1e-4, 6e4, math.inf, math.nan]
+    x = np.outer([1, -1], sizes).astype(np.float16).ravel()
+    given = on("cuda", x) if target == "cuda" else x
+    got = wide(to_numpy(tw.reorder(given, "a", epilogue=tw.gelu, target=target)))
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(got, GATES["gelu"][1](wide(x)), 2**-11 + 2e-5, 3e-7)
+
+
 @pytest.mark.parametrize("name", GATES)
 def test_a_gpus_activations_call_no_library_and_do_not_divide(name):
     x = draw((70,))

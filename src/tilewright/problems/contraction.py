@@ -94,7 +94,7 @@ def contract(
                 sum_type=total,
                 operands=(*plain.input_views(nest.c), *scale_views),
                 epilogue=epilogue,
-                block_terms=block_terms(total, result.output.type, are_float8),
+                block_terms=block_terms(total, result.narrow or result.output.type, are_float8),
                 reduced_precision=reduced_precision and product is F32,
             )
 

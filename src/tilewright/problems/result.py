@@ -36,7 +36,8 @@ def epilogue_input(number: int, type_: Type) -> Var:
 class Result:
     """`output = formula(value + bias, *operands)`; the bias and the operands broadcast.
 
-    A graph, whose types are settled already, gives a `term` in place of a bias and a formula.
+    A graph, whose types are settled already, gives a `term` in place of a bias and a formula. Its
+    value may have a `narrow` type, whose bound on error is then enough for a wider output.
     """
 
     output: Stored
@@ -46,6 +47,7 @@ class Result:
     numbers: tuple[Var, ...] = ()
     booleans: frozenset[int] = frozenset()  # the operands whose bytes are bools
     term: Expr | None = None
+    narrow: Type | None = None
 
     @property
     def inputs(self) -> tuple[Stored, ...]:

@@ -15,6 +15,12 @@ from tilewright.torch import guards, outputs
 from tilewright.torch.aten import draws, phases
 from tilewright.torch.attention import redirection
 
+_DRAWS = {
+    "fallback_random": True,  # an unused draw stays, since it moves the later ones
+    # Otherwise a checkpoint on a GPU draws other numbers the second time, for `rand` and the like.
+    "test_configs.graphsafe_rng_func_ignores_fallback_random": True,
+}
+
 
 def compiled(
     module: GraphModule, example_inputs: Sequence[Any], freeze: bool, draws_as_eager: bool
@@ -33,7 +39,7 @@ def compiled(
         bw_compiler=lambda graph, inputs: phases.backward(graph),
         keep_inference_input_mutations=True,
     )
-    with torch._inductor.config.patch(fallback_random=True):  # an unused draw moves the later ones
+    with torch._inductor.config.patch(_DRAWS):
         run = backend(module, example_inputs)
     return guards.unless_overlapping(run, module, example_inputs)
 

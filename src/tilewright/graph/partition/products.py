@@ -116,7 +116,8 @@ def _epilogue(
     )
     output = arrays.tensor("out", last.type, product.shape, at)
     finished = None if last is product else substitute(to_store(term, last.type), renamed)
-    return Result(output, operands=tuple(operands), term=finished), home
+    narrow = product.type if product.type.bits < last.type.bits else None
+    return Result(output, operands=tuple(operands), term=finished, narrow=narrow), home
 
 
 def _attention(

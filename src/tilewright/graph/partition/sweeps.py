@@ -124,8 +124,7 @@ class Sweeps:
         return sorted(self._dims, key=lambda dim: -(steps.get(dim) or float("inf")))
 
     def _merge_one(self) -> bool:
-        ordered = self._ordered()
-        for outer, inner in itertools.pairwise(ordered):
+        for outer, inner in itertools.combinations(self._ordered(), 2):
             if self._continues(outer, inner):
                 (both,) = self._dims.used_by([self._dims.new(self._dims.elements((outer, inner)))])
                 self._replace({outer: 0, inner: both}, {outer: (), inner: (both,)})

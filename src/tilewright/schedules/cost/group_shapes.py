@@ -102,10 +102,11 @@ class Shape:
 
     @property
     def fits_registers(self) -> bool:
-        asynchronous = (96 if self.warpgroups > 2 else 160) + 32 * bool(
-            self.instruction.longest_sum
-        )
-        return self.sum_registers <= (asynchronous if self.instruction.asynchronous else 64)
+        i = self.instruction
+        if i.longest_sum and self.sum_registers - i.accumulator.slots > 128:  # ptxas would spill
+            return False
+        asynchronous = (96 if self.warpgroups > 2 else 160) + 32 * bool(i.longest_sum)
+        return self.sum_registers <= (asynchronous if i.asynchronous else 64)
 
     def suits(self, supplies: tuple[Supply, ...]) -> bool:
         """Whether the instruction reads operands that are staged so, and at full width."""

@@ -80,6 +80,8 @@ def _steps_of(node: fx.Node) -> tuple[list[Step], Any]:
     args, kwargs = traced.values(node.args), traced.values(node.kwargs)
     if node.target in RULES:
         return [Step(node.target, args, kwargs, traced.value(node))], traced.value(node)
+    if "linspace" in str(node.target) and not traced.value(node).is_floating_point():
+        raise Unsupported("PyTorch's decomposition of it rounds otherwise")
     if "steps" not in node.meta:
         node.meta["steps"] = "tilewright has no kernel for it"
         mode = torch._guards.detect_fake_mode([*tree_leaves(args), traced.value(node)])
