@@ -26,6 +26,7 @@ from tilewright.schedules.generic.attention import backward
 from tilewright.schedules.generic.attention.forward import NAME, Parts, forward, join
 from tilewright.schedules.generic.attention.splitting import splitting
 from tilewright.schedules.generic.fused.candidates import add_best, fused_candidates
+from tilewright.schedules.generic.fused.chains import ChainCosts
 from tilewright.schedules.generic.fused.counting import copied_bytes
 from tilewright.schedules.generic.fused.lanes import covering
 from tilewright.tensor.layout import Block, Layout
@@ -174,6 +175,7 @@ def _forward(assembly: Assembly, step: Attention) -> Iterator[Candidate]:
             parts, joining = new_parts(form.own, step, views, splits)
             form.after.append(joining)
             form.charge(*parts)
+            form.clocks += assembly.caps.costs[ChainCosts].join_clocks if assembly.caps.tma else 0
         main = _by_head(views, partial(forward, step, views, form.copies, parts))
         for each in (form.candidate([x]) for x in fused_candidates(form.own, main)):
             yield each.with_feature("split", f"{splits} splits") if parts else each

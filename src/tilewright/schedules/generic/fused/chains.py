@@ -65,6 +65,7 @@ class ChainCosts(NamedTuple):
     copy_clocks: float  # by each of the producers' lanes
     slow_copy_clocks: float  # through their registers
     fetch_clocks: float  # from asking for a stage to its first byte
+    join_clocks: float  # for the kernel that finishes a split sum, beyond its launch and its bytes
     memory_passes: float
     sharpness: float
     memory_sharpness: float

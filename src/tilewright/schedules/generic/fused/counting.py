@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
 from statistics import fmean
 
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
-from tilewright.ir.expr import Binary, Expr, Function, Op, Unary
+from tilewright.ir.expr import Binary, Expr, Function, Index, Op, Unary
 from tilewright.ir.rewrite import loaded_indices, nodes_of, substituter
 from tilewright.ir.types import Kind
 from tilewright.plan.capabilities import Capabilities
@@ -41,10 +41,14 @@ def tile_count(sizes: Tile, extents: Tile) -> int:
     return math.prod(-(-typical(size) // extents.extent(dim)) for dim, size in sizes.items())
 
 
-def _row_alignment(view: View) -> int:
+def _sure_multiple(x: Index) -> int:
+    return arith.as_index(x).multiple
+
+
+def _row_alignment(view: View, multiple: Callable[[Index], int]) -> int:
     indexing = view.indexing
     strides = (indexing.stride_of(part) for dim in view.sizes for part in indexing.parts_of(dim))
-    multiples = [arith.as_index(x).multiple * view.type.bytes for x in strides if x not in (0, 1)]
+    multiples = [multiple(x) * view.type.bytes for x in strides if x not in (0, 1)]
     return math.gcd(*multiples)
 
 
@@ -57,12 +61,12 @@ def requests(view: View, extents: Tile) -> int:
 
 def splits_sectors(view: View) -> bool:
     """Whether some rows start inside one, if the array starts where an allocator would put it."""
-    return _row_alignment(view) % SECTOR_BYTES != 0
+    return _row_alignment(view, typical) % SECTOR_BYTES != 0
 
 
 def copied_bytes(view: View) -> int:
     """How many each lane would copy at once, or 0 if the view can probably come in boxes."""
-    aligned = math.gcd(_BOX_BYTES, view.pointer.multiple, _row_alignment(view))
+    aligned = math.gcd(_BOX_BYTES, view.pointer.multiple, _row_alignment(view, _sure_multiple))
     if contiguous_dim(view) is None:
         return view.type.bytes
     return 0 if aligned == _BOX_BYTES and view.indexing.masks_only_axes else aligned
