@@ -75,6 +75,13 @@ def test_a_large_matmul_gets_the_best_instructions(target, wanted):
     assert [text for text in wanted if text not in str(plan)] == []
 
 
+@pytest.mark.parametrize("target", ["cpu-avx2", "cpu-avx512"])
+def test_a_users_convolution_sums_the_products_that_it_names(target):
+    x, w = lang.Array((4, 28, 28, 64), "float32"), lang.Array((3, 3, 64, 64), "float32")
+    plan = tw.explain(convolution.convolution, x, w, x, padding=1, target=target)
+    assert "winograd" not in plan.schedule
+
+
 def test_the_convolution_gathers_its_windows_by_tma_and_does_not_spill():
     pytest.importorskip("cuda.bindings")
     x, w = lang.Array((32, 28, 28, 128), "bfloat16"), lang.Array((3, 3, 128, 128), "bfloat16")

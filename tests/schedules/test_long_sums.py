@@ -77,7 +77,7 @@ def test_equal_terms_keep_float32s_bound_on_the_cpu(words, make, terms):
 def test_so_do_those_of_a_sum_whose_length_varies(words, make):
     target = target_named("cpu")
     target = SimpleNamespace(
-        capabilities=with_processors(target.capabilities, 16), load=target.load
+        capabilities=with_processors(target.capabilities, 64), load=target.load
     )
     machine = machine_taking(target, *words.split(), loosens=True)
     for terms in (2**12, 256, 2**17 + 256):

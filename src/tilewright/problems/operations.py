@@ -99,6 +99,7 @@ class Contraction:
     epilogue: Elementwise = unchanged
     block_terms: int = FLOAT32_BLOCK
     reduced_precision: bool = False  # float32 may be multiplied as TF32
+    is_literal: bool = False  # these very products must be summed, as in a user's kernel
     true_terms: Terms | None = None
     whole: Whole | None = None
     prologues: tuple[Prologue | None, Prologue | None] = (None, None)

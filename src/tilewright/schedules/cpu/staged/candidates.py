@@ -157,6 +157,7 @@ def candidates(assembly: Assembly, problem: Contraction, to_beat: float) -> list
     if min(rows, columns) > 1 and not (assembly.is_constant(problem.b) and columns >= caps.lanes):
         found += _direct_candidates(assembly, problem, True, direct)
     has_chance = assembly.sought or all(least < _WINOGRAD_GAIN * each.clocks for each in found)
-    if problem.sum_type is F32 and columns >= FEWEST_CHANNELS and has_chance:
+    may_transform = problem.sum_type is F32 and not problem.is_literal
+    if may_transform and columns >= FEWEST_CHANNELS and has_chance:
         found += _winograd_candidates(assembly, problem, fma)
     return found

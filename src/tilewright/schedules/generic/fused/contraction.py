@@ -119,4 +119,5 @@ def as_contraction(program: ir.TileProgram) -> Contraction | None:
         epilogue=unchanged if store.term is start.value else epilogue,
         block_terms=start.block_terms,
         reduced_precision=multiply.reduced_precision,
+        is_literal=True,
     )
