@@ -3,10 +3,13 @@
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 from tests.torch.support import assert_near, check_gradients, compiled, holding
 from tilewright.graph.partition.launches import Role
 from tilewright.torch import report
+from tilewright.torch.aten import phases
 
 WRITES = {
     "index_copy": lambda cache, at, x: cache.index_copy_(2, at, x),
@@ -90,3 +93,24 @@ def test_the_gradient_of_a_view_that_is_written(device, fresh_dynamo):
     model = holding(forward, conv=nn.Conv2d(3, 5, 2), gain=nn.Parameter(torch.randn(5))).to(device)
     found = check_gradients(compiled(model), model, torch.randn(2, 3, 4, 7, device=device))
     assert [entry for entry in found.entries if entry.status == "left"] == []
+
+
+def test_an_input_that_has_no_traced_value_is_not_taken_for_none():
+    x, least = torch.randn(2, 7)
+    module = make_fx(lambda x, least: x.clamp(least.exp()), tracing_mode="fake")(x, least)
+    (bound,) = module.graph.find_nodes(op="call_function", target=torch.ops.aten.exp.default)
+    bound.target = torch.exp
+    del bound.meta["val"]
+    module.graph.output_node().args = ([module.graph.output_node().args[0]],)
+    torch.testing.assert_close(phases.compiled(module, ())([x, least])[0], x.clamp(least.exp()))
+
+
+def test_what_reads_a_checkpoints_draws_is_ours(device, fresh_dynamo):
+    def noisy(x):
+        return (x * torch.rand(8, device=device)).square()
+
+    fast = compiled(holding(lambda self, x: checkpoint(noisy, x, use_reentrant=False)))
+    x, results = torch.randn(3, 8, device=device, requires_grad=True), []
+    found = report(lambda: (results.append(fast(x)), results[0].sum().backward()))
+    torch.testing.assert_close(x.grad * x, 2 * results[0])
+    assert not {"mul", "pow", "detach"} & {entry.operation for entry in found.entries}

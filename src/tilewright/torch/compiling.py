@@ -17,7 +17,7 @@ from tilewright.torch.attention import redirection
 
 _DRAWS = {
     "fallback_random": True,  # an unused draw stays, since it moves the later ones
-    # Otherwise a checkpoint on a GPU draws other numbers the second time, for `rand` and the like.
+    # Otherwise a CUDA graph cannot capture the draws that a checkpoint repeats.
     "test_configs.graphsafe_rng_func_ignores_fallback_random": True,
 }
 

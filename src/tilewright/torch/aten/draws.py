@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._prims import rng_prims
 
 from tilewright.graph.nodes import Node, position
 from tilewright.graph.ops import maps, views
@@ -43,6 +44,8 @@ _SEEDED = {
     aten.bernoulli.p: torch.ops.tilewright._bernoulli.default,
     aten.native_dropout.default: torch.ops.tilewright._dropout.default,
 }
+# Where the draw stands among each one's arguments.
+_REPLAYS = {rng_prims.run_with_rng_state: 1, rng_prims.graphsafe_run_with_rng_state: 0}
 
 
 def add_seeds(graph: fx.Graph) -> None:
@@ -63,6 +66,15 @@ def add_seeds(graph: fx.Graph) -> None:
     seeds.meta["val"] = first.new_empty(shape, dtype=torch.int32)
     for number, node in enumerate(found):
         node.target, node.args = _SEEDED[node.target], (*node.args[:2], seeds, number)
+
+
+def trace_replays(graph: fx.Graph) -> None:
+    """PyTorch wraps the draws that a checkpoint repeats, and loses their traced values."""
+    for node in (x for x in graph.nodes if x.target in _REPLAYS and "val" not in x.meta):
+        draw, *args = traced.values(node.args[_REPLAYS[node.target] :])
+        options = traced.values({k: x for k, x in node.kwargs.items() if k != "rng_state"})
+        with torch._guards.detect_fake_mode([*map(traced.value, graph.nodes)]):
+            node.meta["val"] = draw(*args, **options)
 
 
 def _is_below(call: Call, chance: float, seeds: Node, number: int) -> Node:

@@ -147,6 +147,8 @@ class Imported:
             return str(error)
 
     def _translated(self, node: fx.Node) -> Any:
+        if any("val" not in x.meta for x in node.all_input_nodes):  # it would pass for None
+            raise Unsupported("PyTorch has not traced one of its inputs")
         steps, result = _steps_of(node)
         is_a_source = all(x.target in _UPDATES and x.args[1:2] == (node,) for x in node.users)
         if node.target in _UPDATES and not (is_a_source or traced.fills_its_memory(result)):

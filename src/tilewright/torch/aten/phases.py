@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from torch import fx
 
 from tilewright.torch import traced
+from tilewright.torch.aten import draws
 from tilewright.torch.aten.compiled import Compiled
 from tilewright.torch.aten.running import IS_UNGUARDED
 
@@ -42,6 +43,7 @@ def backward(module: fx.GraphModule) -> Boxed:
 def compiled(module: fx.GraphModule, frozen: Collection[fx.Node]) -> Boxed:
     """`frozen` are the inputs whose packed copies it may keep."""
     module.graph.eliminate_dead_code()
+    draws.trace_replays(module.graph)
     inputs, output = module.graph.find_nodes(op="placeholder"), module.graph.output_node()
     body = [node for node in module.graph.nodes if node.op not in ("placeholder", "output")]
     maker = next(filter(_makes_a_size, body), None)
