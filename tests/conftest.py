@@ -1,10 +1,14 @@
-"""What every test shares: the `gpu` marker, caches, outside inputs, and Hypothesis's settings."""
+"""What every test shares: the markers, caches, outside inputs, and Hypothesis's settings."""
 
+import gc
 import importlib.util
 import itertools
+import math
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from random import Random
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -31,7 +35,25 @@ def _has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
+def _thin_out(items: list[pytest.Item]) -> None:
+    """A test with `one_in(n)` keeps that share of its cases. The others count as slow."""
+    cases = defaultdict(list)
+    for item in items:
+        if (mark := item.get_closest_marker("one_in")) and not item.get_closest_marker("gpu"):
+            cases[item.nodeid.partition("[")[0], *mark.args].append(item)
+    for (name, n), own in cases.items():
+        for item in Random(name).sample(own, len(own) - math.ceil(len(own) / n)):
+            item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish() -> None:
+    gc.collect()
+    gc.freeze()  # or each full collection walks over all of PyTorch
+    gc.set_threshold(20_000)
+
+
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    _thin_out(items)
     needing_gpu = [item for item in items if item.get_closest_marker("gpu")]
     if needing_gpu and not _has_gpu():
         for item in needing_gpu:

@@ -8,11 +8,13 @@ from tests.lang.support import TARGETS
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.one_in(2)
 def test_on_the_cpu(name):
     CASES[name].check(np.float32, backward=True)
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.one_in(2)
 def test_on_the_table_of_sm90(name):
     CASES[name].check(BF16, "interpreter")
 
@@ -30,6 +32,7 @@ def test_on_the_table_of_sm90(name):
         ("cpu", np.float64, "alibi"),
     ],
 )
+@pytest.mark.one_in(2)
 def test_gradients_on_other_targets_and_types(target, dtype, name):
     CASES[name].check(dtype, TARGETS[target], backward=True)
 

@@ -36,6 +36,7 @@ def taking(*words, processors=2):
         (Case(1, 1030, 64, (1,), 4, 1), ["splits"]),
     ],
 )
+@pytest.mark.one_in(2)
 def test_forward(case, words):
     case.check(BF16, taking(*words))
 

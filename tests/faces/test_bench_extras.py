@@ -36,6 +36,7 @@ def test_onnx_runtime_is_timed_and_drawn_beside_the_first_peer(tmp_path):
 
 
 @pytest.mark.parametrize("flags", ["--dt u8:s8:f32", "--unpacked"])
+@pytest.mark.one_in(2)
 def test_other_methods_have_a_peer_that_computes_the_same(tmp_path, flags):
     pytest.importorskip("torch")
     (tmp_path / "suite").write_text("\n".join(map(json.dumps, SUITE)))

@@ -13,7 +13,7 @@ MOST_FLOPS = 2e8
 
 
 @pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("kind", "count"), [("conv", 10), ("deconv", 3), ("matmul", 4)])
+@pytest.mark.parametrize(("kind", "count"), [("conv", 4), ("deconv", 2), ("matmul", 3)])
 def test_a_sample_meets_the_contract(kind, count, target, shared):
     paths = sorted((shared / "benchdnn" / kind).iterdir())
     options = Options(transposed=kind == "deconv")

@@ -46,6 +46,7 @@ def projected(heads, length, size, dtype, seed):
         (5, 21, 7, 9, BF16, False),
     ],
 )
+@pytest.mark.one_in(2)
 def test_attention(queries, keys, size, value_size, dtype, causal, device, target):
     shapes = (queries, size), (keys, size), (keys, value_size)
     q, k, v = (projected(2, *shape, dtype, seed) for seed, shape in enumerate(shapes, 1))
@@ -79,6 +80,7 @@ def test_a_long_rescaled_product_keeps_the_contract(device, target):
     ("sizes", "dtype"),
     [((70, 64, 200, 48), BF16), ((21, 328, 72, 16), BF16), ((9, 13, 150, 7), np.float32)],
 )
+@pytest.mark.one_in(2)
 def test_mlp(sizes, dtype, device, target):
     m, k, h, n = sizes
     arrays = [normal(*shape, dtype=dtype) for shape in ((m, k), (k, h), (h,), (h, n))]

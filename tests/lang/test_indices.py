@@ -137,6 +137,7 @@ def test_a_gather_through_a_page_table(run, slots, tokens, width):
 
 
 @pytest.mark.parametrize("dtype", INTEGERS)
+@pytest.mark.one_in(2)
 def test_an_index_out_of_range_reads_zero_and_is_reported(run, dtype):
     x, limits = normal(100, 4), np.iinfo(dtype)
     ids, out = drawn(100, 21, dtype=dtype), unwritten(21, 4)

@@ -51,9 +51,11 @@ def scrambled(table, chance):
 
 
 @pytest.mark.parametrize("target", tuned_calls.TARGETS)
-def test_each_entry_selects_its_candidate(target):
+@pytest.mark.parametrize("part", range(12))
+@pytest.mark.one_in(5)
+def test_each_entry_selects_its_candidate(target, part):
     chance = Random(target)
-    for operation, arguments, keywords in tuned_calls.calls(target):
+    for operation, arguments, keywords in list(tuned_calls.calls(target))[part::12]:
         plan = tw.explain(operation, *arguments, **keywords, target=target)
         recipe, machine = plan._recipe, plan._machine
         entry = ENTRIES[machine.kind, name_of(recipe)]

@@ -90,6 +90,7 @@ def test_a_fit_recovers_a_slower_memory(module, tmp_path):
     assert np.abs(np.log(fitted) - data.times).max() < 0.05
 
 
+@pytest.mark.slow
 def test_it_measures_on_this_cpu_and_refuses_to_fit_to_a_suite(tmp_path):
     pytest.importorskip("scipy")
     (suite := tmp_path / "suite.jsonl").write_text('{"op": "matmul", "x": [24, 40], "w": [40, 32]}')

@@ -50,6 +50,7 @@ def run_on_gpu(grad_y, x, w_shape, **geometry):
 
 @pytest.mark.parametrize("run", [run_interpreted, pytest.param(run_on_gpu, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("pattern", "x_shape", "w_shape", "dilation"), CASES)
+@pytest.mark.one_in(2)
 def test_is_right_and_spreads_no_infinity(run, pattern, x_shape, w_shape, dilation, monkeypatch):
     def only_with_pattern(*arguments, offer=select.contraction_candidates):
         return [c for c in offer(*arguments) if re.search(pattern, c.label) and "wgmma" in c.label][

@@ -108,6 +108,7 @@ def program_with(words, case, seed=None):
 
 
 @EACH_FORM
+@pytest.mark.one_in(2)
 def test_it_is_right_and_keeps_infinities_to_their_own_outputs(words, case):
     program = program_with(words, case)
     assert_right(case, program, InterpreterTarget(TABLE, 0), infinities=1)

@@ -274,6 +274,7 @@ assert torch.distributions.Distribution._validate_args
 
 
 @pytest.mark.parametrize("imported", ["torch._dynamo.variables.", "tilewright.schedules."])
+@pytest.mark.one_in(2)
 def test_ctrl_c_in_the_first_call_spoils_nothing(imported):
     run = partial(subprocess.run, capture_output=True, text=True, check=True)
     assert run([sys.executable, "-c", INTERRUPTED, imported]).stdout == "fused\n"

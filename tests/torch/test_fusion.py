@@ -100,6 +100,7 @@ def test_random_chains_through_compile(seed, fresh_dynamo):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.one_in(2)
 def test_projections_of_one_input_are_one_product(route, device, dtype, launches):
     def forward(self, x):
         q, k, v = self.q(x) * 0.25, self.k(x), self.v(x)

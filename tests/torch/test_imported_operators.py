@@ -138,6 +138,7 @@ def check(info, device, dtype, count):
 
 
 @pytest.mark.parametrize("name", QUICK)
+@pytest.mark.one_in(2)
 def test_some_samples(named, name, device):
     assert check(named[name], device, torch.float32, 2) == ([], 2)
 

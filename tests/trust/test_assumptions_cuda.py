@@ -105,6 +105,7 @@ def test_ptxas_takes_each_wgmma_as_it_is_spelled(widths):
     ("name", "capability", "is_early"),
     [("cuda", 90, True), ("cuda-sm80", 90, False), ("cuda", 80, False), ("cuda", 120, False)],
 )
+@pytest.mark.one_in(2)
 def test_only_a_kernel_that_waits_is_launched_early(name, capability, is_early):
     target = CudaTarget(name, replace(CARDS[capability], context=CONTEXT))
     program = lowered(dense_matmul(F32, 8, 8, 8), target.capabilities)

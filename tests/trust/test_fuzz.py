@@ -34,6 +34,7 @@ def assert_passes(trial, **stand_ins):
 @pytest.mark.parametrize(
     ("target", "seed"), [(name, seed) for name, count in SEEDS.items() for seed in range(count)]
 )
+@pytest.mark.one_in(2)
 def test_a_random_case_is_right(target, seed):
     assert_passes(draw_trial(target, seed))
 
@@ -95,6 +96,7 @@ LAYER = Trial(
 @pytest.mark.parametrize(
     ("target", "word"), [("cuda-sm90", "halo"), ("xe-pvc", "dpas"), ("cpu-avx512", "staged")]
 )
+@pytest.mark.one_in(3)
 def test_each_pass_keeps_a_real_kernel_right(target, word, passes):
     trial = replace(LAYER, target=target, schedule=word, passes=passes)
     assert word in assert_passes(trial).reached
