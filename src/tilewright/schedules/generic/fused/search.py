@@ -51,6 +51,7 @@ _LONGEST_HELD_SUM = 256  # a chain's inner product takes a sum this short in one
 _MOST_UNROLLED = 4  # steps of plain multiply-adds, on a CPU
 _ASYNCHRONOUS_SLOTS, _MATRIX_SLOTS, _PLAIN_SLOTS = 160, 128, 64  # for accumulators, in each lane
 _UNSTAGED_CHAIN_SLOTS = 96  # where both operands of each product pass through registers
+_ADDRESS_SLOTS = 16  # of those, where no 2D message spares each row an address
 _FEWEST_SPARE = 16  # registers
 
 Family = list[MultiplyInstruction]
@@ -282,7 +283,7 @@ class Search:
             return math.ceil(taken * width), caps.registers - 1 - math.ceil(vectors * width)
         room = _MATRIX_SLOTS if i.spelling and (caps.prefetches or self._is_chain) else _PLAIN_SLOTS
         if i.spelling and caps.prefetches and self._is_chain:
-            room = _UNSTAGED_CHAIN_SLOTS
+            room = _UNSTAGED_CHAIN_SLOTS - (0 if caps.block_2d else _ADDRESS_SLOTS)
         if i.asynchronous:
             room = _ASYNCHRONOUS_SLOTS if int(plans[0].warpgroups.elements) <= 2 else 0
         if i.asynchronous and self._is_chain:
