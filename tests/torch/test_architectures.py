@@ -27,11 +27,10 @@ def output(run, inputs):
 
 
 def nudged(inputs):
-    """The inputs, and then others that differ by a rounding error.
+    """Inputs that differ from these by a rounding error.
 
     A ReLU's gradient jumps at zero, so a single rounding can move a whole network's by far.
     """
-    yield inputs
     for _ in range(8):
         yield {
             name: x * (1 + 2e-7 * torch.randn_like(x)) if x.is_floating_point() else x
@@ -39,7 +38,7 @@ def nudged(inputs):
         }
 
 
-def check(result_of, fast, model, inputs):
+def check(result_of, fast, model, inputs, nearby=()):
     exact = in_float64(model)
     truth = result_of(exact, exact, in_float64(inputs))
 
@@ -47,7 +46,7 @@ def check(result_of, fast, model, inputs):
         return ((result_of(run, model, given) - truth).norm() / truth.norm()).item()
 
     ours = error(fast, inputs)
-    assert any(ours <= max(3 * error(model, given), 2e-5) for given in nudged(inputs))
+    assert any(ours <= max(3 * error(model, given), 2e-5) for given in (inputs, *nearby))
     found = report(result_of, fast, model, inputs)
     print("left:", sorted({(x.operation, x.detail) for x in found.entries if x.status == "left"}))
     assert found.share > 0.99
@@ -70,4 +69,4 @@ def test_gradients(name, device, fresh_dynamo):
     model, inputs = made(name, device)
     for norm in model.modules():  # and nothing that is random
         norm.training = isinstance(norm, torch.nn.modules.batchnorm._BatchNorm)
-    check(gradients, compiled(model), model, inputs)
+    check(gradients, compiled(model), model, inputs, nudged(inputs))
