@@ -20,7 +20,7 @@ from tilewright.problems.score_function import view_at
 from tilewright.problems.scores import Scores
 from tilewright.problems.stored import Stored
 from tilewright.schedules.analysis.score_views import ScoreViews
-from tilewright.schedules.assembly import Assembly, Candidate
+from tilewright.schedules.assembly import SECTOR_BYTES, Assembly, Candidate
 from tilewright.schedules.cost.kernels import KernelCosts
 from tilewright.schedules.generic.attention import backward
 from tilewright.schedules.generic.attention.forward import NAME, Parts, forward, join
@@ -37,7 +37,6 @@ from tilewright.tiles.nest import SPLIT
 
 _FEW_QUERIES = 32  # up to so many, heads are packed and nothing is copied
 _USUAL_ROWS, _LEAST_SPLIT_KEYS, _MOST_SPLITS = 128, 256, 32
-_ROW_BYTES = 16  # a workspace's rows are multiples of this, so that they can come in boxes
 _MOST_JOINT_BYTES = 512  # of a key and a value, whose gradients one kernel makes
 _FEWEST_MASK_USES, _MOST_KEPT_SIDE = 4, 64
 _KEPT = 24
@@ -46,7 +45,8 @@ Build = Callable[[Assembly], None]
 
 
 def _workspace(assembly: Assembly, name: str, type_: Type, sizes: Tile) -> View:
-    last, grain = [*sizes][-1], _ROW_BYTES // type_.bytes
+    """Its rows are whole sectors, so that they come quickly in boxes."""
+    last, grain = [*sizes][-1], SECTOR_BYTES // type_.bytes
     layout = Layout.dense(type_, sizes | {last: arith.ceil_div(sizes[last], grain) * grain})
     blocks = tuple(replace(block, size=sizes[block.dim]) for block in layout.blocks)
     return View.of(name, assembly.workspace(name, layout), replace(layout, blocks=blocks), sizes)

@@ -40,6 +40,7 @@ _MOST_STAGES, _MOST_WARPGROUPS = 4, 4
 _MOST_AHEAD_BYTES = 72 * 1024  # of whole tiles on a processor; memory is slower with more
 # ptxas spills unless it has so many registers, and a share of the first result's, for all else.
 _OTHER_REGISTERS, _WORKING_SHARE = 14, 3 / 8
+_EARLY_SHARE = 9 / 16  # of the registers of early loads; the rest are lent by later operands
 # Beside its accumulator, one instruction must fit in the registers that a kernel starts with.
 _ISSUING_REGISTERS = 30
 _COPIED_REGISTERS = 32  # a producer that holds more spills
@@ -251,6 +252,21 @@ class Chain:
             has_gaps and stages > 2 and loops[0].multiplying <= loops[0].special * _SPECIAL_CLOCKS
         )
 
+    def _early_slots(self) -> int:
+        """For the staged loads beside the products. Where no test of an edge comes between, they
+        are all made before the wait for the products, and so are held at once."""
+        loops = (level.nest.sizes for level in self._levels if level)
+        has_edge = any(size % self._extents[dim] != 0 for x in loops for dim, size in x.items())
+        if has_edge or self._counts.draft.is_uneven:
+            return 0
+        accumulator = self._plans[0].accumulator
+        rows = self._counts.products[0].roles["m"]
+        # A lane has two rows of each column.
+        return sum(
+            accumulator.slots * view.type.bytes // (4 if rows in view.sizes else 8)
+            for view, _ in self._counts.fetched_loads
+        )
+
     def tilings(self, slots: int, cut: tuple[str, ...]) -> Iterator[tuple[Tiling, float]]:
         """`slots` are the registers that each lane's accumulators take."""
         caps, subgroups = self._caps, self._plans[0].subgroups
@@ -259,7 +275,8 @@ class Chain:
         widest = (
             max(plan.instruction.accumulator.slots for plan in self._plans) + _ISSUING_REGISTERS
         )
-        needed = slots + _OTHER_REGISTERS + self._plans[0].accumulator.slots * _WORKING_SHARE
+        working = self._plans[0].accumulator.slots * _WORKING_SHARE
+        needed = slots + _OTHER_REGISTERS + max(working, self._early_slots() * _EARLY_SHARE)
         for resident in range(1, max(1, _MOST_WARPGROUPS // self._warpgroups) + 1):
             spare = most_consumer_registers(caps, subgroups, producers, copies, resident) - needed
             depths = self._depths(resident)
