@@ -1,7 +1,7 @@
-"""Restates float32 sigmoids and GELUs for a target that estimates powers of 2 and reciprocals.
+"""Restates float32 sigmoids and GELUs in powers of 2, which are quick on most targets.
 
-A library's `erf`, `tanh` or division costs a GPU more than the products of a short sum. An
-activation adds 1 to them, which loses the precision near zero that they spend that time on.
+An exact `erf`, `tanh` or division can cost more than the products of a short sum. An activation
+adds 1 to them, which loses the precision near zero that they spend that time on.
 """
 
 from __future__ import annotations
@@ -19,17 +19,11 @@ from tilewright.passes.analysis import nodes_in
 from tilewright.passes.elementary import polynomial
 from tilewright.plan.capabilities import Capabilities
 
-_ESTIMATES = frozenset({Function.EXP2.value, Function.RECIPROCAL.value})
 # log2(1 - erf(a)) / a, for 1 - erf(a) within 6e-8. It falls for ever, so it needs no clamp.
 _ERFC = (
     *(-1.6279122, -0.91835654, -0.1488034, 0.029033478),
     *(-0.0017378378, -0.0008651425, 0.00024503088, -2.0418294e-05),
 )
-
-
-def _logistic(x: Expr, factor: float) -> Expr:
-    """`1 / (1 + exp(x * factor))`."""
-    return unary(Function.RECIPROCAL, 1 + unary(Function.EXP2, x * (factor / math.log(2))))
 
 
 def _one_plus_erf(x: Expr) -> Expr:
@@ -45,22 +39,30 @@ def _added_to_one(node: Expr) -> Expr | None:
     return None
 
 
-def _shortened(node: Expr) -> Expr:
-    match _added_to_one(node):
-        case Unary(Function.ERF, x):
-            return _one_plus_erf(x)
-        case Unary(Function.TANH, x):
-            return 2 * _logistic(x, -2)
-    if isinstance(node, Binary) and node.op is Op.DIV:
-        match _added_to_one(node.right):
-            case Unary(Function.EXP, x):
-                return node.left * _logistic(x, 1)
-    return node
-
-
 def shorten_activations(kernel: Kernel, capabilities: Capabilities) -> Kernel:
-    if capabilities.functions >= _ESTIMATES and any(
+    def logistic(top: Expr | float, x: Expr, factor: float) -> Expr:
+        """`top / (1 + exp(x * factor))`."""
+        bottom = 1 + unary(Function.EXP2, x * (factor / math.log(2)))
+        if Function.RECIPROCAL.value in capabilities.functions:
+            return top * unary(Function.RECIPROCAL, bottom)
+        return top / bottom
+
+    def shortened(node: Expr) -> Expr:
+        match _added_to_one(node):
+            case Unary(Function.ERF, x):
+                return _one_plus_erf(x)
+            case Unary(Function.TANH, x):
+                return logistic(2, x, -2)
+        if isinstance(node, Binary) and node.op is Op.DIV:
+            match _added_to_one(node.right):
+                case Unary(Function.EXP, x):
+                    return logistic(node.left, x, 1)
+        return node
+
+    has = capabilities.functions
+    # Where a library has `exp` alone, that is quicker than our arithmetic for `exp2`.
+    if (Function.EXP2.value in has or Function.EXP.value not in has) and any(
         isinstance(_added_to_one(node), Unary) for node in nodes_in(kernel.body)
     ):
-        return replace(kernel, body=map_all_expressions(kernel.body, rewriter(_shortened)))
+        return replace(kernel, body=map_all_expressions(kernel.body, rewriter(shortened)))
     return kernel
