@@ -6,8 +6,16 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
-from tests.torch.support import assert_near, check_gradients, compiled, holding
+from tests.torch.support import (
+    assert_near,
+    check_gradients,
+    compiled,
+    gradients,
+    holding,
+    in_float64,
+)
 from tilewright.graph.partition.launches import Role
+from tilewright.targets.cpu import launcher
 from tilewright.torch import report
 from tilewright.torch.aten import phases
 
@@ -114,3 +122,20 @@ def test_what_reads_a_checkpoints_draws_is_ours(device, fresh_dynamo):
     found = report(lambda: (results.append(fast(x)), results[0].sum().backward()))
     torch.testing.assert_close(x.grad * x, 2 * results[0])
     assert not {"mul", "pow", "detach"} & {entry.operation for entry in found.entries}
+
+
+def test_small_kernels_that_run_at_once_can_run_in_any_order(monkeypatch):
+    counts, task = [], launcher._task
+
+    def backwards(code, together):
+        counts.append(len(together))
+        return task(code, together[::-1])
+
+    monkeypatch.setattr(launcher, "_task", backwards)
+    layers = (x for _ in range(4) for x in (nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.Tanh()))
+    model, x = nn.Sequential(*layers), torch.randn(4, 8, 5, 5)
+    exact = in_float64(model)
+    ours, theirs = gradients(compiled(model), model, x), gradients(exact, exact, x.double())
+    assert_near(*(torch.cat([g.flatten() for g in each]) for each in (ours, theirs)), 1e-4)
+    assert_near([*model.buffers()], [*exact.buffers()], 1e-5)
+    assert max(counts) >= 8

@@ -30,6 +30,7 @@ class Call(NamedTuple):
     sizes: Mapping[str, Term]
     addresses: Sequence[Address]  # in the order of `pointer_names`
     scalars: Sequence[int]  # positions among the scalars that a call gives
+    is_beside: bool = False  # as a `Use` is
 
 
 def link(calls: Sequence[Call], size_names: Sequence[str], machine: Machine) -> Linked:
@@ -86,7 +87,11 @@ class Linked:
 
 
 def _runner(calls: Sequence[Call], signature: Signature, machine: Machine) -> Runner:
-    calls = [call for call in calls if call.stage.host["launches"]]
+    calls = [
+        call if before.stage.host["launches"] else call._replace(is_beside=False)
+        for before, call in zip([*calls[:1], *calls], calls, strict=False)
+        if call.stage.host["launches"]
+    ]
     if machine.native:
         return machine.native.link(list(map(_use, calls)), signature)
 
@@ -94,7 +99,7 @@ def _runner(calls: Sequence[Call], signature: Signature, machine: Machine) -> Ru
         sizes: Sequence[int], bases: Sequence[int], scalars: Sequence[float], stream: int
     ) -> None:
         named = dict(zip(signature.size_names, sizes, strict=True))
-        for stage, own, addresses, positions in calls:
+        for stage, own, addresses, positions, _ in calls:
             pairs = zip(pointer_names(stage.host), addresses, strict=True)
             extents = {name: (0, evaluate(x.size_bytes, named)) for name, x in pairs}
             with BUILD_LOCK:
@@ -108,7 +113,7 @@ def _runner(calls: Sequence[Call], signature: Signature, machine: Machine) -> Ru
 def _use(call: Call) -> Use:
     assert isinstance(call.stage, NativeStage)
     addresses = [(x.base, x.offset_bytes) for x in call.addresses]
-    return Use(call.stage.executable.code, call.sizes, addresses, call.scalars)
+    return Use(call.stage.executable.code, call.sizes, addresses, call.scalars, call.is_beside)
 
 
 class _Requirements:
@@ -119,7 +124,7 @@ class _Requirements:
         given = dict(zip(size_names, code.sizes, strict=True))
         known: dict[tuple[object, ...], int] = {}
         self._failures = []
-        for stage, own, _, _ in calls:
+        for stage, own, *_ in calls:
             sizes = {name: code.term(own[name], given) for name in stage.host["sizes"]}
             if (key := (stage, *sizes.values())) not in known:
                 facts = (code.term(fact, sizes) for fact in stage.host["requirements"])

@@ -91,7 +91,10 @@ class Plan:
             *preparations, main = self._steps_of(launch, recipe, builds[recipe])
             once += preparations
             (once if launch.is_constant else self.steps).append(main)
-        used = [[buffer for buffer, _ in step.arrays if buffer] for step in self.steps]
+        used: list[list[Buffer]] = []  # by the steps that may run at once
+        for step in self.steps:
+            used += [[]] * (not step.launch.is_beside)
+            used[-1] += (buffer for buffer, _ in step.arrays if buffer)
         self._constants = list({x: None for each in used for x in each if x.role is Role.CONSTANT})
         self._folding = Folding(once, self._sizes, place)
         slots = shared_slots([[x for x in each if x.role is Role.TEMPORARY] for each in used])
@@ -138,7 +141,8 @@ class Plan:
                 for x, offset in step.arrays
             ]
             own = range(scalars, scalars := scalars + len(step.scalars))
-            yield Call(step.stage, {x: x for x in step.stage.host["sizes"]}, addresses, own)
+            sizes = {x: x for x in step.stage.host["sizes"]}
+            yield Call(step.stage, sizes, addresses, own, step.launch.is_beside)
 
     def _layout(self, sizes: tuple[int, ...]) -> list[int] | None:
         """Where each slot starts in the arena, and where that ends. None if a kernel refuses."""

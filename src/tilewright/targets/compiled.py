@@ -36,6 +36,7 @@ class Use(NamedTuple):
     sizes: Mapping[str, Term]
     addresses: Sequence[tuple[int, Term]]  # for each pointer, a base's position and an offset
     scalars: Sequence[int]  # positions
+    is_beside: bool = False  # it may run at the same time as the use before, and those beside that
 
 
 class Signature(NamedTuple):

@@ -16,6 +16,7 @@ class Placed(NamedTuple):
     function: int
     groups: Word
     names: Mapping[str, Word]  # of the pointers, scalars, sizes and derived values
+    is_beside: bool = False  # as a `Use` is
 
     def parameters(self) -> list[Word]:
         if missing := self.launch["parameters"].keys() - self.names.keys():
@@ -30,7 +31,8 @@ def place(uses: Sequence[Use], signature: Signature) -> tuple[Assembler, list[Pl
     given = dict(zip(signature.size_names, code.sizes, strict=True))
     sized: dict[tuple[int, ...], list[Placed]] = {}  # many uses have one stage and the same sizes
     placed = []
-    for (host, functions, _), own, addresses, scalars in uses:
+    was_single = False  # a use's own launches must stay in order
+    for (host, functions, _), own, addresses, scalars, is_beside in uses:
         sizes = {name: code.term(own[name], given) for name in host["sizes"]}
         if (key := (id(functions), *sizes.values())) not in sized:
             sized[key] = list(_with_sizes(code, host["launches"], functions, sizes))
@@ -39,7 +41,8 @@ def place(uses: Sequence[Use], signature: Signature) -> tuple[Assembler, list[Pl
             for name, (base, offset_bytes) in zip(pointer_names(host), addresses, strict=True)
         }
         names.update(zip(host["scalars"], [code.scalars[x] for x in scalars], strict=True))
-        placed += [Placed(x.launch, x.function, x.groups, {**names, **x.names}) for x in sized[key]]
+        is_beside &= was_single & (was_single := len(functions) == 1)
+        placed += [x._replace(names={**names, **x.names}, is_beside=is_beside) for x in sized[key]]
     return code, placed
 
 

@@ -1,4 +1,4 @@
-"""Moving a graph's small maps to its ends, where on a GPU many share one launch.
+"""Moving a graph's small maps to its ends, where many can run at once.
 
 Those of its arguments alone, such as batch norms' factors, go to its start. Those that only its
 results and its updates of arguments need, such as running statistics, go to its end.
@@ -84,10 +84,12 @@ def _bundled(launches: Sequence[Launch]) -> Iterator[Launch]:
 
 
 def gathered(launches: Sequence[Launch], bundles: bool) -> list[Launch]:
-    """If it `bundles`, they are merged too. On a CPU a small kernel costs less than its compile."""
+    """If it `bundles`, they are merged too. A CPU's threads share them out with no new kernel."""
 
     def merged(group: Sequence[Launch]) -> Sequence[Launch]:
-        return [*_bundled(group)] if bundles and group[1:] else group
+        if bundles and group[1:]:
+            return [*_bundled(group)]
+        return [*group[:1], *(replace(x, is_beside=True) for x in group[1:])]
 
     scattered = {x.written[0] for x in launches if x.nodes and isinstance(x.nodes[0], Scatter)}
     updates = [

@@ -94,7 +94,10 @@ class Arrays:
 
 @dataclass(frozen=True, eq=False)
 class Launch:
-    """`make(*arguments)` is its problem. It computes `nodes`, and writes to `written`."""
+    """`make(*arguments)` is its problem. It computes `nodes`, and writes to `written`.
+
+    If it `is_beside` the launch before, it has no need to wait for that, or for those beside that.
+    """
 
     make: Callable[..., Problem]
     arguments: tuple[Any, ...]
@@ -102,6 +105,7 @@ class Launch:
     written: tuple[Buffer, ...]
     nodes: tuple[Node, ...]
     scalars: tuple[tuple[Var, float], ...] = ()
+    is_beside: bool = False
 
     @property
     def is_constant(self) -> bool:

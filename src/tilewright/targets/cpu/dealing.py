@@ -18,6 +18,7 @@ from tilewright.targets.cpu.isa import X86
 from tilewright.targets.host_program import Launch
 
 ENTRY = "run_kernels"  # takes a team, an array of tasks and their number
+SEVERAL = "run_several"  # a kernel whose arguments are tasks, with a group for each
 # A thread's cursor and its count have two lines each, because processors fetch them in pairs.
 PROGRESS_BYTES = 256
 
@@ -66,6 +67,23 @@ def pause_source(architecture: str) -> str:
 def source(architecture: str) -> str:
     return f"{pause_source(architecture)}\n{_SOURCE}"
 
+
+SEVERAL_STEPS = _WORTH_A_HANDFUL  # for each task, whose code and data are seldom in a cache
+SEVERAL_SOURCE = f"""
+define void @{SEVERAL}(ptr %tasks, ptr %staging, i64 %first, i64 %stop) nounwind {{
+entry:
+  br label %run
+run:
+  %number = phi i64 [%first, %entry], [%next, %run]
+  %task = getelementptr %Task, ptr %tasks, i64 %number
+  call i64 @run_whole(ptr %task, ptr %staging)
+  %next = add i64 %number, 1
+  %more = icmp slt i64 %next, %stop
+  br i1 %more, label %run, label %done
+done:
+  ret void
+}}
+"""
 
 _SOURCE = f"""\
 %Team = type {{ i64, ptr, ptr, ptr, ptr, ptr, ptr, i64 }}

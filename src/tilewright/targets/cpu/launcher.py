@@ -11,8 +11,8 @@ from tilewright.targets.compiled import Runner, Signature, Use
 from tilewright.targets.cpu import dealing, host, native
 from tilewright.targets.cpu.executing import Routines
 from tilewright.targets.cpu.threads import packed_team
-from tilewright.targets.launches import place
-from tilewright.targets.routines import CONTEXT
+from tilewright.targets.launches import Placed, place
+from tilewright.targets.routines import CONTEXT, Assembler, Word
 
 
 def entry_name(kernel_name: str, position: int) -> str:
@@ -21,21 +21,34 @@ def entry_name(kernel_name: str, position: int) -> str:
 
 
 @cache
-def _run_kernels() -> int:
+def _dealing() -> native.Library:
     with BUILD_LOCK:
-        return native.resident(dealing.source(host.architecture())).address(dealing.ENTRY)
+        return native.resident(dealing.source(host.architecture()) + dealing.SEVERAL_SOURCE)
+
+
+def _task(code: Assembler, together: Sequence[Placed]) -> list[Word]:
+    """Several small launches become the groups of one, so that each is one thread's."""
+    if together[1:]:
+        function, steps = _dealing().address(dealing.SEVERAL), dealing.SEVERAL_STEPS
+        arguments = [word for each in together for word in _task(code, [each])]
+        groups = code.constant(len(together))
+    else:
+        (each,) = together
+        function, steps = each.function, dealing.steps_per_group(each.launch)
+        arguments, groups = each.parameters(), each.groups
+    block = code.address_of(code.block(arguments))
+    return [code.constant(function), block, groups, code.constant(steps)]
 
 
 def link(uses: Sequence[Use], signature: Signature) -> Runner:
     code, placed = place(uses, signature)
-    tasks = []
+    runs: list[list[Placed]] = []
     for each in placed:
-        arguments = code.address_of(code.block(each.parameters()))
-        steps = code.constant(dealing.steps_per_group(each.launch))
-        tasks += [code.constant(each.function), arguments, each.groups, steps]
-    code.call(
-        _run_kernels(), CONTEXT, code.address_of(code.block(tasks)), code.constant(len(placed))
-    )
+        runs += [[]] * (not each.is_beside)
+        runs[-1].append(each)
+    tasks = code.block([word for together in runs for word in _task(code, together)])
+    entry = _dealing().address(dealing.ENTRY)
+    code.call(entry, CONTEXT, code.address_of(tasks), code.constant(len(runs)))
     may_share = any(dealing.may_need_team(x.launch, code.known(x.groups)) for x in placed)
     staging_bytes = max((x.launch["staging_bytes"] for x in placed), default=0)
     routines = Routines(code, [code.take()], owner=[use.code for use in uses])
