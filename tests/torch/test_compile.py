@@ -110,6 +110,18 @@ def test_dynamic_shapes_share_kernels(place):
     assert (outcomes(found), tw.cache_info().compiled) == ([("0", "fused", "relu")], before)
 
 
+@pytest.mark.parametrize("check", [check_outputs, check_gradients])
+def test_convolutions_with_no_padding_share_kernels(place, check):
+    """Their sizes are `h - 2` and `w - 2`, whose product has terms of both signs."""
+    layers = nn.Conv2d(3, 8, 3), nn.Tanh(), nn.Conv2d(8, 8, 3), nn.GroupNorm(2, 8)
+    model = nn.Sequential(*layers, nn.Conv2d(8, 4, 1)).to(place)
+    fast = compiled(model, dynamic=True)
+    check(fast, model, torch.randn(2, 3, 20, 17, device=place))
+    before = tw.cache_info().compiled
+    found = check(fast, model, torch.randn(4, 3, 15, 22, device=place))
+    assert (found.share, tw.cache_info().compiled) == (1, before)
+
+
 def test_training_with_dynamic_shapes(place):
     model = nn.Sequential(nn.Conv1d(4, 8, 1), nn.Tanh(), nn.Conv1d(8, 4, 3)).to(place)
     fast = compiled(model, dynamic=True)

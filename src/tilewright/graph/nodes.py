@@ -238,6 +238,16 @@ class Part(Node):
     number: int
 
 
+def constants_among(order: Iterable[Node], fixed: Iterable[Node]) -> set[Node]:
+    """The `fixed` inputs, and the nodes that follow from them alone, whatever the sizes."""
+    found = set(fixed)
+    for node in (x for x in order if found.issuperset(x.inputs)):
+        free = (leaf for x in node.expressions if isinstance(x, Expr) for leaf in x.free)
+        if all(leaf.name[0] in "@#" for leaf in free):
+            found.add(node)
+    return found
+
+
 def in_order(roots: Iterable[Node], is_leaf: Callable[[Node], bool]) -> list[Node]:
     """The roots and all that they are computed from, each after its inputs."""
     found, stack = set[Node](), list(roots)

@@ -165,6 +165,8 @@ def divide(a: Index, b: Index) -> Expr:
     if not isinstance(divisor, Const):
         return whole if within(x, divisor) is TRUE else add(whole, Binary(Op.DIV, x, divisor))
     d = int(divisor)
+    if whole.low + x.low // d < 0 <= as_index(a).low:  # its terms apart would lose that bound
+        return Binary(Op.DIV, as_index(a), divisor)
     if x.low // d == x.high // d:
         return add(whole, x.low // d)
     if split := _split_fine(x, d):

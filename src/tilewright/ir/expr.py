@@ -266,8 +266,26 @@ class Sum(Expr):
             multiple = math.gcd(multiple, factor * atom.multiple)
             lanes = max(lanes, atom.type.lanes)
         atoms, factors = zip(*self.terms, strict=True)
+        if min(factors) < 0 and any(isinstance(atom, Product) for atom in atoms):
+            low = max(low, self._least_from_lows())
         self._describe(
             INDEX.with_lanes(lanes), atoms, (factors, self.constant), (low, high, multiple)
+        )
+
+    def _least_from_lows(self) -> int:
+        """A bound from writing each factor as its low plus a rest, so that `(h - 2) * (w - 2)` is
+        known to be positive after it has been multiplied out."""
+        weights: dict[tuple[Expr, ...], int] = {(): self.constant}
+        for atom, factor in self.terms:
+            parts: list[tuple[tuple[Expr, ...], int]] = [((), factor)]
+            for x in atom.factors if isinstance(atom, Product) else (atom,):
+                shifted = [(rests, weight * x.low) for rests, weight in parts if x.low]
+                parts = shifted + [((*rests, x), weight) for rests, weight in parts]
+            for rests, weight in parts:
+                weights[rests] = weights.get(rests, 0) + weight
+        return weights.pop(()) + sum(
+            min(0, weight) * math.prod(x.high - x.low for x in rests)
+            for rests, weight in weights.items()
         )
 
 

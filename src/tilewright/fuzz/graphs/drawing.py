@@ -140,7 +140,8 @@ class Drawn:
     def _counted(self, x: Node) -> Node:
         whole = maps.cast(self._beside(x, self._one(BOOL, U8, S32)), S64)
         total = reductions.reduce(whole, self._axes(whole), self._one(*Combine))
-        return maps.mapped(lambda a, b: a + b / 8, x, maps.cast(total, x.type))
+        within = maps.mapped(lambda n: values.minimum(n, 2**15), total)  # of float16's range
+        return maps.mapped(lambda a, b: a + b / 8, x, maps.cast(within, x.type))
 
     def _rounded(self, x: Node) -> Node:
         return maps.cast(maps.cast(x, self._one(F32, F64, BF16)), x.type)
@@ -286,6 +287,20 @@ class Drawn:
         product = nodes.Matmul((rows.shape[0], columns), x.type, (rows, b), False)
         return views.reshape(product, (*x.shape[:-1], columns))
 
+    def _partly_read(self, x: Node) -> Node | None:
+        """A matmul of which a slice is read some steps later, or two that gate each other."""
+        y = self._matmul(x)
+        if y is None:
+            return None
+        steps = self._unary, self._binary, self._positional, self._norm, self._reshape, self._flip
+        for _ in range(self._one(0, 1, 2, 3)):
+            y = maps.retyped(self._one(*steps, self._permute)(y), x.type)
+        if self._odds(0.6) or not isinstance(size := y.shape[-1], int) or size < 2:
+            return self._narrow(y)
+        step, half = self._one(1, 2), size // 2
+        halves = (views.narrow(y, y.rank - 1, at, half, step) for at in (0, (half, 1)[step - 1]))
+        return maps.mapped(self._one(*_BINARY), *halves)
+
     def _convolution(self, x: Node) -> Node | None:
         if x.rank not in (3, 4) or not isinstance(channels := x.shape[1], int) or channels > 128:
             return None
@@ -311,5 +326,5 @@ _KINDS = (
     *["_unary", "_binary", "_binary", "_permute", "_reshape", "_reduce", "_join", "_matmul"] * 2,
     *("_positional", "_masked", "_counted", "_rounded", "_broadcast", "_narrow", "_narrow"),
     *("_roll", "_flip", "_pad", "_gather", "_softmax", "_running_sum", "_norm", "_channel_norm"),
-    *("_pool", "_convolution", "_convolution", "_convolution", "_attention"),
+    *("_pool", "_convolution", "_convolution", "_convolution", "_attention", "_partly_read"),
 )

@@ -20,6 +20,7 @@ from tilewright.graph.nodes import (
     Product,
     Scatter,
     View,
+    constants_among,
     in_order,
     positions,
 )
@@ -33,6 +34,7 @@ from tilewright.graph.partition.launches import (
     stored_type,
     strides_in,
 )
+from tilewright.graph.partition.narrowing import narrowed
 from tilewright.graph.partition.products import liked_order, product_launch
 from tilewright.graph.partition.scatters import scatter_launch
 from tilewright.graph.partition.siblings import Sibling, groups_of, merged
@@ -59,8 +61,20 @@ def cut(
     Also returns where each result lies: one that is given no place gets a dense buffer of its own.
     One that is given an argument's place overwrites it.
     """
-    partitioner = _Partitioner(given, results, is_gpu)
-    return gathered(partitioner.launches, bundles=is_gpu), partitioner.results
+    roots = [node for node, _ in results]
+    order = in_order(roots, given.__contains__)
+    pairs = narrowed(order, roots, given, {*given} | _constants(order, given))
+    new, old = dict(pairs), {made: node for node, made in reversed(pairs)}
+    partitioner = _Partitioner(given, [(new.get(x, x), at) for x, at in results], is_gpu)
+    launches = gathered(partitioner.launches, bundles=is_gpu)
+    if pairs:
+        launches = [replace(x, nodes=tuple(filter(None, map(old.get, x.nodes)))) for x in launches]
+    return launches, partitioner.results
+
+
+def _constants(order: Sequence[Node], given: Mapping[Node, Placement]) -> set[Node]:
+    fixed = (node for node, at in given.items() if at.buffer.role.is_fixed)
+    return constants_among((x for x in order if x not in given), fixed)
 
 
 def _dense(role: Role, node: Node, order: Sequence[int]) -> Placement:
@@ -76,11 +90,6 @@ def _order_shown(
     return order_following(indices, {x: typical(step) for x, step in liked if isinstance(x, Var)})
 
 
-def _varies(node: Node) -> bool:
-    free = (leaf for x in node.expressions if isinstance(x, Expr) for leaf in x.free)
-    return any(leaf.name[0] not in "@#" for leaf in free)
-
-
 class _Partitioner:
     def __init__(
         self,
@@ -94,14 +103,12 @@ class _Partitioner:
         self._numbers = {node: number for number, node in enumerate(order)}
         # The users that have yet to be computed.
         self._waiting: dict[Node, dict[Node, None]] = {node: {} for node in order}
-        self._constant = {node for node, at in given.items() if at.buffer.role.is_fixed}
-        self._teams = teams_of(order, given)
+        self._constant = _constants(order, given)
+        self._teams = teams_of(order, given, self._constant)
         for node in (x for x in order if x not in given):
             assert not isinstance(node, Input)
             for x in node.inputs:
                 self._waiting[x][node] = None
-            if self._constant.issuperset(node.inputs) and not _varies(node):
-                self._constant.add(node)
         asked = (
             (x, at) for x, at in reversed(results) if at and at.buffer.role is not Role.ARGUMENT
         )

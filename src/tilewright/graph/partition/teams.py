@@ -21,19 +21,26 @@ def _sources(node: Node, given: Container[Node]) -> list[Node]:
     return [x for x in in_order(node.inputs, is_source) if is_source(x)]
 
 
-def teams_of(order: Sequence[Node], given: Container[Node]) -> dict[Node, list[Node]]:
-    """For each node that is in a team, all its members in order."""
+def teams_of(
+    order: Sequence[Node], given: Container[Node], constants: Container[Node]
+) -> dict[Node, list[Node]]:
+    """For each node that is in a team, all its members in order.
+
+    The `constants` are computed once, so they share no kernel with the others.
+    """
     teams = defaultdict[object, list[Node]](list)
     readers: dict[object, list[Node]] = {}
     found = {}
     for node in order:
         if not node.team or node in given:
             continue
-        team = teams[node.team]
+        team = teams[node.team, node in constants]
         if isinstance(node, Reduce):
             sources, terms = _sources(node, given), node.inputs[0]
             large = [
-                (x, terms.shape) for x in sources if 2 * x.typical_elements > terms.typical_elements
+                (x, terms.shape, node in constants)
+                for x in sources
+                if 2 * x.typical_elements > terms.typical_elements
             ]
             # One whose sources all come before a team's first member cannot depend on that.
             others = (readers[key] for key in large if key in readers)

@@ -29,7 +29,10 @@ def of_launches(launches: Sequence[Launch], imported: Imported) -> Iterator[Entr
     ):
         found += [[]] * isinstance(node, Product)  # merged siblings have several
         found[-1].append(node)
-    for product, *chain in sorted(found, key=lambda nodes: numbers[imported.origins[nodes[0]]]):
+    chains: dict[Node, list[Node]] = {}
+    for product, *chain in found:  # a gate's halves are two launches
+        chains.setdefault(product, []).extend(chain)
+    for product, chain in sorted(chains.items(), key=lambda x: numbers[imported.origins[x[0]]]):
         origin = imported.origins[product]
         fused = (imported.origins[x] for x in chain if isinstance(x, Map))
         names = ", ".join(dict.fromkeys(traced.name_of(x) for x in fused if x is not origin))
