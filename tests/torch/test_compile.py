@@ -17,6 +17,7 @@ from tests.torch.support import (
     check_outputs,
     compiled,
     gradients,
+    holding,
     outcomes,
 )
 from tilewright.torch import optimize, report
@@ -120,6 +121,17 @@ def test_convolutions_with_no_padding_share_kernels(place, check):
     before = tw.cache_info().compiled
     found = check(fast, model, torch.randn(4, 3, 15, 22, device=place))
     assert (found.share, tw.cache_info().compiled) == (1, before)
+
+
+def test_a_size_that_is_read_from_a_result_can_be_multiplied(fresh_dynamo):
+    def forward(self, x):
+        windows = x.view(-1, 4, 8)
+        return self.layer(windows).view(windows.size(0) * 64, -1)
+
+    model = holding(forward, layer=nn.Linear(8, 32))
+    fast = compiled(model, dynamic=True)
+    for batch in (3, 5):
+        assert check_outputs(fast, model, torch.randn(batch, 96)).share == 1
 
 
 def test_training_with_dynamic_shapes(place):

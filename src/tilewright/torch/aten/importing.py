@@ -150,6 +150,8 @@ class Imported:
         if any("val" not in x.meta for x in node.all_input_nodes):  # it would pass for None
             raise Unsupported("PyTorch has not traced one of its inputs")
         steps, result = _steps_of(node)
+        if not isinstance(result, Tensor | tuple | list):  # a size has a decomposition too
+            raise Unsupported("it is no tensor")
         is_a_source = all(x.target in _UPDATES and x.args[1:2] == (node,) for x in node.users)
         if node.target in _UPDATES and not (is_a_source or traced.fills_its_memory(result)):
             raise Unsupported("its result lies in part of a larger tensor")
