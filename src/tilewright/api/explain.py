@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import html
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, overload
 
 from tilewright.api.binding import OUT
 from tilewright.api.named_calls import named_call
@@ -28,11 +27,15 @@ from tilewright.tensor.view import View
 
 if TYPE_CHECKING:
     from tilewright.passes.pipeline import PassRecord
+    from tilewright.report.cuts import ModelExplanation
     from tilewright.report.page import Resources, Work
     from tilewright.targets.cuda.driver import Compiled
 
 _SCREEN_LINES = 48
 _Value = TypeVar("_Value")
+
+# By a framework's class of models, what explains a call of one. Its face adds the entry.
+MODEL_EXPLAINERS: dict[type, Callable[..., Any]] = {}
 
 
 class Subject(NamedTuple):
@@ -263,9 +266,9 @@ class Explanation:
             return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        # A frame keeps the page's style away from the notebook's, and the base its links.
-        framed = html.escape(self.html().replace("<head>", '<head><base href="about:srcdoc">', 1))
-        return f'<iframe style="width:100%;height:40rem;border:0" srcdoc="{framed}"></iframe>'
+        from tilewright.report.markup import framed
+
+        return framed(self.html())
 
 
 def _cut(lines: list[str], most: int) -> list[str]:
@@ -273,16 +276,28 @@ def _cut(lines: list[str], most: int) -> list[str]:
     return lines if len(lines) <= most else [lines[0], "...", *lines[2 - most :]]
 
 
-def explain(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+class _Model(Protocol):
+    def named_modules(self) -> Any: ...
+
+
+@overload
+def explain(operation: _Model, /, *args: Any, **kwargs: Any) -> ModelExplanation: ...
+@overload
+def explain(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation: ...
+def explain(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The plan for `operation(*args, **kwargs)`, which is not run.
 
     `operation` is a function such as `tw.conv`, a layer, or a kernel of `tilewright.lang`. A
-    `target=` need not be present on this machine.
+    `target=` need not be present on this machine. The result is an `Explanation`.
+
+    A PyTorch model, by either route, is run, and gives a `ModelExplanation` of its kernels.
     """
+    for class_, explainer in MODEL_EXPLAINERS.items():
+        if isinstance(operation, class_):
+            return explainer(operation, *args, **kwargs)
     with BUILD_LOCK:
         if own := getattr(operation, "_explanation", None):
-            explanation: Explanation = own(args, kwargs)
-            return explanation
+            return own(args, kwargs)
         call = named_call("explain", operation, args, kwargs, to_run=False)
         machine = call.binding.machine
         recipe = call.dispatcher.families.serving_recipe(call.recipe, machine)

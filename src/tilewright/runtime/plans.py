@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import statistics
 from collections.abc import Hashable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from tilewright.graph.partition.launches import Buffer, Launch, Role
 from tilewright.ir import arith
 from tilewright.ir.expr import Expr, Index, Var
 from tilewright.runtime.arenas import Arena
+from tilewright.runtime.arrays import HOST, Array
 from tilewright.runtime.compiling import build
 from tilewright.runtime.folding import Constant, Folding, Step
 from tilewright.runtime.launching import Place
@@ -25,6 +27,7 @@ from tilewright.targets.host_program import Term, evaluate, pointer_names
 from tilewright.targets.hosting import term_of
 
 _REMEMBERED_SIZES = 1024
+_TIMED_CALLS = 5
 
 
 def _term(size: Index) -> Term:
@@ -169,9 +172,22 @@ class Plan:
     def __call__(self, addresses: list[int], sizes: tuple[int, ...]) -> None:
         """The arguments' addresses, and then the constants'. It must have a `layout` for the
         sizes."""
+        memory = self._add_slots(addresses, sizes)
+        self._linked(addresses, sizes, self._scalars, self._arena.stream())
+        del memory
+
+    def seconds(self, addresses: list[int], sizes: tuple[int, ...]) -> list[float]:
+        """The time of each of the `steps`. They run many times, so what they write is of no use."""
+        memory = self._add_slots(addresses, sizes)
+        count = _TIMED_CALLS if self._place.device == HOST else 1
+        rounds = [self._linked.seconds(addresses, sizes, self._scalars) for _ in range(count)]
+        del memory
+        return [*map(statistics.median, zip(*rounds, strict=True))]
+
+    def _add_slots(self, addresses: list[int], sizes: tuple[int, ...]) -> Array:
+        """Returns the memory that has them."""
         starts = self.layout(sizes)
         assert starts
         memory, start = self._arena.of(starts[-1])
         addresses += [start + offset for offset in starts[:-1]]
-        self._linked(addresses, sizes, self._scalars, self._arena.stream())
-        del memory
+        return memory

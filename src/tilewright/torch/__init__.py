@@ -8,6 +8,7 @@ The functions have the signatures of `torch.nn.functional`'s, and record gradien
 package registers the operators in `torch.ops.tilewright`.
 """
 
+from tilewright.torch import explaining
 from tilewright.torch.attention.function import scaled_dot_product_attention
 from tilewright.torch.eager import stored
 from tilewright.torch.eager.handles import optimize
@@ -24,6 +25,7 @@ from tilewright.torch.functional import (
 from tilewright.torch.reporting import report
 
 stored.register_names()
+explaining.register()
 
 __all__ = [
     "conv1d",

@@ -25,7 +25,7 @@ from tilewright.runtime.launching import Place
 from tilewright.runtime.plans import Arguments, Plan
 from tilewright.targets.host_program import evaluate
 from tilewright.targets.hosting import term_of
-from tilewright.torch import traced
+from tilewright.torch import explaining, traced
 from tilewright.torch.aten.importing import Imported
 from tilewright.torch.aten.segments import Segment, with_strides
 from tilewright.torch.constants import Folded
@@ -86,6 +86,7 @@ class Runner:
         ]
         asked += [(new, given[old]) for new, old in segment.updates]
         self.launches, places = cut(given, asked, is_gpu=place.device != HOST)
+        self._sources = {x: explaining.source_of(x, imported.origins) for x in self.launches}
         self._written = [[*given].index(old) for _, old in segment.updates]
         self._results = [(node, at) for (node, _), at in zip(wanted, places, strict=False)]
         self._inputs = [*given.items()]
@@ -127,6 +128,8 @@ class Runner:
                 inputs[number] = _aligned(inputs[number])
                 addresses[number] = inputs[number].data_ptr()
         constants = self._folded(self.plan, inputs, addresses)
+        if explaining.GRAPHS:
+            self._profile(state, inputs, constants.addresses)
         results = []
         for allocate in state.allocators[self]:
             result, address = allocate()
@@ -142,6 +145,14 @@ class Runner:
         elif self._has_check and not results[-1]:
             raise BadIndex
         return results
+
+    def _profile(self, state: State, inputs: Sequence[Tensor], constants: Sequence[int]) -> None:
+        """On copies of the arguments that it updates, and results that are thrown away."""
+        tensors = [_aligned(x) if n in self._written else x for n, x in enumerate(inputs)]
+        tensors += [allocate()[0] for allocate in state.allocators[self]]
+        seconds = self.plan.seconds([*map(Tensor.data_ptr, tensors), *constants], state.sizes)
+        sizes = dict(zip(self._variables, state.sizes, strict=True))
+        explaining.GRAPHS[-1].append(explaining.graph_of(self.plan, self._sources, sizes, seconds))
 
 
 def _aligned(x: Tensor) -> Tensor:
