@@ -47,15 +47,15 @@ def route(request, fresh_dynamo):
 @pytest.fixture
 def launches(monkeypatch):
     """Those of every graph that is compiled."""
-    from tilewright.torch.aten import compiled
+    from tilewright.runtime import graph_runners
 
-    seen, compile_launches = [], compiled.compile_launches
+    seen, compile_launches = [], graph_runners.compile_launches
 
     def noting(own, *rest):
         seen.extend(own)
         compile_launches(own, *rest)
 
-    monkeypatch.setattr(compiled, "compile_launches", noting)
+    monkeypatch.setattr(graph_runners, "compile_launches", noting)
     return seen
 
 

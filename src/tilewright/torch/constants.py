@@ -29,11 +29,11 @@ OWNER: ContextVar[object] = ContextVar("owner", default=None)
 
 _HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 _version = operator.attrgetter("_version")
-_HELD: weakref.WeakSet[_Constants] = weakref.WeakSet()
+_HELD: weakref.WeakSet[Constants] = weakref.WeakSet()
 _TOKENS = WeakIdKeyDictionary()
 
 
-class _Constants:
+class Constants:
     """`drop` is called when the owner goes, or the memory of one of the weights."""
 
     def __init__(self, made: list[Constant], weights: Sequence[Tensor], drop: Any) -> None:
@@ -51,12 +51,12 @@ class Folded:
 
     def __init__(self, frozen: Sequence[int], place: Place) -> None:
         self._positions, self._place, self._is_on_gpu = frozen, place, place.device != HOST
-        self._stream, self._held = place.stream, dict[Hashable, _Constants]()
+        self._stream, self._held = place.stream, dict[Hashable, Constants]()
         self._pick: Callable[[Sequence[Any]], tuple[Any, ...]] = (
             operator.itemgetter(*frozen) if frozen[1:] else lambda x: tuple(x[n] for n in frozen)
         )
 
-    def __call__(self, plan: Plan, inputs: list[Tensor], addresses: list[int]) -> _Constants:
+    def __call__(self, plan: Plan, inputs: list[Tensor], addresses: list[int]) -> Constants:
         weights = self._pick(inputs)
         key = (id(OWNER.get()), *map(id, weights)) if weights else ()
         held = self._held.get(key)
@@ -72,7 +72,7 @@ class Folded:
 
     def _made(
         self, plan: Plan, inputs: list[Tensor], addresses: list[int], key: Hashable
-    ) -> _Constants:
+    ) -> Constants:
         weights, framework, device = self._pick(inputs), self._place.framework, self._place.device
         # What is launched during a capture has not run, and is good only for that graph.
         is_kept = all(map(_can_watch, weights)) and not framework.is_capturing(device)
@@ -85,7 +85,7 @@ class Folded:
             if is_kept and made:
                 framework.settle(device)  # the next call may be on another stream
             releasing.drop_pages()
-        held = _Constants(made, weights if is_kept else [], partial(_drop, self._held, key))
+        held = Constants(made, weights if is_kept else [], partial(_drop, self._held, key))
         if is_kept:
             self._held[key] = held
         return held
@@ -97,7 +97,7 @@ def _contents(weight: Tensor) -> Hashable:
     return *tokens, weight._version, weight.data_ptr()
 
 
-def _drop(held: dict[Hashable, _Constants], key: Hashable, *dead: object) -> None:
+def _drop(held: dict[Hashable, Constants], key: Hashable, *dead: object) -> None:
     if held.pop(key, None) is not None and _HAS_GLIBC:
         ctypes.CDLL(None).malloc_trim(0)  # it would keep the holes that large tensors leave
 

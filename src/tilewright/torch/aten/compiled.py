@@ -15,20 +15,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 from tilewright.build_lock import BUILD_LOCK
 from tilewright.errors import KernelError
 from tilewright.runtime.frameworks.torch import TORCH
+from tilewright.runtime.graph_runners import ALIGNMENT_BYTES, compile_runners
 from tilewright.runtime.launching import Place
-from tilewright.runtime.plans import Plan, compile_launches
 from tilewright.runtime.tables import remember
 from tilewright.torch import kernels, reporting, support, traced
 from tilewright.torch.aten import entries
 from tilewright.torch.aten.importing import Imported
-from tilewright.torch.aten.running import (
-    ALIGNMENT_BYTES,
-    IS_UNGUARDED,
-    OUT_OF_RANGE,
-    BadIndex,
-    Runner,
-    State,
-)
+from tilewright.torch.aten.running import IS_UNGUARDED, OUT_OF_RANGE, BadIndex, Runner, State
 from tilewright.torch.aten.segments import Cutting
 from tilewright.torch.aten.sizes import Sizes
 
@@ -85,11 +78,10 @@ class _Version:
         self._sizes, cutting = imported.sizes, Cutting(module, imported, frozen)
         place = Place(TORCH, kernels.device_named(imported.device))
         self._runners = [Runner(x, imported, place, frozen, unaligned) for x in cutting.calls]
-        launches = [launch for runner in self._runners for launch in runner.launches]
-        if launches:
-            compile_launches(launches, [*self._sizes.variables], place, torch.get_num_threads())
+        compile_runners([x.graph for x in self._runners], torch.get_num_threads())
         for runner, call in zip(self._runners, cutting.calls.values(), strict=True):
-            runner.plan, call.target = Plan(runner.launches, runner.arguments, place), runner.run
+            call.target = runner.run
+        launches = [launch for runner in self._runners for launch in runner.graph.launches]
         self.entries = [*entries.of_launches(launches, imported)]
         for node in cutting.left:
             self.entries += entries.of_left(node, node.meta["reason"])
