@@ -113,3 +113,15 @@ def test_projections_of_one_input_are_one_product(route, device, dtype, launches
         found = check_outputs(fast, model, torch.randn(2, length, 24, device=device, dtype=dtype))
         assert [entry.layer for entry in found.entries] == ["q", "k", "v", "other"]
     assert sum(launch.packs for launch in launches) == 4  # two for each of two graphs
+
+
+def test_a_residual_that_was_added_in_windows_joins_the_next_epilogue(route, device):
+    def forward(self, x):
+        windows = x.view(2, 2, 4, 2, 4, 16).transpose(2, 3).reshape(8, 16, 16)
+        x = x + self.mix(windows).view(2, 2, 2, 4, 4, 16).transpose(2, 3).reshape(x.shape)
+        return x + self.last(self.first(self.norm(x)))
+
+    parts = {name: nn.Linear(16, 16) for name in ("mix", "first", "last")}
+    model = holding(forward, norm=nn.LayerNorm(16), **parts).to(device)
+    found = check_outputs(route(model), model, torch.randn(2, 8, 8, 16, device=device))
+    assert found.entries[-1].detail == "add"

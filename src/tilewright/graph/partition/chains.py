@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from tilewright.graph.indices import Dims
 from tilewright.graph.nodes import Attention, Map, Node, View
+from tilewright.graph.partition.launches import Placement
 from tilewright.ir.expr import Expr
 
 _LONGEST = 48
@@ -24,6 +25,17 @@ class Chain:
     dims: Dims
     members: dict[Node, tuple[Expr, ...]]
     ends: list[Node]
+
+    def can_compute(
+        self, node: Node, indices: Sequence[Expr], placed: Mapping[Node, Placement]
+    ) -> bool:
+        """Whether each stored tensor behind that element has strides in the product's axes."""
+        source, inner = self.dims.source_of(node, indices, placed)
+        if at := placed.get(source):
+            offset = self.dims.tightened(at.offset(inner))
+            return self.dims.strides_of(offset, self.members[self.product]) is not None
+        inputs = source.inputs if isinstance(source, Map) else ()
+        return all(self.can_compute(x, inner, placed) for x in inputs)
 
 
 def chain_after(

@@ -475,7 +475,8 @@ class _Partitioner:
                 continue
             is_alike = (node in self._constant) == (roots[0] in self._constant)
             is_wide = isinstance(node, Map) and node.only_widens
-            if isinstance(node, View) or ((is_wide or is_cheap(node, self)) and not is_kept):
+            is_optional = (is_wide or is_cheap(node, self)) and not is_kept
+            if isinstance(node, View) or (is_optional and not self._blocks_an_epilogue(node)):
                 continue
             for at, term in walk.inlined[node].items():
                 used = walk.dims.used_by(at.indices)
@@ -484,5 +485,16 @@ class _Partitioner:
                     done.add(node)
                     break
             else:
-                return {}, node
+                if not is_optional:
+                    return {}, node
         return others, None
+
+    def _blocks_an_epilogue(self, node: Node) -> bool:
+        """Whether one reads it that could not compute it again, as after a window's partition."""
+        for user in self._waiting[node]:
+            chain = self._chains.get(user)
+            if chain and not chain.can_compute(node, chain.members[user], self.placed):
+                return True
+            if isinstance(user, View) and user.is_reshape and self._blocks_an_epilogue(user):
+                return True
+        return False

@@ -151,12 +151,12 @@ def _part_of(node: Node, box: Box, inputs: tuple[Node, ...]) -> Node:
     if not isinstance(node, View):
         return replace(node, shape=shape, inputs=inputs)
     (source,), indices = inputs, _through(node, box)[1]
-    # It keeps what it can of a rearrangement's properties, which let it into an epilogue.
+    # It keeps what it can of a view's properties, which let kernels fuse across it.
     moving = [x for x, size in zip(indices, source.shape, strict=True) if size != 1]
     axes = [x for x, size in zip(positions(node.rank), shape, strict=True) if size != 1]
     if source.elements == arith.product(shape) and (node.is_reshape or moving == axes):
         return views.reshape(source, shape)
-    return views.indexed(source, shape, indices)
+    return View(shape, node.type, inputs, indices, {*moving} <= {*axes} and node.is_whole)
 
 
 def narrowed(
