@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from tilewright.ir.kernel import Program
 from tilewright.targets.host_program import HostProgram, Term, pointer_names
+from tilewright.targets.routines import Assembler
 
 if TYPE_CHECKING:
     from tilewright.plan.capabilities import Capabilities
@@ -100,6 +101,10 @@ class NativeTarget(ABC):
     @abstractmethod
     def link(self, uses: Sequence[Use], signature: Signature) -> Runner:
         """One native call that runs them all, in order."""
+
+    @abstractmethod
+    def assemble(self, uses: Sequence[Use], signature: Signature) -> Assembler:
+        """The same work as actions, for a caller that runs the routine from native code."""
 
     def seconds(self, launch: Callable[[int], None]) -> float:
         """The time of the work that `launch` puts on a stream, for a profile."""

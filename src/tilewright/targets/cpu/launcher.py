@@ -40,7 +40,8 @@ def _task(code: Assembler, together: Sequence[Placed]) -> list[Word]:
     return [code.constant(function), block, groups, code.constant(steps)]
 
 
-def link(uses: Sequence[Use], signature: Signature) -> Runner:
+def assemble(uses: Sequence[Use], signature: Signature) -> tuple[Assembler, list[Placed]]:
+    """The action that runs them all, with a `dealing.Team` as the context."""
     code, placed = place(uses, signature)
     runs: list[list[Placed]] = []
     for each in placed:
@@ -49,6 +50,11 @@ def link(uses: Sequence[Use], signature: Signature) -> Runner:
     tasks = code.block([word for together in runs for word in _task(code, together)])
     entry = _dealing().address(dealing.ENTRY)
     code.call(entry, CONTEXT, code.address_of(tasks), code.constant(len(runs)))
+    return code, placed
+
+
+def link(uses: Sequence[Use], signature: Signature) -> Runner:
+    code, placed = assemble(uses, signature)
     may_share = any(dealing.may_need_team(x.launch, code.known(x.groups)) for x in placed)
     staging_bytes = max((x.launch["staging_bytes"] for x in placed), default=0)
     routines = Routines(code, [code.take()], owner=[use.code for use in uses])

@@ -14,6 +14,7 @@ from tilewright.targets.cpu.isa import INSTRUCTION_SETS
 from tilewright.targets.cpu.threads import get_num_threads
 from tilewright.targets.host_program import HostProgram
 from tilewright.targets.hosting import host_program_of
+from tilewright.targets.routines import Assembler
 
 NAMES = ("cpu", *INSTRUCTION_SETS)
 
@@ -58,6 +59,9 @@ class CpuTarget(NativeTarget):
 
     def link(self, uses: Sequence[Use], signature: Signature) -> Runner:
         return launcher.link(uses, signature)
+
+    def assemble(self, uses: Sequence[Use], signature: Signature) -> Assembler:
+        return launcher.assemble(uses, signature)[0]
 
     def load_object(self, program: Program, object_code: bytes) -> NativeExecutable:
         """From what `compile` gave for this program, perhaps in another process."""

@@ -64,6 +64,21 @@ def _checks_for_a_graph(code: Assembler, kernels: Sequence[KernelArguments]) -> 
     return code.take()
 
 
+def assemble(
+    uses: Sequence[Use], signature: Signature, device: Device, is_early: bool
+) -> tuple[Assembler, list[KernelArguments], Routine]:
+    """The actions that launch each kernel, the kernels, and the checks that come first."""
+    code, placed = place(uses, signature)
+    encoders: Encoders = {}
+    kernels = [KernelArguments(code, x, encoders) for x in placed if code.known(x.groups) != 0]
+    code.repeat(checks := _checks(code, kernels, device))
+    for kernel in kernels:
+        with code.when(code.compute("<", code.constant(0), kernel.groups)):
+            code.repeat(kernel.encoding)
+            kernel.launch(is_early)
+    return code, kernels, checks
+
+
 class Launcher:
     """Kernels that wait for the stream's previous one themselves are launched early."""
 
@@ -71,15 +86,8 @@ class Launcher:
         self, uses: Sequence[Use], signature: Signature, device: Device, is_early: bool
     ) -> None:
         self._device, self._is_early = device, is_early
-        code, placed = place(uses, signature)
-        encoders: Encoders = {}
-        kernels = [KernelArguments(code, x, encoders) for x in placed if code.known(x.groups) != 0]
-        checks = _checks(code, kernels, device)
-        for kernel in kernels:
-            with code.when(code.compute("<", code.constant(0), kernel.groups)):
-                code.repeat(kernel.encoding)
-                kernel.launch(is_early)
-        routines = [checks + code.take()]
+        code, kernels, checks = assemble(uses, signature, device, is_early)
+        routines = [code.take()]
         if len(kernels) >= replaying.LEAST_KERNELS:
             encode = checks + _checks_for_a_graph(code, kernels)
             encode += (number for kernel in kernels for number in kernel.encoding)

@@ -24,6 +24,7 @@ from tilewright.targets.cuda.measuring import Gpu
 from tilewright.targets.cuda.table import SM80, SM90
 from tilewright.targets.host_program import HostProgram
 from tilewright.targets.hosting import host_program_of
+from tilewright.targets.routines import Assembler
 
 _HOPPER, _OLDEST = 90, 80
 _TIMED_LAUNCHES = 16  # in a row, since two events alone are microseconds apart
@@ -118,6 +119,9 @@ class CudaTarget(NativeTarget):
 
     def link(self, uses: Sequence[Use], signature: Signature) -> Runner:
         return launcher.Launcher(uses, signature, self._gpu, self._table.overlaps_launches).run
+
+    def assemble(self, uses: Sequence[Use], signature: Signature) -> Assembler:
+        return launcher.assemble(uses, signature, self._gpu, self._table.overlaps_launches)[0]
 
     def seconds(self, launch: Callable[[int], None]) -> float:
         def repeat(stream: int) -> None:
