@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
+from tilewright.api.derivatives import CONVOLUTION_GRADIENTS
 from tilewright.api.sites import Site
 from tilewright.errors import ArgumentTypeError, KernelError
 from tilewright.runtime.arrays import Shape
@@ -101,15 +102,10 @@ def _gradients(context: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         if context.bias_shape is not None:
             of_bias = g.sum_to_size(context.bias_shape)
     else:
-        if call.operation == CONV:
-            rules = (DATA_GRADIENT, g, b), (WEIGHT_GRADIENT, g, a)
-        elif call.operation == WEIGHT_GRADIENT:
-            rules = (CONV, b, g), (DATA_GRADIENT, a, g)
-        else:
-            rules = (CONV, g, b), (WEIGHT_GRADIENT, a, g)
+        named, rules = {"a": a, "b": b, "g": g}, CONVOLUTION_GRADIENTS[call.operation]
         of_a, of_b = (
-            layout and _convolution(*rule, call.window, *layout)
-            for rule, layout in zip(rules, context.layouts, strict=True)
+            layout and _convolution(operation, named[left], named[right], call.window, *layout)
+            for (operation, left, right), layout in zip(rules, context.layouts, strict=True)
         )
         if context.bias_shape is not None:
             of_bias = g.sum([0, *range(2, g.ndim)])
