@@ -51,7 +51,7 @@ class PackedTeam:
         self.address = ctypes.addressof(self._words)
 
 
-def _yielding_function() -> int:
+def yielding_function() -> int:
     """The address of the system's function that lets another thread have this one's core."""
     if sys.platform == "win32":
         function = ctypes.windll.kernel32.SwitchToThread
@@ -77,7 +77,7 @@ class _Caller(threading.local):
             self.memory, self.staging_bytes = np.empty(needed, np.uint8), stride
         start = round_up(self.memory.ctypes.data, _PAGE_BYTES)
         memory = start, start + progress_bytes, stride
-        team = Team(threads, *_process.runtime(threads), _yielding_function(), *memory)
+        team = Team(threads, *_process.runtime(threads), yielding_function(), *memory)
         return PackedTeam(team, self.memory)
 
 
