@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import TypeAlias
 
 from tilewright.api import functions as fn
-from tilewright.api.tracing import Term, Value, as_value
+from tilewright.api.tracing import Value
+
+Slope: TypeAlias = Value | float
 
 # For an operation on `a` and `b` whose result has the gradient `g`: the calls that give the
 # gradients of `a` and of `b`. All have the same stride, padding, dilation and groups.
@@ -31,7 +34,7 @@ def _share(wins: Value, ties: Value) -> Value:
 
 
 # The derivatives of a result `y` by each operand. Any other operation is flat, or has no floats.
-_SLOPES: dict[str, Callable[..., tuple[Term, ...]]] = {
+_SLOPES: dict[str, Callable[..., tuple[Slope, ...]]] = {
     "add": lambda y, a, b: (1.0, 1.0),
     "sub": lambda y, a, b: (1.0, -1.0),
     "mul": lambda y, a, b: (b, a),
@@ -42,7 +45,7 @@ _SLOPES: dict[str, Callable[..., tuple[Term, ...]]] = {
     "abs": lambda y, x: (2 * _share(x > 0, x == 0) - 1,),
     "minimum": lambda y, a, b: (_share(a < b, a == b), _share(b < a, a == b)),
     "maximum": lambda y, a, b: (_share(a > b, a == b), _share(b > a, a == b)),
-    "relu": lambda y, x: (fn.where(x > 0, 1.0, 0.0),),
+    "relu": lambda y, x: (fn.where(y > 0, 1.0, 0.0),),
     "leaky_relu": lambda y, x, slope: (fn.where(x > 0, 1.0, slope), fn.minimum(x, 0.0)),
     "sqrt": lambda y, x: (0.5 / y,),
     "exp": lambda y, x: (y,),
@@ -59,20 +62,20 @@ _SLOPES: dict[str, Callable[..., tuple[Term, ...]]] = {
 }
 
 
-def derivative(y: Value, by: Value, known: dict[int, Term | None]) -> Term | None:
+def derivative(y: Value, by: Value, known: dict[int, Slope | None]) -> Slope | None:
     """None where `y` does not depend on `by`. `known` gathers those of the parts of `y`."""
     if y is by:
         return 1.0
     if id(y) in known or not (y._name in _SLOPES or y._name == "where"):
         return known.get(id(y))
     inner = [derivative(x, by, known) for x in y._fields]
-    total: Term | None = None
+    total: Slope | None = None
     if y._name == "where" and any(x is not None for x in inner[1:]):
         total = fn.where(y._fields[0], *(0.0 if x is None else x for x in inner[1:]))
     elif y._name != "where" and any(x is not None for x in inner):
         for slope, x in zip(_SLOPES[y._name](y, *y._fields), inner, strict=True):
             if x is not None:
-                term = as_value(slope) * x
+                term = slope * x
                 total = term if total is None else term + total
     known[id(y)] = total
     return total

@@ -6,6 +6,7 @@ JAX shows no stream, so on a GPU a call waits for its inputs and then for its ow
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import jax
 
@@ -34,6 +35,20 @@ def _jax_device(device: Device) -> object:
     return next((d for d in found if d.local_hardware_id == device.number), found[0])
 
 
+def check_unpacked(type_: Type, argument: str) -> None:
+    if type_.bits < 8:
+        raise ArgumentTypeError(
+            f"JAX packs {argument}'s {type_.numpy_name}; pass it as 8-bit values"
+        )
+
+
+def result_dtype(type_: Type) -> Any:
+    dtype = numpy_dtype(type_)
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise ArgumentTypeError(f"out_dtype is {dtype}, which JAX has only with jax_enable_x64")
+    return dtype
+
+
 class JaxFramework(Framework):
     name = "JAX"
     has_strides = False
@@ -46,7 +61,7 @@ class JaxFramework(Framework):
     def facts(self, array: Array, argument: str) -> ArrayFacts:
         if isinstance(array, jax.core.Tracer):
             raise ArgumentTypeError(
-                f"{argument} is a JAX tracer: call tilewright eagerly, outside jit, grad and vmap"
+                f"{argument} is a JAX tracer: under jit, grad and vmap, use tilewright.jax"
             )
         if array.is_deleted():
             raise ArgumentError(f"{argument} has been deleted or donated")
@@ -54,10 +69,7 @@ class JaxFramework(Framework):
         if others or place.platform not in ("cpu", "gpu"):
             raise ArgumentError(f"{argument} must be on one CPU or GPU, not {array.devices()}")
         type_ = element_type(array.dtype.name, argument)
-        if type_.bits < 8:
-            raise ArgumentTypeError(
-                f"JAX packs {argument}'s {array.dtype}; pass it as 8-bit values"
-            )
+        check_unpacked(type_, argument)
         device = HOST if place.platform == "cpu" else Device("cuda", place.local_hardware_id)
         strides = dense_strides(array.shape, array.format.layout.major_to_minor)
         return ArrayFacts(array.shape, strides, type_, device, _address_of(array))
@@ -66,9 +78,7 @@ class JaxFramework(Framework):
         return array.copy()
 
     def allocator(self, shape: Shape, strides: Shape, type_: Type, device: Device) -> Allocator:
-        dtype = numpy_dtype(type_)
-        if jax.dtypes.canonicalize_dtype(dtype) != dtype:
-            raise ArgumentTypeError(f"out_dtype is {dtype}, which JAX has only with jax_enable_x64")
+        dtype = result_dtype(type_)
         if device == HOST:
             return NUMPY.allocator(shape, strides, type_, device)
         place = _jax_device(device)
