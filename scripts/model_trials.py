@@ -92,6 +92,8 @@ MODES: dict[str, Callable[[nn.Module], nn.Module]] = {
     "compile": lambda model: compiled(model, backend=backend),
     "optimize": tilewright.torch.optimize,
     "frozen": lambda model: tilewright.torch.optimize(model, freeze=True),
+    "int8": lambda model: tilewright.torch.optimize(model, freeze=True, weights="int8"),
+    "int4": lambda model: tilewright.torch.optimize(model, freeze=True, weights="int4"),
 }
 
 

@@ -45,6 +45,37 @@ def unet() -> nn.Module:
     return UNet2DConditionModel(cross_attention_dim=768)
 
 
+class DecodingStep(nn.Module):
+    """One token of a Llama with 1.2 billion weights, after 1,024 in a static cache of 1,280.
+
+    Its weights lie on int4's grid already, so that every mode has the same result to match.
+    """
+
+    def __init__(self, batch: int, layers: int = 16) -> None:
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        super().__init__()
+        sizes = {"hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 128_256}
+        counts = {"num_hidden_layers": layers, "num_attention_heads": 32, "num_key_value_heads": 8}
+        self.model = LlamaForCausalLM(LlamaConfig(**sizes, **counts, tie_word_embeddings=True))
+        for weight in (x.data for x in self.model.parameters() if x.ndim == 2):
+            weight.random_(-7, 8)
+            weight[:, 0::128], weight[:, 1::128] = -8, 7
+            weight /= 256
+        for name in (f"{kind}{layer}" for kind in ("keys", "values") for layer in range(layers)):
+            self.register_buffer(name, torch.randn(batch, 8, 1280, 64))
+        self.register_buffer("position", torch.tensor([1024]))
+
+    def update(self, keys: Tensor, values: Tensor, layer: int, *_: object, **__: object) -> list[Tensor]:
+        """The model calls this as it would a cache's."""
+        new = {f"keys{layer}": keys, f"values{layer}": values}
+        return [getattr(self, name).index_copy_(2, self.position, x) for name, x in new.items()]
+
+    def forward(self, token: Tensor) -> Tensor:
+        seen = torch.arange(1280, device=token.device) <= self.position
+        return self.model(token, seen[None, None, None], self.position[None], self).logits
+
+
 def noise(*shape: int) -> list[Tensor]:
     return [torch.randn(shape)]
 
@@ -77,4 +108,9 @@ NETWORKS = {
     "whisper-base": Network(whisper_encoder, noise, (16, 80, 3000), (1, 80, 3000)),
     "sd-vae": Network(vae_decoder, noise, (2, 4, 64, 64), (1, 4, 16, 16)),
     "sd-unet": Network(unet, latents_and_text, (2, 4, 64, 64), ()),
+}
+USUAL = list(NETWORKS)
+NETWORKS |= {
+    f"llama-1b.{batch}": Network(partial(DecodingStep, batch), tokens, (batch, 1), ())
+    for batch in (1, 16)
 }

@@ -24,7 +24,7 @@ from typing import Any
 
 import numpy as np
 from model_trials import MODES, RUNTIMES, Trial, serve
-from networks import NETWORKS
+from networks import NETWORKS, USUAL
 
 CPU_MODES = ("eager", *RUNTIMES, "frozen", "compile")
 GPU_MODES = {
@@ -33,7 +33,7 @@ GPU_MODES = {
 }
 COMPARISONS = [
     (ours, peer)
-    for ours in ("compile", "frozen", "optimize")
+    for ours in ("compile", "frozen", "optimize", "int8", "int4")
     for peer in ("peer", "runtimes", "eager")
 ]
 
@@ -171,7 +171,7 @@ def print_table(table: dict[str, dict[str, float]], comparisons: list[tuple[str,
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
+    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=USUAL)
     parser.add_argument("--modes", nargs="+", choices=[*MODES, *RUNTIMES])
     parser.add_argument("--bfloat16", action="store_true", help="on a CPU, in place of float32")
     tasks = ("inference", "training")

@@ -84,8 +84,6 @@ def _packed_axis(name: str, given: int, values: Stored, type_: Type) -> int:
         raise ArgumentTypeError(
             f"{name}.values has type {type_.numpy_name}, but packed bytes are int8 or uint8"
         )
-    if values.is_blocked:
-        raise ArgumentError(f"{name}.values is a blocked tensor, so it cannot have a packed_axis")
     return axis
 
 

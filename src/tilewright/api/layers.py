@@ -3,25 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tilewright.api import options
 from tilewright.api.binding import Binding
 from tilewright.api.dispatch import Dispatcher, Operation, usable
-from tilewright.api.operations import CONV, CONV_TRANSPOSE, MATMUL
+from tilewright.api.operations import CONV, CONV_TRANSPOSE, MATMUL, reorder
 from tilewright.api.options import DType, Padding, PerAxis
 from tilewright.api.tracing import Epilogue, check_epilogue, fixed_trace
 from tilewright.build_lock import BUILD_LOCK
+from tilewright.problems.factors import CODES_LAYOUT, GROUPS_LAYOUT
 from tilewright.runtime.arguments import copied, framework_for, map_arrays
-from tilewright.runtime.arrays import Array
+from tilewright.runtime.arrays import HOST, Array
+from tilewright.runtime.composites import Quantized, Tensor
+from tilewright.runtime.frameworks import framework_of
+
+
+def _settle(array: Array) -> None:
+    framework = framework_for(array, "weights")
+    device = framework.facts(array, "weights").device
+    if device is not None and not framework.is_capturing(device):
+        framework.settle(device)
 
 
 def _snapshot(name: str, array: Array) -> Array:
     """A copy that is ready for any stream."""
-    framework = framework_for(array, name)
-    duplicate, device = copied(name, array), framework.facts(array, name).device
-    if device is not None and not framework.is_capturing(device):
-        framework.settle(device)
+    _settle(duplicate := copied(name, array))
     return duplicate
 
 
@@ -55,9 +63,13 @@ class Layer:
             return self._dispatcher.call_on(x, formula, captured)
         return self._dispatcher.call((), (x,), self._epilogue, operands, out)
 
+    def _as_given(self) -> Dispatcher:
+        """The one whose weights lie as the caller's did."""
+        return self._dispatcher
+
     # A copy or a pickle takes the weights, but no address and no compiled code.
     def __getstate__(self) -> tuple[Any, ...]:
-        dispatcher = self._dispatcher
+        dispatcher = self._as_given()
         own = self._epilogue, self._dynamic
         return dispatcher.operation, dispatcher.constants, dispatcher.settings, *own
 
@@ -141,3 +153,33 @@ class Matmul(Layer):
     ) -> None:
         settings = (out_dtype, precision, deterministic, target)
         super().__init__(MATMUL, {"b": b, "bias": bias}, settings, epilogue, dynamic)
+        self._put_in_strips()
+
+    def _reordered(self, tags: Mapping[str, str]) -> Dispatcher:
+        """With some of a quantised `b`'s arrays in other layouts."""
+        old = self._dispatcher
+        b = old.constants["b"]
+        b = replace(b, **{name: reorder(getattr(b, name), tag) for name, tag in tags.items()})
+        _settle(b.values.buffer if isinstance(b.values, Tensor) else b.values)
+        return Dispatcher(MATMUL, {**old.constants, "b": b}, old.settings, self._dynamic)
+
+    def _put_in_strips(self) -> None:
+        """Narrow weights are kept only as kernels read them, and not beside a packed copy."""
+        b, self._tags = self._dispatcher.constants["b"], dict[str, str]()
+        if not isinstance(b, Quantized) or b.scale is None or b.packed_axis in (-1, 1):
+            return
+        wanted = {"values": CODES_LAYOUT, "scale": GROUPS_LAYOUT, "zero_point": GROUPS_LAYOUT}
+        for name in wanted:
+            framework = framework_of(array := getattr(b, name))
+            facts = framework.facts(array, name) if framework else None
+            if facts and len(facts.steps) == 2 and facts.type.bits >= 8 and facts.device == HOST:
+                self._tags[name] = "".join("ab"[axis] for axis in facts.memory_order)
+        if "values" in self._tags:
+            self._dispatcher = self._reordered({name: wanted[name] for name in self._tags})
+
+    def _as_given(self) -> Dispatcher:
+        return self._reordered(self._tags) if "values" in self._tags else self._dispatcher
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        super().__setstate__(state)
+        self._put_in_strips()

@@ -36,7 +36,9 @@ def named_call(
         given = {"operands": (), OUT: None} | _arguments_by_name(operation, args, kwargs)
         settings, inputs, epilogue, *_ = arranged(given)
     elif isinstance(operation, Layer):
-        dispatcher, epilogue = operation._dispatcher, operation._epilogue
+        # An export takes the weights as its caller has them.
+        dispatcher = operation._dispatcher if to_run else operation._as_given()
+        epilogue = operation._epilogue
         target = kwargs.pop("target", dispatcher.settings[-1])
         given = _arguments_by_name(operation, args, kwargs)
         settings, inputs = (*dispatcher.settings[:-1], target), (given["x"],)

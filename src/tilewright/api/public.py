@@ -32,6 +32,7 @@ from tilewright.api.operations import (
     reduce,
     reorder,
 )
+from tilewright.api.quantize import quantize
 from tilewright.api.tune import tune
 from tilewright.errors import (
     ArgumentError,
@@ -76,6 +77,7 @@ __all__ = [
     "matmul",
     "maximum",
     "minimum",
+    "quantize",
     "reduce",
     "relu",
     "reorder",

@@ -98,6 +98,13 @@ class Input(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Weight(Input):
+    """One that a matmul is to read rounded to a narrow `format`: see `graph.quantizing`."""
+
+    format: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class View(Node):
     """The first input at `indices`, or `fill` where one of the `bounds` fails.
 
@@ -137,10 +144,14 @@ class Map(Node):
         return any(leaf.name.startswith("@") for leaf in self.term.free)
 
     @cached_property
+    def only_converts(self) -> bool:
+        is_cast = all(isinstance(x, Cast | Var) for x in nodes_of([self.term]))
+        return is_cast and len(self.inputs) == 1 and not self.reads_positions
+
+    @property
     def only_widens(self) -> bool:
         """Its readers can do that, from fewer bytes."""
-        is_cast = all(isinstance(x, Cast | Var) for x in nodes_of([self.term]))
-        return is_cast and len(self.inputs) == 1 and self.type.bits > self.inputs[0].type.bits
+        return self.only_converts and self.type.bits > self.inputs[0].type.bits
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -201,6 +212,16 @@ class Product(Node):
 
 class Matmul(Product):
     """Of two stacks of matrices that have one rank."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class NarrowMatmul(Product):
+    """Of a matrix and the `quantizing.Codes` of another. The inputs are that matrix, the codes'
+    values, and then the `parameters` that they have. All but the first have its columns."""
+
+    parameters: tuple[str, ...]
+    group_size: int
+    nibble: Type | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)

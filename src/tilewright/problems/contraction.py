@@ -45,6 +45,7 @@ def contract(
     reduced_precision: bool = False,
     fill_gaps: Callable[[Result, Const], Map] | None = None,
     whole: Nest | None = None,
+    is_matmul: bool = False,
 ) -> Problem:
     """`fill_gaps` gives the step for the outputs that no nest writes, from the sum's zero.
 
@@ -107,6 +108,8 @@ def contract(
                     None if right is b.values else prologue(b, product, nests[0].b),
                 ),
             )
+            if is_matmul and first.prologues[1] and b.is_narrow_matrix and total is F32:
+                first = replace(first, narrow=b.arranged([-2, -1]))
         if whole and not may_wrap:
             first = replace(first, whole=Whole(contraction(whole), tuple(later), bool(fill_gaps)))
         for step in (first, *later):

@@ -24,6 +24,10 @@ from tilewright.tensor.view import View
 
 Parameter: TypeAlias = Stored | Var | None
 
+# How kernels read a narrow matrix: the bytes of its codes, and parameters that vary by group.
+STRIP = 16
+CODES_LAYOUT, GROUPS_LAYOUT = f"BA{STRIP}b4a", f"Ba{STRIP}b"
+
 
 @dataclass(frozen=True)
 class Factor:
@@ -59,6 +63,13 @@ class Factor:
         if isinstance(self.zero_point, Stored):
             least, most = self.zero_point.type.limits
         return max(high - least, most - low)
+
+    @property
+    def is_narrow_matrix(self) -> bool:
+        """Whether it is a single matrix of 8-bit or 4-bit codes, of a fixed size."""
+        is_single = not any(axis.varies for x in self.tensors for axis in x.axes[:-2])
+        is_fixed = all(isinstance(size, int) for size in self.values.shape)
+        return self.values.type.bits == 8 and is_single and is_fixed
 
     def mapped(self, change: Callable[[Stored], Stored]) -> Factor:
         scale, zero_point = (

@@ -33,7 +33,8 @@ def matmul(a: Factor, b: Factor, result: Result, reduced_precision: bool = False
     left = Access(Role.A, (*names, "m", "k"), shared | m | k)
     right = Access(Role.B, (*names, "k", "n"), shared | n | k)
     product = Access(Role.C, (*names, "m", "n"), batch | m | n)
-    return contract([Nest(batch, m, n, k, left, right, product)], a, b, result, reduced_precision)
+    nest = Nest(batch, m, n, k, left, right, product)
+    return contract([nest], a, b, result, reduced_precision, is_matmul=True)
 
 
 def _as_stacks(a: Factor, b: Factor, result: Result) -> tuple[Factor, Factor, Result]:

@@ -19,6 +19,7 @@ from tilewright.tensor.view import View
 from tilewright.tiles.combine import Combine
 
 if TYPE_CHECKING:  # a call whose kernel is cached does not load the compiler
+    from tilewright.problems.factors import Factor
     from tilewright.problems.scores import Scores
     from tilewright.problems.stored import Stored
     from tilewright.tiles.ir import TileProgram
@@ -83,7 +84,8 @@ class Contraction:
     NaN, so it must then give the `true_terms`, from which such a sum is taken again.
 
     Where `a` or `b` is a workspace that an earlier map fills, its `prologues` entry says with what.
-    A kernel that applies that itself makes the map unnecessary.
+    A kernel that applies that itself makes the map unnecessary. So does one that unpacks the
+    `narrow` matrix which `b` stands for, if it is a matmul's.
     """
 
     batch: Tile
@@ -103,6 +105,7 @@ class Contraction:
     true_terms: Terms | None = None
     whole: Whole | None = None
     prologues: tuple[Prologue | None, Prologue | None] = (None, None)
+    narrow: Factor | None = None
 
     @property
     def computed(self) -> list[View]:

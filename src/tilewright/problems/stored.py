@@ -92,10 +92,9 @@ class Stored:
         return replace(self, axes=tuple(_UNIT_AXIS if i is None else self.axes[i] for i in order))
 
     def resized(self, position: int, size: Index) -> Stored:
-        """With another size along a plain axis, at the same stride."""
-        axes = list(self.axes)
-        ((_, stride),) = axes[position].blocks
-        axes[position] = Axis(size, ((size, stride),))
+        """With another size along an axis, at the same strides."""
+        axes, blocks = list(self.axes), self.axes[position].blocks
+        axes[position] = Axis(size, blocks if blocks[1:] else ((size, blocks[0][1]),))
         return replace(self, axes=tuple(axes))
 
     def with_rank(self, rank: int) -> Stored:

@@ -2,7 +2,8 @@
 
 A folder takes part if its `candidates.py` has `candidates(assembly, step, to_beat)`, for a
 contraction, or `attention_candidates` likewise. Those with a higher `SEARCH_ORDER` are asked later,
-so that a slow search can give up on what cannot win.
+so that a slow search can give up on what cannot win. `narrow_candidates` are given a contraction's
+`NarrowWeights` in place of `to_beat`.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from typing import Any
 
 from tilewright.schedules.assembly import Assembly, Candidate
 
-Search = Callable[[Assembly, Any, float], Iterable[Candidate]]
+Search = Callable[[Assembly, Any, Any], Iterable[Candidate]]
 
 
 @cache

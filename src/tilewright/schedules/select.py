@@ -24,6 +24,7 @@ from tilewright.schedules.generic.plain import kernel as plain
 from tilewright.schedules.generic.rows.bundle import add_bundle
 from tilewright.schedules.generic.rows.kernel import add_rows
 from tilewright.schedules.regimes import planned_sizes
+from tilewright.schedules.rewrites.narrow_weights import NarrowWeights
 from tilewright.schedules.rewrites.repack import repack_clocks
 from tilewright.schedules.rewrites.whole import with_whole
 from tilewright.tiles.lines import Mistake
@@ -45,9 +46,32 @@ def _packing_rank(assembly: Assembly, step: Contraction) -> Callable[[Candidate]
     return lambda candidate: order.index(candidate.packing)
 
 
+def _narrow_candidates(assembly: Assembly, step: Contraction) -> list[Candidate]:
+    if (weights := NarrowWeights.of(step)) is None:
+        return []
+    packing = (
+        0
+        if weights.is_packed and assembly.caps.stages_in_cache
+        else repack_clocks(assembly, step.b) * weights.bits / 32
+    )
+    found = (
+        replace(x, clocks=x.clocks + packing, has_prologues=True)
+        for search in searches(assembly.caps.stages_in_cache, "narrow_candidates")
+        for x in search(assembly, step, weights)
+    )
+    return sorted(found, key=lambda candidate: candidate.clocks)
+
+
 def contraction_candidates(assembly: Assembly, step: Contraction) -> list[Candidate]:
     """Best first. The plain schedule takes anything, so there is always one."""
-    caps, found, rank = assembly.caps, list[Candidate](), _packing_rank(assembly, step)
+    caps, found, rank = (
+        assembly.caps,
+        _narrow_candidates(assembly, step),
+        _packing_rank(assembly, step),
+    )
+    # Any other would keep an expanded copy of the weights.
+    if found and assembly.is_constant(step.b) and not assembly.sought:
+        return found
     for search in searches(caps.stages_in_cache):
         others = ((rank(each), each.clocks) for each in found if not each.has_prologues)
         found += search(assembly, step, min(others, default=(0, math.inf))[1])

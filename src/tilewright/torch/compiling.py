@@ -13,6 +13,7 @@ from torch.nn import Parameter
 
 from tilewright.torch import guards, outputs
 from tilewright.torch.aten import draws, phases
+from tilewright.torch.aten.importing import NARROW_FORMAT
 from tilewright.torch.attention import redirection
 
 _DRAWS = {
@@ -23,16 +24,24 @@ _DRAWS = {
 
 
 def compiled(
-    module: GraphModule, example_inputs: Sequence[Any], freeze: bool, draws_as_eager: bool
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    freeze: bool,
+    weights: str | None,
+    draws_as_eager: bool,
 ) -> Callable[..., Any]:
     outputs.restore_contiguity(module, example_inputs)
     redirection.redirect(module)
     positions = _freezable(example_inputs, freeze)
+    parameters = {p for p in positions if isinstance(example_inputs[p], Parameter)}
 
     def forward(graph: GraphModule, inputs: Sequence[Any]) -> phases.Boxed:
         if not draws_as_eager:
             draws.add_seeds(graph.graph)
-        return phases.compiled(graph, _weights_of(graph, positions))
+        frozen = _weights_of(graph, positions)
+        for x in (x for x in frozen if x.meta["desc"].idx in parameters):
+            x.meta[NARROW_FORMAT] = weights
+        return phases.compiled(graph, frozen)
 
     backend = aot_autograd(
         fw_compiler=forward,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 
 import torch
@@ -12,7 +12,7 @@ from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
-from tilewright.errors import DeviceError
+from tilewright.errors import ArgumentError, DeviceError
 from tilewright.runtime.machines import machine_for
 from tilewright.torch import reporting
 from tilewright.torch.kernels import device_named, hint
@@ -21,6 +21,22 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 PLAIN = (Tensor, torch.nn.Parameter)
 ACCEPTED = (*PLAIN, FakeTensor, FunctionalTensor)
 RECORDS_GRADIENTS = "gradients are being recorded"
+
+
+def narrow_format(weights: object, freeze: bool, parameters: Iterable[Tensor]) -> str | None:
+    """The checked `weights=`."""
+    if weights is None:
+        return None
+    from tilewright.graph.quantizing import checked_format
+
+    if not freeze:
+        raise ArgumentError("weights= is for a frozen model: ask for freeze too")
+    if any(x.is_inference() for x in parameters):
+        raise ArgumentError(
+            "weights= cannot follow parameters that were made under torch.inference_mode(): "
+            "load the model outside it"
+        )
+    return checked_format("weights", weights)
 
 
 def refusal(tensors: Sequence[Tensor]) -> str | None:

@@ -41,6 +41,7 @@ from tilewright.graph.partition.siblings import Sibling, groups_of, merged
 from tilewright.graph.partition.sweeps import Sweeps, rows
 from tilewright.graph.partition.teams import teams_of
 from tilewright.graph.partition.terms import Load, Point, StoreFirst, Walk, is_cheap, to_store
+from tilewright.graph.quantizing import with_narrow_weights
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Expr, Var
@@ -61,13 +62,16 @@ def cut(
     Also returns where each result lies: one that is given no place gets a dense buffer of its own.
     One that is given an argument's place overwrites it.
     """
-    roots = [node for node, _ in results]
-    order = in_order(roots, given.__contains__)
-    pairs = narrowed(order, roots, given, {*given} | _constants(order, given))
-    new, old = dict(pairs), {made: node for node, made in reversed(pairs)}
-    partitioner = _Partitioner(given, [(new.get(x, x), at) for x, at in results], is_gpu)
+    origins: list[dict[Node, Node]] = []
+    for rewrite in (with_narrow_weights, narrowed):
+        order = in_order(roots := [node for node, _ in results], given.__contains__)
+        if pairs := rewrite(order, roots, given, _constants(order, given)):
+            new = dict(pairs)
+            results = [(new.get(x, x), at) for x, at in results]
+            origins.append({made: node for node, made in reversed(pairs)})
+    partitioner = _Partitioner(given, results, is_gpu)
     launches = gathered(partitioner.launches, bundles=is_gpu)
-    if pairs:
+    for old in reversed(origins):
         launches = [replace(x, nodes=tuple(filter(None, map(old.get, x.nodes)))) for x in launches]
     return launches, partitioner.results
 

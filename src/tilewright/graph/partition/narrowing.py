@@ -10,18 +10,29 @@ axis. The graph is then made again, with a node for each part.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence, Set
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from tilewright.graph.indices import Dims, recombined
-from tilewright.graph.nodes import Map, Matmul, Node, Reduce, Shape, View, position, positions
+from tilewright.graph.nodes import (
+    Map,
+    Matmul,
+    NarrowMatmul,
+    Node,
+    Reduce,
+    Shape,
+    View,
+    position,
+    positions,
+)
 from tilewright.graph.ops import views
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Expr, Index, Var
 from tilewright.ir.rewrite import substituter
 
+_MATMULS = Matmul, NarrowMatmul
 _MOST_READ = 0.75  # of a node, for its parts to be worth nodes of their own
 
 
@@ -73,14 +84,15 @@ def _needs(node: Node, box: Box) -> list[Box]:
         return [_through(node, box)[0]]
     if isinstance(node, Reduce):
         return [box + _whole(node.reduced)]
-    if isinstance(node, Matmul):
-        terms = Range(0, node.inputs[0].shape[-1])
-        return [(*box[:-1], terms), (*box[:-2], terms, box[-1])]
+    if isinstance(node, _MATMULS):
+        a, *others = node.inputs
+        columns = ((*box[:-2], Range(0, x.shape[-2]), box[-1]) for x in others)
+        return [(*box[:-1], Range(0, a.shape[-1])), *columns]
     return [box] * len(node.inputs)
 
 
 def _can_narrow(node: Node, boxes: Iterable[Box]) -> bool:
-    if isinstance(node, Matmul):  # packed weights serve all sizes, so their columns cannot vary
+    if isinstance(node, _MATMULS):  # packed weights serve all sizes, so their columns cannot vary
         columns = {x[-1] for x in boxes} - {Range(0, node.shape[-1])}
         is_stacked = all(x.shape[:-2] == node.shape[:-2] for x in node.inputs)
         return is_stacked and all(isinstance(n, int) for each in columns for n in each)
@@ -132,7 +144,7 @@ class _Demand:
         found = set[Node]()
         for node in order:
             if any(x in found and x in self.parts for x in node.inputs) or (
-                isinstance(node, Matmul) and node in self.parts
+                isinstance(node, _MATMULS) and node in self.parts
             ):
                 found.add(node)
         return found - self.parts.keys()
@@ -160,12 +172,13 @@ def _part_of(node: Node, box: Box, inputs: tuple[Node, ...]) -> Node:
 
 
 def narrowed(
-    order: Sequence[Node], roots: Sequence[Node], given: Container[Node], kept: Container[Node]
+    order: Sequence[Node], roots: Sequence[Node], given: Collection[Node], constants: Set[Node]
 ) -> list[tuple[Node, Node]]:
     """Each node in `order` with what replaces it or a part of it, or none if that gains nothing.
 
-    Those that are `given` stay, and those that are `kept` are computed whole.
+    Those that are `given` stay, and `constants` are computed whole.
     """
+    kept = {*given, *constants}
     slices = {x for x in order if _is_slice(x) and x not in given}
     if not (slices and (slices := _Demand(order, roots, kept, slices).slices_of_matmuls(order))):
         return []

@@ -11,6 +11,7 @@ from tilewright.graph.nodes import (
     Attention,
     AttentionGradient,
     Convolution,
+    NarrowMatmul,
     Node,
     Part,
     Product,
@@ -56,16 +57,15 @@ def product_launch(places: Places, chain: Chain) -> tuple[Launch, dict[Node, Pla
     """
     product = chain.product
     assert isinstance(product, Product)
-    inputs = [places.strided(x, liked_order(product, x.rank)) for x in product.inputs]
+    orders = [liked_order(product, x.rank) for x in product.inputs]
+    if isinstance(product, NarrowMatmul):  # so that packing copies whole words
+        orders[1].reverse()
+    inputs = [*map(places.strided, product.inputs, orders)]
     if isinstance(product, Attention):
         return _attention(places, product, inputs)
     for last in reversed(chain.ends):
         arrays = Arrays()
-        names = "xw" if isinstance(product, Convolution) else "ab"
-        factors = [
-            Factor(arrays.tensor(name, x.type, x.shape, at))
-            for name, x, at in zip(names, product.inputs, inputs, strict=True)
-        ]
+        factors = _factors(product, inputs, arrays)
         if found := _epilogue(places, chain, last, arrays):
             break
     assert found
@@ -78,6 +78,21 @@ def product_launch(places: Places, chain: Chain) -> tuple[Launch, dict[Node, Pla
     nodes = tuple(members[: members.index(last) + 1])
     arguments = (*factors, result, *options)
     return Launch(make, arguments, (*arrays.given,), (home.buffer,), nodes), {last: home}
+
+
+def _factors(product: Product, inputs: Sequence[Placement], arrays: Arrays) -> list[Factor]:
+    further = product.parameters if isinstance(product, NarrowMatmul) else ()
+    names = *("xw" if isinstance(product, Convolution) else "ab"), *further
+    named = zip(names, product.inputs, inputs, strict=True)
+    a, b, *parameters = (arrays.tensor(name, x.type, x.shape, at) for name, x, at in named)
+    if not isinstance(product, NarrowMatmul):
+        return [Factor(a), Factor(b)]
+    scale, zero_point = map(
+        dict(zip(further, parameters, strict=True)).get, ("scale", "zero_point")
+    )
+    is_whole = not zero_point or zero_point.type.is_integer
+    coding = product.group_size, product.nibble, -2 if product.nibble else None
+    return [Factor(a), Factor(b.resized(0, a.shape[1]), scale, zero_point, is_whole, *coding)]
 
 
 def _epilogue(

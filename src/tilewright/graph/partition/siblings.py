@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.graph.indices import Dims
-from tilewright.graph.nodes import Map, Matmul, Node, View, computed, operand
+from tilewright.graph.nodes import Map, Matmul, NarrowMatmul, Node, Product, View, computed, operand
 from tilewright.graph.ops import maps, views
 from tilewright.graph.partition.chains import Chain
 from tilewright.ir import values
@@ -40,9 +40,9 @@ def _constant_row(x: Node, constants: Container[Node]) -> Node | None:
 
 def _as_sibling(chain: Chain, constants: Container[Node]) -> Sibling | None:
     product, *rest = chain.members
-    if not isinstance(product, Matmul) or product.rank != 2 or product in constants:
+    if not isinstance(product, Matmul | NarrowMatmul) or product.rank != 2 or product in constants:
         return None
-    if product.inputs[1] not in constants or product.shape[1] % _GRAIN != 0:
+    if not all(x in constants for x in product.inputs[1:]) or product.shape[1] % _GRAIN != 0:
         return None
     bias, factor = None, 1.0
     for node in rest:
@@ -71,8 +71,12 @@ def groups_of(chains: Iterable[Chain], constants: Container[Node]) -> list[list[
     found = defaultdict[object, list[Sibling]](list)
     for sibling in filter(None, (_as_sibling(x, constants) for x in chains)):
         product = sibling.chain.product
-        assert isinstance(product, Matmul)
-        found[product.inputs[0], product.reduced_precision].append(sibling)
+        assert isinstance(product, Product)
+        a, *others = product.inputs
+        kind = [(x.shape[0], x.type) for x in others]
+        if isinstance(product, NarrowMatmul):
+            kind.append((product.parameters, product.group_size, product.nibble))  # type: ignore[arg-type]
+        found[a, product.reduced_precision, *kind].append(sibling)
     groups = (each[n : n + _MOST] for each in found.values() for n in range(0, len(each), _MOST))
     return [group for group in groups if group[1:]]
 
@@ -85,10 +89,10 @@ def merged(group: Sequence[Sibling], given: Callable[[Node], Node]) -> Node:
     def filled(number: float, like: Node) -> Node:
         return maps.mapped(lambda: values.constant(number, wide), shape=(1, like.shape[1]))
 
-    matrix = views.join([given(x.inputs[1]) for x in products], 1)
-    whole: Node = replace(
-        first, shape=(first.shape[0], matrix.shape[1]), inputs=(given(first.inputs[0]), matrix)
-    )
+    columns = zip(*(x.inputs[1:] for x in products), strict=True)
+    matrices = [views.join([*map(given, parts)], 1) for parts in columns]
+    shape = (first.shape[0], matrices[0].shape[1])
+    whole: Node = replace(first, shape=shape, inputs=(given(first.inputs[0]), *matrices))
     pairs = [*zip(group, products, strict=True)]
     if any(x.bias for x in group):
         rows = [maps.retyped(given(x.bias), wide) if x.bias else filled(-0.0, p) for x, p in pairs]

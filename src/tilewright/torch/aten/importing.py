@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tilewright.errors import KernelError
-from tilewright.graph.nodes import Input, Node, Shape, in_order
+from tilewright.graph.nodes import Input, Node, Shape, Weight, in_order
 from tilewright.graph.ops import maps
 from tilewright.ir import arith
 from tilewright.ir.types import Kind
@@ -32,6 +32,7 @@ _ALSO_DECOMPOSED = (
 )
 # Their results may have gaps or an offset, like the tensors that they update.
 _UPDATES = frozenset(overloads("copy slice_scatter select_scatter new_empty_strided"))
+NARROW_FORMAT = "tilewright_narrow_format"  # marks an argument that matmuls are to round
 _MOST_VIEWS = 8  # and casts, between a softmax and its matmul
 
 
@@ -123,7 +124,9 @@ class Imported:
             except (Unsupported, KernelError) as error:
                 self.left[node] = str(error)
             if traced.is_tensor(node) and not self.refusal(value := traced.value(node)):
-                self.nodes[node] = Input(self.shape_of(value), TYPES[value.dtype], ())
+                given = self.shape_of(value), TYPES[value.dtype], ()
+                narrow = node.meta.get(NARROW_FORMAT)
+                self.nodes[node] = Weight(*given, narrow) if narrow else Input(*given)
 
     def shape_of(self, x: Tensor) -> Shape:
         return tuple(map(self.sizes.index, x.shape))

@@ -10,6 +10,7 @@ from torch import fx
 from tilewright.torch import traced
 from tilewright.torch.aten import draws
 from tilewright.torch.aten.compiled import Compiled
+from tilewright.torch.aten.importing import NARROW_FORMAT
 from tilewright.torch.aten.running import IS_UNGUARDED
 
 Boxed: TypeAlias = Callable[[list[Any]], Sequence[Any]]
@@ -28,6 +29,7 @@ def _part(
         copies[node] = graph.placeholder(node.name)
         is_unguarded = node.op != "placeholder" or node.meta.get(IS_UNGUARDED)
         copies[node].meta.update({"val": traced.value(node), IS_UNGUARDED: is_unguarded})
+        copies[node].meta[NARROW_FORMAT] = node.meta.get(NARROW_FORMAT)
     for node in body:
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(fx.map_arg(results, copies.__getitem__))

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -35,7 +34,11 @@ def without_gradients_for(model: nn.Module | None) -> Iterator[None]:
 
 
 def _backend(
-    module: GraphModule, example_inputs: Sequence[Any], freeze: bool, is_whole: bool
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    freeze: bool,
+    weights: str | None,
+    is_whole: bool,
 ) -> Callable[..., Any]:
     guards.complete(module)
     if reason := _difference(module):
@@ -45,7 +48,7 @@ def _backend(
         if not is_whole:
             raise NotImplementedError(support.RECORDS_GRADIENTS)
         return _refuse
-    run = compiling.compiled(module, example_inputs, freeze, draws_as_eager=True)
+    run = compiling.compiled(module, example_inputs, freeze, weights, draws_as_eager=True)
     trainable = [p for p, x in enumerate(example_inputs) if getattr(x, "requires_grad", False)]
 
     def checked(*inputs: Any) -> Any:
@@ -73,8 +76,7 @@ def _difference(module: GraphModule) -> str | None:
     return None
 
 
-# By `freeze` and `is_whole`. Dynamo's cache tells backends apart, so handles share these.
-BACKENDS = {
-    (freeze, is_whole): partial(_backend, freeze=freeze, is_whole=is_whole)
-    for freeze, is_whole in itertools.product((False, True), repeat=2)
-}
+@cache
+def backend_for(freeze: bool, weights: str | None, is_whole: bool) -> Callable[..., Any]:
+    """Dynamo's cache tells backends apart, so handles share these."""
+    return partial(_backend, freeze=freeze, weights=weights, is_whole=is_whole)

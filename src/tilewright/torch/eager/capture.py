@@ -62,9 +62,10 @@ class Capture:
     cannot trace every method of a tensor under a function mode.
     """
 
-    def __init__(self, model: nn.Module, name: str, freeze: bool) -> None:
+    def __init__(self, model: nn.Module, name: str, freeze: bool, weights: str | None) -> None:
         self._model, self._name, self._is_frozen = model, name, freeze
-        self._whole, self._parts = _Dynamo(freeze, is_whole=True), _Dynamo(freeze, is_whole=False)
+        self._whole = _Dynamo(freeze, weights, is_whole=True)
+        self._parts = _Dynamo(freeze, weights, is_whole=False)
 
     def __call__(self, redirected: Callable[[], Any], *arguments: Any) -> tuple[Any, str]:
         """The result, or else why the call has not been made."""
@@ -104,12 +105,12 @@ class Capture:
 class _Dynamo:
     """`_call` under Dynamo. A frame that it fails to compile runs as it is."""
 
-    def __init__(self, freeze: bool, is_whole: bool) -> None:
+    def __init__(self, freeze: bool, weights: str | None, is_whole: bool) -> None:
         # Dynamo counts recompiles by code object, and learns which sizes vary by its name.
         self.code = _call.__code__.replace(co_name=f"call_{next(_numbers)}")
         # Its patches are for the whole process: one stops `torch.distributions` checking arguments.
         with mock.patch.object(TorchPatcher, "patch"):
-            context = torch._dynamo.optimize(backends.BACKENDS[freeze, is_whole])
+            context = torch._dynamo.optimize(backends.backend_for(freeze, weights, is_whole))
         if callback := getattr(context, "callback", None):  # there is none if Dynamo is disabled
             context.callback = _FrameCompiler(callback, self.code, is_whole)
         self._run = context(types.FunctionType(self.code, {"__builtins__": builtins}))

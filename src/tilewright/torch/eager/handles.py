@@ -34,7 +34,9 @@ if TYPE_CHECKING:
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def optimize(model: Model, freeze: bool = False, keep_parameters: bool = True) -> Model:
+def optimize(
+    model: Model, freeze: bool = False, keep_parameters: bool = True, weights: str | None = None
+) -> Model:
     """A second handle on this model, which runs in tilewright's kernels.
 
     It has the same class, submodules, parameters, hooks and `state_dict`, so `train()` and `eval()`
@@ -46,6 +48,8 @@ def optimize(model: Model, freeze: bool = False, keep_parameters: bool = True) -
             model must be in `eval()` mode, and no gradient is recorded.
         keep_parameters: If false, a frozen model on a CPU holds only the packed copy in memory.
             Calling `model` itself is then an error, and so is `state_dict`.
+        weights: `"int8"`, `"int4"` or `"float8"` rounds the packed weights of a frozen model's
+            linear layers, as `tw.quantize` does. The parameters stay as they are.
     """
     if not isinstance(model, nn.Module):
         raise ArgumentTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -56,25 +60,26 @@ def optimize(model: Model, freeze: bool = False, keep_parameters: bool = True) -
         raise ArgumentError("model is scripted or compiled: pass the module that it was made from")
     if flag("freeze", freeze) and model.training:
         raise ArgumentError("freeze is for inference, but model is training: call model.eval()")
+    weights = support.narrow_format(weights, freeze, model.parameters())
     if isinstance(forward := vars(model).get("forward"), _Method):
         forward.route.merge()
         model = forward.route.model
     if releasing.is_asked(freeze, keep_parameters) and releasing.release(model.parameters()):
         model._compiled_call_impl = releasing.refuse  # a handle has its own
-    handle: Model = restore(model, freeze)
+    handle: Model = restore(model, freeze, weights)
     return handle
 
 
-def restore(model: nn.Module, freeze: bool) -> nn.Module:
+def restore(model: nn.Module, freeze: bool, weights: str | None = None) -> nn.Module:
     """A new handle. A pickled one names this function, so its name and arguments must stay."""
-    return Route(model, freeze).attach(object.__new__(type(model)))
+    return Route(model, freeze, weights).attach(object.__new__(type(model)))
 
 
 class Route:
     """All that a handle adds to its model. It refers weakly to the handle, so there is no cycle."""
 
-    def __init__(self, model: nn.Module, is_frozen: bool) -> None:
-        self.model, self.is_frozen = model, is_frozen
+    def __init__(self, model: nn.Module, is_frozen: bool, weights: str | None = None) -> None:
+        self.model, self.is_frozen, self.weights = model, is_frozen, weights
         self._captures: dict[str, Capture] = {}
 
     def attach(self, handle: nn.Module) -> nn.Module:
@@ -113,7 +118,8 @@ class Route:
                 with BUILD_LOCK:  # Ctrl-C would leave Dynamo half imported
                     from tilewright.torch.eager.capture import Capture
 
-                    self._captures.setdefault(name, Capture(self.model, name, self.is_frozen))
+                    capture = Capture(self.model, name, self.is_frozen, self.weights)
+                    self._captures.setdefault(name, capture)
             result, reason = self._captures[name](self._redirected, args, kwargs)
             if not reason:
                 return result
@@ -160,7 +166,7 @@ class Route:
         self.merge()
         forward = vars(self.live_handle()).get("forward")
         state = None if forward is None or isinstance(forward, _Method) else {"forward": forward}
-        return restore, (self.model, self.is_frozen), state
+        return restore, (self.model, self.is_frozen, self.weights), state
 
     def _deepcopy(self, memo: dict[int, Any]) -> nn.Module:
         _, arguments, state = self._reduce(0)
@@ -201,7 +207,8 @@ class _Method:
             route.merge()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _method_of, (self.route.model, self.route.is_frozen, self.name)
+        route = self.route
+        return _method_of, (route.model, route.is_frozen, self.name, route.weights)
 
     def __getattr__(self, name: str) -> Any:
         """Libraries read the signature and the source of a model's methods."""
@@ -211,5 +218,5 @@ class _Method:
         return method if name == "__wrapped__" else getattr(method, name)
 
 
-def _method_of(model: nn.Module, freeze: bool, name: str) -> Any:
-    return getattr(restore(model, freeze), name)
+def _method_of(model: nn.Module, freeze: bool, name: str, weights: str | None = None) -> Any:
+    return getattr(restore(model, freeze, weights), name)

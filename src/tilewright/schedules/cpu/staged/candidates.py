@@ -5,12 +5,13 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 
 from tilewright.builder.block_multiply import packed_instruction
 from tilewright.ir.estimate import typical
-from tilewright.ir.types import F32
+from tilewright.ir.types import F32, U8
 from tilewright.plan.capabilities import MultiplyInstruction
 from tilewright.plan.multiply import MultiplyPlan, usable_instructions
 from tilewright.problems.operations import Contraction
@@ -28,6 +29,7 @@ from tilewright.schedules.cpu.staged.form import (
     oriented,
 )
 from tilewright.schedules.cpu.staged.kernel import Blocking, add_kernels
+from tilewright.schedules.cpu.staged.unpacking import Unpacking
 from tilewright.schedules.cpu.winograd.candidates import (
     FEWEST_CHANNELS,
     suitable_windows,
@@ -41,6 +43,7 @@ from tilewright.schedules.cpu.winograd.kernel import (
     with_short_windows,
 )
 from tilewright.schedules.rewrites import padded_taps
+from tilewright.schedules.rewrites.narrow_weights import NarrowWeights
 from tilewright.schedules.rewrites.packed_weights import PackedWeights, packed_weights
 from tilewright.schedules.rewrites.split_k import split_k
 from tilewright.tensor.tile import Tile
@@ -52,13 +55,15 @@ _WINOGRAD_GAIN = 4  # the most that its fewer products can save
 
 def _build(
     problem: Contraction,
-    weights: PackedWeights | None,
+    weights: PackedWeights | NarrowWeights | None,
     arranged: Arrangement,
     config: Config,
     assembly: Assembly,
 ) -> None:
     sharing, columns = config.sharing, oriented(problem, arranged.swapped).b
-    if weights:
+    if isinstance(weights, NarrowWeights):
+        weights = weights.packed(assembly)
+    elif weights:
         problem = weights.in_problem(assembly, problem, fills=True)
     total = padded_taps.total_of(assembly, columns, problem.sum_type) if config.skips else None
     plan = MultiplyPlan(
@@ -79,6 +84,8 @@ def _build(
         form, blocking = blocking.balanced(assembly.caps, form, grain)
         if config.windows:
             add_kernels(assembly, Winograd(form, blocking, tile, config.channels))
+        elif isinstance(weights, NarrowWeights):
+            add_kernels(assembly, Unpacking(form, replace(blocking, fetches=False), tile, weights))
         else:
             method = DirectFromStrips if weights else Direct
             add_kernels(assembly, method(form, blocking, tile, config.skips, total))
@@ -89,7 +96,7 @@ def _best(
     problem: Contraction,
     arranged: Arrangement,
     configs: Iterator[Config],
-    weights: PackedWeights | None = None,
+    weights: PackedWeights | NarrowWeights | None = None,
 ) -> Iterator[Candidate]:
     kinds: dict[tuple[int, ...], list[Config]] = {}
     for config in configs:
@@ -138,6 +145,27 @@ def _winograd_candidates(
                 assembly, problem, arranged, winograd_configs(model, windows, channels)
             )
             return
+
+
+def narrow_candidates(
+    assembly: Assembly, problem: Contraction, weights: NarrowWeights
+) -> Iterator[Candidate]:
+    caps, b, type_ = assembly.caps, problem.b, problem.product_type
+    # The model takes the panels for packed bytes, which each group widens.
+    seen = replace(problem, b=b.stored_as(b.name, b.pointer, b.indexing.layout.with_type(U8)))
+    fixed = replace(assembly, constants=assembly.constants | b.pointer.free)
+    packed = packed_instruction(caps, type_, type_, F32)
+    for instruction in filter(None, (packed, *usable_instructions(caps, type_, F32))):
+        arranged = along_strips(seen, instruction.k)
+        model = Model(fixed, form_of(seen, arranged), instruction, is_packed=True)
+        configs = (
+            x
+            for x in direct_configs(model)
+            if x.sharing.packs
+            and (x.block["k"] % weights.word_terms == 0 or x.block["k"] >= model.k["k"])
+        )
+        for candidate in _best(assembly, problem, arranged, configs, weights):
+            yield candidate.with_feature("unpacking")
 
 
 SEARCH_ORDER = 1

@@ -1,0 +1,1 @@
+"""Products with 4-bit or 8-bit weights, which are unpacked into a matrix instruction's operand."""
