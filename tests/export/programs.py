@@ -8,6 +8,7 @@ import pytest
 
 # A problem's name as a batch file might hold it. None of it may become code or markup.
 HOSTILE_NAME = '*/#error"<script>alert(1)</script>??/\\'
+HOPPER = ["-gencode", "arch=compute_90a,code=sm_90a", "--fmad=false", "-w"]
 
 _MAIN = """\
 #include <stdio.h>

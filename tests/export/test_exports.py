@@ -8,17 +8,35 @@ import pytest
 
 import tilewright as tw
 from examples.matmul import matmul
-from tests.export.programs import CUDA_MEMORY, HOST_MEMORY, HOSTILE_NAME, needed, run_program
+from tests.export.models import (
+    BAD_POINTER,
+    BAD_SIZE,
+    LAUNCH_FAILED,
+    OK,
+    WRONG_MACHINE,
+    aligned,
+    called,
+)
+from tests.export.programs import (
+    CUDA_MEMORY,
+    HOPPER,
+    HOST_MEMORY,
+    HOSTILE_NAME,
+    needed,
+    run_program,
+)
+from tests.export.simulated_gpu import SimulatedGpu
 from tests.lang.support import BF16, assert_close, convolved, normal, unwritten, wide
 from tilewright import lang
 from tilewright.cli import execute
-from tilewright.export.interface import Interface, c_term
-from tilewright.ir.kernel import Program
+from tilewright.export import cuda
+from tilewright.export.c_code import c_term
+from tilewright.export.interface import Interface
 from tilewright.targets import host_program
+from tilewright.targets.cpu.executing import Routines
+from tilewright.targets.routines import Assembler
 
 STRICT = ["-std=c11", "-Wall", "-Wextra", "-Werror"]
-HOPPER = ["-gencode", "arch=compute_90a,code=sm_90a", "--fmad=false", "-w"]
-OK, BAD_POINTER, BAD_SIZE, WRONG_MACHINE = range(4)
 
 
 def emitted_convolution(folder, channels, dtype, *flags):
@@ -61,6 +79,28 @@ def test_a_kernel_of_the_language_takes_its_sizes_and_floats(tmp_path):
     assert_close(got, 1.5 * x.T)
 
 
+def test_a_layer_packs_its_weights_once(tmp_path):
+    w, bias, x = normal(48, 20, 3, 3), normal(48), normal(5, 9, 9, 20)
+    layer = tw.Conv(w, bias, padding=1, channels_last=True, dynamic=(0,))
+    tw.explain(layer, x).export(tmp_path / "conv")
+    names = [f"tw_conv{x}" for x in ("", "_pack", "_packed", "_packed_bytes", "_workspace_bytes")]
+    (tmp_path / "all.c").write_text(f'#include "conv.h"\nvoid *all[] = {{{", ".join(names)}}};')
+    build = [needed("cc"), *STRICT, "-shared", "-fPIC", "all.c", "conv.o", "-lm"]
+    subprocess.run(build, cwd=tmp_path, check=True)
+    whole, pack, run, *counts = (ctypes.c_void_p * 5).in_dll(ctypes.CDLL(tmp_path / "a.out"), "all")
+    packed, workspace = (aligned(b"\xff" * called(count, 5, 1)) for count in counts)
+    want = convolved(*wide(x, w.transpose(2, 3, 1, 0)), 1, 1) + bias
+    x, w, bias, *results = (aligned(a.tobytes()) for a in (x, w, bias, *unwritten(2, *want.shape)))
+
+    assert called(whole, x, results[0], w, bias, 5, workspace, 1) == OK
+    assert called(pack, w, bias, None, workspace, 1) == BAD_POINTER
+    assert called(pack, w, bias, packed, workspace, 1) == OK
+    w[:] = workspace[:] = 255
+    assert called(run, x, results[1], w, bias, 5, aligned(packed), workspace, 1) == OK
+    for result in results:
+        assert_close(result.view(np.float32).reshape(want.shape), want)
+
+
 def test_two_exports_link_into_one_shared_library_from_cpp(tmp_path):
     for stem in ("first", "2nd one"):
         assert execute(["emit", "8x8:8x8", "--target", "cpu", "-o", str(tmp_path / stem)]) == 0
@@ -71,30 +111,33 @@ def test_two_exports_link_into_one_shared_library_from_cpp(tmp_path):
 
 
 def test_c_computes_every_term_as_the_launcher_does(tmp_path):
+    """Both as an expression, and as a routine that the CUDA export's executor runs."""
     terms = [["magic", d] for d in (1, 2, 3, 7, 641, 4096, 2**31 - 1)]
     terms += [[op, a, 4] for op in ("/", "%", "min", "max", "<", "within") for a in (-9, 0, 3, 9)]
     terms += [[op, 6, 3] for op in ("+", "*", "&", "|", "^", "==")]
     terms += [["not", 0], ["select", 0, 1, 2], ["div_magic", 2**31 - 1, ["magic", 7]]]
     assert {term[0] for term in terms} == set(host_program._OPERATORS)
     cases = "".join(f"case {n}: return {c_term(term)};" for n, term in enumerate(terms))
-    code = f"int64_t term(int n) {{ switch (n) {{ {cases} }} return -1; }}"
-    (tmp_path / "terms.c").write_text(
-        Interface("t", [], Program((), ()), (), ()).header([], [], [code])
-    )
+    code = [f"int64_t term(int n) {{ switch (n) {{ {cases} }} return -1; }}", cuda.executor()]
+    code += ["int run(int64_t *frame) { return execute(frame); }"]
+    (tmp_path / "terms.c").write_text(Interface("t", [], [], [], []).header([], [], code))
     subprocess.run([needed("cc"), "-shared", "-fPIC", "terms.c"], cwd=tmp_path, check=True)
-    term = ctypes.CDLL(tmp_path / "a.out").term
-    term.restype = ctypes.c_int64
-    assert [term(n) for n in range(len(terms))] == [host_program.evaluate(x, {}) for x in terms]
+    library, want = ctypes.CDLL(tmp_path / "a.out"), [host_program.evaluate(x, {}) for x in terms]
+    library.term.restype = ctypes.c_int64
+    assert [library.term(n) for n in range(len(terms))] == want
 
-
-def test_exports_know_all_that_a_launch_can_ask_for():
-    """A new key needs its C in `export/`, or exported kernels would launch without it."""
-    assert " ".join(host_program.Launch.__annotations__) == (
-        "name groups threads most_steps staging_bytes parameters derived tensor_maps"
-    )
-    assert " ".join(host_program.TensorMap.__annotations__) == (
-        "pointer offset_bytes data_type sizes strides_bytes box steps swizzle_bytes gather"
-    )
+    assembler = Assembler(sizes=1, scalars=1)
+    terms += [["/", 5, 0], ["%", 5, 0], ["magic", 0]]
+    # A size of zero keeps them from being folded.
+    varying = ([op, ["+", "zero", first], *rest] for op, first, *rest in terms)
+    words = [assembler.term(term, {"zero": assembler.sizes[0]}) for term in varying]
+    narrowed = assembler.compute("narrow", assembler.scalars[0])
+    assembler.stop_if(assembler.constant(1), 7)
+    routines = Routines(assembler, [assembler.take()])
+    routines.fill(frame := routines.new_frame(), 0, routines.addresses[0], 0, 0, 0.1)
+    assert library.run(frame) == 7
+    assert [frame[word] for word in words] == [*want, 0, 5, 0]
+    assert frame[narrowed] == np.float32(0.1).view(np.uint32)
 
 
 def cuda_statuses(folder, arrays, stem):
@@ -107,6 +150,28 @@ def test_cuda_source_builds_and_checks_before_it_launches(tmp_path):
     arrays, _ = emitted_convolution(tmp_path, 64, BF16, "--target", "cuda-sm90", "--dt", "bf16")
     statuses, _ = cuda_statuses(tmp_path, arrays, "conv")
     assert statuses in ([WRONG_MACHINE, BAD_POINTER], [OK, BAD_POINTER])
+
+
+@pytest.mark.slow
+def test_a_cuda_layer_launches_what_its_kernels_ask_for(tmp_path):
+    x, w = normal(2, 14, 14, 64, dtype=BF16), normal(48, 64, 3, 3, dtype=BF16)
+    layer = tw.Conv(w, stride=2, padding=1, channels_last=True, target="cuda-sm90")
+    want = convolved(*wide(x, w.transpose(2, 3, 1, 0)), 2, 1)
+    with SimulatedGpu.running(tw.explain(layer, x), tmp_path / "conv") as gpu:
+        x, w, *results = map(gpu.placed, (x, w, *unwritten(2, *want.shape, dtype=BF16)))
+        packed, workspace = (
+            gpu.placed(np.zeros(gpu.call(f"{name}_bytes"), np.uint8))
+            for name in ("packed", "workspace")
+        )
+        assert gpu.call("", x, results[0], w, workspace, 5) == OK
+        assert gpu.call("pack", w, packed, workspace, 5) == OK
+        assert gpu.call("packed", x, results[1], None, packed, workspace, 5) == OK
+        assert {launched.stream for launched in gpu.driver.launched} == {5}
+        assert gpu.driver.maps
+        gpu.driver.failing.add("LaunchKernelEx")
+        assert gpu.call("", x, results[0], w, workspace, 5) == LAUNCH_FAILED
+    for result in results:
+        assert_close(gpu.fetched(result).view(BF16).reshape(want.shape), want, 5e-3)
 
 
 @pytest.mark.gpu

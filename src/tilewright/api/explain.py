@@ -150,21 +150,19 @@ class Explanation:
 
         Args:
             path: The files' folder and name. For `out/conv` they are `conv.h` and one of `conv.o`,
-                `conv.cu` and `conv.cl`, and the entry point is `tw_conv`.
+                `conv.cu` and `conv.cl`, and the entry point is `tw_conv`. A layer also has
+                `tw_conv_pack`, which packs its weights once, for `tw_conv_packed`.
             title: Goes into a comment.
         """
-        from tilewright.export import files
-        from tilewright.export.interface import Interface
+        from tilewright.export import files, kernels
 
         with BUILD_LOCK:
-            description = [*filter(None, [title]), *name_of(self._recipe).split("; ")]
-            program, outputs, facts = self._lowered, self._subject.outputs, self._recipe.facts
-            interface = Interface(
+            interface = kernels.interface_of(
                 files.stem_of(Path(path)),
-                description,
-                program,
-                outputs,
-                facts,
+                [*filter(None, [title]), *name_of(self._recipe).split("; ")],
+                self._lowered,
+                self._recipe,
+                self._subject.outputs,
                 self._subject.further_results,
             )
             return files.export(interface, self._machine.target, Path(path).parent)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
+from tilewright.export.graphs import Axis, Graph, Sizing
 from tilewright.graph.nodes import Node, View
 from tilewright.graph.partition.launches import Launch
 from tilewright.graph.partition.reasons import reasons_for
@@ -34,10 +36,12 @@ def timed_graph(
     constants: Sequence[int],
     origins: Mapping[Node, Origin],
     owner: object,
+    sizing: Sizing | None = None,
 ) -> TimedGraph:
     """Times each kernel of the call that `runner.run` would make, for a `ModelExplanation`.
 
     `owner` keeps the frozen inputs and the constants alive, since an export reads them later.
+    Without a `sizing`, the caller of an export passes every size variable.
     """
     plan, times = runner.plan, runner.seconds(sized, addresses, constants)
     kernels, reasons = [], reasons_for([step.launch for step in plan.steps])
@@ -49,4 +53,21 @@ def timed_graph(
         kernels.append(TimedKernel(*source, schedule, seconds, size_bytes, reason))
     starts = plan.layout(sized.sizes)
     assert starts
-    return TimedGraph(kernels, starts[-1])
+    examples = {x.name: Axis(size) for x, size in zip(runner.sizes, sized.sizes, strict=True)}
+    graph = Graph(
+        runner.inputs,
+        runner.results[: len(runner.results) - runner.has_check],
+        sizing or Sizing(examples, {x: x.name for x in runner.sizes}),
+        [*addresses],
+        runner.place.device,
+        owner,
+        runner.updates,
+        runner.check,
+    )
+
+    def export(path: Path, title: str, target: str | None) -> list[Path]:
+        from tilewright.export import models
+
+        return models.export(graph, path, title, target or runner.target)
+
+    return TimedGraph(kernels, starts[-1], export)

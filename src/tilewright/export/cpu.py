@@ -1,20 +1,23 @@
-"""For a CPU: an object file, and a header whose entry point lists its kernels' tasks."""
+"""For a CPU: an object file with the kernels and the routines, and a header that starts them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tilewright.export.interface import Interface, c_term, derived_values, function, scope
-from tilewright.ir.kernel import Program
+from tilewright.export.c_code import function, size_check
+from tilewright.export.frames import Tables
+from tilewright.export.interface import Entry, Interface, Part
+from tilewright.ir.kernel import Kernel, Program
 from tilewright.ir.stmt import Multiply
 from tilewright.ir.walk import statements_of
-from tilewright.targets.cpu import dealing, native
+from tilewright.targets.cpu import dealing, executing, launcher, native
 from tilewright.targets.cpu.dealing import PROGRESS_BYTES, Team
 from tilewright.targets.cpu.isa import X86, InstructionSet
-from tilewright.targets.cpu.launcher import entry_name
 from tilewright.targets.cpu.pool import MAX_THREADS
 from tilewright.targets.cpu.target import CpuTarget
+from tilewright.targets.routines import Resolved
 
 # Older compilers cannot ask about these, and no processor has AVX2 without them.
 _IMPLIED_FEATURES = {"f16c", "lzcnt", "movbe"}
@@ -55,9 +58,9 @@ if (refused) return TILEWRIGHT_WRONG_MACHINE;
 #endif"""
 
 
-def _needed(target: CpuTarget, program: Program) -> InstructionSet:
-    """A program that has no dot product or tile runs on processors without them."""
-    statements = (stmt for kernel in program.kernels for stmt in statements_of(kernel.body))
+def _needed(target: CpuTarget, kernels: Sequence[Kernel]) -> InstructionSet:
+    """Kernels that have no dot product or tile run on processors without them."""
+    statements = (stmt for kernel in kernels for stmt in statements_of(kernel.body))
     multiplies = any(isinstance(stmt, Multiply) for stmt in statements)
     return target.isa if multiplies else replace(target.isa, extensions=frozenset())
 
@@ -72,73 +75,73 @@ def _machine_check(isa: InstructionSet) -> Iterator[str]:
         yield "#endif"
 
 
-def _kernel_names(interface: Interface) -> list[str]:
-    return [entry_name(x["name"], n) for n, x in enumerate(interface.host["launches"])]
-
-
-def _task(interface: Interface, position: int, block: str) -> Iterator[str]:
-    host = interface.host
-    launch = host["launches"][position]
-    yield from derived_values(launch)
-    for at, parameter in enumerate(launch["parameters"]):
-        field = "real" if parameter in host["scalars"] else "whole"
-        yield f"{block}[{at}].{field} = {'(uintptr_t)' * (parameter in host['arrays'])}{parameter};"
-    kernel = f"{interface.name}_{entry_name(launch['name'], position)}"
-    yield f"*next++ = (uintptr_t){kernel}, *next++ = (uintptr_t){block};"
-    yield f"*next++ = {c_term(launch['groups'])}, *next++ = {dealing.steps_per_group(launch)};"
-
-
-def _entry(interface: Interface, staging_bytes: int, parts: list[tuple[str, str]]) -> Iterator[str]:
-    host, name = interface.host, interface.name
-    yield "if (!workspace) return TILEWRIGHT_BAD_POINTER;"
-    yield f"if (threads < 1 || threads > {MAX_THREADS}) return TILEWRIGHT_BAD_SIZE;"
-    yield from interface.workspace_places("tilewright_aligned((uintptr_t)workspace)", parts)
+def _entry(interface: Interface, entry: Entry, tables: Tables, own: list[Part]) -> Iterator[str]:
+    yield size_check("threads", 1, MAX_THREADS)
+    yield from entry.opening("tilewright_aligned((uintptr_t)workspace)", own)
     team = {
         "threads": "(uint64_t)threads",
-        "fork": f"(uintptr_t){name}_fork",
+        "fork": f"(uintptr_t){interface.name}_fork",
         "thread_number": "0",
         "pool": "1",  # anything but null, so that tasks are given their thread's number
-        "yield_core": f"(uintptr_t){name}_yield",
+        "yield_core": f"(uintptr_t){interface.name}_yield",
         "progress": "tw_progress",
-        "staging": "staging",
-        "staging_stride_bytes": f"tilewright_aligned({staging_bytes})",
+        "staging": "tw_staging",
+        "staging_stride_bytes": f"tilewright_aligned({interface.staging_bytes})",
     }
     yield f"const uint64_t tw_team[] = {{{', '.join(team[field] for field in Team._fields)}}};"
-    yield f"uint64_t tw_tasks[{4 * len(host['launches']) or 1}], *next = tw_tasks;"
-    for position, launch in enumerate(host["launches"]):
-        block = f"tw_arguments{position}"
-        yield f"union {{ uint64_t whole; double real; }} {block}[{len(launch['parameters']) or 1}];"
-        yield from scope(_task(interface, position, block))
-    yield f"{name}_{dealing.ENTRY}(tw_team, tw_tasks, (next - tw_tasks) / 4);"
-    yield "return TILEWRIGHT_OK;"
+    yield "int64_t *const tw_words = (int64_t *)(uintptr_t)tw_frame;"
+    yield from tables.filling("tw_team")
+    yield f"{interface.name}_execute(tw_words);"
+    yield f"return {entry.status};"
+
+
+def _listed(tables: Tables) -> Iterator[tuple[str, int, Sequence[Resolved]]]:
+    """Each one's name, its bits, and its contents."""
+    yield tables.name_of("routine"), 32, tables.routine
+    yield tables.name_of("frame"), 64, tables.frame
+    yield tables.name_of("pointers"), 32, tables.pointers
+
+
+def _constant(name: str, bits: int, words: Sequence[Resolved]) -> str:
+    values = (f"ptrtoint (ptr @{x} to i64)" if isinstance(x, str) else x for x in words)
+    listed = ", ".join(f"i{bits} {value}" for value in values)
+    return f"@{name} = constant [{len(words)} x i{bits}] [{listed}]"
 
 
 def files(interface: Interface, target: CpuTarget) -> dict[str, bytes]:
-    name, launches = interface.name, interface.host["launches"]
-    isa, kernels = _needed(target, interface.program), _kernel_names(interface)
-    staging_bytes = max((launch["staging_bytes"] for launch in launches), default=0)
-    parts = [
+    name, kernels, isa = interface.name, interface.kernels, _needed(target, interface.kernels)
+    symbols = [launcher.entry_name(kernel.name, n) for n, kernel in enumerate(kernels)]
+    tables = [
+        Tables(x, launcher.assemble(x.uses_calling(symbols), x.signature, is_exported=True)[0])
+        for x in interface.entries
+    ]
+    constants = [table for each in tables for table in _listed(each)]
+    own = [
+        ("tw_frame", str(max(x.frame_bytes for x in tables))),
         ("tw_progress", f"(uint64_t)threads * {PROGRESS_BYTES}"),
-        ("staging", f"threads * tilewright_aligned({staging_bytes})"),
+        ("tw_staging", f"threads * tilewright_aligned({interface.staging_bytes})"),
     ]
-    signature = f"static inline int {name}({', '.join([*interface.parameters(), 'int threads'])})"
-    body = [
-        *_machine_check(isa),
-        *interface.checks(),
-        *_entry(interface, staging_bytes, parts),
-    ]
+    entries = (
+        function(
+            f"static inline {entry.declaration('int threads')}",
+            [*_machine_check(isa), *_entry(interface, entry, its_tables, own)],
+        )
+        for entry, its_tables in zip(interface.entries, tables, strict=True)
+    )
     header = interface.header(
         [f"For {target.isa.name}. Link the object file and -lm; for threads, build with -fopenmp."],
         [_INCLUDES],
         [
-            *(f"void {name}_{kernel}(void *, void *, int64_t, int64_t);" for kernel in kernels),
-            f"int {name}_{dealing.ENTRY}(const uint64_t *, const uint64_t *, int64_t);",
+            "\n".join(f"extern const int{bits}_t {table}[];" for table, bits, _ in constants),
+            f"int {name}_execute(int64_t *frame);",
             _FORK.format(name=name),
-            interface.workspace_function(parts, "int threads"),
-            function(signature, body),
+            interface.workspace_function(own, "int threads"),
+            *entries,
         ],
     )
-    source = target.source(interface.program) + dealing.source(isa.architecture)
-    for symbol in (*kernels, dealing.ENTRY):  # so that one program can link several exports
-        source = source.replace(f"@{symbol}(", f"@{name}_{symbol}(")
+    source = target.source(Program((), tuple(kernels))) + dealing.source(isa.architecture)
+    # So that one program can link several exports.
+    source = re.sub("(?m)^define (?!internal)", "define internal ", source + dealing.SEVERAL_SOURCE)
+    source += executing.source().replace("@execute(", f"@{name}_execute(")
+    source += "\n".join(_constant(*table) for table in constants)
     return {".h": header.encode(), ".o": native.compile_linkable(source, isa)}

@@ -1,116 +1,158 @@
-"""For CUDA: the kernels and their host launcher in one source file, and a header."""
+"""For CUDA: one source file with the kernels and the routines that launch them, and a header."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import textwrap
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tilewright.export.interface import Interface, c_term, derived_values, function, scope
-from tilewright.targets.cuda.arguments import SWIZZLES
+from tilewright.export.c_code import c_term, function
+from tilewright.export.frames import Tables
+from tilewright.export.interface import Entry, Interface
+from tilewright.ir.kernel import Program
+from tilewright.targets.cuda import launcher
 from tilewright.targets.cuda.driver import entry_name
 from tilewright.targets.cuda.target import CudaTarget
-from tilewright.targets.host_program import Launch, TensorMap, Term
+from tilewright.targets.routines import (
+    ALIGNMENT_BYTES,
+    MOST_ARGUMENTS,
+    OPCODES,
+    OPERATORS,
+    ROUTINE,
+    Resolved,
+)
 
-_CELL_TYPES = {"f32": "float", "f64": "double"}
 _FAILED = "return TILEWRIGHT_LAUNCH_FAILED;"
-# Found through the runtime, so that a program need not link the driver's library.
-_DRIVER_FUNCTION = """\
-static void *driver_function(const char *name) {
+_ENUMERATED = "CU_"  # starts the symbols that the compiler knows; the others are looked up
+# Through the runtime, so that a program need not link the driver's library.
+_LOOK_UPS = """\
+static int64_t driver_function(const char *name) {
   void *found = nullptr;
   cudaGetDriverEntryPointByVersion(name, &found, 12000, cudaEnableDefault);
-  return found;
+  return (intptr_t)found;
+}
+
+static int64_t kernel_function(const void *kernel, int shared_bytes) {
+  cudaFunction_t found = nullptr;
+  if (!cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes))
+    cudaGetFuncBySymbol(&found, kernel);
+  return (intptr_t)found;
 }"""
+_STATEMENTS = {
+    **{name: f"*result = {c_term([name, 'a', 'b'])};" for name in OPERATORS},
+    # Both sides of a choice are computed, so these must never trap.
+    "/": "*result = b ? tilewright_divide(a, b) : 0;",
+    "%": "*result = b ? tilewright_remainder(a, b) : a;",
+    "magic": "*result = 0 < a && a <= INT32_MAX ? tilewright_magic(a) : 0;",
+    "copy": "*result = a;",
+    "narrow": "{ double d; memcpy(&d, &a, 8); float f = d; *result = 0; memcpy(result, &f, 4); }",
+    "track": "if (a != b) *right = a, *result = 1;",
+    "skip": "if (!a) at += 4 * at[1];",
+    "call": f"if ((status = ((int (*)({', '.join(['int64_t'] * MOST_ARGUMENTS)}))a)("
+    f"{', '.join(f'right[{n}]' for n in range(MOST_ARGUMENTS))}))) return status;",
+    "stop": "if (a) return (int)b;",
+}
 
 
-def _array(type_: str, name: str, terms: Iterable[Term]) -> str:
-    return f"const {type_} {name}[] = {{{', '.join(f'({type_}){c_term(x)}' for x in terms)}}};"
+def executor() -> str:
+    """What `cpu/executing.py` is to this process, in C for nvcc to compile."""
+    body = [
+        "int status;",
+        f"for (const int32_t *at = (const int32_t *)frame[{ROUTINE}];; at += 4) {{",
+        "  int64_t *const result = frame + at[1], *const right = frame + at[3];",
+        "  const int64_t a = frame[at[2]], b = *right;",
+        "  switch (at[0]) {",
+        *(f"    case {n}: {_STATEMENTS[name]} break;" for n, name in enumerate(OPCODES)),
+        "  }",
+        "}",
+    ]
+    return function("static int execute(int64_t *frame)", body)
 
 
-def _encode(name: str, surface: TensorMap) -> Iterator[str]:
-    gather = surface["gather"]
-    yield _array("cuuint64_t", "sizes", surface["sizes"])
-    yield _array("cuuint64_t", "strides", surface["strides_bytes"] or [0])
-    yield _array("cuuint32_t", "steps", surface["steps"])
-    if gather is None:
-        encoder, shape = "cuTensorMapEncodeTiled", "box"
-        yield _array("cuuint32_t", "box", surface["box"])
-    else:
-        encoder = "cuTensorMapEncodeIm2col"
-        shape = f"lower, upper, {surface['box'][0]}, {gather['rows']}"
-        yield _array("int", "lower", gather["lower"])
-        yield _array("int", "upper", gather["upper"])
-    yield f'static const auto encode = (decltype(&{encoder}))driver_function("{encoder}");'
-    type_ = f"CU_TENSOR_MAP_DATA_TYPE_{surface['data_type']}"
-    yield f"if (!encode || encode(&{name}, {type_},"
-    address = f"(char *){surface['pointer']} + {c_term(surface['offset_bytes'])}"
-    yield f"    {len(surface['sizes'])}, {address}, sizes, strides, {shape}, steps,"
-    swizzle = f"CU_TENSOR_MAP_SWIZZLE_{SWIZZLES[surface['swizzle_bytes']]}"
-    yield f"    CU_TENSOR_MAP_INTERLEAVE_NONE, {swizzle}, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,"
-    yield f"    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)) {_FAILED}"
+def _constant(name: str, bits: int, words: Sequence[Resolved]) -> str:
+    listed = textwrap.fill(", ".join(map(str, words or [0])), 100)
+    return f"static const int{bits}_t {name}[] = {{\n{listed}}};"
 
 
-def _launch(launch: Launch, position: int) -> Iterator[str]:
-    yield from derived_values(launch)
-    cells: list[str] = []
-    # Little-endian, so a 32-bit parameter reads the start of a 64-bit cell.
-    for name, type_name in launch["parameters"].items():
-        type_ = _CELL_TYPES.get(type_name, "uint64_t")
-        cells.append(f"cell{len(cells)}")
-        yield f"{type_} {cells[-1]} = ({type_}){name};"
-    for surface in launch["tensor_maps"]:
-        cells.append(f"cell{len(cells)}")
-        yield f"CUtensorMap {cells[-1]};"
-        yield from scope(_encode(cells[-1], surface))
-    shared = launch["staging_bytes"]
-    yield f"void *cells[] = {{{', '.join(f'&{cell}' for cell in cells)}}};"
-    yield f"const void *kernel = (const void *){entry_name(launch['name'], position)};"
-    yield f"const int64_t blocks = {c_term(launch['groups'])};"
-    yield f"if (blocks > INT32_MAX) {_FAILED}"
-    limit = "cudaFuncAttributeMaxDynamicSharedMemorySize"
-    yield f"if (cudaFuncSetAttribute(kernel, {limit}, {shared})) {_FAILED}"
-    shape = f"dim3((unsigned)blocks), dim3({launch['threads']})"
-    yield f"if (cudaLaunchKernel(kernel, {shape}, cells, {shared}, stream)) {_FAILED}"
+def _machine_check(shared_bytes: int, is_hopper: bool) -> Iterator[str]:
+    yield "int tw_device, tw_major, tw_shared_bytes;"
+    yield "if (cudaGetDevice(&tw_device) ||"
+    yield "    cudaDeviceGetAttribute(&tw_major, cudaDevAttrComputeCapabilityMajor, tw_device) ||"
+    yield "    cudaDeviceGetAttribute(&tw_shared_bytes,"
+    yield "        cudaDevAttrMaxSharedMemoryPerBlockOptin, tw_device) ||"
+    yield f"    tw_major {'!= 9' if is_hopper else '< 8'} ||"
+    yield f"    tw_shared_bytes < {shared_bytes}) return TILEWRIGHT_WRONG_MACHINE;"
 
 
-def _shared_bytes(interface: Interface) -> int:
-    return max((launch["staging_bytes"] for launch in interface.host["launches"]), default=0)
-
-
-def _entry(interface: Interface, is_hopper: bool) -> Iterator[str]:
-    yield from interface.checks()
-    yield "int device, major, shared_bytes;"
-    yield "if (cudaGetDevice(&device) ||"
-    yield "    cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device) ||"
-    yield "    cudaDeviceGetAttribute(&shared_bytes,"
-    yield "        cudaDevAttrMaxSharedMemoryPerBlockOptin, device) ||"
-    yield f"    major {'!= 9' if is_hopper else '< 8'} ||"
-    yield f"    shared_bytes < {_shared_bytes(interface)}) return TILEWRIGHT_WRONG_MACHINE;"
-    yield from interface.workspace_places("tilewright_aligned((uintptr_t)workspace)")
-    for position, launch in enumerate(interface.host["launches"]):
-        yield from scope(_launch(launch, position))
-    yield "return TILEWRIGHT_OK;"
+def _entry(entry: Entry, tables: Tables, kernels: dict[str, int], checks: Sequence[str]) -> str:
+    """`kernels` has each one's shared memory."""
+    pending = {
+        word: x
+        for word, x in enumerate(tables.frame)
+        if isinstance(x, str) and not x.startswith(_ENUMERATED)
+    }
+    numbers = {symbol: n for n, symbol in enumerate(dict.fromkeys(pending.values()))}
+    # Until it is looked up, a function's word has its number.
+    frame = [
+        numbers[pending[word]] if word in pending else x for word, x in enumerate(tables.frame)
+    ]
+    body = [*entry.opening("tilewright_aligned((uintptr_t)workspace)"), *checks]
+    body += [f"int64_t tw_found[{len(numbers) or 1}];"]
+    for symbol, n in numbers.items():
+        if symbol in kernels:
+            found = f"kernel_function((const void *){symbol}, {kernels[symbol]})"
+            body += [f"if (!(tw_found[{n}] = {found})) {_FAILED}"]
+        else:
+            body += [f'static const int64_t tw_driver{n} = driver_function("{symbol}");']
+            body += [f"if (!(tw_found[{n}] = tw_driver{n})) {_FAILED}"]
+    body += [
+        f"alignas({ALIGNMENT_BYTES}) static thread_local int64_t tw_words[{len(frame)}];",
+        *tables.filling("stream"),
+        f"for (int tw_n = 0; tw_n < {len(pending)}; tw_n++) {{",
+        f"  int64_t *const tw_word = tw_words + {tables.name_of('functions')}[tw_n];",
+        "  *tw_word = tw_found[*tw_word];",
+        "}",
+        f"return execute(tw_words) ? TILEWRIGHT_LAUNCH_FAILED : {entry.status};",
+    ]
+    constants = (
+        _constant(tables.name_of("routine"), 32, tables.routine),
+        _constant(tables.name_of("frame"), 64, frame),
+        _constant(tables.name_of("pointers"), 32, tables.pointers),
+        _constant(tables.name_of("functions"), 32, [*pending]),
+    )
+    signature = f'extern "C" {entry.declaration("cudaStream_t stream")}'
+    return "\n".join([*constants, function(signature, body)])
 
 
 def files(interface: Interface, target: CudaTarget) -> dict[str, bytes]:
     # So that one program can link several exports.
-    kernels = (replace(k, name=f"{interface.name}_{k.name}") for k in interface.program.kernels)
-    interface = replace(interface, program=replace(interface.program, kernels=tuple(kernels)))
-    is_hopper = target.capabilities.tma is not None
+    kernels = tuple(replace(k, name=f"{interface.name}_{k.name}") for k in interface.kernels)
+    symbols = {entry_name(k.name, n): k.staging_bytes for n, k in enumerate(kernels)}
+    is_hopper, is_early = target.capabilities.tma is not None, target.capabilities.overlaps_launches
     architecture = "-gencode arch=compute_90a,code=sm_90a" if is_hopper else "-arch=sm_80"
-    parameters = ", ".join([*interface.parameters(), "cudaStream_t stream"])
-    signature = f"int {interface.name}({parameters})"
     header = interface.header(
         [
             f"For {target.capabilities.name}. Build with nvcc {architecture} --fmad=false -w.",
-            f"A block needs {_shared_bytes(interface)} bytes of shared memory.",
+            f"A block needs {interface.staging_bytes} bytes of shared memory.",
         ],
         ["#include <cuda_runtime_api.h>"],
-        [interface.workspace_function(), f"{signature};"],
+        [
+            interface.workspace_function(),
+            *(f"{entry.declaration('cudaStream_t stream')};" for entry in interface.entries),
+        ],
     )
     # The header is repeated, so that the source needs no file beside it.
-    parts = [header, "#include <cuda.h>", target.source(interface.program)]
-    parts += [_DRIVER_FUNCTION] * any(
-        launch["tensor_maps"] for launch in interface.host["launches"]
-    )
-    parts.append(function(f'extern "C" {signature}', _entry(interface, is_hopper)))
+    parts = [
+        header,
+        "#include <cuda.h>",
+        target.source(Program((), kernels)),
+        _LOOK_UPS,
+        executor(),
+    ]
+    checks = [*_machine_check(interface.staging_bytes, is_hopper)]
+    for entry in interface.entries:
+        code, *_ = launcher.assemble(
+            entry.uses_calling([*symbols]), entry.signature, None, is_early
+        )
+        parts.append(_entry(entry, Tables(entry, code), symbols, checks))
     return {".h": header.encode(), ".cu": "\n".join([*parts, ""]).encode()}

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import TypeAlias
 
 from tilewright.errors import ArgumentError
 from tilewright.export import cpu, cuda, opencl
 from tilewright.export.interface import Interface
-from tilewright.ir.expr import LoadedIndex
-from tilewright.passes.analysis import nodes_in
 from tilewright.targets.base import Target
 from tilewright.targets.cpu.target import CpuTarget
 from tilewright.targets.cuda.target import CudaTarget
 from tilewright.targets.xe.target import XeTarget
 
-_SUFFIXES = (".h", ".o", ".cu", ".cl")
+_SUFFIXES = (".h", ".o", ".cu", ".cl", ".weights")
+
+Contents: TypeAlias = bytes | Iterable[bytes | memoryview]  # a large file comes in pieces
 
 
 def stem_of(path: Path) -> str:
@@ -27,7 +28,7 @@ def stem_of(path: Path) -> str:
     return path.stem if path.suffix in _SUFFIXES else path.name
 
 
-def write_all(contents: Mapping[Path, bytes]) -> None:
+def write_all(contents: Mapping[Path, Contents]) -> None:
     """Nothing is replaced until everything has been written."""
     unfinished: dict[Path, Path] = {}
     try:
@@ -35,7 +36,8 @@ def write_all(contents: Mapping[Path, bytes]) -> None:
             if path.exists() and not path.is_file():
                 raise ArgumentError(f"cannot write {path}: it is not an ordinary file")
             unfinished[path] = path.with_name(f".{os.urandom(8).hex()}.unfinished")
-            unfinished[path].write_bytes(data)
+            with unfinished[path].open("wb") as file:
+                file.writelines([data] if isinstance(data, bytes) else data)
         for path, written in unfinished.items():
             written.replace(path)
     except OSError as error:
@@ -46,12 +48,9 @@ def write_all(contents: Mapping[Path, bytes]) -> None:
                 written.unlink()
 
 
-def export(interface: Interface, target: Target, folder: Path) -> list[Path]:
-    nodes = (node for kernel in interface.program.kernels for node in nodes_in(kernel.body))
-    if any(isinstance(node, LoadedIndex) for node in nodes):
-        raise ArgumentError(
-            "a kernel with a loaded index cannot be exported: nothing would report a bad one"
-        )
+def export(
+    interface: Interface, target: Target, folder: Path, weights: Contents | None = None
+) -> list[Path]:
     match target:
         case CpuTarget():
             files = cpu.files(interface, target)
@@ -61,6 +60,7 @@ def export(interface: Interface, target: Target, folder: Path) -> list[Path]:
             files = opencl.files(interface, target)
         case _:
             raise ArgumentError("an interpreter's kernel cannot be exported: name a real target")
-    contents = {folder / f"{interface.stem}{suffix}": data for suffix, data in files.items()}
+    all_ = {**files, **({} if weights is None else {".weights": weights})}
+    contents = {folder / f"{interface.stem}{suffix}": data for suffix, data in all_.items()}
     write_all(contents)
     return list(contents)

@@ -1,163 +1,119 @@
-"""What every export shares: the entry point's parameters, its checks, and its header.
-
-The C that is written here is the host program again, term for term.
-"""
+"""An export as every target sees it: kernels, and the entry points that launch them."""
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from tilewright.ir.expr import Expr, Var
-from tilewright.ir.kernel import Program
-from tilewright.ir.types import F64
-from tilewright.targets.host_program import HostProgram, Launch, Term
-from tilewright.targets.hosting import host_program_of, term_of
+from tilewright.export.c_code import COMMON, VERSION, WORKSPACE_ALIGNMENT, comment, function
+from tilewright.ir.kernel import Kernel
+from tilewright.targets.compiled import Signature, Use
 
-VERSION = 1  # of the entry points' parameters, their statuses, and the files' names
-WORKSPACE_ALIGNMENT = 256
-
-_FUNCTIONS = {"/": "divide", "%": "remainder", "min": "min", "max": "max", "magic": "magic"}
-_FORMS = {
-    "within": "(0 <= {0} && {0} < {1})",
-    "not": "!{0}",
-    "select": "({0} ? {1} : {2})",
-    "div_magic": "({0} * tilewright_max({1} & 0xFFFFFFFF, 1) >> ({1} >> 32))",
-}
-_COMMON = f"""\
-#ifndef TILEWRIGHT_COMMON_{VERSION}
-#define TILEWRIGHT_COMMON_{VERSION}
-enum {{
-  TILEWRIGHT_OK = 0,
-  TILEWRIGHT_BAD_POINTER = 1,   /* null or misaligned */
-  TILEWRIGHT_BAD_SIZE = 2,      /* a size or a count breaks a requirement */
-  TILEWRIGHT_WRONG_MACHINE = 3, /* no processor or device that can run this code */
-  TILEWRIGHT_LAUNCH_FAILED = 4  /* the driver refused; earlier launches may have run */
-}};
-static inline int64_t tilewright_divide(int64_t a, int64_t b) {{ return a / b - (a % b < 0); }}
-static inline int64_t tilewright_remainder(int64_t a, int64_t b) {{ return (a % b + b) % b; }}
-static inline int64_t tilewright_min(int64_t a, int64_t b) {{ return a < b ? a : b; }}
-static inline int64_t tilewright_max(int64_t a, int64_t b) {{ return a < b ? b : a; }}
-static inline uint64_t tilewright_aligned(uint64_t n) {{
-  return (n + {WORKSPACE_ALIGNMENT - 1}) / {WORKSPACE_ALIGNMENT} * {WORKSPACE_ALIGNMENT};
-}}
-/* A shift and a multiplier that stand in for a division. */
-static inline int64_t tilewright_magic(int64_t divisor) {{
-  const int64_t one = 1, worst = (one << 31) / divisor * divisor - 1;
-  int64_t shift = 0;
-  while (one << shift < divisor) shift++;
-  if (one << shift == divisor) return shift << 32;
-  shift = 32;
-  while (one << shift <= worst * tilewright_remainder(-(one << shift), divisor)) shift++;
-  return shift << 32 | ((one << shift) + divisor - 1) / divisor;
-}}
-#endif"""
+Part = tuple[str, str]  # of the workspace: a name, and its bytes in C
 
 
-def c_term(term: Term) -> str:
-    if not isinstance(term, list):
-        return term if isinstance(term, str) else f"{term}LL"
-    name, operands = term[0], [c_term(operand) for operand in term[1:]]
-    if name in _FUNCTIONS:
-        return f"tilewright_{_FUNCTIONS[name]}({', '.join(operands)})"
-    return _FORMS[name].format(*operands) if name in _FORMS else f"({f' {name} '.join(operands)})"
+def name_for(stem: str) -> str:
+    """What the C names of the files with that stem start with."""
+    return f"tw_{re.sub('[^A-Za-z0-9_]', '_', stem)}"
 
 
-def comment(text: str) -> str:
-    """Quoted and escaped, so that no text can end the comment or carry it onto the next line."""
-    return f"// {json.dumps(text)}"
+class Pointer(NamedTuple):
+    """A parameter. One that no kernel reads has no alignment, and may be null."""
+
+    name: str
+    is_written: bool
+    alignment_bytes: int | None
 
 
-def function(signature: str, body: Iterable[str]) -> str:
-    return "\n".join([f"{signature} {{", *(f"  {line}" for line in body), "}"])
+@dataclass(frozen=True)
+class Entry:
+    """A C function that runs a host program, once its `checks` have not returned a status.
 
+    The program is `uses`, whose functions are positions among the export's kernels. Its `sizes` and
+    `scalars` are C expressions, and each of its `bases` names a pointer or one of the `parts`.
+    """
 
-def scope(lines: Iterable[str]) -> list[str]:
-    return ["{", *(f"  {line}" for line in lines), "}"]
+    name: str
+    parameters: Sequence[Pointer | str]  # before the workspace
+    checks: Sequence[str]
+    uses: Sequence[Use]
+    bases: Sequence[str]
+    sizes: Mapping[str, str] = field(default_factory=dict)
+    scalars: Sequence[str] = ()
+    parts: Sequence[Part] = ()
+    status: str = "TILEWRIGHT_OK"  # once it has run
 
+    @property
+    def signature(self) -> Signature:
+        return Signature([*self.sizes], len(self.scalars), len(self.bases))
 
-def derived_values(launch: Launch) -> Iterator[str]:
-    return (f"const int64_t {name} = {c_term(x)};" for name, x in launch["derived"].items())
+    def uses_calling(self, symbols: Sequence[str]) -> list[Use]:
+        """With a symbol for each of the export's kernels."""
+        codes = {
+            id(x.code): x.code._replace(functions=[symbols[int(n)] for n in x.code.functions])
+            for x in self.uses
+        }
+        return [x._replace(code=codes[id(x.code)]) for x in self.uses]
+
+    def declaration(self, *last: str, handle: str = "") -> str:
+        """`handle` is the type of a pointer that is no address."""
+
+        def declared(x: Pointer | str) -> str:
+            if isinstance(x, str):
+                return x
+            return f"{handle or 'const ' * (not x.is_written) + 'void *'}{x.name}"
+
+        parameters = map(declared, [*self.parameters, Pointer("workspace", True, 1), *last])
+        return f"int {self.name}({', '.join(parameters)})"
+
+    def opening(
+        self, start: str, first: Sequence[Part] = (), handles: bool = False
+    ) -> Iterator[str]:
+        """The checks, and a number for where each part begins, from `start` on.
+
+        The target's own parts come `first`. The memory of `handles` is always aligned.
+        """
+        for x in self.parameters:
+            if isinstance(x, Pointer) and x.alignment_bytes:
+                misaligned = f" || (uintptr_t){x.name} % {x.alignment_bytes}" * (not handles)
+                yield f"if (!{x.name}{misaligned}) return TILEWRIGHT_BAD_POINTER;"
+            else:
+                yield f"(void){x.name if isinstance(x, Pointer) else x.split()[-1]};"
+        yield from self.checks
+        parts = [*first, *self.parts]
+        yield "if (!workspace) return TILEWRIGHT_BAD_POINTER;" if parts else "(void)workspace;"
+        for name, size in parts:
+            yield f"const uint64_t {name} = {start};"
+            start = f"{name} + tilewright_aligned({size})"
 
 
 @dataclass(frozen=True)
 class Interface:
-    """`stem` names the files. `facts` about the sizes are checked along with the requirements.
-
-    `further_results` follow all other arrays, wherever the program has them.
-    """
+    """`stem` names the files. The first of the `entries` needs the largest workspace, which follows
+    from the parameters named `sizes`. The header has the `definitions` before the entries."""
 
     stem: str
     description: Sequence[str]
-    program: Program
-    outputs: Collection[Var]
-    facts: Sequence[Expr]
-    further_results: Sequence[Var] = ()
+    kernels: Sequence[Kernel]
+    sizes: Sequence[str]
+    entries: Sequence[Entry]
+    definitions: Sequence[str] = ()
 
     @property
     def name(self) -> str:
-        return f"tw_{re.sub('[^A-Za-z0-9_]', '_', self.stem)}"
-
-    @cached_property
-    def host(self) -> HostProgram:
-        return host_program_of(self.program)
+        return name_for(self.stem)
 
     @property
-    def sizes(self) -> list[str]:
-        return [f"int64_t {size.name}" for size in self.program.sizes]
+    def staging_bytes(self) -> int:
+        return max((kernel.staging_bytes for kernel in self.kernels), default=0)
 
-    def parameters(self, pointer: str = "") -> list[str]:
-        """The arrays, the floats, the sizes and the workspace."""
-        first = (x for x in self.program.arrays if x not in set(self.further_results))
-        arrays = (
-            f"{pointer or 'const ' * (array not in self.outputs) + 'void *'}{array.name}"
-            for array in (*first, *self.further_results)
-        )
-        floats = (
-            f"{'double' if x.type is F64 else 'float'} {x.name}" for x in self.program.scalars
-        )
-        return [*arrays, *floats, *self.sizes, f"{pointer or 'void *'}workspace"]
-
-    def checks(self, addresses: bool = True) -> Iterator[str]:
-        """Without `addresses`, the pointers are handles, whose memory is always aligned."""
-        kernels = self.program.kernels
-        used = {x for kernel in kernels for x in kernel.parameters}
-        used |= {
-            x for k in kernels for m in k.tensor_maps for x in m.pointer.free if isinstance(x, Var)
-        }
-        for array in filter(used.__contains__, self.program.arrays):
-            misaligned = f" || (uintptr_t){array.name} % {array.multiple}" * addresses
-            yield f"if (!{array.name}{misaligned}) return TILEWRIGHT_BAD_POINTER;"
-        if self.program.workspaces:
-            yield "if (!workspace) return TILEWRIGHT_BAD_POINTER;"
-        for size in self.program.sizes:
-            tests = f"{size} < {size.low} || {size} > {size.high} || {size} % {size.multiple}"
-            yield f"if ({tests}) return TILEWRIGHT_BAD_SIZE;"
-        for fact in dict.fromkeys([*self.facts, *self.program.requirements]):
-            yield f"if (!{c_term(term_of(fact))}) return TILEWRIGHT_BAD_SIZE;"
-
-    def _parts(self, more: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
-        return [*((w["name"], c_term(w["size_bytes"])) for w in self.host["workspaces"]), *more]
-
-    def workspace_function(self, more: Sequence[tuple[str, str]] = (), *parameters: str) -> str:
-        """`more` are further names and sizes. The total leaves room to align the start."""
-        parts = [f"tilewright_aligned({size})" for _, size in self._parts(more)]
+    def workspace_function(self, first: Sequence[Part] = (), *parameters: str) -> str:
+        """The total leaves room to align the start."""
+        parts = [f"tilewright_aligned({size})" for _, size in (*first, *self.entries[0].parts)]
         total = " + ".join([str(WORKSPACE_ALIGNMENT * bool(parts)), *parts])
-        listed = ", ".join([*self.sizes, *parameters]) or "void"
-        unused = [f"(void){size};" for size in self.program.sizes]
-        signature = f"static inline size_t {self.name}_workspace_bytes({listed})"
-        return function(signature, [*unused, f"return {total};"])
-
-    def workspace_places(self, start: str, more: Sequence[tuple[str, str]] = ()) -> Iterator[str]:
-        """Declares where each part of the workspace begins, as a number."""
-        if not self._parts(more):
-            yield "(void)workspace;"
-        for name, size in self._parts(more):
-            yield f"const uint64_t {name} = {start};"
-            start = f"{name} + tilewright_aligned({size})"
+        return size_function(f"{self.name}_workspace_bytes", self.sizes, total, *parameters)
 
     def banner(self) -> list[str]:
         made = f"// Written by tilewright, in export format {VERSION}."
@@ -166,7 +122,14 @@ class Interface:
     def header(self, usage: Sequence[str], includes: Sequence[str], code: Sequence[str]) -> str:
         version = f"{self.name.upper()}_FORMAT"
         lines = [*self.banner(), *(f"// {line}" for line in usage), f"#ifndef {version}"]
-        lines += [f"#define {version} {VERSION}", "#include <stddef.h>", "#include <stdint.h>"]
-        lines += [*includes, "", _COMMON, "", "#ifdef __cplusplus", 'extern "C" {', "#endif"]
-        lines += ["\n\n".join(code), "#ifdef __cplusplus", "}", "#endif", "#endif", ""]
-        return "\n".join(lines)
+        lines += [f"#define {version} {VERSION}"]
+        lines += [f"#include <{name}.h>" for name in ("math", "stddef", "stdint", "string")]
+        lines += [*includes, "", COMMON, "", "#ifdef __cplusplus", 'extern "C" {', "#endif"]
+        lines += ["\n\n".join([*self.definitions, *code])]
+        return "\n".join([*lines, "#ifdef __cplusplus", "}", "#endif", "#endif", ""])
+
+
+def size_function(name: str, sizes: Sequence[str], value: str, *parameters: str) -> str:
+    listed = ", ".join([*(f"int64_t {size}" for size in sizes), *parameters]) or "void"
+    body = [*(f"(void){size};" for size in sizes), f"return {value};"]
+    return function(f"static inline size_t {name}({listed})", body)

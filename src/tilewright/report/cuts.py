@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
+from tilewright.errors import ArgumentError
 from tilewright.report import markup
 
-_SCREEN_ROWS = 44
+_SCREEN_ROWS, _NAMED_OPERATORS = 44, 12
 
 
 class TimedKernel(NamedTuple):
@@ -23,8 +26,11 @@ class TimedKernel(NamedTuple):
 
 
 class TimedGraph(NamedTuple):
+    """`export` takes a path, a title and a target."""
+
     kernels: Sequence[TimedKernel]
     temporary_bytes: int
+    export: Callable[[Path, str, str | None], list[Path]]
 
 
 class ModelExplanation:
@@ -62,6 +68,31 @@ class ModelExplanation:
         if self.left:
             body += f"<h2>Left to the framework</h2>{markup.listed(self.left)}"
         return markup.document(self._title if title is None else title, body)
+
+    def export(
+        self, path: str | os.PathLike[str], title: str | None = None, *, target: str | None = None
+    ) -> list[Path]:
+        """Writes the model for use with no Python, and returns the files' paths.
+
+        The call must have been one graph, with no operator left to the framework.
+
+        Args:
+            path: The files' folder and name. For `out/net` they are `net.h`, `net.weights`, and
+                `net.o` or `net.cu`, and the entry point is `tw_net`.
+            title: Goes into a comment.
+            target: A `cpu` or `cuda` target, which need not be present on this machine. By default
+                it is the one that ran the call.
+        """
+        if self.left:
+            named, rest = self.left[:_NAMED_OPERATORS], len(self.left) - _NAMED_OPERATORS
+            lines = "".join(f"\n  {x}" for x in [*named, *[f"and {rest} more"] * (rest > 0)])
+            raise ArgumentError(f"the model cannot be exported, as these have no kernel:{lines}")
+        if len(self._graphs) > 1:
+            raise ArgumentError(
+                f"the model cannot be exported: a branch, a loop or a size that depends on data "
+                f"cuts it into {len(self._graphs)} graphs, and an export holds one"
+            )
+        return self._graphs[0].export(Path(path), self._title if title is None else title, target)
 
     def _repr_html_(self) -> str:
         return markup.framed(self.html())

@@ -13,7 +13,7 @@ from tilewright.runtime.launching import Place
 
 ALIGNMENT_BYTES = 1024  # the most that a workspace asks for
 # Buffers that start at the same place in a page compete for cache sets, so each slot shifts them.
-_STAGGER_BYTES = 1024
+STAGGER_BYTES = 1024
 
 
 def allocate(place: Place, size_bytes: int) -> tuple[Array, int]:
@@ -45,7 +45,7 @@ class Arena(threading.local):
 
     @staticmethod
     def padded(size_bytes: int) -> int:
-        return round_up(size_bytes, ALIGNMENT_BYTES) + _STAGGER_BYTES
+        return round_up(size_bytes, ALIGNMENT_BYTES) + STAGGER_BYTES
 
     def of(self, size_bytes: int) -> tuple[Array, int]:
         if self._place.device != HOST:

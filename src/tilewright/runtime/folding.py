@@ -89,27 +89,28 @@ class Folding:
         key = self._key(buffer, known) if known else None
         if constant := found.get(buffer) or _MADE.get(key):
             return constant
-        constant = self._allocated(buffer)
+        constant = self.allocated(buffer)
         for step in self._writers[buffer]:
             held = {buffer: constant}
             for x in (x for x, _ in step.arrays if x and x not in addresses and x not in held):
                 is_read = x.role is Role.CONSTANT and x not in step.written
                 held[x] = (
-                    self._constant(x, addresses, known, found) if is_read else self._allocated(x)
+                    self._constant(x, addresses, known, found) if is_read else self.allocated(x)
                 )
             starts = [
                 (held[x].address if x in held else addresses[x]) + evaluate(offset, {}) if x else 0
                 for x, offset in step.arrays
             ]
             pairs = zip(pointer_names(step.stage.host), step.arrays, strict=True)
-            extents = {
-                name: (0, evaluate(self._sizes[x], {}) if x else 0) for name, (x, _) in pairs
-            }
+            extents = {name: (0, self.size_bytes(x) if x else 0) for name, (x, _) in pairs}
             step.stage.bind({}, extents)(starts, step.scalars, self._place.stream())
         found[buffer] = constant
         if key:
             _MADE[key] = constant
         return constant
 
-    def _allocated(self, buffer: Buffer) -> Constant:
-        return Constant(*allocate(self._place, evaluate(self._sizes[buffer], {})))
+    def allocated(self, buffer: Buffer) -> Constant:
+        return Constant(*allocate(self._place, self.size_bytes(buffer)))
+
+    def size_bytes(self, buffer: Buffer) -> int:
+        return evaluate(self._sizes[buffer], {})

@@ -25,7 +25,7 @@ from tilewright.runtime.frameworks.base import Allocator
 from tilewright.runtime.launching import Place
 from tilewright.runtime.plans import Arguments, Plan, compile_launches
 from tilewright.targets.host_program import evaluate
-from tilewright.targets.hosting import term_of
+from tilewright.targets.hosting import index_term
 
 ALIGNMENT_BYTES = 16
 
@@ -55,12 +55,42 @@ class Sized(NamedTuple):
     allocators: Sequence[Allocator]  # of the results
 
 
-class GraphRunner:
-    """A graph that is cut into `launches`, and has a `plan` once `compile_runners` has seen it.
+class CutGraph:
+    """A graph as `launches`, with the `arguments` of their plan: the inputs, and then the results.
 
     `updates` pairs a node with the input that it overwrites. `check` is a boolean with no axes
-    that holds unless an index is out of range; it comes back as one more result, the last.
+    that holds unless an index is out of range; it is one more of the `results`, the last.
     """
+
+    def __init__(
+        self,
+        inputs: Sequence[Given],
+        results: Sequence[Wanted],
+        sizes: Sequence[Var],
+        is_gpu: bool,
+        updates: Sequence[tuple[Node, Node]] = (),
+        check: Node | None = None,
+    ) -> None:
+        self.inputs, self.sizes, self.updates, self.check = inputs, sizes, updates, check
+        self.has_check = check is not None
+        given = {
+            x.node: _placed(x, Role.FROZEN if x.is_frozen else Role.ARGUMENT, x.is_aligned)
+            for x in inputs
+        }
+        wanted = [*results, *([Wanted(check, ())] if check else [])]
+        asked = [(x.node, None if x.strides is None else _placed(x, Role.RESULT)) for x in wanted]
+        asked += [(new, given[old]) for new, old in updates]
+        self.launches, places = cut(given, asked, is_gpu)
+        self.updated = [[*given].index(old) for _, old in updates]  # positions among the inputs
+        places = places[: len(wanted)]
+        self.results = [
+            x._replace(strides=at.strides) for x, at in zip(wanted, places, strict=True)
+        ]
+        self.arguments = Arguments([at.buffer for at in (*given.values(), *places)], sizes)
+
+
+class GraphRunner(CutGraph):
+    """It has a `plan` once `compile_runners` has seen it."""
 
     plan: Plan
 
@@ -75,27 +105,13 @@ class GraphRunner:
         check: Node | None = None,
         target: str | None = None,
     ) -> None:
-        self.inputs, self.sizes, self.place, self.target = inputs, sizes, place, target
-        self.has_check = check is not None
-        given = {
-            x.node: _placed(x, Role.FROZEN if x.is_frozen else Role.ARGUMENT, x.is_aligned)
-            for x in inputs
-        }
-        wanted = [*results, *([Wanted(check, ())] if check else [])]
-        asked = [(x.node, None if x.strides is None else _placed(x, Role.RESULT)) for x in wanted]
-        asked += [(new, given[old]) for new, old in updates]
-        self.launches, places = cut(given, asked, is_gpu=place.device != HOST)
-        self.updated = [[*given].index(old) for _, old in updates]  # positions among the inputs
-        places = places[: len(wanted)]
-        self.results = [
-            x._replace(strides=at.strides) for x, at in zip(wanted, places, strict=True)
-        ]
-        self.arguments = Arguments([at.buffer for at in (*given.values(), *places)], sizes)
+        super().__init__(inputs, results, sizes, place.device != HOST, updates, check)
+        self.place, self.target = place, target
 
     def numbers(self, shape: Shape, sizes: Sequence[int]) -> tuple[int, ...]:
         """A shape or strides at these values of the size variables."""
         named = {x.name: size for x, size in zip(self.sizes, sizes, strict=True)}
-        return tuple(x if isinstance(x, int) else evaluate(term_of(x), named) for x in shape)
+        return tuple(evaluate(index_term(x), named) for x in shape)
 
     def sized(self, sizes: tuple[int, ...]) -> Sized | None:
         """For sizes within their variables' bounds. None if a kernel's requirement fails."""

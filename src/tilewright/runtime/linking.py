@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
 from tilewright.build_lock import BUILD_LOCK
 from tilewright.runtime.machines import Machine
 from tilewright.runtime.stages import NativeStage, Stage
-from tilewright.targets.compiled import Runner, Signature, Use, wall_seconds
+from tilewright.targets.compiled import Code, Runner, Signature, Use, wall_seconds
 from tilewright.targets.cpu.executing import Routines
 from tilewright.targets.host_program import Term, evaluate, pointer_names
 from tilewright.targets.routines import Assembler
@@ -86,14 +86,26 @@ class Linked:
             return [_runner([call], self._signature, self._machine) for call in self._calls]
 
 
-def _runner(calls: Sequence[Call], signature: Signature, machine: Machine) -> Runner:
-    calls = [
+def _launching(calls: Sequence[Call]) -> list[Call]:
+    return [
         call if before.stage.host["launches"] else call._replace(is_beside=False)
         for before, call in zip([*calls[:1], *calls], calls, strict=False)
         if call.stage.host["launches"]
     ]
+
+
+def uses_of(calls: Sequence[Call], code_of: Callable[[Stage], Code]) -> list[Use]:
+    """Those of the calls that launch anything, for a target to link or to export."""
+    return [
+        Use(code_of(stage), sizes, [(x.base, x.offset_bytes) for x in addresses], scalars, beside)
+        for stage, sizes, addresses, scalars, beside in _launching(calls)
+    ]
+
+
+def _runner(calls: Sequence[Call], signature: Signature, machine: Machine) -> Runner:
     if machine.native:
-        return machine.native.link(list(map(_use, calls)), signature)
+        return machine.native.link(uses_of(calls, _loaded), signature)
+    calls = _launching(calls)
 
     def run(
         sizes: Sequence[int], bases: Sequence[int], scalars: Sequence[float], stream: int
@@ -110,10 +122,9 @@ def _runner(calls: Sequence[Call], signature: Signature, machine: Machine) -> Ru
     return run
 
 
-def _use(call: Call) -> Use:
-    assert isinstance(call.stage, NativeStage)
-    addresses = [(x.base, x.offset_bytes) for x in call.addresses]
-    return Use(call.stage.executable.code, call.sizes, addresses, call.scalars, call.is_beside)
+def _loaded(stage: Stage) -> Code:
+    assert isinstance(stage, NativeStage)
+    return stage.executable.code
 
 
 class _Requirements:

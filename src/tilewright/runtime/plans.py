@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import statistics
-from collections.abc import Hashable, Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from tilewright.graph.memory import shared_slots
 from tilewright.graph.partition.launches import Buffer, Launch, Role
-from tilewright.ir import arith
-from tilewright.ir.expr import Expr, Index, Var
+from tilewright.ir.expr import Expr, Var
 from tilewright.runtime.arenas import Arena
 from tilewright.runtime.arrays import HOST, Array
 from tilewright.runtime.compiling import build
@@ -24,14 +23,10 @@ from tilewright.runtime.side_by_side import compile_side_by_side
 from tilewright.runtime.stages import Build, Stage
 from tilewright.runtime.tuning_file import labels_for
 from tilewright.targets.host_program import Term, evaluate, pointer_names
-from tilewright.targets.hosting import term_of
+from tilewright.targets.hosting import index_term
 
 _REMEMBERED_SIZES = 1024
 _TIMED_CALLS = 5
-
-
-def _term(size: Index) -> Term:
-    return term_of(arith.as_index(size))
 
 
 def _leaves(value: Any) -> Iterator[object]:
@@ -73,47 +68,50 @@ class Arguments(NamedTuple):
     sizes: Sequence[Var]
 
 
-class Plan:
-    """The caller of the constructor holds the build lock. Calls are safe from several threads."""
+class Outline:
+    """What a plan launches and where its arrays lie, whether it is to be run or exported.
+
+    The `calls` of its `steps` take the addresses of the arguments, then of the `constants`, which
+    the steps that run `once` make, and then of the slots that temporaries share. A slot is as large
+    as the largest of its `slot_sizes`.
+    """
 
     def __init__(
         self,
         launches: Sequence[Launch],
         arguments: Arguments,
-        place: Place,
-        target: str | None = None,
+        build_of: Callable[[Recipe, bool], Build],
     ) -> None:
-        self._place, self._arguments, self._arena = place, arguments, Arena(place)
-        machine = machine_for(target, place.device, to_run=True)
-        recipes = [_recipe(launch, arguments.sizes) for launch in launches]
-        builds = {x: build(x, machine, labels_for(x, machine)) for x in dict.fromkeys(recipes)}
-        self._sizes: dict[Buffer, Term] = {}
-        once: list[Step] = []
+        """`build_of` is also told whether the launch is a constant's."""
+        build_of = cache(build_of)
+        self.sizes: dict[Buffer, Term] = {}
+        self.once: list[Step] = []
         self.steps: list[Step] = []
-        for launch, recipe in zip(launches, recipes, strict=True):
-            *preparations, main = self._steps_of(launch, recipe, builds[recipe])
-            once += preparations
-            (once if launch.is_constant else self.steps).append(main)
+        for launch in launches:
+            recipe = _recipe(launch, arguments.sizes)
+            *preparations, main = self._steps_of(
+                launch, recipe, build_of(recipe, launch.is_constant)
+            )
+            self.once += preparations
+            (self.once if launch.is_constant else self.steps).append(main)
         used: list[list[Buffer]] = []  # by the steps that may run at once
         for step in self.steps:
             used += [[]] * (not step.launch.is_beside)
             used[-1] += (buffer for buffer, _ in step.arrays if buffer)
-        self._constants = list({x: None for each in used for x in each if x.role is Role.CONSTANT})
-        self._folding = Folding(once, self._sizes, place)
+        self.constants = list({x: None for each in used for x in each if x.role is Role.CONSTANT})
         slots = shared_slots([[x for x in each if x.role is Role.TEMPORARY] for each in used])
-        self._slot_sizes = [
-            [*{repr(self._sizes[x]): self._sizes[x] for x in s}.values()] for s in slots
+        self.slot_sizes = [
+            [*{repr(self.sizes[x]): self.sizes[x] for x in s}.values()] for s in slots
         ]
-        self._scalars = [number for step in self.steps for number in step.scalars]
-        owners = [*([x] for x in (*arguments.buffers, *self._constants)), *slots]
+        self.scalars = [number for step in self.steps for number in step.scalars]
+        owners = [*([x] for x in (*arguments.buffers, *self.constants)), *slots]
         bases = {buffer: number for number, buffers in enumerate(owners) for buffer in buffers}
-        self._linked = link([*self._calls(bases)], [x.name for x in arguments.sizes], machine)
-        self.layout = lru_cache(_REMEMBERED_SIZES)(self._layout)
+        self.calls = [*self._calls(bases)]
 
     def _steps_of(self, launch: Launch, recipe: Recipe, built: Build) -> Iterator[Step]:
-        known = {x.pointer.name: (x.buffer, _term(x.offset_bytes)) for x in launch.arrays}
+        known = {x.pointer.name: (x.buffer, index_term(x.offset_bytes)) for x in launch.arrays}
         for x in launch.arrays:
-            self._sizes.setdefault(x.buffer, _term(x.buffer.size_bytes))
+            self.sizes.setdefault(x.buffer, index_term(x.buffer.size_bytes))
         numbers = {scalar.name: number for scalar, number in launch.scalars}
 
         def step(stage: Stage, role: Role, identity: Hashable) -> Step:
@@ -122,7 +120,7 @@ class Plan:
                 size = space["size_bytes"]
                 typical = evaluate(size, {x.name: x.example or 1 for x in recipe.sizes})
                 own.append(buffer := Buffer(role, typical))
-                known[space["name"]], self._sizes[buffer] = (buffer, 0), size
+                known[space["name"]], self.sizes[buffer] = (buffer, 0), size
             # Weights that have been packed are not read again, and need not even exist.
             kernels = stage.host["launches"]
             read = {name for x in kernels for name in x["parameters"]}
@@ -140,12 +138,34 @@ class Plan:
         scalars = 0
         for step in self.steps:
             addresses = [
-                Address(bases[x], offset, self._sizes[x]) if x else Address(0, 0, 0)
+                Address(bases[x], offset, self.sizes[x]) if x else Address(0, 0, 0)
                 for x, offset in step.arrays
             ]
             own = range(scalars, scalars := scalars + len(step.scalars))
             sizes = {x: x for x in step.stage.host["sizes"]}
             yield Call(step.stage, sizes, addresses, own, step.launch.is_beside)
+
+
+class Plan:
+    """The caller of the constructor holds the build lock. Calls are safe from several threads."""
+
+    def __init__(
+        self,
+        launches: Sequence[Launch],
+        arguments: Arguments,
+        place: Place,
+        target: str | None = None,
+    ) -> None:
+        self._place, self._arguments, self._arena = place, arguments, Arena(place)
+        machine = machine_for(target, place.device, to_run=True)
+        outline = Outline(
+            launches, arguments, lambda x, _: build(x, machine, labels_for(x, machine))
+        )
+        self.steps, self._scalars = outline.steps, outline.scalars
+        self._constants, self._slot_sizes = outline.constants, outline.slot_sizes
+        self._folding = Folding(outline.once, outline.sizes, place)
+        self._linked = link(outline.calls, [x.name for x in arguments.sizes], machine)
+        self.layout = lru_cache(_REMEMBERED_SIZES)(self._layout)
 
     def _layout(self, sizes: tuple[int, ...]) -> list[int] | None:
         """Where each slot starts in the arena, and where that ends. None if a kernel refuses."""

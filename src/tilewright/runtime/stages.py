@@ -59,15 +59,15 @@ class ProgramStage(Stage):
 
     def __init__(self, program: Program, digest: str, target: Target) -> None:
         super().__init__(host_program_of(program), digest)
-        self._program, self._target = program, target
+        self.program, self._target = program, target
         self._loaded: tuple[list[tuple[int, int]], Executable] | None = None
 
     def _bind(self, sizes: Mapping[str, int], extents: Extents) -> Bound:
         ranges = [extents[name] for name in self.host["arrays"]]
         ranges += [(0, evaluate(space["size_bytes"], sizes)) for space in self.host["workspaces"]]
         if self._loaded is None or self._loaded[0] != ranges:
-            executable = self._target.load(self._program, ranges)
-            COUNTS.compiled += len(self._program.kernels) * (self._loaded is None)
+            executable = self._target.load(self.program, ranges)
+            COUNTS.compiled += len(self.program.kernels) * (self._loaded is None)
             self._loaded = ranges, executable
         executable, values = self._loaded[1], [sizes[name] for name in self.host["sizes"]]
         return lambda addresses, scalars, stream: executable(addresses, values, scalars, stream)

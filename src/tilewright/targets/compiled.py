@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from tilewright.ir.kernel import Program
 from tilewright.targets.host_program import HostProgram, Term, pointer_names
-from tilewright.targets.routines import Assembler
+from tilewright.targets.routines import Assembler, Resolved
 
 if TYPE_CHECKING:
     from tilewright.plan.capabilities import Capabilities
@@ -26,7 +26,7 @@ class Code(NamedTuple):
     """A program's kernels, loaded into this process or onto its device."""
 
     host: HostProgram
-    functions: Sequence[int]  # an address or a handle for each launch
+    functions: Sequence[Resolved]  # an address, a handle or a symbol for each launch
     owner: object = None  # with which they are unloaded
 
 

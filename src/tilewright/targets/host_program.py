@@ -94,6 +94,13 @@ def evaluate(term: Term, values: Mapping[str, int]) -> int:
     return _OPERATORS[term[0]](*[evaluate(operand, values) for operand in term[1:]])
 
 
+def renamed(term: Term, names: Mapping[str, Term]) -> Term:
+    """With a term in place of each of its names."""
+    if isinstance(term, list):
+        return [term[0], *(renamed(operand, names) for operand in term[1:])]
+    return names[term] if isinstance(term, str) else term
+
+
 def pointer_names(program: HostProgram) -> list[str]:
     """In the order in which a call gives their addresses."""
     return [*program["arrays"], *(workspace["name"] for workspace in program["workspaces"])]

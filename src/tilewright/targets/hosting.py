@@ -29,6 +29,10 @@ def term_of(node: e.Expr) -> Term:
     raise KernelError(f"the host cannot compute {node}")
 
 
+def index_term(size: e.Index) -> Term:
+    return size if isinstance(size, int) else term_of(size)
+
+
 def _tensor_map(surface: stmt.TensorMap) -> TensorMap:
     pointer, gather = surface.pointer, surface.gather
     base, offset = pointer.operands if isinstance(pointer, e.Advance) else (pointer, e.ZERO)

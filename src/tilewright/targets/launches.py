@@ -8,12 +8,12 @@ from typing import NamedTuple
 from tilewright.errors import KernelError
 from tilewright.targets.compiled import Signature, Use
 from tilewright.targets.host_program import Launch, pointer_names
-from tilewright.targets.routines import Assembler, Word
+from tilewright.targets.routines import Assembler, Resolved, Word
 
 
 class Placed(NamedTuple):
     launch: Launch
-    function: int
+    function: Resolved
     groups: Word
     names: Mapping[str, Word]  # of the pointers, scalars, sizes and derived values
     is_beside: bool = False  # as a `Use` is
@@ -26,8 +26,10 @@ class Placed(NamedTuple):
         return [self.names[name] for name in self.launch["parameters"]]
 
 
-def place(uses: Sequence[Use], signature: Signature) -> tuple[Assembler, list[Placed]]:
-    code = Assembler(len(signature.size_names), signature.scalars, signature.bases)
+def place(
+    uses: Sequence[Use], signature: Signature, is_exported: bool = False
+) -> tuple[Assembler, list[Placed]]:
+    code = Assembler(len(signature.size_names), signature.scalars, signature.bases, is_exported)
     given = dict(zip(signature.size_names, code.sizes, strict=True))
     sized: dict[tuple[int, ...], list[Placed]] = {}  # many uses have one stage and the same sizes
     placed = []
@@ -47,7 +49,10 @@ def place(uses: Sequence[Use], signature: Signature) -> tuple[Assembler, list[Pl
 
 
 def _with_sizes(
-    code: Assembler, launches: Sequence[Launch], functions: Sequence[int], sizes: dict[str, Word]
+    code: Assembler,
+    launches: Sequence[Launch],
+    functions: Sequence[Resolved],
+    sizes: dict[str, Word],
 ) -> Iterator[Placed]:
     for launch, function in zip(launches, functions, strict=True):
         names = sizes | {name: code.term(x, sizes) for name, x in launch["derived"].items()}

@@ -10,12 +10,15 @@ With `m` in word 2, and 7 and 8 in words 5 and 6, the term `(m + 7) / 8` is
 A frame is kept from call to call, so what follows from the sizes alone is computed only when they
 change. Writing a table takes microseconds for each kernel, and compiling the same steps would take
 a millisecond. `cpu/executing.py` runs the tables.
+
+An export holds the same table and frame. Addresses and the driver's constants are then *symbols*:
+names that are left for its compiler and linker.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import reduce
 from typing import TypeAlias
@@ -24,6 +27,7 @@ from tilewright.errors import KernelError
 from tilewright.targets.host_program import Term, evaluate
 
 Word: TypeAlias = int  # a position in the frame
+Resolved: TypeAlias = int | str  # a number, or in an export a symbol
 Routine: TypeAlias = list[int]  # four numbers for each instruction: opcode, result, left, right
 
 # Those of terms. Sums and products saturate, and a quotient by zero is zero.
@@ -53,10 +57,14 @@ class Assembler:
     in which they were written.
     """
 
-    def __init__(self, sizes: int, scalars: int = 0, bases: int = 0) -> None:
-        self.inputs = sizes, scalars, bases
+    def __init__(
+        self, sizes: int, scalars: int = 0, bases: int = 0, is_exported: bool = False
+    ) -> None:
+        self.inputs, self._is_exported = (sizes, scalars, bases), is_exported
         self.initial: list[int] = []  # the words of a new frame
         self.pointers: set[Word] = set()  # those to which the frame's own address is to be added
+        self.symbols: dict[Word, str] = {}  # those that start as a symbol's value
+        self._names: dict[Word, str] = {}
         self._sources: list[int] = []  # for each word, a bit for each input that it depends on
         self._known: dict[object, Word] = {}
         self._with_sizes: Routine = []
@@ -87,7 +95,14 @@ class Assembler:
         self._sources += [0] * len(numbers)
         return first
 
-    def constant(self, number: int) -> Word:
+    def resolved(self, name: str, find: Callable[[str], int]) -> Resolved:
+        return name if self._is_exported else find(name)
+
+    def constant(self, number: Resolved) -> Word:
+        """A symbol is for blocks and calls, and not for arithmetic."""
+        if isinstance(number, str):
+            self._names[symbol := self.reserve([0])] = number
+            return symbol
         if (word := self._known.get(number)) is None:
             word = self._known[number] = self.reserve([max(-_LARGEST, min(number, _LARGEST))])
         return word
@@ -161,6 +176,8 @@ class Assembler:
                 self._define("copy", copy, word, word)
             elif word in self.pointers:
                 self.pointers.add(copy)
+            elif word in self._names:
+                self.symbols[copy] = self._names[word]
         return first
 
     def addresses_of(self, words: Sequence[Word]) -> Word:
@@ -179,10 +196,13 @@ class Assembler:
     def act(self, opcode: str, result: Word, left: Word, right: Word) -> None:
         self._actions += _NUMBER_OF[opcode], result, left, right
 
-    def call(self, function: int, *arguments: Word) -> Word:
+    def call(self, function: Resolved, *arguments: Word) -> Word:
         """Of the C function at that address. Gives the word that has its first argument."""
         assert len(arguments) <= MOST_ARGUMENTS
-        self.act("call", 0, self.constant(function), first := self.block(arguments))
+        callee = self.constant(function)
+        if isinstance(function, str):
+            self.symbols[callee] = function
+        self.act("call", 0, callee, first := self.block(arguments))
         return first
 
     def repeat(self, actions: Routine) -> None:

@@ -2,32 +2,47 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from tilewright.api.explain import MODEL_EXPLAINERS
 from tilewright.errors import ArgumentError
-from tilewright.report.cuts import ModelExplanation, TimedGraph
+from tilewright.report.cuts import ModelExplanation
 from tilewright.torch import reporting
-
-GRAPHS: list[list[TimedGraph]] = []  # for each call that is being explained
+from tilewright.torch.aten.watching import SEEN, Seen
 
 
 def _explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> ModelExplanation:
-    GRAPHS.append(graphs := list[TimedGraph]())
+    done: list[Any] = []
+
+    def call() -> None:
+        done.extend((model(*args, **kwargs), [*reporting.RECORDINGS[-1].outside]))
+
+    SEEN.append(seen := Seen())
     try:
-        entries = reporting.report(model, *args, **kwargs).entries
+        entries = reporting.report(call).entries
     finally:
-        GRAPHS.pop()
-    if not graphs:
+        SEEN.pop()
+    if not seen.graphs:
         raise ArgumentError(
             "this call ran no graph: give a model that torch.compile has compiled with our "
             "backend, or the result of tilewright.torch.optimize with no gradient needed"
         )
+    plain = getattr(model, "_orig_mod", model)
+
+    def export(path: Path, title: str, target: str | None) -> list[Path]:
+        from tilewright.export import models
+        from tilewright.torch.aten.exporting import ModelCall, graph_of
+
+        graph = graph_of(ModelCall(plain, args, kwargs, *done), seen)
+        return models.export(graph, path, title, target)
+
     left = [x for x in entries if x.status == reporting.LEFT]
     described = [f"{x.operation} in {x.layer or 'the model'}: {x.detail}" for x in left]
-    return ModelExplanation(type(getattr(model, "_orig_mod", model)).__name__, graphs, described)
+    graphs = [graph._replace(export=export) for graph in seen.graphs]
+    return ModelExplanation(type(plain).__name__, graphs, described)
 
 
 def register() -> None:

@@ -83,6 +83,7 @@ class _Recording(TorchDispatchMode):
         super().__init__()
         self.scope = Scope()
         self.flops: Counter[Entry] = Counter()
+        self.outside: dict[Any, None] = {}  # every operator that ran in no graph of ours
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -100,7 +101,7 @@ class _Recording(TorchDispatchMode):
             with self:  # inference mode does not take `linear` and the like apart
                 result = op.decompose(*args, **kwargs)
         if result is NotImplemented:
-            result = op(*args, **kwargs)
+            result, self.outside[op] = op(*args, **kwargs), None
             for operation, flops, reason in work_of(op, args, result):
                 detail = self.scope.why_left or reason or call_stack.why_uncaptured() or _UNSEEN
                 self.add(Entry(current_layer(), operation, LEFT, detail, flops))

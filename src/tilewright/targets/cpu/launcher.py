@@ -26,10 +26,14 @@ def _dealing() -> native.Library:
         return native.resident(dealing.source(host.architecture()) + dealing.SEVERAL_SOURCE)
 
 
+def _dealing_address(name: str) -> int:
+    return _dealing().address(name)
+
+
 def _task(code: Assembler, together: Sequence[Placed]) -> list[Word]:
     """Several small launches become the groups of one, so that each is one thread's."""
     if together[1:]:
-        function, steps = _dealing().address(dealing.SEVERAL), dealing.SEVERAL_STEPS
+        function, steps = code.resolved(dealing.SEVERAL, _dealing_address), dealing.SEVERAL_STEPS
         arguments = [word for each in together for word in _task(code, [each])]
         groups = code.constant(len(together))
     else:
@@ -40,15 +44,17 @@ def _task(code: Assembler, together: Sequence[Placed]) -> list[Word]:
     return [code.constant(function), block, groups, code.constant(steps)]
 
 
-def assemble(uses: Sequence[Use], signature: Signature) -> tuple[Assembler, list[Placed]]:
+def assemble(
+    uses: Sequence[Use], signature: Signature, is_exported: bool = False
+) -> tuple[Assembler, list[Placed]]:
     """The action that runs them all, with a `dealing.Team` as the context."""
-    code, placed = place(uses, signature)
+    code, placed = place(uses, signature, is_exported)
     runs: list[list[Placed]] = []
     for each in placed:
         runs += [[]] * (not each.is_beside)
         runs[-1].append(each)
     tasks = code.block([word for together in runs for word in _task(code, together)])
-    entry = _dealing().address(dealing.ENTRY)
+    entry = code.resolved(dealing.ENTRY, _dealing_address)
     code.call(entry, CONTEXT, code.address_of(tasks), code.constant(len(runs)))
     return code, placed
 

@@ -8,19 +8,28 @@ from typing import TypeAlias
 from tilewright.targets.cuda.driver import cuda, entry_point
 from tilewright.targets.host_program import TensorMap
 from tilewright.targets.launches import Placed
-from tilewright.targets.routines import CONTEXT, Assembler, Routine, Word
+from tilewright.targets.routines import CONTEXT, Assembler, Resolved, Routine, Word
 
-SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
+_SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
 
 _HIGH = 1 << 32  # the second of two 32-bit fields in a word
 _MAP_WORDS, _ATTRIBUTE_VALUE_WORDS = 16, 8
 
 
 # The launches of one kernel with the same sizes share what `_encoder` gives.
-Encoders: TypeAlias = dict[tuple[int, ...], tuple[int, list[Word]]]
+Encoders: TypeAlias = dict[tuple[int, ...], tuple[Resolved, list[Word]]]
 
 
-def _encoder(code: Assembler, surface: TensorMap, extents: list[Word]) -> tuple[int, list[Word]]:
+def _member(code: Assembler, enumeration: str, name: str) -> Word:
+    """A constant of `cuda.h`."""
+    return code.constant(
+        code.resolved(name, lambda x: int(getattr(getattr(cuda(), enumeration), x)))
+    )
+
+
+def _encoder(
+    code: Assembler, surface: TensorMap, extents: list[Word]
+) -> tuple[Resolved, list[Word]]:
     """The function that encodes a map, and its arguments other than the map and the address.
 
     Measured, and not promised: the driver takes strides in any order.
@@ -30,26 +39,32 @@ def _encoder(code: Assembler, surface: TensorMap, extents: list[Word]) -> tuple[
         pairs = zip(numbers[::2], [*numbers[1::2], 0], strict=False)
         return code.address_of(code.reserve([low % _HIGH + high * _HIGH for low, high in pairs]))
 
-    driver, gather, rank = cuda(), surface["gather"], len(surface["sizes"])
+    gather, rank = surface["gather"], len(surface["sizes"])
     if gather is None:
         name, shape = "cuTensorMapEncodeTiled", [narrow_array(surface["box"])]
     else:
         name = "cuTensorMapEncodeIm2col"
         shape = [narrow_array(gather["lower"]), narrow_array(gather["upper"])]
         shape += map(code.constant, (surface["box"][0], gather["rows"]))
-    swizzle = f"CU_TENSOR_MAP_SWIZZLE_{SWIZZLES[surface['swizzle_bytes']]}"
-    choices = (
-        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{surface['data_type']}"),
-        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(driver.CUtensorMapSwizzle, swizzle),
-        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )
-    data_type, *style = (code.constant(int(choice)) for choice in choices)
+    choices = {
+        "CUtensorMapDataType": f"DATA_TYPE_{surface['data_type']}",
+        "CUtensorMapInterleave": "INTERLEAVE_NONE",
+        "CUtensorMapSwizzle": f"SWIZZLE_{_SWIZZLES[surface['swizzle_bytes']]}",
+        "CUtensorMapL2promotion": "L2_PROMOTION_L2_128B",
+        "CUtensorMapFloatOOBfill": "FLOAT_OOB_FILL_NONE",
+    }
+    data_type, *style = (_member(code, kind, f"CU_TENSOR_MAP_{x}") for kind, x in choices.items())
     first = code.block([*extents, code.constant(0)])  # a map of one axis has a stride of zero
     arrays = code.address_of(first), code.address_of(first + rank)
     steps = narrow_array(surface["steps"])
-    return entry_point(name), [data_type, code.constant(rank), *arrays, *shape, steps, *style]
+    return code.resolved(name, entry_point), [
+        data_type,
+        code.constant(rank),
+        *arrays,
+        *shape,
+        steps,
+        *style,
+    ]
 
 
 class KernelArguments:
@@ -89,7 +104,7 @@ class KernelArguments:
         with code.when_changed(extents):
             code.call(function, pointer, data_type, rank, address, *others)
         with code.when_changed([address]):
-            code.call(entry_point("cuTensorMapReplaceAddress"), pointer, address)
+            code.call(code.resolved("cuTensorMapReplaceAddress", entry_point), pointer, address)
         return encoded
 
     def launch(self, is_early: bool) -> None:
@@ -97,13 +112,15 @@ class KernelArguments:
         code, zero = self._code, self._code.constant(0)
         attributes = zero, zero
         if is_early:
-            ids = cuda().CUlaunchAttributeID
-            allows = int(ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION), 1
-            attribute = code.reserve([*allows, *[0] * (_ATTRIBUTE_VALUE_WORDS - 1)])
+            name = "CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION"
+            allows = _member(code, "CUlaunchAttributeID", name), code.constant(1)
+            attribute = code.block([*allows, *[zero] * (_ATTRIBUTE_VALUE_WORDS - 1)])
             attributes = code.address_of(attribute), code.constant(1)
         config = code.address_of(code.block([*self._shape, CONTEXT, *attributes]))
         function = code.constant(self._placed.function)
-        code.call(entry_point("cuLaunchKernelEx"), config, function, self._table, zero)
+        code.call(
+            code.resolved("cuLaunchKernelEx", entry_point), config, function, self._table, zero
+        )
 
     def node_parameters(self) -> Word:
         """The first word of a `CUDA_KERNEL_NODE_PARAMS`."""

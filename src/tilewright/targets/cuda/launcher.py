@@ -43,11 +43,12 @@ def load(program: HostProgram, cubin: bytes, device: Device) -> Code:
     return Code(program, functions)
 
 
-def _checks(code: Assembler, kernels: Sequence[KernelArguments], device: Device) -> Routine:
-    found = code.reserve([0])
-    code.call(entry_point("cuCtxGetCurrent"), code.address_of(found))
-    code.act("^", found, found, code.constant(int(device.context)))
-    code.stop_if(found, _OTHER_CONTEXT)
+def _checks(code: Assembler, kernels: Sequence[KernelArguments], device: Device | None) -> Routine:
+    if device:
+        found = code.reserve([0])
+        code.call(entry_point("cuCtxGetCurrent"), code.address_of(found))
+        code.act("^", found, found, code.constant(int(device.context)))
+        code.stop_if(found, _OTHER_CONTEXT)
     most = code.combine("max", (kernel.groups for kernel in kernels))
     code.stop_if(code.compute("<", code.constant(_MAX_GROUPS), most), _TOO_MANY_GROUPS)
     return code.take()
@@ -65,10 +66,13 @@ def _checks_for_a_graph(code: Assembler, kernels: Sequence[KernelArguments]) -> 
 
 
 def assemble(
-    uses: Sequence[Use], signature: Signature, device: Device, is_early: bool
+    uses: Sequence[Use], signature: Signature, device: Device | None, is_early: bool
 ) -> tuple[Assembler, list[KernelArguments], Routine]:
-    """The actions that launch each kernel, the kernels, and the checks that come first."""
-    code, placed = place(uses, signature)
+    """The actions that launch each kernel, the kernels, and the checks that come first.
+
+    With no device they are an export's, and run in the caller's context.
+    """
+    code, placed = place(uses, signature, is_exported=device is None)
     encoders: Encoders = {}
     kernels = [KernelArguments(code, x, encoders) for x in placed if code.known(x.groups) != 0]
     code.repeat(checks := _checks(code, kernels, device))

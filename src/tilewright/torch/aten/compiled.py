@@ -24,6 +24,7 @@ from tilewright.torch.aten.importing import Imported
 from tilewright.torch.aten.running import IS_UNGUARDED, OUT_OF_RANGE, BadIndex, Runner, State
 from tilewright.torch.aten.segments import Cutting
 from tilewright.torch.aten.sizes import Sizes
+from tilewright.torch.aten.watching import SEEN, GraphCall
 
 _LOG = logging.getLogger("tilewright")
 _REMEMBERED_SIZES = 1024
@@ -76,6 +77,7 @@ class _Version:
         unaligned: Collection[fx.Node],
     ) -> None:
         self._sizes, cutting = imported.sizes, Cutting(module, imported, frozen)
+        self.imported, self.segments = imported, [*cutting.calls]
         place = Place(TORCH, kernels.device_named(imported.device))
         self._runners = [Runner(x, imported, place, frozen, unaligned) for x in cutting.calls]
         compile_runners([x.graph for x in self._runners], torch.get_num_threads())
@@ -121,13 +123,21 @@ class Compiled:
         try:
             if not reporting.RECORDINGS:
                 return version.function(state, *arguments)
-            reporting.announce(version.entries, dict(zip(self._symbols, symbols, strict=True)))
-            with reporting.scope(is_announced=True):
-                return version.function(state, *arguments)
+            return self._reported(version, state, arguments)
         except BadIndex:
             pass
         self._module.forward(*arguments)  # for PyTorch's own error
         raise IndexError(OUT_OF_RANGE)
+
+    def _reported(self, version: _Version, state: State, arguments: list[Any]) -> Any:
+        symbols = dict(zip(self._symbols, state.symbols, strict=True))
+        reporting.announce(version.entries, symbols)
+        with reporting.scope(is_announced=True):
+            outputs = version.function(state, *arguments)
+        if SEEN:
+            graph = self._module, version.imported, version.segments
+            SEEN[-1].add(GraphCall(*graph, symbols, [*arguments], [*outputs]))
+        return outputs
 
     def _state_for(self, symbols: tuple[int, ...], arguments: list[Any]) -> tuple[_Version, State]:
         with BUILD_LOCK, _disable_current_modes():

@@ -15,9 +15,10 @@ from tilewright.graph.partition.launches import span, strides_in
 from tilewright.runtime.arrays import HOST
 from tilewright.runtime.graph_runners import ALIGNMENT_BYTES, Given, GraphRunner, Sized, Wanted
 from tilewright.runtime.launching import Place
-from tilewright.torch import explaining, traced
+from tilewright.torch import traced
 from tilewright.torch.aten.importing import Imported
 from tilewright.torch.aten.segments import Segment, with_strides
+from tilewright.torch.aten.watching import SEEN
 from tilewright.torch.constants import Constants, Folded
 
 IS_UNGUARDED = "tilewright_is_unguarded"  # marks an argument whose strides no guard has seen
@@ -100,7 +101,7 @@ class Runner:
                 inputs[number] = _aligned(inputs[number])
                 addresses[number] = inputs[number].data_ptr()
         constants = self._folded(graph.plan, inputs, addresses)
-        if explaining.GRAPHS:
+        if SEEN:
             self._profile(state, inputs, constants)
         results = graph.run(state.sized[self], addresses, constants.addresses)
         for number in graph.updated:
@@ -118,7 +119,7 @@ class Runner:
         tensors = [_aligned(x) if n in graph.updated else x for n, x in enumerate(inputs)]
         addresses, owner = [*map(Tensor.data_ptr, tensors)], (tensors, constants)
         timed = timed_graph(graph, sized, addresses, constants.addresses, self._origins, owner)
-        explaining.GRAPHS[-1].append(timed)
+        SEEN[-1].graphs.append(timed)
 
 
 def _aligned(x: Tensor) -> Tensor:
