@@ -59,6 +59,10 @@ def number(x: Index, type_: Type) -> Expr:
     return values.cast(index, type_)
 
 
+def filled(value: float, type_: Type, shape: Sequence[Index]) -> Node:
+    return mapped(lambda: values.constant(value, computed(type_)), type=type_, shape=shape)
+
+
 def counting(size: Index) -> Node:
     return mapped(lambda: number(position(0), S64), shape=(size,))
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.graph.nodes import Node, Reduce, Shape, Team, computed, position, positions
-from tilewright.graph.ops import views
+from tilewright.graph.ops import functions, views
 from tilewright.graph.ops.maps import as_stored, mapped, number, retyped, together
 from tilewright.ir import arith, values
 from tilewright.ir.estimate import typical
@@ -20,6 +20,7 @@ from tilewright.tiles.combine import Combine
 _FEW_ROWS, _LONG_ROW, _ROW_CHUNK = 1024, 16384, 2048
 _FEW_COLUMNS, _LONG_COLUMN = 32768, 512
 _SHORTEST_CHUNK, _MOST_CHUNKS, _ALL_CHUNKS = 48, 2048, 2**17  # the last is of all columns
+_MOST_RUNNING_TERMS = 2**24  # in all, as each of a running sum's results is summed on its own
 
 
 def terms_of(x: Node, axes: Sequence[int]) -> Index:
@@ -33,7 +34,7 @@ def _kept(x: Node, axes: Sequence[int]) -> Shape:
 def _chunk_length(x: Node, axes: Sequence[int]) -> int:
     """0 if one subgroup may as well take a whole sum."""
     terms = typical(terms_of(x, axes))
-    results = x.typical_elements // terms
+    results = x.typical_elements // max(terms, 1)
     if [axis for axis in axes if x.shape[axis] != 1] == [x.rank - 1]:
         return _ROW_CHUNK * (terms > _LONG_ROW and results < _FEW_ROWS)
     return _column_chunk(x, axes) * (terms > _LONG_COLUMN and results < _FEW_COLUMNS)
@@ -78,6 +79,8 @@ def reduce(x: Node, axes: Sequence[int], combine: Combine = Combine.SUM) -> Node
     if x.type is BOOL:
         extreme = reduce(mapped(lambda value: convert(value, S32), x), axes, combine)
         return mapped(lambda value: value > 0, extreme)
+    if terms_of(x, axes) == 0:
+        return mapped(lambda: combine.neutral(computed(x.type)), shape=_kept(x, axes))
     if terms_of(x, axes) == 1:
         return retyped(x, computed(x.type))
     if length := _chunk_length(x, axes):
@@ -94,6 +97,13 @@ def _divided(total: Node, terms: Index) -> Node:
 
 def mean(x: Node, axes: Sequence[int]) -> Node:
     return _divided(reduce(x, axes), terms_of(x, axes))
+
+
+def norm(x: Node, axes: Sequence[int], order: int) -> Node:
+    """The `order` is 1 or 2."""
+    if order == 1:
+        return reduce(mapped(functions.absolute, x), axes)
+    return mapped(functions.sqrt, reduce(mapped(lambda value: value * value, x), axes))
 
 
 class Moments(NamedTuple):
@@ -170,6 +180,10 @@ def first_extreme(x: Node, axes: Sequence[int], combine: Combine, place: Expr) -
         return values.select(is_best, number(place, S64), S64.limits[1])
 
     return retyped(best, x.type), reduce(mapped(where, exact, best), axes, Combine.MIN)
+
+
+def is_long_running_sum(x: Node, axis: int) -> bool:
+    return x.typical_elements * typical(x.shape[axis]) > _MOST_RUNNING_TERMS
 
 
 def running_sum(x: Node, axis: int) -> Node:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from typing import Any
 
 from tilewright.graph.nodes import Join, Node, Scatter, Shape, View, operand, position, positions
 from tilewright.ir import arith, values
@@ -74,6 +75,8 @@ def reshape(x: Node, sizes: Sequence[Index]) -> Node:
     shape = _shape(sizes)
     if shape == x.shape:
         return x
+    if 0 in shape:
+        return indexed(x, shape, [0] * x.rank)
     indices, inverse = _unravelled(x.shape, shape), _unravelled(shape, x.shape)
     return View(shape, x.type, (x,), indices, True, inverse, is_reshape=True)
 
@@ -98,6 +101,27 @@ def narrow(x: Node, axis: int, start: Index, size: Index, step: Index = 1) -> No
     shape, indices = list(x.shape), list(positions(x.rank))
     shape[axis], indices[axis] = size, start + step * position(axis)
     return indexed(x, shape, indices)
+
+
+def select(x: Node, axis: int, index: Index) -> Node:
+    """At one index along an axis, which goes."""
+    indices = list[Index](positions(x.rank - 1))
+    indices.insert(axis, index)
+    return indexed(x, (*x.shape[:axis], *x.shape[axis + 1 :]), indices)
+
+
+def flip(x: Node, axes: Container[int]) -> Node:
+    indices = [n - 1 - position(a) if a in axes else position(a) for a, n in enumerate(x.shape)]
+    return indexed(x, x.shape, indices)
+
+
+def repeat(x: Node, repeats: Sequence[Index]) -> Node:
+    """The whole tensor so many times along each axis, as NumPy's `tile`."""
+    shape = (1,) * (len(repeats) - x.rank) + x.shape
+    apart = reshape(x, [n for size in shape for n in (1, size)])
+    pairs = [*zip(repeats, shape, strict=True)]
+    whole = broadcast(apart, [n for pair in pairs for n in pair])
+    return reshape(whole, [count * size for count, size in pairs])
 
 
 def roll(x: Node, shifts: Sequence[Index]) -> Node:
@@ -191,3 +215,14 @@ def join(parts: Sequence[Node], axis: int) -> Node:
     shape = list(parts[0].shape)
     shape[axis] = sum(part.shape[axis] for part in parts)
     return Join(_shape(shape), parts[0].type, tuple(parts), axis)
+
+
+def join_after(joins: dict[tuple[Any, ...], Node], parts: Sequence[Node], axis: int) -> Node:
+    """`joins` has the graph's earlier ones, by their axis and parts, and gets this one.
+
+    A list that grows, as a dense block's does, goes on where it was.
+    """
+    key = (axis, *parts)
+    known = next((n for n in range(len(parts), 1, -1) if key[: n + 1] in joins), 0)
+    rest = [joins[key[: known + 1]], *parts[known:]] if known else parts
+    return joins.setdefault(key, join(rest, axis))

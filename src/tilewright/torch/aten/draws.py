@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, fx
 from torch._prims import rng_prims
 
-from tilewright.graph.nodes import Node, position
-from tilewright.graph.ops import maps, views
-from tilewright.ir import arith, values
+from tilewright.graph.nodes import Node
+from tilewright.graph.ops import maps
+from tilewright.graph.ops.draws import drawn
+from tilewright.ir import values
 from tilewright.ir.expr import Expr
 from tilewright.ir.types import Kind
 from tilewright.problems.arithmetic import draws
@@ -81,16 +82,8 @@ def _is_below(call: Call, chance: float, seeds: Node, number: int) -> Node:
     """For each element, whether its draw from 0 to 1 is."""
     if not 0 <= chance <= 1:
         raise Unsupported("its probability is out of range")
-    *sizes, _ = call.shape or (1,)
-    row = sum(position(axis) * arith.product(sizes[axis + 1 :]) for axis in range(len(sizes)))
-    column = position(len(sizes)) if call.shape else arith.as_index(0)
-
-    def term(*seed: Expr) -> Expr:
-        keys = draws.row_keys(arith.as_index(row), *seed)
-        return draws.draw(column, keys) < round(math.ldexp(chance, draws.BITS))
-
-    words = (views.indexed(seeds, (), [number, word]) for word in (0, 1))
-    return maps.mapped(term, *words, shape=call.shape)
+    bound = round(math.ldexp(chance, draws.BITS))
+    return drawn(lambda draw: draw < bound, call.shape, seeds, number)
 
 
 @rule("", _SEEDED[aten.bernoulli.p])

@@ -16,20 +16,17 @@ from typing import Any
 import torch
 
 from tilewright.graph.nodes import Node, computed, position
-from tilewright.graph.ops import maps, views
+from tilewright.graph.ops import functions, maps, views
+from tilewright.graph.ops.functions import times
 from tilewright.graph.ops.maps import converted, floor, mapped, truncated
 from tilewright.ir import values
-from tilewright.ir.expr import Const, Expr, Function, Op
+from tilewright.ir.expr import Const, Expr, Op
 from tilewright.ir.types import BOOL, F32, F64, INDEX, S64, Kind, Type
 from tilewright.problems.arithmetic import floats
 from tilewright.problems.arithmetic.numbers import convert
 from tilewright.torch.aten.rules import TYPES, Call, rule
 from tilewright.torch.aten.sizes import Unsupported
 
-_exp, _log, _sin, _sqrt, _tanh, _sigmoid = (
-    floats.FUNCTIONS[name] for name in ("exp", "log", "sin", "sqrt", "tanh", "sigmoid")
-)
-_abs, _select = partial(values.unary, Function.ABS), values.select
 _DTYPES = {type_: dtype for dtype, type_ in TYPES.items()}
 
 
@@ -69,7 +66,7 @@ def elementwise(
     return mapped(term, *tensors, type=call.type, shape=call.shape)
 
 
-def _table(functions: dict[str, Callable[..., Expr]], is_exact: bool = False) -> None:
+def _table(table: dict[str, Callable[..., Expr]], is_exact: bool = False) -> None:
     """Each function takes the operator's arguments, by their names too, in the result's type."""
 
     def translate(function: Callable[..., Expr], call: Call, *args: Any, **keywords: Any) -> Node:
@@ -80,7 +77,7 @@ def _table(functions: dict[str, Callable[..., Expr]], is_exact: bool = False) ->
 
         return elementwise(call, by_position, (*args, *keywords.values()), call.type, is_exact)
 
-    for names, function in functions.items():
+    for names, function in table.items():
         rule(names)(partial(translate, function))
 
 
@@ -88,66 +85,22 @@ def _is_float(x: Expr) -> bool:
     return x.type.kind is Kind.FLOAT
 
 
-def _times(x: Expr, factor: Any) -> Expr:
-    return x if factor == 1 else x * factor
-
-
 def _add(a: Expr, b: Expr, alpha: Any = 1) -> Expr:
-    return a | (b if alpha == 1 else b & alpha) if a.type is BOOL else a + _times(b, alpha)
+    return a | (b if alpha == 1 else b & alpha) if a.type is BOOL else a + times(b, alpha)
 
 
-def _clamp(x: Expr, min: Any = None, max: Any = None) -> Expr:
-    x = x if min is None else values.maximum(x, min)
-    return x if max is None else values.minimum(x, max)
-
-
-def _expm1(x: Expr) -> Expr:
-    # Near zero `exp(x) - 1` cancels, and `tanh` does not.
-    half = _tanh(x * 0.5)
-    return _select(_abs(x) < 1, 2 * half / (1 - half), _exp(x) - 1)
-
-
-def _log1p(x: Expr) -> Expr:
-    whole = 1 + x
-    corrected = _select(values.equal(whole, 1), x, _log(whole) * (x / (whole - 1)))
-    return _select(x < 1, corrected, _log(whole))
-
-
-def _cos(x: Expr) -> Expr:
-    half = _sin(x * 0.5)
-    return values.fma(-2 * half, half, 1)
-
-
-def _elu(x: Expr, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Expr:
-    return _times(_select(x > 0, x, _times(_expm1(_times(x, input_scale)), alpha)), scale)
-
-
-def _hardsigmoid(x: Expr) -> Expr:
-    return _clamp(x + 3, 0, 6) * (1 / 6)
-
-
-def _power(x: Expr, exponent: Expr) -> Expr:
-    if isinstance(exponent, Const) and exponent.value in (1, 2, 3):
-        return math.prod([x] * (int(exponent) - 1), start=x)
-    if isinstance(exponent, Const) and exponent.value in (0.5, -0.5):
-        return _sqrt(x) if exponent.value > 0 else 1 / _sqrt(x)
-    return values.binary(Op.POW, x, exponent)
+def _divisor(b: Expr) -> Expr:
+    if not _is_float(b) and (not isinstance(b, Const) or b.value < 1):
+        raise Unsupported("an integer divisor could be zero")
+    return b
 
 
 def _floored(a: Expr, b: Expr) -> tuple[Expr, Expr]:
-    """The quotient and the remainder."""
-    if _is_float(a):
-        return floats.floor_divide(a, b), floats.remainder(a, b)
-    rest = a - (quotient := _quotient(a, b)) * b
-    return _select(rest < 0, quotient - 1, quotient), _select(rest < 0, rest + b, rest)
+    return functions.floored(a, _divisor(b))
 
 
 def _quotient(a: Expr, b: Expr) -> Expr:
-    if _is_float(a):
-        return truncated(a / b)
-    if not isinstance(b, Const) or b.value < 1:
-        raise Unsupported("an integer divisor could be zero")
-    return values.binary(Op.QUOTIENT, a, b)
+    return truncated(a / b) if _is_float(a) else functions.quotient(a, _divisor(b))
 
 
 def _stepping(function: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
@@ -157,31 +110,29 @@ def _stepping(function: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
 _table(
     {
         "add.Tensor,Scalar": _add,
-        "sub.Tensor,Scalar": lambda a, b, alpha=1: a - _times(b, alpha),
-        "rsub.Tensor,Scalar": lambda a, b, alpha=1: b - _times(a, alpha),
+        "sub.Tensor,Scalar": lambda a, b, alpha=1: a - times(b, alpha),
+        "rsub.Tensor,Scalar": lambda a, b, alpha=1: b - times(a, alpha),
         "mul.Tensor,Scalar": lambda a, b: a & b if a.type is BOOL else a * b,
         "neg": operator.neg,
-        "abs": _abs,
+        "abs": functions.absolute,
         "reciprocal": lambda x: 1 / x,
-        "rsqrt": lambda x: 1 / _sqrt(x),
-        "pow.Tensor_Scalar,Tensor_Tensor,Scalar": _power,
+        "rsqrt": lambda x: 1 / functions.sqrt(x),
+        "pow.Tensor_Scalar,Tensor_Tensor,Scalar": functions.power,
         **{name: floats.FUNCTIONS[name] for name in ("sqrt", "exp", "log", "sin", "tanh", "erf")},
         **{name: floats.FUNCTIONS[name] for name in ("sigmoid", "silu")},
-        "cos": _cos,
-        "expm1": _expm1,
-        "log1p": _log1p,
-        "log2": lambda x: _log(x) * (1 / math.log(2)),
-        "log10": lambda x: _log(x) * (1 / math.log(10)),
-        "gelu": lambda x, approximate="none": floats.FUNCTIONS[
-            "gelu_tanh" if approximate == "tanh" else "gelu"
-        ](x),
+        "cos": functions.cos,
+        "expm1": functions.expm1,
+        "log1p": functions.log1p,
+        "log2": lambda x: functions.log(x) * (1 / math.log(2)),
+        "log10": lambda x: functions.log(x) * (1 / math.log(10)),
+        "gelu": functions.gelu,
         "relu": lambda x: values.maximum(x, 0),
-        "leaky_relu": lambda x, negative_slope=0.01: _select(x > 0, x, x * negative_slope),
-        "elu": _elu,
-        "hardsigmoid": _hardsigmoid,
-        "hardswish": lambda x: x * _hardsigmoid(x),
-        "hardtanh": lambda x, min_val=-1, max_val=1: _clamp(x, min_val, max_val),
-        "clamp.default,Tensor": _clamp,
+        "leaky_relu": functions.leaky_relu,
+        "elu": functions.elu,
+        "hardsigmoid": functions.hardsigmoid,
+        "hardswish": functions.hardswish,
+        "hardtanh": lambda x, min_val=-1, max_val=1: functions.clamp(x, min_val, max_val),
+        "clamp.default,Tensor": functions.clamp,
         "maximum clamp_min.default,Tensor": values.maximum,
         "minimum clamp_max.default,Tensor": values.minimum,
         "bitwise_and.Tensor,Scalar": operator.and_,
@@ -193,10 +144,10 @@ _table(
 _table(
     {
         "floor": _stepping(floor),
-        "ceil": _stepping(lambda x: -floor(-x)),
+        "ceil": _stepping(functions.ceil),
         "trunc": _stepping(truncated),
-        "round": _stepping(partial(values.unary, Function.ROUND)),
-        "sign": lambda x: convert(x > 0, x.type) - convert(x < 0, x.type),
+        "round": _stepping(functions.rounded),
+        "sign": functions.sign,
         "floor_divide": lambda a, b: _floored(a, b)[0],
         "remainder.Tensor,Scalar": lambda a, b: _floored(a, b)[1],
     },
@@ -254,8 +205,7 @@ def where(call: Call, condition: Node, a: Any, b: Any) -> Node:
     sides = [elementwise(call, lambda x: x, (side,), call.type) for side in (a, b)]
 
     def choose(holds: Expr, x: Expr, y: Expr) -> Expr:
-        holds = converted(holds, BOOL)
-        return (holds & x) | (~holds & y) if x.type is BOOL else _select(holds, x, y)
+        return functions.choose(converted(holds, BOOL), x, y)
 
     return mapped(choose, condition, *sides, type=call.type, shape=call.shape)
 

@@ -12,16 +12,13 @@ from tilewright.graph.nodes import Node, position
 from tilewright.graph.ops import attention, maps, norms, pooling, reductions, views
 from tilewright.graph.ops.reductions import Moments
 from tilewright.ir import values
-from tilewright.ir.estimate import typical
-from tilewright.ir.expr import Expr, Function, Index
+from tilewright.ir.expr import Expr, Index
 from tilewright.ir.types import BOOL, F64, Kind
 from tilewright.problems.arithmetic.numbers import convert
 from tilewright.problems.geometry import Slide
 from tilewright.tiles.combine import Combine
 from tilewright.torch.aten.rules import Call, axis_of, fixed, rule
 from tilewright.torch.aten.sizes import Unsupported
-
-_MOST_RUNNING_TERMS = 2**24  # in all, as each of a running sum's results is summed on its own
 
 
 def _axes(x: Node, dim: int | Sequence[int] | None) -> list[int]:
@@ -118,16 +115,13 @@ def _norm(
 ) -> Node:
     if ord not in (1, 2):
         raise Unsupported("its order is neither 1 nor 2")
-    size = (lambda v: v * v) if ord == 2 else partial(values.unary, Function.ABS)
-    total = reductions.reduce(maps.mapped(size, _terms(call, x)), _axes(x, dim))
-    root = maps.mapped(partial(values.unary, Function.SQRT), total) if ord == 2 else total
-    return _as_result(call, root)
+    return _as_result(call, reductions.norm(_terms(call, x), _axes(x, dim), ord))
 
 
 @rule("cumsum")
 def _running_sum(call: Call, x: Node, dim: int, dtype: Any = None) -> Node:
     axis = axis_of(x, dim)
-    if x.typical_elements * typical(x.shape[axis]) > _MOST_RUNNING_TERMS:
+    if reductions.is_long_running_sum(x, axis):
         raise Unsupported("it is a long running sum")
     return _as_result(call, reductions.running_sum(_terms(call, x), axis))
 

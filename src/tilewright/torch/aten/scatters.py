@@ -8,6 +8,7 @@ from typing import Any
 
 from tilewright.graph.nodes import Node, Shape, computed, position, positions
 from tilewright.graph.ops import maps, views
+from tilewright.graph.ops.lookups import Lookup, advanced
 from tilewright.ir import arith, values
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Expr
@@ -16,7 +17,7 @@ from tilewright.problems.arithmetic.numbers import convert
 from tilewright.torch.aten.pointwise import scalar, where
 from tilewright.torch.aten.rules import Call, axis_of, rule
 from tilewright.torch.aten.sizes import Unsupported
-from tilewright.torch.aten.views import Lookup, advanced, checked
+from tilewright.torch.aten.views import checked
 
 # A scatter goes through its indices one at a time. For more, PyTorch's sort or atomics are quicker.
 _MOST_TURNS = 2**16

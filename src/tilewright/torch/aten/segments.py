@@ -17,16 +17,13 @@ import torch
 from torch import fx
 
 from tilewright.graph.nodes import Node, in_order
-from tilewright.graph.ops import maps, reductions, views
-from tilewright.ir import values
-from tilewright.tiles.combine import Combine
+from tilewright.graph.ops import lookups
 from tilewright.torch import traced
 from tilewright.torch.aten.importing import Imported
 from tilewright.torch.aten.rules import aten, overloads
 from tilewright.torch.aten.sizes import function_of
 
 _SIZE_QUERIES = frozenset(overloads("sym_size.int sym_stride.int sym_numel sym_storage_offset"))
-_MOST_CHECKS = 16  # in one map
 
 
 @dataclass(eq=False)
@@ -51,14 +48,6 @@ def with_strides(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     copy = x.new_empty_strided(x.shape, strides)
     copy[own] = x[own]
     return copy
-
-
-def _all_inside(outside: list[Node]) -> Node | None:
-    flags = [views.reshape(reductions.reduce(x, range(x.rank), Combine.MAX), ()) for x in outside]
-    inside = [maps.mapped(operator.invert, flag) for flag in flags]
-    while len(inside) > 1:
-        inside[:_MOST_CHECKS] = [maps.mapped(lambda *x: values.all_of(x), *inside[:_MOST_CHECKS])]
-    return inside[0] if inside else None
 
 
 class Cutting:
@@ -217,7 +206,9 @@ class Cutting:
         passed = (x for x in members if x in self._passed_on and x not in self._updates)
         results = [(made[x], x) for x in passed if traced.is_tensor(x)]
         self._copies |= {x: self._real(x.args[0]) for x in members if x in self._updates}
-        check = _all_inside([x for node in members for x in self._imported.outside.get(node, ())])
+        check = lookups.none_of(
+            [x for node in members for x in self._imported.outside.get(node, ())]
+        )
         updates = [(made[x.args[1]], made[x.args[0]]) for x in members if x in self._updates]
         roots = [*(node for node, _ in results), *itertools.chain(*updates), *filter(None, [check])]
         if not roots:

@@ -17,11 +17,11 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils._sympy.printers import PythonPrinter
 
 from tilewright.graph.ops import maps
+from tilewright.graph.ops.sizes import size_variable
 from tilewright.ir import arith, values
-from tilewright.ir.expr import MAX_SIZE, Expr, Function, Index, Var
-from tilewright.ir.types import F64, INDEX
+from tilewright.ir.expr import Expr, Function, Index, Var
+from tilewright.ir.types import F64
 
-_GROWTH, _LEAST_HIGH = 8, 1024  # kernels serve sizes up to so many times those first seen
 _ON_FLOATS: dict[str, Callable[..., Expr]] = {
     "Add": lambda *terms: reduce(operator.add, terms),
     "Mul": lambda *factors: reduce(operator.mul, factors),
@@ -102,10 +102,8 @@ class Sizes:
         return self._atoms[atom] + int(shift)
 
     def _variable(self, term: sympy.Expr, facts: Any) -> Var:
-        example = int(self.example_of(term))
-        high = min(max(_GROWTH * example, _LEAST_HIGH), max(MAX_SIZE, example))
-        low = min(example, int(max(1, facts.bound_sympy(term).lower)))
-        variable = Var(f"size{len(self.variables)}", INDEX, (low, high, 1), example)
+        low = int(max(1, facts.bound_sympy(term).lower))
+        variable = size_variable(f"size{len(self.variables)}", int(self.example_of(term)), low)
         self.variables[variable] = term
         return variable
 

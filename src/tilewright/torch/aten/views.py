@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 from tilewright.graph.nodes import Input, Node, Shape, position, positions
-from tilewright.graph.ops import maps, views
+from tilewright.graph.ops import lookups, maps, views
+from tilewright.graph.ops.lookups import Lookup
 from tilewright.graph.partition.launches import strides_in
 from tilewright.ir import arith, values
 from tilewright.ir.estimate import typical
@@ -19,8 +20,6 @@ from tilewright.torch.aten.pointwise import scalar
 from tilewright.torch.aten.rules import Call, axis_of, fixed, rule
 from tilewright.torch.aten.sizes import Unsupported
 from tilewright.torch.kernels import order_of
-
-Lookup: TypeAlias = "Index | Node"
 
 
 @rule("alias detach clone lift_fresh_copy lift_fresh")
@@ -69,9 +68,8 @@ def _slice(
 
 @rule("select.int")
 def _select(call: Call, x: Node, dim: int, index: Index) -> Node:
-    axis, indices = axis_of(x, dim), list[Index](positions(x.rank - 1))
-    indices.insert(axis, _start(index, x.shape[axis]))
-    return views.indexed(x, call.shape, indices)
+    axis = axis_of(x, dim)
+    return views.select(x, axis, _start(index, x.shape[axis]))
 
 
 @rule("split.Tensor split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes")
@@ -96,9 +94,7 @@ def _unfold(call: Call, x: Node, dimension: int, size: int, step: int) -> Node:
 
 @rule("flip")
 def _flip(call: Call, x: Node, dims: Sequence[int]) -> Node:
-    axes = {axis_of(x, dim) for dim in dims}
-    indices = [n - 1 - position(a) if a in axes else position(a) for a, n in enumerate(x.shape)]
-    return views.indexed(x, x.shape, indices)
+    return views.flip(x, {axis_of(x, dim) for dim in dims})
 
 
 @rule("roll")
@@ -111,21 +107,14 @@ def _roll(call: Call, x: Node, shifts: Sequence[Index], dims: Sequence[int] = ()
 
 @rule("repeat")
 def _repeat(call: Call, x: Node, repeats: Sequence[Index]) -> Node:
-    shape = (1,) * (len(repeats) - x.rank) + x.shape
-    apart = views.reshape(x, [n for size in shape for n in (1, size)])
-    pairs = zip(repeats, shape, strict=True)
-    return views.reshape(views.broadcast(apart, [n for pair in pairs for n in pair]), call.shape)
+    return views.reshape(views.repeat(x, repeats), call.shape)
 
 
 @rule("cat")
 def _cat(call: Call, tensors: Sequence[Node | None], dim: int = 0) -> Node:
     axis = dim % len(call.shape)
     parts = [x if x.type is call.type else maps.cast(x, call.type) for x in tensors if x]
-    key = (axis, *parts)
-    # A list that grows, as a dense block's does, goes on where it was.
-    known = next((n for n in range(len(parts), 1, -1) if key[: n + 1] in call.joins), 0)
-    rest = [call.joins[key[: known + 1]], *parts[known:]] if known else parts
-    return call.joins.setdefault(key, views.join(rest, axis))
+    return views.join_after(call.joins, parts, axis)
 
 
 @rule("stack")
@@ -211,15 +200,11 @@ def checked(
     call: Call, x: Node, indices: Sequence[Lookup], shape: Shape, wraps: bool, checks: bool = True
 ) -> list[Lookup]:
     """Indices into `x`, of which those that are tensors are broadcast to the shape."""
-    own: list[Lookup] = []
-    for index, size in zip(indices, x.shape, strict=True):
-        if isinstance(index, Node):
-            if index.type in (BOOL, U8) or index.type.kind is Kind.FLOAT:
-                raise Unsupported("it indexes by a mask")
-            call.outside += [maps.is_outside(index, -size if wraps else 0, size)] * checks
-            index = views.broadcast(index, shape)
-        own.append(index)
-    return own
+    types = [index.type for index in indices if isinstance(index, Node)]
+    if any(type_ in (BOOL, U8) or type_.kind is Kind.FLOAT for type_ in types):
+        raise Unsupported("it indexes by a mask")
+    call.outside += lookups.outside(x, indices, wraps) * checks
+    return lookups.spread(indices, shape)
 
 
 def _looked_up(
@@ -228,14 +213,10 @@ def _looked_up(
     return views.gather(x, call.shape, checked(call, x, indices, call.shape, wraps, checks), wraps)
 
 
-def _with_trailing_axes(index: Node, count: int) -> Node:
-    return views.reshape(index, (*index.shape, *[1] * count))
-
-
 @rule("embedding")
 def _embedding(call: Call, weight: Node, indices: Node, *of_the_gradient: Any) -> Node:
     return _looked_up(
-        call, weight, [_with_trailing_axes(indices, 1), position(indices.rank)], False
+        call, weight, [lookups.with_trailing_axes(indices, 1), position(indices.rank)], False
     )
 
 
@@ -253,21 +234,8 @@ def _gather(call: Call, x: Node, dim: int, index: Node, sparse_grad: bool = Fals
     return _looked_up(call, x, indices, False)
 
 
-def advanced(x: Node, indices: Sequence[Node | None]) -> tuple[Shape, list[Lookup]]:
-    """The shape of `x[indices]`, and an index for each axis of `x` in terms of its positions."""
-    axes = [axis for axis, index in enumerate(indices) if index]
-    joint = maps.common_shape([index for index in indices if index])
-    kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
-    # The indices' axes stand where they do if they are neighbours, and otherwise first.
-    first = axes[0] if axes[-1] - axes[0] < len(axes) else 0
-    shape = (*kept[:first], *joint, *kept[first:])
-    others = iter([*positions(first), *positions(len(shape))[first + len(joint) :]])
-    each = (*indices, *[None] * (x.rank - len(indices)))
-    return shape, [_with_trailing_axes(i, len(kept) - first) if i else next(others) for i in each]
-
-
 def _index(checks: bool, call: Call, x: Node, indices: Sequence[Node | None]) -> Node:
-    return _looked_up(call, x, advanced(x, indices)[1], True, checks)
+    return _looked_up(call, x, lookups.advanced(x, indices)[1], True, checks)
 
 
 rule("index.Tensor")(partial(_index, True))
