@@ -1,0 +1,230 @@
+"""`tw.load`, and the model that it returns."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import Hashable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tilewright.api.explain import MODEL_EXPLAINERS
+from tilewright.api.limits import check_shape
+from tilewright.build_lock import BUILD_LOCK
+from tilewright.errors import ArgumentError, ArgumentTypeError, TilewrightError
+from tilewright.graph.nodes import Input, Node
+from tilewright.graph.ops import maps
+from tilewright.graph.partition.launches import strides_in
+from tilewright.ir.types import BF16, ELEMENT_TYPES, F16, S32, S64, Type
+from tilewright.onnx import memory
+from tilewright.onnx.importing import Importer
+from tilewright.onnx.memory import Held
+from tilewright.onnx.rules import Options
+from tilewright.onnx.segments import Choice, Frame, Numbers, Setting, Start
+from tilewright.onnx.sizes import Sizes
+from tilewright.onnx.source import Source, TensorInfo, quoted
+from tilewright.report.cuts import ModelExplanation, TimedGraph
+from tilewright.runtime.arrays import HOST, Array, ArrayFacts, Device, dense_strides, name_of_dtype
+from tilewright.runtime.frameworks import framework_of
+from tilewright.runtime.frameworks.base import Framework
+from tilewright.runtime.frameworks.numpy import NUMPY
+from tilewright.runtime.graph_runners import ALIGNMENT_BYTES, Given
+from tilewright.runtime.launching import Place
+from tilewright.runtime.machines import check_target, machine_for
+from tilewright.targets.cpu.threads import get_num_threads
+
+_NARROW_TYPES = {"bfloat16": BF16, "float16": F16, "float32": None}
+
+
+def load(
+    path: str | os.PathLike[str],
+    target: str | None = None,
+    dtype: Any = None,
+    weights: str | None = None,
+) -> Model:
+    """Read an ONNX file as a `Model`, which compiles when it is first called.
+
+    With no `target`, it runs where its arrays are. `dtype="bfloat16"` or `"float16"` computes a
+    float32 model in that type; its inputs and outputs keep theirs. Whatever the file needs that is
+    not supported is listed in one `ArgumentError`.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentTypeError(f"path must name an ONNX file, not be a {type(path).__name__}")
+    check_target(target)
+    name = "float32" if dtype is None else name_of_dtype(dtype, "dtype")
+    if name not in _NARROW_TYPES:
+        raise ArgumentError(f"dtype must be bfloat16, float16 or float32, not {name}")
+    if weights is not None:
+        raise ArgumentError("weights must be None")
+    if importlib.util.find_spec("onnx") is None:
+        raise TilewrightError("reading a model needs: pip install 'tilewright[onnx]'")
+    with BUILD_LOCK:
+        from tilewright.onnx import files
+    return Model(files.read(Path(path)), target, Options(_NARROW_TYPES[name]))
+
+
+class _Form(NamedTuple):
+    """What a graph assumes of an input, beside its sizes: the order of its axes in memory too."""
+
+    type: Type
+    order: tuple[int, ...]
+    is_aligned: bool
+
+
+class Model:
+    """A network from `load`. Call it with its inputs, by position or by name.
+
+    It returns an array, or a tuple of them, of the inputs' kind. `inputs` and `outputs` have the
+    `name`, `dtype` and `shape` of each, with names for dynamic axes. Any threads may call it
+    at once.
+    """
+
+    def __init__(self, source: Source, target: str | None, options: Options) -> None:
+        self._source, self._target, self._options = source, target, options
+        self._types = [ELEMENT_TYPES[x.dtype.name] for x in source.inputs]
+        self._settings: dict[Place, Setting] = {}
+        self._choices: dict[Hashable, Choice] = {}
+
+    @property
+    def inputs(self) -> tuple[TensorInfo, ...]:
+        return self._source.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        return self._source.outputs
+
+    def __repr__(self) -> str:
+        def listed(tensors: Sequence[TensorInfo]) -> str:
+            return ", ".join(
+                f"{x.name}: {x.dtype}{'' if x.shape is None else [*x.shape]}" for x in tensors
+            )
+
+        return f"<Model {self._source.title}: {listed(self.inputs)} -> {listed(self.outputs)}>"
+
+    def __call__(self, /, *arrays: Array, **named: Array) -> Any:
+        results, _ = self._run(self._in_order(arrays, named), None)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _explain(self, /, *arrays: Array, **named: Array) -> ModelExplanation:
+        graphs: list[TimedGraph] = []
+        _, frame = self._run(self._in_order(arrays, named), graphs)
+        if not graphs:
+            raise ArgumentError("this call ran no kernel, as all its outputs are empty")
+        return ModelExplanation(self._source.title, graphs, frame.on_host)
+
+    def _in_order(self, arrays: Sequence[Array], named: dict[str, Array]) -> list[Array]:
+        rest = [x.name for x in self.inputs[len(arrays) :]]
+        if len(arrays) > len(self.inputs) or named.keys() != {*rest}:
+            given = ", ".join([f"{len(arrays)} by position", *map(quoted, named)])
+            names = ", ".join(quoted(x.name) for x in self.inputs) or "none"
+            raise ArgumentTypeError(f"the model's inputs are {names}, but it was given {given}")
+        return [*arrays, *(named[name] for name in rest)]
+
+    def _run(
+        self, arrays: list[Array], graphs: list[TimedGraph] | None
+    ) -> tuple[list[Array], Frame]:
+        framework = self._framework_of(arrays)
+        given = [
+            self._dense(framework, *each)
+            for each in zip(arrays, self.inputs, self._types, strict=True)
+        ]
+        devices = {facts.device or HOST for _, facts in given} or {HOST}
+        if len(devices) > 1:
+            raise ArgumentError(f"the inputs are on {' and '.join(sorted(map(str, devices)))}")
+        (device,) = devices
+        # NumPy has all that a model allocates on the host, and only the results go to another kind.
+        place = Place(NUMPY if device == HOST else framework, device)
+        held = [Held(array, facts.address) for array, facts in given]
+        forms = [_form_of(facts) for _, facts in given]
+        is_copied = framework is NUMPY and str(self._target).startswith("cuda")
+        if is_copied:
+            place = Place(memory.OWN_DEVICE_MEMORY, Device("cuda"))
+            held = [memory.placed(array, place) for array, _ in given]
+            forms = [_Form(x.type, (*range(len(x.order)),), True) for x in forms]
+        frame = Frame(tuple(n for _, facts in given for n in facts.shape), held, graphs=graphs)
+        results = self._choice(place, tuple(forms)).run(frame)
+        if is_copied:
+            results = [x.on_host(place) for x in results]
+        elif place.framework is not framework:
+            results = [memory.given_to(framework, x) for x in results]
+        deliver = framework.deliverer(device)
+        return [*map(deliver, results)] if deliver else results, frame
+
+    def _framework_of(self, arrays: Sequence[Array]) -> Framework:
+        found = [*map(framework_of, arrays)]
+        for array, info, framework in zip(arrays, self.inputs, found, strict=True):
+            if framework is None:
+                kind = type(array).__name__
+                raise ArgumentTypeError(f"input {quoted(info.name)} must be an array, not a {kind}")
+        if len(names := {x.name for x in found if x}) > 1:
+            raise ArgumentTypeError(f"the inputs mix {' and '.join(sorted(names))} arrays")
+        return next(filter(None, found), NUMPY)
+
+    @staticmethod
+    def _dense(
+        framework: Framework, array: Array, info: TensorInfo, type_: Type
+    ) -> tuple[Array, ArrayFacts]:
+        """The array or a copy of it, with no gaps."""
+        name = f"input {quoted(info.name)}"
+        facts = framework.facts(array, name)
+        if facts.device is None or facts.device.kind not in ("cpu", "cuda"):
+            raise ArgumentError(f"{name} must be in the memory of the host or of a CUDA device")
+        if facts.type is not type_ and (facts.type, type_) != (S32, S64):  # JAX's integers
+            raise ArgumentTypeError(f"{name} must be {info.dtype}, not {facts.type.numpy_name}")
+        if info.shape is not None and (
+            len(info.shape) != len(facts.shape)
+            or any(
+                isinstance(n, int) and n != m for n, m in zip(info.shape, facts.shape, strict=True)
+            )
+        ):
+            raise ArgumentError(f"{name} must have shape {info.shape}, not {facts.shape}")
+        check_shape(name, facts.shape)
+        dense = zip(
+            facts.shape, facts.strides, dense_strides(facts.shape, facts.memory_order), strict=True
+        )
+        if framework.needs_copy(array) or any(n > 1 and a != b for n, a, b in dense):
+            array = framework.copy(array)
+            facts = framework.facts(array, name)
+        return array, facts
+
+    def _choice(self, place: Place, forms: tuple[_Form, ...]) -> Choice:
+        key = place, forms, get_num_threads()
+        if key not in self._choices:
+            with BUILD_LOCK:
+                machine_for(self._target, place.device, to_run=True)
+                setting = self._settings.setdefault(
+                    place, Setting(place, self._target, self.outputs)
+                )
+                start = partial(_start, self._source, self._options, forms)
+                # Most programs use one shape, and its kernels are the faster for knowing it.
+                self._choices.setdefault(key, Choice(start, setting, pins_first=True))
+        return self._choices[key]
+
+
+def _form_of(facts: ArrayFacts) -> _Form:
+    """An axis of one element lies where it would in row-major order."""
+    moving = (axis for axis in facts.memory_order if facts.shape[axis] > 1)
+    order = tuple(next(moving) if n > 1 else axis for axis, n in enumerate(facts.shape))
+    return _Form(facts.type, order, facts.address % ALIGNMENT_BYTES == 0)
+
+
+def _start(
+    source: Source, options: Options, forms: Sequence[_Form], numbers: Numbers, is_fixed: bool
+) -> Start:
+    sizes, pending = Sizes(is_fixed), iter(numbers)
+    layouts: dict[Node, Given] = {}
+    inputs: dict[str, Node] = {}
+    for info, form in zip(source.inputs, forms, strict=True):
+        shape: list[Any] = [
+            sizes.observe(next(pending), not isinstance(x, int), x if isinstance(x, str) else None)
+            for x in info.shape or [None] * len(form.order)
+        ]
+        node = Input((*shape,), form.type, ())
+        strides = strides_in(form.order, node.shape)
+        layouts[node] = Given(node, strides, is_aligned=form.is_aligned, name=info.name)
+        inputs[info.name] = maps.cast(node, ELEMENT_TYPES[info.dtype.name])
+    return Start(Importer(source.main, inputs, sizes, options), [*layouts], layouts)
+
+
+MODEL_EXPLAINERS[Model] = Model._explain
