@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from tilewright.api.explain_graphs import Origin
@@ -20,7 +20,7 @@ from tilewright.ir.expr import Expr, Index
 from tilewright.ir.types import Type
 from tilewright.onnx.known import MOST_ELEMENTS, Known
 from tilewright.onnx.operators import RULES
-from tilewright.onnx.rules import Branch, Call, OnHost, Options, is_empty, require
+from tilewright.onnx.rules import Branch, Call, Memo, OnHost, Options, is_empty, require
 from tilewright.onnx.sizes import Sizes
 from tilewright.onnx.source import Block, Operation, Weight, quoted
 
@@ -49,14 +49,14 @@ class Importer:
         self.sizes, self._options, self._known = sizes, options, Known(sizes, {})
         self._values: dict[str, Value] = {**main.weights, **inputs}
         self._pending, self._outputs = [*reversed(main.operations)], main.outputs
-        self._memo: dict[Any, Any] = {}
+        self._memo = Memo()
         self.origins: dict[Node, Origin] = {}
         self.faults: dict[Node, str] = {}
 
     def forked(self) -> Importer:
         other = copy.copy(self)
         vars(other).update((name, copy.copy(value)) for name, value in vars(self).items())
-        other.sizes = self.sizes.forked()
+        other.sizes, other._memo = self.sizes.forked(), Memo()
         other._known = Known(other.sizes, self._known.elements)
         return other
 
@@ -101,8 +101,8 @@ class Importer:
         result = rule.function(call, *given, **operation.attributes)
         self._pending.pop()
         for fault in call.faults:
-            if (elements := self._known.of(fault)) is not None or is_empty(fault):
-                require(not any(elements or ()), "an index is out of range, or a divisor is zero")
+            if (flags := self._known.of(fault)) is not None or is_empty(fault):
+                require(not any(flags or ()), "an index is out of range, or a divisor is zero")
             else:
                 self.faults[fault] = operation.name
         if isinstance(result, OnHost):
@@ -139,7 +139,7 @@ class Importer:
             return maps.filled(0, x.type, x.shape)
         if not isinstance(x, Input) and (elements := self._known.of(x)) is not None:
             return self._known.node_of(elements, shape, x.type)
-        for made in in_order([x], self.origins.__contains__):
+        for made in in_order([x, self._memo.as_float32.get(x, x)], self.origins.__contains__):
             require(not is_empty(made), "it does not take an empty tensor")
             self.origins.setdefault(made, origin)
         return x
@@ -158,7 +158,7 @@ class Importer:
                     worked.add(x)
         return [x for x in dict.fromkeys(live) if x in worked]
 
-    def stored(self, inputs: dict[Node, Node]) -> None:
+    def stored(self, inputs: Mapping[Node, Node]) -> None:
         """A graph has run, and these inputs stand for its results from now on."""
         self._values = {
             name: [inputs.get(x, x) for x in value]
@@ -166,7 +166,7 @@ class Importer:
             else inputs.get(value, value)
             for name, value in self._live().items()
         }
-        self._memo, self.faults = {}, {}
+        self._memo, self.faults = Memo(), {}
 
     def observe_values(self, tensor: Node, numbers: Iterator[float]) -> None:
         """Takes as many of the call's next numbers as the tensor has elements."""

@@ -76,7 +76,7 @@ class _Unknown(Exception):
 
 
 def _is_small(x: Node) -> bool:
-    return all(isinstance(n, int) for n in x.shape) and math.prod(x.shape) <= MOST_ELEMENTS  # type: ignore[operator]
+    return all(isinstance(n, int) for n in x.shape) and int(x.elements) <= MOST_ELEMENTS
 
 
 def _points(shape: Sequence[Any]) -> Iterator[tuple[int, ...]]:
@@ -143,7 +143,7 @@ class Known:
 
     def _computed(self, x: Node) -> list[Element]:
         if isinstance(x, Weight):
-            return x.array.ravel().tolist()  # type: ignore[no-any-return]
+            return x.array.ravel().tolist()
         if isinstance(x, View) and x.is_reshape:
             return self.elements[x.inputs[0]] or []
         return [_typed(self._element(x, at), x.type) for at in _points(x.shape)]

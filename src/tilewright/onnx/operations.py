@@ -139,6 +139,7 @@ class Reader:
         self, node: Any, renamed: ChainMap[str, str], seen: ChainMap[Hashable, tuple[str, ...]]
     ) -> Operation:
         attributes = {}
+        value: Any
         for attribute in node.attribute:
             if attribute.type == attribute.GRAPH:
                 value = self._block(attribute.g, {}, renamed.new_child(), seen.new_child())

@@ -114,26 +114,35 @@ def rule(
 
 
 @dataclass
+class Memo:
+    """What the rules of one graph leave for later ones."""
+
+    made: dict[tuple[Any, ...], Node] = field(default_factory=dict)  # by `Call.once`
+    joins: dict[tuple[Any, ...], Node] = field(default_factory=dict)
+    nan_tests: dict[Node, Node] = field(default_factory=dict)  # the tensor that each one tests
+    as_float32: dict[Node, Node] = field(default_factory=dict)  # quicker ways to integer sums
+
+
+@dataclass
 class Call:
     """`outputs` says which of its results the operation has a name for.
 
-    A rule adds to `faults` a condition that holds for any index which is out of range. `memo` is
-    shared by all the rules of one graph.
+    A rule adds to `faults` a condition that holds for any index which is out of range.
     """
 
     sizes: Sizes
     known: Known
     options: Options
-    memo: dict[Any, Any]
+    memo: Memo
     types: Sequence[Type | None]  # of the inputs
     outputs: Sequence[bool]
     faults: list[Node] = field(default_factory=list)
 
     def once(self, function: Callable[..., Node], *arguments: Any) -> Node:
         """The same node for the same arguments, so that products see that they share an input."""
-        if (key := (function.__name__, *arguments)) not in self.memo:
-            self.memo[key] = function(*arguments)
-        return self.memo[key]  # type: ignore[no-any-return]
+        if (key := (function.__name__, *arguments)) not in self.memo.made:
+            self.memo.made[key] = function(*arguments)
+        return self.memo.made[key]
 
     def described(self, x: Node) -> str:
         return str(tuple(map(self.sizes.value, x.shape)))
@@ -157,7 +166,7 @@ class Call:
     def joint_shape(self, *shapes: Sequence[Index]) -> Shape:
         """That to which they all broadcast."""
         rank, joint = max(map(len, shapes)), list[Index]()
-        for column in zip(*([1] * (rank - len(x)) + [*x] for x in shapes), strict=True):
+        for column in zip(*((*[1] * (rank - len(x)), *x) for x in shapes), strict=True):
             sizes = sorted(dict.fromkeys(column), key=lambda n: not isinstance(n, int))
             longer = [n for n in sizes if self.sizes.value(n) != 1]
             joint.append(next(iter(longer or [n for n in sizes if n != 1]), 1))

@@ -253,7 +253,7 @@ class Segment:
         assert runner
         for number, x in self._varying:
             if isinstance(x, Seed) and x not in frame.held:
-                words = x.generator.integers(2**31, size=x.shape, dtype=np.int32)
+                words = x.generator.integers(2**31, size=[*map(int, x.shape)], dtype=np.int32)
                 frame.held[x] = memory.placed(words, place)
             addresses[number] = frame.held[x].address
         if frame.graphs is not None:

@@ -31,6 +31,10 @@ TYPES: dict[int, Type] = {
 }
 
 
+def number_of(type_: Type) -> int:
+    return next(number for number, each in TYPES.items() if each is type_)
+
+
 class TensorInfo(NamedTuple):
     """An input or an output of a model.
 

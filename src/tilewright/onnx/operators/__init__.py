@@ -4,6 +4,8 @@ from tilewright.onnx.operators import (  # noqa: F401 (their rules)
     control,
     elementwise,
     fused,
+    fused_attention,
+    fused_quantized,
     lookups,
     norms,
     pooling,

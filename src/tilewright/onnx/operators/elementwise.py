@@ -226,7 +226,7 @@ for _name, _op in {"Greater": Op.LT, "GreaterOrEqual": Op.LE}.items():
 @rule("IsNaN")
 def _is_nan(call: Call, x: Node) -> Node:
     made = elementwise(call, lambda value: ~values.equal(value, value), floats(x), type=BOOL)
-    call.memo["IsNaN", made] = x
+    call.memo.nan_tests[made] = x
     return made
 
 
@@ -246,7 +246,7 @@ def _is_infinite(
 def _where(call: Call, condition: Node, a: Node, b: Node) -> Node:
     require(condition.type is BOOL, "its condition must be boolean")
     # PyTorch's exporters write attention's softmax so, for the queries that see no key.
-    is_cleaned = call.memo.get(("IsNaN", condition)) is b and call.known.uniform(a) == 0
+    is_cleaned = call.memo.nan_tests.get(condition) is b and call.known.uniform(a) == 0
     if is_cleaned and isinstance(b, Softmax) and a.elements == 1 and a.rank <= b.rank:
         cleaned = elementwise(call, functions.choose, condition, a, b, type=b.type)
         assert isinstance(cleaned, Map)
@@ -305,7 +305,7 @@ def gelu(call: Call, x: Node, *, approximate: str = "none") -> Node:
 @rule("Cast")
 def _cast(call: Call, x: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> Node:
     """The last two attributes are for 8-bit floats."""
-    sooner = call.memo.get(("as float32", x)) if TYPES[to] is F32 else None
+    sooner = call.memo.as_float32.get(x) if TYPES[to] is F32 else None
     return sooner or maps.cast(x, TYPES[to])
 
 

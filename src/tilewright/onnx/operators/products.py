@@ -29,6 +29,11 @@ def factors(call: Call, *inputs: Node) -> list[Node]:
     return [call.once(maps.retyped, x, type_) for x in inputs]
 
 
+def transposed(call: Call, x: Node) -> Node:
+    """With its last two axes swapped, unless it is a vector."""
+    return call.once(views.permute, x, (*range(x.rank - 2), -1, -2)) if x.rank > 1 else x
+
+
 def _stack_product(a: Node, b: Node, type_: Type) -> Node:
     shape = (*a.shape[:-1], b.shape[-1])
     if is_empty(a) or is_empty(b):
@@ -68,7 +73,7 @@ def matmul(call: Call, a: Node, b: Node) -> Node:
 
 
 @rule("Gemm")
-def _gemm(
+def gemm(
     call: Call,
     a: Node,
     b: Node,
@@ -80,9 +85,8 @@ def _gemm(
     trans_b: int = 0,
 ) -> Node:
     require(b.rank == 2, "its second input must be a matrix")
-    if trans_a and a.rank > 1:
-        a = call.once(views.permute, a, (*range(a.rank - 2), -1, -2))
-    product = matmul(call, a, views.permute(b, (1, 0)) if trans_b else b)
+    a, b = (transposed(call, x) if t else x for x, t in ((a, trans_a), (b, trans_b)))
+    product = matmul(call, a, b)
     added = [call.stretching(c, product.shape)] if c and beta else []
 
     def term(total: Expr, bias: Expr | None = None) -> Expr:
@@ -203,7 +207,7 @@ def conv(call: Call, x: Node, w: Node, bias: Node | None = None, **options: Any)
 
 
 @rule("ConvTranspose", only=AUTO_PADS)
-def _transposed(
+def _conv_transpose(
     call: Call,
     x: Node,
     w: Node,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
+from typing import Any, TypeAlias
 
 from tilewright.graph.nodes import Node, position, positions
 from tilewright.graph.ops import functions, maps, reductions, views
@@ -17,6 +17,8 @@ from tilewright.onnx.rules import Call, axis_of, floats, in_type, require, rule
 from tilewright.onnx.source import TYPES, Weight
 from tilewright.problems.arithmetic.numbers import convert
 from tilewright.tiles.combine import Combine
+
+Operand: TypeAlias = tuple[Node, Node, Node | None]  # integers, their scale and their zero point
 
 
 def _spread(call: Call, parameter: Node, x: Node, axis: int, block_size: int = 0) -> Node:
@@ -59,7 +61,7 @@ def _rounded(x: Node, scale: Node, zero: Node | None, type_: Type) -> Node:
 
 
 @rule("QuantizeLinear com.microsoft.QuantizeLinear", only={"precision": (0,)})
-def _quantize(
+def quantize(
     call: Call,
     x: Node,
     scale: Node,
@@ -77,7 +79,7 @@ def _quantize(
 
 
 @rule("DequantizeLinear com.microsoft.DequantizeLinear")
-def _dequantize(
+def dequantize(
     call: Call,
     x: Node,
     scale: Node,
@@ -95,7 +97,7 @@ def _dequantize(
 
 
 @rule("DynamicQuantizeLinear")
-def _quantize_dynamically(call: Call, x: Node) -> tuple[Node, Node, Node]:
+def quantize_dynamically(call: Call, x: Node) -> tuple[Node, Node, Node]:
     low, high = (
         views.reshape(reductions.reduce(floats(x), range(x.rank), each), ())
         for each in (Combine.MIN, Combine.MAX)
@@ -117,24 +119,26 @@ def _bytes(*inputs: Node) -> None:
     require(all(x.type in (U8, S8) for x in inputs), "it takes 8-bit integers")
 
 
-def _zero_for(call: Call, zero: Node | None, x: Node, axis: int) -> Node | None:
-    """Of a matrix that is summed along its other axis."""
-    if not zero or _is_zero(zero):
-        return None
-    if zero.rank < 2:
-        return _spread(call, zero, x, axis)
+def _for_matrix(call: Call, parameter: Node, x: Node, axis: int) -> Node:
+    """A scale or a zero point of a matrix that is summed along its other axis."""
+    if parameter.rank < 2:
+        return _spread(call, parameter, x, axis)
     shape = [*x.shape]
     shape[-3 - axis] = 1
-    return call.stretching(zero, shape)
+    return call.stretching(parameter, shape)
+
+
+def _zero_for(call: Call, zero: Node | None, x: Node, axis: int) -> Node | None:
+    return None if not zero or _is_zero(zero) else _for_matrix(call, zero, x, axis)
 
 
 def _integer_product(
     call: Call, a: Node, b: Node, a_zero: Node | None, b_zero: Node | None
 ) -> Node:
     """In float32. The bytes are multiplied as they are, and the zero points come off the sums."""
-    total = products.multiplied(call, a, b, F32)
     if min(a.rank, b.rank) < 2:
         return products.multiplied(call, _centred(a, a_zero, F32), _centred(b, b_zero, F32), F32)
+    total = products.multiplied(call, a, b, F32)
     for zero, other, other_zero, axis in ((a_zero, b, None, -2), (b_zero, a, a_zero, -1)):
         if zero:
             terms = _centred(other, other_zero, S32)
@@ -154,21 +158,26 @@ def _integer_matmul(
     exact = products.multiplied(call, _centred(a, a_zero, F64), _centred(b, b_zero, F64), F64)
     result = maps.cast(exact, S32)
     # A dynamically quantised model goes straight on to floats, and needs no more digits than those.
-    call.memo["as float32", result] = _integer_product(call, a, b, a_zero, b_zero)
+    call.memo.as_float32[result] = _integer_product(call, a, b, a_zero, b_zero)
     return result
+
+
+def real_product(call: Call, left: Operand, right: Operand, bias: Node | None = None) -> Node:
+    """Of what two quantised matrices stand for, in float32. The bias joins the integer sum."""
+    (a, a_scale, a_zero), (b, b_scale, b_zero) = left, right
+    _bytes(a, b)
+    zeros = _zero_for(call, a_zero, a, -2), _zero_for(call, b_zero, b, -1)
+    total = _integer_product(call, a, b, *zeros)
+    total = elementwise(call, operator.add, total, maps.cast(bias, F32)) if bias else total
+    scales = _for_matrix(call, a_scale, a, -2), _for_matrix(call, b_scale, b, -1)
+    return elementwise(call, operator.mul, total, maps.mapped(operator.mul, *scales))
 
 
 @rule("QLinearMatMul")
 def _quantized_matmul(call: Call, *inputs: Node) -> Node:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
-    _bytes(a, b)
-    total = _integer_product(
-        call, a, b, _zero_for(call, a_zero, a, -2), _zero_for(call, b_zero, b, -1)
-    )
-    scales = _spread(call, a_scale, a, -2), _spread(call, b_scale, b, -1)
-    real = elementwise(call, lambda t, x, y: t * (x * y), total, *scales, type=F32)
-    own = (_spread(call, each, real, -2) for each in (in_type(scale, F32), zero))
-    return _rounded(real, *own, zero.type)
+    real = real_product(call, (a, a_scale, a_zero), (b, b_scale, b_zero))
+    return quantize(call, real, in_type(scale, F32), zero, axis=-2)
 
 
 def _integer_conv(
@@ -199,7 +208,7 @@ def _conv_integer(
     **options: Any,
 ) -> Node:
     result = maps.cast(_integer_conv(call, x, w, x_zero, w_zero, F64, **options), S32)
-    call.memo["as float32", result] = _integer_conv(call, x, w, x_zero, w_zero, F32, **options)
+    call.memo.as_float32[result] = _integer_conv(call, x, w, x_zero, w_zero, F32, **options)
     return result
 
 
@@ -210,4 +219,4 @@ def _quantized_conv(call: Call, *inputs: Node, **options: Any) -> Node:
     total = products.with_bias(call, total, maps.cast(bias[0], F32) if bias else None)
     scales = (_spread(call, each, total, 1) for each in (x_scale, w_scale))
     real = maps.mapped(lambda t, a, b: t * (a * b), total, *scales)
-    return _rounded(real, *(_spread(call, each, real, 1) for each in (scale, zero)), zero.type)
+    return quantize(call, real, scale, zero)

@@ -116,7 +116,8 @@ def _interpolated(
         weights = [weight / reduce(operator.add, weights) for weight in weights]
 
     def term(*taps: Expr) -> Expr:
-        return reduce(operator.add, map(operator.mul, taps, weights))
+        first, *rest = (tap * weight for tap, weight in zip(taps, weights, strict=True))
+        return sum(rest, first)
 
     taps = (_tap(x, axis, size, clamped(index, 0, old - 1)) for index in indices)
     return maps.mapped(term, *taps, type=x.type)

@@ -15,7 +15,7 @@ from tilewright.ir import arith, values
 from tilewright.ir.expr import Expr, Index
 from tilewright.ir.types import ELEMENT_TYPES, F32, F64, S32, S64, Kind, Type
 from tilewright.onnx.rules import Call, Seed, in_type, require, rule
-from tilewright.onnx.source import TYPES, HostArray
+from tilewright.onnx.source import TYPES, HostArray, number_of
 from tilewright.problems.arithmetic.draws import BITS
 
 
@@ -32,10 +32,11 @@ def _is_whole(x: Any) -> bool:
 
 @rule("Range", sizes="start limit", constants="delta")
 def _range(call: Call, start: Any, limit: Any, delta: Any, *, stash_type: int = 1) -> Node:
-    (first,), (end,), (step,), type_ = start, limit, delta, call.types[0]
+    (first,), (end,), (step,), type_ = start, limit, delta, call.types[0] or F32
     require(step, "its step is 0")
     if all(map(_is_whole, (first, end, step))):
-        first, end, step = (x if isinstance(x, Expr) else int(x) for x in (first, end, step))
+        first, end = (x if isinstance(x, Expr) else int(x) for x in (first, end))
+        step = int(step)
         length = end - first if step > 0 else first - end
         count = arith.ceil_div(length, abs(step)) if call.sizes.holds(length > 0) else 0
         term = maps.number(first + step * position(0), S64)
@@ -71,10 +72,6 @@ def _float_type(dtype: int) -> Type:
     return TYPES[dtype]
 
 
-def _number_of(type_: Type) -> int:
-    return next(number for number, each in TYPES.items() if each is type_)
-
-
 @rule("RandomUniform", draws=True)
 def _random_uniform(
     call: Call, *, shape: Any, dtype: int = 1, low: float = 0, high: float = 1, seed: Any = None
@@ -96,9 +93,9 @@ def _random_normal(
 
 @rule("RandomUniformLike", draws=True)
 def _random_uniform_like(call: Call, x: Node, *, dtype: int = 0, **options: Any) -> Node:
-    return _random_uniform(call, shape=x.shape, dtype=dtype or _number_of(x.type), **options)
+    return _random_uniform(call, shape=x.shape, dtype=dtype or number_of(x.type), **options)
 
 
 @rule("RandomNormalLike", draws=True)
 def _random_normal_like(call: Call, x: Node, *, dtype: int = 0, **options: Any) -> Node:
-    return _random_normal(call, shape=x.shape, dtype=dtype or _number_of(x.type), **options)
+    return _random_normal(call, shape=x.shape, dtype=dtype or number_of(x.type), **options)

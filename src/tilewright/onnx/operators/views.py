@@ -121,7 +121,7 @@ def concatenate(call: Call, *parts: Node, axis: int) -> Node:
         return maps.filled(0, type_, (*first.shape[:axis], total, *first.shape[axis + 1 :]))
     before, after = first.shape[:axis], first.shape[axis + 1 :]
     fitted = (call.fitted(x, (*before, *x.shape[axis : axis + 1], *after)) for x in own)
-    return views.join_after(call.memo, [maps.retyped(x, type_) for x in fitted], axis)
+    return views.join_after(call.memo.joins, [maps.retyped(x, type_) for x in fitted], axis)
 
 
 def split(call: Call, x: Node, axis: int, sizes: Sequence[Index]) -> list[Node]:
