@@ -66,7 +66,9 @@ class DecodingStep(nn.Module):
             self.register_buffer(name, torch.randn(batch, 8, 1280, 64))
         self.register_buffer("position", torch.tensor([1024]))
 
-    def update(self, keys: Tensor, values: Tensor, layer: int, *_: object, **__: object) -> list[Tensor]:
+    def update(
+        self, keys: Tensor, values: Tensor, layer: int, *_: object, **__: object
+    ) -> list[Tensor]:
         """The model calls this as it would a cache's."""
         new = {f"keys{layer}": keys, f"values{layer}": values}
         return [getattr(self, name).index_copy_(2, self.position, x) for name, x in new.items()]

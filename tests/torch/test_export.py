@@ -177,6 +177,18 @@ def test_results_that_are_views_repeats_and_constants(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("weights", ["int4", "int8"])
+def test_narrow_weights_stay_narrow_in_the_file(tmp_path, weights):
+    model, x = nn.Sequential(nn.Linear(256, 128), nn.ReLU()).eval(), torch.randn(2, 256)
+    fast = optimize(model, freeze=True, weights=weights, keep_parameters=False)
+    export = built(tmp_path / "net", fast, x)
+    status, (output,) = export(x.data_ptr())
+    assert status == OK
+    assert_near(torch.from_numpy(output).view(x.dtype).view(2, 128), fast(x).double())
+    assert len(export.weights) < 256 * 128 * {"int4": 0.7, "int8": 1.2}[weights]
+
+
+@pytest.mark.slow
 def test_an_argument_is_updated_in_place(tmp_path):
     def forward(self, cache, at, x):
         return cache.index_copy_(0, at, self.layer(x)).sum(0)

@@ -53,7 +53,11 @@ def rounded(model, weights):
 @torch.no_grad()
 def test_every_linear_layer_is_rounded_but_no_embedding(route, device, weights, dtype, launches):
     model = Decoder().to(device, dtype).eval()
-    fast, exact, before = narrowed(route, model, weights), rounded(model, weights), model.state_dict()
+    fast, exact, before = (
+        narrowed(route, model, weights),
+        rounded(model, weights),
+        model.state_dict(),
+    )
     before = copy.deepcopy(before)
     launches.clear()
     for length in (1, 9):

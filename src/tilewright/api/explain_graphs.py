@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tilewright.export.graphs import Axis, Graph, Sizing
+from tilewright.export.graphs import Graph, Sizing
 from tilewright.graph.nodes import Node, View
 from tilewright.graph.partition.launches import Launch
 from tilewright.graph.partition.reasons import reasons_for
@@ -41,7 +41,7 @@ def timed_graph(
     """Times each kernel of the call that `runner.run` would make, for a `ModelExplanation`.
 
     `owner` keeps the frozen inputs and the constants alive, since an export reads them later.
-    Without a `sizing`, the caller of an export passes every size variable.
+    Without a `sizing`, an export is for the sizes of this call alone.
     """
     plan, times = runner.plan, runner.seconds(sized, addresses, constants)
     kernels, reasons = [], reasons_for([step.launch for step in plan.steps])
@@ -53,11 +53,10 @@ def timed_graph(
         kernels.append(TimedKernel(*source, schedule, seconds, size_bytes, reason))
     starts = plan.layout(sized.sizes)
     assert starts
-    examples = {x.name: Axis(size) for x, size in zip(runner.sizes, sized.sizes, strict=True)}
     graph = Graph(
         runner.inputs,
         runner.results[: len(runner.results) - runner.has_check],
-        sizing or Sizing(examples, {x: x.name for x in runner.sizes}),
+        sizing or Sizing({}, dict(zip(runner.sizes, sized.sizes, strict=True))),
         [*addresses],
         runner.place.device,
         owner,
