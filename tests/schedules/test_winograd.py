@@ -122,6 +122,13 @@ def test_ordinary_tiles_are_not_multiplied_again():
     assert 0 < direct_share(changed(x, (0, 0, 14, 14), 2**30)) < 0.1
 
 
+@pytest.mark.parametrize(("taps", "is_transformed"), [(3, False), (5, True), (7, False)])
+def test_a_stride_that_would_fail_most_tiles_is_multiplied_directly(taps, is_transformed):
+    x, w = normal(32, 32, 32, 32), normal(64, 32, taps, taps)
+    options = {"stride": 2, "padding": taps // 2, "channels_last": True, "target": "cpu-avx2"}
+    assert ("kernel: winograd" in str(tw.explain(tw.conv, x, w, **options))) == is_transformed
+
+
 def test_a_redo_reads_only_what_was_staged():
     x, w = changed(normal(1, 8, 6, 7), np.s_[..., 4:], 1e9), normal(8, 8, 3, 3)
     machine = machine_taking(InterpreterTarget(with_processors(AVX2, 1)), "winograd")

@@ -32,6 +32,7 @@ from tilewright.schedules.cpu.staged.kernel import Blocking, add_kernels
 from tilewright.schedules.cpu.staged.unpacking import Unpacking
 from tilewright.schedules.cpu.winograd.candidates import (
     FEWEST_CHANNELS,
+    fails_most_tiles,
     suitable_windows,
     winograd_configs,
 )
@@ -140,7 +141,10 @@ def _winograd_candidates(
         arranged = arrangement(problem, False, not assembly.is_constant(problem.b), least_inner)
         form = form_of(problem, arranged)
         if windows := suitable_windows(form, channels):
-            model = Model(assembly, with_short_windows(form, windows, MOST_TAPS[channels]), fma)
+            short = with_short_windows(form, windows, MOST_TAPS[channels])
+            if channels == "k" and fails_most_tiles(windows, form, short) and not assembly.sought:
+                return
+            model = Model(assembly, short, fma)
             yield from _best(
                 assembly, problem, arranged, winograd_configs(model, windows, channels)
             )

@@ -57,6 +57,17 @@ def suitable_windows(form: Form, channels: str) -> list[Slide]:
     return sorted(filter(is_suitable, form.windows), key=lambda w: list(m).index(w.row))[-2:]
 
 
+def fails_most_tiles(windows: Sequence[Slide], form: Form, short: Form) -> bool:
+    """Whether a stride leaves 2 x 2 filters, padded with zero taps, as one of 2 does of 3 x 3.
+
+    A filter with a zero tap adds nothing to the accuracy test's floor, and so few taps leave the
+    test no margin. Ordinary data is then multiplied twice.
+    """
+    taps = [short.problem.k[window.term] for window in short.windows]
+    is_padded = typical(short.problem.k.elements) > typical(form.problem.k.elements)
+    return taps == [2, 2] and is_padded and all(window.row_step > 1 for window in windows)
+
+
 def _transform_clocks(costs: WinogradCosts, before: Sequence[int], after: Sequence[int]) -> float:
     """For one vector of each of a tile's points."""
     clocks, sizes = costs.transform_clocks, list(before)
