@@ -56,6 +56,16 @@ def test_keys_that_the_batch_shares_and_only_lse_used():
     check(gradients(lse), drawn(Q, K[1:], (1, *V[1:])), slack=2)
 
 
+@pytest.mark.slow
+def test_a_wider_result_and_an_operand_that_is_not_read():
+    def layer(f, q, k, v, table):
+        score = {"score": lambda s, *_: 2 * s, "score_operands": (table,)}
+        return f.attention(q, k, v, out_dtype="float32", **score)
+
+    y, _ = check(gradients(layer), drawn(Q, K, V, (3,), dtype="bfloat16"), slack=2)
+    assert y.dtype == "float32"
+
+
 @pytest.mark.one_in(24)
 @pytest.mark.parametrize("axes", [(0, 0, 0, None), (None, 0, 0, 0), (0, None, None, None)], ids=str)
 @pytest.mark.parametrize("case", CASES)

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,12 +14,18 @@ import pytest
 
 import tilewright as tw
 from tests.jax.support import drawn, jax, twj
+from tests.schedules.cases import dense_matmul
+from tests.schedules.forcing import cheapest_with, lowered
 from tilewright.build_lock import BUILD_LOCK
 from tilewright.ir.types import BF16
-from tilewright.jax import handlers, interface
+from tilewright.jax import handlers, interface, lowering
 from tilewright.jax.programs import Compiled, program_for
 from tilewright.runtime import compiling
+from tilewright.runtime.arrays import Device
+from tilewright.runtime.machines import Machine
 from tilewright.runtime.stages import NativeStage
+from tilewright.targets.cuda.table import SM90
+from tilewright.targets.cuda.target import CudaTarget
 from tilewright.targets.hosting import host_program_of
 
 
@@ -171,12 +178,8 @@ class StandIn:
 
 
 def test_on_a_gpu_the_kernels_go_to_xlas_stream_as_the_launcher_would_send_them():
-    from tests.runtime.mock_driver import MockDriver
+    from tests.runtime.mock_driver import MockDriver  # these skip without cuda-bindings
     from tests.runtime.test_cuda_launcher import CARD
-    from tests.schedules.cases import dense_matmul
-    from tests.schedules.forcing import cheapest_with, lowered
-    from tilewright.targets.cuda.table import SM90
-    from tilewright.targets.cuda.target import CudaTarget
 
     lowered_program = lowered(dense_matmul(BF16, 200, 128, 64), SM90, cheapest_with("wgmma"))
     (kernel,) = lowered_program.kernels
@@ -197,3 +200,30 @@ def test_on_a_gpu_the_kernels_go_to_xlas_stream_as_the_launcher_would_send_them(
         other = StandIn(device=0, stream=5)
         assert not other.call(attribute, *buffers)
         assert "has not compiled" in other.messages[0]
+
+
+@pytest.mark.slow
+def test_a_training_step_lowers_for_a_gpu_and_each_call_launches(monkeypatch):
+    from tests.runtime.mock_driver import MockDriver
+    from tests.runtime.test_cuda_launcher import CARD
+
+    def loss(x, w):
+        y = twj.conv(x, w, padding=1, channels_last=True, epilogue=lambda y: tw.gelu(y * 0.5))
+        return twj.attention(y, y, y, causal=True).astype("float32").sum()
+
+    target = CudaTarget("cuda", CARD)
+    monkeypatch.setattr(lowering, "_devices", lambda _: {0: Device("cuda", 0)})
+    monkeypatch.setattr(lowering, "machine_for", lambda *_, **__: Machine(target, target, target))
+    monkeypatch.setattr(CudaTarget, "toolchain", "a stand-in")
+    monkeypatch.setattr(CudaTarget, "code_of", lambda _, source: source.encode())
+    arrays = drawn((2, 16, 16, 64), (64, 64, 3, 3), dtype="bfloat16")
+    with MockDriver(1).installed() as driver:
+        traced = jax.jit(jax.grad(loss, (0, 1))).trace(*arrays)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        calls = re.findall(r"@tilewright\((.*?)\) .*words = dense<\[(.*?)\]>.* -> \((.*)\)", text)
+        assert len(calls) == 7
+        for arguments, words, results in calls:
+            before, attribute = len(driver.launched), np.int64(words.split(",")).tobytes()
+            buffers = ([2**20] * len(each.split(",")) for each in (arguments, results))
+            assert StandIn(device=0, stream=5).call(attribute, *buffers)
+            assert {launch.stream for launch in driver.launched[before:]} == {5}

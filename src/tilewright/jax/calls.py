@@ -129,7 +129,8 @@ class Call:
 
     def results(self, arrays: Sequence[Any]) -> tuple[jax.ShapeDtypeStruct, ...]:
         """Their shapes and types, for any arrays or abstract values. It makes every check."""
-        return _results(self, tuple((x.shape, x.dtype) for x in arrays))
+        found = _results(self, tuple((x.shape, x.dtype) for x in arrays))
+        return tuple(jax.ShapeDtypeStruct(x.shape, result_dtype(x.type)) for x in found)
 
 
 def results_of(binding: Binding) -> list[ArrayFacts]:
@@ -137,10 +138,10 @@ def results_of(binding: Binding) -> list[ArrayFacts]:
 
 
 @lru_cache(4096)
-def _results(call: Call, inputs: tuple[tuple[Shape, Any], ...]) -> tuple[jax.ShapeDtypeStruct, ...]:
+def _results(call: Call, inputs: tuple[tuple[Shape, Any], ...]) -> list[ArrayFacts]:
     with BUILD_LOCK:
         arrays = [Placeholder(shape, dtype.name) for shape, dtype in inputs]
         binding = call.stated(arrays, target=None).binding
     for name, facts in binding.facts.items():
         check_unpacked(facts.type, name)
-    return tuple(jax.ShapeDtypeStruct(x.shape, result_dtype(x.type)) for x in results_of(binding))
+    return results_of(binding)

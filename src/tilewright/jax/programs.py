@@ -24,6 +24,8 @@ from tilewright.targets.host_program import HostProgram, evaluate
 from tilewright.targets.routines import ROUTINE
 
 _LEAST_ALIGNMENT_BYTES = 128  # two cache lines, which processors fetch together
+# In statements, which take some 15 microseconds. XLA's threads sleep sooner than our own do.
+_WORTH_WAKING = 150_000
 
 Key = tuple[int, int]
 
@@ -50,8 +52,8 @@ class _Scratch:
     def __init__(self, host: HostProgram, threads: int) -> None:
         spaces, launches = host["workspaces"], host["launches"]
         alignment = max([_LEAST_ALIGNMENT_BYTES, *(x["alignment_bytes"] for x in spaces)])
-        may_share = any(dealing.may_need_team(x, evaluate(x["groups"], {})) for x in launches)
-        threads = threads if may_share else min(threads, 1)
+        steps = sum(evaluate(x["groups"], {}) * x["most_steps"] for x in launches)
+        threads = threads if steps > _WORTH_WAKING else min(threads, 1)
         stride = round_up(max((x["staging_bytes"] for x in launches), default=0), alignment)
         parts = [evaluate(space["size_bytes"], {}) for space in spaces]
         starts = [0]
