@@ -8,7 +8,9 @@ import numpy as np
 
 from tests.export.programs import needed
 
-OK, BAD_POINTER, BAD_SIZE, WRONG_MACHINE, LAUNCH_FAILED, BAD_WEIGHTS, BAD_INDEX = range(7)
+OK, BAD_POINTER, BAD_SIZE, WRONG_MACHINE, LAUNCH_FAILED, BAD_WEIGHTS, BAD_INDEX, TOO_SMALL = range(
+    8
+)
 _WRAPPER = """\
 #include "{stem}.h"
 void *const functions[] = {{(void *)tw_{stem}, (void *)tw_{stem}_workspace_bytes,
@@ -50,7 +52,7 @@ class Built:
     def check(self, weights):
         return called(self._check, weights, len(weights))
 
-    def __call__(self, *inputs, sizes=(), weights=None, threads=2):
+    def __call__(self, *inputs, sizes=(), found=(), weights=None, threads=2):
         """The status, and each output's bytes. They start as NaNs, and so does the workspace."""
 
         def unwritten(function, *more):
@@ -59,4 +61,4 @@ class Built:
         weights = self.weights if weights is None else weights
         outputs, workspace = [*map(unwritten, self._counters)], unwritten(self._workspace_bytes, 2)
         rest = weights, len(weights), workspace, threads
-        return called(self._entry, *inputs, *outputs, *sizes, *rest), outputs
+        return called(self._entry, *inputs, *outputs, *sizes, *found, *rest), outputs

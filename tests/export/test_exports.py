@@ -120,7 +120,7 @@ def test_c_computes_every_term_as_the_launcher_does(tmp_path):
     cases = "".join(f"case {n}: return {c_term(term)};" for n, term in enumerate(terms))
     code = [f"int64_t term(int n) {{ switch (n) {{ {cases} }} return -1; }}", cuda.executor()]
     code += ["int run(int64_t *frame) { return execute(frame); }"]
-    (tmp_path / "terms.c").write_text(Interface("t", [], [], [], []).header([], [], code))
+    (tmp_path / "terms.c").write_text(Interface("t", [], [], []).header([], [], code))
     subprocess.run([needed("cc"), "-shared", "-fPIC", "terms.c"], cwd=tmp_path, check=True)
     library, want = ctypes.CDLL(tmp_path / "a.out"), [host_program.evaluate(x, {}) for x in terms]
     library.term.restype = ctypes.c_int64

@@ -67,6 +67,6 @@ def timed_graph(
     def export(path: Path, title: str, target: str | None) -> list[Path]:
         from tilewright.export import models
 
-        return models.export(graph, path, title, target or runner.target)
+        return models.export(graph.varying, [graph], path, title, target or runner.target)
 
     return TimedGraph(kernels, starts[-1], export)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterable
 
 from tilewright.targets.host_program import Term
@@ -54,6 +55,13 @@ def c_term(term: Term) -> str:
     if name in _FUNCTIONS:
         return f"tilewright_{_FUNCTIONS[name]}({', '.join(operands)})"
     return _FORMS[name].format(*operands) if name in _FORMS else f"({f' {name} '.join(operands)})"
+
+
+def c_float(number: float) -> str:
+    """Exactly, as a double."""
+    if math.isfinite(number):
+        return float(number).hex()
+    return "NAN" if math.isnan(number) else "-" * (number < 0) + "INFINITY"
 
 
 def comment(text: str) -> str:

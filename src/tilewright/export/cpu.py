@@ -135,7 +135,7 @@ def files(interface: Interface, target: CpuTarget) -> dict[str, bytes]:
             "\n".join(f"extern const int{bits}_t {table}[];" for table, bits, _ in constants),
             f"int {name}_execute(int64_t *frame);",
             _FORK.format(name=name),
-            interface.workspace_function(own, "int threads"),
+            *interface.workspace_functions(own, "int threads"),
             *entries,
         ],
     )

@@ -137,7 +137,7 @@ def files(interface: Interface, target: CudaTarget) -> dict[str, bytes]:
         ],
         ["#include <cuda_runtime_api.h>"],
         [
-            interface.workspace_function(),
+            *interface.workspace_functions(),
             *(f"{entry.declaration('cudaStream_t stream')};" for entry in interface.entries),
         ],
     )

@@ -32,10 +32,26 @@ class Sizing(NamedTuple):
     facts: Sequence[Term] = ()
 
 
+class Reading(NamedTuple):
+    """The host reads the element of a dense tensor at this `position`.
+
+    With a name for `value`, it becomes that axis. With a number, it must equal that.
+    """
+
+    tensor: Node
+    position: int
+    value: str | float
+
+
 @dataclass(frozen=True)
 class Graph:
     """The frozen `inputs` are its weights. They lie at their `addresses` on the `device`, and the
-    `owner` keeps them there. `updates` and `check` are as a `CutGraph` has them."""
+    `owner` keeps them there. `updates` and `check` are as a `CutGraph` has them.
+
+    Where graphs follow one another, the `readings` come before this one runs, and add to the end of
+    the earlier graph's axes. Later graphs know its results, which have strides, as the `stored`
+    nodes.
+    """
 
     inputs: Sequence[Given]
     results: Sequence[Wanted]
@@ -45,3 +61,9 @@ class Graph:
     owner: object
     updates: Sequence[tuple[Node, Node]] = ()
     check: Node | None = None
+    readings: Sequence[Reading] = ()
+    stored: Sequence[Node] = ()
+
+    @property
+    def varying(self) -> list[Given]:
+        return [x for x in self.inputs if not x.is_frozen]

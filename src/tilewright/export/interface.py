@@ -33,6 +33,8 @@ class Entry:
 
     The program is `uses`, whose functions are positions among the export's kernels. Its `sizes` and
     `scalars` are C expressions, and each of its `bases` names a pointer or one of the `parts`.
+
+    Its workspace's size is a function of `workspace_sizes`. With None, another entry's serves it.
     """
 
     name: str
@@ -44,6 +46,7 @@ class Entry:
     scalars: Sequence[str] = ()
     parts: Sequence[Part] = ()
     status: str = "TILEWRIGHT_OK"  # once it has run
+    workspace_sizes: Sequence[str] | None = None
 
     @property
     def signature(self) -> Signature:
@@ -80,7 +83,7 @@ class Entry:
                 misaligned = f" || (uintptr_t){x.name} % {x.alignment_bytes}" * (not handles)
                 yield f"if (!{x.name}{misaligned}) return TILEWRIGHT_BAD_POINTER;"
             else:
-                yield f"(void){x.name if isinstance(x, Pointer) else x.split()[-1]};"
+                yield f"(void){x.name if isinstance(x, Pointer) else x.split()[-1].lstrip('*')};"
         yield from self.checks
         parts = [*first, *self.parts]
         yield "if (!workspace) return TILEWRIGHT_BAD_POINTER;" if parts else "(void)workspace;"
@@ -91,15 +94,15 @@ class Entry:
 
 @dataclass(frozen=True)
 class Interface:
-    """`stem` names the files. The first of the `entries` needs the largest workspace, which follows
-    from the parameters named `sizes`. The header has the `definitions` before the entries."""
+    """`stem` names the files. The header has the `definitions` before the `entries`, and the
+    `closing` ones after them."""
 
     stem: str
     description: Sequence[str]
     kernels: Sequence[Kernel]
-    sizes: Sequence[str]
     entries: Sequence[Entry]
     definitions: Sequence[str] = ()
+    closing: Sequence[str] = ()
 
     @property
     def name(self) -> str:
@@ -109,11 +112,12 @@ class Interface:
     def staging_bytes(self) -> int:
         return max((kernel.staging_bytes for kernel in self.kernels), default=0)
 
-    def workspace_function(self, first: Sequence[Part] = (), *parameters: str) -> str:
-        """The total leaves room to align the start."""
-        parts = [f"tilewright_aligned({size})" for _, size in (*first, *self.entries[0].parts)]
-        total = " + ".join([str(WORKSPACE_ALIGNMENT * bool(parts)), *parts])
-        return size_function(f"{self.name}_workspace_bytes", self.sizes, total, *parameters)
+    def workspace_functions(self, first: Sequence[Part] = (), *parameters: str) -> Iterator[str]:
+        """With the target's own parts, and the parameters that those depend on."""
+        for x in (x for x in self.entries if x.workspace_sizes is not None):
+            yield workspace_function(
+                x.name, x.workspace_sizes or (), [*first, *x.parts], *parameters
+            )
 
     def banner(self) -> list[str]:
         made = f"// Written by tilewright, in export format {VERSION}."
@@ -125,7 +129,7 @@ class Interface:
         lines += [f"#define {version} {VERSION}"]
         lines += [f"#include <{name}.h>" for name in ("math", "stddef", "stdint", "string")]
         lines += [*includes, "", COMMON, "", "#ifdef __cplusplus", 'extern "C" {', "#endif"]
-        lines += ["\n\n".join([*self.definitions, *code])]
+        lines += ["\n\n".join([*self.definitions, *code, *self.closing])]
         return "\n".join([*lines, "#ifdef __cplusplus", "}", "#endif", "#endif", ""])
 
 
@@ -133,3 +137,12 @@ def size_function(name: str, sizes: Sequence[str], value: str, *parameters: str)
     listed = ", ".join([*(f"int64_t {size}" for size in sizes), *parameters]) or "void"
     body = [*(f"(void){size};" for size in sizes), f"return {value};"]
     return function(f"static inline size_t {name}({listed})", body)
+
+
+def workspace_function(
+    name: str, sizes: Sequence[str], parts: Sequence[Part], *parameters: str
+) -> str:
+    """The total leaves room to align the start."""
+    aligned = (f"tilewright_aligned({size})" for _, size in parts)
+    total = " + ".join([str(WORKSPACE_ALIGNMENT * bool(parts)), *aligned])
+    return size_function(f"{name}_workspace_bytes", sizes, total, *parameters)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from tilewright.errors import ArgumentError
 from tilewright.export.c_code import WORKSPACE_ALIGNMENT, c_term, fact_check, size_check
@@ -104,7 +105,8 @@ def interface_of(
     name, maker = name_for(stem), _Entries(program, recipe, outputs)
     first = (x for x in program.arrays if x not in set(further_results))
     given = [*first, *further_results, *program.scalars, *program.sizes]
-    entries, definitions = [maker.entry(name, [program], given)], []
+    sizes = [size.name for size in program.sizes]
+    entries, definitions = [replace(maker.entry(name, [program], given), workspace_sizes=sizes)], []
     if recipe.constants.intersection(program.arrays):
         *preparations, main = split_preparations(program, recipe)
         offsets, end = {}, 0
@@ -116,5 +118,4 @@ def interface_of(
         entries.append(maker.entry(f"{name}_pack", preparations, own, filled, offsets))
         entries.append(maker.entry(f"{name}_packed", [main], given, packed, offsets))
         definitions.append(size_function(f"{name}_packed_bytes", [], str(end)))
-    sizes = [size.name for size in program.sizes]
-    return Interface(stem, description, program.kernels, sizes, entries, definitions)
+    return Interface(stem, description, program.kernels, entries, definitions)

@@ -61,7 +61,7 @@ def files(interface: Interface, target: Target) -> dict[str, bytes]:
     header = interface.header(
         [f"For {target.capabilities.name}. Build with {options}; use an in-order queue."],
         ["#include <CL/cl.h>", f'#define {options} "{" ".join(GPU_OPTIONS)}"'],
-        [interface.workspace_function(), *(_entry(interface, x) for x in interface.entries)],
+        [*interface.workspace_functions(), *(_entry(interface, x) for x in interface.entries)],
     )
     source = target.source(Program((), tuple(interface.kernels)))
     return {".h": header.encode(), ".cl": "\n".join([*interface.banner(), source]).encode()}

@@ -30,7 +30,8 @@ _STATUSES = """\
 #define TILEWRIGHT_MODELS_1
 enum {
   TILEWRIGHT_BAD_WEIGHTS = 5, /* not the file that was written with this header */
-  TILEWRIGHT_BAD_INDEX = 6    /* an index in the data was out of range */
+  TILEWRIGHT_BAD_INDEX = 6,   /* an index in the data was out of range */
+  TILEWRIGHT_TOO_SMALL = 7    /* a size that depends on the data exceeds its capacity */
 };
 #endif"""
 

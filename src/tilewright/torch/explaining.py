@@ -37,7 +37,7 @@ def _explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> ModelExplanation
         from tilewright.torch.aten.exporting import ModelCall, graph_of
 
         graph = graph_of(ModelCall(plain, args, kwargs, *done), seen)
-        return models.export(graph, path, title, target)
+        return models.export(graph.varying, [graph], path, title, target)
 
     left = [x for x in entries if x.status == reporting.LEFT]
     described = [f"{x.operation} in {x.layer or 'the model'}: {x.detail}" for x in left]
