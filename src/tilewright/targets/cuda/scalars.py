@@ -57,8 +57,10 @@ HELPERS = {
         "float", "from_f16", "unsigned short x", "cvt.f32.f16 %0, %1", '"h"(x)'
     ),
     "from_e5m2": "float from_e5m2(unsigned x) { return from_f16(x << 8); }",
-    "from_e4m3": "float from_e4m3(unsigned x) { return from_f16("
-    "(x & 127) == 127 ? 0x7e00 : (x & 128) << 8 | (x & 127) << 7) * 256.0f; }",
+    "from_e4m3": "float from_e4m3(unsigned short x) {\n#if __CUDA_ARCH__ >= 890\n unsigned r;"
+    ' asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(r) : "h"(x)); return from_f16(r);\n#else\n'
+    " return from_f16((x & 127) == 127 ? 0x7e00 : (x & 128) << 8 | (x & 127) << 7) * 256.0f;"
+    "\n#endif\n}",
     **{
         f"to_{t}": _one_instruction(
             "unsigned short", f"to_{t}", "float x", f"cvt.rn.{t}.f32 %0, %1", '"f"(x)'

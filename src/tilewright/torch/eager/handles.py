@@ -14,6 +14,7 @@ import itertools
 import sys
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -32,6 +33,9 @@ if TYPE_CHECKING:
     from tilewright.torch.eager.capture import Capture
 
 Model = TypeVar("Model", bound=nn.Module)
+
+# Whether a method such as `generate` is running, which calls the model again and again.
+_IN_LOOP = ContextVar("in_loop", default=False)
 
 
 def optimize(
@@ -120,11 +124,18 @@ class Route:
 
                     capture = Capture(self.model, name, self.is_frozen, self.weights)
                     self._captures.setdefault(name, capture)
+            if _IN_LOOP.get():
+                args = tuple(map(_of_any_length, args))
+                kwargs = {key: _of_any_length(x) for key, x in kwargs.items()}
             result, reason = self._captures[name](self._redirected, args, kwargs)
             if not reason:
                 return result
-        with self._redirected(), reporting.scope(why_unfused=reason):
-            return own_code(*args, **kwargs)
+        token = _IN_LOOP.set(name != "forward" or _IN_LOOP.get())
+        try:
+            with self._redirected(), reporting.scope(why_unfused=reason):
+                return own_code(*args, **kwargs)
+        finally:
+            _IN_LOOP.reset(token)
 
     def _obstacle(self, args: Any, kwargs: Any) -> str:
         """Why this call is not to be captured."""
@@ -173,6 +184,17 @@ class Route:
         handle = memo[id(self.live_handle())] = restore(*copy.deepcopy(arguments, memo))
         vars(handle).update(copy.deepcopy(state or {}, memo))
         return handle
+
+
+def _of_any_length(x: Any) -> Any:
+    """Tokens, or their mask or positions, for a graph that serves other lengths from the start.
+
+    So does the next step's, as Dynamo follows the length into the cache that this one returns.
+    """
+    if type(x) is not Tensor or x.ndim != 2 or x.is_floating_point() or x.is_nested:
+        return x
+    torch._dynamo.maybe_mark_dynamic(alias := x.detach(), 1)
+    return alias
 
 
 def _tensors_in(*arguments: Any) -> list[Tensor]:
