@@ -46,8 +46,8 @@ def test_the_python_examples_run(page, subtests, monkeypatch):
     names = {} if "import tilewright" in text_of(page) else taken_for_granted(page)
     for number, source in enumerate(blocks(page, "python"), 1):
         with subtests.test(example=number):
-            if "import torch" in source:
-                pytest.importorskip("torch")
+            for framework in re.findall(r"import (torch|jax)", source):
+                pytest.importorskip(framework)
             exec(compile(source, f"{page.name}, example {number}", "exec"), names)
 
 

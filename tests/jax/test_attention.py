@@ -101,13 +101,14 @@ def test_under_vmap_each_example_drops_by_its_own_seed():
 
 @pytest.mark.slow
 def test_heads_after_positions_copy_nothing_in_either_pass():
-    def attend(q, k, v, grad):
-        def flat(*arrays):
-            return twj.attention(*(x.swapaxes(1, 2) for x in arrays)).swapaxes(1, 2)
+    def attend(*arrays):
+        return twj.attention(*(x.swapaxes(1, 2) for x in arrays)).swapaxes(1, 2)
 
-        return jax.vjp(flat, q, k, v)[1](grad)
+    def both(q, k, v, grad):
+        mapped = jax.vmap(attend)(q[None], k[None], v[None])
+        return attend(q, k, v), mapped, jax.vjp(attend, q, k, v)[1](grad)
 
-    text = compiled_text(attend, *drawn(*[Q] * 4))
+    text = compiled_text(both, *drawn(*[Q] * 4))
     assert not [name for name in (" copy(", " transpose(", " fusion(") if name in text]
 
 
