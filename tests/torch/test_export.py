@@ -191,14 +191,15 @@ def test_narrow_weights_stay_narrow_in_the_file(tmp_path, weights):
 @pytest.mark.slow
 def test_an_argument_is_updated_in_place(tmp_path):
     def forward(self, cache, at, x):
-        return cache.index_copy_(0, at, self.layer(x)).sum(0)
+        return cache.index_copy_(0, at, self.layer(x)).sum(0), cache
 
     model, x, at = holding(forward, layer=nn.Linear(8, 8)), torch.randn(1, 8), torch.tensor([2])
     ours, theirs = torch.ones(4, 8), torch.ones(4, 8)
     export = built(tmp_path / "net", compiled(model), torch.zeros(4, 8), at, x)
-    status, (total,) = export(*(each.data_ptr() for each in (ours, at, x)))
+    status, outputs = export(*(each.data_ptr() for each in (ours, at, x)))
     assert status == OK
-    assert_near([torch.from_numpy(total).view(x.dtype), ours], [model(theirs, at, x), theirs])
+    total, returned = (torch.from_numpy(memory).view(x.dtype) for memory in outputs)
+    assert_near([total, returned.view(4, 8), ours], [*model(theirs, at, x), theirs])
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 import operator
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -123,22 +123,28 @@ def _only_run(call: ModelCall, seen: Seen) -> GraphCall:
     return seen.calls[0]
 
 
+def _results(call: ModelCall, run: GraphCall, arguments: Mapping[Node, Tensor]) -> Iterator[Wanted]:
+    """A tensor that shares an argument's memory shows what the graph wrote there."""
+    known = {_identity(x): node for node, x in arguments.items()}
+    for output, x in zip(run.module.graph.output_node().args[0], run.outputs, strict=True):
+        if isinstance(x, Tensor) and output in run.imported.nodes:
+            known[_identity(x)] = run.imported.nodes[output]
+    for new, old in (update for segment in run.segments for update in segment.updates):
+        if old not in arguments:
+            raise _refusal("it updates a tensor of its own, as a batch norm does in training")
+        known[_identity(arguments[old])] = new
+    for name, x in _tensors("result", call.result, (type(None),)):
+        if (made := known.get(_identity(x))) is None:
+            raise _refusal(f"its graph did not compute {name}")
+        yield Wanted(made, strides_in(kernels.order_of(x), made.shape), name)
+
+
 def graph_of(call: ModelCall, seen: Seen) -> Graph:
     run = _only_run(call, seen)
     imported, sources, arguments = run.imported, _Sources(run), _arguments(call)
     inputs = [sources.given(name, x) for name, x in arguments]
-    known = {_identity(x): own.node for (_, x), own in zip(arguments, inputs, strict=True)}
-    for node, x in zip(run.module.graph.output_node().args[0], run.outputs, strict=True):
-        if isinstance(x, Tensor) and node in imported.nodes:
-            known[_identity(x)] = imported.nodes[node]
-    results = []
-    for name, x in _tensors("result", call.result, (type(None),)):
-        if (made := known.get(_identity(x))) is None:
-            raise _refusal(f"its graph did not compute {name}")
-        results.append(Wanted(made, strides_in(kernels.order_of(x), made.shape), name))
-    (segment,), own = run.segments, {x.node for x in inputs}
-    if any(old not in own for _, old in segment.updates):
-        raise _refusal("it updates a tensor of its own, as a batch norm does in training")
+    own = {given.node: x for given, (_, x) in zip(inputs, arguments, strict=True)}
+    results, (segment,) = [*_results(call, run, own)], run.segments
     roots: list[Node] = [*(x.node for x in results), *(new for new, _ in segment.updates)]
     reached = in_order([*roots, *filter(None, [segment.check])], own.__contains__)
     weights = [sources.weight(x) for x in reached if isinstance(x, Input) and x not in own]
