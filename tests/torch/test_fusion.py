@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as f
 
 from tests.torch.support import (
+    assert_near,
     check_gradients,
     check_outputs,
     compiled,
@@ -15,7 +16,7 @@ from tests.torch.support import (
     holding,
     with_statistics,
 )
-from tilewright.torch import optimize
+from tilewright.torch import optimize, report
 
 # Each takes the running value, the block's input and the block.
 STEPS = {
@@ -125,3 +126,22 @@ def test_a_residual_that_was_added_in_windows_joins_the_next_epilogue(route, dev
     model = holding(forward, norm=nn.LayerNorm(16), **parts).to(device)
     found = check_outputs(route(model), model, torch.randn(2, 8, 8, 16, device=device))
     assert found.entries[-1].detail == "add"
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16])
+@torch.no_grad()
+def test_a_mixture_of_experts_runs_in_grouped_products(route, device, dtype):
+    def forward(self, x, ends):
+        return f.silu(torch._grouped_mm(x, self.experts.mT, offs=ends))
+
+    model = holding(forward, experts=nn.Parameter(torch.randn(3, 16, 32))).to(device, dtype)
+    x = torch.randn(20, 32, device=device, dtype=dtype)
+    ends, fast = torch.tensor([7, 7, 20], device=device, dtype=torch.int32), route(model)
+    parts = (
+        x[:7].double() @ model.experts[0].double().T,
+        x[7:].double() @ model.experts[2].double().T,
+    )
+    assert_near(fast(x, ends), f.silu(torch.cat(parts)))
+    assert [(x.status, x.detail, x.flops) for x in report(fast, x, ends).entries] == [
+        ("fused", "silu", 20480)
+    ]

@@ -15,7 +15,13 @@ from tilewright.errors import ArgumentError, DeviceError
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Var
 from tilewright.ir.kernel import Kernel, Program
-from tilewright.problems.operations import Attention, AttentionBackward, Contraction, Problem
+from tilewright.problems.operations import (
+    Attention,
+    AttentionBackward,
+    Contraction,
+    Grouped,
+    Problem,
+)
 from tilewright.problems.printer import format_problem
 from tilewright.problems.steps import views_of
 from tilewright.runtime.compiling import split_preparations
@@ -52,7 +58,8 @@ class Subject(NamedTuple):
     def of(title: str, problem: Problem, *outputs: Var) -> Subject:
         products = (step for step in problem.steps if isinstance(step, Contraction))
         flops = sum(2 * typical((s.batch | s.m | s.n | s.k).elements) for s in products)
-        flops += sum(s.flops for s in problem.steps if isinstance(s, Attention | AttentionBackward))
+        others = Attention, AttentionBackward, Grouped
+        flops += sum(step.flops for step in problem.steps if isinstance(step, others))
         views = [view for step in problem.steps for view in views_of(step)]
         return Subject(title, format_problem(problem), views, flops, outputs)
 

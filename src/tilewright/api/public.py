@@ -22,6 +22,7 @@ from tilewright.api.functions import (
     tanh,
     where,
 )
+from tilewright.api.grouped import grouped_matmul
 from tilewright.api.layers import Conv, ConvTranspose, Matmul
 from tilewright.api.operations import (
     conv,
@@ -72,6 +73,7 @@ __all__ = [
     "explain",
     "gelu",
     "get_num_threads",
+    "grouped_matmul",
     "leaky_relu",
     "log",
     "matmul",

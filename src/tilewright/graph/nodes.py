@@ -224,6 +224,10 @@ class NarrowMatmul(Product):
     nibble: Type | None
 
 
+class GroupedMatmul(Product):
+    """Of a matrix, a stack of matrices, and where the rows of each of those end."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Convolution(Product):
     """`problem` is one of `problems.convolution`'s, which says what the two inputs are."""

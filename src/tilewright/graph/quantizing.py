@@ -23,7 +23,7 @@ from tilewright.graph.nodes import (
 )
 from tilewright.graph.ops import maps, reductions, views
 from tilewright.ir import values
-from tilewright.ir.expr import Expr, Function, Op
+from tilewright.ir.expr import Expr, Function, Index, Op
 from tilewright.ir.types import E4M3, F32, F64, S8, S32, U4, U8, Kind, Type
 from tilewright.problems.arithmetic.numbers import convert
 from tilewright.tiles.combine import Combine
@@ -139,8 +139,8 @@ def _as_matrix(x: Node) -> Node | None:
     axes = [*map(dims.new, x.shape)]
     if {*dims.used_by(dims.source_of(x, axes)[1])} & {*axes[:-2]}:
         return None
-    at = [*[0] * (x.rank - 2), position(0), position(1)]
-    return x if x.rank == 2 else views.indexed(x, x.shape[-2:], at)
+    at: list[Index] = [0] * (x.rank - 2)
+    return x if x.rank == 2 else views.indexed(x, x.shape[-2:], [*at, position(0), position(1)])
 
 
 def _codes_of(b: Node, constants: Container[Node], made: dict[Node, Codes]) -> Codes | None:
@@ -168,7 +168,7 @@ def with_narrow_weights(
         if isinstance(node, Matmul) and node not in given and node not in constants
         if (codes := _codes_of(node.inputs[1], constants, made))
     }
-    new, pairs = dict[Node, Node](), []
+    new, pairs = dict[Node, Node](), list[tuple[Node, Node]]()
     for node in order if found else ():
         if node in found:
             assert isinstance(node, Matmul)

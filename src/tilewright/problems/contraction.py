@@ -15,7 +15,8 @@ from tilewright.ir.rounding import block_terms
 from tilewright.ir.types import E4M3, E5M2, F32, F64, S32, S64, Type
 from tilewright.problems.access import Access
 from tilewright.problems.arithmetic.numbers import convert
-from tilewright.problems.factors import Factor, product_type, prologue, ready_to_multiply, sum_type
+from tilewright.problems.dequantising import prologue, ready_to_multiply
+from tilewright.problems.factors import Factor, product_type, sum_type
 from tilewright.problems.integer_sums import add_in_parts
 from tilewright.problems.operations import Contraction, Elementwise, Map, Problem, Whole
 from tilewright.problems.result import Result

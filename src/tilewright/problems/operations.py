@@ -234,7 +234,30 @@ class AttentionBackward:
         return 2 * self.scores.count * typical(3 * self.scores.q.shape[-1] + 2 * self.v.shape[-1])
 
 
-Searched: TypeAlias = Contraction | Fused | Attention | AttentionBackward  # these have candidates
+@dataclass(frozen=True)
+class Grouped:
+    """The rows of `a` from `ends[g - 1]` to `ends[g]` times `b[g]`. Later rows sum to zero."""
+
+    a: Stored
+    b: Stored
+    ends: Stored
+    output: Stored
+    operands: tuple[Stored, ...]
+    epilogue: Elementwise
+    block_terms: int
+    reduced_precision: bool
+
+    @property
+    def tensors(self) -> tuple[Stored, ...]:
+        return self.a, self.b, self.ends, *self.operands, self.output
+
+    @property
+    def flops(self) -> int:
+        return 2 * typical(self.a.shape[0] * self.b.shape[1] * self.b.shape[2])
+
+
+# These have candidates.
+Searched: TypeAlias = Contraction | Fused | Attention | AttentionBackward | Grouped
 Step: TypeAlias = Searched | Reduction | Map | Rows | Bundle
 
 

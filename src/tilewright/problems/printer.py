@@ -8,6 +8,7 @@ from tilewright.problems.operations import (
     Attention,
     AttentionBackward,
     Contraction,
+    Grouped,
     Map,
     Problem,
     Reduction,
@@ -34,6 +35,8 @@ def _lines(step: Step) -> Iterator[str]:
         case Attention() | AttentionBackward():
             what = "attention" if isinstance(step, Attention) else "gradients of attention"
             yield f"{what} of {step.v.type}, with scores of shape {step.scores.shape}"
+        case Grouped():
+            yield f"grouped product of {step.a.type}, with {step.b.shape[0]} matrices"
     for view in views_of(step):
         tests = [f"0 <= {mask.name} < {mask.bound}" for mask in view.indexing.masks]
         yield f"  {view}" + (f", where {', '.join(tests)}" if tests else "")

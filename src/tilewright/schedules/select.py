@@ -13,7 +13,7 @@ from tilewright.ir.kernel import Program
 from tilewright.ir.requirements import Requirements
 from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.request import Refused
-from tilewright.problems.operations import Contraction, Fused, Map, Problem, Searched
+from tilewright.problems.operations import Contraction, Fused, Grouped, Map, Problem, Searched
 from tilewright.problems.rows import Bundle, Rows
 from tilewright.schedules.analysis.order import significant
 from tilewright.schedules.assembly import Assembly, Candidate, Packing
@@ -89,7 +89,8 @@ def _candidates(assembly: Assembly, step: Searched) -> list[Candidate]:
         return contraction_candidates(assembly, step)
     if not isinstance(step, Fused):
         found: list[Candidate] = []
-        for search in searches(assembly.caps.stages_in_cache, "attention_candidates"):
+        name = "grouped_candidates" if isinstance(step, Grouped) else "attention_candidates"
+        for search in searches(assembly.caps.stages_in_cache, name):
             found += search(assembly, step, min((x.clocks for x in found), default=math.inf))
         return sorted(found, key=lambda candidate: candidate.clocks)
     own = fused_candidates(assembly, step)

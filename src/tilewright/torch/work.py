@@ -128,7 +128,7 @@ _COUNTS: list[tuple[str, Callable[[Arguments, Tensor], Any]]] = [
     (r"aten::(_cudnn_rnn|mkldnn_rnn_layer)$", _recurrent),
     (r"aten::(_cudnn_rnn|mkldnn_rnn_layer)_backward$", _recurrent_backward),
     (r"aten::(addmv|addbmm|addmm|baddbmm)_?$", _added_product),
-    (r"aten::(mv|v?dot|b?mm|_int_mm|_scaled_mm|_weight_int\dpack_mm.*)$", _rows_by_matrix),
+    (r"aten::(mv|v?dot|b?mm|_(int|scaled|grouped)_mm|_weight_int\dpack_mm.*)$", _rows_by_matrix),
     (r"aten::_dyn_quant_matmul_4bit$|(quantized|onednn)::(q?linear|matmul)", _rows_by_matrix),
     (r"quantized::conv", _quantised_convolution),
 ]

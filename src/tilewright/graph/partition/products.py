@@ -11,6 +11,7 @@ from tilewright.graph.nodes import (
     Attention,
     AttentionGradient,
     Convolution,
+    GroupedMatmul,
     NarrowMatmul,
     Node,
     Part,
@@ -27,6 +28,7 @@ from tilewright.ir.rewrite import substitute
 from tilewright.ir.types import F64
 from tilewright.problems.attention import attention, attention_backward
 from tilewright.problems.factors import Factor
+from tilewright.problems.grouped import grouped_matmul
 from tilewright.problems.matmul import matmul
 from tilewright.problems.operations import Problem
 from tilewright.problems.result import Result, epilogue_input
@@ -70,7 +72,7 @@ def product_launch(places: Places, chain: Chain) -> tuple[Launch, dict[Node, Pla
             break
     assert found
     result, home = found
-    make: Callable[..., Problem] = matmul
+    make: Callable[..., Problem] = grouped_matmul if isinstance(product, GroupedMatmul) else matmul
     options: tuple[object, ...] = (product.reduced_precision,)
     if isinstance(product, Convolution):
         make, options = product.problem, (product.geometry, *options)
@@ -80,11 +82,18 @@ def product_launch(places: Places, chain: Chain) -> tuple[Launch, dict[Node, Pla
     return Launch(make, arguments, (*arrays.given,), (home.buffer,), nodes), {last: home}
 
 
-def _factors(product: Product, inputs: Sequence[Placement], arrays: Arrays) -> list[Factor]:
+def _factors(
+    product: Product, inputs: Sequence[Placement], arrays: Arrays
+) -> Sequence[Factor | Stored]:
+    def tensors(*names: str) -> list[Stored]:
+        named = zip(names, product.inputs, inputs, strict=True)
+        return [arrays.tensor(name, x.type, x.shape, at) for name, x, at in named]
+
+    if isinstance(product, GroupedMatmul):
+        return tensors("a", "b", "ends")
     further = product.parameters if isinstance(product, NarrowMatmul) else ()
     names = *("xw" if isinstance(product, Convolution) else "ab"), *further
-    named = zip(names, product.inputs, inputs, strict=True)
-    a, b, *parameters = (arrays.tensor(name, x.type, x.shape, at) for name, x, at in named)
+    a, b, *parameters = tensors(*names)
     if not isinstance(product, NarrowMatmul):
         return [Factor(a), Factor(b)]
     scale, zero_point = map(

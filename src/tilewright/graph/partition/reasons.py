@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -18,7 +19,8 @@ def _need_of(reader: Launch, buffer: Buffer) -> str:
     if isinstance(first, Product):
         factors = {y.pointer for x in reader.arguments if isinstance(x, Factor) for y in x.tensors}
         if not factors or any(x.pointer in factors for x in reader.arrays if x.buffer is buffer):
-            return f"it is an input of a later {type(first).__name__.lower()}"
+            words = re.findall("[A-Z][a-z]+", type(first).__name__)
+            return f"it is an input of a later {' '.join(words).lower()}"
         return "it joins a later product's epilogue"
     if isinstance(first, Scatter):
         return "it is scattered"

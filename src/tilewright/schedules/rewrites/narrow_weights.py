@@ -16,18 +16,18 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.ir import arith, values
-from tilewright.ir.expr import Expr, Op, Var
+from tilewright.ir import values
+from tilewright.ir.expr import Expr, Index, Op, Var
 from tilewright.ir.types import F32, S4, S8, S32, U4, U8, U32
 from tilewright.problems.access import Access
 from tilewright.problems.arithmetic.numbers import convert
+from tilewright.problems.dequantising import prologue
 from tilewright.problems.factors import (
     CODES_LAYOUT,
     GROUPS_LAYOUT,
     STRIP,
     Factor,
     Parameter,
-    prologue,
 )
 from tilewright.problems.operations import Contraction, Map
 from tilewright.problems.stored import Stored
@@ -234,5 +234,5 @@ class NarrowWeights:
                 found.append(values.bitcast(kept, F32) - offset)
         return [x - offsets[-1] for x in found] if len(offsets) > 16 // bits else found
 
-    def last_word(self, word: Expr) -> Expr:
-        return values.minimum(arith.as_index(word), self.word_count - 1)
+    def last_word(self, word: Index) -> Expr:
+        return values.minimum(word, self.word_count - 1)

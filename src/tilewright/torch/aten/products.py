@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from tilewright.graph.nodes import Convolution, Matmul, Node, Shape
-from tilewright.graph.ops import attention, reductions, views
+from tilewright.graph.nodes import Convolution, GroupedMatmul, Matmul, Node, Shape, position
+from tilewright.graph.ops import attention, maps, reductions, views
 from tilewright.ir.types import BOOL, Kind
 from tilewright.problems import convolution
 from tilewright.problems.geometry import Geometry, Slide
@@ -41,6 +41,21 @@ def _matmul_or_attention(call: Call, a: Node, b: Node) -> Node:
 def _matmul(call: Call, a: Node, b: Node) -> Matmul:
     shape = (*a.shape[:-1], b.shape[-1])
     return Matmul(shape, call.type, (a, b), _may_use_tf32(call, kernels.MATMUL, a, b))
+
+
+@rule("_grouped_mm")
+def _grouped_matmul(
+    call: Call, a: Node, b: Node, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> Node:
+    if (a.rank, b.rank) != (2, 3) or offs is None or bias is not None:
+        raise Unsupported("only groups of rows are taken, with no bias")
+    earlier = views.padded(offs, offs.shape, [position(0) - 1])
+    call.outside += (
+        maps.is_outside(offs, 0, a.shape[0] + 1),
+        maps.mapped(operator.lt, offs, earlier),
+    )
+    is_coarse = _may_use_tf32(call, kernels.MATMUL, a, b)
+    return GroupedMatmul(call.shape, call.type, (a, b, offs), is_coarse)
 
 
 @rule("mv")

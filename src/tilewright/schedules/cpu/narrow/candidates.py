@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.types import F32
 from tilewright.problems.operations import Contraction
@@ -66,5 +65,5 @@ def narrow_candidates(
         each += rows * (costs.row_clocks + vectors * costs.step_clocks / weights.step)
         tiles = -(-m // rows) * -(-weights.columns // width)
         clocks = traffic.beside(caps, -(-tiles // cores) * terms * each, fetching) + copying
-        config = Narrow(rows, width, arith.ceil_div(_BUSY_SUMS, rows * vectors))
+        config = Narrow(rows, width, -(-_BUSY_SUMS // (rows * vectors)))
         yield Candidate(str(config), (NAME,), clocks, partial(_build, problem, weights, config))

@@ -63,7 +63,11 @@ def tile_program(
     def factor(term: int) -> Expr:
         row = values.minimum(index_of("m"), rows["m"] - 1)
         at = {"m": row, "k": word * weights.word_terms + term}
-        return t.load(moved(flattened(a), Tile(m=arith.round_up(rows["m"], tile["m"])) | words, at))
+        return t.load(
+            moved(
+                flattened(a), Tile(m=arith.ceil_div(rows["m"], tile["m"]) * tile["m"]) | words, at
+            )
+        )
 
     total = t.accumulator("mn", F32, problem.block_terms)
     with t.loop(Nest.over(steps)):
@@ -79,7 +83,7 @@ def tile_program(
         part = reduce(operator.add, chains)
         t.update(total, total + part if scale is None else values.fma(part, scale, total))
     operands = (t.load(fuse_groups(view, groups)) for view in problem.operands)
-    term = problem.epilogue(total, *operands)
-    t.store(fuse_groups(problem.c, groups), term, ir.Directly(ragged="n"))
+    result = problem.epilogue(total, *operands)
+    t.store(fuse_groups(problem.c, groups), result, ir.Directly(ragged="n"))
     home = Distribution(FragmentLayout.of(("n", lanes, LANE)).covering(tile))
     return t.program(NAME, Nest.over(Tile(n=weights.columns) | rows, tile), home=home)

@@ -11,6 +11,7 @@ from operator import attrgetter
 
 from tilewright.builder.block_multiply import packed_instruction
 from tilewright.ir.estimate import typical
+from tilewright.ir.expr import Var
 from tilewright.ir.types import F32, U8
 from tilewright.plan.capabilities import MultiplyInstruction
 from tilewright.plan.multiply import MultiplyPlan, usable_instructions
@@ -157,7 +158,8 @@ def narrow_candidates(
     caps, b, type_ = assembly.caps, problem.b, problem.product_type
     # The model takes the panels for packed bytes, which each group widens.
     seen = replace(problem, b=b.stored_as(b.name, b.pointer, b.indexing.layout.with_type(U8)))
-    fixed = replace(assembly, constants=assembly.constants | b.pointer.free)
+    assert isinstance(b.pointer, Var)
+    fixed = replace(assembly, constants=assembly.constants | {b.pointer})
     packed = packed_instruction(caps, type_, type_, F32)
     for instruction in filter(None, (packed, *usable_instructions(caps, type_, F32))):
         arranged = along_strips(seen, instruction.k)

@@ -102,7 +102,8 @@ def _packed(
     is_ready = distance(whole, n) == 1 and view.type is type_ and not is_crowded
     overlaps = typical(view.sizes.elements) > 2 * typical(view.indexing.shape.elements)
     is_cut = any(loaded_indices(arith.as_index(mask.bound)) for mask in view.indexing.masks)
-    if is_ready or overlaps or is_cut or uses < _FEWEST_PACKED_USES:
+    moves_with_rows = origin_of(product.roles["m"]) in whole.indexing.offset.free
+    if is_ready or overlaps or is_cut or moves_with_rows or uses < _FEWEST_PACKED_USES:
         return view
     packed = into_panels(assembly, whole, n, plan.tile.extent("n"), view.sizes.only([k]), type_)
     packed.add_to(assembly)
