@@ -20,7 +20,7 @@ from tilewright.errors import TilewrightError
 app = typer.Typer(
     help="A JIT compiler for convolution and matmul.\n\n"
     "A PROBLEM is a benchdnn descriptor, such as mb1ic64ih56oc64kh3ph1 or 128x768:768x3072, "
-    "or a line of ONEDNN_VERBOSE output.",
+    "or a line of ONEDNN_VERBOSE output. run, bench, explain and emit also take model.onnx.",
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,

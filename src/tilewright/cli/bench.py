@@ -21,12 +21,13 @@ _TYPES = ("f32", "bf16", QUANTISED)
 
 
 def bench(
+    context: typer.Context,
     suite: Annotated[
         str | None,
         typer.Argument(
             metavar="[SUITE|FILE|PROBLEM]",
-            help="cpu, gpu, attention, a JSON-lines file of problems, or attention's descriptor. "
-            "By default, the target's suite.",
+            help="cpu, gpu, attention, a JSON-lines file of problems, attention's descriptor, or "
+            "a .onnx file. By default, the target's suite.",
         ),
     ] = None,
     family: Annotated[
@@ -85,6 +86,9 @@ def bench(
         Path | None,
         typer.Option(metavar="FILE", help="Draw each problem against the roofline, as SVG."),
     ] = None,
+    shapes: options.Shapes = None,
+    arrays: options.Arrays = None,
+    weights: options.Weights = None,
     as_json: options.Json = False,
 ) -> int:
     """Check and time a suite beside the installed peers and the roofline.
@@ -92,6 +96,11 @@ def bench(
     A speedup is the peer's time over ours. By default CPUs run float32, and GPUs bfloat16. Only the
     columns that --tuned adds use the tuning file.
     """
+    if file := options.model_among(context, [suite] if suite else []):
+        from tilewright.cli import models
+
+        request = models.Request(file, shapes, arrays, types or "f32", weights)
+        return models.measure(request, "bench", target or "cpu", True, as_json)
     directions = _directions(direction)
     if types == QUANTISED and directions != ["fwd"]:
         raise ArgumentError(f"--dt {QUANTISED} runs only with --dir fwd")

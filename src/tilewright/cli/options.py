@@ -1,5 +1,6 @@
 """The flags that several commands share."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -26,7 +27,9 @@ def checked_target(name: str | None) -> str | None:
 
 # Options that Typer does not know stay among the problems, and are read as benchdnn's.
 TAKES_BENCHDNN_OPTIONS = {"ignore_unknown_options": True}
-_PROBLEM_HELP = "benchdnn's descriptors and options, or lines of ONEDNN_VERBOSE output."
+_PROBLEM_HELP = (
+    "benchdnn's descriptors and options, lines of ONEDNN_VERBOSE output, or a .onnx file."
+)
 Problem = Annotated[list[str], typer.Argument(metavar="PROBLEM", help=_PROBLEM_HELP)]
 Problems = Annotated[list[str] | None, typer.Argument(metavar="[PROBLEM]...", help=_PROBLEM_HELP)]
 Batches = Annotated[
@@ -65,6 +68,49 @@ Resume = Annotated[
     typer.Option(metavar="FILE", help="Keep a journal here, and skip what it says passed."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document in place of a table.")]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="NAME=1x3x224x224", help="A model's input. May be repeated."),
+]
+Arrays = Annotated[
+    list[str] | None,
+    typer.Option("--input", metavar="NAME=FILE", help="A model's input, from a .npy file."),
+]
+Weights = Annotated[
+    str | None,
+    typer.Option(metavar="int8|int4|float8", help="Round a model's linear layers' weights."),
+]
+
+_ONLY_FOR_MODELS = ("shapes", "arrays", "weights", "dynamic")
+_FOR_BOTH = (
+    "problems",
+    "problem",
+    "suite",
+    "types",
+    "target",
+    "check_only",
+    "as_json",
+    "html",
+    "path",
+)
+
+
+def model_among(context: typer.Context, arguments: Sequence[str] | None) -> Path | None:
+    """The ONNX file, if the command was given one. It refuses flags of the other kind."""
+    path = next((Path(x) for x in arguments or () if x.lower().endswith(".onnx")), None)
+    if path and len(arguments or ()) > 1:
+        other = next((x for x in arguments or () if Path(x) != path), path)
+        raise ArgumentError(f"a model runs alone, and not with {other}")
+    for flag in context.command.params:
+        is_given = context.params.get(flag.name or "") not in (flag.default, None, (), [])
+        if (
+            is_given
+            and flag.name not in _FOR_BOTH
+            and (flag.name in _ONLY_FOR_MODELS) != bool(path)
+        ):
+            kind = "is not for a model" if path else "is only for a model, in a .onnx file"
+            raise ArgumentError(f"{flag.opts[0]} {kind}")
+    return path
 
 
 def options_from(

@@ -16,9 +16,13 @@ BAD_INPUT = 2
 _JSON_VERSION = 1  # a new key needs no new version
 
 
-def one_line(text: str) -> str:
+def printable(text: str) -> str:
     """Text from a user or an exception, with nothing in it that a terminal would act on."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in " ".join(text.split()))
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def one_line(text: str) -> str:
+    return printable(" ".join(text.split()))
 
 
 def complain(message: str) -> None:

@@ -20,6 +20,7 @@ from tilewright.problems.tasks import Task
 
 
 def run(
+    context: typer.Context,
     problems: options.Problems = None,
     batch: options.Batches = None,
     deconv: options.Deconv = False,
@@ -44,13 +45,23 @@ def run(
         ),
     ] = 600,
     resume: options.Resume = None,
+    shapes: options.Shapes = None,
+    arrays: options.Arrays = None,
+    weights: options.Weights = None,
     as_json: options.Json = False,
 ) -> int:
     """Compile problems, check them against float64, and time them.
 
     --dir, --dt, --layout and --mb take comma-separated lists, and every combination runs. They are
     the values that a batch file starts from; options in the file replace them.
+
+    A model is checked against ONNX Runtime, or ONNX's reference if that is not installed.
     """
+    if file := options.model_among(context, problems):
+        from tilewright.cli import models
+
+        request = models.Request(file, shapes, arrays, types, weights)
+        return models.measure(request, "run", target, not check_only, as_json)
     defaults = options.options_from(deconv, direction, types, layout, batch_size)
     given = options.read_problems(problems, batch, defaults)
     tasks = given.tasks

@@ -13,6 +13,7 @@ from tilewright.problems.tasks import Task
 
 
 def explain(
+    context: typer.Context,
     problem: options.Problem,
     deconv: options.Deconv = False,
     direction: options.Direction = "fwd",
@@ -25,8 +26,19 @@ def explain(
         Path | None,
         typer.Option(metavar="FILE", help="Also write one page with pictures, passes and source."),
     ] = None,
+    shapes: options.Shapes = None,
+    arrays: options.Arrays = None,
+    weights: options.Weights = None,
 ) -> None:
-    """Show a problem's schedule, access plans and requirements."""
+    """Show a problem's schedule, access plans and requirements, or a model's kernels."""
+    if file := options.model_among(context, problem):
+        from tilewright.cli import models
+
+        request = models.Request(file, shapes, arrays, types, weights)
+        if not target.startswith(("cpu", "cuda")):
+            raise ArgumentError("a model's kernels are timed, so it needs a cpu or cuda target")
+        models.explain(request, target, html)
+        return
     defaults = options.options_from(deconv, direction, types, layout, batch_size)
     tasks = options.read_problems(problem, None, defaults).tasks
     if html is not None and len(tasks) > 1:
@@ -45,6 +57,7 @@ def explain(
 
 
 def emit(
+    context: typer.Context,
     problem: options.Problem,
     target: options.Target,
     deconv: options.Deconv = False,
@@ -56,8 +69,20 @@ def emit(
         Path | None,
         typer.Option("-o", "--output", metavar="PATH", help="Write PATH.h and PATH.o, .cu or .cl."),
     ] = None,
+    shapes: options.Shapes = None,
+    arrays: options.Arrays = None,
+    weights: options.Weights = None,
+    dynamic: Annotated[
+        bool, typer.Option("--dynamic", help="Keep a model's dynamic axes as C parameters.")
+    ] = False,
 ) -> None:
-    """Print a kernel's source, or export it for use with no Python. Needs no such device."""
+    """Print a kernel's source, or export it or a model for C. Needs no such device."""
+    if file := options.model_among(context, problem):
+        from tilewright.cli import models
+
+        request = models.Request(file, shapes, arrays, types, weights)
+        models.emit(request, target, path, dynamic)
+        return
     defaults = options.options_from(deconv, direction, types, layout, batch_size)
     tasks = options.read_problems(problem, None, defaults).tasks
     if len(tasks) > 1:

@@ -22,7 +22,7 @@ from tilewright.onnx.known import MOST_ELEMENTS, Known
 from tilewright.onnx.operators import RULES
 from tilewright.onnx.rules import Branch, Call, Memo, OnHost, Options, is_empty, require
 from tilewright.onnx.sizes import Sizes
-from tilewright.onnx.source import Block, Operation, Weight, quoted
+from tilewright.onnx.source import Block, Initializer, Operation, quoted
 
 Value: TypeAlias = "Node | list[Node]"  # a tensor, or a sequence of them
 
@@ -152,7 +152,7 @@ class Importer:
         """What later operations read, and would otherwise have to compute a second time."""
         live, varying, worked = [*_tensors(self._live().values())], set[Node](), set[Node]()
         for x in in_order(live, lambda _: False):
-            if (isinstance(x, Input) and not isinstance(x, Weight)) or varying & {*x.inputs}:
+            if (isinstance(x, Input) and not isinstance(x, Initializer)) or varying & {*x.inputs}:
                 varying.add(x)
                 if not isinstance(x, Input | View) or worked & {*x.inputs}:
                     worked.add(x)

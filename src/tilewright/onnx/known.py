@@ -35,7 +35,7 @@ from tilewright.ir.expr import (
 )
 from tilewright.ir.types import BOOL, INDEX, S64, Kind, Type
 from tilewright.onnx.sizes import Sizes
-from tilewright.onnx.source import Weight
+from tilewright.onnx.source import Initializer
 from tilewright.runtime.frameworks.numpy import numpy_dtype
 
 Element: TypeAlias = Any  # a Python number, or an index expression for a whole one that varies
@@ -125,7 +125,7 @@ class Known:
         """A node that has these elements, and reads no other."""
         wide, flat = computed(type_), arith.as_index(0)
         if not any(isinstance(x, Expr) for x in elements):
-            made: Node = Weight.of(np.array(elements, numpy_dtype(type_)).reshape(shape))
+            made: Node = Initializer.of(np.array(elements, numpy_dtype(type_)).reshape(shape))
         else:
             for axis, size in enumerate(shape):
                 flat = flat * size + position(axis)
@@ -142,7 +142,7 @@ class Known:
         return made
 
     def _computed(self, x: Node) -> list[Element]:
-        if isinstance(x, Weight):
+        if isinstance(x, Initializer):
             return x.array.ravel().tolist()
         if isinstance(x, View) and x.is_reshape:
             return self.elements[x.inputs[0]] or []

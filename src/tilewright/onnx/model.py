@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from tilewright.errors import ArgumentError, ArgumentTypeError, TilewrightError
 from tilewright.graph.nodes import Input, Node
 from tilewright.graph.ops import maps
 from tilewright.graph.partition.launches import strides_in
+from tilewright.graph.quantizing import checked_format
 from tilewright.ir.types import BF16, ELEMENT_TYPES, F16, S32, S64, Type
 from tilewright.onnx import memory
 from tilewright.onnx.importing import Importer
@@ -42,12 +43,17 @@ def load(
     target: str | None = None,
     dtype: Any = None,
     weights: str | None = None,
+    *,
+    shapes: Mapping[str, Sequence[int | None]] | None = None,
 ) -> Model:
     """Read an ONNX file as a `Model`, which compiles when it is first called.
 
     With no `target`, it runs where its arrays are. `dtype="bfloat16"` or `"float16"` computes a
-    float32 model in that type; its inputs and outputs keep theirs. Whatever the file needs that is
-    not supported is listed in one `ArgumentError`.
+    float32 model in that type; its inputs and outputs keep theirs. `weights="int8"`, `"int4"` or
+    `"float8"` rounds its linear layers' weights. `shapes` fixes inputs' dynamic axes, by the
+    inputs' names; an axis that is None there stays dynamic.
+
+    Whatever the file needs that is not supported is listed in one `ArgumentError`.
     """
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"path must name an ONNX file, not be a {type(path).__name__}")
@@ -55,13 +61,40 @@ def load(
     name = "float32" if dtype is None else name_of_dtype(dtype, "dtype")
     if name not in _NARROW_TYPES:
         raise ArgumentError(f"dtype must be bfloat16, float16 or float32, not {name}")
-    if weights is not None:
-        raise ArgumentError("weights must be None")
+    weights = None if weights is None else checked_format("weights", weights)
     if importlib.util.find_spec("onnx") is None:
         raise TilewrightError("reading a model needs: pip install 'tilewright[onnx]'")
     with BUILD_LOCK:
         from tilewright.onnx import files
-    return Model(files.read(Path(path)), target, Options(_NARROW_TYPES[name]))
+    source = _with_shapes(files.read(Path(path)), shapes or {})
+    return Model(source, target, Options(_NARROW_TYPES[name], weights))
+
+
+def _with_shapes(source: Source, shapes: Mapping[str, Sequence[int | None]]) -> Source:
+    inputs = {x.name: x for x in source.inputs}
+    if not isinstance(shapes, Mapping) or not shapes.keys() <= inputs.keys():
+        names = ", ".join(map(quoted, inputs))
+        raise ArgumentError(f"shapes must be a dict whose keys are among the inputs: {names}")
+    for name, shape in shapes.items():
+        if not isinstance(shape, Sequence) or not all(
+            n is None or (type(n) is int and n >= 0) for n in shape
+        ):
+            raise ArgumentError(f"a shape has sizes, and None for dynamic axes, unlike {shape!r}")
+        declared = inputs[name].shape
+        if not _fits(declared, shape):
+            raise ArgumentError(f"input {quoted(name)} must have shape {declared}, not {shape}")
+        own = zip(declared or [None] * len(shape), shape, strict=True)
+        inputs[name] = inputs[name]._replace(shape=tuple(x if n is None else n for x, n in own))
+    return source._replace(inputs=(*inputs.values(),))
+
+
+def _fits(declared: Sequence[int | str | None] | None, shape: Sequence[int | None]) -> bool:
+    if declared is None:
+        return True
+    pairs = zip(declared, shape, strict=False)
+    return len(declared) == len(shape) and all(
+        m in (n, None) for n, m in pairs if isinstance(n, int)
+    )
 
 
 class _Form(NamedTuple):
@@ -107,11 +140,23 @@ class Model:
         return results[0] if len(results) == 1 else tuple(results)
 
     def _explain(self, /, *arrays: Array, **named: Array) -> ModelExplanation:
-        graphs: list[TimedGraph] = []
-        _, frame = self._run(self._in_order(arrays, named), graphs)
+        given, graphs = self._in_order(arrays, named), list[TimedGraph]()
+        _, frame = self._run(given, graphs)
         if not graphs:
             raise ArgumentError("this call ran no kernel, as all its outputs are empty")
+        is_fixed = all(
+            isinstance(n, int) for x in self.inputs for n in x.shape or [None] * (x.shape is None)
+        )
+        if not is_fixed:
+            graphs[0] = graphs[0]._replace(export=partial(self._export, given))
         return ModelExplanation(self._source.title, graphs, frame.on_host)
+
+    def _export(
+        self, arrays: list[Array], path: Path, title: str, target: str | None
+    ) -> list[Path]:
+        """It keeps the dynamic axes, although a first call is compiled for its own sizes."""
+        self._run(arrays, graphs := list[TimedGraph](), pins_first=False)
+        return ModelExplanation(title, graphs, []).export(path, target=target)
 
     def _in_order(self, arrays: Sequence[Array], named: dict[str, Array]) -> list[Array]:
         rest = [x.name for x in self.inputs[len(arrays) :]]
@@ -122,7 +167,7 @@ class Model:
         return [*arrays, *(named[name] for name in rest)]
 
     def _run(
-        self, arrays: list[Array], graphs: list[TimedGraph] | None
+        self, arrays: list[Array], graphs: list[TimedGraph] | None, pins_first: bool = True
     ) -> tuple[list[Array], Frame]:
         framework = self._framework_of(arrays)
         given = [
@@ -143,7 +188,7 @@ class Model:
             held = [memory.placed(array, place) for array, _ in given]
             forms = [_Form(x.type, (*range(len(x.order)),), True) for x in forms]
         frame = Frame(tuple(n for _, facts in given for n in facts.shape), held, graphs=graphs)
-        results = self._choice(place, tuple(forms)).run(frame)
+        results = self._choice(place, tuple(forms), pins_first).run(frame)
         if is_copied:
             results = [x.on_host(place) for x in results]
         elif place.framework is not framework:
@@ -172,12 +217,7 @@ class Model:
             raise ArgumentError(f"{name} must be in the memory of the host or of a CUDA device")
         if facts.type is not type_ and (facts.type, type_) != (S32, S64):  # JAX's integers
             raise ArgumentTypeError(f"{name} must be {info.dtype}, not {facts.type.numpy_name}")
-        if info.shape is not None and (
-            len(info.shape) != len(facts.shape)
-            or any(
-                isinstance(n, int) and n != m for n, m in zip(info.shape, facts.shape, strict=True)
-            )
-        ):
+        if not _fits(info.shape, facts.shape):
             raise ArgumentError(f"{name} must have shape {info.shape}, not {facts.shape}")
         check_shape(name, facts.shape)
         dense = zip(
@@ -188,8 +228,9 @@ class Model:
             facts = framework.facts(array, name)
         return array, facts
 
-    def _choice(self, place: Place, forms: tuple[_Form, ...]) -> Choice:
-        key = place, forms, get_num_threads()
+    def _choice(self, place: Place, forms: tuple[_Form, ...], pins_first: bool) -> Choice:
+        """Most programs use one shape, and its kernels are the faster for knowing it."""
+        key = place, forms, pins_first, get_num_threads()
         if key not in self._choices:
             with BUILD_LOCK:
                 machine_for(self._target, place.device, to_run=True)
@@ -197,8 +238,7 @@ class Model:
                     place, Setting(place, self._target, self.outputs)
                 )
                 start = partial(_start, self._source, self._options, forms)
-                # Most programs use one shape, and its kernels are the faster for knowing it.
-                self._choices.setdefault(key, Choice(start, setting, pins_first=True))
+                self._choices.setdefault(key, Choice(start, setting, pins_first))
         return self._choices[key]
 
 

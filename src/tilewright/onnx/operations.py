@@ -23,10 +23,10 @@ from tilewright.onnx.source import (
     TYPES,
     Block,
     HostArray,
+    Initializer,
     Operation,
     Source,
     TensorInfo,
-    Weight,
     quoted,
 )
 from tilewright.runtime.frameworks.numpy import numpy_dtype
@@ -101,15 +101,15 @@ class Reader:
         def add_weight(name: str, array: HostArray) -> None:
             if array.dtype.name in _NIBBLES:
                 self._nibbles.add(name)
-                own[name] = Weight.of(array.astype(_NIBBLES[array.dtype.name]))
+                own[name] = Initializer.of(array.astype(_NIBBLES[array.dtype.name]))
             elif array.dtype not in _DTYPES:
                 self._problems[f"type {array.dtype.name}"].append(name)
             elif array.nbytes > _SHARED_BYTES:
-                own[name] = Weight.of(array)
+                own[name] = Initializer.of(array)
             elif (key := (array.dtype, array.shape, array.tobytes())) in seen:
                 renamed[name] = seen[key][0]
             else:
-                seen[key], own[name] = (name,), Weight.of(array)
+                seen[key], own[name] = (name,), Initializer.of(array)
 
         for name, array in large.items():
             add_weight(_text(name), array)

@@ -55,6 +55,7 @@ class Options(NamedTuple):
     """What `tw.load` was asked for."""
 
     narrow: Type | None = None  # in which the products of a float32 model are computed
+    weights: str | None = None  # the format to which linear layers' weights are rounded
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from tilewright.onnx import memory
 from tilewright.onnx.importing import Importer, Stop
 from tilewright.onnx.memory import Held
 from tilewright.onnx.rules import Seed, in_type, is_empty
-from tilewright.onnx.source import HostArray, TensorInfo, Weight, quoted
+from tilewright.onnx.source import HostArray, Initializer, TensorInfo, quoted
 from tilewright.report.cuts import TimedGraph
 from tilewright.runtime.arrays import HOST, Array, Shape, dense_strides
 from tilewright.runtime.frameworks.numpy import numpy_dtype
@@ -54,7 +54,7 @@ class Setting:
     outputs: Sequence[TensorInfo]
     weights: dict[Node, Held] = field(default_factory=dict)
 
-    def weight(self, node: Weight) -> Held:
+    def weight(self, node: Initializer) -> Held:
         if node not in self.weights:
             self.weights[node] = memory.placed(node.array, self.place)
         return self.weights[node]
@@ -175,7 +175,7 @@ class Segment:
     def _is_readable(self, x: Node) -> bool:
         """Whether the host can have it with no kernel."""
         is_stored = x in self._layouts and self._layouts[x].strides == row_major(x).strides
-        return is_stored or isinstance(x, Weight) or is_empty(x)
+        return is_stored or isinstance(x, Initializer) or is_empty(x)
 
     def _compile(self, wanted: Sequence[Wanted]) -> None:
         importer, setting = self._importer, self._setting
@@ -188,16 +188,18 @@ class Segment:
         self._checked, self._origins = [*dict.fromkeys(importer.faults.values())], importer.origins
         read = (x for x in in_order(roots, lambda _: False) if isinstance(x, Input))
         inputs = [
-            self._layouts.get(x) or row_major(x)._replace(is_frozen=isinstance(x, Weight))
+            self._layouts.get(x) or row_major(x)._replace(is_frozen=isinstance(x, Initializer))
             for x in dict.fromkeys([*(x for x in self._arriving if not is_empty(x)), *read])
         ]
         sizes, place = [*importer.sizes.variables], setting.place
         self._runner = GraphRunner(inputs, wanted, sizes, place, check=check, target=setting.target)
         compile_runners([self._runner], get_num_threads())
         nodes = [x.node for x in inputs]
-        self._addresses = [setting.weight(x).address if isinstance(x, Weight) else 0 for x in nodes]
-        self._varying = [(n, x) for n, x in enumerate(nodes) if not isinstance(x, Weight)]
-        keys = [x if isinstance(x, Weight) else None for x in nodes]
+        self._addresses = [
+            setting.weight(x).address if isinstance(x, Initializer) else 0 for x in nodes
+        ]
+        self._varying = [(n, x) for n, x in enumerate(nodes) if not isinstance(x, Initializer)]
+        keys = [x if isinstance(x, Initializer) else None for x in nodes]
         self._constants = self._runner.plan.constants(self._addresses, keys)
         self._constant_addresses = [x.address for x in self._constants]
         place.framework.settle(place.device)  # the next call may be on another stream
@@ -257,10 +259,8 @@ class Segment:
                 frame.held[x] = memory.placed(words, place)
             addresses[number] = frame.held[x].address
         if frame.graphs is not None:
-            constants = self._constant_addresses
-            frame.graphs.append(
-                timed_graph(runner, sized, addresses, constants, self._origins, self)
-            )
+            known = self._constant_addresses, self._origins, self, self._importer.sizes.sizing()
+            frame.graphs.append(timed_graph(runner, sized, addresses, *known))
         if place.device != HOST:
             keep_for_graph(place.stream(), self)
         count = len(addresses)
@@ -280,7 +280,7 @@ class Segment:
 
     def _arrays(self, frame: Frame, sizes: Sequence[int]) -> Iterator[HostArray]:
         for x in self._ends:
-            if isinstance(x, Weight):
+            if isinstance(x, Initializer):
                 yield x.array
             elif is_empty(x):
                 yield np.empty(self._shape(x, sizes), numpy_dtype(x.type))

@@ -11,16 +11,17 @@ guard. A later call that fails one is imported again.
 from __future__ import annotations
 
 import copy
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from random import Random
 
 from tilewright.errors import ArgumentError
+from tilewright.export.graphs import Axis, Sizing
 from tilewright.graph.indices import divisions
 from tilewright.graph.ops.sizes import size_variable
 from tilewright.ir import arith
 from tilewright.ir.expr import MAX_SIZE, Binary, Const, Expr, Index, Op, Var
 from tilewright.ir.rewrite import rewriter
-from tilewright.targets.host_program import Term, evaluate
+from tilewright.targets.host_program import Term, evaluate, renamed
 from tilewright.targets.hosting import term_of
 
 _PROBES, _PROBE_RANGE = 8, (2000, 9000)
@@ -35,7 +36,7 @@ class Sizes:
         self._observed: list[tuple[float] | Var] = []
         self._derived: dict[Var, Term] = {}
         self._guards: dict[Expr, tuple[Term, bool]] = {}
-        self._named: dict[Hashable, Var] = {}
+        self._named: dict[tuple[str | None, float], Var] = {}
         self._values: dict[str, int] = {}
         # The variables' values in some made-up calls. Two formulas that agree in all of those are
         # taken for one size, under a guard, as exporters write a size in more ways than one.
@@ -127,6 +128,21 @@ class Sizes:
             return None
         known = variable + (probed[0] - self._probes[0][variable.name])
         return known if self.are_equal(known, size) else None
+
+    def sizing(self) -> Sizing:
+        """For an export, which takes each observed variable as a parameter, by its name."""
+        names = {x: name for (name, _), x in self._named.items()}
+        axes, terms = dict[str, Axis](), dict[str, Term]()
+        for x in self.variables:
+            if x in self._derived:
+                terms[x.name] = renamed(self._derived[x], terms)
+            else:
+                name = names.get(x) or "an axis with no name"
+                terms[x.name] = name = f"{name} ({x.name})" if name in axes else name
+                axes[name] = Axis(self._values[x.name])
+        facts = [term if holds else ["not", term] for term, holds in self._guards.values()]
+        variables = {x: terms[x.name] for x in self.variables}
+        return Sizing(axes, variables, [renamed(fact, terms) for fact in facts])
 
     def values_for(self, numbers: Sequence[float]) -> tuple[int, ...] | None:
         """Those of the variables in a call that observed these, or None if a guard fails."""

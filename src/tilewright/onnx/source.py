@@ -47,14 +47,14 @@ class TensorInfo(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Weight(Input):
+class Initializer(Input):
     """A tensor whose values are in the file, or follow from it."""
 
     array: HostArray
 
     @staticmethod
-    def of(array: HostArray) -> Weight:
-        return Weight(array.shape, ELEMENT_TYPES[array.dtype.name], (), array)
+    def of(array: HostArray) -> Initializer:
+        return Initializer(array.shape, ELEMENT_TYPES[array.dtype.name], (), array)
 
 
 class Operation(NamedTuple):
@@ -86,8 +86,15 @@ class Block(NamedTuple):
     """A model's main graph, or a branch."""
 
     operations: Sequence[Operation]
-    weights: Mapping[str, Weight]
+    weights: Mapping[str, Initializer]
     outputs: Sequence[str]
+
+    def all_operations(self) -> Iterator[Operation]:
+        """With those of the branches inside it."""
+        for operation in self.operations:
+            yield operation
+            for block in operation.blocks:
+                yield from block.all_operations()
 
 
 class Source(NamedTuple):

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
-from tilewright.graph.nodes import Map, Matmul, Node, Softmax, View, computed
+from tilewright.graph.nodes import Map, Matmul, NarrowMatmul, Node, Softmax, View, computed
 from tilewright.graph.ops import functions, maps, views
 from tilewright.graph.ops.functions import absolute, exp, log, log1p, sqrt
 from tilewright.ir import values
@@ -148,7 +148,9 @@ def add(call: Call, a: Node, b: Node) -> Node:
     """A linear layer's bias is added while its rows are still one axis, where Q, K and V merge."""
     for rows, bias in ((a, b), (b, a)):
         is_linear = (
-            isinstance(rows, View) and rows.is_reshape and isinstance(rows.inputs[0], Matmul)
+            isinstance(rows, View)
+            and rows.is_reshape
+            and isinstance(rows.inputs[0], Matmul | NarrowMatmul)
         )
         if is_linear and bias.shape == rows.shape[-1:] == rows.inputs[0].shape[1:]:
             return views.reshape(elementwise(call, operator.add, rows.inputs[0], bias), rows.shape)

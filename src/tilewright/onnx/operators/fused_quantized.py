@@ -9,15 +9,15 @@ from typing import Any
 
 from tilewright.graph.nodes import Node, position
 from tilewright.graph.ops import maps, reductions, views
+from tilewright.graph.quantizing import Codes
 from tilewright.ir import values
 from tilewright.ir.expr import Expr, Op
-from tilewright.ir.types import F32, S32, U8
+from tilewright.ir.types import F32, S32, U4, U8
 from tilewright.onnx.operators import products, quantized
 from tilewright.onnx.operators.elementwise import add, elementwise
 from tilewright.onnx.operators.quantized import dequantize, quantize
 from tilewright.onnx.rules import Call, floats, in_type, require, rule
 from tilewright.onnx.source import number_of
-from tilewright.problems.arithmetic.numbers import convert
 
 
 def _unpacked(call: Call, packed: Node, columns: int, count: int, bits: int) -> Node:
@@ -27,6 +27,8 @@ def _unpacked(call: Call, packed: Node, columns: int, count: int, bits: int) -> 
     row_bytes = -(-count // each)
     whole = call.fitted(views.reshape(packed, [packed.elements]), [columns * row_bytes])
     own = views.indexed(whole, (count, columns), [position(1) * row_bytes + position(0) // each])
+    if each == 1:
+        return own
     shift = maps.number(position(0) % each * bits, S32)
     return maps.mapped(
         lambda byte: values.binary(Op.SHR, byte, shift) & (2**bits - 1), own, type=U8
@@ -60,14 +62,14 @@ def _narrow_matmul(
     origins = maps.filled(2 ** (bits - 1), U8, (groups, n))
     if zeros:
         origins = _unpacked(call, zeros, n, groups, bits) if zeros.type is U8 else by_group(zeros)
-    whole = views.narrow(_unpacked(call, b, n, groups * block_size, bits), 0, 0, k)
-    at = [position(0) // block_size, position(1)]
-    parameters = (views.indexed(x, (k, n), at) for x in (origins, by_group(scales)))
-
-    def term(value: Expr, origin: Expr, scale: Expr) -> Expr:
-        return (convert(value, F32) - convert(origin, F32)) * scale
-
-    product = products.matmul(call, a, maps.mapped(term, whole, *parameters, type=scales.type))
+    parameters = in_type(by_group(scales), F32), origins, block_size
+    if bits == 4 and k % 2 == 0:  # the kernels take such pairs as they are
+        pairs = _unpacked(call, b, n, groups * block_size // 2, 8)
+        codes = Codes(views.narrow(pairs, 0, 0, k // 2), *parameters, U4)
+    else:
+        whole = _unpacked(call, b, n, groups * block_size, bits)
+        codes = Codes(views.narrow(whole, 0, 0, k), *parameters)
+    product = products.by_codes(call, a, codes, k)
     return add(call, product, bias) if bias else product
 
 

@@ -15,7 +15,7 @@ from tilewright.ir.expr import Expr, Index
 from tilewright.ir.types import BOOL, S32, S64
 from tilewright.onnx.operators.elementwise import common_type
 from tilewright.onnx.rules import Call, OnHost, axis_of, in_type, is_empty, require, rule
-from tilewright.onnx.source import HostArray, Weight
+from tilewright.onnx.source import HostArray, Initializer
 
 _REDUCTIONS = {"reduction": ("none", "add")}
 
@@ -26,7 +26,7 @@ def _checked(call: Call, x: Node, indices: Sequence[Lookup], shape: Shape) -> li
     for axis, index in enumerate(indices):
         if isinstance(index, Node):
             require(index.type in (S32, S64), "its indices must be int32 or int64")
-            if isinstance(source := _shown_weight(index), Weight) and source.array.size:
+            if isinstance(source := _shown_weight(index), Initializer) and source.array.size:
                 reach = max(int(source.array.max()), -1 - int(source.array.min()))
                 unsure[axis] = 0 if call.sizes.holds(reach < x.shape[axis]) else index
     call.faults += lookups.outside(x, unsure, wraps=True)

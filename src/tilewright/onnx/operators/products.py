@@ -9,13 +9,15 @@ from typing import Any
 
 from tilewright.graph.nodes import Convolution, Matmul, Node, Shape, position
 from tilewright.graph.ops import attention, functions, maps, reductions, views
+from tilewright.graph.quantizing import Codes, narrow_matmul, quantized
 from tilewright.ir import arith
-from tilewright.ir.expr import Expr
-from tilewright.ir.types import F32, Type
+from tilewright.ir.expr import Expr, Index
+from tilewright.ir.types import F32, F64, Kind, Type
 from tilewright.onnx.operators import windows
 from tilewright.onnx.operators.elementwise import common_type, elementwise
 from tilewright.onnx.operators.windows import AUTO_PADS
 from tilewright.onnx.rules import Call, floats, in_type, is_empty, require, rule
+from tilewright.onnx.source import Initializer
 from tilewright.problems import convolution
 from tilewright.problems.geometry import Geometry
 
@@ -32,6 +34,10 @@ def factors(call: Call, *inputs: Node) -> list[Node]:
 def transposed(call: Call, x: Node) -> Node:
     """With its last two axes swapped, unless it is a vector."""
     return call.once(views.permute, x, (*range(x.rank - 2), -1, -2)) if x.rank > 1 else x
+
+
+def _rows(call: Call, x: Node) -> Node:
+    return call.once(views.reshape, x, (arith.product(x.shape[:-1]), x.shape[-1]))
 
 
 def _stack_product(a: Node, b: Node, type_: Type) -> Node:
@@ -55,9 +61,10 @@ def multiplied(call: Call, a: Node, b: Node, type_: Type) -> Node:
     require(fits, f"shapes {call.described(a)} and {call.described(b)} cannot be multiplied")
     a = call.once(call.fitted, a, (*a.shape[:-1], depth))
     if b.rank <= 2:
-        rows = call.once(views.reshape, a, (arith.product(a.shape[:-1]), depth))
         matrix = views.reshape(b, (depth, arith.product(b.shape[1:])))
-        return views.reshape(_stack_product(rows, matrix, type_), (*a.shape[:-1], *b.shape[1:]))
+        return views.reshape(
+            _stack_product(_rows(call, a), matrix, type_), (*a.shape[:-1], *b.shape[1:])
+        )
     stack = call.joint_shape(a.shape[:-2], b.shape[:-2])
     shapes = (*stack, arith.product(a.shape[-2:-1]), depth), (*stack, *b.shape[-2:])
     left, right = (
@@ -66,8 +73,24 @@ def multiplied(call: Call, a: Node, b: Node, type_: Type) -> Node:
     return views.reshape(_stack_product(left, right, type_), (*stack, *a.shape[-2:-1], b.shape[-1]))
 
 
+def by_codes(call: Call, a: Node, codes: Codes, depth: Index) -> Node:
+    """`a` times a quantised matrix that has so many rows."""
+    (a,) = factors(call, floats(a))
+    shape = (*a.shape[:-1], codes.values.shape[1])
+    rows = _rows(call, call.once(call.fitted, a, (*a.shape[:-1], depth)))
+    return (
+        maps.filled(0, a.type, shape)
+        if is_empty(a)
+        else views.reshape(narrow_matmul(rows, codes), shape)
+    )
+
+
 @rule("MatMul")
 def matmul(call: Call, a: Node, b: Node) -> Node:
+    is_linear = b.rank == 2 and isinstance(views.behind(b), Initializer) and b.type is not F64
+    if call.options.weights and is_linear and b.type.kind is Kind.FLOAT and not is_empty(b):
+        common_type(a, b)
+        return by_codes(call, a, quantized(b, call.options.weights), b.shape[0])
     a, b = factors(call, a, b)
     return multiplied(call, a, b, a.type)
 

@@ -14,7 +14,7 @@ from tilewright.onnx.operators import products
 from tilewright.onnx.operators.elementwise import elementwise
 from tilewright.onnx.operators.windows import AUTO_PADS
 from tilewright.onnx.rules import Call, axis_of, floats, in_type, require, rule
-from tilewright.onnx.source import TYPES, Weight
+from tilewright.onnx.source import TYPES, Initializer
 from tilewright.problems.arithmetic.numbers import convert
 from tilewright.tiles.combine import Combine
 
@@ -38,7 +38,7 @@ def _spread(call: Call, parameter: Node, x: Node, axis: int, block_size: int = 0
 
 
 def _is_zero(zero: Node | None) -> bool:
-    return zero is None or (isinstance(zero, Weight) and not zero.array.any())
+    return zero is None or (isinstance(zero, Initializer) and not zero.array.any())
 
 
 def _centred(x: Node, zero: Node | None, type_: Type) -> Node:
