@@ -166,6 +166,7 @@ def with_narrow_weights(
         node: codes
         for node in order
         if isinstance(node, Matmul) and node not in given and node not in constants
+        if node.inputs[0].type.kind is Kind.FLOAT
         if (codes := _codes_of(node.inputs[1], constants, made))
     }
     new, pairs = dict[Node, Node](), list[tuple[Node, Node]]()
