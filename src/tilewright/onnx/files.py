@@ -8,24 +8,25 @@ from __future__ import annotations
 
 import graphlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import onnx
 import onnx.inliner
 import onnx.version_converter
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
 
+from tilewright.api.limits import MAX_RANK
 from tilewright.errors import ArgumentError
 from tilewright.onnx import weights
 from tilewright.onnx.operations import DEFAULT_DOMAINS, UNREGISTERED, Reader
 from tilewright.onnx.operators import FUNCTIONS
+from tilewright.onnx.parsing import Span, parsed
 from tilewright.onnx.source import HostArray, Source, quoted
 
 _LEAST_OPSET = 13  # since which operators have changed only in ways that the rules follow
 _LARGE_ELEMENTS = 1024
-_MOST_NODES, _MOST_FILE_BYTES = 10**6, 2**31
+_MOST_NODES = 10**6
 _FAILURES = (
     onnx.checker.ValidationError,
     onnx.shape_inference.InferenceError,
@@ -37,13 +38,13 @@ _FAILURES = (
 
 
 def read(path: Path) -> Source:
-    model = _parsed(path)
+    model, spans = parsed(path)
     reader = Reader(path, model.graph)
-    large = _take_large_tensors(model, path)
+    large = _take_large_tensors(model, spans, path)
     _check_expansion(model)
     _set_aside_unregistered(model)
     try:
-        model = _normalised(onnx.ModelProto.FromString(model.SerializeToString()))
+        model = _normalised(model)
     except _FAILURES as error:
         raise ArgumentError(f"{path} is not a valid model: {_shortened(error)}") from None
     return reader.source(model.graph, large)
@@ -51,22 +52,6 @@ def read(path: Path) -> Source:
 
 def _shortened(error: Exception) -> str:
     return " ".join(str(error).split())[:400]
-
-
-def _parsed(path: Path) -> Any:
-    try:
-        if not path.is_file():
-            raise ArgumentError(f"cannot read {path}: there is no such file")
-        if path.stat().st_size >= _MOST_FILE_BYTES:
-            raise ArgumentError(f"{path} is not an ONNX file: those are smaller than 2 GiB")
-        model = onnx.ModelProto.FromString(path.read_bytes())
-    except OSError as error:
-        raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
-    except DecodeError:
-        raise ArgumentError(f"{path} is not an ONNX file, or is damaged or cut short") from None
-    if not model.graph.output:
-        raise ArgumentError(f"{path} is not an ONNX model: it has no graph with outputs")
-    return model
 
 
 def _nodes_in(body: Any) -> Iterator[Any]:
@@ -83,20 +68,19 @@ def _all_nodes(model: Any) -> Iterator[Any]:
         yield from _nodes_in(body)
 
 
-def _take_large_tensors(model: Any, path: Path) -> dict[str, HostArray]:
+def _take_large_tensors(model: Any, spans: Mapping[int, Span], path: Path) -> dict[str, HostArray]:
     """The other tensors that have external data get it inline."""
-    graph, large = model.graph, {}
-    declared = {x.name for x in graph.input}
-    for number in reversed(range(len(graph.initializer))):
-        tensor = graph.initializer[number]
-        if math.prod(tensor.dims) > _LARGE_ELEMENTS:
-            large[tensor.name] = weights.array_of(tensor, path)
-            if tensor.name not in declared:
-                info = onnx.helper.make_tensor_value_info(
-                    tensor.name, tensor.data_type, tensor.dims
-                )
-                graph.input.append(info)
-            del graph.initializer[number]
+    graph, declared = model.graph, {x.name for x in model.graph.input}
+    numbered = enumerate(graph.initializer)
+    taken = {
+        n: x for n, x in numbered if n in spans or math.prod(x.dims[:MAX_RANK]) > _LARGE_ELEMENTS
+    }
+    arrays = weights.arrays_of([(x, spans.get(n)) for n, x in taken.items()], path)
+    large = {x.name: array for x, array in zip(taken.values(), arrays, strict=True)}
+    for number, x in reversed(taken.items()):
+        if x.name not in declared:
+            graph.input.append(onnx.helper.make_tensor_value_info(x.name, x.data_type, x.dims))
+        del graph.initializer[number]
     attributes = [x for node in _all_nodes(model) for x in node.attribute]
     inner = [tensor for x in attributes for tensor in (x.t, *x.g.initializer)]
     for tensor in filter(weights.is_external, (*graph.initializer, *inner)):

@@ -15,6 +15,7 @@ from tilewright.graph.partition.launches import Buffer, Launch, Role
 from tilewright.runtime.arenas import allocate
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.launching import Place
+from tilewright.runtime.mapped_files import drop_pages
 from tilewright.runtime.stages import Stage
 from tilewright.targets.host_program import Term, evaluate, pointer_names
 
@@ -62,7 +63,11 @@ class Folding:
         """
         known = dict(keys) if keys else None
         found: weakref.WeakValueDictionary[Buffer, Constant] = weakref.WeakValueDictionary()
-        return [self._constant(buffer, addresses, known, found) for buffer in wanted]
+        made = []
+        for buffer in wanted:
+            made.append(self._constant(buffer, addresses, known, found))
+            drop_pages()
+        return made
 
     def _key(self, buffer: Buffer, known: dict[Buffer, Hashable]) -> Hashable:
         if buffer not in known:

@@ -22,7 +22,6 @@ from tilewright.runtime.folding import Constant
 from tilewright.runtime.graphs import keep_for_graph
 from tilewright.runtime.launching import Place
 from tilewright.runtime.plans import Plan
-from tilewright.torch import releasing
 
 # An object that the constants of the current call should not outlive.
 OWNER: ContextVar[object] = ContextVar("owner", default=None)
@@ -84,7 +83,6 @@ class Folded:
             made = plan.constants(addresses, keys if is_kept else None)
             if is_kept and made:
                 framework.settle(device)  # the next call may be on another stream
-            releasing.drop_pages()
         held = Constants(made, weights if is_kept else [], partial(_drop, self._held, key))
         if is_kept:
             self._held[key] = held

@@ -1,14 +1,10 @@
 """`keep_parameters=False`: freeing the parameters of a frozen model on a CPU.
 
-Their values move to a mapped file that has no name. They then take memory only while they are read:
-to be packed, for a shape that needs another packing, or as the rows of an embedding that are used.
+Their values move to a mapped file, where they take memory only while they are read.
 """
 
 from __future__ import annotations
 
-import mmap
-import tempfile
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -20,11 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from tilewright.api.options import flag
 from tilewright.build_lock import BUILD_LOCK
 from tilewright.errors import ArgumentError
-from tilewright.runtime import disk
-
-_LEAST_BYTES = 2**14  # of a parameter that is worth pages of its own
-
-_MAPS: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+from tilewright.runtime import mapped_files
 
 
 def is_asked(freeze: bool, keep_parameters: object) -> bool:
@@ -41,7 +33,7 @@ def _can_release(x: Any) -> bool:
     if type(x) is not Parameter or not x.is_cpu or x.layout is not torch.strided:
         return False
     is_dense = x.is_contiguous() or torch.empty_like(x, device="meta").stride() == x.stride()
-    return is_dense and x.nbytes >= _LEAST_BYTES and not x.is_inference()
+    return is_dense and x.nbytes >= mapped_files.LEAST_BYTES and not x.is_inference()
 
 
 def _is_held(x: Parameter) -> bool:
@@ -53,7 +45,7 @@ def release(inputs: Iterable[Any]) -> bool:
     with BUILD_LOCK, _disable_current_modes(), torch.inference_mode(False):
         if not (parameters := [x for x in inputs if _can_release(x) and _is_held(x)]):
             return False
-        memory, starts = _written(parameters)
+        memory, starts = mapped_files.written([_bytes_of(x)] for x in parameters)
         for x, start in zip(parameters, starts, strict=True):
             flat = torch.frombuffer(memory, dtype=x.dtype, count=x.numel(), offset=start)
             x.data = flat.as_strided(x.shape, x.stride())
@@ -61,16 +53,8 @@ def release(inputs: Iterable[Any]) -> bool:
     return True
 
 
-def _written(tensors: Sequence[Tensor]) -> tuple[mmap.mmap, list[int]]:
-    (folder := disk.folder()).mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryFile(dir=folder) as file:
-        starts = []
-        for x in tensors:
-            starts.append(file.seek(-file.tell() % mmap.PAGESIZE, 1))
-            file.write(x.data.as_strided([x.numel()], [1]).view(torch.uint8).numpy())
-        file.flush()
-        _MAPS.add(memory := mmap.mmap(file.fileno(), 0))
-    return memory, starts
+def _bytes_of(x: Tensor) -> Any:
+    return x.data.as_strided([x.numel()], [1]).view(torch.uint8).numpy()
 
 
 def releasing(run: Callable[..., Any], example_inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -83,9 +67,3 @@ def releasing(run: Callable[..., Any], example_inputs: Sequence[Any]) -> Callabl
         return run(*inputs)
 
     return released
-
-
-def drop_pages() -> None:
-    """For when weights have just been packed."""
-    for memory in list(_MAPS):
-        memory.madvise(mmap.MADV_DONTNEED)
