@@ -38,7 +38,9 @@ def sentences():
     encoder = tokenizer.from_file(str(downloaded(MINILM, "tokenizer.json")))
     encoder.enable_padding()
     for batch in map(encoder.encode_batch, TEXTS):
-        yield [np.array([getattr(x, k) for x in batch]) for k in ("ids", "attention_mask", "type_ids")]
+        yield [
+            np.array([getattr(x, k) for x in batch]) for k in ("ids", "attention_mask", "type_ids")
+        ]
 
 
 def test_minilm():
@@ -61,7 +63,9 @@ def test_quantised_minilm():
 
 def test_minilm_as_onnx_runtime_fuses_it(tmp_path):
     optimizer = pytest.importorskip("onnxruntime.transformers.optimizer")
-    fused = optimizer.optimize_model(str(downloaded(MINILM, "onnx/model.onnx")), "bert", 12, 384, opt_level=0)
+    fused = optimizer.optimize_model(
+        str(downloaded(MINILM, "onnx/model.onnx")), "bert", 12, 384, opt_level=0
+    )
     assert fused.get_fused_operator_statistics()["Attention"] == 6
     fused.save_model_to_file(path := str(tmp_path / "fused.onnx"))
     checked(path, *sentences())
@@ -95,15 +99,18 @@ def check_exports(network, shapes, folder, tolerance=1e-4):
 
         def forward(self, x):
             y = self.network(x)
-            return (y.logits, y.pred_boxes) if hasattr(y, "logits") else y[0] if isinstance(y, dict) else y
+            if hasattr(y, "logits"):
+                return y.logits, y.pred_boxes
+            return y[0] if isinstance(y, dict) else y
 
+    path = folder / "model.onnx"
     axes = {n: f"axis{n}" for n, sizes in enumerate(zip(*shapes, strict=True)) if len({*sizes}) > 1}
     for options in (
         {"dynamo": False, "dynamic_axes": {"x": axes}, "opset_version": 17},
         {"dynamo": True, "dynamic_shapes": (axes,), "verbose": False},
     ):
         with torch.no_grad():
-            given = Tensors().eval(), (torch.zeros(shapes[0]),), path := folder / "model.onnx"
+            given = Tensors().eval(), (torch.zeros(shapes[0]),), path
             torch.onnx.export(*given, input_names=["x"], **options)
         model = checked(path, *([normal(*shape)] for shape in shapes[:2]), tolerance=tolerance)
         before, x = builds(), normal(*shapes[2])
