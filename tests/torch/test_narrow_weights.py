@@ -10,7 +10,7 @@ from torch.nn import functional as f
 
 import tilewright as tw
 from tests.api.test_quantize import dequantised
-from tests.torch.support import assert_near, compiled, holding, in_float64
+from tests.torch.support import assert_near, compiled, frozen, holding, in_float64
 from tilewright.torch import optimize, report
 
 
@@ -79,14 +79,41 @@ def test_a_copy_keeps_its_format_and_a_changed_weight_is_rounded_again(fresh_dyn
     assert_near(fast(x), rounded(model, "int4")(x.double()))
 
 
+@pytest.mark.parametrize(
+    ("weights", "bits"),
+    [
+        (lambda codes, zero, scale: codes, 8),
+        (lambda codes, zero, scale: (codes - zero) * scale, 8),
+        (lambda codes, zero, scale: scale[:, :1] * (codes - zero), 8),
+        (lambda codes, zero, scale: codes.mT.reshape(codes.shape) * scale[:1], 8),
+        (lambda codes, zero, scale: codes * scale - zero, 32),
+        (lambda codes, zero, scale: (codes.view(24, 8, 5) * scale.mT), 32),
+    ],
+)
 @torch.no_grad()
-def test_integer_weights_that_a_model_converts_are_read_as_they_are(fresh_dynamo, launches):
-    model = holding(lambda self, x: x @ self.codes.t().to(x.dtype) * self.scale)
-    model.register_buffer("codes", torch.randint(-128, 128, (24, 40), dtype=torch.int8))
-    model.register_buffer("scale", torch.rand(24))
-    x = torch.randn(3, 40)
+def test_weights_that_a_model_dequantises_are_read_as_codes(weights, bits, fresh_dynamo, launches):
+    def forward(self, x):
+        return f.linear(x, weights(*(each.to(x.dtype) for each in self.buffers())).flatten(1))
+
+    model, x = holding(forward), torch.randn(3, 40)
+    model.register_buffer("codes", torch.randint(-128, 128, (24, 5, 8), dtype=torch.int8))
+    model.register_buffer("zero", torch.randint(-9, 9, (24, 5, 1), dtype=torch.int8))
+    model.register_buffer("scale", torch.rand(24, 5, 1))
     assert_near(optimize(model, freeze=True)(x), in_float64(model)(x.double()))
-    assert [x.arguments[1].values.type.bits for x in launches if x.packs] == [8]
+    assert [x.arguments[1].values.type.bits for x in launches if x.packs] == [bits]
+
+
+@torch.no_grad()
+def test_torchaos_weights_are_packed_once_and_follow_a_load(route, launches):
+    ao = pytest.importorskip("torchao.quantization")
+    model, other = (nn.Sequential(nn.Linear(64, 32)).eval() for _ in range(2))
+    for each in (model, other):
+        ao.quantize_(each, ao.IntxWeightOnlyConfig(torch.int4, ao.granularity.PerGroup(32)))
+    fast, x = frozen(route, model), torch.randn(2, 64)
+    assert_near(fast(x), model(x))
+    assert [x.packs for x in launches if not x.is_constant] == [True]
+    model.load_state_dict(other.state_dict())
+    assert_near(fast(x), other(x))
 
 
 def test_wrong_options_are_named():

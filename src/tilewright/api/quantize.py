@@ -16,7 +16,7 @@ from tilewright.runtime.composites import Quantized
 from tilewright.runtime.launching import Place
 
 if TYPE_CHECKING:
-    from tilewright.graph.quantizing import Codes
+    from tilewright.graph.dequantised import Codes
     from tilewright.runtime.graph_runners import GraphRunner
 
 _REMEMBERED_SHAPES = 64

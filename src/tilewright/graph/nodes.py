@@ -216,7 +216,7 @@ class Matmul(Product):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class NarrowMatmul(Product):
-    """Of a matrix and the `quantizing.Codes` of another. The inputs are that matrix, the codes'
+    """Of a matrix and the `dequantised.Codes` of another. The inputs are that matrix, the codes'
     values, and then the `parameters` that they have. All but the first have its columns."""
 
     parameters: tuple[str, ...]

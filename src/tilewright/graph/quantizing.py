@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.errors import ArgumentError
+from tilewright.graph.dequantised import Codes as Codes, as_codes
 from tilewright.graph.indices import Dims
 from tilewright.graph.nodes import (
     Map,
@@ -32,20 +33,6 @@ FORMATS = ("int8", "int4", "float8")
 INT4_GROUP_SIZE = 128
 
 _SYMMETRIC = {"int8": (S8, 127), "float8": (E4M3, 448)}  # the codes' type, and the largest
-
-
-class Codes(NamedTuple):
-    """A matrix `(K, N)` that is `(values - zero_point) * scale`.
-
-    Those two broadcast against `(groups, N)`, with a row for each `group_size` terms. If there is a
-    `nibble` type, `values` is `(K / 2, N)`: each byte has two terms, the first in its low half.
-    """
-
-    values: Node
-    scale: Node | None = None
-    zero_point: Node | None = None
-    group_size: int = 1
-    nibble: Type | None = None
 
 
 def checked_format(name: str, given: object) -> str:
@@ -143,31 +130,27 @@ def _as_matrix(x: Node) -> Node | None:
     return x if x.rank == 2 else views.indexed(x, x.shape[-2:], [*at, position(0), position(1)])
 
 
-def _codes_of(b: Node, constants: Container[Node], made: dict[Node, Codes]) -> Codes | None:
-    source = _converted(b)
-    is_narrow = source.type in (S8, U8) and source in constants
-    if not (is_narrow or isinstance(source, Weight)) or b.type is F64:
+def _codes_of(b: Node, made: dict[Node, Codes]) -> Codes | None:
+    matrix = _as_matrix(b)
+    if not matrix or b.type is F64 or not all(isinstance(n, int) for n in matrix.shape):
         return None
-    if not (matrix := _as_matrix(b)) or not all(isinstance(n, int) for n in matrix.shape):
-        return None
-    if isinstance(source, Weight) and source.type.kind is Kind.FLOAT:
+    if isinstance(source := _converted(b), Weight) and source.type.kind is Kind.FLOAT:
         return made.get(b) or made.setdefault(b, quantized(matrix, source.format))
-    # As torchao has it: every float type holds these codes exactly, and the scale comes later.
-    return Codes(maps.mapped(lambda x: values.cast(x, S32), matrix, type=source.type))
+    return as_codes(matrix)
 
 
 def with_narrow_weights(
     order: Sequence[Node], roots: Sequence[Node], given: Container[Node], constants: Container[Node]
 ) -> list[tuple[Node, Node]]:
     """Each node in `order` with those that replace it, the last of which has its value. None if
-    no matmul reads a `Weight`, or constant 8-bit integers as floats."""
+    no matmul reads a `Weight`, or a constant that is dequantised."""
     made: dict[Node, Codes] = {}
     found = {
         node: codes
         for node in order
         if isinstance(node, Matmul) and node not in given and node not in constants
         if node.inputs[0].type.kind is Kind.FLOAT
-        if (codes := _codes_of(node.inputs[1], constants, made))
+        if _converted(node.inputs[1]) in constants and (codes := _codes_of(node.inputs[1], made))
     }
     new, pairs = dict[Node, Node](), list[tuple[Node, Node]]()
     for node in order if found else ():

@@ -13,6 +13,7 @@ from tilewright.ir import arith, values
 from tilewright.ir.expr import Const, Expr, Var
 from tilewright.ir.rounding import block_terms
 from tilewright.ir.types import E4M3, E5M2, F32, F64, S32, S64, Type
+from tilewright.problems import zero_points
 from tilewright.problems.access import Access
 from tilewright.problems.arithmetic.numbers import convert
 from tilewright.problems.dequantising import prologue, ready_to_multiply
@@ -61,7 +62,7 @@ def contract(
     is_exact = all(factor.is_integral and factor.scale is None for factor in (a, b))
     a, a_scale = _split_scale(a, [(nest.a, nest.k) for nest in nests])
     b, b_scale = _split_scale(b, [(nest.b, nest.k) for nest in nests])
-    product = product_type(a, b, result.output.type, is_exact)
+    product = product_type(a, b, result.narrow or result.output.type, is_exact)
     total = sum_type(product)
     terms = max((arith.as_index(nest.k.elements).high for nest in nests), default=0)
     largest = a.largest * b.largest * terms if total is S32 else None
@@ -71,6 +72,11 @@ def contract(
     if not nests:
         steps.add(fill(result, zero, Access.elementwise(result.output.name, result.output)))
         return steps.problem(scalars)
+    given = (a, nests[0].a), (b, nests[0].b)
+    is_plain = len(nests) == 1 and total is S32 and not (whole or may_wrap)
+    if corrects := is_plain and zero_points.can_take_out(given, nests[0].n, nests[0].k):
+        a, b = replace(a, zero_point=None), replace(b, zero_point=None)
+        product = product_type(a, b, result.output.type, is_exact)
     left, right = ready_to_multiply(a, product, steps), ready_to_multiply(b, product, steps)
     are_float8 = {a.values.type, b.values.type} <= {E4M3, E5M2}
     with steps.unblocked(result) as plain:
@@ -101,6 +107,8 @@ def contract(
             )
 
         first, *later = map(contraction, nests)
+        if corrects:
+            first = zero_points.corrected(steps, first, given)
         if len(nests) == 1 and not (whole or fill_gaps or product.is_integer):
             first = replace(
                 first,

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.descriptors import SubclassGetAttrAOTInput
 from torch.fx import GraphModule, Node
 from torch.nn import Parameter
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from tilewright.torch import guards, outputs
+from tilewright.torch import constants, guards, outputs
 from tilewright.torch.aten import draws, phases
 from tilewright.torch.aten.importing import NARROW_FORMAT
 from tilewright.torch.attention import redirection
@@ -39,7 +41,7 @@ def compiled(
         if not draws_as_eager:
             draws.add_seeds(graph.graph)
         frozen = _weights_of(graph, positions)
-        for x in (x for x in frozen if x.meta["desc"].idx in parameters):
+        for x in (x for x in frozen if getattr(x.meta["desc"], "idx", None) in parameters):
             x.meta[NARROW_FORMAT] = weights
         return phases.compiled(graph, frozen)
 
@@ -50,6 +52,8 @@ def compiled(
     )
     with torch._inductor.config.patch(_DRAWS):
         run = backend(module, example_inputs)
+    wrappers = [p for p in sorted(positions) if is_traceable_wrapper_subclass(example_inputs[p])]
+    run = constants.following_wrappers(run, wrappers) if wrappers else run
     return guards.unless_overlapping(run, module, example_inputs)
 
 
@@ -77,4 +81,11 @@ def _weights_of(module: GraphModule, freezable: Collection[int]) -> list[Node]:
     facts = torch._guards.TracingContext.get().fw_metadata
     written = {position for position, x in enumerate(facts.input_info) if x.mutates_data}
     static = (inputs[p] for p in facts.static_input_indices if p not in written)
-    return [x for x in static if getattr(x.meta.get("desc"), "idx", None) in freezable]
+    return [x for x in static if _position(x.meta.get("desc")) in freezable]
+
+
+def _position(description: Any) -> int | None:
+    """Among Dynamo's inputs, of a tensor or of the subclass that wraps it."""
+    if isinstance(description, SubclassGetAttrAOTInput):
+        description = description.base
+    return getattr(description, "idx", None)

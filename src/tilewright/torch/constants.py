@@ -29,7 +29,7 @@ OWNER: ContextVar[object] = ContextVar("owner", default=None)
 _HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 _version = operator.attrgetter("_version")
 _HELD: weakref.WeakSet[Constants] = weakref.WeakSet()
-_TOKENS = WeakIdKeyDictionary()
+_TOKENS, _WRAPPER_VERSIONS = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
 
 class Constants:
@@ -87,6 +87,20 @@ class Folded:
         if is_kept:
             self._held[key] = held
         return held
+
+
+def following_wrappers(run: Callable[..., Any], positions: Sequence[int]) -> Callable[..., Any]:
+    """A graph reads the tensors inside a subclass, but a write counts only in the outer version."""
+
+    def followed(*inputs: Any) -> Any:
+        for outer in (inputs[position] for position in positions):
+            if _WRAPPER_VERSIONS.get(outer) != (version := _versions([outer])) or not version:
+                inner = [getattr(outer, name) for name in outer.__tensor_flatten__()[0]]
+                torch.autograd.graph.increment_version([x for x in inner if isinstance(x, Tensor)])
+                _WRAPPER_VERSIONS[outer] = version
+        return run(*inputs)
+
+    return followed
 
 
 def _contents(weight: Tensor) -> Hashable:
