@@ -15,8 +15,10 @@ nav:
   - Start: index.md
   - Using:
       - PyTorch: pytorch.md
+      - JAX: jax.md
       - Operations, types and layouts: operations.md
       - Attention: attention.md
+      - Quantisation and text generation: quantization.md
       - Caching and tuning: caching.md
       - Commands: commands.md
       - CPUs: cpu.md
@@ -29,7 +31,7 @@ nav:
       - Writing a kernel: kernels.md
       - Gathers and scatters: indices.md
       - Reading a plan: explain.md
-      - Kernels without Python: export.md
+      - Kernels and models without Python: export.md
   - Inside:
       - How it works: architecture.md
       - Graphs: graphs.md

@@ -24,8 +24,14 @@ def exact(q):
 @pytest.mark.parametrize("options", [{"padding": (1, 2), "stride": 2, "groups": 2}, {}])
 def test_a_convolution_is_exact_beside_its_padding(options, of_x, of_w, target):
     groups = options.get("groups", 1)
-    x = tw.Quantized(drawn(np.uint8, 2, 8, 6, 7), None, {"images": drawn(np.uint8, 2, 1, 1, 1)}.get(of_x, of_x))
-    w = tw.Quantized(drawn(np.int8, 32, 8 // groups, 3, 3), None, {"channels": drawn(np.int8, 32, 1, 1, 1)}.get(of_w, of_w))
+    x = tw.Quantized(
+        drawn(np.uint8, 2, 8, 6, 7), None, {"images": drawn(np.uint8, 2, 1, 1, 1)}.get(of_x, of_x)
+    )
+    w = tw.Quantized(
+        drawn(np.int8, 32, 8 // groups, 3, 3),
+        None,
+        {"channels": drawn(np.int8, 32, 1, 1, 1)}.get(of_w, of_w),
+    )
     want = torch.conv2d(exact(x), exact(w), **options).numpy()
     assert (tw.conv(x, w, target=target, **options) == want).all()
 

@@ -87,7 +87,7 @@ def test_a_copy_keeps_its_format_and_a_changed_weight_is_rounded_again(fresh_dyn
         (lambda codes, zero, scale: scale[:, :1] * (codes - zero), 8),
         (lambda codes, zero, scale: codes.mT.reshape(codes.shape) * scale[:1], 8),
         (lambda codes, zero, scale: codes * scale - zero, 32),
-        (lambda codes, zero, scale: (codes.view(24, 8, 5) * scale.mT), 32),
+        (lambda codes, zero, scale: codes.view(24, 8, 5) * scale.mT, 32),
     ],
 )
 @torch.no_grad()

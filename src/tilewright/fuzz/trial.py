@@ -190,7 +190,8 @@ class Trial:
         axes = tuple(replace(axis, size=axis.size + growth) for axis in self.axes)
         larger = replace(self, batch=self.batch + 1, axes=axes)
         if self.operation == "matmul" and not self.has_layer:
-            larger = replace(larger, inputs=self.inputs + self.growth, outputs=self.outputs + 8)
+            more = self.growth * (2 if self.b.packed_axis else 1)  # bytes hold pairs
+            larger = replace(larger, inputs=self.inputs + more, outputs=self.outputs + 8)
         return [larger, self]
 
     @property

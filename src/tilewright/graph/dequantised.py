@@ -82,7 +82,11 @@ def _affine(dims: Dims, element: _Element) -> _Affine | None:
         source = given(term)
         return source and _affine(dims, source)
 
-    return _affine(dims, _source(dims, node.inputs[0], at)) if node.only_converts else parsed(node.term)
+    return (
+        _affine(dims, _source(dims, node.inputs[0], at))
+        if node.only_converts
+        else parsed(node.term)
+    )
 
 
 def as_codes(matrix: Node) -> Codes | None:

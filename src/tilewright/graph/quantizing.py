@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Container, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from tilewright.errors import ArgumentError
-from tilewright.graph.dequantised import Codes as Codes, as_codes
+from tilewright.graph.dequantised import Codes as Codes
+from tilewright.graph.dequantised import as_codes
 from tilewright.graph.indices import Dims
 from tilewright.graph.nodes import (
     Map,
@@ -25,7 +25,7 @@ from tilewright.graph.nodes import (
 from tilewright.graph.ops import maps, reductions, views
 from tilewright.ir import values
 from tilewright.ir.expr import Expr, Function, Index, Op
-from tilewright.ir.types import E4M3, F32, F64, S8, S32, U4, U8, Kind, Type
+from tilewright.ir.types import E4M3, F32, F64, S8, S32, U4, U8, Kind
 from tilewright.problems.arithmetic.numbers import convert
 from tilewright.tiles.combine import Combine
 

@@ -45,7 +45,7 @@ def can_take_out(factors: Sequence[tuple[Factor, Access]], n: Tile, k: Tile) -> 
         views = _ZeroPoint(x.zero_point, access).views
         is_even = all(view.type.bits == 8 and not view.sizes.only(k) for view in views)
         has_masks = any(view.indexing.masks for view in views)
-        return x.is_integral and x.scale is x.nibble is None and is_even and not has_masks
+        return x.is_integral and not (x.scale is not None or x.nibble) and is_even and not has_masks
 
     (a, _), (b, of_b) = factors
     is_wanted = a.zero_point is not None or b.zero_point is not None
