@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
-from tilewright.export.graphs import Graph, Sizing
 from tilewright.graph.nodes import Node, View
 from tilewright.graph.partition.launches import Launch
 from tilewright.graph.partition.reasons import reasons_for
@@ -35,14 +33,8 @@ def timed_graph(
     addresses: Sequence[int],
     constants: Sequence[int],
     origins: Mapping[Node, Origin],
-    owner: object,
-    sizing: Sizing | None = None,
 ) -> TimedGraph:
-    """Times each kernel of the call that `runner.run` would make, for a `ModelExplanation`.
-
-    `owner` keeps the frozen inputs and the constants alive, since an export reads them later.
-    Without a `sizing`, an export is for the sizes of this call alone.
-    """
+    """Times each kernel of the call that `runner.run` would make, for a `ModelExplanation`."""
     plan, times = runner.plan, runner.seconds(sized, addresses, constants)
     kernels, reasons = [], reasons_for([step.launch for step in plan.steps])
     for step, seconds, reason in zip(plan.steps, times, reasons, strict=True):
@@ -53,20 +45,4 @@ def timed_graph(
         kernels.append(TimedKernel(*source, schedule, seconds, size_bytes, reason))
     starts = plan.layout(sized.sizes)
     assert starts
-    graph = Graph(
-        runner.inputs,
-        runner.results[: len(runner.results) - runner.has_check],
-        sizing or Sizing({}, dict(zip(runner.sizes, sized.sizes, strict=True))),
-        [*addresses],
-        runner.place.device,
-        owner,
-        runner.updates,
-        runner.check,
-    )
-
-    def export(path: Path, title: str, target: str | None) -> list[Path]:
-        from tilewright.export import models
-
-        return models.export(graph.varying, [graph], path, title, target or runner.target)
-
-    return TimedGraph(kernels, starts[-1], export)
+    return TimedGraph(kernels, starts[-1])

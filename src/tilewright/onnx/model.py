@@ -19,6 +19,7 @@ from tilewright.graph.partition.launches import strides_in
 from tilewright.graph.quantizing import checked_format
 from tilewright.ir.types import BF16, ELEMENT_TYPES, F16, S32, S64, Type
 from tilewright.onnx import memory
+from tilewright.onnx.exporting import Recording
 from tilewright.onnx.importing import Importer
 from tilewright.onnx.memory import Held
 from tilewright.onnx.rules import Options
@@ -144,19 +145,20 @@ class Model:
         _, frame = self._run(given, graphs)
         if not graphs:
             raise ArgumentError("this call ran no kernel, as all its outputs are empty")
-        is_fixed = all(
-            isinstance(n, int) for x in self.inputs for n in x.shape or [None] * (x.shape is None)
-        )
-        if not is_fixed:
-            graphs[0] = graphs[0]._replace(export=partial(self._export, given))
-        return ModelExplanation(self._source.title, graphs, frame.on_host)
+        export = partial(self._export, given)
+        return ModelExplanation(self._source.title, graphs, frame.on_host, export)
 
     def _export(
         self, arrays: list[Array], path: Path, title: str, target: str | None
     ) -> list[Path]:
         """It keeps the dynamic axes, although a first call is compiled for its own sizes."""
-        self._run(arrays, graphs := list[TimedGraph](), pins_first=False)
-        return ModelExplanation(title, graphs, []).export(path, target=target)
+        from tilewright.export import models
+
+        is_fixed = all(
+            isinstance(n, int) for x in self.inputs for n in x.shape or [None] * (x.shape is None)
+        )
+        self._run(arrays, None, is_fixed, seen := Recording())
+        return models.export(seen.inputs, seen.graphs, path, title, target or self._target)
 
     def _in_order(self, arrays: Sequence[Array], named: dict[str, Array]) -> list[Array]:
         rest = [x.name for x in self.inputs[len(arrays) :]]
@@ -167,7 +169,11 @@ class Model:
         return [*arrays, *(named[name] for name in rest)]
 
     def _run(
-        self, arrays: list[Array], graphs: list[TimedGraph] | None, pins_first: bool = True
+        self,
+        arrays: list[Array],
+        graphs: list[TimedGraph] | None,
+        pins_first: bool = True,
+        recording: Recording | None = None,
     ) -> tuple[list[Array], Frame]:
         framework = self._framework_of(arrays)
         given = [
@@ -187,7 +193,12 @@ class Model:
             place = Place(memory.OWN_DEVICE_MEMORY, Device("cuda"))
             held = [memory.placed(array, place) for array, _ in given]
             forms = [_Form(x.type, (*range(len(x.order)),), True) for x in forms]
-        frame = Frame(tuple(n for _, facts in given for n in facts.shape), held, graphs=graphs)
+        frame = Frame(
+            tuple(n for _, facts in given for n in facts.shape),
+            held,
+            graphs=graphs,
+            recording=recording,
+        )
         results = self._choice(place, tuple(forms), pins_first).run(frame)
         if is_copied:
             results = [x.on_host(place) for x in results]

@@ -23,6 +23,7 @@ from tilewright.graph.ops import lookups
 from tilewright.graph.partition.launches import strides_in
 from tilewright.ir.types import BOOL, ELEMENT_TYPES
 from tilewright.onnx import memory
+from tilewright.onnx.exporting import Recording, refusal
 from tilewright.onnx.importing import Importer, Stop
 from tilewright.onnx.memory import Held
 from tilewright.onnx.rules import Seed, in_type, is_empty
@@ -65,6 +66,7 @@ class Frame:
     """One call's state: the numbers that it has observed, and the tensors that it holds.
 
     `arriving` are those that the next segment has inputs for. With `graphs`, kernels are timed.
+    With a `recording`, the segments are noted for an export.
     """
 
     numbers: Numbers
@@ -72,6 +74,7 @@ class Frame:
     held: dict[Node, Held] = field(default_factory=dict)
     graphs: list[TimedGraph] | None = None
     on_host: list[str] = field(default_factory=list)
+    recording: Recording | None = None
 
 
 class Start(NamedTuple):
@@ -238,6 +241,8 @@ class Segment:
     def run(self, frame: Frame, sized: _Sized) -> list[Array]:
         """Returns the model's outputs if it is the last, and else leaves the frame for the next."""
         frame.held.update(zip(self._arriving, frame.arriving, strict=True))
+        if frame.recording:
+            self._record(frame.recording, len(frame.numbers), sized.sizes)
         results = self._launch(frame, sized.graph) if sized.graph else []
         if self._stop:
             frame.held.update(zip(self._made, results, strict=True))
@@ -245,6 +250,23 @@ class Segment:
             return []
         made = (held.array for held in results)
         return [self._empty(x, sized.sizes) if is_empty(x) else next(made) for x in self._ends]
+
+    def _record(self, recording: Recording, observed: int, sizes: Sequence[int]) -> None:
+        """The call has `observed` so many numbers."""
+        if self._stop and (self._stop.on_host or self._stop.operation.operator == "If"):
+            operation = self._stop.operation
+            raise refusal(f"its {operation.operator} node {quoted(operation.name)} needs the host")
+        if any(map(is_empty, [*self._arriving, *([] if self._stop else self._ends)])):
+            raise refusal("an input or an output is empty")
+        recording.inputs += (self._layouts[x] for x in self._arriving)
+        if self._runner:
+            recording.add(self._runner, self._importer.sizes, self._addresses, self._made, self)
+        for x in self._ends if self._stop else ():
+            if isinstance(x, Initializer):
+                raise refusal("a large weight gives it sizes")
+            for position in range(math.prod(self._shape(x, sizes))):
+                recording.unread.append((x, position, observed))
+                observed += 1
 
     def _empty(self, x: Node, sizes: Sequence[int]) -> Array:
         shape, place = self._shape(x, sizes), self._setting.place
@@ -259,7 +281,7 @@ class Segment:
                 frame.held[x] = memory.placed(words, place)
             addresses[number] = frame.held[x].address
         if frame.graphs is not None:
-            known = self._constant_addresses, self._origins, self, self._importer.sizes.sizing()
+            known = self._constant_addresses, self._origins
             frame.graphs.append(timed_graph(runner, sized, addresses, *known))
         if place.device != HOST:
             keep_for_graph(place.stream(), self)

@@ -144,6 +144,11 @@ class Sizes:
         variables = {x: terms[x.name] for x in self.variables}
         return Sizing(axes, variables, [renamed(fact, terms) for fact in facts])
 
+    def axis_or_number(self, position: int) -> str | float:
+        """What an export knows the call's number at that position as."""
+        x = self._observed[position]
+        return str(self.sizing().variables[x]) if isinstance(x, Var) else x[0]
+
     def values_for(self, numbers: Sequence[float]) -> tuple[int, ...] | None:
         """Those of the variables in a call that observed these, or None if a guard fails."""
         found: dict[str, int] = {}

@@ -26,18 +26,22 @@ class TimedKernel(NamedTuple):
 
 
 class TimedGraph(NamedTuple):
-    """`export` takes a path, a title and a target."""
-
     kernels: Sequence[TimedKernel]
     temporary_bytes: int
-    export: Callable[[Path, str, str | None], list[Path]]
 
 
 class ModelExplanation:
     """What `explain` returns for a model. `kernels` are in the order in which they ran, and `left`
     describes each operator that the framework ran."""
 
-    def __init__(self, title: str, graphs: Sequence[TimedGraph], left: Sequence[str]) -> None:
+    def __init__(
+        self,
+        title: str,
+        graphs: Sequence[TimedGraph],
+        left: Sequence[str],
+        export: Callable[[Path, str, str | None], list[Path]],
+    ) -> None:
+        self._export = export  # it takes a path, a title and a target
         self._title, self._graphs, self.left = title, graphs, list(left)
         self.kernels = [kernel for graph in graphs for kernel in graph.kernels]
         self.seconds = sum(kernel.seconds for kernel in self.kernels)
@@ -74,7 +78,7 @@ class ModelExplanation:
     ) -> list[Path]:
         """Writes the model for use with no Python, and returns the files' paths.
 
-        The call must have been one graph, with no operator left to the framework.
+        No operator may be left to the framework, and no branch may depend on data.
 
         Args:
             path: The files' folder and name. For `out/net` they are `net.h`, `net.weights`, and
@@ -87,12 +91,7 @@ class ModelExplanation:
             named, rest = self.left[:_NAMED_OPERATORS], len(self.left) - _NAMED_OPERATORS
             lines = "".join(f"\n  {x}" for x in [*named, *[f"and {rest} more"] * (rest > 0)])
             raise ArgumentError(f"the model cannot be exported, as these have no kernel:{lines}")
-        if len(self._graphs) > 1:
-            raise ArgumentError(
-                f"the model cannot be exported: a branch, a loop or a size that depends on data "
-                f"cuts it into {len(self._graphs)} graphs, and an export holds one"
-            )
-        return self._graphs[0].export(Path(path), self._title if title is None else title, target)
+        return self._export(Path(path), self._title if title is None else title, target)
 
     def _repr_html_(self) -> str:
         return markup.framed(self.html())

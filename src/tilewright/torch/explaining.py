@@ -41,8 +41,7 @@ def _explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> ModelExplanation
 
     left = [x for x in entries if x.status == reporting.LEFT]
     described = [f"{x.operation} in {x.layer or 'the model'}: {x.detail}" for x in left]
-    graphs = [graph._replace(export=export) for graph in seen.graphs]
-    return ModelExplanation(type(plain).__name__, graphs, described)
+    return ModelExplanation(type(plain).__name__, seen.graphs, described, export)
 
 
 def register() -> None:

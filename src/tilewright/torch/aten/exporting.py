@@ -118,7 +118,7 @@ def _only_run(call: ModelCall, seen: Seen) -> GraphCall:
     computing = (x.__name__ for x in call.outside if not getattr(x, "is_view", False))
     if names := dict.fromkeys(name.partition(".")[0].strip("_") for name in computing):
         raise _refusal(f"PyTorch runs {', '.join(names)} outside its graph")
-    if seen.has_break or len(seen.calls) > 1:
+    if seen.has_break or len(seen.calls) > 1 or len(seen.graphs) > 1:
         raise _refusal("it is not one graph; torch.compile(fullgraph=True) shows the break")
     return seen.calls[0]
 

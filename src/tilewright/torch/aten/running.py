@@ -117,8 +117,8 @@ class Runner:
         """On copies of the arguments that it updates."""
         graph, sized = self.graph, state.sized[self]
         tensors = [_aligned(x) if n in graph.updated else x for n, x in enumerate(inputs)]
-        addresses, owner = [*map(Tensor.data_ptr, tensors)], (tensors, constants)
-        timed = timed_graph(graph, sized, addresses, constants.addresses, self._origins, owner)
+        addresses = [*map(Tensor.data_ptr, tensors)]
+        timed = timed_graph(graph, sized, addresses, constants.addresses, self._origins)
         SEEN[-1].graphs.append(timed)
 
 

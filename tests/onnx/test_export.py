@@ -1,0 +1,68 @@
+"""Exports of models that read their data on the host, against ONNX Runtime."""
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests.export.models import BAD_SIZE, OK, TOO_SMALL, Built, aligned
+from tests.onnx.support import assert_close, normal, reference, saved
+
+
+def built(path, *arrays):
+    tw.explain(tw.load(path), *arrays).export(path.with_name("net"))
+    return Built(path.with_name("net"))
+
+
+def copies(*arrays):
+    return [aligned(x.tobytes()) for x in arrays]
+
+
+def test_a_length_that_follows_from_durations(tmp_path):
+    graph = """net (float[n, 4] x, int64[n] durations) => (float[frames, 4] y) {
+        e = Tanh(x)  mean = ReduceMean(e, first)
+        total = ReduceSum<keepdims = 0>(durations)
+        steps = Range(zero, total, one)  real = Cast<to = 1>(steps)  column = Unsqueeze(real, last)
+        y = Mul(column, mean)
+    }"""
+    path = saved(tmp_path, graph, {"zero": 0, "one": 1, "first": [0], "last": [1]})
+    export, frames = built(path, normal(3, 4), np.array([2, 1, 4])), np.zeros(1, np.int64)
+    given = normal(5, 4), np.array([3, 1, 4, 1, 5])
+    assert (export(*copies(*given), sizes=(5, 13), found=[frames])[0], frames[0]) == (TOO_SMALL, 14)
+    status, (y,) = export(*copies(*given), sizes=(5, 50), found=[frames])
+    assert status == OK
+    assert_close(y.view(np.float32).reshape(50, 4)[: frames[0]], reference(path)(*given))
+
+
+def test_an_input_that_the_importer_read_must_keep_its_value(tmp_path):
+    graph = """net (float[3, 3] x, int64[1] axes) => (float[3] y) {
+        y = ReduceSum<keepdims = 0>(x, axes)
+    }"""
+    path, x = saved(tmp_path, graph), normal(3, 3)
+    export = built(path, x, np.array([0]))
+    status, (y,) = export(*copies(x, np.array([0])))
+    assert status == OK
+    assert_close(y.view(np.float32), reference(path)(x, np.array([0])))
+    assert export(*copies(x, np.array([1])))[0] == BAD_SIZE
+
+
+def test_a_branch_on_an_input_is_refused(tmp_path):
+    graph = """net (float[4] x, bool test) => (float[4] y) {
+        y = If(test) <
+            then_branch = yes () => (float[4] a) { a = Neg(x) },
+            else_branch = no () => (float[4] b) { b = Abs(x) }
+        >
+    }"""
+    with pytest.raises(tw.ArgumentError, match="cannot be exported: its If node"):
+        built(saved(tmp_path, graph), normal(4), np.array(True))
+
+
+def test_the_caller_gives_the_seed(tmp_path):
+    path = saved(tmp_path, "net (float[500] x) => (float[500] y) { y = RandomUniformLike(x) }")
+    export = built(path, x := normal(500))
+    first, again, other = (
+        export(*copies(x, np.int32(seed)))[1][0].view(np.float32)
+        for seed in ([1, 2], [1, 2], [3, 4])
+    )
+    assert (first == again).all()
+    assert (first != other).mean() > 0.99
+    assert abs(other.mean() - 0.5) < 0.05
