@@ -17,7 +17,7 @@ import numpy as np
 
 from tilewright.errors import ArgumentError
 from tilewright.graph.nodes import Input, Node, Shape, View, positions
-from tilewright.graph.ops import maps
+from tilewright.graph.ops import maps, views
 from tilewright.ir.expr import Index
 from tilewright.ir.types import Kind, Type
 from tilewright.onnx.known import Known
@@ -49,6 +49,26 @@ class Seed(Input):
     """Two int32 that the host draws for each call."""
 
     generator: np.random.Generator
+
+
+class Bytes(NamedTuple):
+    """8-bit integers that stand for `(values - zero) * scale`. Those two broadcast against them."""
+
+    values: Node
+    scale: Node
+    zero: Node | None
+
+    def _parameters(self) -> Iterator[Node]:
+        for x in filter(None, (self.scale, self.zero)):
+            yield views.reshape(x, (*[1] * (self.values.rank - x.rank), *x.shape))
+
+    def is_even(self, *axes: int) -> bool:
+        """Whether the scale and the zero point stay the same along these axes."""
+        return all(x.shape[axis] == 1 for x in self._parameters() for axis in axes)
+
+    def arranged(self, order: Sequence[int]) -> Bytes:
+        values, scale, *zero = (views.permute(x, order) for x in (self.values, *self._parameters()))
+        return Bytes(values, scale, next(iter(zero), None))
 
 
 class Options(NamedTuple):
@@ -121,6 +141,7 @@ class Memo:
     made: dict[tuple[Any, ...], Node] = field(default_factory=dict)  # by `Call.once`
     joins: dict[tuple[Any, ...], Node] = field(default_factory=dict)
     nan_tests: dict[Node, Node] = field(default_factory=dict)  # the tensor that each one tests
+    dequantized: dict[Node, Bytes] = field(default_factory=dict)  # what each was made from
     as_float32: dict[Node, Node] = field(default_factory=dict)  # quicker ways to integer sums
 
 

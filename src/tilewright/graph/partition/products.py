@@ -25,7 +25,7 @@ from tilewright.graph.partition.terms import Point, Store, Walk, to_store
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Expr, Index, variable
 from tilewright.ir.rewrite import substitute
-from tilewright.ir.types import F64
+from tilewright.ir.types import F64, S8, U8
 from tilewright.problems.attention import attention, attention_backward
 from tilewright.problems.factors import Factor
 from tilewright.problems.grouped import grouped_matmul
@@ -109,7 +109,10 @@ def _epilogue(
 ) -> tuple[Result, Placement] | None:
     product, dims, indices = chain.product, chain.dims, chain.members[last]
     axes = chain.members[product]
-    if last.type.kind is not product.type.kind or (last.type is F64) != (product.type is F64):
+    is_requantised = last.type in (S8, U8) and product.inputs[0].type in (S8, U8)
+    if not (last.type.kind is product.type.kind or is_requantised) or (last.type is F64) != (
+        product.type is F64
+    ):
         return None
 
     def in_axes(at: Placement, offset: Expr) -> Placement | None:

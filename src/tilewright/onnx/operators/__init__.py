@@ -2,6 +2,7 @@
 
 from tilewright.onnx.operators import (  # noqa: F401 (their rules)
     control,
+    einsum,
     elementwise,
     fused,
     fused_attention,

@@ -13,7 +13,7 @@ from tilewright.graph.ops import attention, lookups, maps, views
 from tilewright.ir import values
 from tilewright.ir.expr import Expr, Index
 from tilewright.ir.types import F32, S64
-from tilewright.onnx.operators import products
+from tilewright.onnx.operators import contractions, products
 from tilewright.onnx.operators.elementwise import add
 from tilewright.onnx.operators.lookups import gather
 from tilewright.onnx.operators.views import concatenate, split
@@ -39,7 +39,7 @@ def _attended(
     call: Call, inputs: Sequence[Node], others: dict[str, Node], band: Band, scale: float
 ) -> Node:
     """Its inputs have an axis of heads, and its result has none. A scale of 0 is the usual one."""
-    q, k, v = (call.fixed(x, [1, 3]) for x in products.factors(call, *inputs))
+    q, k, v = (call.fixed(x, [1, 3]) for x in contractions.factors(call, *inputs))
     k = call.fitted(k, (q.shape[0], *k.shape[1:3], q.shape[3]))
     v = call.fitted(v, (*k.shape[:3], v.shape[3]))
     require(q.shape[1] % k.shape[1] == 0, "its key heads do not divide its query heads")

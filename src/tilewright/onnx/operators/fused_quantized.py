@@ -13,9 +13,9 @@ from tilewright.graph.quantizing import Codes
 from tilewright.ir import values
 from tilewright.ir.expr import Expr, Op
 from tilewright.ir.types import F32, S32, U4, U8
-from tilewright.onnx.operators import products, quantized
+from tilewright.onnx.operators import contractions, integers, products, quantized
 from tilewright.onnx.operators.elementwise import add, elementwise
-from tilewright.onnx.operators.quantized import dequantize, quantize
+from tilewright.onnx.operators.quantized import bytes_of, dequantize, quantize
 from tilewright.onnx.rules import Call, floats, in_type, require, rule
 from tilewright.onnx.source import number_of
 
@@ -69,7 +69,7 @@ def _narrow_matmul(
     else:
         whole = _unpacked(call, b, n, groups * block_size, bits)
         codes = Codes(views.narrow(whole, 0, 0, k), *parameters)
-    product = products.by_codes(call, a, codes, k)
+    product = contractions.by_codes(call, a, codes, k)
     return add(call, product, bias) if bias else product
 
 
@@ -84,7 +84,9 @@ def _integer_matmul_to_float(
     b_zero: Node | None = None,
     bias: Node | None = None,
 ) -> Node:
-    real = quantized.real_product(call, (a, a_scale, a_zero), (b, b_scale, b_zero))
+    real = integers.real_product(
+        call, bytes_of(call, a, a_scale, a_zero, -2), bytes_of(call, b, b_scale, b_zero, -1)
+    )
     return add(call, in_type(real, b_scale.type), bias) if bias else in_type(real, b_scale.type)
 
 
@@ -119,7 +121,9 @@ def _quantized_gemm(
     trans_b: int = 0,
 ) -> Node:
     a, b = (products.transposed(call, x) if t else x for x, t in ((a, trans_a), (b, trans_b)))
-    real = quantized.real_product(call, (a, a_scale, a_zero), (b, b_scale, b_zero), bias)
+    real = integers.real_product(
+        call, bytes_of(call, a, a_scale, a_zero, -2), bytes_of(call, b, b_scale, b_zero, -1), bias
+    )
     real = elementwise(call, lambda value: value * alpha, real) if alpha != 1 else real
     return quantize(call, real, scale, zero) if scale else real
 

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, TypeAlias
+from typing import Any
 
 from tilewright.graph.nodes import Node, position, positions
 from tilewright.graph.ops import functions, maps, reductions, views
 from tilewright.ir import arith, values
 from tilewright.ir.expr import Expr
 from tilewright.ir.types import F32, F64, S8, S32, U8, Type
-from tilewright.onnx.operators import products
-from tilewright.onnx.operators.elementwise import elementwise
+from tilewright.onnx.operators import integers
+from tilewright.onnx.operators.contractions import convolved, multiplied
+from tilewright.onnx.operators.integers import centred
 from tilewright.onnx.operators.windows import AUTO_PADS
-from tilewright.onnx.rules import Call, axis_of, floats, in_type, require, rule
+from tilewright.onnx.rules import Bytes, Call, axis_of, floats, in_type, require, rule
 from tilewright.onnx.source import TYPES, Initializer
 from tilewright.problems.arithmetic.numbers import convert
 from tilewright.tiles.combine import Combine
-
-Operand: TypeAlias = tuple[Node, Node, Node | None]  # integers, their scale and their zero point
 
 
 def _spread(call: Call, parameter: Node, x: Node, axis: int, block_size: int = 0) -> Node:
@@ -39,12 +38,6 @@ def _spread(call: Call, parameter: Node, x: Node, axis: int, block_size: int = 0
 
 def _is_zero(zero: Node | None) -> bool:
     return zero is None or (isinstance(zero, Initializer) and not zero.array.any())
-
-
-def _centred(x: Node, zero: Node | None, type_: Type) -> Node:
-    if zero is None:
-        return maps.mapped(lambda value: convert(value, type_), x)
-    return maps.mapped(lambda value, origin: convert(value - origin, type_), x, zero)
 
 
 def _rounded(x: Node, scale: Node, zero: Node | None, type_: Type) -> Node:
@@ -92,8 +85,11 @@ def dequantize(
     require(x.type.is_integer, f"it takes integers, not {x.type.numpy_name}")
     zero = None if not zero or _is_zero(zero) else _spread(call, zero, x, axis, block_size)
     scale = _spread(call, floats(scale), x, axis, block_size)
-    result = maps.mapped(operator.mul, _centred(x, zero, F32), scale)
-    return in_type(result, TYPES[output_dtype] if output_dtype else scale.type)
+    result = maps.mapped(operator.mul, centred(x, zero, F32), scale)
+    result = in_type(result, TYPES[output_dtype] if output_dtype else scale.type)
+    if x.type in (U8, S8) and (not zero or zero.type is x.type):
+        call.memo.dequantized[result] = Bytes(x, scale, zero)
+    return result
 
 
 @rule("DynamicQuantizeLinear")
@@ -115,87 +111,36 @@ def quantize_dynamically(call: Call, x: Node) -> tuple[Node, Node, Node]:
     return _rounded(x, scale, zero, U8), scale, zero
 
 
-def _bytes(*inputs: Node) -> None:
-    require(all(x.type in (U8, S8) for x in inputs), "it takes 8-bit integers")
+def bytes_of(call: Call, x: Node, scale: Node | None, zero: Node | None, axis: int | None) -> Bytes:
+    """The parameters may vary along this axis, if there is one, and along a stack of matrices."""
+    require(x.type in (U8, S8) and (zero or x).type is x.type, "it takes 8-bit integers")
+
+    def fitted(parameter: Node) -> Node:
+        if axis is None or x.rank < 2:
+            return views.reshape(call.fitted(parameter, [1] * parameter.rank), ())
+        if parameter.rank < 2 or axis >= 0:
+            return _spread(call, parameter, x, axis)
+        shape = [*x.shape]
+        shape[-3 - axis] = 1
+        return call.stretching(parameter, shape)
+
+    own = None if not zero or _is_zero(zero) else fitted(zero)
+    return Bytes(x, fitted(floats(scale)) if scale else maps.filled(1, F32, ()), own)
 
 
-def _for_matrix(call: Call, parameter: Node, x: Node, axis: int) -> Node:
-    """A scale or a zero point of a matrix that is summed along its other axis."""
-    if parameter.rank < 2:
-        return _spread(call, parameter, x, axis)
-    shape = [*x.shape]
-    shape[-3 - axis] = 1
-    return call.stretching(parameter, shape)
-
-
-def _zero_for(call: Call, zero: Node | None, x: Node, axis: int) -> Node | None:
-    return None if not zero or _is_zero(zero) else _for_matrix(call, zero, x, axis)
-
-
-def _integer_product(
-    call: Call, a: Node, b: Node, a_zero: Node | None, b_zero: Node | None
-) -> Node:
-    """In float32. The bytes are multiplied as they are, and the zero points come off the sums."""
-    if min(a.rank, b.rank) < 2:
-        return products.multiplied(call, _centred(a, a_zero, F32), _centred(b, b_zero, F32), F32)
-    total = products.multiplied(call, a, b, F32)
-    for zero, other, other_zero, axis in ((a_zero, b, None, -2), (b_zero, a, a_zero, -1)):
-        if zero:
-            terms = _centred(other, other_zero, S32)
-            sums = maps.cast(reductions.reduce(terms, [other.rank + axis]), F32)
-            total = elementwise(
-                call, lambda t, z, s: t - convert(z, F32) * s, total, zero, sums, type=F32
-            )
-    return total
+def _exact(call: Call, sums: Node, rounded: Node) -> Node:
+    """A dynamically quantised model goes straight on to floats, and needs only the `rounded`."""
+    call.memo.as_float32[result := maps.cast(sums, S32)] = rounded
+    return result
 
 
 @rule("MatMulInteger")
 def _integer_matmul(
     call: Call, a: Node, b: Node, a_zero: Node | None = None, b_zero: Node | None = None
 ) -> Node:
-    _bytes(a, b)
-    a_zero, b_zero = _zero_for(call, a_zero, a, -2), _zero_for(call, b_zero, b, -1)
-    exact = products.multiplied(call, _centred(a, a_zero, F64), _centred(b, b_zero, F64), F64)
-    result = maps.cast(exact, S32)
-    # A dynamically quantised model goes straight on to floats, and needs no more digits than those.
-    call.memo.as_float32[result] = _integer_product(call, a, b, a_zero, b_zero)
-    return result
-
-
-def real_product(call: Call, left: Operand, right: Operand, bias: Node | None = None) -> Node:
-    """Of what two quantised matrices stand for, in float32. The bias joins the integer sum."""
-    (a, a_scale, a_zero), (b, b_scale, b_zero) = left, right
-    _bytes(a, b)
-    zeros = _zero_for(call, a_zero, a, -2), _zero_for(call, b_zero, b, -1)
-    total = _integer_product(call, a, b, *zeros)
-    total = elementwise(call, operator.add, total, maps.cast(bias, F32)) if bias else total
-    scales = _for_matrix(call, a_scale, a, -2), _for_matrix(call, b_scale, b, -1)
-    return elementwise(call, operator.mul, total, maps.mapped(operator.mul, *scales))
-
-
-@rule("QLinearMatMul")
-def _quantized_matmul(call: Call, *inputs: Node) -> Node:
-    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
-    real = real_product(call, (a, a_scale, a_zero), (b, b_scale, b_zero))
-    return quantize(call, real, in_type(scale, F32), zero, axis=-2)
-
-
-def _integer_conv(
-    call: Call,
-    x: Node,
-    w: Node,
-    x_zero: Node | None,
-    w_zero: Node | None,
-    type_: Type,
-    **options: Any,
-) -> Node:
-    _bytes(x, w)
-    x_zero = x_zero and views.reshape(call.fitted(x_zero, [1] * x_zero.rank), ())
-    left, right = (
-        _centred(x, x_zero, type_),
-        _centred(w, w_zero and _spread(call, w_zero, w, 0), type_),
-    )
-    return products.convolved(call, left, right, type_, **options)
+    both = bytes_of(call, a, None, a_zero, -2), bytes_of(call, b, None, b_zero, -1)
+    left, right = (centred(x.values, x.zero, F64) for x in both)
+    return _exact(call, multiplied(call, left, right, F64), integers.product(call, *both))
 
 
 @rule("ConvInteger", only=AUTO_PADS)
@@ -207,16 +152,22 @@ def _conv_integer(
     w_zero: Node | None = None,
     **options: Any,
 ) -> Node:
-    result = maps.cast(_integer_conv(call, x, w, x_zero, w_zero, F64, **options), S32)
-    call.memo.as_float32[result] = _integer_conv(call, x, w, x_zero, w_zero, F32, **options)
-    return result
+    both = bytes_of(call, x, None, x_zero, None), bytes_of(call, w, None, w_zero, 0)
+    left, right = (centred(each.values, each.zero, F64) for each in both)
+    sums = convolved(call, left, right, F64, **options)
+    return _exact(call, sums, integers.convolution(call, *both, **options))
+
+
+@rule("QLinearMatMul")
+def _quantized_matmul(call: Call, *inputs: Node) -> Node:
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
+    both = bytes_of(call, a, a_scale, a_zero, -2), bytes_of(call, b, b_scale, b_zero, -1)
+    return quantize(call, integers.real_product(call, *both), in_type(scale, F32), zero, axis=-2)
 
 
 @rule("QLinearConv", only=AUTO_PADS)
 def _quantized_conv(call: Call, *inputs: Node, **options: Any) -> Node:
     x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *bias = inputs
-    total = _integer_conv(call, x, w, x_zero, w_zero, F32, **options)
-    total = products.with_bias(call, total, maps.cast(bias[0], F32) if bias else None)
-    scales = (_spread(call, each, total, 1) for each in (x_scale, w_scale))
-    real = maps.mapped(lambda t, a, b: t * (a * b), total, *scales)
+    both = bytes_of(call, x, x_scale, x_zero, None), bytes_of(call, w, w_scale, w_zero, 0)
+    real = integers.real_convolution(call, *both, next(iter(bias), None), **options)
     return quantize(call, real, scale, zero)

@@ -1,0 +1,60 @@
+"""Models as ONNX Runtime's quantiser writes them."""
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests.onnx.support import normal, reference, saved
+
+GRAPH = """net (float[n, 8, 9, 9] x) => (float[n, 10] y) {
+    a = Conv<pads = [1, 1, 1, 1]>(x, w0, b0)
+    b = Conv<pads = [0, 1, 2, 1], group = 2>(a, w1)
+    c = Add(a, b)  d = Relu(c)  e = GlobalAveragePool(d)  f = Flatten(e)
+    g = MatMul(f, w2)
+    y = Gemm<transB = 1>(g, w3, b3)
+}"""
+SHAPES = {
+    "w0": (16, 8, 3, 3),
+    "b0": (16,),
+    "w1": (16, 8, 3, 3),
+    "w2": (16, 24),
+    "w3": (10, 24),
+    "b3": (10,),
+}
+
+
+def quantised(folder, form):
+    """With 7-bit weights, as ONNX Runtime saturates on wider ones where a CPU lacks VNNI."""
+    tools = pytest.importorskip("onnxruntime.quantization")
+    path = saved(folder, GRAPH, {name: normal(*shape) / 5 for name, shape in SHAPES.items()})
+    options = {"per_channel": True, "reduce_range": True, "weight_type": tools.QuantType.QInt8}
+    if form == "dynamic":
+        tools.quantize_dynamic(path, folder / "8.onnx", reduce_range=True)
+        return path, folder / "8.onnx"
+
+    class Samples(tools.CalibrationDataReader):
+        pending = iter([{"x": normal(4, 8, 9, 9)}])
+
+        def get_next(self):
+            return next(self.pending, None)
+
+    format_, activations = form.split("-")
+    options |= {
+        "quant_format": tools.QuantFormat[format_],
+        "activation_type": tools.QuantType[activations],
+    }
+    tools.quantize_static(path, folder / "8.onnx", Samples(), **options)
+    return path, folder / "8.onnx"
+
+
+@pytest.mark.one_in(2)
+@pytest.mark.parametrize("form", ["QDQ-QUInt8", "QDQ-QInt8", "QOperator-QUInt8", "dynamic"])
+def test_a_quantised_model_is_multiplied_in_integers(form, tmp_path):
+    original, path = quantised(tmp_path, form)
+    model, x = tw.load(path), normal(6, 8, 9, 9, seed=1)
+    (theirs,), (exact,) = reference(path)(x), reference(original)(x)
+    assert np.linalg.norm(model(x) - theirs) < 0.1 * np.linalg.norm(exact - theirs)
+    launches = [
+        k for s in model._choices.values() for k in s._segments[0]._runner.launches if k.packs
+    ]
+    assert [launch.nodes[0].inputs[0].type.bits for launch in launches] == [8] * 4
