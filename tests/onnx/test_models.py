@@ -340,3 +340,14 @@ def test_a_node_whose_inputs_do_not_fit_is_named(node, words, tmp_path):
     model = tw.load(saved(tmp_path, graph, {"w": normal(2, 5, 3), "numbers": [5, 7]}))
     with pytest.raises(tw.ArgumentError, match=f"node 'culprit': .*{words}"):
         model(normal(2, 3, 4))
+
+
+def test_onnxs_own_attention_is_one_kernel(tmp_path):
+    graph = """net (float[2, 4, 5, 16] q, float[2, 2, 7, 16] k, bool[5, 7] seen)
+    => (float[2, 4, 5, 16] y) {
+        y = Attention(q, k, k, seen)
+    }"""
+    given = normal(2, 4, 5, 16), normal(2, 2, 7, 16), np.tri(5, 7, -1, bool)
+    model = tw.load(saved(tmp_path, graph, opset=23))
+    assert_close(model(*given), [tw.attention(*given[:2], given[1], mask=given[2])])
+    assert {x.schedule for x in tw.explain(model, *given).kernels} == {"rows", "attention"}

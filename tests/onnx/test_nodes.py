@@ -1,7 +1,8 @@
 """ONNX's own node tests, for every operator that is claimed.
 
-Each case runs as it is published, with every tensor an input. It runs again with all but the first
-as weights, as an exporter would write it, and with all as weights, which the importer may fold.
+Each case runs as it is published, with every tensor an input, and then with every axis dynamic. It
+runs again with all but the first input as weights, as an exporter would write it, and with all as
+weights, which the importer may fold.
 """
 
 import importlib
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.onnx.support import listed, onnx, reference
+from tests.onnx.support import onnx, reference
 from tilewright.onnx.operators import FUNCTIONS, RULES
 
 CASES = importlib.import_module("onnx.backend.test.case.node")
@@ -50,7 +51,7 @@ def as_array(x):
     return onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
 
 
-def check(case, operator, folder, inputs_kept):
+def check(case, operator, folder, inputs_kept, is_dynamic=False):
     """Returns whether it ran."""
     model = onnx.ModelProto.FromString(case.model.SerializeToString())
     onnx.save(model, path := folder / "case.onnx")
@@ -63,6 +64,9 @@ def check(case, operator, folder, inputs_kept):
     inputs, expected = ([*map(as_array, each)] for each in case.data_sets[0])
     for info, array in [*zip(model.graph.input, inputs, strict=True)][inputs_kept:]:
         model.graph.initializer.append(onnx.numpy_helper.from_array(array, info.name))
+    for info in model.graph.input[: inputs_kept * is_dynamic]:
+        for axis in info.type.tensor_type.shape.dim:
+            axis.ClearField("dim_value")
     onnx.save(model, path)
     if case.name == DISPUTED:
         expected = reference(path)(*inputs[:inputs_kept])
@@ -70,7 +74,8 @@ def check(case, operator, folder, inputs_kept):
         with pytest.raises(tw.ArgumentError, match="training mode"):
             tw.load(path)(*inputs[:inputs_kept])
         return False
-    for ours, theirs in zip(listed(tw.load(path)(*inputs[:inputs_kept])), expected, strict=True):
+    results, _ = tw.load(path)._run(inputs[:inputs_kept], None, pins_first=not is_dynamic)
+    for ours, theirs in zip(results, expected, strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), case.name
         if theirs.dtype.kind in "biu":
             np.testing.assert_array_equal(ours, theirs, case.name)
@@ -91,11 +96,13 @@ def test_the_first_cases_of_an_operator(operator, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("inputs_kept", [None, 1, 0])
+@pytest.mark.parametrize(
+    ("inputs_kept", "is_dynamic"), [(None, False), (None, True), (1, False), (0, False)]
+)
 @pytest.mark.parametrize("operator", OPERATORS)
-def test_every_case_of_an_operator(operator, inputs_kept, tmp_path, record_property):
+def test_every_case_of_an_operator(operator, inputs_kept, is_dynamic, tmp_path, record_property):
     cases = cases_of(operator)
     kept = [len(x.model.graph.input) if inputs_kept is None else inputs_kept for x in cases]
-    ran = [check(x, operator, tmp_path, n) for x, n in zip(cases, kept, strict=True)]
+    ran = [check(x, operator, tmp_path, n, is_dynamic) for x, n in zip(cases, kept, strict=True)]
     record_property("cases", f"{sum(ran)} of {len(ran)}")
     assert any(ran) or operator in ONLY_WITH_SEQUENCE_ENDS

@@ -9,11 +9,13 @@ from tilewright.onnx.operators import (  # noqa: F401 (their rules)
     fused_quantized,
     lookups,
     norms,
+    on_host,
     pooling,
     products,
     quantized,
     reductions,
     resizing,
+    sampling,
     sources,
     views,
 )

@@ -77,11 +77,26 @@ def _acosh(x: Expr) -> Expr:
     return values.select(x < 2**28, log1p(x - 1 + sqrt(x - 1) * sqrt(x + 1)), log(x) + math.log(2))
 
 
+def _atan(x: Expr) -> Expr:
+    """By its series, at a quarter of an angle of up to 45 degrees."""
+    a = absolute(x)
+    small = values.select(a > 1, 1 / a, a)
+    for _ in range(2):
+        small = small / (1 + sqrt(1 + small * small))
+    series: Expr = values.constant(0, x.type)
+    for n in reversed(range(12 if x.type is F64 else 5)):
+        series = values.fma(series, -small * small, 4 / (2 * n + 1))
+    return _odd(x, values.select(a > 1, math.pi / 2 - small * series, small * series))
+
+
 _OF_FLOATS: dict[str, Callable[[Expr], Expr]] = {
     **{name: FUNCTIONS[name.lower()] for name in ("Sqrt", "Exp", "Log", "Sin", "Tanh", "Erf")},
     "Sigmoid": FUNCTIONS["sigmoid"],
     "Cos": functions.cos,
     "Tan": lambda x: functions.sin(x) / functions.cos(x),
+    "Atan": _atan,
+    "Asin": lambda x: _atan(x / sqrt((1 - x) * (1 + x))),
+    "Acos": lambda x: 2 * _atan(sqrt((1 - x) / (1 + x))),
     "Sinh": _sinh,
     "Cosh": lambda x: 0.5 * (exp(x) + exp(-x)),
     "Asinh": _asinh,
@@ -247,13 +262,17 @@ def _is_infinite(
 @rule("Where")
 def _where(call: Call, condition: Node, a: Node, b: Node) -> Node:
     require(condition.type is BOOL, "its condition must be boolean")
-    # PyTorch's exporters write attention's softmax so, for the queries that see no key.
-    is_cleaned = call.memo.nan_tests.get(condition) is b and call.known.uniform(a) == 0
-    if is_cleaned and isinstance(b, Softmax) and a.elements == 1 and a.rank <= b.rank:
-        cleaned = elementwise(call, functions.choose, condition, a, b, type=b.type)
-        assert isinstance(cleaned, Map)
-        return replace(b, inputs=cleaned.inputs, term=cleaned.term, hides_rows=True)
-    return elementwise(call, functions.choose, condition, a, b, type=common_type(a, b))
+    result = elementwise(call, functions.choose, condition, a, b, type=common_type(a, b))
+    if not (isinstance(b, Softmax) and result.shape == b.shape and call.known.uniform(a) == 0):
+        return result
+    # Attention gives zeros for a query that sees no key. PyTorch's exporters write that in the
+    # first of these ways, and ONNX's own function in the second.
+    if call.memo.nan_tests.get(condition) is b:
+        assert isinstance(result, Map)
+        return replace(b, inputs=result.inputs, term=result.term, hides_rows=True)
+    if condition.shape[-1:] == (1,):
+        call.memo.hidden_rows[result] = condition, b
+    return result
 
 
 @rule("Clip")

@@ -1,21 +1,19 @@
-"""Gathers and scatters, and the operators whose results NumPy finds on the host."""
+"""Gathers and scatters."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from tilewright.graph.nodes import Node, Shape, View, computed, position, positions
 from tilewright.graph.ops import functions, lookups, maps, views
 from tilewright.graph.ops.lookups import Lookup
 from tilewright.ir import values
-from tilewright.ir.expr import Expr, Index
+from tilewright.ir.expr import Expr
 from tilewright.ir.types import BOOL, S32, S64
 from tilewright.onnx.operators.elementwise import common_type
-from tilewright.onnx.rules import Call, OnHost, axis_of, in_type, is_empty, require, rule
-from tilewright.onnx.source import HostArray, Initializer
+from tilewright.onnx.rules import Call, axis_of, in_type, is_empty, require, rule
+from tilewright.onnx.source import Initializer
 
 _REDUCTIONS = {"reduction": ("none", "add")}
 
@@ -130,46 +128,3 @@ def _one_hot(call: Call, indices: Node, depth: Any, pair: Node, *, axis: int = -
     whole = views.reshape(maps.cast(indices, S64), (*before, 1, *after))
     sides = (views.select(pair, 0, number) for number in (0, 1))
     return maps.mapped(term, whole, *sides, type=pair.type, shape=(*before, size, *after))
-
-
-@rule("NonZero", on_host=True)
-def _non_zero(call: Call, x: Node) -> OnHost:
-    def find(array: HostArray) -> list[HostArray]:
-        return [np.array(np.nonzero(np.atleast_1d(array)), np.int64)]
-
-    return OnHost(find, [x], [(S64, (max(x.rank, 1), None))])
-
-
-@rule("Compress", on_host=True)
-def _compress(call: Call, x: Node, condition: Node, *, axis: int | None = None) -> OnHost:
-    if axis is None:
-        x, axis = views.reshape(x, [x.elements]), 0
-    shape: list[Index | None] = [*x.shape]
-    shape[along := axis_of(axis, x.rank)] = None
-    require(condition.rank == 1, "its condition must be a vector")
-
-    def kept(array: HostArray, mask: HostArray) -> list[HostArray]:
-        return [np.compress(mask[: array.shape[along]], array, along)]
-
-    return OnHost(kept, [x, condition], [(x.type, shape)])
-
-
-@rule("TopK", on_host=True)
-def _top(
-    call: Call, x: Node, k: Node, *, axis: int = -1, largest: int = 1, sorted: int = 1
-) -> OnHost:
-    shape: list[Index | None] = [*x.shape]
-    known = call.known.of(k)
-    require(k.type is S64 and k.elements == 1, "k must be one int64")
-    shape[along := axis_of(axis, x.rank)] = call.sizes.extent(known[0]) if known else None
-
-    def top(array: HostArray, count: HostArray) -> list[HostArray]:
-        size, first = array.shape[along], count.item()
-        require(0 <= first <= size, f"TopK is asked for {first} of {size} elements")
-        # Of equal elements the earlier comes first, in either direction.
-        order = np.argsort(np.flip(array, along) if largest else array, along, kind="stable")
-        order = size - 1 - np.flip(order, along) if largest else order
-        places = order.take(np.arange(first), along).astype(np.int64)
-        return [np.take_along_axis(array, places, along), places]
-
-    return OnHost(top, [x, k], [(x.type, shape), (S64, shape)])

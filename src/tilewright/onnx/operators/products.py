@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from tilewright.graph.nodes import Node
-from tilewright.graph.ops import functions, views
+from tilewright.graph.ops import functions, maps, views
 from tilewright.graph.quantizing import quantized
 from tilewright.ir.expr import Expr
 from tilewright.ir.types import F64, Kind
@@ -43,6 +43,10 @@ def transposed(call: Call, x: Node) -> Node:
 
 @rule("MatMul")
 def matmul(call: Call, a: Node, b: Node) -> Node:
+    if b.rank > 2 and (hidden := call.memo.hidden_rows.get(a)):  # so that attention is recognised
+        whole = matmul(call, hidden[1], b)
+        zero = maps.filled(0, whole.type, ())
+        return elementwise(call, functions.choose, hidden[0], zero, whole, type=whole.type)
     left, right = map(call.memo.dequantized.get, (a, b))
     if left and right and min(a.rank, b.rank) > 1 and left.is_even(-1) and right.is_even(-2):
         return in_type(integers.real_product(call, left, right), common_type(a, b))

@@ -96,7 +96,7 @@ def _nearest(x: Node, axis: int, size: Index, source: Expr, unit: Index, mode: s
     return _tap(x, axis, size, clamped(index, 0, x.shape[axis] - 1))
 
 
-def _cubic_weights(t: Expr, a: float) -> list[Expr]:
+def cubic_weights(t: Expr, a: float) -> list[Expr]:
     """Keys's kernel, at the four taps about a fraction."""
     near = [((a + 2) * d - (a + 3)) * d * d + 1 for d in (t, 1 - t)]
     far = [((a * d - 5 * a) * d + 8 * a) * d - 4 * a for d in (1 + t, 2 - t)]
@@ -108,7 +108,7 @@ def _interpolated(
 ) -> Node:
     wide, old = computed(floats(x).type), x.shape[axis]
     t = maps.number(source % unit, wide) / maps.number(unit, wide)
-    weights = [1 - t, t] if cubic is None else _cubic_weights(t, cubic)
+    weights = [1 - t, t] if cubic is None else cubic_weights(t, cubic)
     indices = [source // unit + n + 1 - len(weights) // 2 for n in range(len(weights))]
     if excludes:
         pairs = zip(indices, weights, strict=True)
