@@ -10,6 +10,7 @@ from tilewright.ir import values
 from tilewright.ir.expr import Expr, Index
 from tilewright.onnx.rules import Call, axis_of, floats, in_type, is_empty, require, rule
 from tilewright.onnx.source import TYPES
+from tilewright.problems.arithmetic.numbers import convert
 from tilewright.tiles.combine import Combine
 
 
@@ -21,7 +22,7 @@ def _over(call: Call, x: Node, parameter: Node | None) -> Node | None:
     return parameter and call.stretching(floats(parameter), x.shape)
 
 
-@rule("BatchNormalization", only={"training_mode": (0,)})
+@rule("BatchNormalization")
 def _batch_norm(
     call: Call,
     x: Node,
@@ -31,14 +32,25 @@ def _batch_norm(
     variance: Node,
     *,
     epsilon: float = 1e-5,
-    momentum: float = 0,
+    momentum: float = 0.9,
     training_mode: int = 0,
-) -> Node:
-    own = views.reshape(x, (*x.shape, 1)) if x.rank == 1 else floats(x)
+) -> tuple[Node, ...]:
+    """Networks that standardise their weights use the training mode for that."""
+    own = views.reshape(x, (*x.shape, 1)) if floats(x).rank == 1 else x
     scale, bias, *given = _vectors(call, own.shape[1], scale, bias, mean, variance)
-    statistics = reductions.Moments(*(views.along(each, 1, own.rank) for each in given))
-    result = norms.by_running_statistics(own, statistics, scale, bias, epsilon)
-    return views.reshape(in_type(result, x.type), x.shape)
+    if not training_mode:
+        statistics = reductions.Moments(*(views.along(each, 1, own.rank) for each in given))
+        result = norms.by_running_statistics(own, statistics, scale, bias, epsilon)
+        return (views.reshape(in_type(result, x.type), x.shape),)
+
+    def moved(old: Expr, new: Expr) -> Expr:
+        return old * momentum + convert(new, old.type) * (1 - momentum)
+
+    statistics = reductions.moments(own, [0, *range(2, own.rank)])
+    result = norms.by_channel(own, statistics, scale, bias, epsilon).result
+    pairs = zip(given, statistics, strict=True)
+    running = (maps.mapped(moved, a, views.reshape(b, a.shape), type=a.type) for a, b in pairs)
+    return views.reshape(in_type(result, x.type), x.shape), *running
 
 
 @rule("InstanceNormalization")

@@ -95,7 +95,7 @@ def _non_max_suppression(
         most, overlap, least = (x.item() for x in numbers)
         corners, found = boxes.astype(np.float32).reshape(*boxes.shape[:2], 2, 2), []
         if center_point_box:
-            corners = corners[:, :, :1] + corners[:, :, 1:] * np.float32([[-0.5], [0.5]])
+            corners = corners[:, :, :1] + corners[:, :, 1:] * np.array([[-0.5], [0.5]], "f")
         for image, kind in np.ndindex(scores.shape[:2]):
             (passed,) = np.nonzero((own := scores[image, kind]) > least)
             order = passed[np.argsort(-own[passed], kind="stable")]

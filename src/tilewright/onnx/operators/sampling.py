@@ -45,8 +45,8 @@ def _taps(
         at = confined(at, n) if padding != "zeros" and count < 4 else at
         first = functions.rounded(at) if count == 1 else maps.floor(at)
         t, whole = at - first, first + (number - (count - 1) // 2)
-        weights = {1: [values.constant(1, t.type)], 2: [1 - t, t], 4: cubic_weights(t, -0.75)}
-        weight = weights[count][number]
+        weights = cubic_weights(t, -0.75) if count == 4 else [1 - t, t]
+        weight = values.constant(1, t.type) if count == 1 else weights[number]
         if padding == "zeros":
             weight = values.select((whole >= 0) & (whole < n), weight, 0)
         return values.cast(confined(whole, n), S32), weight
