@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+from ml_dtypes import uint4
 
 import tilewright as tw
-from tests.onnx.support import normal, reference, saved
+from tests.onnx.support import assert_close, normal, reference, saved
 
 GRAPH = """net (float[n, 8, 9, 9] x) => (float[n, 10] y) {
     a = Conv<pads = [1, 1, 1, 1]>(x, w0, b0)
@@ -21,6 +22,12 @@ SHAPES = {
     "w3": (10, 24),
     "b3": (10,),
 }
+
+
+def products_of(model):
+    """The launches of those in a model that has had one call."""
+    (choice,) = model._choices.values()
+    return [launch for launch in choice._segments[0]._runner.launches if launch.packs]
 
 
 def quantised(folder, form):
@@ -54,7 +61,17 @@ def test_a_quantised_model_is_multiplied_in_integers(form, tmp_path):
     model, x = tw.load(path), normal(6, 8, 9, 9, seed=1)
     (theirs,), (exact,) = reference(path)(x), reference(original)(x)
     assert np.linalg.norm(model(x) - theirs) < 0.1 * np.linalg.norm(exact - theirs)
-    launches = [
-        k for s in model._choices.values() for k in s._segments[0]._runner.launches if k.packs
-    ]
-    assert [launch.nodes[0].inputs[0].type.bits for launch in launches] == [8] * 4
+    assert [launch.nodes[0].inputs[0].type.bits for launch in products_of(model)] == [8] * 4
+
+
+def test_weights_alone_may_be_quantised_in_blocks_of_4_bit_integers(tmp_path):
+    graph = """net (float[3, 64] x) => (float[3, 32] y) {
+        w = DequantizeLinear<axis = 0, block_size = 32>(codes, scale, zero)
+        y = MatMul(x, w)
+    }"""
+    codes, zero = (np.random.default_rng(n).integers(0, 16, (n, 32)) for n in (64, 2))
+    weights = {"codes": codes.astype(uint4), "zero": zero.astype(uint4), "scale": normal(2, 32)}
+    model, x = tw.load(saved(tmp_path, graph, weights, opset=21)), normal(3, 64)
+    exact = x @ ((codes - zero.repeat(32, 0)) * weights["scale"].repeat(32, 0))
+    assert_close(model(x), [exact.astype(np.float32)])
+    assert [launch.arguments[1].values.type.bits for launch in products_of(model)] == [8]
