@@ -35,6 +35,7 @@ from tilewright.tiles.writer import Writer
 
 NAME = "grouped"
 _BAND = 8  # of tiles, which then share their weights in the cache
+_ENDS = 16  # are read together, so that a step waits for memory once
 
 
 class Table(NamedTuple):
@@ -55,26 +56,33 @@ def _whole(tensor: Stored, *dims: str) -> View:
     return Access(tensor.name, dims, Tile(zip(dims, tensor.shape, strict=True))).view(tensor)
 
 
+def _narrow(x: Index) -> Expr:
+    return values.cast(arith.as_index(x), S32)
+
+
 def table_program(step: Grouped, table: Table, height: int, extents: Tile) -> ir.TileProgram:
     """An end that decreases or overruns is taken as the nearest that does not."""
-    t, groups = Writer(), Tile(g=step.b.shape[0] + 1)
-    slot, group, all_rows = (
-        values.cast(arith.as_index(x), S32)
-        for x in (index_of("slot"), index_of("g"), step.a.shape[0])
-    )
+    t, groups = Writer(), step.b.shape[0]
+    slot, all_rows = _narrow(index_of("slot")), _narrow(step.a.shape[0])
     begin, before = t.accumulator((), S32), t.accumulator((), S32)
     entry = [t.accumulator(["slot"], S32) for _ in table]
-    with t.loop(Nest.over(groups)):
-        given = substitute(index_in(_whole(step.ends, "g")), {index_of("g"): origin_of("g")})
-        given = values.cast(clamped(given, 0, step.a.shape[0]), S32)
-        end = t.map(values.select(origin_of("g") < step.b.shape[0], given, all_rows))
-        start = t.map(begin + (slot - before) * height)
-        own = group, start, values.maximum(values.minimum(end - start, height), 0)
-        for value, term in zip(entry, own, strict=True):
-            t.update(value, values.select(slot >= before, term, value))
-        length = t.map(values.maximum(end - begin, 0))
-        t.update(before, before + values.binary(Op.QUOTIENT, length + (height - 1), height))
-        t.update(begin, begin + length)
+
+    def end_of(group: Expr) -> Expr:
+        given = substitute(index_in(_whole(step.ends, "g")), {index_of("g"): group})
+        return t.map(
+            values.select(group < groups, _narrow(clamped(given, 0, step.a.shape[0])), all_rows)
+        )
+
+    with t.loop(Nest.over(Tile(g=groups // _ENDS + 1))):
+        some = [origin_of("g") * _ENDS + number for number in range(_ENDS)]
+        for group, end in [(group, end_of(group)) for group in some]:
+            start = t.map(begin + (slot - before) * height)
+            own = _narrow(group), start, values.maximum(values.minimum(end - start, height), 0)
+            for value, term in zip(entry, own, strict=True):
+                t.update(value, values.select(slot >= before, term, value))
+            length = t.map(values.maximum(end - begin, 0))
+            t.update(before, before + values.binary(Op.QUOTIENT, length + (height - 1), height))
+            t.update(begin, begin + length)
     for view, value in zip(table, entry, strict=True):
         t.store(view, value)
     return t.program(f"{NAME}_table", Nest.over(table.rows.sizes, extents))
