@@ -23,7 +23,11 @@ class Adder(MockDriver):
 
     def __init__(self):
         super().__init__(3)
-        self.memory = {}
+        self.memory, self.mode = {}, None
+
+    def cuThreadExchangeStreamCaptureMode(self, mode):  # noqa: N802
+        before, self.mode = self.mode, mode
+        return 0, before
 
     def cuMemAllocAsync(self, size_bytes, stream):  # noqa: N802
         block = aligned(bytes(size_bytes))
@@ -31,6 +35,7 @@ class Adder(MockDriver):
         return 0, block.ctypes.data
 
     def cuMemFreeAsync(self, address, stream):  # noqa: N802
+        assert self.mode == self.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         del self.memory[address]
         return (0,)
 

@@ -41,7 +41,7 @@ class _Allocation:
 
 
 def _free(address: int, gpu: driver.Device) -> None:
-    with driver.current(gpu):
+    with driver.current(gpu), driver.relaxed_capture():  # the collector may run in a capture
         driver.checked(driver.cuda().cuMemFreeAsync(address, 0))
 
 
