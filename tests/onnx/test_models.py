@@ -204,6 +204,18 @@ def test_a_branch_follows_the_data(tmp_path):
     checked(saved(tmp_path, graph, {"zero": np.float32(0)}), [x], [-x], [2 * x])
 
 
+def test_a_branchs_weight_hides_an_outer_one_only_inside_it(tmp_path):
+    graph = """net (float[2] x, bool test) => (float[2] y) <float[2] w = {1, 2}> {
+        inner = If(test) <
+            then_branch = yes () => (float[2] a) <float[2] w = {30, 40}> { a = Add(x, w) },
+            else_branch = no () => (float[2] b) { b = Add(x, w) }
+        >
+        y = Mul(inner, w)
+    }"""
+    model, x = tw.load(saved(tmp_path, graph)), np.zeros(2, np.float32)
+    assert [model(x, np.array(test)).tolist() for test in (True, False)] == [[30, 80], [1, 4]]
+
+
 def test_sequences_inside_a_model(tmp_path):
     graph = """net (float[5, 3] x) => (float[a, b, c] y, float[1, 3] z, int64 n) {
         parts = SplitToSequence(x, two)

@@ -98,16 +98,19 @@ class Reader:
         """`renamed` has the earlier name of each value that repeats one, and `seen` finds those."""
         operations, own = [], {}
 
-        def add_weight(name: str, array: HostArray) -> None:
+        def add_weight(given: str, array: HostArray) -> None:
+            name = given
+            if (depth := len(renamed.maps)) > 1:  # a branch's weight may hide an outer name
+                name = renamed[given] = f"{given}\0{depth}"
             if array.dtype.name in _NIBBLES:
                 self._nibbles.add(name)
                 own[name] = Initializer.of(array.astype(_NIBBLES[array.dtype.name]))
             elif array.dtype not in _DTYPES:
-                self._problems[f"type {array.dtype.name}"].append(name)
+                self._problems[f"type {array.dtype.name}"].append(given)
             elif array.nbytes > _SHARED_BYTES:
                 own[name] = Initializer.of(array)
             elif (key := (array.dtype, array.shape, array.tobytes())) in seen:
-                renamed[name] = seen[key][0]
+                renamed[given] = seen[key][0]
             else:
                 seen[key], own[name] = (name,), Initializer.of(array)
 
