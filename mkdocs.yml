@@ -16,6 +16,7 @@ nav:
   - Using:
       - PyTorch: pytorch.md
       - JAX: jax.md
+      - ONNX: onnx.md
       - Operations, types and layouts: operations.md
       - Attention: attention.md
       - Quantisation and text generation: quantization.md
