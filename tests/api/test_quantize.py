@@ -183,3 +183,18 @@ def test_on_a_gpu_for_any_rows(target, kind):
     for rows in (1, 40, 7, 300):
         x = normal(rows, 1000, dtype=BF16)
         assert_product(layer(moved(x)), x, q)
+
+
+@pytest.mark.parametrize(
+    ("target", "rows", "terms", "columns", "group_size"),
+    [
+        ("cuda-sm90", 100, 1024, 1536, 32),
+        ("cuda-sm90", 700, 1024, 4096, 16),
+        ("cuda-sm80", 128, 64, 64, 16),
+    ],
+)
+def test_the_parameters_of_small_groups_fit_in_staging(target, rows, terms, columns, group_size):
+    scale = np.ones((terms // group_size, columns), np.float32)
+    q = tw.Quantized(np.empty((columns, terms // 2), np.uint8).T, scale, scale, group_size, -2)
+    plan = tw.explain(tw.matmul, np.empty((rows, terms), BF16), q, target=target)
+    assert "narrow_" in plan.source

@@ -10,8 +10,7 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from tilewright.errors import ArgumentError
-from tilewright.graph.dequantised import Codes as Codes
-from tilewright.graph.dequantised import as_codes
+from tilewright.graph.dequantised import Codes, as_codes
 from tilewright.graph.indices import Dims
 from tilewright.graph.nodes import (
     Map,

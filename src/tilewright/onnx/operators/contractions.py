@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from tilewright.graph.dequantised import Codes
 from tilewright.graph.nodes import Convolution, Matmul, Node, Shape, position
 from tilewright.graph.ops import attention, maps, reductions, views
-from tilewright.graph.quantizing import Codes, narrow_matmul
+from tilewright.graph.quantizing import narrow_matmul
 from tilewright.ir import arith, values
 from tilewright.ir.expr import Index
 from tilewright.ir.types import F32, Type

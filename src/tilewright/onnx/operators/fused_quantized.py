@@ -7,9 +7,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from tilewright.graph.dequantised import Codes
 from tilewright.graph.nodes import Node, position
 from tilewright.graph.ops import maps, reductions, views
-from tilewright.graph.quantizing import Codes
 from tilewright.ir import values
 from tilewright.ir.expr import Expr, Op
 from tilewright.ir.types import F32, S32, U4, U8

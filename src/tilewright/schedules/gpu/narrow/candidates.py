@@ -9,6 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from tilewright.builder.ring import even_registers
+from tilewright.ir.arith import round_up
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Var
 from tilewright.ir.types import U32
@@ -37,7 +38,7 @@ _COLUMNS = (64, 128, 192, 256)
 _WARPS = 4  # of a warpgroup, or of a group that has none
 _MOST_STAGES, _MOST_RESIDENT = 8, 4
 _WORKING_REGISTERS = 56  # beside the accumulator
-_GROUP_BYTES, _OUTPUT_BYTES = 3072, 2048  # of staging memory; the second is for each warp
+_GROUP_BYTES, _OUTPUT_BYTES = 3072, 8192  # of staging memory; the second is a warpgroup's most
 
 
 class UnpackingCosts(NamedTuple):
@@ -110,7 +111,9 @@ def narrow_candidates(
     for plan in _plans(caps, problem, weights.columns):
         i, (width, height) = plan.instruction, map(plan.tile.extent, "mn")
         tiles = -(-weights.columns // width) * -(-rows // height)
-        stage_bytes = 4 * STEP_WORDS * width + 2 * terms * height + 2048 * weights.has_groups
+        stage_bytes = 4 * STEP_WORDS * width + 2 * terms * height
+        if weights.has_groups:  # each has a row of scales and one of zero points
+            stage_bytes += max(2048, round_up(8 * width * -(-terms // weights.step), 1024))
         registers = plan.sum_slots * (1 + needs_total(i, problem)) + _WORKING_REGISTERS
         registers += 0 if i.asynchronous else width // _WARPS + height // 4
         warps = plan.subgroups + i.subgroups * i.asynchronous
@@ -120,8 +123,12 @@ def narrow_candidates(
         )
         multiplying = width * height * terms / (i.m * i.n * i.k) * i.clocks
         step = beside((unpacking, multiplying, fetching), costs.exposed_share)
+        warpgroups = int(plan.warpgroups.elements)
+        output_bytes = _OUTPUT_BYTES * warpgroups
+        if not i.asynchronous:
+            output_bytes = min(output_bytes, width * height * problem.sum_type.bytes)
         for resident in range(1, _MOST_RESIDENT + 1):
-            room = caps.staging_bytes // resident - _GROUP_BYTES - _OUTPUT_BYTES * plan.subgroups
+            room = caps.staging_bytes // resident - _GROUP_BYTES - output_bytes
             depth = min(_MOST_STAGES, room // stage_bytes)
             most = even_registers(caps, warps * resident)
             if resident == 1 and i.asynchronous and width <= _COLUMNS[1]:
