@@ -56,12 +56,20 @@ class LoggingTarget(CpuTarget):
 
 
 def test_weights_are_prepared_once_for_all_input_shapes():
-    b, target = draw((19, 21), "int8"), LoggingTarget()
+    b, target = draw((19, 21), "int4"), LoggingTarget()
     layer = tw.Matmul(tw.Quantized(b, 0.5, 3), target=target)
     for a in (A, A, A[:3], A):
-        assert_close(layer(a), reference.matmul(a, b - 3.0) / 2)
+        assert_close(layer(a), reference.matmul(a, b.astype(float) - 3) / 2)
     assert sum("b_ptr" in run for run in target.runs) == 1
     assert sum("a_ptr" in run for run in target.runs) == 4
+
+
+def test_narrow_weights_are_read_as_the_layer_keeps_them():
+    b, target = draw((19, 21), "int8"), LoggingTarget()
+    layer = tw.Matmul(tw.Quantized(b, 0.5, 3), target=target)
+    for a in (A, A[:3]):
+        assert_close(layer(a), reference.matmul(a, b - 3.0) / 2)
+    assert target.runs == [{"a_ptr", "b_ptr", "out_ptr"}] * 2
 
 
 def test_layers_share_kernels_but_not_weights():

@@ -123,12 +123,20 @@ def test_packed_weights_may_be_a_transposed_torch_tensor(shape, axis, target):
         (draw((2, 3), "uint4"), 0, "int8 or uint8"),
         (draw((2,), "uint8"), 0, "only a matmul's matrix b"),
         (draw((4, 3), "uint8"), 0, "summed axis: 4 and 8"),
-        (tw.Tensor(draw((8,), "uint8"), "aB2b", (2, 4)), 0, "blocked"),
     ],
 )
 def test_wrong_packing_is_refused(values, axis, reason):
     with pytest.raises(tw.TilewrightError, match=reason):
         tw.matmul(draw((5, 4)), tw.Quantized(values, packed_axis=axis))
+
+
+@pytest.mark.parametrize("tag", ["aB2b", "Ab2a", "BA2a4b"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_packed_bytes_may_be_blocked(tag, axis):
+    pairs = draw((6, 10), "uint8")
+    codes = np.stack([pairs & 15, pairs >> 4], axis + 1).reshape((12, 10) if axis == 0 else (6, 20))
+    a, b = draw((5, len(codes))), tw.Quantized(tw.reorder(pairs, tag), 0.5, 3, packed_axis=axis)
+    assert_close(tw.matmul(a, b), a.astype(float) @ (codes - 3.0) / 2)
 
 
 def test_the_bias_is_added_after_the_scales():
