@@ -4,6 +4,7 @@ import copy
 
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -77,12 +78,16 @@ def assert_near(actual, expected, tolerance=None):
 
 
 @torch.no_grad()
-def check_outputs(fast, model, *inputs, tolerance=None):
+def check_outputs(fast, model, *inputs, tolerance=None, takes_traced_strides=False):
     """Values against float64, and types and strides against the model. Returns the report."""
     results = fast(*inputs)
     assert_near(results, in_float64(model)(*in_float64(inputs)), tolerance)
     layouts = (tree_leaves(each) for each in (results, model(*inputs)))
     ours, theirs = ([(x.dtype, x.stride()) for x in each] for each in layouts)
+    if takes_traced_strides and ours != theirs:
+        with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+            traced = model(*map(mode.from_tensor, inputs))
+        theirs = [(x.dtype, x.stride()) for x in tree_leaves(traced)]
     assert ours == theirs
     return report(fast, *inputs)
 

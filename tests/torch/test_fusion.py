@@ -47,6 +47,8 @@ STEPS = {
     "in_place": lambda y, x, m: y.clone().mul_(2).add_(x),
     "again": lambda y, x, m: m.other(y),
 }
+# For a norm of some layouts, PyTorch's tracing infers other strides than its kernel gives.
+CHAINS = {"tolerance": 1e-4, "takes_traced_strides": True}
 
 
 class Steps(nn.Module):
@@ -84,7 +86,7 @@ def seeds(quick, slow):
 @pytest.mark.parametrize("seed", seeds(8, 100))
 def test_random_chains_through_optimize(seed):
     model, x = drawn(seed)
-    found = check_outputs(optimize(model, freeze=bool(seed % 2)), model, x, tolerance=1e-4)
+    found = check_outputs(optimize(model, freeze=bool(seed % 2)), model, x, **CHAINS)
     assert found.share == 1
     assert not any(entry.detail.startswith("not fused") for entry in found.entries)
 
@@ -97,7 +99,7 @@ def test_random_chains_through_compile(seed, fresh_dynamo):
             weight.requires_grad_(weight is model.conv.weight)
         check_gradients(compiled(model.train()), model, x)
     else:
-        assert check_outputs(compiled(model), model, x, tolerance=1e-4).share == 1
+        assert check_outputs(compiled(model), model, x, **CHAINS).share == 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
