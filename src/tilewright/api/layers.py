@@ -16,20 +16,16 @@ from tilewright.build_lock import BUILD_LOCK
 from tilewright.problems.factors import CODES_LAYOUT, GROUPS_LAYOUT
 from tilewright.runtime.arguments import copied, framework_for, map_arrays
 from tilewright.runtime.arrays import HOST, Array
-from tilewright.runtime.composites import Quantized, Tensor
+from tilewright.runtime.composites import Quantized
 from tilewright.runtime.frameworks import framework_of
-
-
-def _settle(array: Array) -> None:
-    framework = framework_for(array, "weights")
-    device = framework.facts(array, "weights").device
-    if device is not None and not framework.is_capturing(device):
-        framework.settle(device)
 
 
 def _snapshot(name: str, array: Array) -> Array:
     """A copy that is ready for any stream."""
-    _settle(duplicate := copied(name, array))
+    framework = framework_for(array, name)
+    duplicate, device = copied(name, array), framework.facts(array, name).device
+    if device is not None and not framework.is_capturing(device):
+        framework.settle(device)
     return duplicate
 
 
@@ -160,7 +156,6 @@ class Matmul(Layer):
         old = self._dispatcher
         b = old.constants["b"]
         b = replace(b, **{name: reorder(getattr(b, name), tag) for name, tag in tags.items()})
-        _settle(b.values.buffer if isinstance(b.values, Tensor) else b.values)
         return Dispatcher(MATMUL, {**old.constants, "b": b}, old.settings, self._dynamic)
 
     def _put_in_strips(self) -> None:

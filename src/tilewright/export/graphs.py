@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tilewright.errors import ArgumentError
 from tilewright.graph.nodes import Node
 from tilewright.ir.expr import MAX_SIZE, Var
 from tilewright.runtime.arrays import Device
@@ -67,3 +68,7 @@ class Graph:
     @property
     def varying(self) -> list[Given]:
         return [x for x in self.inputs if not x.is_frozen]
+
+
+def refusal(reason: str) -> ArgumentError:
+    return ArgumentError(f"the model cannot be exported: {reason}")

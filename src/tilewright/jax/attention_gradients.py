@@ -10,12 +10,12 @@ import jax
 from jax import numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from tilewright.api.statements.attention import MAX_HEAD_SIZE
 from tilewright.errors import ArgumentError
 from tilewright.jax.calls import Arguments, Call, Replay
 from tilewright.jax.epilogues import elementwise
 from tilewright.jax.gradients import is_float, summed_to
 from tilewright.jax.primitive import apply, bind
+from tilewright.problems.scores import MAX_HEAD_SIZE
 from tilewright.runtime.arrays import Array
 
 _FORWARD_ONLY = ("return_lse", "epilogue", "operands", "out_dtype")

@@ -5,16 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tilewright.errors import ArgumentError
 from tilewright.export.graphs import Graph, Reading
 from tilewright.graph.nodes import Node
 from tilewright.onnx.rules import Seed
 from tilewright.onnx.sizes import Sizes
 from tilewright.runtime.graph_runners import Given, GraphRunner
-
-
-def refusal(reason: str) -> ArgumentError:
-    return ArgumentError(f"the model cannot be exported: {reason}")
 
 
 @dataclass

@@ -18,12 +18,13 @@ from tilewright.api.explain_graphs import timed_graph
 from tilewright.api.limits import check_host_memory
 from tilewright.build_lock import BUILD_LOCK
 from tilewright.errors import KernelError, LoadedIndexError
+from tilewright.export.graphs import refusal
 from tilewright.graph.nodes import Input, Node, in_order
 from tilewright.graph.ops import lookups
 from tilewright.graph.partition.launches import strides_in
 from tilewright.ir.types import BOOL, ELEMENT_TYPES
 from tilewright.onnx import memory
-from tilewright.onnx.exporting import Recording, refusal
+from tilewright.onnx.exporting import Recording
 from tilewright.onnx.importing import Importer, Stop
 from tilewright.onnx.memory import Held
 from tilewright.onnx.rules import Seed, in_type, is_empty
@@ -37,7 +38,7 @@ from tilewright.runtime.launching import Place
 from tilewright.runtime.tables import remember
 from tilewright.targets.cpu.threads import get_num_threads
 from tilewright.targets.host_program import evaluate
-from tilewright.targets.hosting import term_of
+from tilewright.targets.hosting import index_term
 
 _LOG = logging.getLogger("tilewright")
 _REMEMBERED_SIZES, _MOST_SEGMENTS = 1024, 32  # of one choice
@@ -236,7 +237,7 @@ class Segment:
 
     def _shape(self, x: Node, sizes: Sequence[int]) -> Shape:
         named = {v.name: n for v, n in zip(self._importer.sizes.variables, sizes, strict=True)}
-        return tuple(n if isinstance(n, int) else evaluate(term_of(n), named) for n in x.shape)
+        return tuple(evaluate(index_term(n), named) for n in x.shape)
 
     def run(self, frame: Frame, sized: _Sized) -> list[Array]:
         """Returns the model's outputs if it is the last, and else leaves the frame for the next."""

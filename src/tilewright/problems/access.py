@@ -90,3 +90,8 @@ def _innermost_first(blocks: list[Block]) -> tuple[Block, ...]:
     moving = {block.dim for block in blocks if block.size != 1 and block.stride != 0}
     outermost_first = sorted(blocks, key=lambda b: (b.dim in moving, -distance(b.known_stride)))
     return tuple(reversed(outermost_first))
+
+
+def whole_view(tensor: Stored, *dims: str) -> View:
+    """With a dimension of that name for each axis."""
+    return Access(tensor.name, dims, Tile(zip(dims, tensor.shape, strict=True))).view(tensor)

@@ -11,6 +11,8 @@ from tilewright.ir.expr import Index, Var
 from tilewright.problems.score_function import ScoreFunction
 from tilewright.problems.stored import Stored
 
+MAX_HEAD_SIZE = 512
+
 
 class Band(NamedTuple):
     """A query sees the keys from `before` its position to `after` it. None is no limit.

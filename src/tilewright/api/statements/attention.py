@@ -13,12 +13,11 @@ from tilewright.ir.expr import MAX_SIZE
 from tilewright.ir.types import BOOL, F32, F64, S32, U64, Kind, Type
 from tilewright.problems import attention as problems
 from tilewright.problems.score_function import ScoreFunction, Trace
-from tilewright.problems.scores import Band, Dropout, Scores
+from tilewright.problems.scores import MAX_HEAD_SIZE, Band, Dropout, Scores
 from tilewright.problems.stored import Stored
 from tilewright.runtime.arrays import Shape
 from tilewright.runtime.recipes import Recipe, Varying
 
-MAX_HEAD_SIZE = 512
 _DECODED_QUERIES = 8  # up to so many, the keys are taken to be a cache that grows
 _USUAL_LENGTH, _USUAL_CACHE = 384, 1024
 _SHAPES = {"q": "heads, queries", "k": "key_heads, keys", "v": "key_heads, keys"}

@@ -29,9 +29,8 @@ from tilewright.ir import values
 from tilewright.ir.expr import Binary, Cast, Const, Expr, Op, Select
 from tilewright.ir.rewrite import rewriter, substitute
 from tilewright.ir.types import Kind
-from tilewright.problems.scores import Band
+from tilewright.problems.scores import MAX_HEAD_SIZE, Band
 
-WIDEST_HEAD = 512
 _MOST_STEPS = 8  # between the first matmul and the softmax
 
 
@@ -221,7 +220,7 @@ def recognised(product: Matmul) -> Node | None:
         return None
     (q, of_q), (k, of_k) = map(_unscaled, scores.product.inputs)
     widths = q.shape[-1], v.shape[-1]
-    if q.type is not v.type or not all(isinstance(n, int) and n <= WIDEST_HEAD for n in widths):
+    if q.type is not v.type or not all(isinstance(n, int) and n <= MAX_HEAD_SIZE for n in widths):
         return None
     frame = max(scores.frame, weights.shape, key=len)
     if len(frame) < 3 or not isinstance(frame[-3], int):

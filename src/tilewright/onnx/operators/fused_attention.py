@@ -18,7 +18,7 @@ from tilewright.onnx.operators.elementwise import add
 from tilewright.onnx.operators.lookups import gather
 from tilewright.onnx.operators.views import concatenate, split
 from tilewright.onnx.rules import Call, floats, in_type, is_empty, require, rule
-from tilewright.problems.scores import Band
+from tilewright.problems.scores import MAX_HEAD_SIZE, Band
 
 _FILTER = -10000.0  # what a mask adds to the scores that it hides, unless the node says otherwise
 
@@ -43,9 +43,7 @@ def _attended(
     k = call.fitted(k, (q.shape[0], *k.shape[1:3], q.shape[3]))
     v = call.fitted(v, (*k.shape[:3], v.shape[3]))
     require(q.shape[1] % k.shape[1] == 0, "its key heads do not divide its query heads")
-    require(
-        max(int(q.shape[3]), int(v.shape[3])) <= attention.WIDEST_HEAD, "its heads are too wide"
-    )
+    require(max(int(q.shape[3]), int(v.shape[3])) <= MAX_HEAD_SIZE, "its heads are too wide")
     frame = (*q.shape[:3], k.shape[2])
     masks = {name: views.broadcast(call.stretching(x, frame), frame) for name, x in others.items()}
     options = {"band": band, "scale": scale or None, "reduced_precision": False}

@@ -19,7 +19,7 @@ from dataclasses import dataclass, replace
 from tilewright.ir import values
 from tilewright.ir.expr import Expr, Index, Op, Var
 from tilewright.ir.types import F32, S4, S8, S32, U4, U8, U32
-from tilewright.problems.access import Access
+from tilewright.problems.access import Access, whole_view
 from tilewright.problems.arithmetic.numbers import convert
 from tilewright.problems.dequantising import prologue
 from tilewright.problems.factors import (
@@ -152,7 +152,7 @@ class NarrowWeights:
             sizes = Tile(zip("ab", x.shape, strict=True))
             layout = layout_from_tag(GROUPS_LAYOUT, x.type, sizes)
             copy = target(x.name, layout, sizes)
-            plain.add_map(assembly, Map(sizes, (Access(x.name, (*"ab",), sizes).view(x),), copy))
+            plain.add_map(assembly, Map(sizes, (whole_view(x, "a", "b"),), copy))
             assert isinstance(copy.pointer, Var)
             return Stored.laid_out(x.name, copy.pointer, layout, x.shape)
 
@@ -189,10 +189,10 @@ class NarrowWeights:
             if is_grouped(x) and self.words is not None:
                 offset = self._strip_offset(group, int(x.shape[0]), column)
                 return convert(load(addressed(x.name, x.pointer, x.type, offset, (), sizes)), F32)
-            view = Access(x.name, ("group", "column"), Tile(group=x.shape[0], column=x.shape[1]))
+            view = whole_view(x, "group", "column")
             at = {"group": group, "column": column * x.axes[1].varies}
             used = sizes.only(d for d in sizes if any(index_of(d) in y.free for y in at.values()))
-            return convert(load(view.view(x).compose(used, **at)), F32)
+            return convert(load(view.compose(used, **at)), F32)
 
         return value(self.factor.scale), value(self.factor.zero_point)
 

@@ -16,8 +16,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
-from tilewright.errors import ArgumentError
-from tilewright.export.graphs import Graph, Sizing
+from tilewright.export.graphs import Graph, Sizing, refusal
 from tilewright.graph.nodes import Input, Node, in_order
 from tilewright.graph.partition.launches import strides_in
 from tilewright.runtime.graph_runners import ALIGNMENT_BYTES, Given, Wanted
@@ -39,10 +38,6 @@ class ModelCall(NamedTuple):
     outside: Sequence[Any]
 
 
-def _refusal(reason: str) -> ArgumentError:
-    return ArgumentError(f"the model cannot be exported: {reason}")
-
-
 def _identity(x: Tensor) -> Hashable:
     """PyTorch's wrappers may pass a tensor on as another object."""
     steps = (step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1)
@@ -54,17 +49,17 @@ def _tensors(name: str, tree: Any, others: tuple[type, ...]) -> Iterator[tuple[s
     for path, leaf in tree_flatten_with_path(tree)[0]:
         if isinstance(leaf, Tensor):
             if leaf.layout is not torch.strided or leaf.dtype not in TYPES or not leaf.numel():
-                raise _refusal(f"{name}{keystr(path)} is empty, sparse or of an unsupported type")
+                raise refusal(f"{name}{keystr(path)} is empty, sparse or of an unsupported type")
             yield f"{name}{keystr(path)}", leaf
         elif not isinstance(leaf, others):
-            raise _refusal(f"{name}{keystr(path)} is a {type(leaf).__name__}, and not a tensor")
+            raise refusal(f"{name}{keystr(path)} is a {type(leaf).__name__}, and not a tensor")
 
 
 def _arguments(call: ModelCall) -> list[tuple[str, Tensor]]:
     bound = inspect.signature(call.model.forward).bind(*call.args, **call.kwargs).arguments
     found = [x for name, tree in bound.items() for x in _tensors(name, tree, _SETTINGS)]
     if len({_identity(x) for _, x in found}) < len(found):
-        raise _refusal("one tensor was passed twice, so the graph takes the two to be the same")
+        raise refusal("one tensor was passed twice, so the graph takes the two to be the same")
     return found
 
 
@@ -107,9 +102,9 @@ class _Sources:
     def weight(self, node: Input) -> tuple[Given, Tensor]:
         own = self._by_node[node]
         if own not in self._values:
-            raise _refusal(f"PyTorch runs its {traced.name_of(own)}")
+            raise refusal(f"PyTorch runs its {traced.name_of(own)}")
         if not all(isinstance(size, int) for size in node.shape):
-            raise _refusal(f"the sizes of its tensor {own.name} are dynamic, but it is no argument")
+            raise refusal(f"the sizes of its tensor {own.name} are dynamic, but it is no argument")
         x = self._values[own]
         return Given(node, x.stride(), True, not x.data_ptr() % ALIGNMENT_BYTES), x
 
@@ -117,9 +112,9 @@ class _Sources:
 def _only_run(call: ModelCall, seen: Seen) -> GraphCall:
     computing = (x.__name__ for x in call.outside if not getattr(x, "is_view", False))
     if names := dict.fromkeys(name.partition(".")[0].strip("_") for name in computing):
-        raise _refusal(f"PyTorch runs {', '.join(names)} outside its graph")
+        raise refusal(f"PyTorch runs {', '.join(names)} outside its graph")
     if seen.has_break or len(seen.calls) > 1 or len(seen.graphs) > 1:
-        raise _refusal("it is not one graph; torch.compile(fullgraph=True) shows the break")
+        raise refusal("it is not one graph; torch.compile(fullgraph=True) shows the break")
     return seen.calls[0]
 
 
@@ -131,11 +126,11 @@ def _results(call: ModelCall, run: GraphCall, arguments: Mapping[Node, Tensor]) 
             known[_identity(x)] = run.imported.nodes[output]
     for new, old in (update for segment in run.segments for update in segment.updates):
         if old not in arguments:
-            raise _refusal("it updates a tensor of its own, as a batch norm does in training")
+            raise refusal("it updates a tensor of its own, as a batch norm does in training")
         known[_identity(arguments[old])] = new
     for name, x in _tensors("result", call.result, (type(None),)):
         if (made := known.get(_identity(x))) is None:
-            raise _refusal(f"its graph did not compute {name}")
+            raise refusal(f"its graph did not compute {name}")
         yield Wanted(made, strides_in(kernels.order_of(x), made.shape), name)
 
 
@@ -150,7 +145,7 @@ def graph_of(call: ModelCall, seen: Seen) -> Graph:
     weights = [sources.weight(x) for x in reached if isinstance(x, Input) and x not in own]
     shared = {x.untyped_storage().data_ptr() for _, x in arguments}
     if any(x.untyped_storage().data_ptr() in shared for _, x in weights):
-        raise _refusal("its graph reads an argument's memory through another tensor")
+        raise refusal("its graph reads an argument's memory through another tensor")
     read = [(name, sources.by_identity.get(_identity(x))) for name, x in arguments]
     return Graph(
         [*inputs, *(x for x, _ in weights)],

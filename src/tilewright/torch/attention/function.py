@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from tilewright.api.statements.attention import MAX_HEAD_SIZE
 from tilewright.errors import ArgumentError, ArgumentTypeError, KernelError
+from tilewright.problems.scores import MAX_HEAD_SIZE
 from tilewright.runtime.arrays import Shape
 from tilewright.runtime.tables import remember
 from tilewright.torch import kernels, reporting, support

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.api.statements.attention import MAX_HEAD_SIZE
+from tilewright.problems.scores import MAX_HEAD_SIZE
 from tilewright.torch.attention import launching
 from tilewright.torch.attention.launching import Options
 

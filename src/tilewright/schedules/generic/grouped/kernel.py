@@ -20,11 +20,10 @@ from tilewright.ir import arith, values
 from tilewright.ir.expr import Expr, Index, Op
 from tilewright.ir.rewrite import substitute
 from tilewright.ir.types import S32
-from tilewright.problems.access import Access
+from tilewright.problems.access import Access, whole_view
 from tilewright.problems.arithmetic.numbers import convert
 from tilewright.problems.factors import sum_type
 from tilewright.problems.operations import Grouped
-from tilewright.problems.stored import Stored
 from tilewright.tensor.loaded import clamped, index_in
 from tilewright.tensor.tile import Tile, index_of
 from tilewright.tensor.view import View
@@ -52,10 +51,6 @@ def slot_count(step: Grouped, height: int) -> Index:
     return arith.plain(arith.ceil_div(most, _BAND) * _BAND)
 
 
-def _whole(tensor: Stored, *dims: str) -> View:
-    return Access(tensor.name, dims, Tile(zip(dims, tensor.shape, strict=True))).view(tensor)
-
-
 def _narrow(x: Index) -> Expr:
     return values.cast(arith.as_index(x), S32)
 
@@ -68,7 +63,7 @@ def table_program(step: Grouped, table: Table, height: int, extents: Tile) -> ir
     entry = [t.accumulator(["slot"], S32) for _ in table]
 
     def end_of(group: Expr) -> Expr:
-        given = substitute(index_in(_whole(step.ends, "g")), {index_of("g"): group})
+        given = substitute(index_in(whole_view(step.ends, "g")), {index_of("g"): group})
         return t.map(
             values.select(group < groups, _narrow(clamped(given, 0, step.a.shape[0])), all_rows)
         )
@@ -104,8 +99,8 @@ def tile_program(
 
     within, group = index_of("m") % height, entry(table.group, groups)
     row = entry(table.start, all_rows - 1) + within
-    a = _whole(step.a, "row", "k").compose(sizes.only("m") | k, row=row)
-    b = _whole(step.b, "g", "k", "n").compose(
+    a = whole_view(step.a, "row", "k").compose(sizes.only("m") | k, row=row)
+    b = whole_view(step.b, "g", "k", "n").compose(
         k | sizes.only("n"), g=values.minimum(group, groups - 1)
     )
     total = sum_type(step.a.type)

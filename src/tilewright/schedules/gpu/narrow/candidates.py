@@ -15,7 +15,7 @@ from tilewright.ir.expr import Var
 from tilewright.ir.types import U32
 from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.multiply import MultiplyPlan, plan_multiply, usable_instructions
-from tilewright.problems.access import Access
+from tilewright.problems.access import whole_view
 from tilewright.problems.factors import Parameter
 from tilewright.problems.operations import Contraction
 from tilewright.problems.stored import Stored
@@ -63,7 +63,7 @@ def _packed(assembly: Assembly, weights: NarrowWeights) -> tuple[View, NarrowWei
     def in_rows(x: Parameter) -> Parameter:
         if not (isinstance(x, Stored) and is_grouped(x)):
             return x
-        view = Access(x.name, ("a", "b"), Tile(zip("ab", x.shape, strict=True))).view(x)
+        view = whole_view(x, "a", "b")
         if has_aligned_rows(view, "b") and not x.is_blocked:
             return x
         (copy := with_contiguous_axis(assembly, view, "b", x.type)).add_to(assembly)
