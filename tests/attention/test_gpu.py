@@ -27,6 +27,7 @@ LARGE = {
     "shared bias": Case(49, 49, 32, (400,), 3, options={"mask": drawn(3, 49, 49, dtype=BF16)}),
     "long and wide": Case(1100, 700, 512, (4,), 4),
     "few keys": Case(2048, 77, 40, (4,), 8),
+    "one key head": Case(700, 700, 128, (1,), 6, 1, options={"causal": True}),
     "ragged": Case(300, 300, 72, (8,), 8, options={"key_lengths": np.arange(8) * 41}),
 }
 

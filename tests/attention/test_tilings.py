@@ -59,3 +59,16 @@ def test_causal_tiles_in_sections_of_heads(monkeypatch):
 
 def test_gradients_of_wide_heads_with_operands_held():
     Case(70, 150, 320, (1,), 1).check(BF16, taking("held"), backward=True)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [Case(530, 70, 16, (1,), 1, options={"causal": True}), Case(130, 40, 16, (1,), 4, 1)],
+    ids=["queries", "shared heads"],
+)
+def test_gradients_of_few_keys_are_summed_in_parts(case):
+    def shortlist(candidates):
+        is_backward = ";" in candidates[0].label
+        return [x for x in candidates if "splits" in x.label or not is_backward]
+
+    case.check(BF16, steered(InterpreterTarget(SM90), shortlist), backward=True)

@@ -10,7 +10,7 @@ In the gradients, `c` stands for `d` and `f` for `e`, since a tile sums over all
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from tilewright.ir import values
@@ -18,13 +18,13 @@ from tilewright.ir.expr import Expr, Var
 from tilewright.problems.arithmetic.numbers import convert
 from tilewright.problems.operations import AttentionBackward, ScoreGradient
 from tilewright.schedules.analysis.score_views import ScoreViews
-from tilewright.schedules.generic.attention.forward import NAME, finite
+from tilewright.schedules.generic.attention.forward import JOIN_NAME, NAME, finite
 from tilewright.schedules.generic.attention.scoring import Copies, Scoring
 from tilewright.tensor.tile import Tile
 from tilewright.tensor.view import View
 from tilewright.tiles import ir
 from tilewright.tiles.combine import Combine
-from tilewright.tiles.nest import Nest
+from tilewright.tiles.nest import SPLIT, Nest
 from tilewright.tiles.writer import Writer
 
 
@@ -122,24 +122,39 @@ def query_gradient(given: Pass, extents: Tile) -> ir.TileProgram:
     return writing.program(f"{NAME}_grad_q", results, "i")
 
 
-def key_gradients(given: Pass, dims: Collection[str], extents: Tile) -> ir.TileProgram:
-    """That of `k` if `dims` has `c`, and that of `v` if it has `f`."""
+def key_targets(given: Pass) -> dict[str, View]:
+    """`grad_v` and `grad_k`, by their last dimensions."""
+    step, views, *_ = given
+    return {"f": views.of_keys(step.grad_v, "f"), "c": views.of_keys(step.grad_k, "c")}
+
+
+def key_gradients(given: Pass, targets: Mapping[str, View], extents: Tile) -> ir.TileProgram:
+    """One or both of `key_targets`, or their parts if the targets have a `SPLIT` of the queries."""
     (step, views, _, rows), writing = given, Gradients(given, extents)
     t, keys = writing.t, views.key_heads | {"j": views.keys}
-    sizes = Tile(f=step.v.shape[-1], c=step.scores.k.shape[-1]).only(dims)
+    sizes = Tile((dim, target.sizes[dim]) for dim, target in targets.items())
+    split = next(iter(targets.values())).sizes.only([SPLIT])
     sums = {dim: t.accumulator([*keys, dim], views.real, writing.block_terms) for dim in sizes}
-    with writing.loop(writing.steps(views.rows.without(keys)), "j"):
-        weights = writing.weights("i", rows, "c" in dims)
-        if "f" in dims:
+    steps, splits = writing.steps(views.rows.without(keys)), int(split.elements)
+    with writing.loop(steps.split("g" if steps.counts["g"] % splits == 0 else "i", splits), "j"):
+        weights = writing.weights("i", rows, "c" in sizes)
+        if "f" in sizes:
             writing.multiply(sums["f"], writing.dropped(weights), views.of_queries(step.grad, "f"))
-        if "c" in dims:
+        if "c" in sizes:
             writing.multiply(sums["c"], writing.of_products, views.of_queries(step.scores.q, "c"))
-    if "f" in dims:
-        t.store(views.of_keys(step.grad_v, "f"), sums["f"])
-    if "c" in dims:
-        t.store(views.of_keys(step.grad_k, "c"), sums["c"] * views.scale)
+    for dim, target in targets.items():
+        t.store(target, sums[dim] * views.scale if dim == "c" else sums[dim])
     name = "_".join([NAME, "grad", *({"c": "k", "f": "v"}[dim] for dim in sizes)])
-    return writing.program(name, keys | sizes, "j")
+    return writing.program(name, split | keys | sizes, "j")
+
+
+def total_of_splits(parts: View, target: View, extents: Tile) -> ir.TileProgram:
+    t, splits = Writer(), parts.sizes.only([SPLIT])
+    sums = t.accumulator(target.sizes, parts.type)
+    with t.loop(Nest.over(splits, extents)):
+        t.update(sums, sums + t.reduce(t.load(parts), splits, Combine.SUM))
+    t.store(target, sums)
+    return t.program(JOIN_NAME, Nest.over(target.sizes, extents))
 
 
 def score_gradient(given: Pass, wanted: ScoreGradient, extents: Tile) -> ir.TileProgram:

@@ -12,7 +12,7 @@ from functools import partial
 from tilewright.errors import KernelError
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
-from tilewright.ir.expr import Expr
+from tilewright.ir.expr import Expr, Index
 from tilewright.ir.types import BF16, F32, Type
 from tilewright.plan.multiply import usable_instructions
 from tilewright.problems.operations import Attention, AttentionBackward, Fused
@@ -36,7 +36,7 @@ from tilewright.tiles.ir import TileProgram
 from tilewright.tiles.nest import SPLIT
 
 _FEW_QUERIES = 32  # up to so many, heads are packed and nothing is copied
-_USUAL_ROWS, _LEAST_SPLIT_KEYS, _MOST_SPLITS = 128, 256, 32
+_USUAL_ROWS, _LEAST_SPLIT_TERMS, _MOST_SPLITS = 128, 256, 32
 _MOST_JOINT_BYTES = 512  # of a key and a value, whose gradients one kernel makes
 _FEWEST_MASK_USES, _MOST_KEPT_SIDE = 4, 64
 _KEPT = 24
@@ -134,10 +134,10 @@ class _Form:
         return Candidate(label, (NAME, *kernels[0].kind), clocks, build)
 
 
-def _splits(assembly: Assembly, views: ScoreViews) -> set[int]:
-    """Keys are split where the queries alone would leave processors idle."""
-    tiles = typical(views.heads.elements) * -(-typical(views.rows["i"]) // _USUAL_ROWS)
-    most = min(_MOST_SPLITS, typical(views.keys) // _LEAST_SPLIT_KEYS)
+def _splits(assembly: Assembly, heads: Tile, rows: Index, summed: Index) -> set[int]:
+    """A sum is split where the tiles of its rows alone would leave processors idle."""
+    tiles = typical(heads.elements) * -(-typical(rows) // _USUAL_ROWS)
+    most = min(_MOST_SPLITS, typical(summed) // _LEAST_SPLIT_TERMS)
     processors = assembly.caps.rates.processors
     if tiles >= 2 * processors:
         return {1}
@@ -169,7 +169,7 @@ def _forward(assembly: Assembly, step: Attention) -> Iterator[Candidate]:
     if _has_rows(scores):
         whole.copy_operands((scores.q, scores.k, step.v), step.reduced_precision)
         whole.copy_mask(scores)
-    for splits in sorted(_splits(assembly, views)):
+    for splits in sorted(_splits(assembly, views.heads, views.rows["i"], views.keys)):
         form, parts = whole.fork(), None
         if splits > 1:
             parts, joining = new_parts(form.own, step, views, splits)
@@ -199,22 +199,36 @@ def _backward(assembly: Assembly, step: AttentionBackward) -> Iterator[Candidate
         form.own, _by_head(views, partial(backward.query_gradient, given))
     )
 
-    def of_keys(dims: str, **pins: int) -> list[Candidate]:
-        program = partial(backward.key_gradients, given, dims)
-        return fused_candidates(form.own, _by_head(views, program, **pins))
+    queries = views.rows.without(views.key_heads).elements
+    for splits in sorted(_splits(assembly, views.key_heads, views.keys, queries)):
+        own, targets = form.fork(), backward.key_targets(given)
+        for dim, target in targets.items() if splits > 1 else ():
+            sizes = Tile({SPLIT: splits}) | target.sizes
+            targets[dim] = parts = _workspace(own.own, f"parts_{dim}", views.real, sizes)
+            own.after.append(own.beside(Fused(partial(backward.total_of_splits, parts, target))))
+            own.charge(parts)  # for writing them
+        for of_keys in _key_kernels(own.own, given, targets):
+            kernels = [of_queries, *of_keys]
+            for rank in range(min(_KEPT, max(map(len, kernels)))):
+                each = own.candidate([x[min(rank, len(x) - 1)] for x in kernels])
+                yield each.with_feature("split", f"{splits} splits") if splits > 1 else each
 
-    ways = [[of_queries, of_keys("f"), of_keys("c")]]
-    sizes = {"c": int(scores.k.shape[-1]), "f": int(step.v.shape[-1])}
-    if (
-        sum(sizes.values()) * views.type.bytes <= _MOST_JOINT_BYTES
-        and not assembly.caps.stages_in_cache
-    ):
-        whole = {dim: arith.round_up(size, 16) for dim, size in sizes.items()}
+
+def _key_kernels(
+    assembly: Assembly, given: backward.Pass, targets: dict[str, View]
+) -> Iterator[list[list[Candidate]]]:
+    """The candidates of a kernel for each target, and then those of one for both."""
+
+    def of(dims: str, **pins: int) -> list[Candidate]:
+        program = partial(backward.key_gradients, given, {dim: targets[dim] for dim in dims})
+        return fused_candidates(assembly, _by_head(given.views, program, **pins))
+
+    yield [of("f"), of("c")]
+    sizes = {dim: int(targets[dim].sizes[dim]) for dim in "cf"}
+    is_small = sum(sizes.values()) * given.views.type.bytes <= _MOST_JOINT_BYTES
+    if is_small and not assembly.caps.stages_in_cache:
         with suppress(KernelError):  # if registers cannot hold both
-            ways.append([of_queries, of_keys("fc", **whole)])
-    for kernels in ways:
-        for rank in range(min(_KEPT, max(map(len, kernels)))):
-            yield form.candidate([each[min(rank, len(each) - 1)] for each in kernels])
+            yield [of("fc", **{dim: arith.round_up(size, 16) for dim, size in sizes.items()})]
 
 
 def attention_candidates(

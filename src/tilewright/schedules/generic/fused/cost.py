@@ -18,6 +18,7 @@ _MBARRIER_BYTES = 2048  # with what alignment loses
 _MOST_STAGES, _MOST_SYNCHRONOUS_STAGES = 6, 3
 _OUTER_STAGES = 2
 _SCHEDULERS = 4
+_MOST_UNROLLED = 2048  # of a GPU lane's own multiply-adds; more can take minutes to compile
 _UNFIT = 100  # times slower, so that a tiling which cannot be staged is tried last
 
 
@@ -121,6 +122,9 @@ def estimated(
         clocks *= side_by_side
         side_by_side = max(1, min(side_by_side, caps.staging_bytes // (caps.staging_bytes - room)))
     clocks *= -(-tile_count(draft.tiles.sizes, extents) // (caps.rates.processors * side_by_side))
+    if not caps.stages_in_cache:
+        plain = sum(int(x.tile.elements) for x in plans if not x.instruction.spelling)
+        clocks *= max(1, plain / (first.subgroups * caps.lanes * _MOST_UNROLLED))
     clocks *= _UNFIT * -room if caps.async_copy_bytes and room < 0 else 1
     tiling = Tiling(
         extents,
