@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 import tilewright.torch
+from tilewright.bench import engines
 from tilewright.torch.backend import backend
 
 SAMPLE = 4096  # elements of a result, to compare between processes
@@ -43,7 +44,7 @@ def compiled(model: nn.Module, **options: Any) -> nn.Module:
     return torch.compile(model, options={"freezing": not model.training}, **options)
 
 
-def as_onnx(model: nn.Module, inputs: list[Tensor], folder: str) -> str:
+def as_onnx(model: nn.Module, inputs: list[Tensor], names: list[str], folder: str) -> Path:
     class FirstOutput(nn.Module):
         def __init__(self) -> None:
             super().__init__()
@@ -52,37 +53,23 @@ def as_onnx(model: nn.Module, inputs: list[Tensor], folder: str) -> str:
         def forward(self, *given: Tensor) -> Tensor:
             return tree_leaves(self.model(*given))[0]
 
-    torch.onnx.export(
-        FirstOutput().eval(), (*inputs,), path := f"{folder}/model.onnx", dynamo=False
-    )
+    path = Path(folder, "model.onnx")
+    torch.onnx.export(FirstOutput().eval(), (*inputs,), path, input_names=names, dynamo=False)
     return path
 
 
 def by_runtime(model: nn.Module, inputs: list[Tensor], mode: str, is_narrow: bool) -> Step:
     """ONNX Runtime or OpenVINO, set up for latency on as many threads as PyTorch has."""
-    arrays, threads = [x.numpy() for x in inputs], torch.get_num_threads()
+    threads = torch.get_num_threads()
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         if mode == "onnxruntime":
-            import onnxruntime
-
-            options = onnxruntime.SessionOptions()
-            options.intra_op_num_threads = threads
-            options.add_session_config_entry("session.force_spinning_stop", "1")
-            session = onnxruntime.InferenceSession(as_onnx(model, inputs, folder), options)
-            named = {x.name: array for x, array in zip(session.get_inputs(), arrays, strict=True)}
-            return lambda: torch.from_numpy(session.run(None, named)[0])
-        import openvino
-
-        settings = {
-            "PERFORMANCE_HINT": "LATENCY",
-            "INFERENCE_NUM_THREADS": threads,
-            "INFERENCE_PRECISION_HINT": "bf16" if is_narrow else "f32",
-        }
-        read = openvino.convert_model(
-            model, example_input=(*inputs,), input=[x.shape for x in inputs]
-        )
-        request = openvino.Core().compile_model(read, "CPU", settings).create_infer_request()
-    return lambda: torch.from_numpy(request.infer(arrays, share_inputs=True, share_outputs=True)[0])
+            feeds = {f"input{number}": x.numpy() for number, x in enumerate(inputs)}
+            path = as_onnx(model, inputs, [*feeds], folder)
+            run = engines.in_onnx_runtime(path, feeds, threads, is_alone=False)
+        else:
+            dtype = "bfloat16" if is_narrow else "float32"
+            run = engines.in_openvino(model, inputs, threads, dtype)
+    return lambda: torch.from_numpy(run()[0])
 
 
 RUNTIMES = ("onnxruntime", "openvino")

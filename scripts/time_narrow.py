@@ -21,6 +21,7 @@ from model_trials import PAUSE_SECONDS, captured, seconds_each
 from torch import Tensor
 
 import tilewright as tw
+from tilewright.bench.engines import in_onnx_runtime
 
 SHAPES = ["4096x14336", "4096x4096", "2048x8192"]
 ROTATED_BYTES = 130e6
@@ -44,7 +45,6 @@ def dequantised(q: tw.Quantized) -> Tensor:
 
 
 def by_onnx_runtime(q: tw.Quantized) -> Layer:
-    import onnxruntime
     from onnx import TensorProto, helper, numpy_helper
 
     (groups, columns), zero = q.scale.shape, q.zero_point.T
@@ -59,11 +59,15 @@ def by_onnx_runtime(q: tw.Quantized) -> Layer:
     weights = [numpy_helper.from_array(array.numpy(), name) for name, array in arrays.items()]
     sets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
     graph = helper.make_graph([node], "narrow", x, y, weights)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = tw.get_num_threads()
     model = helper.make_model(graph, opset_imports=sets, ir_version=10).SerializeToString()
-    session = onnxruntime.InferenceSession(model, options)
-    return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
+    feeds: dict[str, Any] = {}
+    run = in_onnx_runtime(model, feeds, tw.get_num_threads(), is_alone=False)
+
+    def layer(x: Tensor) -> Tensor:
+        feeds["x"] = x.numpy()
+        return torch.from_numpy(run()[0])
+
+    return layer
 
 
 def by_pytorch(q: tw.Quantized) -> Layer:

@@ -52,26 +52,36 @@ def _ours(job: Job) -> Run:
     return lambda: found if isinstance(found := model(**job.feeds), tuple) else [found]
 
 
-def _runtime(job: Job) -> Run:
+def in_onnx_runtime(model: Path | bytes, feeds: Feeds, threads: int, is_alone: bool = True) -> Run:
+    """Unless it `is_alone` in its process, its threads stop spinning when a call ends."""
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = job.threads, 4
-    session = onnxruntime.InferenceSession(job.path, options, ["CPUExecutionProvider"])
-    return lambda: session.run(None, job.feeds)
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    options.add_session_config_entry("session.force_spinning_stop", "0" if is_alone else "1")
+    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    return lambda: session.run(None, feeds)
 
 
-def _openvino(job: Job) -> Run:
+def in_openvino(model: Any, arrays: Feeds | Sequence[Any], threads: int, dtype: str) -> Run:
+    """`model` is an ONNX file, whose `arrays` have names, or a PyTorch module and its tensors."""
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # so that it sends nothing
     openvino: Any = __import__("openvino")
-    model = (core := openvino.Core()).read_model(job.path)
-    model.reshape({name: [*array.shape] for name, array in job.feeds.items()})
+    core = openvino.Core()
+    if isinstance(arrays, Mapping):
+        model = core.read_model(model)
+        model.reshape({name: [*array.shape] for name, array in arrays.items()})
+        given: Any = dict(arrays)
+    else:
+        shapes, given = [x.shape for x in arrays], [x.numpy() for x in arrays]
+        model = openvino.convert_model(model, example_input=(*arrays,), input=shapes)
     # Left to itself it picks bfloat16 on processors that have that.
-    precision = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}[job.dtype]
-    options = {"INFERENCE_NUM_THREADS": job.threads, "INFERENCE_PRECISION_HINT": precision}
+    precision = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}[dtype]
+    options = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": precision}
+    options["PERFORMANCE_HINT"] = "LATENCY"
     request = core.compile_model(model, "CPU", options).create_infer_request()
-    return lambda: [*request.infer(dict(job.feeds), share_inputs=True).values()]
+    return lambda: [*request.infer(given, share_inputs=True, share_outputs=True).values()]
 
 
 def _reference(job: Job) -> Run:
@@ -81,7 +91,12 @@ def _reference(job: Job) -> Run:
     return lambda: evaluator.run(None, job.feeds)
 
 
-_ENGINES = {OURS: _ours, RUNTIME: _runtime, OPENVINO: _openvino, REFERENCE: _reference}
+_ENGINES: dict[str, Callable[[Job], Run]] = {
+    OURS: _ours,
+    RUNTIME: lambda job: in_onnx_runtime(job.path, job.feeds, job.threads),
+    OPENVINO: lambda job: in_openvino(job.path, job.feeds, job.threads, job.dtype),
+    REFERENCE: _reference,
+}
 
 
 def _turn(run: Run) -> float:
