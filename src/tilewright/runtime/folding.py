@@ -63,11 +63,7 @@ class Folding:
         """
         known = dict(keys) if keys else None
         found: weakref.WeakValueDictionary[Buffer, Constant] = weakref.WeakValueDictionary()
-        made = []
-        for buffer in wanted:
-            made.append(self._constant(buffer, addresses, known, found))
-            drop_pages()
-        return made
+        return [self._constant(buffer, addresses, known, found) for buffer in wanted]
 
     def _key(self, buffer: Buffer, known: dict[Buffer, Hashable]) -> Hashable:
         if buffer not in known:
@@ -109,6 +105,8 @@ class Folding:
             pairs = zip(pointer_names(step.stage.host), step.arrays, strict=True)
             extents = {name: (0, self.size_bytes(x) if x else 0) for name, (x, _) in pairs}
             step.stage.bind({}, extents)(starts, step.scalars, self._place.stream())
+            for x in (x for x, _ in step.arrays if x and x in addresses):
+                drop_pages(addresses[x], self.size_bytes(x))
         found[buffer] = constant
         if key:
             _MADE[key] = constant

@@ -6,6 +6,7 @@ as the rows of an embedding that are used.
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import tempfile
 import weakref
@@ -15,8 +16,9 @@ from typing import Any
 from tilewright.runtime import disk
 
 LEAST_BYTES = 2**14  # of an array that is worth pages of its own
+_AROUND_BYTES = 2**21  # the most that the system maps beside a page that is read
 
-_MAPS: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+_STARTS: weakref.WeakKeyDictionary[mmap.mmap, int] = weakref.WeakKeyDictionary()
 
 
 def written(arrays: Iterable[Iterable[Any]]) -> tuple[mmap.mmap, list[int]]:
@@ -28,11 +30,14 @@ def written(arrays: Iterable[Iterable[Any]]) -> tuple[mmap.mmap, list[int]]:
             starts.append(file.seek(-file.tell() % mmap.PAGESIZE, 1))
             file.writelines(pieces)
         file.flush()
-        _MAPS.add(memory := mmap.mmap(file.fileno(), 0))
+        memory = mmap.mmap(file.fileno(), 0)
+    _STARTS[memory] = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     return memory, starts
 
 
-def drop_pages() -> None:
-    """For when weights have just been packed."""
-    for memory in list(_MAPS) if hasattr(mmap, "MADV_DONTNEED") else ():
-        memory.madvise(mmap.MADV_DONTNEED)
+def drop_pages(address: int, size_bytes: int) -> None:
+    """For weights that have just been packed. Memory that is not in such a file is left alone."""
+    for memory, start in list(_STARTS.items()) if hasattr(mmap, "MADV_DONTNEED") else ():
+        if 0 <= (offset := address - start) < len(memory):
+            first = max(0, offset - offset % mmap.PAGESIZE - _AROUND_BYTES)
+            memory.madvise(mmap.MADV_DONTNEED, first, offset - first + size_bytes + _AROUND_BYTES)
