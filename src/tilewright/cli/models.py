@@ -34,16 +34,12 @@ class Request:
     types: str
     weights: str | None
 
-    def loaded(self, target: str, is_pinned: bool = False) -> tuple[tw.Model, Job]:
-        """If it `is_pinned`, the model takes only the shapes that it is given here."""
+    def loaded(self, target: str) -> tuple[tw.Model, Job]:
         if self.types not in _DTYPES:
             raise ArgumentError(f"--dt must be one of {', '.join(_DTYPES)} for a model")
         options = target, _DTYPES[self.types], self.weights
         model = tw.load(self.path, *options)
-        feeds = self._feeds(model)
-        if is_pinned:
-            model = tw.load(self.path, *options, shapes={k: x.shape for k, x in feeds.items()})
-        return model, Job(self.path, feeds, tw.get_num_threads(), *options)
+        return model, Job(self.path, self._feeds(model), tw.get_num_threads(), *options)
 
     def _feeds(self, model: tw.Model) -> dict[str, Any]:
         arrays = {k: _array(Path(x)) for k, x in _by_input(model, "--input", self.arrays).items()}
@@ -151,5 +147,7 @@ def explain(request: Request, target: str, html: Path | None) -> None:
 def emit(request: Request, target: str, path: Path | None, is_dynamic: bool) -> None:
     if path is None:
         raise ArgumentError("a model is exported as three files: give -o PATH")
-    model, job = request.loaded("cpu", is_pinned=not is_dynamic)
-    print(*model._explain(**job.feeds).export(path, target=target), sep="\n")
+    model, job = request.loaded("cpu")
+    if not is_dynamic:
+        model = model._pinned({name: x.shape for name, x in job.feeds.items()})
+    print(*model._export(model._in_order((), job.feeds), path, None, target), sep="\n")

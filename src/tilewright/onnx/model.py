@@ -148,8 +148,12 @@ class Model:
         export = partial(self._export, given)
         return ModelExplanation(self._source.title, graphs, frame.on_host, export)
 
+    def _pinned(self, shapes: Mapping[str, Sequence[int]]) -> Model:
+        """One with the same weights, which takes only these shapes."""
+        return Model(_with_shapes(self._source, shapes), self._target, self._options)
+
     def _export(
-        self, arrays: list[Array], path: Path, title: str, target: str | None
+        self, arrays: list[Array], path: Path, title: str | None, target: str | None
     ) -> list[Path]:
         """It keeps the dynamic axes, although a first call is compiled for its own sizes."""
         from tilewright.export import models
@@ -158,9 +162,10 @@ class Model:
             isinstance(n, int) for x in self.inputs for n in x.shape or [None] * (x.shape is None)
         )
         self._run(arrays, None, is_fixed, seen := Recording())
+        title = self._source.title if title is None else title
         return models.export(seen.inputs, seen.graphs, path, title, target or self._target)
 
-    def _in_order(self, arrays: Sequence[Array], named: dict[str, Array]) -> list[Array]:
+    def _in_order(self, arrays: Sequence[Array], named: Mapping[str, Array]) -> list[Array]:
         rest = [x.name for x in self.inputs[len(arrays) :]]
         if len(arrays) > len(self.inputs) or named.keys() != {*rest}:
             given = ", ".join([f"{len(arrays)} by position", *map(quoted, named)])
