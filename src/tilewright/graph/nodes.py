@@ -205,9 +205,14 @@ class Scatter(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Product(Node):
-    """What the matrix instructions compute. With `reduced_precision`, float32 may be TF32."""
+    """What the matrix instructions compute. With `reduced_precision`, float32 may be TF32.
+
+    A matmul or a convolution of 8-bit integers may have `zero_points`, which says of which factors.
+    They follow those two as inputs, and each broadcasts against its own.
+    """
 
     reduced_precision: bool
+    zero_points: tuple[int, ...] = field(default=(), kw_only=True)
 
 
 class Matmul(Product):

@@ -74,7 +74,7 @@ def contract(
         return steps.problem(scalars)
     given = (a, nests[0].a), (b, nests[0].b)
     is_plain = len(nests) == 1 and total is S32 and not (whole or may_wrap)
-    if corrects := is_plain and zero_points.can_take_out(given, nests[0].n, nests[0].k):
+    if corrects := is_plain and zero_points.can_take_out(given, nests[0].m, nests[0].n, nests[0].k):
         a, b = replace(a, zero_point=None), replace(b, zero_point=None)
         product = product_type(a, b, result.output.type, is_exact)
     left, right = ready_to_multiply(a, product, steps), ready_to_multiply(b, product, steps)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.ir.expr import Expr, Var, variable
 from tilewright.ir.rewrite import substitute
-from tilewright.ir.types import F32, F64, Type
+from tilewright.ir.types import F32, F64, S32, Type
 from tilewright.problems.access import Access
 from tilewright.problems.arithmetic.numbers import convert, element
 from tilewright.problems.arithmetic.operators import to_store, with_bias
@@ -80,7 +80,8 @@ class Result:
     def epilogue(self, value_type: Type, largest: int | None = None) -> Elementwise:
         """A function of the value and of `inputs`. `largest` bounds an integer value's size."""
         if (term := self.term) is not None:
-            types = [F64 if value_type is F64 else F32, *(x.type for x in self.operands)]
+            own = next((x for x in (S32, F64) if epilogue_input(0, x) in term.free), F32)
+            types = [own, *(x.type for x in self.operands)]
             leaves = [epilogue_input(number, type_) for number, type_ in enumerate(types)]
             return lambda value, *loaded: substitute(
                 term, dict(zip(leaves, (convert(value, types[0]), *loaded), strict=True))

@@ -26,7 +26,7 @@ from tilewright.tensor.tile import Tile, index_of
 from tilewright.tensor.view import View
 from tilewright.tiles.combine import Combine
 
-_FEWEST = 16  # columns and terms, below which the further sums cost more than they save
+_FEWEST = 16  # rows, columns or terms, below which the further sums cost more than they save
 
 
 class _ZeroPoint:
@@ -40,16 +40,18 @@ class _ZeroPoint:
         return convert(self._given if isinstance(self._given, Var) else loaded[0], S32)
 
 
-def can_take_out(factors: Sequence[tuple[Factor, Access]], n: Tile, k: Tile) -> bool:
+def can_take_out(factors: Sequence[tuple[Factor, Access]], m: Tile, n: Tile, k: Tile) -> bool:
     def is_plain(x: Factor, access: Access) -> bool:
         views = _ZeroPoint(x.zero_point, access).views
         is_even = all(view.type.bits == 8 and not view.sizes.only(k) for view in views)
         has_masks = any(view.indexing.masks for view in views)
         return x.is_integral and not (x.scale is not None or x.nibble) and is_even and not has_masks
 
-    (a, _), (b, of_b) = factors
+    (a, of_a), (b, of_b) = factors
     is_wanted = a.zero_point is not None or b.zero_point is not None
     is_large = min(typical(n.elements), typical(k.elements)) >= _FEWEST
+    if b.zero_point is None and not of_a.view(a.values).indexing.masks:
+        is_large |= typical(m.elements) >= _FEWEST  # they all share the one sum of `b`
     is_whole = not of_b.view(b.values).indexing.masks
     return is_wanted and is_large and is_whole and all(is_plain(*pair) for pair in factors)
 

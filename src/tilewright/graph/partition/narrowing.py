@@ -95,7 +95,11 @@ def _can_narrow(node: Node, boxes: Iterable[Box]) -> bool:
     if isinstance(node, _MATMULS):  # packed weights serve all sizes, so their columns cannot vary
         columns = {x[-1] for x in boxes} - {Range(0, node.shape[-1])}
         is_stacked = all(x.shape[:-2] == node.shape[:-2] for x in node.inputs)
-        return is_stacked and all(isinstance(n, int) for each in columns for n in each)
+        return (
+            is_stacked
+            and not node.zero_points
+            and all(isinstance(n, int) for each in columns for n in each)
+        )
     return node.is_plain if isinstance(node, View) else isinstance(node, Map | Reduce)
 
 

@@ -25,7 +25,7 @@ from tilewright.graph.partition.terms import Point, Store, Walk, to_store
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Expr, Index, variable
 from tilewright.ir.rewrite import substitute
-from tilewright.ir.types import F64, S8, U8
+from tilewright.ir.types import F32, F64, S8, U8
 from tilewright.problems.attention import attention, attention_backward
 from tilewright.problems.factors import Factor
 from tilewright.problems.grouped import grouped_matmul
@@ -92,10 +92,12 @@ def _factors(
     if isinstance(product, GroupedMatmul):
         return tensors("a", "b", "ends")
     further = product.parameters if isinstance(product, NarrowMatmul) else ()
-    names = *("xw" if isinstance(product, Convolution) else "ab"), *further
-    a, b, *parameters = tensors(*names)
+    names = "xw" if isinstance(product, Convolution) else "ab"
+    zeros = (f"{names[n]}_zero_point" for n in product.zero_points)
+    a, b, *parameters = tensors(*names, *further, *zeros)
     if not isinstance(product, NarrowMatmul):
-        return [Factor(a), Factor(b)]
+        own = dict(zip(product.zero_points, parameters, strict=True))
+        return [Factor(a, zero_point=own.get(0)), Factor(b, zero_point=own.get(1))]
     scale, zero_point = map(
         dict(zip(further, parameters, strict=True)).get, ("scale", "zero_point")
     )
@@ -109,10 +111,9 @@ def _epilogue(
 ) -> tuple[Result, Placement] | None:
     product, dims, indices = chain.product, chain.dims, chain.members[last]
     axes = chain.members[product]
-    is_requantised = last.type in (S8, U8) and product.inputs[0].type in (S8, U8)
-    if not (last.type.kind is product.type.kind or is_requantised) or (last.type is F64) != (
-        product.type is F64
-    ):
+    is_requantised = last.type in (S8, U8, F32) and product.inputs[0].type in (S8, U8)
+    is_alike = last.type.kind is product.type.kind or is_requantised
+    if not is_alike or (last.type.bits == 64) != (product.type is F64):
         return None
 
     def in_axes(at: Placement, offset: Expr) -> Placement | None:

@@ -42,7 +42,8 @@ def _as_sibling(chain: Chain, constants: Container[Node]) -> Sibling | None:
     product, *rest = chain.members
     if not isinstance(product, Matmul | NarrowMatmul) or product.rank != 2 or product in constants:
         return None
-    if not all(x in constants for x in product.inputs[1:]) or product.shape[1] % _GRAIN != 0:
+    is_fixed = all(x in constants for x in product.inputs[1:]) and not product.zero_points
+    if not is_fixed or product.shape[1] % _GRAIN != 0 or product.type.is_integer:
         return None
     bias, factor = None, 1.0
     for node in rest:
