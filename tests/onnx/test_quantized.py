@@ -75,3 +75,22 @@ def test_weights_alone_may_be_quantised_in_blocks_of_4_bit_integers(tmp_path):
     exact = x @ ((codes - zero.repeat(32, 0)) * weights["scale"].repeat(32, 0))
     assert_close(model(x), [exact.astype(np.float32)])
     assert [launch.arguments[1].values.type.bits for launch in products_of(model)] == [8]
+
+
+def bytes_of(dtype, *shape):
+    return np.random.default_rng(shape).integers(0, 256, shape).astype(dtype)
+
+
+@pytest.mark.parametrize(("of_a", "of_b"), [((), ()), ((2, 5, 1), (24,)), ((5,), ())])
+def test_integer_sums_with_zero_points_are_exact_beyond_float32(of_a, of_b, tmp_path):
+    graph = """net (uint8[2, 5, 4099] a) => (int32[2, 5, 24] y, float[2, 5, 24] z) {
+        y = MatMulInteger(a, b, of_a, of_b)
+        again = MatMulInteger(a, b, of_a, of_b)
+        z = Cast<to = 1>(again)
+    }"""
+    a, b = bytes_of(np.uint8, 2, 5, 4099) | 192, bytes_of(np.int8, 4099, 24) & 63 | 64
+    za, zb = np.asarray(bytes_of(np.uint8, *of_a) % 7 + 1), np.asarray(bytes_of(np.int8, *of_b))
+    model = tw.load(saved(tmp_path, graph, {"b": b, "of_a": za, "of_b": zb}))
+    exact = (a - (za[:, None] if za.ndim == 1 else za).astype(float)) @ (b - zb.astype(float))
+    assert_close(model(a), [exact.astype(np.int32), exact.astype(np.float32)], tolerance=0)
+    assert len(tw.explain(model, a).kernels) == 2

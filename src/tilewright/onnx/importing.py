@@ -139,7 +139,7 @@ class Importer:
             return maps.filled(0, x.type, x.shape)
         if not isinstance(x, Input) and (elements := self._known.of(x)) is not None:
             return self._known.node_of(elements, shape, x.type)
-        for made in in_order([x, self._memo.as_float32.get(x, x)], self.origins.__contains__):
+        for made in in_order([x], self.origins.__contains__):
             require(not is_empty(made), "it does not take an empty tensor")
             self.origins.setdefault(made, origin)
         return x

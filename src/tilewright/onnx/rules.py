@@ -144,7 +144,6 @@ class Memo:
     # For each softmax that has some rows set to zero: which rows, and the softmax.
     hidden_rows: dict[Node, tuple[Node, Node]] = field(default_factory=dict)
     dequantized: dict[Node, Bytes] = field(default_factory=dict)  # what each was made from
-    as_float32: dict[Node, Node] = field(default_factory=dict)  # quicker ways to integer sums
 
 
 @dataclass

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from tilewright.graph.dequantised import Codes
-from tilewright.graph.nodes import Convolution, Matmul, Node, Shape, position
+from tilewright.graph.nodes import Convolution, Matmul, Node, Product, Shape, position
 from tilewright.graph.ops import attention, maps, reductions, views
 from tilewright.graph.quantizing import narrow_matmul
 from tilewright.ir import arith, values
@@ -19,6 +20,8 @@ from tilewright.onnx.operators.elementwise import common_type, elementwise
 from tilewright.onnx.rules import Call, floats, in_type, is_empty, require
 from tilewright.problems import convolution
 from tilewright.problems.geometry import Geometry
+
+ZeroPoints: TypeAlias = tuple[Node | None, Node | None]  # each broadcasts against its factor
 
 
 def factors(call: Call, *inputs: Node) -> list[Node]:
@@ -36,7 +39,7 @@ def _stack_product(a: Node, b: Node, type_: Type) -> Node:
     shape = (*a.shape[:-1], b.shape[-1])
     if is_empty(a) or is_empty(b):
         return maps.filled(0, type_, shape)
-    if type_.is_integer:
+    if type_.is_integer and a.type.bits > 8:
         rows = views.reshape(a, (*a.shape[:-1], 1, a.shape[-1]))
         columns = views.permute(b, [*range(b.rank - 2), -1, -2])
         columns = views.reshape(columns, (*b.shape[:-2], 1, *columns.shape[-2:]))
@@ -46,23 +49,44 @@ def _stack_product(a: Node, b: Node, type_: Type) -> Node:
     return attention.recognised(product) or product
 
 
-def multiplied(call: Call, a: Node, b: Node, type_: Type) -> Node:
-    """As NumPy's `matmul`. The sum has this type, whatever those of its factors."""
-    require(a.rank and b.rank, "it takes no scalars")
-    fits = call.sizes.are_equal(depth := b.shape[-min(b.rank, 2)], a.shape[-1])
-    require(fits, f"shapes {call.described(a)} and {call.described(b)} cannot be multiplied")
+def _as_stacks(call: Call, a: Node, b: Node) -> tuple[Node, Node, Shape]:
+    """The factors as stacks of matrices that have one rank, and the shape of their product."""
+    depth = b.shape[-min(b.rank, 2)]
     a = call.once(call.fitted, a, (*a.shape[:-1], depth))
     if b.rank <= 2:
         matrix = views.reshape(b, (depth, arith.product(b.shape[1:])))
-        return views.reshape(
-            _stack_product(_rows(call, a), matrix, type_), (*a.shape[:-1], *b.shape[1:])
-        )
+        return _rows(call, a), matrix, (*a.shape[:-1], *b.shape[1:])
     stack = call.joint_shape(a.shape[:-2], b.shape[:-2])
     shapes = (*stack, arith.product(a.shape[-2:-1]), depth), (*stack, *b.shape[-2:])
     left, right = (
         views.broadcast(call.stretching(x, s), s) for x, s in zip((a, b), shapes, strict=True)
     )
-    return views.reshape(_stack_product(left, right, type_), (*stack, *a.shape[-2:-1], b.shape[-1]))
+    return left, right, (*stack, *a.shape[-2:-1], b.shape[-1])
+
+
+def _less_zero_points(product: Node, zeros: ZeroPoints) -> Node:
+    given = {number: x for number, x in enumerate(zeros) if x}
+    if not (given and isinstance(product, Product)):
+        return product
+    ranked = (views.reshape(x, (*[1] * (product.rank - x.rank), *x.shape)) for x in given.values())
+    return replace(product, inputs=(*product.inputs, *ranked), zero_points=(*given,))
+
+
+def multiplied(call: Call, a: Node, b: Node, type_: Type, zeros: ZeroPoints = (None, None)) -> Node:
+    """As NumPy's `matmul`. The sum has this type, whatever those of its factors."""
+    require(a.rank and b.rank, "it takes no scalars")
+    fits = call.sizes.are_equal(b.shape[-min(b.rank, 2)], a.shape[-1])
+    require(fits, f"shapes {call.described(a)} and {call.described(b)} cannot be multiplied")
+    left, right, shape = _as_stacks(call, a, b)
+    of_a, of_b = zeros
+    if of_a and of_a.rank:
+        spread, _, _ = _as_stacks(call, views.broadcast(of_a, a.shape), b)
+        of_a = views.narrow(spread, spread.rank - 1, 0, 1)
+    if of_b and of_b.rank:
+        _, spread, _ = _as_stacks(call, a, views.broadcast(of_b, b.shape))
+        of_b = views.narrow(spread, spread.rank - 2, 0, 1)
+    product = _less_zero_points(_stack_product(left, right, type_), (of_a, of_b))
+    return views.reshape(product, shape)
 
 
 def by_codes(call: Call, a: Node, codes: Codes, depth: Index) -> Node:
@@ -115,7 +139,7 @@ def convolved(
     x: Node,
     w: Node,
     type_: Type,
-    fill: Node | None = None,
+    zeros: ZeroPoints = (None, None),
     *,
     auto_pad: str = "NOTSET",
     dilations: Any = None,
@@ -124,15 +148,15 @@ def convolved(
     pads: Any = None,
     strides: Any = None,
 ) -> Node:
-    """The padding is zeros, or the one element of `fill`."""
+    """`x` may have one zero point. Padded with that, it needs the same correction everywhere."""
     x, w = call.fixed(x, [1]), call.fixed(w)
     given = filter_axes(x, w, kernel_shape, strides, dilations, pads)
     fits = group > 0 and x.shape[1] == w.shape[1] * group and w.shape[0] % group == 0
     require(fits, f"weights {w.shape} in {group} groups do not fit input {call.described(x)}")
     axes, counts = windows.sliding(call, x, given, auto_pad)
-    if fill and any(axis.before or axis.after for axis in axes):
+    if (fill := zeros[0]) and any(axis.before or axis.after for axis in axes):
         x, axes = _padded(call, x, axes, fill), [axis._replace(before=0) for axis in axes]
     geometry = Geometry(tuple(axis.slide for axis in axes), group)
-    return convolution_of(
-        convolution.forward, x, w, (x.shape[0], w.shape[0], *counts), type_, geometry
-    )
+    shape = (x.shape[0], w.shape[0], *counts)
+    product = convolution_of(convolution.forward, x, w, shape, type_, geometry)
+    return _less_zero_points(product, zeros)

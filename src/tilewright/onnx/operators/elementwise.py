@@ -326,8 +326,7 @@ def gelu(call: Call, x: Node, *, approximate: str = "none") -> Node:
 @rule("Cast")
 def _cast(call: Call, x: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> Node:
     """The last two attributes are for 8-bit floats."""
-    sooner = call.memo.as_float32.get(x) if TYPES[to] is F32 else None
-    return sooner or maps.cast(x, TYPES[to])
+    return maps.cast(x, TYPES[to])
 
 
 @rule("CastLike")

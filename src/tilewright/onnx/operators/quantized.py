@@ -9,10 +9,8 @@ from tilewright.graph.nodes import Node, position, positions
 from tilewright.graph.ops import functions, maps, reductions, views
 from tilewright.ir import arith, values
 from tilewright.ir.expr import Expr
-from tilewright.ir.types import F32, F64, S8, S32, U8, Type
+from tilewright.ir.types import F32, S8, S32, U8, Type
 from tilewright.onnx.operators import integers
-from tilewright.onnx.operators.contractions import convolved, multiplied
-from tilewright.onnx.operators.integers import centred
 from tilewright.onnx.operators.windows import AUTO_PADS
 from tilewright.onnx.rules import Bytes, Call, axis_of, floats, in_type, require, rule
 from tilewright.onnx.source import TYPES, Initializer
@@ -38,6 +36,12 @@ def _spread(call: Call, parameter: Node, x: Node, axis: int, block_size: int = 0
 
 def _is_zero(zero: Node | None) -> bool:
     return zero is None or (isinstance(zero, Initializer) and not zero.array.any())
+
+
+def _centred(x: Node, zero: Node | None) -> Node:
+    if zero is None:
+        return maps.mapped(lambda value: convert(value, F32), x)
+    return maps.mapped(lambda value, origin: convert(value - origin, F32), x, zero)
 
 
 def _rounded(x: Node, scale: Node, zero: Node | None, type_: Type) -> Node:
@@ -85,7 +89,7 @@ def dequantize(
     require(x.type.is_integer, f"it takes integers, not {x.type.numpy_name}")
     zero = None if not zero or _is_zero(zero) else _spread(call, zero, x, axis, block_size)
     scale = _spread(call, floats(scale), x, axis, block_size)
-    result = maps.mapped(operator.mul, centred(x, zero, F32), scale)
+    result = maps.mapped(operator.mul, _centred(x, zero), scale)
     result = in_type(result, TYPES[output_dtype] if output_dtype else scale.type)
     if x.type in (U8, S8) and (not zero or zero.type is x.type):
         call.memo.dequantized[result] = Bytes(x, scale, zero)
@@ -128,19 +132,12 @@ def bytes_of(call: Call, x: Node, scale: Node | None, zero: Node | None, axis: i
     return Bytes(x, fitted(floats(scale)) if scale else maps.filled(1, F32, ()), own)
 
 
-def _exact(call: Call, sums: Node, rounded: Node) -> Node:
-    """A dynamically quantised model goes straight on to floats, and needs only the `rounded`."""
-    call.memo.as_float32[result := maps.cast(sums, S32)] = rounded
-    return result
-
-
 @rule("MatMulInteger")
 def _integer_matmul(
     call: Call, a: Node, b: Node, a_zero: Node | None = None, b_zero: Node | None = None
 ) -> Node:
     both = bytes_of(call, a, None, a_zero, -2), bytes_of(call, b, None, b_zero, -1)
-    left, right = (centred(x.values, x.zero, F64) for x in both)
-    return _exact(call, multiplied(call, left, right, F64), integers.product(call, *both))
+    return integers.product(call, *both, S32)
 
 
 @rule("ConvInteger", only=AUTO_PADS)
@@ -153,9 +150,7 @@ def _conv_integer(
     **options: Any,
 ) -> Node:
     both = bytes_of(call, x, None, x_zero, None), bytes_of(call, w, None, w_zero, 0)
-    left, right = (centred(each.values, each.zero, F64) for each in both)
-    sums = convolved(call, left, right, F64, **options)
-    return _exact(call, sums, integers.convolution(call, *both, **options))
+    return integers.convolution(call, *both, S32, **options)
 
 
 @rule("QLinearMatMul")
