@@ -20,7 +20,7 @@ from tilewright.schedules.cpu.staged_sliding import kernel as staged_sliding
 from tilewright.schedules.generic.sliding.kernel import Sliding, factor_type
 from tilewright.schedules.generic.sliding.search import Search, Sizes
 from tilewright.tensor.algebra import divisors
-from tilewright.tensor.tile import Tile, index_of
+from tilewright.tensor.tile import index_of
 
 LONGEST_FLOAT_STEP = 256  # terms, where a step's float sum is added to an integer one
 _SPARE_REGISTERS = 2
@@ -75,6 +75,9 @@ class CpuSearch(Search):
         self._converts_steps = factor_type(problem) is not problem.sum_type
         self._is_streamed = problem.c.touched_bytes > self._caps.rates.far_cache_bytes
         self._crowded = [] if staged else list(self._crowded_operands())
+        # Tiles that read the same part of the largest tensor follow each other.
+        self._idle = [d for d in problem.m | problem.n if not distance(self._largest, d)]
+        self._runs = self._run_lengths()
         self._borders = [
             (dim, -(start // steps[index_of(dim)]))
             for steps, start in (arith.terms_of(mask.value) for mask in problem.a.indexing.masks)
@@ -97,31 +100,31 @@ class CpuSearch(Search):
                 yield index, pitches, costs.evicted_clocks if step else costs.evicted_scalar_clocks
 
     def _finished(self, config: Sliding, tile: Sizes) -> Sliding:
-        # Tiles that read the same part of the largest tensor follow each other.
-        idle = [d for d in self._problem.m | self._problem.n if not distance(self._largest, d)]
-        spread = config.spread.without(idle) | config.spread.only(idle)
+        spread = config.spread.without(self._idle) | config.spread.only(self._idle)
         has_interior = (
             self._is_general or self._is_staged or self._interior_share(tile) >= _WORTH_A_VERSION
         )
-        return replace(
-            config, spread=spread, has_interior=has_interior, run=self._run(spread, tile)
-        )
+        run = self._run(tile, typical(spread.elements))
+        return replace(config, spread=spread, has_interior=has_interior, run=run)
 
-    def _run(self, spread: Tile, tile: Sizes) -> int:
-        """Where a tile is one step, and its masks are the same for all its lanes."""
-        *_, inner = spread or [""]
-        is_one_step = all(tile.get(dim, 1) == size for dim, size in self._problem.k.items())
-        if (
-            self._is_staged
-            or inner != self._lane_dim
-            or inner in self._problem.m
-            or not is_one_step
-        ):
+    def _run_lengths(self) -> list[int]:
+        """A run's tiles follow each other along the lanes, and have the same masks."""
+        problem, dim = self._problem, self._lane_dim
+        results = [d for d in self._exact if d not in problem.k]
+        *_, inner = ["", *sorted(results, key=self._idle.__contains__)]
+        if self._is_staged or inner != dim or dim in problem.m:
+            return [1]
+        count = self._exact[inner]
+        return [n for n in divisors(count) if n <= _LONGEST_RUN] if isinstance(count, int) else [1]
+
+    def _is_one_step(self, tile: Sizes) -> bool:
+        return all(tile.get(dim, 1) == size for dim, size in self._problem.k.items())
+
+    def _run(self, tile: Sizes, tiles: int) -> int:
+        if not self._is_one_step(tile):
             return 1
-        if not isinstance(count := spread[inner], int):
-            return 1
-        groups = typical(spread.elements) // (_GROUPS_FOR_EACH_CORE * self._caps.rates.processors)
-        return max(n for n in divisors(count) if n <= max(1, min(groups, _LONGEST_RUN)))
+        longest = max(1, tiles // (_GROUPS_FOR_EACH_CORE * self._caps.rates.processors))
+        return max(n for n in self._runs if n <= longest)
 
     def _fits_registers(self, tile: Sizes, counts: Sizes) -> bool:
         sums, kept = self._result.elements(tile), min(f.elements(tile) for f in self._operands)
@@ -130,6 +133,13 @@ class CpuSearch(Search):
         moving = [extent for extent in tile.values() if extent > 1]
         if len(moving) == 2 and self._operands[0].elements(tile) == sum(moving) - 1:
             kept = min(kept, sums)  # along one window, each tap is soon done with
+        elif self._runs[1:] and self._is_one_step(tile):
+            # A row of the window needs one row of taps for each row of results.
+            rows, taps = (
+                next((n for dim, n in tile.items() if dim in dims and self._sizes[dim] > 1), 1)
+                for dims in (self._problem.m, self._problem.k)
+            )
+            kept = kept * min(rows, taps) // taps if self._problem.n.elements == 1 else kept
         return (sums + kept) * self._sum_registers + _SPARE_REGISTERS <= self._caps.registers
 
     def _work_clocks(self, tile: Sizes, counts: Sizes, spread: Sizes, steps: int) -> float:
@@ -143,7 +153,7 @@ class CpuSearch(Search):
         moving = partial_bytes / self._caps.rates.memory_bytes_per_clock
         return self._costs.adding_launch_clocks + self._costs.partial_passes * moving
 
-    def _access_clocks(self, footprint: Footprint) -> float:
+    def _access_clocks(self, footprint: Footprint, run: int) -> float:
         """For one vector, by how far apart its lanes' elements are."""
         costs, step = self._costs, abs(footprint.strides.get(self._lane_dim or "", 0))
         if self._is_staged and footprint is not self._result:
@@ -159,7 +169,7 @@ class CpuSearch(Search):
         if step > 1:
             return min(costs.strided_clocks * step, costs.gather_clocks * self._caps.lanes)
         narrow = costs.narrow_clocks * (footprint.element_bytes < 4)
-        return costs.load_clocks + costs.masked_clocks * footprint.is_masked + narrow
+        return costs.load_clocks + costs.masked_clocks * footprint.is_masked / run + narrow
 
     def _interior_share(self, tile: Sizes) -> float:
         """Of the tiles, those whose windows meet no border."""
@@ -188,13 +198,15 @@ class CpuSearch(Search):
     def _tiles_clocks(self, tile: Sizes, steps: int, tiles: int) -> float:
         sums, products = self._result.elements(tile), math.prod(tile.values())
         loaded = [footprint.elements(tile) for footprint in self._operands]
-        loads = sum(n * self._access_clocks(f) for n, f in zip(loaded, self._operands, strict=True))
+        run = self._run(tile, tiles)
+        each = (self._access_clocks(footprint, run) for footprint in self._operands)
+        loads = sum(n * clocks for n, clocks in zip(loaded, each, strict=True))
         costs, is_integer = self._costs, factor_type(self._problem).is_integer
         work = products * (costs.integer_product_clocks if is_integer else costs.product_clocks)
         work += self._converts_steps * sums * costs.converting_clocks
         step = max(work, costs.latency_clocks * products / sums, loads)
         step += costs.exposed_loads * loads + costs.step_clocks
-        stores = costs.store_loads * sums * self._access_clocks(self._result)
+        stores = costs.store_loads * sums * self._access_clocks(self._result, run)
         window, by_rows = self._operands[0], self._lane_dim in self._problem.m
         if not (self._is_staged or self._cached[0]):
             near = [dim for dim, n in window.strides.items() if abs(n) < _PAGE_ELEMENTS]
@@ -221,8 +233,8 @@ class CpuSearch(Search):
         elif window.is_masked and not self._is_staged:
             # Each load of a wide window, or of an unknown size, has a test of its own.
             tests = (self._is_general or loaded[0] > 2.5 * sums) * costs.test_clocks * loaded[0]
-            step += tests * (1 - self._interior_share(tile)) * max(1, loaded[0] / _MOST_TESTS)
+            step += tests * (1 - self._interior_share(tile)) * max(1, loaded[0] / _MOST_TESTS) / run
         cores = self._caps.rates.processors
         rounds = tiles / cores if self._is_staged else -(-tiles // cores)
         start = costs.staged_tile_clocks if self._is_staged else costs.tile_clocks
-        return rounds * (steps * step + stores + start)
+        return rounds * (steps * step + stores + start / run)
