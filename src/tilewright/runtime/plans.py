@@ -27,6 +27,7 @@ from tilewright.targets.hosting import index_term
 
 _REMEMBERED_SIZES = 1024
 _TIMED_CALLS = 5
+_PAGE_BYTES = 4096
 
 
 def _leaves(value: Any) -> Iterator[object]:
@@ -59,6 +60,17 @@ def compile_launches(
 ) -> None:
     """Side by side, ahead of the plans that will have them."""
     compile_side_by_side((_recipe(x, sizes) for x in launches), place.device, processes)
+
+
+def _centred(slot: Sequence[Buffer], sizes: dict[Buffer, Term]) -> Iterator[tuple[Buffer, int]]:
+    """The bytes before each buffer that put it in the middle of its slot.
+
+    Each half of the slot then stays with one half of the threads, whatever its buffer's size, and
+    a store seldom has to take its line from the cache of a distant core.
+    """
+    known = {x: size for x in slot if isinstance(size := sizes[x], int)}
+    most = max(known.values(), default=0)
+    return ((x, (most - size) // (2 * _PAGE_BYTES) * _PAGE_BYTES) for x, size in known.items())
 
 
 class Arguments(NamedTuple):
@@ -106,7 +118,8 @@ class Outline:
         self.scalars = [number for step in self.steps for number in step.scalars]
         owners = [*([x] for x in (*arguments.buffers, *self.constants)), *slots]
         bases = {buffer: number for number, buffers in enumerate(owners) for buffer in buffers}
-        self.calls = [*self._calls(bases)]
+        margins = {x: n for slot in slots for x, n in _centred(slot, self.sizes)}
+        self.calls = [*self._calls(bases, margins)]
 
     def _steps_of(self, launch: Launch, recipe: Recipe, built: Build) -> Iterator[Step]:
         known = {x.pointer.name: (x.buffer, index_term(x.offset_bytes)) for x in launch.arrays}
@@ -134,13 +147,14 @@ class Outline:
             yield step(stage, Role.CONSTANT, stage.digest)
         yield step(built.main, Role.TEMPORARY, recipe)
 
-    def _calls(self, bases: dict[Buffer, int]) -> Iterator[Call]:
+    def _calls(self, bases: dict[Buffer, int], margins: dict[Buffer, int]) -> Iterator[Call]:
+        def address(x: Buffer, offset: Term) -> Address:
+            start = ["+", margins[x], offset] if margins.get(x) else offset
+            return Address(bases[x], start, self.sizes[x])
+
         scalars = 0
         for step in self.steps:
-            addresses = [
-                Address(bases[x], offset, self.sizes[x]) if x else Address(0, 0, 0)
-                for x, offset in step.arrays
-            ]
+            addresses = [address(x, at) if x else Address(0, 0, 0) for x, at in step.arrays]
             own = range(scalars, scalars := scalars + len(step.scalars))
             sizes = {x: x for x in step.stage.host["sizes"]}
             yield Call(step.stage, sizes, addresses, own, step.launch.is_beside)

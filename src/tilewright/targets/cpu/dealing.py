@@ -1,7 +1,7 @@
 """Runs a list of kernels in one parallel region, and shares each one's groups among its threads.
 
 Thread `t` of `n` owns the groups from `groups * t / n` on, so it meets the same data in each kernel
-and in each call. It takes them a few at a time through its *cursor*. If the others are not done
+and in each call. It claims them through its *cursor*, fewer each time. If the others are not done
 soon after, it helps with their ranges. A tiny kernel is thread 0's alone, and the others pass it.
 
 Groups are numbered on from one kernel to the next, so nothing is reset between kernels. Each thread
@@ -26,7 +26,8 @@ PROGRESS_BYTES = 256
 _WORTH_A_TEAM = 20_000  # a few microseconds, which is what starting one takes
 _WORTH_SHARING = 4_000  # once the team runs
 _WORTH_A_HANDFUL = 500
-_HANDFULS_PER_THREAD = 32
+# A claim is of one part of what is left. Claims are few, since each waits for the thread's stores.
+_PARTS = 3
 # Looks at the counts before a thread helps, which moves data to its cache, and before it yields.
 _PATIENCE, _SPINS = 24, 256
 
@@ -278,11 +279,7 @@ entry:
   %scaled_high = add i64 %scaled_low, %groups
   %low = udiv i64 %scaled_low, %threads
   %high = udiv i64 %scaled_high, %threads
-  %range = sub i64 %high, %low
-  %part = udiv i64 %range, {_HANDFULS_PER_THREAD}
   %cheap = udiv i64 {_WORTH_A_HANDFUL}, %steps
-  %spare = call i64 @llvm.smax.i64(i64 %part, i64 %cheap)
-  %handful = add i64 %spare, 1
   br label %look
 look:
   %taken = phi i64 [0, %entry], [%taken, %claim], [%more_taken, %run]
@@ -292,6 +289,10 @@ look:
   %has_work = icmp slt i64 %first, %high
   br i1 %has_work, label %claim, label %done
 claim:
+  %left = sub i64 %high, %first
+  %part = udiv i64 %left, {_PARTS}
+  %spare = call i64 @llvm.smax.i64(i64 %part, i64 %cheap)
+  %handful = add i64 %spare, 1
   %wanted = add i64 %first, %handful
   %stop = call i64 @llvm.smin.i64(i64 %wanted, i64 %high)
   %moved = add i64 %start, %stop
