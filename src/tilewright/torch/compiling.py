@@ -54,6 +54,7 @@ def compiled(
         run = backend(module, example_inputs)
     wrappers = [p for p in sorted(positions) if is_traceable_wrapper_subclass(example_inputs[p])]
     run = constants.following_wrappers(run, wrappers) if wrappers else run
+    run = guards.with_numbers_as_traced(run, module)
     return guards.unless_overlapping(run, module, example_inputs)
 
 

@@ -12,7 +12,7 @@ import inspect
 import operator
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ from tilewright.torch import patches, support
 
 _METHODS = (types.FunctionType, staticmethod, classmethod, property)
 _NOTES_ON_HOOKS = ("_with_kwargs", "_always_called")  # they change only with the hooks
+_KNOWN_TO_DYNAMO = frozenset({"torch", *sys.stdlib_module_names})
 _LITERALS = (int, float, bool, str, type(None))
 
 
@@ -102,6 +103,19 @@ def unless_overlapping(
     return lambda *inputs: (run if storages(inputs) >= traced else module.forward)(*inputs)
 
 
+def with_numbers_as_traced(run: Callable[..., Any], module: GraphModule) -> Callable[..., Any]:
+    """PyTorch 2.14 traces `random.random()` as a float32 tensor, and then passes a float64 one."""
+    numbers = {
+        position
+        for position, x in enumerate(module.graph.find_nodes(op="placeholder"))
+        if getattr(x.meta.get("grapharg"), "pass_arg_as_tensor", False)
+        and getattr(x.meta.get("example_value"), "dtype", None) is torch.float32
+    }
+    if not numbers:
+        return run
+    return lambda *inputs: run(*(x.float() if n in numbers else x for n, x in enumerate(inputs)))
+
+
 def traced_code() -> list[types.CodeType]:
     """Of the frame, and of each function that was inlined into it."""
     return list(TracingContext.get().traced_code)
@@ -137,14 +151,25 @@ def _guarded(kind: str) -> Iterator[tuple[Source, Any]]:
 
 
 def _methods() -> Iterator[tuple[type, str]]:
-    """Of the classes whose objects the frame used, but for those that every module inherits."""
+    """Those that the frame may have called, but for those that every module inherits."""
+    traced = set(traced_code())
     for class_ in set(map(type, _objects())):
-        for base in class_.__mro__:
-            if base is not nn.Module:
-                members = vars(base).items()
-                yield from ((class_, name) for name, x in members if isinstance(x, _METHODS))
+        for base in (x for x in class_.__mro__ if x is not nn.Module):
+            # Dynamo imitates some of Python's and PyTorch's methods, and runs no code for them.
+            is_known = str(base.__module__).partition(".")[0] in _KNOWN_TO_DYNAMO
+            for name, x in vars(base).items():
+                if isinstance(x, _METHODS) and (is_known or _may_have_run(name, x, traced)):
+                    yield class_, name
         if issubclass(class_, nn.Module):
             yield class_, "__call__"
+
+
+def _may_have_run(name: str, method: Any, traced: Set[types.CodeType]) -> bool:
+    function = method.fget if isinstance(method, property) else getattr(method, "__func__", method)
+    if name.startswith("__") or name == "forward" or not inspect.isfunction(function):
+        return True
+    # Dynamo may go straight to what a decorator wraps, or to a stand-in that it has been given.
+    return function.__code__ in traced or bool(vars(function))
 
 
 def _operators(module: GraphModule) -> Iterator[tuple[Any, str]]:

@@ -8,7 +8,6 @@ both hold. What is left, the root module's plain attributes and its class, is ke
 from __future__ import annotations
 
 import inspect
-import operator
 import sys
 import threading
 import weakref
@@ -17,6 +16,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
+from torch._C._dynamo.guards import dict_version
 
 # Each of the two has its own.
 _UNSHARED = frozenset(("forward", "_compiled_call_impl"))
@@ -38,16 +38,14 @@ class SharedAttributes(dict[str, Any]):
         self._class = type(model)
         self._ours: dict[str, Any] = dict(methods)  # both dictionaries, as they were last merged
         self._theirs: dict[str, Any] = {}
+        self._versions: tuple[int, ...] = ()
         self.merge()
 
     def merge(self) -> None:
         """Gives each of the two what has been assigned to or deleted from the other."""
         handle, theirs = self._handle(), vars(self._model)
-        if handle is None or (
-            type(handle) is type(self._model)
-            and _is_same(self, self._ours)
-            and _is_same(theirs, self._theirs)
-        ):
+        versions = dict_version(self), dict_version(theirs)
+        if handle is None or (type(handle) is type(self._model) and versions == self._versions):
             return
         with _LOCK:
             self._class = type(self._model if type(self._model) is not self._class else handle)
@@ -69,7 +67,8 @@ class SharedAttributes(dict[str, Any]):
                     self.pop(name, None)
                 else:
                     self[name] = value
-            self._ours = self.copy()
+            # If this merge has changed either, the next one finds nothing to do and notes that.
+            self._ours, self._versions = self.copy(), versions
 
     def get(self, name: str, default: Any = None, /) -> Any:
         caller = sys._getframe(1)
@@ -102,10 +101,6 @@ class _ChildrenOrAttributes(UserDict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         return self._attributes[name]
-
-
-def _is_same(now: dict[str, Any], then: dict[str, Any]) -> bool:
-    return [*now] == [*then] and all(map(operator.is_, now.values(), then.values()))
 
 
 def _changed(now: dict[str, Any], then: dict[str, Any]) -> Iterator[str]:
