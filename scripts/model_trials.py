@@ -105,9 +105,10 @@ def make_step(
     def step() -> Tensor:
         model.zero_grad()
         with torch.autocast(trial.device, torch.bfloat16, is_narrow, cache_enabled=False):
-            y = run(*inputs)
-        (y.float() - 1).square().mean().backward()
-        return weights[-2].grad
+            y = tree_leaves(run(*inputs))[0]
+        # A constant target would give no gradient through a last norm.
+        (y.float() - torch.linspace(-1, 2, y.shape[-1], device=y.device)).square().mean().backward()
+        return next(x.grad for x in reversed(weights) if x.ndim > 1 and x.grad is not None)
 
     return step
 

@@ -11,13 +11,24 @@ from torch import Tensor, nn
 def from_timm(name: str) -> nn.Module:
     import timm
 
-    return timm.create_model(name)
+    model = timm.create_model(name)
+    if not (head := model.get_classifier()).weight.any():  # or there is nothing to check
+        head.reset_parameters()
+    return model
 
 
 def bert() -> nn.Module:
+    """With no dropout, so that a training step can be checked."""
     from transformers import BertConfig, BertModel
 
-    return BertModel(BertConfig())
+    return BertModel(BertConfig(hidden_dropout_prob=0, attention_probs_dropout_prob=0))
+
+
+def from_transformers(name: str, **options: object) -> nn.Module:
+    import transformers
+
+    model = getattr(transformers, name)
+    return model(model.config_class(**options))
 
 
 def whisper_encoder() -> nn.Module:
@@ -106,12 +117,30 @@ NETWORKS = {
     "convnext-t": Network(partial(from_timm, "convnext_tiny"), trains=True),
     "vit-b": Network(partial(from_timm, "vit_base_patch16_224"), trains=True),
     "swin-t": Network(partial(from_timm, "swin_tiny_patch4_window7_224")),
-    "bert-base": Network(bert, tokens, (32, 128), (1, 128)),
+    "bert-base": Network(bert, tokens, (32, 128), (1, 128), trains=True),
     "whisper-base": Network(whisper_encoder, noise, (16, 80, 3000), (1, 80, 3000)),
-    "sd-vae": Network(vae_decoder, noise, (2, 4, 64, 64), (1, 4, 16, 16)),
+    "sd-vae": Network(vae_decoder, noise, (2, 4, 64, 64), (1, 4, 16, 16), trains=True),
     "sd-unet": Network(unet, latents_and_text, (2, 4, 64, 64), ()),
 }
 USUAL = list(NETWORKS)
+NETWORKS |= {
+    "efficientnet-b0": Network(partial(from_timm, "efficientnet_b0")),
+    "regnety-4gf": Network(partial(from_timm, "regnety_040")),
+    "densenet121": Network(partial(from_timm, "densenet121")),
+    "mixer-b": Network(partial(from_timm, "mixer_b16_224")),
+    "maxvit-t": Network(partial(from_timm, "maxvit_tiny_tf_224")),
+    "gpt2": Network(
+        partial(from_transformers, "GPT2Model", use_cache=False), tokens, (8, 1024), (1, 128)
+    ),
+    "t5-small": Network(partial(from_transformers, "T5EncoderModel"), tokens, (16, 512), (1, 128)),
+    "wav2vec2": Network(
+        partial(from_transformers, "Wav2Vec2Model"), noise, (8, 160_000), (1, 48_000)
+    ),
+}
+NETWORKS |= {
+    f"{name}.1": NETWORKS[name]._replace(gpu=NETWORKS[name].cpu, cpu=(), trains=False)
+    for name in ("resnet50", "vit-b", "bert-base")
+}
 NETWORKS |= {
     f"llama-1b.{batch}": Network(partial(DecodingStep, batch), tokens, (batch, 1), ())
     for batch in (1, 16)

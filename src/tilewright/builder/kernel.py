@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Protocol
@@ -101,6 +101,7 @@ class Builder:
         self._notes: dict[str, object] = {name: name}
         self._tensor_maps: dict[TensorMap, str] = {}
         self._buffers: dict[str, Buffer] = {}
+        self._shared: dict[Hashable, Expr] = {}
         self._names: Counter[str] = Counter()
 
     def unique(self, name: str) -> str:
@@ -205,6 +206,12 @@ class Builder:
         buffer = Buffer(self.unique(name), U8, size_bytes, Space.STAGING, alignment)
         self.prologue.insert(0, Alloc(buffer))
         return Address(buffer)
+
+    def shared_staging(self, name: str, size_bytes: int, alignment: int, key: Hashable) -> Expr:
+        """The same memory for all who ask with these arguments."""
+        if (whole := (name, size_bytes, alignment, key)) not in self._shared:
+            self._shared[whole] = self.staging(name, size_bytes, alignment)
+        return self._shared[whole]
 
     def named_buffer(self, name: str, make: Callable[[], Buffer]) -> Buffer:
         """The buffer kept under this name, made for the whole kernel when first asked for."""

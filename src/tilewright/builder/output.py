@@ -97,7 +97,9 @@ def store_in_pieces(
     alignment = max(tile.alignment for tile in tiles)
     piece_bytes = arith.round_up(tiles[0].size_bytes, alignment)
     buffers = min(staging.buffers, len(regions))
-    memory = k.staging("output", piece_bytes * buffers * (k.consumers // size), alignment)
+    # Stores of as many like pieces can share, since to the waits below they are as further tiles.
+    size_bytes = piece_bytes * buffers * (k.consumers // size)
+    memory = k.shared_staging("output", size_bytes, alignment, (size, buffers, len(regions)))
     member, boxed = k.consumer % size, False
     for number, (region, part, tile) in enumerate(zip(regions, parts, tiles, strict=True)):
         buffer = k.consumer // size * buffers + number % buffers

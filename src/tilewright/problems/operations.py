@@ -23,6 +23,7 @@ if TYPE_CHECKING:  # a call whose kernel is cached does not load the compiler
     from tilewright.problems.scores import Scores
     from tilewright.problems.stored import Stored
     from tilewright.tiles.ir import TileProgram
+    from tilewright.tiles.twins import Twin
 
 # Builds the IR of one element from its inputs'. The schedule converts it to the result's type.
 Elementwise: TypeAlias = Callable[..., Expr]
@@ -256,8 +257,17 @@ class Grouped:
         return 2 * typical(self.a.shape[0] * self.b.shape[1] * self.b.shape[2])
 
 
+@dataclass(frozen=True)
+class Chained:
+    """Two matmuls. The first's result is the second's `a`, and a workspace unless it is kept."""
+
+    first: Contraction
+    second: Contraction
+    keeps_hidden: bool
+
+
 # These have candidates.
-Searched: TypeAlias = Contraction | Fused | Attention | AttentionBackward | Grouped
+Searched: TypeAlias = Contraction | Fused | Attention | AttentionBackward | Grouped | Chained
 Step: TypeAlias = Searched | Reduction | Map | Rows | Bundle
 
 
@@ -270,3 +280,4 @@ class Problem:
     scalars: tuple[Var, ...] = ()
     sizes: tuple[Var, ...] = ()
     workspaces: tuple[Workspace, ...] = ()
+    twin: Twin | None = None

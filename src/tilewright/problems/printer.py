@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from tilewright.problems.operations import (
     Attention,
     AttentionBackward,
+    Chained,
     Contraction,
     Grouped,
     Map,
@@ -35,6 +36,8 @@ def _lines(step: Step) -> Iterator[str]:
         case Attention() | AttentionBackward():
             what = "attention" if isinstance(step, Attention) else "gradients of attention"
             yield f"{what} of {step.v.type}, with scores of shape {step.scores.shape}"
+        case Chained():
+            yield f"two matmuls of {step.first.product_type}, through ({step.first.n})"
         case Grouped():
             yield f"grouped product of {step.a.type}, with {step.b.shape[0]} matrices"
     for view in views_of(step):

@@ -12,7 +12,15 @@ from tilewright.ir.kernel import Workspace
 from tilewright.ir.types import Type
 from tilewright.problems.access import Access
 from tilewright.problems.dimensions import anonymous
-from tilewright.problems.operations import Contraction, Fused, Map, Problem, Reduction, Step
+from tilewright.problems.operations import (
+    Chained,
+    Contraction,
+    Fused,
+    Map,
+    Problem,
+    Reduction,
+    Step,
+)
 from tilewright.problems.result import Result
 from tilewright.problems.rows import Bundle, Rows
 from tilewright.problems.stored import Stored, pointer_to
@@ -32,6 +40,8 @@ def views_of(step: Step) -> tuple[View, ...]:
             return step.source, *step.operands, step.output
         case Map():
             return *step.inputs, step.output
+        case Chained(first, second):
+            return *views_of(first), *views_of(second)
         case Fused():
             return step.draft.views
         case Rows() | Bundle():

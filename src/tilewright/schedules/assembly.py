@@ -17,6 +17,7 @@ from tilewright.tensor.layout import Layout
 from tilewright.tensor.view import View
 from tilewright.tiles.ir import TileProgram
 from tilewright.tiles.lowering.kernel import lower_tiles
+from tilewright.tiles.twins import Twin, add_twin
 
 WORKSPACE_ALIGNMENT = 64
 SECTOR_BYTES = 32  # the least that a GPU's caches move
@@ -38,6 +39,8 @@ class Assembly:
     kernels: list[Kernel] = field(default_factory=list)
     workspaces: list[Workspace] = field(default_factory=list)
     sought: tuple[str, ...] = ()
+    reversible: frozenset[Var] = frozenset()  # the kernels that touch these may run backwards
+    twin: Twin | None = None
 
     def fork(self) -> Assembly:
         return replace(self, kernels=list(self.kernels), workspaces=list(self.workspaces))
@@ -50,6 +53,9 @@ class Assembly:
         return [label for label in self.sought if text in label]
 
     def add(self, program: TileProgram) -> None:
+        program = add_twin(program, self.twin) if self.twin else program
+        if not program.is_uneven and any(x.pointer.free & self.reversible for x in program.views):
+            program = replace(program, is_reversible=True)
         self.kernels.append(lower_tiles(program, self.caps, self.known))
 
     def workspace(self, name: str, layout: Layout) -> Var:

@@ -13,7 +13,15 @@ from tilewright.ir.kernel import Program
 from tilewright.ir.requirements import Requirements
 from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.request import Refused
-from tilewright.problems.operations import Contraction, Fused, Grouped, Map, Problem, Searched
+from tilewright.problems.operations import (
+    Chained,
+    Contraction,
+    Fused,
+    Grouped,
+    Map,
+    Problem,
+    Searched,
+)
 from tilewright.problems.rows import Bundle, Rows
 from tilewright.schedules.analysis.order import significant
 from tilewright.schedules.assembly import Assembly, Candidate, Packing
@@ -28,9 +36,12 @@ from tilewright.schedules.rewrites.narrow_weights import NarrowWeights
 from tilewright.schedules.rewrites.repack import repack_clocks
 from tilewright.schedules.rewrites.whole import with_whole
 from tilewright.tiles.lines import Mistake
+from tilewright.tiles.nest import BACKWARDS
 
 _ATTEMPTS = 4  # a mistake that so many of a program's tilings share is its writer's
 _FEWEST_PACKED_COLUMNS = 16
+_SEARCHES: dict[type, str] = {Grouped: "grouped_candidates", Chained: "chained_candidates"}
+_APART = "apart"
 
 
 def _packing_rank(assembly: Assembly, step: Contraction) -> Callable[[Candidate], int]:
@@ -84,12 +95,18 @@ def contraction_candidates(assembly: Assembly, step: Contraction) -> list[Candid
     return sorted(found, key=lambda x: (best if x.has_prologues else rank(x), x.clocks))
 
 
+def _apart(assembly: Assembly, step: Chained) -> Candidate:
+    """It leaves each product to be a step of its own."""
+    clocks = sum(contraction_candidates(assembly, x)[0].clocks for x in (step.first, step.second))
+    return Candidate(_APART, (_APART,), clocks, lambda _: None)
+
+
 def _candidates(assembly: Assembly, step: Searched) -> list[Candidate]:
     if isinstance(step, Contraction):
         return contraction_candidates(assembly, step)
     if not isinstance(step, Fused):
-        found: list[Candidate] = []
-        name = "grouped_candidates" if isinstance(step, Grouped) else "attention_candidates"
+        found = [_apart(assembly, step)] if isinstance(step, Chained) else []
+        name = _SEARCHES.get(type(step), "attention_candidates")
         for search in searches(assembly.caps.stages_in_cache, name):
             found += search(assembly, step, min((x.clocks for x in found), default=math.inf))
         return sorted(found, key=lambda candidate: candidate.clocks)
@@ -140,6 +157,9 @@ def build_program(
     """`known` are facts about the sizes that are symbols. `shortlist` overrides the cost model."""
     assembly = Assembly(capabilities, known or Requirements(), constants, sought=sought)
     assembly.workspaces += problem.workspaces
+    assembly.twin = problem.twin
+    if BACKWARDS in problem.scalars:
+        assembly.reversible = frozenset(problem.arrays) - constants
     steps = deque(problem.steps)
     while steps:
         step, before = steps.popleft(), len(assembly.kernels)
@@ -148,6 +168,11 @@ def build_program(
                 assembly, taken = _first_that_builds(
                     assembly, shortlist(_candidates(assembly, step))
                 )
+            if isinstance(step, Chained) and taken.label == _APART:
+                steps.extendleft([step.second, step.first])
+            elif isinstance(step, Chained):
+                hidden = step.first.c.pointer
+                assembly.workspaces = [x for x in assembly.workspaces if x.pointer is not hidden]
             if isinstance(step, Contraction) and taken.has_prologues:
                 _drop_unread_operands(assembly, step, before)
             if isinstance(step, Contraction) and step.whole and taken.is_whole:

@@ -368,6 +368,7 @@ class TileProgram:
     buffers: Mapping[Var, int] = field(default_factory=dict)
     resident_groups: int = 1
     is_uneven: bool = False
+    is_reversible: bool = False  # by the argument `BACKWARDS`
     producers: Producers | None = None
     groups: Index | None = None  # if fewer than the tiles, each takes several in turn
     notes: tuple[object, ...] = ()

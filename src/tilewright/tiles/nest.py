@@ -15,6 +15,7 @@ from functools import cache
 from tilewright.ir import arith, values
 from tilewright.ir.expr import TRUE, Expr, Index, Var, variable
 from tilewright.ir.rewrite import substitute
+from tilewright.ir.types import F32
 from tilewright.tensor.tile import Coord, Tile
 
 SPLIT = "split"  # the dimension that numbers the parts of a split-K sum
@@ -22,6 +23,7 @@ BAND = "band_number"  # no name that a kernel's writer can give a dimension
 _FAR = 2**48
 
 LANE_NUMBER = variable("lane_number", low=0, high=_FAR)
+BACKWARDS = variable("backwards", F32)  # an argument: if it is positive, the last tile comes first
 TILE_NUMBER = variable("tile_number", low=0, high=_FAR)  # may be past the last tile
 
 

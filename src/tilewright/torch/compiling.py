@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 from torch.nn import Parameter
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from tilewright.torch import constants, guards, outputs
+from tilewright.torch import constants, guards, outputs, recomputing
 from tilewright.torch.aten import draws, phases
 from tilewright.torch.aten.importing import NARROW_FORMAT
 from tilewright.torch.attention import redirection
@@ -48,6 +48,7 @@ def compiled(
     backend = aot_autograd(
         fw_compiler=forward,
         bw_compiler=lambda graph, inputs: phases.backward(graph),
+        partition_fn=recomputing.partition,
         keep_inference_input_mutations=True,
     )
     with torch._inductor.config.patch(_DRAWS):

@@ -8,6 +8,7 @@ from functools import partial
 from tilewright.graph.ops.maps import floor
 from tilewright.ir import values
 from tilewright.ir.expr import Const, Expr, Function, Op, Operand
+from tilewright.ir.gelu import gelu_slope
 from tilewright.ir.types import BOOL, Kind
 from tilewright.problems.arithmetic import floats
 from tilewright.problems.arithmetic.numbers import convert
@@ -59,6 +60,14 @@ def cos(x: Expr) -> Expr:
 
 def gelu(x: Expr, approximate: str = "none") -> Expr:
     return floats.FUNCTIONS["gelu_tanh" if approximate == "tanh" else "gelu"](x)
+
+
+def gelu_gradient(grad: Expr, x: Expr, approximate: str = "none") -> Expr:
+    if approximate != "tanh":
+        return grad * gelu_slope(x)
+    root, cubic = math.sqrt(2 / math.pi), 0.044715
+    sigmoid = floats.FUNCTIONS["sigmoid"](2 * root * (x + cubic * x * x * x))
+    return grad * sigmoid * (1 + x * (1 - sigmoid) * (2 * root) * (1 + 3 * cubic * x * x))
 
 
 def leaky_relu(x: Expr, negative_slope: Operand = 0.01) -> Expr:

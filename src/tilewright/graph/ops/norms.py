@@ -150,3 +150,42 @@ def group_norm(
     result = _scaled(_centred(x, centre), scale, bias and views.along(bias, 1, x.rank))
     statistics = found.mean, inverse_deviation(found.variance, epsilon)
     return Normalised(result, *(views.reshape(each, (batch, groups)) for each in statistics))
+
+
+def _each_channel(statistic: Node, x: Node) -> Node:
+    """One for each channel, or for each image and group, shaped to broadcast against `x`."""
+    *batch, groups = statistic.shape
+    wide = retyped(views.reshape(statistic, (*batch, groups, 1)), computed(x.type))
+    repeated = views.broadcast(wide, (*batch, groups, arith.plain(x.shape[1] // groups)))
+    return views.reshape(repeated, (*batch, x.shape[1], *[1] * (x.rank - 2)))
+
+
+def by_saved_statistics(
+    x: Node, centre: Node, inverse: Node, weight: Node | None, bias: Node | None
+) -> Node:
+    """A batch norm's or a group norm's result, again."""
+    weight, bias = (each and views.along(each, 1, x.rank) for each in (weight, bias))
+    centre, scale = together(_each_channel(centre, x), _times(_each_channel(inverse, x), weight))
+    return _scaled(_centred(x, centre), scale, bias)
+
+
+def group_norm_gradients(
+    grad: Node, x: Node, centre: Node, inverse: Node, weight: Node | None
+) -> tuple[Node, Node, Node]:
+    """Those of the input, the weight and the bias. The statistics are `(batch, groups)`."""
+    (batch, groups), spatial = centre.shape, range(2, x.rank)
+    centre, inverse = together(_each_channel(centre, x), _each_channel(inverse, x))
+    centred, weight = _centred(x, centre), weight and views.along(weight, 1, x.rank)
+    totals, moment = reduce(grad, spatial), _times(reduce(_times(centred, grad), spatial), inverse)
+    members = arith.plain(x.shape[1] // groups)
+    count = number(members * terms_of(x, spatial), computed(x.type))
+
+    def group_mean(each: Node) -> Node:
+        total = reduce(views.reshape(_times(each, weight), (batch, groups, members)), [2])
+        return _each_channel(views.reshape(total, (batch, groups)), x)
+
+    shift = mapped(lambda total, i: total * i / count, group_mean(totals), inverse)
+    slope = mapped(lambda total, i: total * i * i / count, group_mean(moment), inverse)
+    factors = together(shift, slope, _times(inverse, weight))
+    of_x = mapped(lambda g, c, shift, s, by: g * by - c * s - shift, grad, centred, *factors)
+    return of_x, *_vectors(reduce(moment, [0]), reduce(totals, [0]))

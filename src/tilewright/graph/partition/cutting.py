@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from tilewright.graph.indices import Dims, order_following
 from tilewright.graph.nodes import (
@@ -26,6 +27,7 @@ from tilewright.graph.nodes import (
 )
 from tilewright.graph.partition.bundles import gathered
 from tilewright.graph.partition.chains import Chain, chain_after
+from tilewright.graph.partition.directions import to_and_fro
 from tilewright.graph.partition.launches import (
     Buffer,
     Launch,
@@ -35,12 +37,15 @@ from tilewright.graph.partition.launches import (
     strides_in,
 )
 from tilewright.graph.partition.narrowing import narrowed
+from tilewright.graph.partition.pairs import paired
 from tilewright.graph.partition.products import liked_order, product_launch
 from tilewright.graph.partition.scatters import scatter_launch
 from tilewright.graph.partition.siblings import Sibling, groups_of, merged
 from tilewright.graph.partition.sweeps import Sweeps, rows
 from tilewright.graph.partition.teams import teams_of
 from tilewright.graph.partition.terms import Load, Point, StoreFirst, Walk, is_cheap, to_store
+from tilewright.graph.partition.twins import twinned
+from tilewright.graph.partition.windows import with_wider_windows
 from tilewright.graph.quantizing import with_narrow_weights
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
@@ -49,7 +54,7 @@ from tilewright.ir.expr import Expr, Var
 # Of what one kernel takes in: Python recurses through it, and its loads fill the registers.
 _DEEPEST, _MOST_SOURCES = 60, 24
 _MOST_INLINED_PARTS = 4
-_BUSY_ROWS = 2**10, 2**16  # on a CPU and on a GPU
+_BUSY_ROWS = 2**10, 2**18  # on a CPU and on a GPU
 
 
 def cut(
@@ -63,14 +68,19 @@ def cut(
     One that is given an argument's place overwrites it.
     """
     origins: list[dict[Node, Node]] = []
-    for rewrite in (with_narrow_weights, narrowed):
+    # A CPU gains more from Winograd's filters than from adding weights.
+    widened = partial(with_wider_windows, adds_weights=is_gpu)
+    for rewrite in (with_narrow_weights, narrowed, widened):
         order = in_order(roots := [node for node, _ in results], given.__contains__)
         if pairs := rewrite(order, roots, given, _constants(order, given)):
             new = dict(pairs)
             results = [(new.get(x, x), at) for x, at in results]
             origins.append({made: node for node, made in reversed(pairs)})
     partitioner = _Partitioner(given, results, is_gpu)
-    launches = gathered(partitioner.launches, bundles=is_gpu)
+    if is_gpu:
+        launches = [*to_and_fro(gathered(twinned(paired(partitioner.launches)), bundles=True))]
+    else:
+        launches = gathered(partitioner.launches, bundles=False)
     for old in reversed(origins):
         launches = [replace(x, nodes=tuple(filter(None, map(old.get, x.nodes)))) for x in launches]
     return launches, partitioner.results

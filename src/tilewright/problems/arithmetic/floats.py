@@ -9,6 +9,7 @@ from functools import partial, reduce
 
 from tilewright.ir import values
 from tilewright.ir.expr import Expr, Function, Op
+from tilewright.ir.gelu import gelu
 from tilewright.ir.types import SIGNED_OF_BITS
 
 _exp, _tanh, _erf = (partial(values.unary, f) for f in (Function.EXP, Function.TANH, Function.ERF))
@@ -92,6 +93,6 @@ FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
     "erf": _erf,
     "sigmoid": lambda x: 1 / (1 + _exp(-x)),
     "silu": lambda x: x / (1 + _exp(-x)),
-    "gelu": lambda x: 0.5 * x * (1 + _erf(x * math.sqrt(0.5))),
+    "gelu": gelu,
     "gelu_tanh": _gelu_tanh,
 }

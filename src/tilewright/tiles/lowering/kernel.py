@@ -17,7 +17,7 @@ from tilewright.plan.capabilities import Capabilities
 from tilewright.tiles import ir
 from tilewright.tiles.lines import blaming
 from tilewright.tiles.lowering.statements import Lowering, buffer_name, feeds_of
-from tilewright.tiles.nest import LANE_NUMBER, TILE_NUMBER, share_of
+from tilewright.tiles.nest import BACKWARDS, LANE_NUMBER, TILE_NUMBER, share_of
 from tilewright.tiles.passes.assign_roles import matrix_products
 from tilewright.tiles.passes.pipeline import run_passes
 from tilewright.tiles.place import Place
@@ -44,20 +44,32 @@ def _builder(program: ir.TileProgram, caps: Capabilities, known: Requirements | 
     return k
 
 
+def _in_turn(k: Builder, program: ir.TileProgram, number: Expr, count: Index) -> Expr:
+    """What is taken at this turn of so many."""
+    if not program.is_reversible:
+        return number
+    turned = values.select(BACKWARDS > 0, count - 1 - number, number)
+    return k.let("turn", values.minimum(values.maximum(turned, 0), count - 1))
+
+
 @contextmanager
-def _each_tile(k: Builder, owner: ir.Owner, count: Index) -> Iterator[tuple[Expr, Expr]]:
+def _each_tile(k: Builder, program: ir.TileProgram) -> Iterator[tuple[Expr, Expr]]:
     """The tile's number, and that number within the tiles' range."""
-    if owner is ir.Owner.GROUP and k.groups == count:
-        yield k.group, k.group
-    elif owner is ir.Owner.GROUP:
-        with k.loop("tile", count, k.group, k.groups) as number:
+    owner, count = program.owner, program.tiles.counts.elements
+    if owner is ir.Owner.GROUP and k.groups != count:
+        with k.loop("tile", count, k.group, k.groups) as turn:
+            number = _in_turn(k, program, turn, count)
             yield number, number
+        return
+    group = _in_turn(k, program, k.group, k.groups)
+    if owner is ir.Owner.GROUP:
+        yield group, group
     elif owner is ir.Owner.SUBGROUP:
-        number = k.group * k.consumers + k.consumer
+        number = group * k.consumers + k.consumer
         with k.guarded(number < count):
             yield number, values.minimum(number, count - 1)
     else:  # lanes past the end repeat the last tile's work
-        number = (k.group * k.consumers + k.consumer) * k.caps.lanes + k.lane
+        number = (group * k.consumers + k.consumer) * k.caps.lanes + k.lane
         yield number, values.minimum(number, count - 1)
 
 
@@ -89,9 +101,10 @@ def _lower(program: ir.TileProgram, caps: Capabilities, known: Requirements | No
     }
     outside = Place(bindings={LANE_NUMBER: k.lane, **buffers})
     if program.resident:
-        first = outside.enter(k, tiles, counts.unravel(k.group % program.period))[0]
+        own = _in_turn(k, program, k.group % program.period, program.period)
+        first = outside.enter(k, tiles, counts.unravel(own))[0]
         lowering.fetched(program.resident, resident(k, feeds_of(program.resident, first)), first)
-    with _each_tile(k, program.owner, counts.elements) as (number, within):
+    with _each_tile(k, program) as (number, within):
         place, guard = outside.binding({TILE_NUMBER: number}).enter(
             k, tiles, counts.unravel(within)
         )

@@ -5,8 +5,9 @@ instructions where the library has eight. It is within 6e-6 of `exp(x)` over all
 denormals included, and within a few roundings near zero. Sums of the same exponential take it too,
 so that they match the product.
 
-A GELU that is stored is `max(x, 0) - |x| * P(a normal variable > |x|)`, whose last factor is a
-power of 2. That halves its instructions, and is within 1.5e-6, or 1.3e-5 of itself.
+A GELU that is rounded is `max(x, 0) - |x| * P(a normal variable > |x|)`, whose last factor is a
+power of 2. That halves its instructions, and is within 1.5e-6, or 1.3e-5 of itself. Its derivative
+takes the same factor.
 """
 
 from __future__ import annotations
@@ -16,7 +17,8 @@ from dataclasses import replace
 
 from tilewright.ir import values
 from tilewright.ir.expr import Binary, Cast, Expr, Function, Op, Select, Unary
-from tilewright.ir.rewrite import substituter
+from tilewright.ir.gelu import DENSITY_AT_ZERO, gelu, gelu_slope
+from tilewright.ir.rewrite import nodes_of, substituter
 from tilewright.ir.types import BF16, F16, F32
 from tilewright.passes.elementary import polynomial
 from tilewright.plan.capabilities import Capabilities
@@ -43,21 +45,28 @@ def _estimate(x: Expr) -> Expr:
     return root * root
 
 
-def _with_quick_gelu(store: ir.Statement) -> ir.Statement:
-    if not (
-        isinstance(store, ir.Store)
-        and isinstance(store.target, View)
-        and store.target.type in (BF16, F16)
-    ):
-        return store
-    match store.term.operand if isinstance(store.term, Cast) else store.term:
-        case Binary(Op.MUL, half) as term if term.type is F32:
-            for x in (x for x in half.operands if x.type is F32):
-                if term is 0.5 * x * (1 + values.unary(Function.ERF, x * math.sqrt(0.5))):
-                    a = values.unary(Function.ABS, values.minimum(x, _NO_TAIL))
-                    tail = values.unary(Function.EXP2, polynomial(a, (-1, *_TAIL)))
-                    return replace(store, term=values.fma(-a, tail, values.maximum(x, 0)))
-    return store
+def _tail(a: Expr) -> Expr:
+    return values.unary(Function.EXP2, polynomial(a, (-1, *_TAIL)))
+
+
+def quick_gelu(term: Expr) -> Expr:
+    """A term that is rounded to 16 bits, with estimates for its GELUs and their derivatives."""
+    found: dict[Expr, Expr] = {}
+    for node in nodes_of([term]):
+        if isinstance(node, Unary) and node.function is Function.ERF and node.type is F32:
+            for x in (x for x in node.operand.operands if x.type is F32):
+                a = values.unary(Function.ABS, values.minimum(x, _NO_TAIL))
+                found[gelu(x)] = values.fma(-a, _tail(a), values.maximum(x, 0))
+                power = values.fma(a * (-0.5 / math.log(2)), a, math.log2(DENSITY_AT_ZERO))
+                below = values.fma(-a, values.unary(Function.EXP2, power), _tail(a))
+                found[gelu_slope(x)] = values.select(x < 0, below, 1 - below)
+    return substituter(found)(term) if found else term
+
+
+def _with_quick_gelu(x: ir.Statement) -> ir.Statement:
+    if isinstance(x, ir.Store) and isinstance(x.target, View) and x.target.type in (BF16, F16):
+        return replace(x, term=quick_gelu(x.term))
+    return x
 
 
 def estimate_exponentials(program: ir.TileProgram, caps: Capabilities) -> ir.TileProgram:

@@ -26,7 +26,7 @@ from tilewright.torch.aten.rules import RULES, TYPES, Call, aten, overloads
 from tilewright.torch.aten.sizes import Sizes, Unsupported
 
 _ALSO_DECOMPOSED = (
-    "isinf native_layer_norm_backward native_group_norm_backward "
+    "isinf native_layer_norm_backward "
     "std.correction dot upsample_nearest1d upsample_nearest2d "
     "upsample_nearest3d upsample_linear1d upsample_bilinear2d upsample_bicubic2d glu"
 )

@@ -126,6 +126,7 @@ _table(
         "log2": lambda x: functions.log(x) * (1 / math.log(2)),
         "log10": lambda x: functions.log(x) * (1 / math.log(10)),
         "gelu": functions.gelu,
+        "gelu_backward": functions.gelu_gradient,
         "relu": lambda x: values.maximum(x, 0),
         "leaky_relu": functions.leaky_relu,
         "elu": functions.elu,

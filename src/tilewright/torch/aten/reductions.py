@@ -19,6 +19,7 @@ from tilewright.problems.geometry import Slide
 from tilewright.tiles.combine import Combine
 from tilewright.torch.aten.rules import Call, axis_of, fixed, rule
 from tilewright.torch.aten.sizes import Unsupported
+from tilewright.torch.recomputing import NORMALISED
 
 
 def _axes(x: Node, dim: int | Sequence[int] | None) -> list[int]:
@@ -165,6 +166,16 @@ def _rms_norm(call: Call, x: Node, shape: Any, weight: Any, eps: float | None) -
 @rule("native_group_norm")
 def _group_norm(call: Call, x: Node, weight: Any, bias: Any, *rest: Any) -> Any:
     return norms.group_norm(_floats(x), fixed(rest[3])[0], weight, bias, rest[4])
+
+
+@rule("native_group_norm_backward")
+def _group_norm_gradients(call: Call, grad: Node, x: Node, *rest: Any) -> Any:
+    return norms.group_norm_gradients(grad, _floats(x), *rest[:3])
+
+
+@rule("", NORMALISED)
+def _normalised(call: Call, x: Node, *rest: Any) -> Node:
+    return norms.by_saved_statistics(x, *rest)
 
 
 @rule("_native_batch_norm_legit_no_training")

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from tilewright.graph.nodes import Node, Shape, computed, position, positions
-from tilewright.graph.ops import maps, views
+from tilewright.graph.ops import maps, scatters, views
 from tilewright.graph.ops.lookups import Lookup, advanced
 from tilewright.ir import arith, values
 from tilewright.ir.estimate import typical
@@ -17,6 +17,7 @@ from tilewright.problems.arithmetic.numbers import convert
 from tilewright.torch.aten.pointwise import scalar, where
 from tilewright.torch.aten.rules import Call, axis_of, rule
 from tilewright.torch.aten.sizes import Unsupported
+from tilewright.torch.aten.upsampling import as_repeats
 from tilewright.torch.aten.views import checked
 
 # A scatter goes through its indices one at a time. For more, PyTorch's sort or atomics are quicker.
@@ -36,13 +37,20 @@ def _scattered(
         raise Unsupported("it sums in narrow integers")
     if adds and x.type is BOOL:
         raise Unsupported("it sums in bools")
-    shared = [source.shape[axis] for axis in range(source.rank) if position(axis) in indices]
-    if source.typical_elements > _MOST_TURNS * typical(arith.product(shared)):
-        raise Unsupported("it has too many indices")
     own = checked(call, x, indices, source.shape, wraps, checks)
     source = source if source.type is x.type else maps.cast(source, x.type)
     if adds:
         x, source = (maps.retyped(each, computed(x.type)) for each in (x, source))
+        if scatters.has_few_rows(x, source, own) and isinstance(own[0], Node):
+            return scatters.by_comparing(x, source, own[0], wraps)
+        plain = [*map(as_repeats, own, x.shape)]
+        turns = (n for n, at in zip(source.shape, plain, strict=False) if isinstance(at, Node))
+        is_short = all(typical(n) <= _MOST_TURNS for n in turns)
+        if is_short and scatters.is_separable(x, source, plain):
+            return scatters.by_axes(x, source, plain, wraps)
+    shared = [source.shape[axis] for axis in range(source.rank) if position(axis) in indices]
+    if source.typical_elements > _MOST_TURNS * typical(arith.product(shared)):
+        raise Unsupported("it has too many indices")
     return views.scatter(x, source, own, adds, wraps)
 
 

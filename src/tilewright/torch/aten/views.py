@@ -19,6 +19,7 @@ from tilewright.torch import traced
 from tilewright.torch.aten.pointwise import scalar
 from tilewright.torch.aten.rules import Call, axis_of, fixed, rule
 from tilewright.torch.aten.sizes import Unsupported
+from tilewright.torch.aten.upsampling import as_repeats
 from tilewright.torch.kernels import order_of
 
 
@@ -210,7 +211,8 @@ def checked(
 def _looked_up(
     call: Call, x: Node, indices: Sequence[Lookup], wraps: bool, checks: bool = True
 ) -> Node:
-    return views.gather(x, call.shape, checked(call, x, indices, call.shape, wraps, checks), wraps)
+    own = checked(call, x, indices, call.shape, wraps, checks)
+    return views.gather(x, call.shape, [*map(as_repeats, own, x.shape)], wraps)
 
 
 @rule("embedding")

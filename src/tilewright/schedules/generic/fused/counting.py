@@ -89,8 +89,12 @@ def chain_order(
 def _instructions(node: Expr) -> tuple[int, int]:
     if isinstance(node, Unary):
         return _INSTRUCTIONS.get(node.function, (_LONG_FUNCTION_INSTRUCTIONS, 1))
-    is_division = isinstance(node, Binary) and node.op is Op.DIV
-    return (_LONG_FUNCTION_INSTRUCTIONS, 1) if is_division else (1, 0)
+    match node:
+        case Binary(Op.DIV, _, Binary(Op.ADD, _, Unary(Function.EXP))):  # `shorten_activations`
+            return 1, 1
+        case Binary(Op.DIV):
+            return _LONG_FUNCTION_INSTRUCTIONS, 1
+    return 1, 0
 
 
 def _within(block: ir.Block, *loops: ir.Loop) -> Iterator[tuple[ir.Statement, tuple[ir.Loop, ...]]]:

@@ -5,32 +5,36 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tilewright.ir import values
+from tilewright.ir import arith, values
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import UNBOUNDED, Expr, Var
 from tilewright.ir.rewrite import loaded_indices, rebuild, substitute
 from tilewright.ir.rounding import block_terms
 from tilewright.ir.types import Kind
+from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.copy import contiguous_dim
 from tilewright.problems.operations import Map
 from tilewright.problems.rows import Elements, Rows, Sweep
 from tilewright.schedules.assembly import Assembly
 from tilewright.schedules.generic.plain.kernel import add_map
 from tilewright.schedules.generic.rows.candidates import INNER, Tiling, inner_dim, tiling_of
+from tilewright.tensor.fragment import SLOT
 from tilewright.tensor.tile import Tile, index_of
 from tilewright.tensor.view import View
 from tilewright.tiles import ir
 from tilewright.tiles.combine import Combine
-from tilewright.tiles.nest import Nest
+from tilewright.tiles.nest import Nest, origin_of
 from tilewright.tiles.products import Distribution
 from tilewright.tiles.writer import Writer
 
 NAME = "rows"
 _SUBGROUPS = 4
+_BLOCK, _FEWEST_BLOCKS = "block", 4
 
 
 class _Writing:
-    def __init__(self, step: Rows, tiling: Tiling) -> None:
+    def __init__(self, step: Rows, tiling: Tiling, caps: Capabilities) -> None:
+        self._lanes, self._votes = caps.lanes, bool(caps.async_copy_bytes)
         self._step, self._tiling, self._t = step, tiling, Writer()
         self._loads = dict(step.loads)
         self._made: dict[Expr, Expr] = {}  # what is in registers for all of a row's sweeps
@@ -73,8 +77,32 @@ class _Writing:
             return
         *others, last = sweep.dims
         sizes = self._step.sizes.only(others) | {INNER: self._step.sizes[last]}
-        with self._t.loop(Nest.over(sizes, self._tiling.extents)):
+        if (is_busy := self._busy_block(sweep)) is None:
+            with self._t.loop(Nest.over(sizes, self._tiling.extents)):
+                yield dict(self._made)
+            return
+        t, length, first = self._t, sizes[INNER], origin_of(_BLOCK) * self._lanes
+        blocks = sizes.without([INNER]) | {_BLOCK: arith.ceil_div(length, self._lanes)}
+        turns = Nest.over(sizes.only([INNER]))
+        turns = turns.narrowed(INNER, first, values.minimum(length - first, self._lanes))
+        with t.loop(Nest.over(blocks)), t.when(t.any(is_busy)), t.loop(turns):
             yield dict(self._made)
+
+    def _busy_block(self, sweep: Sweep) -> Expr | None:
+        """A scatter's row skips most turns, so its lanes first try one index each, of a block."""
+        step, (place, _), turn = self._step, self._step.stores[0], sweep.dims[-1]
+        along, extent = next(iter(self._tiling.extents.items()))
+        inside = values.all_of(arith.within(*bound) for bound in place.bounds)
+        is_long = step.is_ordered and typical(step.sizes[turn]) > _FEWEST_BLOCKS * self._lanes
+        if not (self._votes and is_long and loaded_indices(inside)):
+            return None
+        if index_of(along) in inside.free or extent % self._lanes != 0:
+            return None
+        run = (
+            self._tiling.layout.digits[0].size if self._tiling.layout.digits[0].level is SLOT else 1
+        )
+        own = origin_of(_BLOCK) * self._lanes + index_of(along) // run % self._lanes
+        return substitute(inside, {index_of(turn): values.minimum(own, step.sizes[turn] - 1)})
 
     def _sweep(self, sweep: Sweep) -> None:
         t, extent, dim = self._t, self._tiling.extents.extent(INNER), inner_dim(sweep)
@@ -143,5 +171,5 @@ def add_rows(assembly: Assembly, step: Rows) -> None:
     if plain := _as_transposing_map(step):
         add_map(assembly, plain)
     else:
-        writing = _Writing(step, tiling_of(step, assembly.caps))
+        writing = _Writing(step, tiling_of(step, assembly.caps), assembly.caps)
         assembly.add(writing.program(min(assembly.caps.subgroups, _SUBGROUPS)))

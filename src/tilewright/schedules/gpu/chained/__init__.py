@@ -1,0 +1,1 @@
+"""Two matmuls whose hidden result stays in registers."""

@@ -1,0 +1,28 @@
+"""The tilings of a chain of two matmuls, which are searched as any `fused` program's are."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+from tilewright.errors import KernelError
+from tilewright.problems.operations import Chained, Fused
+from tilewright.schedules.assembly import Assembly, Candidate
+from tilewright.schedules.generic.fused.candidates import fused_candidates
+from tilewright.schedules.gpu.chained.kernel import NAME, tile_program
+
+_SLOWDOWN = 1.1  # measured, over an estimate whose constants are fitted to attention
+
+
+def chained_candidates(assembly: Assembly, step: Chained, to_beat: float) -> list[Candidate]:
+    """Only where the multiplies are asynchronous, as elsewhere no cost has been measured."""
+    if not any(i.asynchronous for i in assembly.caps.multiplies):
+        return []
+    try:
+        found = fused_candidates(assembly, Fused(partial(tile_program, step)))
+    except KernelError:
+        return []
+    return [
+        replace(x, label=f"{NAME} {x.label}", kind=(NAME, *x.kind), clocks=x.clocks * _SLOWDOWN)
+        for x in found
+    ]

@@ -1,0 +1,143 @@
+"""What a backward graph computes again, so that the forward graph need not store it.
+
+Autograd saves the input of a norm and that of the activation after it, and under autocast a float32
+copy too. All follow from the first and the norm's statistics, in a few instructions.
+An upsampling's indices are made again too, so that its gradient can see what they are.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._functorch.partitioners import default_partition
+
+from tilewright.torch import traced
+from tilewright.torch.operators import LIBRARY
+
+aten = torch.ops.aten
+_NORMS = aten.native_group_norm.default, aten._native_batch_norm_legit_functional.default
+_DEEPEST = 10
+_ACTIVATIONS = {f"{name}_backward" for name in ("hardtanh", "hardswish", "leaky_relu", "mish")}
+
+
+def _normalised(
+    x: Tensor, mean: Tensor, inverse: Tensor, weight: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    """The statistics are each channel's, or each image's and group's."""
+
+    def by_channel(each: Tensor) -> Tensor:
+        each = each.repeat_interleave(x.shape[1] // each.shape[-1], -1)
+        return each.reshape(*each.shape, *[1] * (x.ndim - 2))
+
+    y = (x - by_channel(mean)) * by_channel(inverse)
+    y = y if weight is None else y * by_channel(weight)
+    return torch.empty_like(x).copy_(y if bias is None else y + by_channel(bias))
+
+
+LIBRARY.define(
+    "normalised(Tensor x, Tensor mean, Tensor inverse, Tensor? weight, Tensor? bias) -> Tensor"
+)
+LIBRARY.impl("normalised", _normalised, "CompositeExplicitAutograd")
+NORMALISED = torch.ops.tilewright.normalised.default
+
+
+def _aliases(node: fx.Node) -> Iterator[fx.Node]:
+    yield node
+    for user in filter(traced.is_view, node.users):
+        yield from _aliases(user)
+
+
+def _is_private(node: fx.Node) -> bool:
+    """Whether the caller has no view of it, through which to change it before the backward pass."""
+    while traced.is_view(node):
+        node = node.all_input_nodes[0]
+    is_returned = any(user.op == "output" for x in _aliases(node) for user in x.users)
+    return node.op == "call_function" and not is_returned
+
+
+def _widens(node: fx.Node) -> bool:
+    if node.target is not aten._to_copy.default:
+        return False
+    old, new = traced.value(source := node.all_input_nodes[0]), traced.value(node)
+    is_float = old.is_floating_point() and new.is_floating_point() and old.device == new.device
+    return is_float and old.element_size() < new.element_size() and _is_private(source)
+
+
+def _follows_from_sizes(node: fx.Node, depth: int = _DEEPEST) -> bool:
+    """Whether it is a tensor that needs no other, as the indices of an upsampling are."""
+    is_pure = traced.is_operator(node) and torch.Tag.nondeterministic_seeded not in node.target.tags
+    tensors = [*filter(traced.is_tensor, node.all_input_nodes)]
+    if not (is_pure and node.target.namespace in ("aten", "prims") and traced.is_tensor(node)):
+        return False
+    is_vector = sum(not traced.same_sizes([n], [1]) for n in traced.value(node).shape) <= 1
+    if not tensors:
+        return node.target.overloadpacket in (aten.arange, aten.scalar_tensor)
+    return is_vector and depth > 0 and all(_follows_from_sizes(x, depth - 1) for x in tensors)
+
+
+def _is_pointwise(node: fx.Node) -> bool:
+    return traced.is_operator(node) and (
+        torch.Tag.pointwise in node.target.tags or traced.origin_of(node) in _ACTIVATIONS
+    )
+
+
+def _statistics(node: fx.Node) -> list[fx.Node]:
+    """If it is a norm's result, the mean and the inverse deviation that were saved with it."""
+    if node.target is not operator.getitem or node.args[1] or node.args[0].target not in _NORMS:
+        return []
+    norm = node.args[0]
+    parts = {user.args[1]: user for user in norm.users}
+    weight, bias = norm.args[1:3]
+    is_safe = bias is None or (weight is not None and not any(map(traced.mutates, bias.users)))
+    is_exact = all(n in parts and traced.value(parts[n]).element_size() > 2 for n in (1, 2))
+    return [parts[1], parts[2]] if is_safe and is_exact else []
+
+
+class _Recomputing:
+    def __init__(self, graph: fx.Graph) -> None:
+        self._graph, self._made = graph, dict[fx.Node, fx.Node]()
+
+    def _call(self, like: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        node = self._made[like] = self._graph.call_function(target, args, kwargs)
+        node.meta = like.meta | {"partitioner_tag": "is_backward"}
+        with (value := traced.value(like)).fake_mode:
+            node.meta["val"] = value.detach()
+        return node
+
+    def again(self, node: fx.Node, is_pointwise: bool) -> fx.Node:
+        """The node itself, if it is better saved. Only a pointwise reader takes a norm in."""
+        if node in self._made:
+            return self._made[node]
+        if _follows_from_sizes(node):
+            args = fx.map_arg(node.args, lambda x: self.again(x, False))
+            return self._call(node, node.target, *args, **node.kwargs)
+        if _widens(node):
+            return self._call(node, node.target, *node.args, **node.kwargs)
+        if is_pointwise and (statistics := _statistics(node)):
+            x, weight, bias = node.args[0].args[:3]
+            return self._call(node, NORMALISED, self.again(x, False), *statistics, weight, bias)
+        is_view = traced.is_operator(node) and traced.is_view(node) and traced.is_tensor(node)
+        if is_view or node.target is aten.clone.default:
+            source, *rest = node.args
+            if (new := self.again(source, is_pointwise)) is not source:
+                return self._call(node, node.target, new, *rest, **node.kwargs)
+        return node
+
+
+def partition(joint: fx.GraphModule, *args: Any, **keywords: Any) -> Any:
+    """As PyTorch's default. A graph with checkpoints has chosen for itself what to save."""
+    nodes, recomputing = [*joint.graph.nodes], _Recomputing(joint.graph)
+    tags = [x.meta.get("partitioner_tag") for x in nodes]
+    if "is_forward" in tags and not any("recompute" in x.meta for x in nodes):
+        count = len(tags) - tags[::-1].index("is_forward")
+        forward = {*nodes[:count]}
+        for user in nodes[count:]:
+            if user.op == "call_function" and not isinstance(traced.value(user), torch.SymInt):
+                for x in (x for x in user.all_input_nodes if x in forward):
+                    with joint.graph.inserting_before(user):
+                        user.replace_input_with(x, recomputing.again(x, _is_pointwise(user)))
+    return default_partition(joint, *args, **keywords)

@@ -1,0 +1,115 @@
+"""What the partitioner does only for a GPU, on a card and through the interpreter."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as f
+
+from tests.torch.support import (
+    assert_near,
+    check_gradients,
+    check_outputs,
+    compiled,
+    frozen,
+    holding,
+    in_float64,
+    with_gradients,
+    with_statistics,
+)
+from tilewright.graph.partition import directions, pairs, windows
+from tilewright.problems import convolution
+from tilewright.problems.chained import chained_matmuls
+from tilewright.problems.twins import with_twin
+from tilewright.runtime import graph_runners
+from tilewright.runtime.plans import Plan
+from tilewright.schedules.gpu.chained import candidates
+from tilewright.tiles.nest import BACKWARDS
+
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+HALVES = [torch.bfloat16, torch.float16]
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def gpu(request, monkeypatch):
+    """A device whose graphs are cut as a GPU's, with every size counting as large."""
+    monkeypatch.setattr(directions, "_CACHED_BYTES", 0)
+    monkeypatch.setattr(pairs, "_FEWEST_ROWS", 1)
+    monkeypatch.setattr(windows, "_FEWEST_POSITIONS", {True: 1, False: 1})
+    monkeypatch.setattr(candidates, "_SLOWDOWN", 0)
+    monkeypatch.setattr("tilewright.runtime.plans.compile_side_by_side", lambda *_: None)
+    if request.param == "cpu":
+        cut = graph_runners.cut
+        monkeypatch.setattr(graph_runners, "cut", lambda given, asked, _: cut(given, asked, True))
+        monkeypatch.setattr(graph_runners, "Plan", lambda *args: Plan(*args[:3], "interpreter"))
+    return request.param
+
+
+def made_by(launches, make):
+    return [x for x in launches if x.make is make]
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "hidden", "dtype"), [(200, 32, 136, HALVES[0]), (70, 24, 64, HALVES[1])]
+)
+def test_a_narrow_perceptron_is_one_kernel(gpu, launches, rows, width, hidden, dtype):
+    rows *= 300 if gpu == "cuda" else 1
+    layers = nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width))
+    model = holding(lambda m, x: x + m.layers(x), layers=layers).to(gpu, dtype)
+    found = check_outputs(frozen(compiled, model), model, torch.randn(rows, width).to(gpu, dtype))
+    assert [x.make for x in launches] == [chained_matmuls]
+    assert len(found.entries) == 2
+
+
+def test_a_hidden_overhang_does_not_turn_an_infinity_into_a_nan(gpu):
+    model = nn.Sequential(nn.Linear(16, 40), nn.ReLU(), nn.Linear(40, 16)).to(gpu, HALVES[0])
+    for parameter in model.parameters():
+        parameter.data.abs_().add_(0.1)
+    x = torch.rand(9, 16).to(gpu, HALVES[0])
+    x[4, 2] = torch.inf
+    with torch.no_grad():
+        y = compiled(model)(x)
+    assert y[4].isposinf().all()
+    assert y[:4].isfinite().all()
+
+
+def test_pointwise_convolutions_pair_and_keep_what_others_read(gpu, launches):
+    def forward(m, x):
+        wide = f.relu(m.skip(x) + m.norm(m.widen(x)))
+        return m.narrow(wide), wide
+
+    sizes = {"skip": (8, 40, 3), "widen": (8, 40, 1), "narrow": (40, 16, 1)}
+    parts = {k: nn.Conv2d(*x, padding="same") for k, x in sizes.items()}
+    model = with_statistics(holding(forward, norm=nn.BatchNorm2d(40), **parts)).to(gpu, HALVES[0])
+    x = torch.randn(40 if gpu == "cuda" else 1, 8, 9, 7).to(gpu, HALVES[0])
+    check_outputs(frozen(compiled, model), model, x.to(memory_format=torch.channels_last))
+    assert sorted(len(x.written) for x in made_by(launches, chained_matmuls)) == [2]
+    assert {dict(x.scalars).get(BACKWARDS) for x in launches} >= {0, 1}
+
+
+@pytest.mark.parametrize(
+    ("shape", "factor", "taps", "padding"),
+    [((5, 6), 2, 3, 1), ((4, 3), (4, 1), (5, 3), (0, 2)), ((9,), 2, 4, 1)],
+)
+def test_upsampling_joins_the_weights(gpu, launches, shape, factor, taps, padding):
+    conv = (nn.Conv1d, nn.Conv2d)[len(shape) - 1](8, 16, taps, padding=padding)
+    model = nn.Sequential(nn.Upsample(scale_factor=factor), conv).to(gpu).eval()
+    check_outputs(frozen(compiled, model), model, torch.randn(2, 8, *shape, device=gpu))
+    assert made_by(launches, convolution.transposed)
+    assert not made_by(launches, convolution.forward)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_activation_is_stored_beside_its_input(gpu, launches, dtype):
+    model = nn.Sequential(nn.Linear(32, 136), nn.GELU(), nn.Linear(136, 8)).to(gpu, dtype)
+    x = torch.randn(9000 if gpu == "cuda" else 70, 32).to(gpu, dtype)
+    check_gradients(compiled(model), model, x, 2e-2 if dtype in HALVES else 1e-5)
+    assert len(made_by(launches, with_twin)) == 1
+
+
+@pytest.mark.parametrize(("rows", "tokens"), [(3, 150), (700, 170)])
+def test_the_gradient_of_an_embedding(gpu, rows, tokens):
+    table = torch.randn(rows, 8, device=gpu, requires_grad=True)
+    indices = (torch.rand(1, tokens, device=gpu) ** 4 * rows).long()
+    ours = with_gradients(compiled(f.embedding), (indices, table), {"padding_idx": 1})
+    exact = in_float64(table.detach()).requires_grad_()
+    assert_near(ours, with_gradients(f.embedding, (indices, exact), {"padding_idx": 1}))

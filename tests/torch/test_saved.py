@@ -1,0 +1,74 @@
+"""What a forward graph saves or leaves out, and the gradients that come of it."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as f
+
+from tests.torch.support import check_gradients, check_outputs, compiled, holding, with_statistics
+from tilewright.graph.nodes import Scatter
+
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+
+
+def saved_by(run, x):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        run(x)
+    return saved
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        lambda: (nn.GroupNorm(2, 6), nn.SiLU()),
+        lambda: (nn.GroupNorm(3, 6, affine=False), nn.GELU("tanh")),
+        lambda: (nn.BatchNorm2d(6), nn.ReLU6(inplace=True)),
+    ],
+)
+def test_an_activations_input_follows_from_its_norms(device, layers):
+    model = nn.Sequential(nn.Conv2d(4, 6, 3), *layers(), nn.Conv2d(6, 2, 1))
+    for parameter in with_statistics(model)[1].parameters():
+        parameter.data.uniform_(-4, 4)
+    fast, x = compiled(model.to(device)), torch.randn(3, 4, 26, 27, device=device)
+    check_gradients(fast, model, x)
+    assert sum(each.shape == (3, 6, 24, 25) for each in saved_by(fast, x)) == 2
+
+
+def test_a_float32_copy_is_not_saved(device):
+    model = holding(lambda m, x: m.linear(x).float().sin(), linear=nn.Linear(8, 16))
+    fast, x = compiled(model.to(device, torch.bfloat16)), torch.randn(5, 8).to(device).bfloat16()
+    check_gradients(fast, model, x, 2e-2)
+    assert {each.dtype for each in saved_by(fast, x)} == {torch.bfloat16}
+
+
+def test_a_copy_of_an_input_outlasts_changes_to_it():
+    x, w = torch.full((4,), 2, dtype=torch.bfloat16), torch.ones(4, requires_grad=True)
+    y = compiled(lambda a, b: (a.float() * b).sum())(x, w)
+    x.zero_()
+    assert torch.autograd.grad(y, w)[0].tolist() == [2] * 4
+
+
+@pytest.mark.parametrize(
+    ("options", "scatters"),
+    [
+        ({"scale_factor": 2}, 0),
+        ({"scale_factor": (1.5, 4)}, 1),
+        ({"size": (11, 4), "mode": "bilinear"}, 8),
+    ],
+)
+def test_an_upsamplings_gradient_goes_axis_by_axis(device, launches, options, scatters):
+    model = nn.Sequential(nn.Conv2d(2, 3, 1), nn.Upsample(**options)).to(device)
+    check_gradients(compiled(model), model, torch.randn(2, 2, 6, 5, device=device))
+    assert sum(isinstance(x, Scatter) for each in launches for x in each.nodes) <= scatters
+
+
+@pytest.mark.parametrize(
+    ("amounts", "value", "count"),
+    [((0, 1, 2, 3), 0, 1), ((1, -1, 0, 1), 0, 2), ((1, 1, 1, 1), 0.5, 2)],
+)
+def test_a_convolution_takes_in_zeros_around_its_input(device, launches, amounts, value, count):
+    conv = nn.Conv2d(4, 8, 3, stride=2, padding=1, bias=False)
+    model = holding(lambda m, x: m.conv(f.pad(x, amounts, value=value)), conv=conv).to(device)
+    check_outputs(compiled(model), model, torch.randn(2, 4, 7, 8, device=device))
+    assert len(launches) == count
