@@ -105,11 +105,15 @@ class Casts:
         """LLVM's own saturating conversion works lane by lane on x86."""
         code = self.code
         least, greatest = target.limits
-        whole = code.intrinsic("rint", code.select(code.compare("ord", x, x), x, 0.0))
-        whole = code.select(code.compare("ogt", whole, least), whole, least)
+        if least:  # otherwise the next step takes a NaN to zero
+            x = code.select(code.compare("ord", x, x), x, 0.0)
+        x = code.select(code.compare("ogt", x, least), x, least)
         if target.bits < 32:
-            whole = code.select(code.compare("olt", whole, greatest), whole, greatest)
-            return code.resize(code.convert("fptosi", whole, "i32"), element_of(target))
+            x = code.select(code.compare("olt", x, greatest), x, greatest)
+            # Beside this number the last place is 1, so the adder rounds, into the low bits.
+            anchored = code.binary("fadd", x, 1.5 * 2 ** (_MANTISSA_BITS if x.bits == 32 else 52))
+            return code.resize(code.convert("bitcast", anchored, f"i{x.bits}"), element_of(target))
+        whole = code.intrinsic("rint", x)
         exact = code.convert("fptosi" if least else "fptoui", whole, element_of(target))
         return code.select(code.compare("olt", whole, greatest + 1), exact, greatest)
 
