@@ -64,13 +64,17 @@ def _takes(instruction_type: Type, stored: Type) -> bool:
 
 
 def packed_instruction(
-    caps: Capabilities, a: Type, b: Type, total: Type
+    caps: Capabilities, a: Type, b: Type, total: Type, largest_b: int | None = None
 ) -> MultiplyInstruction | None:
-    """The fastest dot product or matrix instruction for operands of these types."""
+    """The fastest dot product or matrix instruction for operands of these types.
+
+    No element of `b` is larger in magnitude than `largest_b`, if that is known.
+    """
     fitting = (
         i
         for i in caps.packed_multiplies
         if i.sum_type is total and _takes(i.a_type, a) and _takes(i.b_type, b)
+        if i.largest_b is None or (largest_b is not None and largest_b <= i.largest_b)
     )
     return max(fitting, key=lambda i: i.m * i.k / i.clocks, default=None)
 

@@ -208,11 +208,13 @@ class Product(Node):
     """What the matrix instructions compute. With `reduced_precision`, float32 may be TF32.
 
     A matmul or a convolution of 8-bit integers may have `zero_points`, which says of which factors.
-    They follow those two as inputs, and each broadcasts against its own.
+    They follow those two as inputs, and each broadcasts against its own. No element of the second
+    factor is larger in magnitude than `largest_weight`.
     """
 
     reduced_precision: bool
     zero_points: tuple[int, ...] = field(default=(), kw_only=True)
+    largest_weight: int | None = field(default=None, kw_only=True)
 
 
 class Matmul(Product):

@@ -70,7 +70,7 @@ class MultiplyInstruction:
 
     An operand without a layout is read from staging memory through a descriptor. An instruction
     without a spelling is each lane's own fused multiply-adds. `clocks` is for one processor that
-    runs nothing else.
+    runs nothing else. One that could saturate is exact only up to `largest_b`, in magnitude.
     """
 
     name: str
@@ -83,6 +83,7 @@ class MultiplyInstruction:
     b: FragmentLayout | None
     clocks: float
     spelling: str = ""
+    largest_b: int | None = None
     reduced_precision: bool = False  # takes TF32: it ignores the 13 low bits of a float32
     transposes: bool = False  # a descriptor may have m or n, and not k, contiguous
     longest_sum: int = 0  # not 0: its accumulator is narrow, and takes only so many terms

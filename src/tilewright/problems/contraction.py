@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from tilewright.ir import arith, values
 from tilewright.ir.expr import Const, Expr, Var
 from tilewright.ir.rounding import block_terms
-from tilewright.ir.types import E4M3, E5M2, F32, F64, S32, S64, Type
+from tilewright.ir.types import E4M3, E5M2, F32, F64, S8, S32, S64, Type
 from tilewright.problems import zero_points
 from tilewright.problems.access import Access
 from tilewright.problems.arithmetic.numbers import convert
@@ -104,6 +104,7 @@ def contract(
                 epilogue=epilogue,
                 block_terms=block_terms(total, result.narrow or result.output.type, are_float8),
                 reduced_precision=reduced_precision and product is F32,
+                largest_b=b.largest_value if right is b.values and right.type is S8 else None,
             )
 
         first, *later = map(contraction, nests)

@@ -34,6 +34,7 @@ class Factor:
     nibble: Type | None = None  # each byte of `values` holds one of these in its low half
     # The next along this axis is then in the high half. `values` counts both, but strides by bytes.
     packed_axis: int | None = None
+    largest_value: int | None = None  # in magnitude, where the `values` are known
 
     @property
     def parameters(self) -> Iterator[Stored | Var]:

@@ -107,6 +107,7 @@ class Contraction:
     whole: Whole | None = None
     prologues: tuple[Prologue | None, Prologue | None] = (None, None)
     narrow: Factor | None = None
+    largest_b: int | None = None  # the most that signed bytes are known to be, in magnitude
 
     @property
     def computed(self) -> list[View]:

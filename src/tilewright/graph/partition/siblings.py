@@ -77,7 +77,7 @@ def groups_of(chains: Iterable[Chain], constants: Container[Node]) -> list[list[
         kind = [(x.shape[0], x.type) for x in others]
         if isinstance(product, NarrowMatmul):
             kind.append((product.parameters, product.group_size, product.nibble))  # type: ignore[arg-type]
-        found[a, product.reduced_precision, *kind].append(sibling)
+        found[a, product.reduced_precision, product.largest_weight, *kind].append(sibling)
     groups = (each[n : n + _MOST] for each in found.values() for n in range(0, len(each), _MOST))
     return [group for group in groups if group[1:]]
 

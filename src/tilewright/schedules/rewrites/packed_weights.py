@@ -113,7 +113,9 @@ def packed_weights(assembly: Assembly, problem: Contraction) -> PackedWeights | 
         return None
     (column,), (term,) = columns, innermost(problem.k)
     terms = significant(problem.k.without([term])) | {"k": problem.k[term]}
-    instruction = packed_instruction(caps, problem.a.type, b.type, problem.sum_type)
+    instruction = packed_instruction(
+        caps, problem.a.type, b.type, problem.sum_type, problem.largest_b
+    )
     # A few channels are better padded together with their taps.
     if instruction and len(terms) > 1 and 2 * terms.extent("k") <= instruction.k:
         return None

@@ -12,9 +12,10 @@ from typing import TypeAlias
 from tilewright.errors import KernelError
 from tilewright.ir.expr import Slot
 from tilewright.ir.stmt import Alloc, Block, Multiply
-from tilewright.ir.types import BF16, Type
+from tilewright.ir.types import BF16, S16, Type
 from tilewright.ir.walk import blocks_of, statements_of
 from tilewright.passes.analysis import mentioned_in
+from tilewright.plan.capabilities import MultiplyInstruction
 from tilewright.targets.cpu.expressions import Expressions
 from tilewright.targets.cpu.ssa import FunctionWriter, Value, bits_of, constant, type_name
 
@@ -117,11 +118,25 @@ class Multiplies:
             self._packed(stmt.a, instruction.a_type),
             self._packed(stmt.b, instruction.b_type),
         ]
-        adds = _NO_ACCUMULATOR in instruction.spelling
-        arguments = operands if adds else [total, *operands]
-        call = code.call_text(f"llvm.{instruction.spelling}", total.type, arguments)
-        result = code.pure(call, total.element, total.lanes)
-        evaluate.slots[stmt.accumulator[0]] = code.binary("add", total, result) if adds else result
+        if _NO_ACCUMULATOR in instruction.spelling:
+            total = code.binary("add", total, self._products(instruction, operands))
+        else:
+            total = self._lanes(instruction.spelling, total.element, total, *operands)
+        evaluate.slots[stmt.accumulator[0]] = total
+
+    def _lanes(self, spelling: str, element: str, *arguments: Value) -> Value:
+        """An intrinsic's result, which fills a vector with such elements."""
+        count = self.evaluate.kernel.lanes * 32 // bits_of(element)
+        call = self.code.call_text(f"llvm.{spelling}", type_name(element, count), arguments)
+        return self.code.pure(call, element, count)
+
+    def _products(self, instruction: MultiplyInstruction, operands: Sequence[Value]) -> Value:
+        """Each lane's sum. Bytes give two sums of 16 bits, which a product with ones adds."""
+        if instruction.a_type.bits == 16:
+            return self._lanes(instruction.spelling, "i32", *operands)
+        pairs = self._lanes(instruction.spelling, "i16", *operands)
+        wide = next(x for x in self._instructions.values() if x.a_type is S16)
+        return self._products(wide, [pairs, self.code.spread(constant(1, "i16"), pairs.lanes)])
 
     def _packed(self, slots: Sequence[Slot], type_: Type) -> Value:
         lanes, element = self.evaluate.kernel.lanes, "bfloat" if type_ is BF16 else f"i{type_.bits}"

@@ -87,14 +87,25 @@ def _vnni(lanes: int) -> tuple[MultiplyInstruction, ...]:
     )
 
 
-# Widened to 16 bits, 8-bit integers multiply exactly. The 8-bit form of this saturates.
+def _pairs(lanes: int, spelling: str, clocks: float) -> MultiplyInstruction:
+    """It adds two products in 16 bits, which hold 2 * 255 * 64."""
+    return replace(_dot(lanes, U8, S8, spelling, clocks), largest_b=64)
+
+
+# Widened to 16 bits, 8-bit integers multiply exactly over their whole range.
 GENERIC = _with(_table(4, 16), "cpu-generic", _dot(4, S16, S16, "x86.sse2.pmadd.wd", 0.75))
-AVX2 = _with(_table(8, 16), "cpu-avx2", _dot(8, S16, S16, "x86.avx2.pmadd.wd", 0.6))
+AVX2 = _with(
+    _table(8, 16),
+    "cpu-avx2",
+    _dot(8, S16, S16, "x86.avx2.pmadd.wd", 0.6),
+    _pairs(8, "x86.avx2.pmadd.ub.sw", 0.9),
+)
 AVX2_VNNI = _with(AVX2, "cpu-avx2-vnni", *_vnni(8))
 AVX512 = _with(
     replace(_table(16, 32), functions=frozenset({"exp2"})),
     "cpu-avx512",
     _dot(16, S16, S16, "x86.avx512.pmaddw.d.512", 1),
+    _pairs(16, "x86.avx512.pmaddubs.w.512", 1.5),
 )
 AVX512_VNNI = _with(AVX512, "cpu-avx512-vnni", *_vnni(16))
 AVX512_BF16 = _with(

@@ -122,7 +122,8 @@ def _direct_candidates(
     assembly: Assembly, problem: Contraction, swapped: bool, fma: MultiplyInstruction | None
 ) -> Iterator[Candidate]:
     a, b = (problem.b, problem.a) if swapped else (problem.a, problem.b)
-    packed = packed_instruction(assembly.caps, a.type, b.type, problem.sum_type)
+    largest = None if swapped else problem.largest_b
+    packed = packed_instruction(assembly.caps, a.type, b.type, problem.sum_type, largest)
     weights = None if swapped else packed_weights(assembly, problem)
     for instruction in filter(None, (packed, fma)):
         arranged = arrangement(problem, swapped, not assembly.is_constant(b), instruction.k)
