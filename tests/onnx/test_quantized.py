@@ -94,3 +94,17 @@ def test_integer_sums_with_zero_points_are_exact_beyond_float32(of_a, of_b, tmp_
     exact = (a - (za[:, None] if za.ndim == 1 else za).astype(float)) @ (b - zb.astype(float))
     assert_close(model(a), [exact.astype(np.int32), exact.astype(np.float32)], tolerance=0)
     assert len(tw.explain(model, a).kernels) == 2
+
+
+@pytest.mark.parametrize(("largest", "fill"), [(64, 0), (65, 0), (1, 127)])
+def test_pairs_of_products_are_added_in_16_bits_only_where_they_fit(largest, fill, tmp_path):
+    graph = f"""net (uint8[7, 64] a) => (int32[7, 32] y) {{
+        whole = {"Pad(b, pads, fill)" if fill else "Identity(b)"}
+        y = MatMulInteger(a, whole)
+    }}"""
+    a, b = np.full((7, 64), 255, np.uint8), np.int8([largest, -largest] * 16)[None].repeat(64, 0)
+    weights = {"b": b[: 60 if fill else 64], "pads": [0, 0, 4, 0], "fill": np.int8(fill)}
+    model = tw.load(saved(tmp_path, graph, weights))
+    b = np.concatenate([b[:60], np.full((4, 32), fill)]) if fill else b
+    assert (model(a) == a.astype(float) @ b).all()
+    assert products_of(model)[0].arguments[1].largest_value == (64 if largest == 64 else None)

@@ -17,7 +17,7 @@ from tilewright.graph.nodes import Input, Node
 from tilewright.graph.ops import maps
 from tilewright.graph.partition.launches import strides_in
 from tilewright.graph.quantizing import checked_format
-from tilewright.ir.types import BF16, ELEMENT_TYPES, F16, S32, S64, Type
+from tilewright.ir.types import BF16, ELEMENT_TYPES, F16, S8, S32, S64, U8, Type
 from tilewright.onnx import memory
 from tilewright.onnx.exporting import Recording
 from tilewright.onnx.importing import Importer
@@ -249,11 +249,13 @@ class Model:
         key = place, forms, pins_first, get_num_threads()
         if key not in self._choices:
             with BUILD_LOCK:
-                machine_for(self._target, place.device, to_run=True)
+                machine = machine_for(self._target, place.device, to_run=True)
+                firsts = {x.a_type for x in machine.target.capabilities.packed_multiplies}
+                options = self._options._replace(is_unsigned_faster=firsts & {U8, S8} == {U8})
                 setting = self._settings.setdefault(
                     place, Setting(place, self._target, self.outputs)
                 )
-                start = partial(_start, self._source, self._options, forms)
+                start = partial(_start, self._source, options, forms)
                 self._choices.setdefault(key, Choice(start, setting, pins_first))
         return self._choices[key]
 

@@ -76,6 +76,7 @@ class Options(NamedTuple):
 
     narrow: Type | None = None  # in which the products of a float32 model are computed
     weights: str | None = None  # the format to which linear layers' weights are rounded
+    is_unsigned_faster: bool = False  # for the bytes that are multiplied by signed weights
 
 
 @dataclass(frozen=True)

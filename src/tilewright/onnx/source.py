@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from tilewright.graph.nodes import Input
 from tilewright.ir import types
 from tilewright.ir.types import ELEMENT_TYPES, Type
+from tilewright.runtime.mapped_files import drop_pages
 
 HostArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
@@ -55,6 +57,13 @@ class Initializer(Input):
     @staticmethod
     def of(array: HostArray) -> Initializer:
         return Initializer(array.shape, ELEMENT_TYPES[array.dtype.name], (), array)
+
+    @cached_property
+    def largest(self) -> int:
+        """The greatest magnitude among its integers."""
+        found = max(-int(self.array.min(initial=0)), int(self.array.max(initial=0)))
+        drop_pages(self.array.ctypes.data, self.array.nbytes)
+        return found
 
 
 class Operation(NamedTuple):

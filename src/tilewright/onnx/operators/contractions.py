@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from tilewright.graph.dequantised import Codes
-from tilewright.graph.nodes import Convolution, Matmul, Node, Product, Shape, position
+from tilewright.graph.nodes import Convolution, Matmul, Node, Product, Shape, View, position
 from tilewright.graph.ops import attention, maps, reductions, views
 from tilewright.graph.quantizing import narrow_matmul
 from tilewright.ir import arith, values
@@ -18,10 +18,13 @@ from tilewright.ir.types import F32, Type
 from tilewright.onnx.operators import windows
 from tilewright.onnx.operators.elementwise import common_type, elementwise
 from tilewright.onnx.rules import Call, floats, in_type, is_empty, require
+from tilewright.onnx.source import Initializer
 from tilewright.problems import convolution
 from tilewright.problems.geometry import Geometry
 
 ZeroPoints: TypeAlias = tuple[Node | None, Node | None]  # each broadcasts against its factor
+
+_SEVEN_BITS = 64  # the largest weight that a quantiser's reduced range has
 
 
 def factors(call: Call, *inputs: Node) -> list[Node]:
@@ -64,12 +67,22 @@ def _as_stacks(call: Call, a: Node, b: Node) -> tuple[Node, Node, Shape]:
     return left, right, (*stack, *a.shape[-2:-1], b.shape[-1])
 
 
-def _less_zero_points(product: Node, zeros: ZeroPoints) -> Node:
-    given = {number: x for number, x in enumerate(zeros) if x}
-    if not (given and isinstance(product, Product)):
+def _of_bytes(product: Node, zeros: ZeroPoints) -> Node:
+    """With its factors' zero points, and with a bound on weights that have only seven bits."""
+    if not (isinstance(product, Product) and product.inputs[1].type.is_integer):
         return product
+    given = {number: x for number, x in enumerate(zeros) if x}
     ranked = (views.reshape(x, (*[1] * (product.rank - x.rank), *x.shape)) for x in given.values())
-    return replace(product, inputs=(*product.inputs, *ranked), zero_points=(*given,))
+    weights = product.inputs[1]
+    while isinstance(weights, View) and weights.is_plain:
+        weights = weights.inputs[0]
+    is_small = isinstance(weights, Initializer) and weights.largest <= _SEVEN_BITS
+    return replace(
+        product,
+        inputs=(*product.inputs, *ranked),
+        zero_points=(*given,),
+        largest_weight=_SEVEN_BITS if is_small else None,
+    )
 
 
 def multiplied(call: Call, a: Node, b: Node, type_: Type, zeros: ZeroPoints = (None, None)) -> Node:
@@ -85,7 +98,7 @@ def multiplied(call: Call, a: Node, b: Node, type_: Type, zeros: ZeroPoints = (N
     if of_b and of_b.rank:
         _, spread, _ = _as_stacks(call, a, views.broadcast(of_b, b.shape))
         of_b = views.narrow(spread, spread.rank - 2, 0, 1)
-    product = _less_zero_points(_stack_product(left, right, type_), (of_a, of_b))
+    product = _of_bytes(_stack_product(left, right, type_), (of_a, of_b))
     return views.reshape(product, shape)
 
 
@@ -159,4 +172,4 @@ def convolved(
     geometry = Geometry(tuple(axis.slide for axis in axes), group)
     shape = (x.shape[0], w.shape[0], *counts)
     product = convolution_of(convolution.forward, x, w, shape, type_, geometry)
-    return _less_zero_points(product, zeros)
+    return _of_bytes(product, zeros)

@@ -8,12 +8,15 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from tilewright.graph.nodes import Node
+from tilewright.graph.nodes import Input, Map, Node
 from tilewright.graph.ops import maps, views
 from tilewright.ir.types import F32, Type
 from tilewright.onnx.operators.contractions import convolved, multiplied, with_bias
 from tilewright.onnx.operators.elementwise import elementwise
 from tilewright.onnx.rules import Bytes, Call
+from tilewright.onnx.source import Initializer
+
+_MOST_STEPS = 8
 
 
 def product(call: Call, a: Bytes, b: Bytes, type_: Type) -> Node:
@@ -21,9 +24,24 @@ def product(call: Call, a: Bytes, b: Bytes, type_: Type) -> Node:
     return multiplied(call, a.values, b.values, type_, (a.zero, b.zero))
 
 
+def is_fixed(x: Node) -> bool:
+    """Whether it follows from weights alone, in a few steps."""
+    pending = {x}
+    for _ in range(_MOST_STEPS):
+        if any(isinstance(each, Input) and not isinstance(each, Initializer) for each in pending):
+            return False
+        pending = {source for each in pending for source in each.inputs}
+    return not pending
+
+
+def folded(x: Node) -> Node:
+    """Stored once if it is fixed, however cheap, so that an epilogue has one operand for it."""
+    return maps.together(x)[0] if isinstance(x, Map) and is_fixed(x) else x
+
+
 def _scaled(call: Call, total: Node, *scales: Node) -> Node:
     return elementwise(
-        call, operator.mul, total, elementwise(call, operator.mul, *scales, type=F32)
+        call, operator.mul, total, folded(elementwise(call, operator.mul, *scales, type=F32))
     )
 
 

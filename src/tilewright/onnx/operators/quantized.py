@@ -5,7 +5,9 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from tilewright.graph.nodes import Node, position, positions
+import numpy as np
+
+from tilewright.graph.nodes import Map, Node, position, positions
 from tilewright.graph.ops import functions, maps, reductions, views
 from tilewright.ir import arith, values
 from tilewright.ir.expr import Expr
@@ -38,6 +40,23 @@ def _is_zero(zero: Node | None) -> bool:
     return zero is None or (isinstance(zero, Initializer) and not zero.array.any())
 
 
+def _raised(x: Node) -> Node:
+    if isinstance(x, Initializer):
+        return Initializer.of(np.asarray(x.array.view(np.uint8) ^ 128))
+    return maps.mapped(lambda value: value + 128, x, type=U8)
+
+
+def _as_multiplied(
+    call: Call, x: Node, zero: Node | None, scale: Node | None
+) -> tuple[Node, Node | None]:
+    """Signed activations and their zero point are both raised by 128, where that is faster."""
+    is_even = all(each.elements == 1 for each in (zero, scale) if each)
+    is_computed = x.type is S8 and isinstance(x, Map) and not integers.is_fixed(x)
+    if not (call.options.is_unsigned_faster and is_even and is_computed and (zero or x).type is S8):
+        return x, zero
+    return call.once(_raised, x), call.once(_raised, zero) if zero else maps.filled(128, U8, ())
+
+
 def _centred(x: Node, zero: Node | None) -> Node:
     if zero is None:
         return maps.mapped(lambda value: convert(value, F32), x)
@@ -50,9 +69,10 @@ def _rounded(x: Node, scale: Node, zero: Node | None, type_: Type) -> Node:
 
     def term(value: Expr, step: Expr, origin: Expr | None = None) -> Expr:
         exact = convert(maps.as_stored(value, x.type), step.type)
-        whole = functions.rounded(maps.as_stored(exact / step, scale.type))
-        whole = whole if origin is None else whole + convert(origin, step.type)
-        return values.cast(functions.clamp(whole, *type_.limits), S32)
+        steps = maps.as_stored(exact / step, scale.type)
+        if origin is not None:  # a tie goes to the even step, whatever the zero point
+            steps = functions.rounded(steps) + convert(origin, step.type)
+        return values.cast(values.cast(steps, type_), S32)
 
     return maps.mapped(term, x, floats(scale), *filter(None, [zero]), type=type_)
 
@@ -71,7 +91,7 @@ def quantize(
     saturate: int = 1,
 ) -> Node:
     type_ = zero.type if zero else TYPES[output_dtype] if output_dtype else U8
-    zero = zero and _spread(call, zero, x, axis, block_size)
+    zero = None if not zero or _is_zero(zero) else _spread(call, zero, x, axis, block_size)
     return _rounded(x, _spread(call, scale, x, axis, block_size), zero, type_)
 
 
@@ -87,6 +107,7 @@ def dequantize(
     output_dtype: int = 0,
 ) -> Node:
     require(x.type.is_integer, f"it takes integers, not {x.type.numpy_name}")
+    x, zero = _as_multiplied(call, x, zero, scale)
     zero = None if not zero or _is_zero(zero) else _spread(call, zero, x, axis, block_size)
     scale = _spread(call, floats(scale), x, axis, block_size)
     result = maps.mapped(operator.mul, _centred(x, zero), scale)
@@ -118,6 +139,7 @@ def quantize_dynamically(call: Call, x: Node) -> tuple[Node, Node, Node]:
 def bytes_of(call: Call, x: Node, scale: Node | None, zero: Node | None, axis: int | None) -> Bytes:
     """The parameters may vary along this axis, if there is one, and along a stack of matrices."""
     require(x.type in (U8, S8) and (zero or x).type is x.type, "it takes 8-bit integers")
+    x, zero = _as_multiplied(call, x, zero, scale)
 
     def fitted(parameter: Node) -> Node:
         if axis is None or x.rank < 2:
