@@ -143,6 +143,16 @@ def test_each_kernel_reads_each_kind_of_codes(machine, word, rows, dtype, kind):
     assert_product(tw.matmul(x, q, target=target), x, q)
 
 
+@pytest.mark.parametrize("rows", [1, 48])
+def test_every_float8_code_has_its_value_in_each_byte_of_a_word(rows):
+    codes = np.zeros((4, 4, 256), np.uint8)
+    codes[range(4), range(4)] = range(256)
+    w, x = codes.reshape(4, -1).view(FLOAT8), np.full((rows, 4), 3, np.float32)
+    with np.errstate(invalid="ignore"):
+        exact = x @ w.astype(np.float64)
+    np.testing.assert_array_equal(tw.Matmul(tw.Quantized(w, 0.5, group_size=4))(x), exact / 2)
+
+
 def test_a_weight_of_zero_takes_nothing_from_a_large_activation():
     codes, x = np.full((64, 16), 0x99, np.uint8), normal(1, 128)
     codes[1:], x[0, :2] = 0xA3, 1e30

@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.ir import values
 from tilewright.ir.expr import Expr, Index, Op, Var
-from tilewright.ir.types import F32, S4, S8, S32, U4, U8, U32
+from tilewright.ir.types import E4M3, F32, S4, S8, S32, U4, U8, U32, Type
 from tilewright.problems.access import Access, whole_view
 from tilewright.problems.arithmetic.numbers import convert
 from tilewright.problems.dequantising import prologue
@@ -50,6 +50,27 @@ def _lies_as(tensor: Stored, tag: str) -> bool:
 
 def is_grouped(parameter: Parameter) -> bool:
     return isinstance(parameter, Stored) and all(axis.varies for axis in parameter.axes)
+
+
+def _converted_terms(word: Expr, type_: Type) -> list[Expr]:
+    parts = (values.binary(Op.SHR, word, shift) & 0xFF for shift in range(0, 32, 8))
+    return [convert(values.bitcast(values.cast(x, U8), type_), F32) for x in parts]
+
+
+def _e4m3_terms(word: Expr) -> list[Expr]:
+    """With no subnormal float32 on the way. A NaN among the four makes the first one NaN, which
+    does the same to their sum."""
+    terms = []
+    for shift in (24, 16, 8, 0):
+        top = values.bitcast(values.binary(Op.SHL, word, shift) if shift else word, S32)
+        fields = values.bitcast(values.binary(Op.SHR, top, 4), U32) & 0x87F00000
+        normal = fields + (_EXPONENT_BIAS - 7 << _MANTISSA_LENGTH)
+        # A subnormal code lacks the leading one. For any other code this has the greater magnitude.
+        rest = values.bitcast(normal, F32) - values.bitcast(normal & 0xBC000000, F32)
+        terms.append(values.minimum(normal, values.bitcast(rest + rest, U32)))
+    nans = ((word & 0x7F7F7F7F) + 0x01010101) & 0x80808080
+    terms[0] = values.select(values.equal(nans, 0), terms[0], 0xFFFFFFFF)
+    return [values.bitcast(x, F32) for x in terms]
 
 
 @dataclass(frozen=True)
@@ -217,13 +238,15 @@ class NarrowWeights:
         sums: list[Expr] = [values.constant(power, F32) for power in powers]
         return sums + rest if zero_point is None or rest else [x + zero_point for x in sums]
 
-    def differences(self, word: Expr, offsets: Sequence[Expr]) -> list[Expr]:
-        """`code - zero_point` in float32, for each of a word's terms."""
+    def differences(self, word: Expr, offsets: Sequence[Expr], converts_e4m3: bool = True) -> list[Expr]:
+        """`code - zero_point` in float32, for each of a word's terms.
+
+        A target `converts_e4m3` if it has an instruction for that.
+        """
         type_, bits, found = self.factor.values.type, self.bits, list[Expr]()
         if not type_.is_integer:
-            for shift in range(0, 32, bits):
-                byte = values.cast(values.binary(Op.SHR, word, shift) & 0xFF, U8)
-                found.append(convert(values.bitcast(byte, type_), F32))
+            is_by_bits = type_ is E4M3 and not converts_e4m3
+            found = _e4m3_terms(word) if is_by_bits else _converted_terms(word, type_)
             return [x - offsets[0] for x in found] if offsets else found
         if self._is_signed:  # with its sign bit flipped, a code counts up from the least
             word ^= 0xFFFFFFFF // (2**bits - 1) << bits - 1

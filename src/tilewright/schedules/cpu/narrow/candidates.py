@@ -18,6 +18,7 @@ from tilewright.schedules.rewrites.repack import in_order
 from tilewright.tensor.tile import Tile
 
 _MOST_ROWS, _BUSY_SUMS = 8, 4
+_FLOAT8_SLOWDOWN = 4  # its unpacking has so many times an integer code's instructions
 _SPARE_REGISTERS = 4  # for a word, its unpacking and an element of a row
 
 
@@ -57,11 +58,13 @@ def narrow_candidates(
     )
     fetching = weights.size_bytes / cores / traffic.far_rate(caps, weights.size_bytes)
     copying = _copies_rows(problem, weights) * traffic.launch_clocks(caps)
+    unpacking = costs.unpacking_clocks
+    unpacking *= 1 if weights.factor.values.type.is_integer else _FLOAT8_SLOWDOWN
     for vectors in (1, 2, 4):
         width = vectors * caps.lanes
         most = min(_MOST_ROWS, (caps.registers - _SPARE_REGISTERS) // vectors - 1)
         rows = -(-m // -(-m // most))
-        each = vectors * (costs.unpacking_clocks + rows * costs.multiply_clocks)
+        each = vectors * (unpacking + rows * costs.multiply_clocks)
         each += rows * (costs.row_clocks + vectors * costs.step_clocks / weights.step)
         tiles = -(-m // rows) * -(-weights.columns // width)
         clocks = traffic.beside(caps, -(-tiles // cores) * terms * each, fetching) + copying

@@ -77,7 +77,8 @@ def tile_program(
         chains = [t.accumulator("mn", F32) for _ in range(config.chains)]
         with t.loop(Nest.over(words).narrowed("word", first, count)):
             codes = t.load(weights.word_view(words | columns, word, column))
-            for term, difference in enumerate(weights.differences(codes, offsets)):
+            differences = weights.differences(codes, offsets, converts_e4m3=False)
+            for term, difference in enumerate(differences):
                 sums = chains[term % config.chains]
                 t.update(sums, values.fma(factor(term), difference, sums))
         part = reduce(operator.add, chains)

@@ -53,7 +53,7 @@ class Unpacking(Direct):
         sizes = Tile(n=instruction.n)
         scale, zero_point = weights.parameters(loaded, sizes, word * weights.word_terms, column)
         codes = loaded(weights.word_view(sizes, word, column))
-        rows = weights.differences(codes, weights.offsets(zero_point))
+        rows = weights.differences(codes, weights.offsets(zero_point), converts_e4m3=False)
         rows = [values.cast(x if scale is None else x * scale, instruction.b_type) for x in rows]
         return rows if word_of(instruction) == 1 else [*map(_pair, rows[::2], rows[1::2])]
 
