@@ -63,7 +63,7 @@ class Unpacking(Direct):
         terms = arith.ceil_div(self.live(self.terms, at)["k"], grain) * grain
         counts = Tile(word=arith.ceil_div(terms, weights.word_terms), n=self.width // lanes)
         first = k.named("first", at["k"] // weights.word_terms)
-        with nest(k, counts.only(["n", "word"])) as place:
+        with nest(k, counts) as place:
             word = weights.last_word(first + place["word"])
             column = k.named("column", at["n"] // lanes + place["n"]) * lanes + index_of("n")
             rows = self._unpacked(partial(_loaded, k, vector), word, column)
