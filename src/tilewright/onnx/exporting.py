@@ -20,6 +20,7 @@ class Recording:
     and its place among the call's numbers.
     """
 
+    target: str | None
     inputs: list[Given] = field(default_factory=list)
     graphs: list[Graph] = field(default_factory=list)
     unread: list[tuple[Node, int, int]] = field(default_factory=list)

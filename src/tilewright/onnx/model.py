@@ -33,7 +33,7 @@ from tilewright.runtime.frameworks.base import Framework
 from tilewright.runtime.frameworks.numpy import NUMPY
 from tilewright.runtime.graph_runners import ALIGNMENT_BYTES, Given
 from tilewright.runtime.launching import Place
-from tilewright.runtime.machines import check_target, machine_for
+from tilewright.runtime.machines import Machine, check_target, machine_for
 from tilewright.targets.cpu.threads import get_num_threads
 
 _NARROW_TYPES = {"bfloat16": BF16, "float16": F16, "float32": None}
@@ -161,9 +161,9 @@ class Model:
         is_fixed = all(
             isinstance(n, int) for x in self.inputs for n in x.shape or [None] * (x.shape is None)
         )
-        self._run(arrays, None, is_fixed, seen := Recording())
+        self._run(arrays, None, is_fixed, seen := Recording(target or self._target))
         title = self._source.title if title is None else title
-        return models.export(seen.inputs, seen.graphs, path, title, target or self._target)
+        return models.export(seen.inputs, seen.graphs, path, title, seen.target)
 
     def _in_order(self, arrays: Sequence[Array], named: Mapping[str, Array]) -> list[Array]:
         rest = [x.name for x in self.inputs[len(arrays) :]]
@@ -204,7 +204,8 @@ class Model:
             graphs=graphs,
             recording=recording,
         )
-        results = self._choice(place, tuple(forms), pins_first).run(frame)
+        target = recording.target if recording else self._target
+        results = self._choice(place, tuple(forms), pins_first, target).run(frame)
         if is_copied:
             results = [x.on_host(place) for x in results]
         elif place.framework is not framework:
@@ -244,20 +245,32 @@ class Model:
             facts = framework.facts(array, name)
         return array, facts
 
-    def _choice(self, place: Place, forms: tuple[_Form, ...], pins_first: bool) -> Choice:
-        """Most programs use one shape, and its kernels are the faster for knowing it."""
-        key = place, forms, pins_first, get_num_threads()
+    def _choice(
+        self, place: Place, forms: tuple[_Form, ...], pins_first: bool, target: str | None
+    ) -> Choice:
+        """Most programs use one shape, and its kernels are the faster for knowing it.
+
+        The graphs are those for the `target`, which may be an export's.
+        """
+        key = place, forms, pins_first, target, get_num_threads()
         if key not in self._choices:
             with BUILD_LOCK:
-                machine = machine_for(self._target, place.device, to_run=True)
-                firsts = {x.a_type for x in machine.target.capabilities.packed_multiplies}
-                options = self._options._replace(is_unsigned_faster=firsts & {U8, S8} == {U8})
+                machine_for(self._target, place.device, to_run=True)
+                options = _suited(self._options, machine_for(target, place.device, to_run=False))
                 setting = self._settings.setdefault(
                     place, Setting(place, self._target, self.outputs)
                 )
                 start = partial(_start, self._source, options, forms)
                 self._choices.setdefault(key, Choice(start, setting, pins_first))
         return self._choices[key]
+
+
+def _suited(options: Options, machine: Machine) -> Options:
+    caps = machine.target.capabilities
+    first_bytes = {x.a_type for x in caps.packed_multiplies} & {U8, S8}
+    return options._replace(
+        trims_epilogues=caps.stages_in_cache, is_unsigned_faster=first_bytes == {U8}
+    )
 
 
 def _form_of(facts: ArrayFacts) -> _Form:

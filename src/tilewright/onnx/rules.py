@@ -72,10 +72,11 @@ class Bytes(NamedTuple):
 
 
 class Options(NamedTuple):
-    """What `tw.load` was asked for."""
+    """What `tw.load` was asked for, and what suits the target's quantised products."""
 
     narrow: Type | None = None  # in which the products of a float32 model are computed
     weights: str | None = None  # the format to which linear layers' weights are rounded
+    trims_epilogues: bool = False  # of requantising, which on a CPU can rival a short sum
     is_unsigned_faster: bool = False  # for the bytes that are multiplied by signed weights
 
 
@@ -145,6 +146,7 @@ class Memo:
     # For each softmax that has some rows set to zero: which rows, and the softmax.
     hidden_rows: dict[Node, tuple[Node, Node]] = field(default_factory=dict)
     dequantized: dict[Node, Bytes] = field(default_factory=dict)  # what each was made from
+    unsigned: dict[Node, Node] = field(default_factory=dict)  # signed bytes, plus 128
 
 
 @dataclass

@@ -36,7 +36,7 @@ from tilewright.problems.score_function import FIRST_OPERAND, ScoreFunction, Tra
 from tilewright.problems.scores import Dropout, Scores
 from tilewright.problems.stored import Stored
 
-_MOST_OPERANDS, _MOST_QUANTISED_OPERANDS = 8, 12  # the further ones are scales and zero points
+_MOST_OPERANDS = 8
 _ZERO_UNLESS_KEPT = Trace(
     (("input", 0), ("input", FIRST_OPERAND), ("lookup", 1), ("integer", 0), ("where", 2, 0, 3)), 4
 )
@@ -127,7 +127,7 @@ def _epilogue(
     operands, renamed = [], {operand(0, product.type): epilogue_input(0, computed(product.type))}
     for number, (load, value) in enumerate(walk.loads.items()):
         at = in_axes(Placement(load.buffer, ()), load.offset)
-        if at is None or number == (_MOST_QUANTISED_OPERANDS if is_requantised else _MOST_OPERANDS):
+        if at is None or number == _MOST_OPERANDS:
             return None
         shape: list[Index] = [
             n if s != 0 else 1 for n, s in zip(product.shape, at.strides, strict=True)

@@ -34,14 +34,15 @@ def is_fixed(x: Node) -> bool:
     return not pending
 
 
-def folded(x: Node) -> Node:
+def folded(call: Call, x: Node) -> Node:
     """Stored once if it is fixed, however cheap, so that an epilogue has one operand for it."""
-    return maps.together(x)[0] if isinstance(x, Map) and is_fixed(x) else x
+    is_worth = call.options.trims_epilogues and isinstance(x, Map) and is_fixed(x)
+    return maps.together(x)[0] if is_worth else x
 
 
 def _scaled(call: Call, total: Node, *scales: Node) -> Node:
     return elementwise(
-        call, operator.mul, total, folded(elementwise(call, operator.mul, *scales, type=F32))
+        call, operator.mul, total, folded(call, elementwise(call, operator.mul, *scales, type=F32))
     )
 
 

@@ -87,7 +87,7 @@ def conv(call: Call, x: Node, w: Node, bias: Node | None = None, **options: Any)
     image, filters = map(call.memo.dequantized.get, (x, w))
     if image and filters and image.is_even(*range(x.rank)) and filters.is_even(*range(1, w.rank)):
         y = integers.real_convolution(call, image, filters, None, **options)
-        return with_bias(call, in_type(y, common_type(x, w)), bias and integers.folded(bias))
+        return with_bias(call, in_type(y, common_type(x, w)), bias and integers.folded(call, bias))
     x, w = factors(call, floats(x), w)
     return with_bias(call, convolved(call, x, w, x.type, **options), bias)
 

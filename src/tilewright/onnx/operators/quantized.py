@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.graph.nodes import Map, Node, position, positions
+from tilewright.graph.nodes import Node, position, positions
 from tilewright.graph.ops import functions, maps, reductions, views
 from tilewright.ir import arith, values
 from tilewright.ir.expr import Expr
@@ -22,7 +22,7 @@ from tilewright.tiles.combine import Combine
 
 def _spread(call: Call, parameter: Node, x: Node, axis: int, block_size: int = 0) -> Node:
     """A scale or a zero point, shaped to broadcast against its tensor."""
-    if not block_size and call.sizes.are_equal(parameter.elements, 1):
+    if not (block_size and parameter.rank) and call.sizes.are_equal(parameter.elements, 1):
         return views.reshape(parameter, ())
     axis = axis_of(axis, x.rank)
     if not block_size:
@@ -40,21 +40,20 @@ def _is_zero(zero: Node | None) -> bool:
     return zero is None or (isinstance(zero, Initializer) and not zero.array.any())
 
 
-def _raised(x: Node) -> Node:
-    if isinstance(x, Initializer):
-        return Initializer.of(np.asarray(x.array.view(np.uint8) ^ 128))
-    return maps.mapped(lambda value: value + 128, x, type=U8)
+def _raised(zero: Node | None) -> Node:
+    """The zero point of signed bytes, once they are unsigned and greater by 128."""
+    if isinstance(zero, Initializer):
+        return Initializer.of(np.asarray(zero.array.view(np.uint8) ^ 128))
+    return (
+        maps.mapped(lambda value: value + 128, zero, type=U8) if zero else maps.filled(128, U8, ())
+    )
 
 
-def _as_multiplied(
-    call: Call, x: Node, zero: Node | None, scale: Node | None
-) -> tuple[Node, Node | None]:
-    """Signed activations and their zero point are both raised by 128, where that is faster."""
-    is_even = all(each.elements == 1 for each in (zero, scale) if each)
-    is_computed = x.type is S8 and isinstance(x, Map) and not integers.is_fixed(x)
-    if not (call.options.is_unsigned_faster and is_even and is_computed and (zero or x).type is S8):
-        return x, zero
-    return call.once(_raised, x), call.once(_raised, zero) if zero else maps.filled(128, U8, ())
+def _as_stored(call: Call, x: Node, zero: Node | None) -> tuple[Node, Node | None]:
+    """Bytes and their zero point, which are unsigned if `quantize` has made them so."""
+    if x in call.memo.unsigned and (zero or x).type is S8:
+        return call.memo.unsigned[x], call.once(_raised, zero)
+    return x, zero
 
 
 def _centred(x: Node, zero: Node | None) -> Node:
@@ -63,16 +62,18 @@ def _centred(x: Node, zero: Node | None) -> Node:
     return maps.mapped(lambda value, origin: convert(value - origin, F32), x, zero)
 
 
-def _rounded(x: Node, scale: Node, zero: Node | None, type_: Type) -> Node:
+def _rounded(call: Call, x: Node, scale: Node, zero: Node | None, type_: Type) -> Node:
     """The parameters broadcast against `x`."""
     require(type_.is_integer and type_.bits <= 16, f"it cannot quantise to {type_.numpy_name}")
 
     def term(value: Expr, step: Expr, origin: Expr | None = None) -> Expr:
         exact = convert(maps.as_stored(value, x.type), step.type)
         steps = maps.as_stored(exact / step, scale.type)
-        if origin is not None:  # a tie goes to the even step, whatever the zero point
-            steps = functions.rounded(steps) + convert(origin, step.type)
-        return values.cast(values.cast(steps, type_), S32)
+        whole = functions.rounded(steps)
+        whole = whole if origin is None else whole + convert(origin, step.type)
+        if call.options.trims_epilogues:  # the cast itself rounds and saturates
+            return values.cast(values.cast(steps if origin is None else whole, type_), S32)
+        return values.cast(functions.clamp(whole, *type_.limits), S32)
 
     return maps.mapped(term, x, floats(scale), *filter(None, [zero]), type=type_)
 
@@ -91,8 +92,15 @@ def quantize(
     saturate: int = 1,
 ) -> Node:
     type_ = zero.type if zero else TYPES[output_dtype] if output_dtype else U8
-    zero = None if not zero or _is_zero(zero) else _spread(call, zero, x, axis, block_size)
-    return _rounded(x, _spread(call, scale, x, axis, block_size), zero, type_)
+    if type_ is S8 and call.options.is_unsigned_faster and not integers.is_fixed(x):
+        raised = quantize(
+            call, x, scale, call.once(_raised, zero), axis=axis, block_size=block_size
+        )
+        call.memo.unsigned[signed := maps.mapped(lambda v: v - 128, raised, type=S8)] = raised
+        return signed
+    is_needless = call.options.trims_epilogues and _is_zero(zero)
+    zero = None if not zero or is_needless else _spread(call, zero, x, axis, block_size)
+    return _rounded(call, x, _spread(call, scale, x, axis, block_size), zero, type_)
 
 
 @rule("DequantizeLinear com.microsoft.DequantizeLinear")
@@ -107,7 +115,7 @@ def dequantize(
     output_dtype: int = 0,
 ) -> Node:
     require(x.type.is_integer, f"it takes integers, not {x.type.numpy_name}")
-    x, zero = _as_multiplied(call, x, zero, scale)
+    x, zero = _as_stored(call, x, zero)
     zero = None if not zero or _is_zero(zero) else _spread(call, zero, x, axis, block_size)
     scale = _spread(call, floats(scale), x, axis, block_size)
     result = maps.mapped(operator.mul, _centred(x, zero), scale)
@@ -133,13 +141,13 @@ def quantize_dynamically(call: Call, x: Node) -> tuple[Node, Node, Node]:
 
     scale = maps.mapped(step, low, high)
     scale, zero = maps.together(scale, maps.mapped(origin, low, scale, type=U8))
-    return _rounded(x, scale, zero, U8), scale, zero
+    return _rounded(call, x, scale, zero, U8), scale, zero
 
 
 def bytes_of(call: Call, x: Node, scale: Node | None, zero: Node | None, axis: int | None) -> Bytes:
     """The parameters may vary along this axis, if there is one, and along a stack of matrices."""
     require(x.type in (U8, S8) and (zero or x).type is x.type, "it takes 8-bit integers")
-    x, zero = _as_multiplied(call, x, zero, scale)
+    x, zero = _as_stored(call, x, zero)
 
     def fitted(parameter: Node) -> Node:
         if axis is None or x.rank < 2:

@@ -238,7 +238,9 @@ class NarrowWeights:
         sums: list[Expr] = [values.constant(power, F32) for power in powers]
         return sums + rest if zero_point is None or rest else [x + zero_point for x in sums]
 
-    def differences(self, word: Expr, offsets: Sequence[Expr], converts_e4m3: bool = True) -> list[Expr]:
+    def differences(
+        self, word: Expr, offsets: Sequence[Expr], converts_e4m3: bool = True
+    ) -> list[Expr]:
         """`code - zero_point` in float32, for each of a word's terms.
 
         A target `converts_e4m3` if it has an instruction for that.
