@@ -8,6 +8,7 @@ import pytest
 import tilewright as tw
 from tests.schedules.forcing import machine_taking, with_processors
 from tilewright.bench import reference
+from tilewright.schedules.cpu.staged.cost import Model
 from tilewright.targets.cpu.table import AVX2
 from tilewright.targets.cpu.target import CpuTarget
 from tilewright.targets.interpreter.target import InterpreterTarget
@@ -133,3 +134,16 @@ def test_a_redo_reads_only_what_was_staged():
     x, w = changed(normal(1, 8, 6, 7), np.s_[..., 4:], 1e9), normal(8, 8, 3, 3)
     machine = machine_taking(InterpreterTarget(with_processors(AVX2, 1)), "winograd")
     assert_each_output_is_right(tw.conv(x, w, padding=1, target=machine), "conv", x, w, padding=1)
+
+
+@pytest.mark.parametrize("dynamic", [(), (0, 2, 3)])
+def test_a_layer_may_keep_its_filters_untransformed(dynamic, monkeypatch):
+    def unpacked(model, *arguments):
+        return [x._replace(packs=model.is_packed) for x in dealt(model, *arguments)]
+
+    dealt = Model.dealt
+    monkeypatch.setattr(Model, "dealt", unpacked)
+    w, target = normal(41, 700, 3, 3), machine_taking(CpuTarget(), "winograd")
+    layer = tw.Conv(w, padding=1, target=target, dynamic=dynamic)
+    for x in [*uneven_inputs(normal(1, 700, 9, 10))][::8]:
+        assert_each_output_is_right(layer(x), "conv", x, w, padding=1)

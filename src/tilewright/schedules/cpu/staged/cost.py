@@ -25,6 +25,7 @@ Extents: TypeAlias = dict[str, int]
 _CUTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 2**10, 2**12, 2**14, 2**16)
 _SHORTEST_INNER_SUM = 64
 _JUMPS = 2**20
+_BULKY_BYTES, _BULKY_GROWTH = 2**22, 2.5
 _WORTH_PREFETCHING = 0.05  # of the multiplies' time, spent on far panels
 
 
@@ -193,6 +194,7 @@ class Model:
         self._b = Copying(self.caps, problem.b, self.n | self.k, b_rate)
         self._c = Copying(self.caps, problem.c, self.m | self.n, rate)
         self._a_bytes, self._c_bytes = problem.a.touched_bytes, problem.c.touched_bytes
+        self._b_bytes = problem.b.touched_bytes
         self._sums_bytes = 4 * self.batch * volume(self.m) * volume(self.n)
         self._launch, self._fresh_rate = (
             traffic.launch_clocks(self.caps),
@@ -201,6 +203,11 @@ class Model:
         self._far_rate = cache(partial(traffic.far_rate, self.caps))
         self._adding_clocks = cache(partial(traffic.adding_clocks, self.caps))
         self.staging_clocks = self._a.staging
+
+    def is_bulky(self, packed_bytes: float) -> bool:
+        """Whether constant weights would grow so much in packing as to cost a model memory."""
+        least = max(_BULKY_BYTES, _BULKY_GROWTH * self._b_bytes)
+        return self.is_constant and not self.is_packed and packed_bytes > least
 
     def seeks(self, text: Callable[..., str], *parts: object) -> bool:
         """Whether a sought label has this text, which is seldom needed and so made only here."""
@@ -382,6 +389,8 @@ class Model:
             far_bytes = 0
         product, far = waves * each * part * work.product, far_bytes / rate
         clocks = waves * once + traffic.beside(caps, product, far) + more + packing
+        if self.is_bulky(all_bytes):  # in a network they come from memory, for each thread
+            clocks += min(thread_bytes, needed_bytes) / self._far_rate(math.inf)
         fetches = far > _WORTH_PREFETCHING * product and work.fetched_bytes < cache_bytes / 4
         yield Sharing(clocks, each, True, keeps, splits, fetches)
 

@@ -15,7 +15,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from tilewright.builder.block_multiply import Summing, longest_step, shorter_tiles
 from tilewright.builder.kernel import Builder
@@ -51,7 +51,7 @@ from tilewright.tiles.nest import (
 )
 from tilewright.tiles.place import Place
 from tilewright.tiles.products import BlockProduct
-from tilewright.tiles.staging import AsPanel, AsResults, AsRows
+from tilewright.tiles.staging import AsPanel, AsResults, AsRows, Copying
 from tilewright.tiles.writer import Writer
 
 _SHARE, _STEP, _PANEL = "share", "step", "panel"
@@ -138,7 +138,9 @@ class Method(BlockProduct):
 
     def packed_panel(self, assembly: Assembly) -> Expr | None:
         """Where the current panel lies ready. None if each group fills its own."""
-        return _pack(assembly, self) if self.blocking.packs else None
+        if not self.blocking.packs:
+            return None
+        return pack(assembly, self, self.panel_bytes, partial(AsPanel, self))
 
     def summing_of(self, terms: Tile, sums_bytes: int) -> Summing:
         """For staged sums of this size, to which each step adds so many terms."""
@@ -190,14 +192,16 @@ def _numbered(blocks: Nest, counter: str) -> Nest:
     return replace(blocks, names_positions=True)
 
 
-def _pack(assembly: Assembly, method: Method) -> Expr:
-    """Adds the kernel that fills all the panels, and returns where the current one is."""
+def pack(
+    assembly: Assembly, method: Method, size_bytes: int, form: Callable[[Expr], Copying]
+) -> Expr:
+    """Adds the kernel that stores each panel in a `form`, and returns where the current one is."""
     t, b, steps, panels = Writer(), method.problem.b, method.all_steps, method.panels
     tiles = Nest.over(method.problem.batch.only(b.sizes)).around(steps).around(panels)
-    layout = Layout.dense(U8, tiles.counts | {"byte": method.panel_bytes})
+    layout = Layout.dense(U8, tiles.counts | {"byte": size_bytes})
     start = assembly.workspace(f"packed_{b.name}", layout)
     panel = start + layout.offset(Coord((dim, origin_of(dim)) for dim in tiles.counts))
-    t.stage(b, AsPanel(method, start + TILE_NUMBER * method.panel_bytes))
+    t.stage(b, form(start + TILE_NUMBER * size_bytes))
     assembly.add(t.program("pack", tiles))
     return panel
 

@@ -13,6 +13,7 @@ from tilewright.builder.block_staging import spans
 from tilewright.ir.estimate import typical
 from tilewright.ir.types import F32
 from tilewright.schedules.analysis.order import distance
+from tilewright.schedules.cost.traffic import TrafficCosts
 from tilewright.schedules.cpu.staged.balancing import dealt
 from tilewright.schedules.cpu.staged.config import Config, block_text
 from tilewright.schedules.cpu.staged.cost import Extents, Model, Work, pieces, volume
@@ -86,6 +87,9 @@ class _Transform:
         self.tile = {window.row: n for window, n in zip(windows, outputs, strict=True)}
         self._points, self._taps = math.prod(points), math.prod(taps)
         self.products = self._points * pieces(model.m, self.tile)
+        size_bytes = self._points * volume(model.k) // self._taps * volume(model.n) * F32.bytes
+        # Such filters may be better kept as they are, and transformed as they are needed.
+        self.is_bulky = model.is_bulky(model.batch * size_bytes)
         self._inward, self._outward, self._filtering = (
             _transform_clocks(self._costs, *ends) / model.caps.lanes
             for ends in ((points, points), (points, outputs), (taps, points))
@@ -97,13 +101,17 @@ class _Transform:
         joined |= {tap: block[tap] * block[run] for tap, run in form.runs.items()}
         return spans(joined, form.windows)
 
-    def fits(self, results: Extents, terms: Extents, rows: int, width: int) -> bool:
+    def fits(
+        self, results: Extents, terms: Extents, rows: int, width: int, panels: int = 0
+    ) -> bool:
+        """In a thread's cache, beside so many transformed `panels`."""
         channels, padded = (
             volume(terms) // self._taps,
             -(-pieces(results, self.tile) // rows) * rows,
         )
         staged = volume(self._staged(terms | results))
         elements = self._points * padded * (channels + width) + staged
+        elements += panels * self._points * channels * width
         return elements * F32.bytes <= 0.75 * self._model.budget_bytes
 
     def work(self, results: Extents, terms: Extents, rows: int, vectors: int) -> Work:
@@ -121,7 +129,9 @@ class _Transform:
         each = model.tile_clocks(rows, vectors, channels, terms["k"]) * costs.product_slowdown
         each += (steps > 1) * rows * vectors * costs.resuming_clocks
         writing = volume(results) * model.write_clocks(results, width) + tiles * self._outward
-        filling = self._taps * model.fill_clocks(width) + self._filtering
+        packed = F32.bytes / model.caps.costs[TrafficCosts].shared_rate
+        reading = packed if model.is_constant else model.fill_clocks(width)
+        filling = self._taps * reading + self._filtering
         filling += points / costs.panel_points_per_clock
         return Work(
             steps * (staging + model.overflow_clocks(points_bytes) * costs.overflow_share),
@@ -231,8 +241,11 @@ def winograd_configs(model: Model, taken: Sequence[Slide], channels: str) -> Ite
         for results in model.row_blocks(grain, _MOST_TILES[channels] * volume(tile)):
             for rows, vectors in register_tiles(pieces(results, tile)):
                 width, unroll = vectors * lanes, 1 if by_rows else _unroll(rows, vectors)
-                fitting = (t for t in term_blocks if transform.fits(results, t, rows, width))
-                for terms in itertools.islice(fitting, 1):
+                fitting = (
+                    next((t for t in term_blocks if transform.fits(results, t, rows, width, n)), {})
+                    for n in range(1 + transform.is_bulky)
+                )
+                for terms in {(*t.values(),): t for t in fitting if t}.values():
                     work = transform.work(results, terms, rows, vectors)
                     shape, block = (rows, width, unroll, tile), results | terms
                     is_sought = model.seeks(block_text, block)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tilewright.builder.access import load, store
@@ -32,8 +32,9 @@ from tilewright.ir.expr import Expr, Index
 from tilewright.ir.rounding import FLOAT32_BLOCK
 from tilewright.ir.types import F32
 from tilewright.plan.multiply import MultiplyPlan
+from tilewright.schedules.assembly import Assembly
 from tilewright.schedules.cpu.staged.form import Form, with_rows
-from tilewright.schedules.cpu.staged.kernel import IS_FIRST, Blocking, Method
+from tilewright.schedules.cpu.staged.kernel import IS_FIRST, Blocking, Method, pack
 from tilewright.schedules.cpu.winograd.accuracy import Accuracy, has_no_outlier
 from tilewright.schedules.cpu.winograd.redo import Marks, multiply_directly
 from tilewright.schedules.cpu.winograd.transforms import VECTOR, matrices, transform
@@ -46,6 +47,7 @@ from tilewright.tensor.view import View
 from tilewright.tensor.window import Slide
 from tilewright.tiles.nest import tile_counts
 from tilewright.tiles.place import Place
+from tilewright.tiles.staging import Copying
 
 # By the dimension that fills the transforms' vectors. That is `k`, the channels of a convolution,
 # or `m`, those of a weight gradient, whose "taps" are positions and whose outputs are the taps.
@@ -98,6 +100,17 @@ def with_flat_tiles(form: Form, tile: Tile) -> Form:
     return with_rows(form, rows if "m" in tile else rows | {"m": 1}, moves)
 
 
+@dataclass(frozen=True)
+class _AsTaps(Copying):
+    layout: Layout
+    pointer: Expr
+
+    def copy(self, k: Builder, source: View, place: Place) -> View:
+        taps = laid_at("taps", place.bind(self.pointer), self.layout)
+        stage_panel(k, source, place.origin, taps)
+        return taps
+
+
 class Winograd(Method):
     """One transform gives the rows `tile`. Its points are numbered by the windows' terms, and lie
     along `_POINT` in staging memory, where the accuracy test's floor follows them."""
@@ -127,6 +140,16 @@ class Winograd(Method):
         self._box: View
         self._taps: View
         self._floors: View | None = None  # of each tile, added over the channels
+        self._packed_taps: _AsTaps | None = None
+
+    def packed_panel(self, assembly: Assembly) -> Expr | None:
+        """Constant filters that each group transforms are packed as they are, in reading order."""
+        if not self.blocking.packs and assembly.is_constant(self.problem.b):
+            sizes = self._channels | self.terms.only(self._points) | {"n": self.width}
+            layout = Layout.dense(F32, sizes)
+            start = pack(assembly, self, layout.size_bytes(LINE_BYTES), partial(_AsTaps, layout))
+            self._packed_taps = _AsTaps(layout, start)
+        return super().packed_panel(assembly)
 
     def _spaced_panel(self, points: Tile) -> Layout:
         """A transform writes to all the points at once, so they must not share a cache's set."""
@@ -247,14 +270,16 @@ class Winograd(Method):
                 zeros(k, "none", self._vector, F32),
             )
 
-    def _stage_taps(self, k: Builder, at: Coord) -> View:
+    def _stage_taps(self, k: Builder, step: Place) -> View:
+        if packed := self._packed_taps:
+            return laid_at("taps", step.bind(packed.pointer), packed.layout)
         taps = scratch(k, "taps", self._spaced_panel(self.terms.only(self._points)))
-        stage_panel(k, self.problem.b, at, taps, needed=self._needed_channels(at))
+        stage_panel(k, self.problem.b, step.origin, taps, needed=self._needed_channels(step.origin))
         return taps
 
     def fill_panel(self, k: Builder, step: Place, panel: Expr) -> None:
         at = step.origin
-        self._taps, vector = self._stage_taps(k, at), Tile({VECTOR: k.caps.lanes})
+        self._taps, vector = self._stage_taps(k, step), Tile({VECTOR: k.caps.lanes})
         with self._each_vector(k, self._needed_channels(at) | {"n": self.width}) as place:
             source = moved(self._taps, self.terms.only(self._points) | vector, place)
             points, floor = self._points_and_floor(laid_at("panel", panel, self._panel), place)
@@ -314,7 +339,7 @@ class Winograd(Method):
             is_staged = self.steps_per_split == 1
             box = self._box if is_staged else self._stage_box(k, again.origin)
             has_taps = is_staged and not self.blocking.packs
-            taps = self._taps if has_taps else self._stage_taps(k, again.origin)
+            taps = self._taps if has_taps else self._stage_taps(k, again)
             with self._each_tile(k, at) as (first, tile), k.when(marks.has(tile)):
                 views = box, taps, results
                 multiply_directly(k, self, Region(self._tile, first), terms, again, views, summing)
