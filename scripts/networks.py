@@ -12,8 +12,7 @@ def from_timm(name: str) -> nn.Module:
     import timm
 
     model = timm.create_model(name)
-    if not (head := model.get_classifier()).weight.any():  # or there is nothing to check
-        head.reset_parameters()
+    model.get_classifier().reset_parameters()  # some start at zero, which leaves nothing to check
     return model
 
 

@@ -1,5 +1,7 @@
 """What the partitioner does only for a GPU, on a card and through the interpreter."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from torch import nn
@@ -16,12 +18,13 @@ from tests.torch.support import (
     with_gradients,
     with_statistics,
 )
-from tilewright.graph.partition import directions, pairs, windows
+from tilewright.graph.partition import directions, pairs, prologues, windows
 from tilewright.problems import convolution
 from tilewright.problems.chained import chained_matmuls
 from tilewright.problems.twins import with_twin
 from tilewright.runtime import graph_runners
 from tilewright.runtime.plans import Plan
+from tilewright.schedules import select
 from tilewright.schedules.gpu.chained import candidates
 from tilewright.tiles.nest import BACKWARDS
 
@@ -113,3 +116,20 @@ def test_the_gradient_of_an_embedding(gpu, rows, tokens):
     ours = with_gradients(compiled(f.embedding), (indices, table), {"padding_idx": 1})
     exact = in_float64(table.detach()).requires_grad_()
     assert_near(ours, with_gradients(f.embedding, (indices, exact), {"padding_idx": 1}))
+
+
+@pytest.mark.parametrize("channels", [64, 40])
+def test_a_pointwise_convolution_computes_its_input(gpu, monkeypatch, channels):
+    def forward(m, x):
+        gated = x * m.gate(x.mean((2, 3), keepdim=True)).sigmoid()
+        return m.first(f.relu(m.norm(x))), m.second(gated)
+
+    monkeypatch.setattr(prologues, "_FEWEST_ROWS", 1)
+    monkeypatch.setattr(select, "_drop_unread_operands", Mock(wraps=select._drop_unread_operands))
+    gate = nn.Conv2d(channels, channels, 1)
+    parts = {name: nn.Conv2d(channels, 24, 1) for name in ("first", "second")}
+    model = with_statistics(holding(forward, norm=nn.BatchNorm2d(channels), gate=gate, **parts))
+    x = torch.randn(500 if gpu == "cuda" else 2, channels, 9, 7).to(gpu, HALVES[0])
+    model = model.to(gpu, HALVES[0])
+    check_outputs(frozen(compiled, model), model, x.to(memory_format=torch.channels_last))
+    assert select._drop_unread_operands.call_count == 2

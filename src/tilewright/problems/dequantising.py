@@ -6,12 +6,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tilewright.ir.expr import Expr, Op
+from tilewright.ir.rewrite import substitute
 from tilewright.ir.types import F16, S4, S16, S32, Type
 from tilewright.ir.values import binary
 from tilewright.problems.access import Access
 from tilewright.problems.arithmetic.numbers import convert
 from tilewright.problems.factors import Factor, sum_type
 from tilewright.problems.operations import Map, Prologue
+from tilewright.problems.result import epilogue_input
 from tilewright.problems.steps import Steps
 from tilewright.problems.stored import Stored
 from tilewright.tensor.tile import index_of
@@ -23,7 +25,7 @@ def ready_to_multiply(factor: Factor, product: Type, steps: Steps) -> Stored:
     values = factor.values
     plain = factor.scale is None and factor.zero_point is None and factor.nibble is None
     converts_on_load = product.is_integer or (product is F16 and not values.type.is_integer)
-    if plain and (values.type is product or converts_on_load):
+    if plain and not factor.function and (values.type is product or converts_on_load):
         return values
     stored_type = S16 if product is S32 else product
     prepared = steps.workspace(f"{values.name}_dequantised", values, stored_type)
@@ -44,6 +46,12 @@ def prologue(factor: Factor, product: Type, access: Access) -> Prologue | None:
         k = access.axes[-2]
         access = replace(access, moves={k: index_of(k) // factor.group_size})
     inputs += map(access.broadcast_view, factor.tensors[1:])
+    if factor.function:
+        leaves = [epilogue_input(number, view.type) for number, view in enumerate(inputs)]
+        term = factor.function.term
+        return Prologue(
+            tuple(inputs), lambda *x: substitute(term, dict(zip(leaves, x, strict=True))), True
+        )
     return Prologue(tuple(inputs), _dequantiser(factor, sum_type(product)))
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from tilewright.ir.expr import Var
+from tilewright.ir.expr import Expr, Var
 from tilewright.ir.types import BF16, F16, F32, F64, S8, S32, U8, Kind, Type
 from tilewright.problems.formula import shows_float32
 from tilewright.problems.stored import Stored
@@ -23,8 +23,19 @@ CODES_LAYOUT, GROUPS_LAYOUT = f"BA{STRIP}b4a", f"Ba{STRIP}b"
 
 
 @dataclass(frozen=True)
+class Function:
+    """A `term` of `epilogue_input`s: a factor's values, and then these `operands`."""
+
+    term: Expr
+    operands: tuple[Stored, ...]
+
+
+@dataclass(frozen=True)
 class Factor:
-    """`(values - zero_point) * scale`. Parameters that are tensors have the rank of `values`."""
+    """`(values - zero_point) * scale`, or else a `function` of the values, in their own type.
+
+    Parameters that are tensors have the rank of `values`.
+    """
 
     values: Stored
     scale: Parameter = None
@@ -34,6 +45,7 @@ class Factor:
     nibble: Type | None = None  # each byte of `values` holds one of these in its low half
     # The next along this axis is then in the high half. `values` counts both, but strides by bytes.
     packed_axis: int | None = None
+    function: Function | None = None
     largest_value: int | None = None  # in magnitude, where the `values` are known
 
     @property
@@ -42,7 +54,8 @@ class Factor:
 
     @property
     def tensors(self) -> list[Stored]:
-        return [self.values, *(p for p in self.parameters if isinstance(p, Stored))]
+        operands = self.function.operands if self.function else ()
+        return [self.values, *(p for p in self.parameters if isinstance(p, Stored)), *operands]
 
     @property
     def is_integral(self) -> bool:
@@ -69,7 +82,11 @@ class Factor:
         scale, zero_point = (
             change(p) if isinstance(p, Stored) else p for p in (self.scale, self.zero_point)
         )
-        return replace(self, values=change(self.values), scale=scale, zero_point=zero_point)
+        own = self.function and Function(
+            self.function.term, (*map(change, self.function.operands),)
+        )
+        values = change(self.values)
+        return replace(self, values=values, scale=scale, zero_point=zero_point, function=own)
 
     def arranged(self, order: Sequence[int | None]) -> Factor:
         return self.mapped(lambda tensor: tensor.arranged(order))

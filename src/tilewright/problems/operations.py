@@ -64,10 +64,12 @@ class Terms:
 @dataclass(frozen=True)
 class Prologue:
     """An operand as `function(*inputs)`. Its padding is zero whatever the function makes of
-    zeros."""
+    zeros. If it `is_in_kind`, the first input has the operand's type and sizes, and the others are
+    small."""
 
     inputs: tuple[View, ...]
     function: Elementwise
+    is_in_kind: bool = False
 
 
 @dataclass(frozen=True)

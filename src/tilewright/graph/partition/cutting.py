@@ -321,7 +321,7 @@ class _Partitioner:
             return
         for member in chain.members:
             del self._chains[member]
-        launch, homes = product_launch(self, chain)
+        launch, homes = product_launch(self, chain, self._is_gpu)
         self.launches.append(launch)
         for node, at in homes.items():
             self._note(node, at)

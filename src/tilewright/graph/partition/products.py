@@ -21,6 +21,7 @@ from tilewright.graph.nodes import (
 )
 from tilewright.graph.partition.chains import Chain
 from tilewright.graph.partition.launches import Arrays, Launch, Placement, strides_in
+from tilewright.graph.partition.prologues import computed_factor
 from tilewright.graph.partition.terms import Point, Store, Walk, to_store
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Expr, Index, variable
@@ -52,7 +53,9 @@ def liked_order(product: Node, rank: int) -> list[int]:
     return [0, *range(2, rank), 1] if isinstance(product, Convolution) else [*range(rank)]
 
 
-def product_launch(places: Places, chain: Chain) -> tuple[Launch, dict[Node, Placement]]:
+def product_launch(
+    places: Places, chain: Chain, computes_operands: bool
+) -> tuple[Launch, dict[Node, Placement]]:
     """With the longest part of the chain whose tensors all have strides in the product's axes.
 
     Also returns where it stores which nodes.
@@ -62,12 +65,16 @@ def product_launch(places: Places, chain: Chain) -> tuple[Launch, dict[Node, Pla
     orders = [liked_order(product, x.rank) for x in product.inputs]
     if isinstance(product, NarrowMatmul):  # so that packing copies whole words
         orders[1].reverse()
-    inputs = [*map(places.strided, product.inputs, orders)]
     if isinstance(product, Attention):
-        return _attention(places, product, inputs)
+        return _attention(places, product, [*map(places.strided, product.inputs, orders)])
+    own, factors = Arrays(), list[Factor | Stored]()
+    if computes_operands and (a := computed_factor(places, product, own)):
+        b = product.inputs[1]
+        factors += a, Factor(own.tensor("b", b.type, b.shape, places.strided(b, orders[1])))
+    else:
+        factors += _factors(product, [*map(places.strided, product.inputs, orders)], own)
     for last in reversed(chain.ends):
-        arrays = Arrays()
-        factors = _factors(product, inputs, arrays)
+        arrays = Arrays([*own.given])
         if found := _epilogue(places, chain, last, arrays):
             break
     assert found

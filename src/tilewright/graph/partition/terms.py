@@ -103,6 +103,10 @@ def cost_of(node: Node, store: Store, room: int = _DEAR, elements: int = 0) -> i
     return total
 
 
+def has_sum(node: Node, store: Store) -> bool:
+    return cost_of(node, store) >= _DEAR
+
+
 def is_cheap(node: Node, store: Store) -> bool:
     return cost_of(node, store, _CHEAP, node.typical_elements) <= _CHEAP
 
@@ -167,7 +171,7 @@ class Walk:
         if node in self._store.placed:
             return self._load(node, at)
         if not self._takes(node, at):
-            if self._restarts and cost_of(node, self._store) >= _DEAR:
+            if self._restarts and has_sum(node, self._store):
                 raise StoreFirst(self._holder_of(node))
             return self._load(node, at)
         self._open.append(node)
@@ -220,8 +224,7 @@ class Walk:
             return True
         if is_cheap(node, self._store):
             return True
-        has_sum = cost_of(node, self._store) >= _DEAR
-        return has_sum and not self._anchor and self._is_row(node, at)
+        return has_sum(node, self._store) and not self._anchor and self._is_row(node, at)
 
     def _is_row(self, node: Node, at: Point) -> bool:
         """Whether each of the kernel's rows has an element of its own."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Expr
-from tilewright.problems.operations import Contraction, Elementwise, Terms
+from tilewright.problems.operations import Contraction, Elementwise, Prologue, Terms
 from tilewright.schedules.analysis.order import in_memory_order, significant
 from tilewright.tensor.tile import Coord, Tile, index_of
 from tilewright.tensor.view import View
@@ -49,6 +49,7 @@ class Matrices:
     epilogue: Elementwise
     block_terms: int
     true_terms: Terms | None = None
+    prologue: Prologue | None = None  # what `a` stands for
 
     def with_positions(self, sizes: Tile, positions: Coord) -> Matrices:
         """With these positions of the result given as expressions of new dimensions."""
@@ -88,7 +89,10 @@ def fuse_groups(view: View, groups: Mapping[str, Tile]) -> View:
     return view
 
 
-def as_matrices(problem: Contraction, grouping: Grouping) -> Matrices:
+def as_matrices(
+    problem: Contraction, grouping: Grouping, prologue: Prologue | None = None
+) -> Matrices:
+    """The problem's `a` is the first input of a `prologue`."""
     rows, columns = ("n", "m") if grouping.swapped else ("m", "n")
     groups = {rows: grouping.m, columns: grouping.n, "k": grouping.k}
 
@@ -108,6 +112,7 @@ def as_matrices(problem: Contraction, grouping: Grouping) -> Matrices:
         problem.epilogue,
         problem.block_terms,
         problem.true_terms and problem.true_terms.mapped(fused),
+        prologue and replace(prologue, inputs=(a, *map(fused, prologue.inputs[1:]))),
     )
 
 

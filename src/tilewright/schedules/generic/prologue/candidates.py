@@ -26,10 +26,10 @@ def _is_linear(view: View) -> bool:
 
 
 def candidates(assembly: Assembly, step: Contraction, to_beat: float) -> list[Candidate]:
-    """What is constant is computed once for all calls instead."""
+    """What is constant is computed only once instead, and `pipelined` takes what is in kind."""
     views, uses = (step.a, step.b), (typical(step.n.elements), typical(step.m.elements))
     prologues = tuple(
-        None if assembly.is_constant(view) else prologue
+        None if assembly.is_constant(view) or (prologue and prologue.is_in_kind) else prologue
         for view, prologue in zip(views, step.prologues, strict=True)
     )
     most = _MOST_USES[assembly.caps.stages_in_cache]

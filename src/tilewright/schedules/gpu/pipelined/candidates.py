@@ -11,10 +11,12 @@ from typing import NamedTuple
 
 from tilewright.builder.long_sums import block_terms_of
 from tilewright.ir.estimate import typical
+from tilewright.ir.expr import variable
+from tilewright.ir.rewrite import nodes_of
 from tilewright.ir.types import Type
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import usable_instructions
-from tilewright.problems.operations import Contraction
+from tilewright.problems.operations import Contraction, Prologue
 from tilewright.schedules.analysis.order import contiguous_run, distance, significant
 from tilewright.schedules.assembly import Assembly, Candidate, kind_of
 from tilewright.schedules.cost.group_shapes import (
@@ -50,6 +52,7 @@ from tilewright.schedules.rewrites.merge import merged_batches
 from tilewright.schedules.rewrites.operand_forms import (
     Fetch,
     Form,
+    Supply,
     add_repacks,
     operand_forms,
     transposing_form,
@@ -66,6 +69,8 @@ from tilewright.tensor.view import SWIZZLE_PIECE_BYTES
 
 _MOST_SUMS_BESIDE_COPIES = 128 * 192
 _WIDEST_TRANSPOSED_STEP = 4
+_MOST_REGISTERS_WITH_OPERAND = {1: 160, 2: 160, 3: 112}  # of sums and `a`, by the warpgroups
+_WARPGROUP_LANES, _EXPOSED_COMPUTING, _OPERAND_WAIT_CLOCKS = 128, 0.5, 60
 
 
 class PipelinedCosts(NamedTuple):
@@ -89,16 +94,19 @@ def _build(
     budget: tuple[int, int, int],
     splits: int,
     finished: bool,
+    prologue: Prologue | None,
     assembly: Assembly,
 ) -> None:
     problem = add_repacks(assembly, problem, form, shape.instruction)
+    if prologue:
+        shape = replace(shape, instruction=assembly.caps.chained[shape.instruction.name])
     config = Pipelined(shape.plan(form.tile_k), budget[0], budget[1], splits, budget[2])
     grouping = form.grouping
     if skip := skip_for(problem, grouping.m, grouping.k):
         config = replace(config, skip=("n" if grouping.swapped else "m", skip))
     parts = config.split(grouping.k.elements).count
     with split_k(assembly, problem, parts, grouping.batch_of(problem), always=finished) as part:
-        assembly.add(tile_program(as_matrices(part, grouping), config))
+        assembly.add(tile_program(as_matrices(part, grouping, prologue), config))
 
 
 def _store_slowdown(costs: PipelinedCosts, problem: Contraction, form: Form, gap: int) -> float:
@@ -114,9 +122,22 @@ def _store_slowdown(costs: PipelinedCosts, problem: Contraction, form: Form, gap
     return slowdown * (1 if is_along else costs.transposed_store_slowdown)
 
 
+def _computing_clocks(prologue: Prologue, shape: Shape, tile_k: int) -> float:
+    """What a step gains. Each warpgroup computes its own rows, and then waits for its multiply."""
+    inputs = (variable(f"input{n}", view.type) for n, view in enumerate(prologue.inputs))
+    instructions = sum(bool(x.operands) for x in nodes_of([prologue.function(*inputs)]))
+    each = shape.warpgroup_m * tile_k * (instructions + len(prologue.inputs)) / _WARPGROUP_LANES
+    return each * (1 + (shape.warpgroups - 1) * _EXPOSED_COMPUTING) + _OPERAND_WAIT_CLOCKS
+
+
 def _candidates(
-    assembly: Assembly, problem: Contraction, form: Form, options: list[Shape]
+    assembly: Assembly,
+    problem: Contraction,
+    form: Form,
+    options: list[Shape],
+    prologue: Prologue | None = None,
 ) -> Iterator[Candidate]:
+    """`problem.a` is the first input of a `prologue`."""
     caps = assembly.caps
     # Split counts follow from an estimate of the resident groups, which a release may change.
     sought = [int(n) for x in assembly.sought for n in re.findall(r"\b([0-9]{1,6}) splits", x)]
@@ -141,6 +162,7 @@ def _candidates(
         i = shape.instruction
         slow_elements = (slow_m * shape.m + slow_n * shape.n) * tile_k
         stage_bytes = slot_bytes(*(rows * tile_k * i.a_type.bytes for rows in (shape.m, shape.n)))
+        stage_bytes += slot_bytes(*[tile_k] * len(prologue.inputs[1:])) if prologue else 0
         has_total = needs_total(i, problem)
         budget = staging_budget(caps, shape, stage_bytes, slow_elements, has_total)
         depth, _, resident = budget
@@ -167,6 +189,7 @@ def _candidates(
             step = step_clocks(caps, shape, tile_k, stage_bytes, fetching, latency - slow) + slow
             # A copy through registers is waited for at once; only other groups work meanwhile.
             step += (latency + slow * (together == 1)) * costs.exposed_copy_share * bool(slow)
+            step += _computing_clocks(prologue, shape, tile_k) if prologue else 0
             store = store_clocks(caps, shape, problem.sum_type if finished else problem.c.type)
             store *= 1 if finished else direct_slowdown
             staged = (
@@ -180,7 +203,7 @@ def _candidates(
             clocks = overlapped(caps, clocks * costs.slowdown, memory) + form.repack_clocks
             if finished:
                 clocks += finishing_clocks(caps, problem, splits)
-            build = partial(_build, problem, form, shape, budget, splits, finished)
+            build = partial(_build, problem, form, shape, budget, splits, finished, prologue)
             kind = kind_of(i.family, *form.features, splits=splits > 1)
             label = f"{shape}, {splits} splits, {form}"
             yield Candidate(label, kind, clocks, build, packing=form.packing)
@@ -229,7 +252,28 @@ def _apart_and_merged(assembly: Assembly, problem: Contraction) -> Iterator[Cand
         )
 
 
+def _with_prologue(assembly: Assembly, problem: Contraction) -> Iterator[Candidate]:
+    """Those that apply it between staging memory and an asynchronous multiply."""
+    caps, prologue = assembly.caps, problem.prologues[0]
+    family = instruction_families(caps, problem)[0]
+    if not (prologue and prologue.is_in_kind and family[0].asynchronous):
+        return
+    problem = replace(problem, a=prologue.inputs[0], prologues=(None, None))
+    options = [
+        x
+        for x in shapes([i for i in family if i.name in caps.chained and not i.longest_sum])
+        if x.sum_registers + x.warpgroup_m // 4 <= _MOST_REGISTERS_WITH_OPERAND[x.warpgroups]
+    ]
+    for form in operand_forms(assembly, problem, family[-1]):
+        is_boxed = form.supplies[0] == Supply(Fetch.TILE, False) and not any(form.slow)
+        if is_boxed and 0 not in dict(form.repacked):
+            usable = [x for x in options if x.suits(form.supplies)]
+            for each in _candidates(assembly, problem, form, usable, prologue):
+                yield replace(each.with_feature("prologue"), has_prologues=True)
+
+
 def pipelined_candidates(assembly: Assembly, problem: Contraction) -> Iterator[Candidate]:
+    yield from _with_prologue(assembly, problem)
     problem = without_idle_taps(problem)
     yield from _apart_and_merged(assembly, problem)
     families = instruction_families(assembly.caps, problem)

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tilewright.builder.multiply import operand_layout
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
-from tilewright.ir.expr import Index
+from tilewright.ir.expr import Expr, Index
 from tilewright.plan.multiply import MultiplyPlan
+from tilewright.problems.operations import Prologue
 from tilewright.schedules.analysis.order import distance
 from tilewright.schedules.rewrites.matrices import Matrices
 from tilewright.schedules.rewrites.partial_sums import LONGEST_SUM, Split
@@ -24,7 +26,8 @@ from tilewright.tiles.nest import (
     SPLIT,
     Nest,
 )
-from tilewright.tiles.products import MatrixProduct
+from tilewright.tiles.passes.estimate_exponentials import quick_gelu
+from tilewright.tiles.products import Distribution, MatrixProduct
 from tilewright.tiles.writer import Writer
 
 _WIDEST_BAND = 12
@@ -77,6 +80,18 @@ def _tiles(form: Matrices, tile: Tile, splits: Index) -> Nest:
     return tiles.ordered([SPLIT, BAND, long, *inner, short])
 
 
+def _computed(t: Writer, form: Matrices, prologue: Prologue, product: MatrixProduct) -> Expr:
+    """`a`, in the registers from which the instruction takes it."""
+    held, terms = Distribution(operand_layout(product.plan, "m"), product), form.sizes.only("k")
+    first, *others = prologue.inputs
+    loaded = [
+        t.load(first, held, ahead=True),
+        *(t.load(x, ahead=[*x.sizes] == ["k"]) for x in others),
+    ]
+    ends = terms if terms["k"] % product.plan.tile["k"] != 0 else Tile()
+    return t.map(ir.padded_like(first, quick_gelu(prologue.function(*loaded)), ends), held)
+
+
 def tile_program(form: Matrices, config: Pipelined) -> ir.TileProgram:
     t, plan = Writer(), config.plan
     split = config.split(form.sizes["k"])
@@ -87,6 +102,8 @@ def tile_program(form: Matrices, config: Pipelined) -> ir.TileProgram:
         steps = skip_masked_steps(steps, form.a if side == "m" else form.b, tiles.extents, [tap])
     sums = t.accumulator("mn", plan.instruction.sum_type, form.block_terms)
     with t.loop(steps, config.depth, config.staged):
-        t.multiply(sums, form.a, form.b, MatrixProduct.of(plan), form.true_terms)
+        product = MatrixProduct.of(plan)
+        a = _computed(t, form, form.prologue, product) if form.prologue else form.a
+        t.multiply(sums, a, form.b, product, form.true_terms)
     form.store(t, sums, ir.InPieces(config.output_buffers))
     return group_program(t, "pipelined", tiles, config)
