@@ -33,6 +33,18 @@ def test_a_length_that_follows_from_durations(tmp_path):
     assert_close(y.view(np.float32).reshape(50, 4)[: frames[0]], reference(path)(*given))
 
 
+def test_the_places_of_elements_that_are_not_zero(tmp_path):
+    path = saved(tmp_path, "net (float[n, 5] x) => (int64[2, count] y) { y = NonZero(x) }")
+    export, count = built(path, normal(3, 5).clip(0)), np.zeros(1, np.int64)
+    x = normal(7, 5).clip(0)
+    x[0, 0], x[6, 4] = np.nan, 0
+    assert export(*copies(x), sizes=(7, 3), found=[count])[0] == TOO_SMALL
+    status, (y,) = export(*copies(x), sizes=(7, 35), found=[count])
+    assert status == OK
+    assert y.view(np.int64)[: 2 * count[0]].tolist() == np.ravel(np.nonzero(x)).tolist()
+    assert export(*copies(np.zeros_like(x)), sizes=(7, 35), found=[count])[0] == BAD_SIZE
+
+
 def test_an_input_that_the_importer_read_must_keep_its_value(tmp_path):
     graph = """net (float[3, 3] x, int64[1] axes) => (float[3] y) {
         y = ReduceSum<keepdims = 0>(x, axes)

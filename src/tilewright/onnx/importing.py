@@ -20,7 +20,7 @@ from tilewright.ir.expr import Expr, Index
 from tilewright.ir.types import Type
 from tilewright.onnx.known import MOST_ELEMENTS, Known
 from tilewright.onnx.operators import RULES
-from tilewright.onnx.rules import Branch, Call, Memo, OnHost, Options, is_empty, require
+from tilewright.onnx.rules import Branch, Call, Counted, Memo, OnHost, Options, is_empty, require
 from tilewright.onnx.sizes import Sizes
 from tilewright.onnx.source import Block, Initializer, Operation, quoted
 
@@ -109,6 +109,10 @@ class Importer:
             return Stop(operation, result.inputs, result)
         if isinstance(result, Branch):
             self._enter(result.block, operation)
+        elif isinstance(result, Counted):
+            name = f"\0size of {operation.outputs[0]}"
+            self._define(operation._replace(outputs=(name,)), [result.size])
+            self._pending.append(operation._replace(inputs=(*operation.inputs, name)))
         else:
             self._define(operation, result if isinstance(result, tuple) else (result,))
         return None

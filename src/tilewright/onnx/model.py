@@ -146,7 +146,8 @@ class Model:
         if not graphs:
             raise ArgumentError("this call ran no kernel, as all its outputs are empty")
         export = partial(self._export, given)
-        return ModelExplanation(self._source.title, graphs, frame.on_host, export)
+        counted = [x for x in frame.on_host if x.startswith("NonZero ")]
+        return ModelExplanation(self._source.title, graphs, frame.on_host, export, counted)
 
     def _pinned(self, shapes: Mapping[str, Sequence[int]]) -> Model:
         """One with the same weights, which takes only these shapes."""
@@ -204,8 +205,7 @@ class Model:
             graphs=graphs,
             recording=recording,
         )
-        target = recording.target if recording else self._target
-        results = self._choice(place, tuple(forms), pins_first, target).run(frame)
+        results = self._choice(place, tuple(forms), pins_first, recording).run(frame)
         if is_copied:
             results = [x.on_host(place) for x in results]
         elif place.framework is not framework:
@@ -246,17 +246,19 @@ class Model:
         return array, facts
 
     def _choice(
-        self, place: Place, forms: tuple[_Form, ...], pins_first: bool, target: str | None
+        self, place: Place, forms: tuple[_Form, ...], pins_first: bool, recording: Recording | None
     ) -> Choice:
         """Most programs use one shape, and its kernels are the faster for knowing it.
 
-        The graphs are those for the `target`, which may be an export's.
+        With a `recording`, the graphs are those that suit its export.
         """
-        key = place, forms, pins_first, target, get_num_threads()
+        target = recording.target if recording else self._target
+        key = place, forms, pins_first, target, bool(recording), get_num_threads()
         if key not in self._choices:
             with BUILD_LOCK:
                 machine_for(self._target, place.device, to_run=True)
                 options = _suited(self._options, machine_for(target, place.device, to_run=False))
+                options = options._replace(is_exported=bool(recording))
                 setting = self._settings.setdefault(
                     place, Setting(place, self._target, self.outputs)
                 )

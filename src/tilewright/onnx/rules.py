@@ -1,8 +1,8 @@
 """The table of operators, and what a rule may ask while it translates one.
 
 A rule takes a `Call`, then the operator's inputs as nodes (None for one that is left out), and its
-attributes by name. It returns a node or a tuple of them, or else `OnHost` or `Branch`. It raises
-`ArgumentError` for shapes that do not fit, since no kernel checks them again.
+attributes by name. It returns a node or a tuple of them, or else `OnHost`, `Counted` or
+`Branch`. It raises `ArgumentError` for shapes that do not fit, since no kernel checks them again.
 """
 
 from __future__ import annotations
@@ -36,6 +36,12 @@ class OnHost(NamedTuple):
     function: Callable[..., Sequence[HostArray]]
     inputs: Sequence[Node]
     results: Sequence[tuple[Type, Sequence[Index | None]]]
+
+
+class Counted(NamedTuple):
+    """The rule is to be called again, with this tensor as one more input, which is a size."""
+
+    size: Node
 
 
 class Branch(NamedTuple):
@@ -76,6 +82,7 @@ class Options(NamedTuple):
 
     narrow: Type | None = None  # in which the products of a float32 model are computed
     weights: str | None = None  # the format to which linear layers' weights are rounded
+    is_exported: bool = False  # so there is no NumPy to run an operator
     trims_epilogues: bool = False  # of requantising, which on a CPU can rival a short sum
     is_unsigned_faster: bool = False  # for the bytes that are multiplied by signed weights
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,7 +40,9 @@ class ModelExplanation:
         graphs: Sequence[TimedGraph],
         left: Sequence[str],
         export: Callable[[Path, str, str | None], list[Path]],
+        exportable: Collection[str] = (),
     ) -> None:
+        self._lacking = [x for x in left if x not in exportable]  # even in an export
         self._export = export  # it takes a path, a title and a target
         self._title, self._graphs, self.left = title, graphs, list(left)
         self.kernels = [kernel for graph in graphs for kernel in graph.kernels]
@@ -87,8 +89,8 @@ class ModelExplanation:
             target: A `cpu` or `cuda` target, which need not be present on this machine. By default
                 it is the one that ran the call.
         """
-        if self.left:
-            named, rest = self.left[:_NAMED_OPERATORS], len(self.left) - _NAMED_OPERATORS
+        if lacking := self._lacking:
+            named, rest = lacking[:_NAMED_OPERATORS], len(lacking) - _NAMED_OPERATORS
             lines = "".join(f"\n  {x}" for x in [*named, *[f"and {rest} more"] * (rest > 0)])
             raise ArgumentError(f"the model cannot be exported, as these have no kernel:{lines}")
         return self._export(Path(path), self._title if title is None else title, target)

@@ -1,21 +1,52 @@
-"""Operators that search or sort. They end a graph, and NumPy runs them on the host."""
+"""Operators that search or sort. They end a graph, and NumPy runs them on the host.
+
+An export has no NumPy, so there a short `NonZero` is a count and then a scatter.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from tilewright.graph.nodes import Node
-from tilewright.graph.ops import views
+from tilewright.graph.ops import maps, reductions, views
 from tilewright.ir.expr import Index
-from tilewright.ir.types import F32, S64
-from tilewright.onnx.rules import Call, OnHost, axis_of, floats, require, rule
+from tilewright.ir.types import BOOL, F32, S32, S64
+from tilewright.onnx.rules import Call, Counted, OnHost, axis_of, floats, require, rule
 from tilewright.onnx.source import HostArray, Initializer
 
 
-@rule("NonZero", on_host=True)
-def _non_zero(call: Call, x: Node) -> OnHost:
+def _flags(x: Node) -> Node:
+    return maps.cast(maps.cast(views.reshape(x, [x.elements]), BOOL), S32)
+
+
+def _non_zero_in_kernels(x: Node, count: Index) -> Node:
+    """Each element that is not zero stores its number, after those of the earlier ones."""
+    if count == 0:
+        return maps.filled(0, S64, (max(x.rank, 1), 0))
+    flags = _flags(x)
+    places = maps.mapped(lambda own, rank: own * rank - 1, flags, reductions.running_sum(flags, 0))
+    numbers = views.scatter(
+        maps.filled(0, S64, [count]), maps.counting(x.elements), [places], False
+    )
+    shape, rows = x.shape or (1,), []
+    for axis, size in enumerate(shape):
+        along = views.broadcast(views.along(maps.counting(size), axis, len(shape)), shape)
+        row = views.gather(views.reshape(along, [x.elements]), (count,), [numbers])
+        rows.append(views.reshape(row, (1, count)))
+    return views.join(rows, 0)
+
+
+@rule("NonZero", sizes="count", on_host=True)
+def _non_zero(call: Call, x: Node, count: Any = None) -> OnHost | Counted | Node:
+    """A file gives no `count`: it is what an export has read."""
+    if count:
+        return _non_zero_in_kernels(x, call.sizes.extent(count[0]))
+    if call.options.is_exported and not reductions.is_long_running_sum(flags := _flags(x), 0):
+        return Counted(maps.cast(views.reshape(reductions.reduce(flags, [0]), ()), S64))
+
     def find(array: HostArray) -> list[HostArray]:
         return [np.array(np.nonzero(np.atleast_1d(array)), np.int64)]
 
