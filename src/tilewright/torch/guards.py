@@ -24,7 +24,7 @@ from torch._guards import Guard, Source, TracingContext
 from torch.fx import GraphModule
 
 from tilewright.errors import ArgumentError
-from tilewright.torch import patches, support
+from tilewright.torch import patches, quick_guards, support
 
 _METHODS = (types.FunctionType, staticmethod, classmethod, property)
 _NOTES_ON_HOOKS = ("_with_kwargs", "_always_called")  # they change only with the hooks
@@ -76,6 +76,7 @@ def complete(module: GraphModule) -> None:
         builder.guard_manager.root.add_lambda_guard(
             is_unchanged, ["methods and global hooks are the same"], None
         )
+        quick_guards.install(builder.guard_manager)
 
     install_guard(GlobalStateSource().make_guard(add))
 
