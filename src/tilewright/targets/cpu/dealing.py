@@ -27,7 +27,7 @@ _WORTH_A_TEAM = 20_000  # a few microseconds, which is what starting one takes
 _WORTH_SHARING = 4_000  # once the team runs
 _WORTH_A_HANDFUL = 500
 # A claim is of one part of what is left. Claims are few, since each waits for the thread's stores.
-_PARTS = 3
+_PARTS = 2
 # Looks at the counts before a thread helps, which moves data to its cache, and before it yields.
 _PATIENCE, _SPINS = 24, 256
 
