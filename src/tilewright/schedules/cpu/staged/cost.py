@@ -68,6 +68,7 @@ class StagedCosts(NamedTuple):
     group_clocks: float
     tail_waves: float
     evicted_clocks: float  # for each byte that a thread meets, if its cache cannot hold them all
+    expansion_clocks: float  # for each far byte that a transform has added to constant weights
     packed_reads: float  # of the panels that a thread meets, just after they are packed
     exposed_matrix_share: (
         float  # of the multiplies, as a matrix register cannot be loaded while in use
@@ -194,6 +195,7 @@ class Model:
         self._b = Copying(self.caps, problem.b, self.n | self.k, b_rate)
         self._c = Copying(self.caps, problem.c, self.m | self.n, rate)
         self._a_bytes, self._c_bytes = problem.a.touched_bytes, problem.c.touched_bytes
+        self._b_bytes = problem.b.touched_bytes
         self._b_bytes = problem.b.touched_bytes
         self._sums_bytes = 4 * self.batch * volume(self.m) * volume(self.n)
         self._launch, self._fresh_rate = (
@@ -388,6 +390,9 @@ class Model:
         elif thread_bytes + own_bytes < cache_bytes:
             far_bytes = 0
         product, far = waves * each * part * work.product, far_bytes / rate
+        if self.is_constant and not self.is_packed:  # in a network, no cache has room for them
+            added = max(0, 1 - self._b_bytes / all_bytes)
+            more += self.costs.expansion_clocks * added * far_bytes
         clocks = waves * once + traffic.beside(caps, product, far) + more + packing
         if self.is_bulky(all_bytes):  # in a network they come from memory, for each thread
             clocks += min(thread_bytes, needed_bytes) / self._far_rate(math.inf)
