@@ -23,9 +23,19 @@ RESIDENT_EFFORT = 0
 def _llvm() -> Any:
     from llvmlite import binding  # slow to import, and GPU users never need it
 
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
     return binding
+
+
+def _target(isa: InstructionSet, triple: str) -> Any:
+    if isa.architecture != host.architecture():  # the other back ends take 10 MB to start
+        _llvm().initialize_all_targets()
+        _llvm().initialize_all_asmprinters()
+    try:
+        return _llvm().Target.from_triple(triple)
+    except RuntimeError as error:
+        raise DeviceError(f"this build of llvmlite cannot generate code for {triple}") from error
 
 
 def _triple(isa: InstructionSet) -> str:
@@ -35,10 +45,7 @@ def _triple(isa: InstructionSet) -> str:
 
 
 def _machine(isa: InstructionSet, triple: str, effort: int = 2) -> Any:
-    try:
-        target = _llvm().Target.from_triple(triple)
-    except RuntimeError as error:
-        raise DeviceError(f"this build of llvmlite cannot generate code for {triple}") from error
+    target = _target(isa, triple)
     return target.create_target_machine(isa.level, isa.llvm_features, opt=effort, jit=True)
 
 
@@ -65,7 +72,7 @@ def compile_object(
 
 def compile_linkable(source: str, isa: InstructionSet) -> bytes:
     """Position-independent, for a linker to put in a program or a shared library."""
-    target = _llvm().Target.from_triple(_triple(isa))
+    target = _target(isa, _triple(isa))
     machine = target.create_target_machine(
         isa.level, isa.llvm_features, 2, "pic", codemodel="small"
     )
