@@ -133,3 +133,12 @@ def test_a_pointwise_convolution_computes_its_input(gpu, monkeypatch, channels):
     model = model.to(gpu, HALVES[0])
     check_outputs(frozen(compiled, model), model, x.to(memory_format=torch.channels_last))
     assert select._drop_unread_operands.call_count == 2
+
+
+def test_autocasts_weights_are_cast_together(gpu, launches):
+    model = nn.Sequential(nn.Linear(16, 300), nn.Linear(300, 260), nn.Linear(260, 4)).to(gpu)
+    fast, x = compiled(model), torch.randn(3, 16, device=gpu, requires_grad=True)
+    with torch.autocast(gpu, torch.bfloat16):
+        y = fast(x)
+    assert_near(y, in_float64(model)(x.double()))
+    assert len(launches) == 4

@@ -122,3 +122,15 @@ def split_linear(value: Index, var: Expr) -> tuple[Index, Expr] | None:
             return None
         steps.append((cofactor, terms.pop(atom)))
     return arith.plain(arith.weighted_sum(steps)), arith.from_terms(terms, constant)
+
+
+def without_round_trips(term: Expr) -> Expr:
+    """A value that was widened and is narrowed again is itself."""
+
+    def rule(x: Expr) -> Expr:
+        if isinstance(x, Cast) and isinstance(inner := x.operand, Cast):
+            is_widened = inner.type.kind is x.type.kind and inner.type.bits > x.type.bits
+            return inner.operand if is_widened and inner.operand.type is x.type else x
+        return x
+
+    return rewriter(rule)(term)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.ir import values
 from tilewright.ir.expr import Expr, Var, variable
-from tilewright.ir.rewrite import substitute
+from tilewright.ir.rewrite import substitute, without_round_trips
 from tilewright.ir.types import Type
 from tilewright.tensor.view import View
 from tilewright.tiles import ir
@@ -44,7 +44,9 @@ def add_twin(program: ir.TileProgram, twin: Twin) -> ir.TileProgram:
                 yield from (replace(each, value=new[each.value]) for each in own)
                 first = values.cast(substitute(x.term, new), target.type)
                 pointer = substitute(target.pointer, {twin.first: twin.pointer})
-                term = substitute(twin.term, {stored_value(target.type): first})
+                term = without_round_trips(
+                    substitute(twin.term, {stored_value(target.type): first})
+                )
                 yield replace(x, target=replace(target, name="twin", pointer=pointer), term=term)
 
     return replace(program, body=ir.rewrite(program.body, twice))

@@ -18,10 +18,11 @@ from tilewright.problems.rows import Bundle, Rows
 from tilewright.tensor.tile import index_of
 
 _MOST_BYTES = 2**17
+_MOST_SAVED_BYTES = 2**23  # of one that takes memory anyway, as a weight's cast does in training
 _MOST_POINTERS = 192  # a kernel's parameters have 4 KB, and its compiler's time grows
 
 
-def _is_small(launch: Launch) -> bool:
+def _is_small(launch: Launch, most_bytes: int = _MOST_BYTES) -> bool:
     step = launch.arguments[0]
     if (
         not isinstance(step, Rows)
@@ -42,7 +43,7 @@ def _is_small(launch: Launch) -> bool:
         for _, x in step.loads
     )
     sizes = (size, *(x.size_bytes for x in launch.written))
-    return is_plain and all(isinstance(n, int) and n <= _MOST_BYTES for n in sizes)
+    return is_plain and all(isinstance(n, int) and n <= most_bytes for n in sizes)
 
 
 def _is_early(launch: Launch) -> bool:
@@ -91,12 +92,20 @@ def gathered(launches: Sequence[Launch], bundles: bool) -> list[Launch]:
             return [*_bundled(group)]
         return [*group[:1], *(replace(x, is_beside=True) for x in group[1:])]
 
+    def most_bytes(x: Launch) -> int:
+        is_saved = bundles and _is_early(x) and all(y.role is Role.RESULT for y in x.written)
+        return _MOST_SAVED_BYTES if is_saved else _MOST_BYTES
+
     scattered = {x.written[0] for x in launches if x.nodes and isinstance(x.nodes[0], Scatter)}
     updates = [
         x for x in launches if x.written[0].role is Role.ARGUMENT and x.written[0] not in scattered
     ]
     rest = [x for x in launches if x not in updates]
-    small = {x for x in rest if _is_small(x) and scattered.isdisjoint(y.buffer for y in x.arrays)}
+    small = {
+        x
+        for x in rest
+        if _is_small(x, most_bytes(x)) and scattered.isdisjoint(y.buffer for y in x.arrays)
+    }
     early = [x for x in rest if x in small and _is_early(x)]
     rest = [x for x in rest if x not in early]
     rounds = _rounds_left(rest, small)

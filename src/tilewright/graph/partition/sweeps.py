@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from tilewright.graph.indices import divisions, recombined
-from tilewright.graph.partition.terms import Load, Sum, Walk, without_round_trips
+from tilewright.graph.partition.terms import Load, Sum, Walk
 from tilewright.ir import arith, values
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import TRUE, Expr, Index, LoadedIndex, Var
-from tilewright.ir.rewrite import rewriter, split_linear, substituter
+from tilewright.ir.rewrite import rewriter, split_linear, substituter, without_round_trips
 from tilewright.problems.operations import Problem
 from tilewright.problems.rows import Bundle, Elements, Rows, Sweep
 from tilewright.tensor.loaded import clamped

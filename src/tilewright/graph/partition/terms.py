@@ -26,7 +26,7 @@ from tilewright.graph.partition.launches import Arrays, Buffer, Placement, store
 from tilewright.ir import arith, values
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import TRUE, Binary, Cast, Expr, Index, Op, Unary, Var, variable
-from tilewright.ir.rewrite import nodes_of, rewriter, substituter
+from tilewright.ir.rewrite import nodes_of, substituter, without_round_trips
 from tilewright.ir.types import BOOL, INDEX, S32, Type
 from tilewright.problems.arithmetic.numbers import convert
 from tilewright.tiles.combine import Combine
@@ -109,18 +109,6 @@ def has_sum(node: Node, store: Store) -> bool:
 
 def is_cheap(node: Node, store: Store) -> bool:
     return cost_of(node, store, _CHEAP, node.typical_elements) <= _CHEAP
-
-
-def without_round_trips(term: Expr) -> Expr:
-    """A value that was widened and is narrowed again is itself."""
-
-    def rule(x: Expr) -> Expr:
-        if isinstance(x, Cast) and isinstance(inner := x.operand, Cast):
-            is_widened = inner.type.kind is x.type.kind and inner.type.bits > x.type.bits
-            return inner.operand if is_widened and inner.operand.type is x.type else x
-        return x
-
-    return rewriter(rule)(term)
 
 
 def to_store(term: Expr, type_: Type) -> Expr:

@@ -14,6 +14,7 @@ from tilewright.tiles.products import Distribution
 from tilewright.tiles.writer import Writer
 
 _SUBGROUPS, _RUN = 4, 4
+_FEW_TILES, _MOST_STEPS = 512, 8
 _PART = "part"
 
 
@@ -23,9 +24,12 @@ def add_bundle(assembly: Assembly, step: Bundle) -> None:
     tile = Tile({dim: caps.lanes * _RUN})
     for part in step.parts:
         nest = Nest.over(Tile({dim: part.sizes[dim]}), tile)
-        count, own = int(nest.counts[dim]), origin_of(_PART) - first
+        length, own = int(nest.counts[dim]), origin_of(_PART) - first
+        steps = min(_MOST_STEPS, -(-length // _FEW_TILES))  # to repay the search for its part
+        count = -(-length // steps)
         inside = values.minimum(values.maximum(own, 0), count - 1)
-        with t.when(arith.within(own, count)), t.loop(nest.within(dim, inside, 1)):
+        turns = nest.narrowed(dim, inside * steps, values.minimum(steps, length - inside * steps))
+        with t.when(arith.within(own, count)), t.loop(turns):
             loaded = substituter({value: t.load(x.view(part.sizes)) for value, x in part.loads})
             for place, term in part.stores:
                 t.store(place.view(part.sizes), loaded(term))
