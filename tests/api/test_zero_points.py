@@ -68,3 +68,10 @@ def test_on_a_gpu(padding):
     moved = (tw.Quantized(torch.tensor(q.values).cuda(), None, q.zero_point) for q in (x, w))
     want = torch.conv2d(exact(x), exact(w), padding=padding)
     assert (tw.conv(*moved, padding=padding).cpu() == want).all()
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_layer_of_few_rows_is_exact_over_the_whole_range(rows, dtype):
+    a, b = tw.Quantized(drawn(np.int8, rows, 301), None, -9), drawn(dtype, 301, 75)
+    assert (tw.Matmul(b)(a) == exact(a).numpy() @ b).all()

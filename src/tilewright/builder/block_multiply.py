@@ -15,7 +15,7 @@ from tilewright.builder.fragment import Fragment, map_elements, reorder, zeros
 from tilewright.builder.kernel import Builder
 from tilewright.builder.long_sums import blocked_nest, count_blocks, move_to_total
 from tilewright.builder.multiply import multiply, new_accumulator
-from tilewright.ir import arith
+from tilewright.ir import arith, values
 from tilewright.ir.expr import TRUE, UNBOUNDED, Expr, Index, Slot
 from tilewright.ir.stmt import Action, Multiply
 from tilewright.ir.types import U8, Type
@@ -52,6 +52,11 @@ def _multiply_packed(k: Builder, plan: MultiplyPlan, sums: Fragment, a: View, b:
         for loading, one, dims in sides:
             operands.append(_slots(loading.fragment, one, at.only(dims)))
             loading.need(operands[-1])
+        if b.type is not instruction.b_type:
+            wide = k.registers("wide", instruction.b_type, len(operands[0])).slots
+            for slot, x in zip(wide, operands[0], strict=True):
+                k.assign(slot, values.cast(x, instruction.b_type))
+            operands[0] = tuple(wide)
         own = _slots(sums, instruction.accumulator, at.only("mn"))
         k.emit(Multiply(instruction.name, own, operands[1], operands[0]))
 

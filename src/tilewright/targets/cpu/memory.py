@@ -59,9 +59,10 @@ class _Places(NamedTuple):
 
 
 def _is_word(send: Send) -> bool:
-    """Whether each lane moves narrow elements that fill 32 bits."""
+    """Whether each lane moves narrow elements that fill 32 bits, or loads a pair of bytes."""
     is_plain = send.action in (Action.LOAD, Action.STORE) and send.fill is None
-    fills = send.count > 1 and send.count * send.type.bits == 32 and not send.is_block
+    widths = (16, 32) if send.action is Action.LOAD and send.type.is_integer else (32,)
+    fills = send.count > 1 and send.count * send.type.bits in widths and not send.is_block
     return (
         is_plain
         and fills
@@ -103,7 +104,9 @@ class Memory:
         guard = self._all([test for test in tests if test.lanes == 1])
         mask = self._all([test for test in tests if test.lanes > 1])
         if _is_word(send):
-            self._move_words(send, places[0]._replace(element="i32"), guard, mask)
+            self._move_words(
+                send, places[0]._replace(element=f"i{send.count * send.type.bits}"), guard, mask
+            )
         elif send.action is Action.LOAD:
             self._load_slots(send, places, guard, mask)
         elif send.action is Action.STORE and guard.known is None and places[0].is_dense:
@@ -128,7 +131,7 @@ class Memory:
             return
         if guard != _ALWAYS and (places.is_dense or places.is_uniform):
             places, guard = self._or_zeros(places, places, guard), _ALWAYS
-        word = self._load_masked(places, self._all([guard, mask]), constant(0, "i32"))
+        word = self._load_masked(places, self._all([guard, mask]), constant(0, places.element))
         parts = words.split(self.code.spread(word, send.slots[0].type.lanes), send.count)
         self.evaluate.slots.update(zip(send.slots, parts, strict=True))
 

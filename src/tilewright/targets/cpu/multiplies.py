@@ -61,11 +61,22 @@ class Words:
         self._sources: dict[tuple[Value, ...], Value] = {}
 
     def split(self, word: Value, count: int) -> list[Value]:
-        bits, code = 32 // count, self.code
+        bits, code = word.bits // count, self.code
         shifted = (code.binary("lshr", word, bits * i) if i else word for i in range(count))
         parts = [code.resize(x, f"i{bits}") for x in shifted]
-        self._sources[tuple(parts)] = word
+        if word.bits == 32:
+            self._sources[tuple(parts)] = word
+            return parts
+        for signed in (False, True):  # a pair of bytes is widened whole; LLVM drops what is unused
+            wide = code.resize(self.recast(word, "i8"), "i16", signed=signed)
+            own = tuple(code.resize(x, "i16", signed=signed) for x in parts)
+            self._sources[own] = self.recast(wide, "i32")
         return parts
+
+    def recast(self, x: Value, element: str, bits: int = 0) -> Value:
+        """A vector's bits as other elements, each of so many `bits` if that is given."""
+        count = x.lanes * x.bits // (bits or bits_of(element))
+        return self.code.pure(f"bitcast {x} to {type_name(element, count)}", element, count)
 
     def join(self, parts: Sequence[Value]) -> Value:
         if word := self._sources.get(tuple(parts)):
@@ -141,5 +152,4 @@ class Multiplies:
     def _packed(self, slots: Sequence[Slot], type_: Type) -> Value:
         lanes, element = self.evaluate.kernel.lanes, "bfloat" if type_ is BF16 else f"i{type_.bits}"
         word = self.code.spread(self.words.join([self.evaluate(slot) for slot in slots]), lanes)
-        count = lanes * bits_of(word.element) // type_.bits
-        return self.code.pure(f"bitcast {word} to {type_name(element, count)}", element, count)
+        return self.words.recast(word, element, type_.bits)

@@ -156,7 +156,11 @@ class DirectFromStrips(Direct):
 
     @property
     def _widens(self) -> bool:
-        return self.problem.b.type is not self.plan.instruction.b_type
+        """Into a panel. Integers that only one tile of rows reads are widened in registers."""
+        type_, is_read_once = self.problem.b.type, self.rows.elements == self.plan.tile["m"]
+        return type_ is not self.plan.instruction.b_type and not (
+            is_read_once and type_.is_integer and self.plan.instruction.spelling
+        )
 
     def _panel_layout(self) -> Layout:
         i = self.plan.instruction
