@@ -104,6 +104,8 @@ class _Widening:
         """What replaces the node, if its `inputs` have replaced its own."""
         if not (isinstance(node, Convolution) and node.problem is convolution.forward):
             return None
+        if node.zero_points:  # a zero among its bytes is not what its own padding stands for
+            return None
         (x, w), old, slides, casts = inputs, node.inputs[0], node.geometry.slides, list[Map]()
         is_alone = self._uses[old] == 1
         while isinstance(x, Map) and x.only_converts and x not in self._given:
