@@ -45,6 +45,11 @@ LIBRARY.impl("normalised", _normalised, "CompositeExplicitAutograd")
 NORMALISED = torch.ops.tilewright.normalised.default
 
 
+def _is_plain_view(node: fx.Node) -> bool:
+    is_view = traced.is_operator(node) and traced.is_view(node) and traced.is_tensor(node)
+    return is_view and node.target is not aten.as_strided.default
+
+
 def _aliases(node: fx.Node) -> Iterator[fx.Node]:
     yield node
     for user in filter(traced.is_view, node.users):
@@ -108,6 +113,13 @@ class _Recomputing:
             node.meta["val"] = value.detach()
         return node
 
+    def _viewed(self, node: fx.Node) -> fx.Node:
+        """A view is made again, since saving it would hold its base to the traced strides."""
+        if node in self._made or not _is_plain_view(node):
+            return self._made.get(node, node)
+        source, *rest = node.args
+        return self._call(node, node.target, self._viewed(source), *rest, **node.kwargs)
+
     def again(self, node: fx.Node, is_pointwise: bool) -> fx.Node:
         """The node itself, if it is better saved. Only a pointwise reader takes a norm in."""
         if node in self._made:
@@ -116,12 +128,11 @@ class _Recomputing:
             args = fx.map_arg(node.args, lambda x: self.again(x, False))
             return self._call(node, node.target, *args, **node.kwargs)
         if _widens(node):
-            return self._call(node, node.target, *node.args, **node.kwargs)
+            return self._call(node, node.target, self._viewed(node.args[0]), **node.kwargs)
         if is_pointwise and (statistics := _statistics(node)):
             x, weight, bias = node.args[0].args[:3]
             return self._call(node, NORMALISED, self.again(x, False), *statistics, weight, bias)
-        is_view = traced.is_operator(node) and traced.is_view(node) and traced.is_tensor(node)
-        if is_view or node.target is aten.clone.default:
+        if _is_plain_view(node) or node.target is aten.clone.default:
             source, *rest = node.args
             if (new := self.again(source, is_pointwise)) is not source:
                 return self._call(node, node.target, new, *rest, **node.kwargs)
