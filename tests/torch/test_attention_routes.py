@@ -107,6 +107,8 @@ def test_the_result_lies_as_pytorchs_does(route, device, is_recorded):
     """Its kernel for three axes gives a contiguous result, whatever the query's layout."""
     model = holding(lambda self, x: scaled_dot_product_attention(x, x, x).view(-1, 8))
     x = torch.randn(6, 2, 8, device=device, requires_grad=is_recorded).transpose(0, 1)
+    if not scaled_dot_product_attention(x, x, x).is_contiguous():
+        pytest.skip("this PyTorch's result follows the query's layout")
     assert_near(route(model)(x), model(x.double()))
 
 
