@@ -31,6 +31,7 @@ _MOST_UNROLLED = 4
 # In a network, other layers have pushed the weights out of the cache since their last use.
 _WORTH_FETCHING_BYTES = 2**17
 _FEWEST_FETCHING_TILES = 2
+_MOST_SCATTERED_TERMS = 2048
 
 
 class TiledCosts(NamedTuple):
@@ -203,6 +204,8 @@ def _candidates(
         length * pitch_bytes > 2**23 or (length > 128 and pitch_bytes % 1024 == 0)
     )
     row_step = 1 if form.transposes else distance(broadcast, last)
+    # So do a tile's terms, if each has a line of its own and they are many.
+    crowds_rows = row_step * size >= caps.cache_line_bytes and inner > _MOST_SCATTERED_TERMS
     # Beyond the zero page, a masked row needs a branch for every element.
     branches = broadcast.indexing.masks and (
         is_masked(broadcast, last) or row_step * inner * size > caps.zero_page_bytes
@@ -236,9 +239,8 @@ def _candidates(
         step = (
             max(work, loads, feeding) + costs.exposed_loads * loads + costs.exposed_feed * feeding
         )
-        step += (
-            costs.one_vector_share * loads * (vectors == 1) + crowds * costs.crowded_share * work
-        )
+        step += costs.one_vector_share * loads * (vectors == 1)
+        step += (crowds + crowds_rows) * costs.crowded_share * work
         step += (
             (row_step > 1) * costs.strided_share + (not form.packs) * costs.unpacked_share
         ) * work
