@@ -62,12 +62,6 @@ HELPERS = {
     " return from_f16((x & 127) == 127 ? 0x7e00 : (x & 128) << 8 | (x & 127) << 7) * 256.0f;"
     "\n#endif\n}",
     **{
-        f"to_{t}": _one_instruction(
-            "unsigned short", f"to_{t}", "float x", f"cvt.rn.{t}.f32 %0, %1", '"f"(x)'
-        )
-        for t in ("f16", "bf16")
-    },
-    **{
         f"to_{t}x2": _one_instruction(
             "unsigned",
             f"to_{t}x2",
@@ -75,6 +69,11 @@ HELPERS = {
             f"cvt.rn.{t}x2.f32 %0, %1, %2",
             '"f"(high), "f"(low)',
         )
+        for t in ("f16", "bf16")
+    },
+    # The instruction for a lone one has a quarter of a pair's rate.
+    **{
+        f"to_{t}": f"unsigned short to_{t}(float x) {{ return to_{t}x2(0, x) >> 16; }}"
         for t in ("f16", "bf16")
     },
     # Before sm90 it adds half a step, and leaves the truncation to the multiply.

@@ -24,6 +24,8 @@ from tilewright.tiles.place import Place
 from tilewright.tiles.printer import format_program
 from tilewright.tiles.products import MatrixProduct
 
+_FEW_LOADS = 3
+
 
 def _builder(program: ir.TileProgram, caps: Capabilities, known: Requirements | None) -> Builder:
     products, groups = matrix_products(program), program.groups
@@ -74,11 +76,12 @@ def _each_tile(k: Builder, program: ir.TileProgram) -> Iterator[tuple[Expr, Expr
 
 
 def _accumulator_slots(k: Builder, program: ir.TileProgram) -> int:
-    """For each lane. Several products get all that the producers can spare."""
+    """For each lane. Several products, or many operands, get all that the producers can spare."""
     multiplies = ir.find(program.body, ir.Multiply)
     own = {x.accumulator: x.product for x in multiplies}.values()
     plans = [product.plan for product in own if isinstance(product, MatrixProduct)]
-    return plans[0].sum_slots if len(plans) == 1 else most_sum_slots(k)
+    loads = max((len(x.loads) for x in ir.find(program.body, ir.Store)), default=0)
+    return plans[0].sum_slots if len(plans) == 1 and loads <= _FEW_LOADS else most_sum_slots(k)
 
 
 def _with_shares(k: Builder, program: ir.TileProgram, place: Place) -> Place:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from tilewright.builder import access
@@ -31,52 +32,50 @@ class _RingOperands:
     """A store's large operands follow the multiply's through its ring, if that can take them.
 
     The producers run ahead, so these are there before the last multiply ends. A step of the ring
-    holds some pieces for all the warpgroups.
+    holds as many pieces as fit, each for all the warpgroups.
     """
 
     def __init__(
         self, k: Builder, product: MatrixProduct, tiles: Mapping[Var, View], regions: list[Region]
     ) -> None:
-        self._k, self._tiles, self._regions = k, tiles, regions
+        self._k, self._tiles = k, tiles
         self._warpgroup = k.consumer // product.plan.instruction.subgroups
         count = int(product.plan.warpgroups.elements)
         self._starts = [product.start_of(arith.as_index(number)) for number in range(count)]
         self._staged: list[View] = []
-        self._per_step = 0
-        for count in range(1, len(regions) + 1) if k.rings and tiles and not k.releases else ():
-            if not k.rings[-1].can_also_take(self._feeds(regions[:count])):
-                break
-            self._per_step = count
+        usable = tiles if k.rings and not k.releases else ()
+        self._taken = [x for x in usable if self._fits([(regions[0], x)])]
+        self._coming = [(region, value) for region in regions for value in self._taken]
 
-    def _feeds(self, regions: Sequence[Region]) -> list[Feed]:
+    def _fits(self, pieces: Sequence[tuple[Region, Var]]) -> bool:
+        return self._k.rings[-1].can_also_take(self._feeds(pieces))
+
+    def _feeds(self, pieces: Sequence[tuple[Region, Var]]) -> list[Feed]:
         feeds = []
-        for region in regions:
-            for view in self._tiles.values():
-                for start in self._starts:
-                    tile = view.sub(Region(region.tile, start + region.origin))
-                    row_dim = contiguous_dim(tile) or next(iter(region.tile))
-                    staged = stage_tile(tile.extents, tile.type, row_dim)
-                    feeds.append(Feed(tile, staged, frozenset(tile.sizes)))
+        for region, value in pieces:
+            for start in self._starts:
+                tile = self._tiles[value].sub(Region(region.tile, start + region.origin))
+                row_dim = contiguous_dim(tile) or next(iter(region.tile))
+                staged = stage_tile(tile.extents, tile.type, row_dim)
+                feeds.append(Feed(tile, staged, frozenset(tile.sizes)))
         return feeds
 
-    def take(self, region: Region) -> dict[Var, View]:
-        """This warpgroup's piece of each. To be called for each region in turn, with `release`."""
-        if not self._per_step:
-            return {}
-        number, count = self._regions.index(region), len(self._starts)
-        if number % self._per_step == 0:
-            coming = self._regions[number : number + self._per_step]
-            self._staged = self._k.rings[-1].take(self._feeds(coming))
-        own = {}
-        for value in self._tiles:
-            views, self._staged = self._staged[:count], self._staged[count:]
-            first, second = (values.cast(v.pointer, self._warpgroup.type) for v in (views * 2)[:2])
-            pointer = views[0].pointer + self._warpgroup * (second - first)
-            own[value] = replace(views[0], pointer=pointer)
-        return own
-
-    def release(self) -> None:
-        if self._per_step and not self._staged:
+    @contextmanager
+    def piece(self, value: Var) -> Iterator[View | None]:
+        """This warpgroup's next, to be read inside. Ask for each region's operands in turn."""
+        if value not in self._taken:
+            yield None
+            return
+        if not self._staged:
+            count = 1
+            while count < len(self._coming) and self._fits(self._coming[: count + 1]):
+                count += 1
+            self._staged = self._k.rings[-1].take(self._feeds(self._coming[:count]))
+            del self._coming[:count]
+        views, self._staged = self._staged[: len(self._starts)], self._staged[len(self._starts) :]
+        first, second = (values.cast(v.pointer, self._warpgroup.type) for v in (views * 2)[:2])
+        yield replace(views[0], pointer=views[0].pointer + self._warpgroup * (second - first))
+        if not self._staged:
             self._k.rings[-1].advance()
 
 
@@ -96,13 +95,13 @@ class _Storing:
         return view
 
     def _produce(
-        self, place: Place, omit: Collection[str] = (), staged: Mapping[Var, View] | None = None
+        self, place: Place, omit: Collection[str] = (), ring: _RingOperands | None = None
     ) -> Fragment:
         registers, distribution = self._registers, self._distribution
         for load in self._store.loads:
             tile = self._tiles[load.value]
-            view = (staged or {}).get(load.value) or registers.own_part(tile, distribution, place)
-            with blaming(load.line):
+            with blaming(load.line), ring.piece(load.value) if ring else nullcontext() as staged:
+                view = staged or registers.own_part(tile, distribution, place)
                 loaded = access.load(self._k, view, layout_at(distribution, place), omit)
             registers.define(load.value, distribution, loaded, place)
         return registers.read(self._store.term, distribution, place)
@@ -133,9 +132,7 @@ class _Storing:
         operands = _RingOperands(self._k, product, large, pieces(layout.tile, piece))
 
         def produce(region: Region) -> Fragment:
-            result = self._produce(replace(self._place, piece=region), (), operands.take(region))
-            operands.release()
-            return result
+            return self._produce(replace(self._place, piece=region), (), operands)
 
         staging = OutputStaging(piece, method.buffers, method.least_direct_bytes, method.pads_rows)
         store_in_pieces(self._k, self._target, layout, produce, staging)

@@ -10,6 +10,8 @@ from functools import partial
 from typing import NamedTuple
 
 from tilewright.builder.long_sums import block_terms_of
+from tilewright.builder.output import is_large
+from tilewright.builder.ring import most_consumer_registers
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import variable
 from tilewright.ir.rewrite import nodes_of
@@ -70,6 +72,7 @@ from tilewright.tensor.view import SWIZZLE_PIECE_BYTES
 _MOST_SUMS_BESIDE_COPIES = 128 * 192
 _WIDEST_TRANSPOSED_STEP = 4
 _MOST_REGISTERS_WITH_OPERAND = {1: 160, 2: 160, 3: 112}  # of sums and `a`, by the warpgroups
+_ADDRESSES, _SPILLING = 24, 2  # registers beside an epilogue's, and the slowdown with too many
 _WARPGROUP_LANES, _EXPOSED_COMPUTING, _OPERAND_WAIT_CLOCKS = 128, 0.5, 60
 
 
@@ -158,6 +161,10 @@ def _candidates(
     memory = memory_clocks(caps, problem) + sliver_clocks(caps, problem)
     all_terms, has_bytes = typical(problem.k.elements), problem.a.type.bytes == 1
     direct_slowdown = _store_slowdown(costs, problem, form, gap)
+    large = [view.type.bytes for view in problem.operands if is_large(view, problem.c)]
+    piece_bytes = PIECE_BYTES * max([2, *large]) // 2
+    # For a piece of the result, a lane has 32 elements of a large operand, and 16 of a small one.
+    held = sum(large) * 4 + sum(view.type.bytes for view in problem.operands) * 4
     for shape in options:
         i = shape.instruction
         slow_elements = (slow_m * shape.m + slow_n * shape.n) * tile_k
@@ -193,7 +200,7 @@ def _candidates(
             store = store_clocks(caps, shape, problem.sum_type if finished else problem.c.type)
             store *= 1 if finished else direct_slowdown
             staged = (
-                i.asynchronous and not by_runs and stage_bytes >= shape.warpgroups * PIECE_BYTES
+                i.asynchronous and not by_runs and stage_bytes >= shape.warpgroups * piece_bytes
             )
             store += shape.m * shape.n * per_sum[staged] * (not finished)
             step *= costs.total_slowdown if has_total else 1
@@ -201,6 +208,11 @@ def _candidates(
             step *= 1 if i.asynchronous else 1 + costs.issue_gap / (together * shape.warpgroups)
             clocks = waves * (outer_steps * -(-steps // splits) * step + store / together)
             clocks = overlapped(caps, clocks * costs.slowdown, memory) + form.repack_clocks
+            if i.asynchronous and not finished and len(problem.operands) > 3:
+                most = most_consumer_registers(
+                    caps, shape.warpgroups * i.subgroups, i.subgroups, False
+                )
+                clocks *= _SPILLING if shape.sum_registers + held + _ADDRESSES > most else 1
             if finished:
                 clocks += finishing_clocks(caps, problem, splits)
             build = partial(_build, problem, form, shape, budget, splits, finished, prologue)
