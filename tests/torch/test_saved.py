@@ -5,8 +5,18 @@ import torch
 from torch import nn
 from torch.nn import functional as f
 
-from tests.torch.support import check_gradients, check_outputs, compiled, holding, with_statistics
-from tilewright.graph.nodes import Scatter
+from tests.torch.support import (
+    assert_near,
+    check_gradients,
+    check_outputs,
+    compiled,
+    holding,
+    in_float64,
+    with_gradients,
+    with_statistics,
+)
+from tilewright.graph.nodes import Attention, Scatter
+from tilewright.problems.scores import Band
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -72,3 +82,42 @@ def test_a_convolution_takes_in_zeros_around_its_input(device, launches, amounts
     model = holding(lambda m, x: m.conv(f.pad(x, amounts, value=value)), conv=conv).to(device)
     check_outputs(compiled(model), model, torch.randn(2, 4, 7, 8, device=device))
     assert len(launches) == count
+
+
+MASKS = {
+    "causal": (lambda i, j, real: j <= i, Band(None, 0), 0),
+    "cached": (lambda i, j, real: (j < i + 4) & real, Band(None, 3), 1),
+    "window": (lambda i, j, real: real & (j > i - 3) & (i >= j), Band(2, 0), 1),
+    "twice": (lambda i, j, real: (j <= i + 2) & (j <= i), Band(None, 2), 1),
+    "no diagonal": (lambda i, j, real: j < i, Band(), 1),
+    "either": (lambda i, j, real: (j <= i) | real, Band(), 1),
+    "doubled": (lambda i, j, real: j <= i + i, Band(), 1),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_a_mask_of_positions_is_a_band(device, launches, name):
+    def attend(q, k, lengths):
+        i, j = (torch.arange(x.shape[-2], device=device) for x in (q, k))
+        mask = condition(i[:, None], j, (j < lengths[:, None])[:, None, None])
+        return f.scaled_dot_product_attention(q, k, k, mask)
+
+    condition, band, masks = MASKS[name]
+    q, k = (torch.randn(2, 2, n, 8, device=device, requires_grad=True) for n in (7, 10))
+    given = q, k, torch.tensor([10, 6], device=device)
+    ours = with_gradients(compiled(attend), given, {})
+    assert_near(ours, with_gradients(attend, in_float64(given), {}))
+    found = [x for each in launches for x in each.nodes if isinstance(x, Attention)]
+    assert [(x.band, x.others.count("seen")) for x in found] == [(band, masks)] * 2
+
+
+def test_a_band_may_count_from_the_last_key(launches):
+    def attend(q, k):
+        i, j = torch.arange(q.shape[-2]) + (k.shape[-2] - q.shape[-2]), torch.arange(k.shape[-2])
+        return f.scaled_dot_product_attention(q, k, k, j <= i[:, None])
+
+    fast = compiled(attend)
+    for lengths in ((5, 9), (7, 20), (6, 4)):
+        given = [torch.randn(2, 3, n, 8) for n in lengths]
+        assert_near(fast(*given), attend(*in_float64(given)))
+    assert launches[-1].nodes[0].band == Band(None, 0, True)

@@ -2,13 +2,13 @@
 
 Autograd saves the input of a norm and that of the activation after it, and under autocast a float32
 copy too. All follow from the first and the norm's statistics, in a few instructions.
-An upsampling's indices are made again too, so that its gradient can see what they are.
+An upsampling's indices and a causal mask are made again too, so that gradients can see their form.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -16,11 +16,14 @@ from torch import Tensor, fx
 from torch._functorch.partitioners import default_partition
 
 from tilewright.torch import traced
+from tilewright.torch.attention.operators import BACKWARD
 from tilewright.torch.operators import LIBRARY
 
 aten = torch.ops.aten
 _NORMS = aten.native_group_norm.default, aten._native_batch_norm_legit_functional.default
-_DEEPEST = 10
+_DEEPEST = 24
+_SOURCES = aten.arange, aten.scalar_tensor, aten.full, aten.ones
+_READ_POSITIONS = aten._unsafe_index_put.default, BACKWARD
 _ACTIVATIONS = {f"{name}_backward" for name in ("hardtanh", "hardswish", "leaky_relu", "mish")}
 
 
@@ -72,16 +75,17 @@ def _widens(node: fx.Node) -> bool:
     return is_float and old.element_size() < new.element_size() and _is_private(source)
 
 
-def _follows_from_sizes(node: fx.Node, depth: int = _DEEPEST) -> bool:
-    """Whether it is a tensor that needs no other, as the indices of an upsampling are."""
-    is_pure = traced.is_operator(node) and torch.Tag.nondeterministic_seeded not in node.target.tags
-    tensors = [*filter(traced.is_tensor, node.all_input_nodes)]
-    if not (is_pure and node.target.namespace in ("aten", "prims") and traced.is_tensor(node)):
-        return False
-    is_vector = sum(not traced.same_sizes([n], [1]) for n in traced.value(node).shape) <= 1
-    if not tensors:
-        return node.target.overloadpacket in (aten.arange, aten.scalar_tensor)
-    return is_vector and depth > 0 and all(_follows_from_sizes(x, depth - 1) for x in tensors)
+def _from_sizes(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    """The tensors that follow from no other, as an upsampling's indices and a causal mask do."""
+    depths: dict[fx.Node, int] = {}
+    for node in (x for x in nodes if traced.is_tensor(x) and traced.is_operator(x)):
+        op, tensors = node.target, [*filter(traced.is_tensor, node.all_input_nodes)]
+        is_pure = torch.Tag.nondeterministic_seeded not in op.tags and not traced.mutates(node)
+        if is_pure and op.namespace in ("aten", "prims") and all(x in depths for x in tensors):
+            depth = max((depths[x] + 1 for x in tensors), default=0)
+            if depth < _DEEPEST and (tensors or op.overloadpacket in _SOURCES):
+                depths[node] = depth
+    return {*depths}
 
 
 def _is_pointwise(node: fx.Node) -> bool:
@@ -105,6 +109,7 @@ def _statistics(node: fx.Node) -> list[fx.Node]:
 class _Recomputing:
     def __init__(self, graph: fx.Graph) -> None:
         self._graph, self._made = graph, dict[fx.Node, fx.Node]()
+        self._of_sizes = _from_sizes(graph.nodes)
 
     def _call(self, like: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
         node = self._made[like] = self._graph.call_function(target, args, kwargs)
@@ -120,13 +125,24 @@ class _Recomputing:
         source, *rest = node.args
         return self._call(node, node.target, self._viewed(source), *rest, **node.kwargs)
 
+    def spelled_out(self, node: fx.Node) -> fx.Node:
+        """An index or a mask, with all that follows from sizes made again."""
+        if node in self._made or not self._shows_sizes(node):
+            return self._made.get(node, node)
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self.spelled_out)
+        return self._call(node, node.target, *args, **kwargs)
+
+    def _shows_sizes(self, node: fx.Node) -> bool:
+        if node in self._of_sizes:
+            return True
+        tensors = [*filter(traced.is_tensor, node.all_input_nodes)]
+        is_simple = _is_plain_view(node) or node.target is aten.bitwise_and.Tensor
+        return is_simple and all(map(_is_private, tensors)) and any(map(self._shows_sizes, tensors))
+
     def again(self, node: fx.Node, is_pointwise: bool) -> fx.Node:
         """The node itself, if it is better saved. Only a pointwise reader takes a norm in."""
         if node in self._made:
             return self._made[node]
-        if _follows_from_sizes(node):
-            args = fx.map_arg(node.args, lambda x: self.again(x, False))
-            return self._call(node, node.target, *args, **node.kwargs)
         if _widens(node):
             return self._call(node, node.target, self._viewed(node.args[0]), **node.kwargs)
         if is_pointwise and (statistics := _statistics(node)):
@@ -148,7 +164,13 @@ def partition(joint: fx.GraphModule, *args: Any, **keywords: Any) -> Any:
         forward = {*nodes[:count]}
         for user in nodes[count:]:
             if user.op == "call_function" and not isinstance(traced.value(user), torch.SymInt):
-                for x in (x for x in user.all_input_nodes if x in forward):
+                for x in (x for x in user.all_input_nodes if x in forward and traced.is_tensor(x)):
                     with joint.graph.inserting_before(user):
-                        user.replace_input_with(x, recomputing.again(x, _is_pointwise(user)))
+                        if (
+                            user.target in _READ_POSITIONS
+                            and not traced.value(x).is_floating_point()
+                        ):
+                            user.replace_input_with(x, recomputing.spelled_out(x))
+                        else:
+                            user.replace_input_with(x, recomputing.again(x, _is_pointwise(user)))
     return default_partition(joint, *args, **keywords)

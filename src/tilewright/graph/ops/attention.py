@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from tilewright.graph.indices import Dims, divisions
@@ -24,6 +25,7 @@ from tilewright.graph.nodes import (
     operand,
 )
 from tilewright.graph.ops import reductions, views
+from tilewright.graph.ops.bands import band_in
 from tilewright.graph.ops.maps import mapped
 from tilewright.ir import values
 from tilewright.ir.expr import Binary, Cast, Const, Expr, Op, Select
@@ -58,6 +60,21 @@ def _compact(x: Node) -> Node:
     return x
 
 
+def _with_band(
+    q: Node, k: Node, others: Mapping[str, Node], options: dict[str, Any]
+) -> tuple[dict[str, Node], dict[str, Any]]:
+    """The masks and the options, with any band that was among the masks."""
+    masks = {name: _compact(x) for name, x in others.items()}
+    seen = masks.get("seen") if options["band"] == Band() else None
+    if not (seen and (found := band_in(seen, q.shape[-2], k.shape[-2]))):
+        return masks, options
+    band, rest = found
+    del masks["seen"]
+    if rest:
+        masks["seen"] = reduce(partial(mapped, operator.and_), map(_compact, rest))
+    return masks, options | {"band": band}
+
+
 def attend(
     q: Node,
     k: Node,
@@ -68,7 +85,8 @@ def attend(
     """It takes what an `Attention` has. Key heads that were repeated are read once."""
     if (sharing := math.gcd(_sharing(k), _sharing(v))) > 1:
         k, v = (views.narrow(x, x.rank - 3, 0, x.shape[-3] // sharing, sharing) for x in (k, v))
-    shape, inputs = (*q.shape[:-1], v.shape[-1]), (q, k, v, *map(_compact, others.values()))
+    others, options = _with_band(q, k, others, options)
+    shape, inputs = (*q.shape[:-1], v.shape[-1]), (q, k, v, *others.values())
     return Attention(shape, v.type, inputs, others=(*others,), **options)
 
 
@@ -80,7 +98,8 @@ def gradients(
     q: Node, k: Node, v: Node, others: Mapping[str, Node], given: Sequence[Node], **options: Any
 ) -> list[Node]:
     """Those of q, k and v. `given` are the result's gradient, the result and its `log_sums`."""
-    inputs, names = (q, k, v, *map(_compact, others.values()), *given), (*others, *BACKWARD_INPUTS)
+    others, options = _with_band(q, k, others, options)
+    inputs, names = (q, k, v, *others.values(), *given), (*others, *BACKWARD_INPUTS)
     of_q = AttentionGradient(q.shape, q.type, inputs, others=names, **options)
     return [of_q, Part(k.shape, k.type, (of_q,), 1), Part(v.shape, v.type, (of_q,), 2)]
 
