@@ -87,7 +87,7 @@ MODES: dict[str, Callable[[nn.Module], nn.Module]] = {
 def make_step(
     trial: Trial, model: nn.Module, inputs: list[Tensor], mode: str, is_exact: bool
 ) -> Step:
-    """It returns the output, or in training the last layer's gradient."""
+    """It returns the output, or in training the gradient of the last matrix but one."""
     is_narrow = trial.is_narrow and not is_exact
     model = copy.deepcopy(model).train(trial.task == "training")
     if mode in RUNTIMES:
@@ -100,7 +100,7 @@ def make_step(
         run = MODES[mode](model.to(dtype))
         inputs = [x.to(dtype) if x.is_floating_point() else x for x in inputs]
         return torch.no_grad()(lambda: tree_leaves(run(*inputs))[0])
-    run, weights = MODES[mode](model), list(model.parameters())
+    run, weights = MODES[mode](model), [x for x in model.parameters() if x.ndim > 1]
 
     def step() -> Tensor:
         model.zero_grad()
@@ -108,7 +108,7 @@ def make_step(
             y = tree_leaves(run(*inputs))[0]
         # A constant target would give no gradient through a last norm.
         (y.float() - torch.linspace(-1, 2, y.shape[-1], device=y.device)).square().mean().backward()
-        return next(x.grad for x in reversed(weights) if x.ndim > 1 and x.grad is not None)
+        return weights[-2].grad
 
     return step
 
@@ -160,6 +160,7 @@ def serve(trial: Trial, threads: int, caches: Path, parent: Connection) -> None:
         model, inputs = network.make(), network.inputs(*(network.gpu if is_gpu else network.cpu))
     wait = torch.cuda.synchronize if is_gpu else lambda: None
     calls, records = {}, {}
+    unused_bytes = torch.cuda.memory_allocated() if is_gpu else 0  # each mode copies the model
     for mode in trial.modes:
         for variable in ("TILEWRIGHT", "TORCHINDUCTOR", "TRITON"):
             os.environ[f"{variable}_CACHE_DIR"] = str(caches / mode / variable)
@@ -172,8 +173,11 @@ def serve(trial: Trial, threads: int, caches: Path, parent: Connection) -> None:
         record["started"] = time.monotonic()
         record["sample"] = sample(step())
         record["finished"] = time.monotonic()
+        if is_gpu:
+            torch.cuda.reset_peak_memory_stats()
         step()
         if is_gpu:
+            record["peak_bytes"] = torch.cuda.max_memory_allocated() - unused_bytes
             calls[mode, "graph_seconds"], result = captured(step)
             calls[mode, "graph_seconds"]()
             if trial.task == "inference":

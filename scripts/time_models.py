@@ -12,6 +12,7 @@ import contextlib
 import json
 import multiprocessing
 import os
+import re
 import signal
 import statistics
 import sys
@@ -137,7 +138,7 @@ def summarise(records: list[Record]) -> bool:
             faults += (
                 f"{name} {task} {m} is off by {e:.2g}" for m, e in errors.items() if not e <= limit
             )
-    fields = {"graph_seconds": 1e3, "seconds": 1e3, "first_call_seconds": 1}
+    fields = {"graph_seconds": 1e3, "seconds": 1e3, "first_call_seconds": 1, "peak_bytes": 1e-6}
     for task in sorted({task for task, _ in rows}):
         own = {name: row for (its_task, name), row in sorted(rows.items()) if its_task == task}
         for field, scale in fields.items():
@@ -148,7 +149,8 @@ def summarise(records: list[Record]) -> bool:
                 for name, row in own.items()
             }
             if any(table.values()):
-                print(f"\n{task}, {field.replace('seconds', 's' if scale == 1 else 'ms')}\n")
+                unit = {1e3: "ms", 1: "s", 1e-6: "MB"}[scale]
+                print(f"\n{task}, {re.sub('seconds|bytes', unit, field)}\n")
                 print_table(table, COMPARISONS if scale > 1 else [])
     print(*faults, sep="\n", file=sys.stderr)
     return not faults

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -50,3 +51,7 @@ class Geometry:
     @property
     def rank(self) -> int:
         return len(self.slides)
+
+    def is_pointwise(self, taps: Sequence[Index]) -> bool:
+        """Whether, with such a filter, each output is a matmul of the input at its own position."""
+        return self == Geometry((Slide(),) * self.rank) and all(n == 1 for n in taps)

@@ -17,7 +17,6 @@ from tilewright.ir.types import BF16, F16
 from tilewright.problems import convolution
 from tilewright.problems.chained import chained_matmuls
 from tilewright.problems.factors import Factor
-from tilewright.problems.geometry import Geometry, Slide
 from tilewright.problems.matmul import matmul
 from tilewright.problems.result import Result
 from tilewright.problems.stored import Stored, pointer_to
@@ -71,9 +70,8 @@ def _as_matmul(launch: Launch) -> _Matmul | None:
     x, w, *others = tensors = a.values, b.values, *result.operands, result.output
     if launch.make is matmul:
         return _Matmul(tensors, result) if x.rank == w.rank == 2 else None
-    is_pointwise = options[0] == Geometry((Slide(),) * (x.rank - 2)) and {*w.shape[2:]} == {1}
     matrices = [_as_rows(each, x) for each in (x, *others)]
-    if not (is_pointwise and all(matrices)):
+    if not (options[0].is_pointwise(w.shape[2:]) and all(matrices)):
         return None
     first, *rest = filter(None, matrices)
     return _Matmul([first, w.arranged([1, 0]), *rest], result)

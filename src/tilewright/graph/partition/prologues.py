@@ -16,7 +16,6 @@ from tilewright.ir.rewrite import substitute
 from tilewright.ir.types import BF16, F16
 from tilewright.problems import convolution
 from tilewright.problems.factors import Factor, Function
-from tilewright.problems.geometry import Geometry, Slide
 from tilewright.problems.result import epilogue_input
 
 _FEWEST_ROWS, _MOST_COLUMNS = 1024, 1024  # each tile of columns computes the operand again
@@ -27,8 +26,9 @@ _MOST_OPERANDS = 3
 def _is_narrow(product: Product) -> bool:
     a, b = product.inputs[:2]
     if isinstance(product, Convolution):
-        is_plain = product.geometry == Geometry((Slide(),) * (a.rank - 2))
-        if not (product.problem is convolution.forward and is_plain and {*b.shape[2:]} == {1}):
+        if not (
+            product.problem is convolution.forward and product.geometry.is_pointwise(b.shape[2:])
+        ):
             return False
     elif not (isinstance(product, Matmul) and product.rank == 2):
         return False
