@@ -10,6 +10,7 @@ from tests.torch.support import (
     check_gradients,
     check_outputs,
     compiled,
+    gradients,
     holding,
     in_float64,
     with_gradients,
@@ -121,3 +122,15 @@ def test_a_band_may_count_from_the_last_key(launches):
         given = [torch.randn(2, 3, n, 8) for n in lengths]
         assert_near(fast(*given), attend(*in_float64(given)))
     assert launches[-1].nodes[0].band == Band(None, 0, True)
+
+
+def test_a_narrow_products_gradient_stays_narrow(device, launches):
+    def forward(m, x):
+        return m.last(f.silu(m.norm(m.first(x).float())).bfloat16())
+
+    first, last = (nn.Conv2d(8, 8, 3).bfloat16() for _ in range(2))
+    model = holding(forward, first=first, norm=nn.GroupNorm(2, 8), last=last).to(device)
+    x = torch.randn(2, 8, 14, 14).to(device, torch.bfloat16)
+    exact = in_float64(nn.Sequential(model.first, model.norm, nn.SiLU(), model.last))
+    assert_near(gradients(compiled(model), model, x), gradients(exact, exact, x.double()), 3e-2)
+    assert max(y.size_bytes for each in launches for y in each.written) == 2 * 8 * 12 * 12 * 2

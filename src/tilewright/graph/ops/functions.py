@@ -70,6 +70,11 @@ def gelu_gradient(grad: Expr, x: Expr, approximate: str = "none") -> Expr:
     return grad * sigmoid * (1 + x * (1 - sigmoid) * (2 * root) * (1 + 3 * cubic * x * x))
 
 
+def silu_gradient(grad: Expr, x: Expr) -> Expr:
+    sigmoid = floats.FUNCTIONS["sigmoid"](x)
+    return grad * sigmoid * (1 + x * (1 - sigmoid))
+
+
 def leaky_relu(x: Expr, negative_slope: Operand = 0.01) -> Expr:
     return values.select(x > 0, x, x * negative_slope)
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from tilewright.graph.nodes import Node, computed, position
+from tilewright.graph.nodes import Map, Node, Product, computed, position
 from tilewright.graph.ops import functions, maps, views
 from tilewright.graph.ops.functions import times
 from tilewright.graph.ops.maps import converted, floor, mapped, truncated
@@ -126,7 +126,6 @@ _table(
         "log2": lambda x: functions.log(x) * (1 / math.log(2)),
         "log10": lambda x: functions.log(x) * (1 / math.log(10)),
         "gelu": functions.gelu,
-        "gelu_backward": functions.gelu_gradient,
         "relu": lambda x: values.maximum(x, 0),
         "leaky_relu": functions.leaky_relu,
         "elu": functions.elu,
@@ -154,6 +153,21 @@ _table(
     },
     is_exact=True,
 )
+
+
+def _activation_gradient(
+    function: Callable[..., Expr], call: Call, grad: Node, x: Node, **options: str
+) -> Node:
+    """Under autocast, a product's rounding moves past the slope, so that fewer bytes are stored."""
+    is_widened = isinstance(grad, Map) and grad.only_widens and call.type is F32
+    if not (is_widened and isinstance(views.behind(narrow := grad.inputs[0]), Product)):
+        return elementwise(call, partial(function, **options), (grad, x), call.type)
+    found = elementwise(call, partial(function, **options), (narrow, x), call.type)
+    return maps.retyped(replace(found, type=narrow.type), call.type)
+
+
+rule("gelu_backward")(partial(_activation_gradient, functions.gelu_gradient))
+rule("silu_backward")(partial(_activation_gradient, functions.silu_gradient))
 
 
 @rule("div.Tensor,Scalar,Tensor_mode,Scalar_mode")
