@@ -68,6 +68,12 @@ def test_a_branch_on_an_input_is_refused(tmp_path):
         built(saved(tmp_path, graph), normal(4), np.array(True))
 
 
+def test_an_operator_that_only_the_host_has_is_refused(tmp_path):
+    graph = "net (float[4] x) => (float[2] y, int64[2] at) { [best] y, at = TopK(x, k) }"
+    with pytest.raises(tw.ArgumentError, match=r"(?s)cannot be exported.*TopK in best"):
+        built(saved(tmp_path, graph, {"k": [2]}), normal(4))
+
+
 def test_the_caller_gives_the_seed(tmp_path):
     path = saved(tmp_path, "net (float[500] x) => (float[500] y) { y = RandomUniformLike(x) }")
     export = built(path, x := normal(500))

@@ -188,8 +188,6 @@ def test_a_size_that_depends_on_data_starts_another_graph(tmp_path):
     assert builds() == before
     explanation = tw.explain(model, normal(9))
     assert explanation.left == ["NonZero in search: NumPy runs it"]
-    with pytest.raises(tw.ArgumentError, match="cannot be exported"):
-        explanation.export(tmp_path / "net")
 
 
 def test_a_branch_follows_the_data(tmp_path):
