@@ -37,7 +37,7 @@ def build(recipe: Recipe, machine: Machine, labels: tuple[str, ...] = ()) -> Bui
         COUNTS.hits += 1
         return _BUILDS[key]
     if machine.native:
-        with collector_paused():
+        with _collector_paused():
             built = Build.of(_native_stages(recipe, machine, machine.native, labels))
     else:
         if isinstance(machine, SteeredMachine):
@@ -56,9 +56,8 @@ def is_built(recipe: Recipe, machine: Machine, labels: tuple[str, ...]) -> bool:
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
-    """Tracing and compiling make little garbage, but enough objects to set off walks over the
-    whole heap."""
+def _collector_paused() -> Iterator[None]:
+    """Compiling makes few cycles, but enough objects to set off a walk over the whole heap."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -13,7 +13,6 @@ from torch.fx import GraphModule, Node
 from torch.nn import Parameter
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from tilewright.runtime.compiling import collector_paused
 from tilewright.torch import constants, guards, outputs, recomputing
 from tilewright.torch.aten import draws, phases
 from tilewright.torch.aten.importing import NARROW_FORMAT
@@ -52,7 +51,7 @@ def compiled(
         partition_fn=recomputing.partition,
         keep_inference_input_mutations=True,
     )
-    with torch._inductor.config.patch(_DRAWS), collector_paused():
+    with torch._inductor.config.patch(_DRAWS):
         run = backend(module, example_inputs)
     wrappers = [p for p in sorted(positions) if is_traceable_wrapper_subclass(example_inputs[p])]
     run = constants.following_wrappers(run, wrappers) if wrappers else run

@@ -14,7 +14,6 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright.build_lock import BUILD_LOCK
 from tilewright.errors import KernelError
-from tilewright.runtime.compiling import collector_paused
 from tilewright.runtime.frameworks.torch import TORCH
 from tilewright.runtime.graph_runners import ALIGNMENT_BYTES, compile_runners
 from tilewright.runtime.launching import Place
@@ -141,7 +140,7 @@ class Compiled:
         return outputs
 
     def _state_for(self, symbols: tuple[int, ...], arguments: list[Any]) -> tuple[_Version, State]:
-        with BUILD_LOCK, _disable_current_modes(), collector_paused():
+        with BUILD_LOCK, _disable_current_modes():
             for version in self._versions:
                 if state := version.state_for(symbols):
                     break
