@@ -22,7 +22,7 @@ from tilewright.torch.backend import backend
 SAMPLE = 4096  # elements of a result, to compare between processes
 ROUNDS, ROUND_SECONDS, PAUSE_SECONDS = 5, 0.05, 0.02
 
-Step = Callable[[], Tensor]
+Step = Callable[[], Tensor | list[Tensor]]
 
 
 class Trial(NamedTuple):
@@ -87,7 +87,7 @@ MODES: dict[str, Callable[[nn.Module], nn.Module]] = {
 def make_step(
     trial: Trial, model: nn.Module, inputs: list[Tensor], mode: str, is_exact: bool
 ) -> Step:
-    """It returns the output, or in training the gradient of the last matrix but one."""
+    """It returns the output, or in training the last two matrices' gradients, as one may be zero."""
     is_narrow = trial.is_narrow and not is_exact
     model = copy.deepcopy(model).train(trial.task == "training")
     if mode in RUNTIMES:
@@ -102,23 +102,23 @@ def make_step(
         return torch.no_grad()(lambda: tree_leaves(run(*inputs))[0])
     run, weights = MODES[mode](model), [x for x in model.parameters() if x.ndim > 1]
 
-    def step() -> Tensor:
+    def step() -> list[Tensor]:
         model.zero_grad()
         with torch.autocast(trial.device, torch.bfloat16, is_narrow, cache_enabled=False):
             y = tree_leaves(run(*inputs))[0]
         # A constant target would give no gradient through a last norm.
         (y.float() - torch.linspace(-1, 2, y.shape[-1], device=y.device)).square().mean().backward()
-        return weights[-2].grad
+        return [torch.zeros_like(x) if x.grad is None else x.grad for x in weights[-2:]]
 
     return step
 
 
-def sample(result: Tensor) -> list[float]:
-    flat = result.flatten()
+def sample(result: Tensor | list[Tensor]) -> list[float]:
+    flat = torch.cat([x.flatten() for x in tree_leaves(result)])
     return flat[:: max(1, len(flat) // SAMPLE)].tolist()
 
 
-def captured(step: Step) -> tuple[Callable[[], None], Tensor]:
+def captured(step: Step) -> tuple[Callable[[], None], Tensor | list[Tensor]]:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         result = step()

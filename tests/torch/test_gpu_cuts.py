@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as f
 
+from tests.schedules.forcing import with_processors
 from tests.torch.support import (
     assert_near,
     check_gradients,
@@ -26,6 +27,8 @@ from tilewright.runtime import graph_runners
 from tilewright.runtime.plans import Plan
 from tilewright.schedules import select
 from tilewright.schedules.gpu.chained import candidates
+from tilewright.targets.cuda.table import SM90
+from tilewright.targets.interpreter.target import InterpreterTarget
 from tilewright.tiles.nest import BACKWARDS
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
@@ -43,7 +46,8 @@ def gpu(request, monkeypatch):
     if request.param == "cpu":
         cut = graph_runners.cut
         monkeypatch.setattr(graph_runners, "cut", lambda given, asked, _: cut(given, asked, True))
-        monkeypatch.setattr(graph_runners, "Plan", lambda *args: Plan(*args[:3], "interpreter"))
+        small = InterpreterTarget(with_processors(SM90, 1))  # so that its rings go round
+        monkeypatch.setattr(graph_runners, "Plan", lambda *args: Plan(*args[:3], small))
     return request.param
 
 
@@ -52,10 +56,10 @@ def made_by(launches, make):
 
 
 @pytest.mark.parametrize(
-    ("rows", "width", "hidden", "dtype"), [(200, 32, 136, HALVES[0]), (70, 24, 64, HALVES[1])]
+    ("rows", "width", "hidden", "dtype"), [(700, 32, 136, HALVES[0]), (70, 24, 64, HALVES[1])]
 )
 def test_a_narrow_perceptron_is_one_kernel(gpu, launches, rows, width, hidden, dtype):
-    rows *= 300 if gpu == "cuda" else 1
+    rows *= 90 if gpu == "cuda" else 1
     layers = nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width))
     model = holding(lambda m, x: x + m.layers(x), layers=layers).to(gpu, dtype)
     found = check_outputs(frozen(compiled, model), model, torch.randn(rows, width).to(gpu, dtype))

@@ -11,6 +11,7 @@ from tilewright.builder.block_copy import copy_block
 from tilewright.builder.fragment import Fragment, convert, pieces
 from tilewright.builder.kernel import Builder
 from tilewright.builder.output import OutputStaging, is_large, store_in_pieces
+from tilewright.builder.ring import settle
 from tilewright.ir import arith, values
 from tilewright.ir.expr import TRUE, Expr, Var
 from tilewright.ir.rewrite import substitute
@@ -76,6 +77,7 @@ class _RingOperands:
         first, second = (values.cast(v.pointer, self._warpgroup.type) for v in (views * 2)[:2])
         yield replace(views[0], pointer=views[0].pointer + self._warpgroup * (second - first))
         if not self._staged:
+            settle(self._k)  # or the slot would be held for a release that never comes
             self._k.rings[-1].advance()
 
 
