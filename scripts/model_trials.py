@@ -87,7 +87,7 @@ MODES: dict[str, Callable[[nn.Module], nn.Module]] = {
 def make_step(
     trial: Trial, model: nn.Module, inputs: list[Tensor], mode: str, is_exact: bool
 ) -> Step:
-    """It returns the output, or in training the last two matrices' gradients, as one may be zero."""
+    """It returns the output, or in training two matrices' gradients, as one may be zero."""
     is_narrow = trial.is_narrow and not is_exact
     model = copy.deepcopy(model).train(trial.task == "training")
     if mode in RUNTIMES:
