@@ -18,6 +18,7 @@ from tests.torch.support import (
 )
 from tilewright.graph.nodes import Attention, Scatter
 from tilewright.problems.scores import Band
+from tilewright.torch.recomputing import NORMALISED
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -44,6 +45,14 @@ def test_an_activations_input_follows_from_its_norms(device, layers):
     fast, x = compiled(model.to(device)), torch.randn(3, 4, 26, 27, device=device)
     check_gradients(fast, model, x)
     assert sum(each.shape == (3, 6, 24, 25) for each in saved_by(fast, x)) == 2
+
+
+def test_pytorch_can_compute_a_norms_result_again():
+    x, (weight, bias) = torch.randn(2, 6, 5), torch.randn(2, 6)
+    y, *statistics = torch.native_group_norm(x, weight, bias, 2, 6, 5, 3, 1e-5)
+    assert_near(NORMALISED(x, *statistics, weight, bias), y)
+    y, *statistics = torch.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5)
+    assert_near(NORMALISED(x, *statistics, None, None), y)
 
 
 def test_a_float32_copy_is_not_saved(device):

@@ -83,10 +83,10 @@ class MultiplyInstruction:
     b: FragmentLayout | None
     clocks: float
     spelling: str = ""
-    largest_b: int | None = None
     reduced_precision: bool = False  # takes TF32: it ignores the 13 low bits of a float32
     transposes: bool = False  # a descriptor may have m or n, and not k, contiguous
     longest_sum: int = 0  # not 0: its accumulator is narrow, and takes only so many terms
+    largest_b: int | None = None
 
     @property
     def m(self) -> int:

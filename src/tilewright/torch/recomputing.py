@@ -17,7 +17,6 @@ from torch._functorch.partitioners import default_partition
 
 from tilewright.torch import traced
 from tilewright.torch.attention.operators import BACKWARD
-from tilewright.torch.operators import LIBRARY
 
 aten = torch.ops.aten
 _NORMS = aten.native_group_norm.default, aten._native_batch_norm_legit_functional.default
@@ -41,11 +40,12 @@ def _normalised(
     return torch.empty_like(x).copy_(y if bias is None else y + by_channel(bias))
 
 
-LIBRARY.define(
+_LIBRARY = torch.library.Library("tilewright_private", "DEF")
+_LIBRARY.define(
     "normalised(Tensor x, Tensor mean, Tensor inverse, Tensor? weight, Tensor? bias) -> Tensor"
 )
-LIBRARY.impl("normalised", _normalised, "CompositeExplicitAutograd")
-NORMALISED = torch.ops.tilewright.normalised.default
+_LIBRARY.impl("normalised", _normalised, "CompositeExplicitAutograd")
+NORMALISED = torch.ops.tilewright_private.normalised.default
 
 
 def _is_plain_view(node: fx.Node) -> bool:
