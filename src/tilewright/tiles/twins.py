@@ -33,20 +33,16 @@ def add_twin(program: ir.TileProgram, twin: Twin) -> ir.TileProgram:
     def twice(block: ir.Block) -> Iterator[ir.Statement]:
         for x in block:
             yield x
-            target = x.target if isinstance(x, ir.Store) else None
-            if isinstance(x, ir.Store) and isinstance(target, View):
-                if twin.first not in target.pointer.free:
-                    continue
-                own = [each for each in loads.values() if ir.reads(x, each.value) and each in block]
-                new = {
-                    each.value: variable(f"{each.value.name}_0", each.value.type) for each in own
-                }
-                yield from (replace(each, value=new[each.value]) for each in own)
-                first = values.cast(substitute(x.term, new), target.type)
-                pointer = substitute(target.pointer, {twin.first: twin.pointer})
-                term = without_round_trips(
-                    substitute(twin.term, {stored_value(target.type): first})
-                )
-                yield replace(x, target=replace(target, name="twin", pointer=pointer), term=term)
+            if not (isinstance(x, ir.Store) and isinstance(target := x.target, View)):
+                continue
+            if twin.first not in target.pointer.free:
+                continue
+            own = [each for each in loads.values() if ir.reads(x, each.value) and each in block]
+            new = {each.value: variable(f"{each.value.name}_0", each.value.type) for each in own}
+            yield from (replace(each, value=new[each.value]) for each in own)
+            first = values.cast(substitute(x.term, new), target.type)
+            pointer = substitute(target.pointer, {twin.first: twin.pointer})
+            term = without_round_trips(substitute(twin.term, {stored_value(target.type): first}))
+            yield replace(x, target=replace(target, name="twin", pointer=pointer), term=term)
 
     return replace(program, body=ir.rewrite(program.body, twice))

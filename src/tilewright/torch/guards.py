@@ -29,7 +29,6 @@ from tilewright.torch import patches, quick_guards, support
 _METHODS = (types.FunctionType, staticmethod, classmethod, property)
 _NOTES_ON_HOOKS = ("_with_kwargs", "_always_called")  # they change only with the hooks
 _KNOWN_TO_DYNAMO = frozenset({"torch", *sys.stdlib_module_names})
-_LITERALS = (int, float, bool, str, type(None))
 
 
 def complete(module: GraphModule) -> None:
@@ -54,7 +53,7 @@ def complete(module: GraphModule) -> None:
             install_guard(AttrSource(source, "dtype").make_guard(GuardBuilder.ID_MATCH))
     for source, function in _guarded("CLOSURE_MATCH"):
         for position, default in enumerate(getattr(function, "__defaults__", None) or ()):
-            if type(default) in _LITERALS and inspect.isfunction(function):
+            if type(default) in quick_guards.LITERALS and inspect.isfunction(function):
                 defaults = DefaultsSource(source, position)
                 install_guard(defaults.make_guard(GuardBuilder.CONSTANT_MATCH))
     names: dict[Any, set[str]] = {}

@@ -23,7 +23,7 @@ from tilewright.torch.support import PLAIN
 _FEWEST_SETTLED = 32  # nodes
 _CHECKS_FOR_A_SNAPSHOT = 16  # some models change at every call, and taking one is slow
 
-_LITERALS = (int, float, bool, str, type(None))
+LITERALS = (int, float, bool, str, type(None))
 _IDENTITY = frozenset({"ID_MATCH", "NONE_MATCH", "NOT_NONE", "TRUE_MATCH", "FALSE_MATCH"})
 _OF_MODULES = _IDENTITY | {"TYPE_MATCH"}
 _OF_LITERALS = _OF_MODULES | {"EQUALS_MATCH", "LENGTH_CHECK"}
@@ -79,7 +79,7 @@ def _is_constant(node: Any) -> bool:
     if type_ is tuple:
         is_deep = node.is_guarded_value_immutable() and all(_is_constant(x) for _, x in children)
         return bool(is_deep) and _kinds(node) <= _OF_LITERALS
-    return not children and _kinds(node) <= (_OF_LITERALS if type_ in _LITERALS else _IDENTITY)
+    return not children and _kinds(node) <= (_OF_LITERALS if type_ in LITERALS else _IDENTITY)
 
 
 class _Settling:

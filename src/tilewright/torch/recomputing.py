@@ -154,23 +154,29 @@ class _Recomputing:
                 return self._call(node, node.target, new, *rest, **node.kwargs)
         return node
 
+    def read_by(self, user: fx.Node, node: fx.Node) -> fx.Node:
+        """What a node of the backward graph reads in place of a forward one."""
+        if user.target in _READ_POSITIONS and not traced.value(node).is_floating_point():
+            return self.spelled_out(node)
+        return self.again(node, _is_pointwise(user))
+
+
+def _recompute(graph: fx.Graph, forward: set[fx.Node], backward: Iterable[fx.Node]) -> None:
+    recomputing = _Recomputing(graph)
+    for user in backward:
+        if user.op != "call_function" or isinstance(traced.value(user), torch.SymInt):
+            continue
+        with graph.inserting_before(user):
+            for x in user.all_input_nodes:
+                if x in forward and traced.is_tensor(x):
+                    user.replace_input_with(x, recomputing.read_by(user, x))
+
 
 def partition(joint: fx.GraphModule, *args: Any, **keywords: Any) -> Any:
     """As PyTorch's default. A graph with checkpoints has chosen for itself what to save."""
-    nodes, recomputing = [*joint.graph.nodes], _Recomputing(joint.graph)
+    nodes = [*joint.graph.nodes]
     tags = [x.meta.get("partitioner_tag") for x in nodes]
     if "is_forward" in tags and not any("recompute" in x.meta for x in nodes):
         count = len(tags) - tags[::-1].index("is_forward")
-        forward = {*nodes[:count]}
-        for user in nodes[count:]:
-            if user.op == "call_function" and not isinstance(traced.value(user), torch.SymInt):
-                for x in (x for x in user.all_input_nodes if x in forward and traced.is_tensor(x)):
-                    with joint.graph.inserting_before(user):
-                        if (
-                            user.target in _READ_POSITIONS
-                            and not traced.value(x).is_floating_point()
-                        ):
-                            user.replace_input_with(x, recomputing.spelled_out(x))
-                        else:
-                            user.replace_input_with(x, recomputing.again(x, _is_pointwise(user)))
+        _recompute(joint.graph, {*nodes[:count]}, nodes[count:])
     return default_partition(joint, *args, **keywords)

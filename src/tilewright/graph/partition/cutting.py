@@ -6,16 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from tilewright.graph.nodes import (
-    Node,
-    in_order,
-)
+from tilewright.graph.nodes import Node, in_order
 from tilewright.graph.partition.bundles import gathered
 from tilewright.graph.partition.directions import to_and_fro
-from tilewright.graph.partition.launches import (
-    Launch,
-    Placement,
-)
+from tilewright.graph.partition.launches import Launch, Placement
 from tilewright.graph.partition.narrowing import narrowed
 from tilewright.graph.partition.pairs import paired
 from tilewright.graph.partition.partitioner import Partitioner, constants_in

@@ -196,7 +196,6 @@ class Model:
         self._c = Copying(self.caps, problem.c, self.m | self.n, rate)
         self._a_bytes, self._c_bytes = problem.a.touched_bytes, problem.c.touched_bytes
         self._b_bytes = problem.b.touched_bytes
-        self._b_bytes = problem.b.touched_bytes
         self._sums_bytes = 4 * self.batch * volume(self.m) * volume(self.n)
         self._launch, self._fresh_rate = (
             traffic.launch_clocks(self.caps),

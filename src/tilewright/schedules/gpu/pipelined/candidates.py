@@ -125,11 +125,16 @@ def _store_slowdown(costs: PipelinedCosts, problem: Contraction, form: Form, gap
     return slowdown * (1 if is_along else costs.transposed_store_slowdown)
 
 
-def _computing_clocks(prologue: Prologue, shape: Shape, tile_k: int) -> float:
-    """What a step gains. Each warpgroup computes its own rows, and then waits for its multiply."""
+def _instructions(prologue: Prologue) -> int:
+    """For one element, loads included."""
     inputs = (variable(f"input{n}", view.type) for n, view in enumerate(prologue.inputs))
-    instructions = sum(bool(x.operands) for x in nodes_of([prologue.function(*inputs)]))
-    each = shape.warpgroup_m * tile_k * (instructions + len(prologue.inputs)) / _WARPGROUP_LANES
+    operations = sum(bool(x.operands) for x in nodes_of([prologue.function(*inputs)]))
+    return operations + len(prologue.inputs)
+
+
+def _computing_clocks(instructions: int, shape: Shape, tile_k: int) -> float:
+    """What a step gains. Each warpgroup computes its own rows, and then waits for its multiply."""
+    each = shape.warpgroup_m * tile_k * instructions / _WARPGROUP_LANES
     return each * (1 + (shape.warpgroups - 1) * _EXPOSED_COMPUTING) + _OPERAND_WAIT_CLOCKS
 
 
@@ -165,6 +170,7 @@ def _candidates(
     piece_bytes = PIECE_BYTES * max([2, *large]) // 2
     # For a piece of the result, a lane has 32 elements of a large operand, and 16 of a small one.
     held = sum(large) * 4 + sum(view.type.bytes for view in problem.operands) * 4
+    instructions = _instructions(prologue) if prologue else 0
     for shape in options:
         i = shape.instruction
         slow_elements = (slow_m * shape.m + slow_n * shape.n) * tile_k
@@ -196,7 +202,7 @@ def _candidates(
             step = step_clocks(caps, shape, tile_k, stage_bytes, fetching, latency - slow) + slow
             # A copy through registers is waited for at once; only other groups work meanwhile.
             step += (latency + slow * (together == 1)) * costs.exposed_copy_share * bool(slow)
-            step += _computing_clocks(prologue, shape, tile_k) if prologue else 0
+            step += _computing_clocks(instructions, shape, tile_k) if prologue else 0
             store = store_clocks(caps, shape, problem.sum_type if finished else problem.c.type)
             store *= 1 if finished else direct_slowdown
             staged = (
@@ -267,8 +273,10 @@ def _apart_and_merged(assembly: Assembly, problem: Contraction) -> Iterator[Cand
 def _with_prologue(assembly: Assembly, problem: Contraction) -> Iterator[Candidate]:
     """Those that apply it between staging memory and an asynchronous multiply."""
     caps, prologue = assembly.caps, problem.prologues[0]
+    if not (prologue and prologue.is_in_kind):
+        return
     family = instruction_families(caps, problem)[0]
-    if not (prologue and prologue.is_in_kind and family[0].asynchronous):
+    if not family[0].asynchronous:
         return
     problem = replace(problem, a=prologue.inputs[0], prologues=(None, None))
     options = [
