@@ -17,10 +17,13 @@ from torch.utils._pytree import tree_leaves
 
 import tilewright.torch
 from tilewright.bench import engines
+from tilewright.runtime import side_by_side
 from tilewright.torch.backend import backend
 
 SAMPLE = 4096  # elements of a result, to compare between processes
 ROUNDS, ROUND_SECONDS, PAUSE_SECONDS = 5, 0.05, 0.02
+CORES = len(os.sched_getaffinity(0))
+CPU_TRAINING_BATCH = 8
 
 Step = Callable[[], Tensor | list[Tensor]]
 
@@ -59,16 +62,15 @@ def as_onnx(model: nn.Module, inputs: list[Tensor], names: list[str], folder: st
 
 
 def by_runtime(model: nn.Module, inputs: list[Tensor], mode: str, is_narrow: bool) -> Step:
-    """ONNX Runtime or OpenVINO, set up for latency on as many threads as PyTorch has."""
-    threads = torch.get_num_threads()
+    """ONNX Runtime or OpenVINO, set up for latency on all the cores."""
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         if mode == "onnxruntime":
             feeds = {f"input{number}": x.numpy() for number, x in enumerate(inputs)}
             path = as_onnx(model, inputs, [*feeds], folder)
-            run = engines.in_onnx_runtime(path, feeds, threads, is_alone=False)
+            run = engines.in_onnx_runtime(path, feeds, CORES, is_alone=False)
         else:
             dtype = "bfloat16" if is_narrow else "float32"
-            run = engines.in_openvino(model, inputs, threads, dtype)
+            run = engines.in_openvino(model, inputs, CORES, dtype)
     return lambda: torch.from_numpy(run()[0])
 
 
@@ -149,15 +151,19 @@ def serve(trial: Trial, threads: int, caches: Path, parent: Connection) -> None:
     """Says when it is ready, is told when to time, and sends a record for each mode."""
     os.setpgid(0, 0)
     is_gpu = trial.device == "cuda"
+    torch.set_num_threads(threads)
+    side_by_side.MAX_PROCESSES = threads
     if is_gpu:
-        torch.set_num_threads(threads)
         torch.cuda.set_stream(torch.cuda.Stream())  # the default one cannot be captured
     torch._inductor.config.compile_threads = threads
     torch._inductor.config.worker_start_method = "fork"
     torch.manual_seed(0)
     network = NETWORKS[trial.network]
+    shape = network.gpu if is_gpu else network.cpu
+    if trial.task == "training" and not is_gpu:
+        shape = (CPU_TRAINING_BATCH, *shape[1:])
     with torch.device(trial.device):
-        model, inputs = network.make(), network.inputs(*(network.gpu if is_gpu else network.cpu))
+        model, inputs = network.make(), network.inputs(*shape)
     wait = torch.cuda.synchronize if is_gpu else lambda: None
     calls, records = {}, {}
     unused_bytes = torch.cuda.memory_allocated() if is_gpu else 0  # each mode copies the model
@@ -165,6 +171,9 @@ def serve(trial: Trial, threads: int, caches: Path, parent: Connection) -> None:
         for variable in ("TILEWRIGHT", "TORCHINDUCTOR", "TRITON"):
             os.environ[f"{variable}_CACHE_DIR"] = str(caches / mode / variable)
         records[mode] = record = {}
+        # Spinning threads would stall the other trials, but our kernels are made for their count.
+        if not is_gpu:
+            torch.set_num_threads(threads if mode in ("eager", *RUNTIMES) else CORES)
         if mode == "eager":
             torch.backends.cudnn.allow_tf32 = False
             record["truth"] = sample(make_step(trial, model, inputs, mode, is_exact=True)())
@@ -183,8 +192,9 @@ def serve(trial: Trial, threads: int, caches: Path, parent: Connection) -> None:
             if trial.task == "inference":
                 record["sample"] = sample(result)
     wait()
-    parent.send(torch.cuda.get_device_name() if is_gpu else f"{torch.get_num_threads()} threads")
+    parent.send(torch.cuda.get_device_name() if is_gpu else f"{CORES} threads")
     parent.recv()
+    torch.set_num_threads(threads if is_gpu else CORES)
     for (mode, field), seconds in seconds_each(calls, wait, 0 if is_gpu else PAUSE_SECONDS).items():
         records[mode][field] = seconds
     parent.send(records)

@@ -27,7 +27,10 @@ import numpy as np
 from model_trials import MODES, RUNTIMES, Trial, serve
 from networks import NETWORKS, USUAL
 
-CPU_MODES = ("eager", *RUNTIMES, "frozen", "compile")
+CPU_MODES = {
+    "inference": ("eager", *RUNTIMES, "frozen", "compile"),
+    "training": ("eager", "compile"),
+}
 GPU_MODES = {
     "inference": ("peer", "compile", "frozen", "eager"),
     "training": ("peer", "compile", "optimize", "eager"),
@@ -43,12 +46,15 @@ Record = dict[str, Any]
 
 def trials_of(options: argparse.Namespace) -> list[Trial]:
     if options.device == "cpu":  # in one process, so that the modes can take turns
-        modes = tuple(options.modes or CPU_MODES)
-        names = (name for name in options.networks if NETWORKS[name].cpu)
-        return [Trial(name, "inference", modes, "cpu", options.bfloat16) for name in names]
+        return [
+            Trial(name, task, tuple(options.modes or CPU_MODES[task]), "cpu", options.bfloat16)
+            for task in options.tasks or ["inference"]
+            for name in options.networks
+            if NETWORKS[name].cpu and (task == "inference" or NETWORKS[name].trains)
+        ]
     trials = [
         Trial(name, task, (mode,), "cuda", True)
-        for task in options.tasks
+        for task in options.tasks or GPU_MODES
         for mode in options.modes or GPU_MODES[task]
         for name in options.networks
         if task == "inference" or (NETWORKS[name].trains and mode != "frozen")
@@ -74,7 +80,8 @@ def run(trials: list[Trial], jobs: int, deadline: float, caches: Path) -> Iterat
     on_cpu = any(trial.device == "cpu" for trial in trials)
     context = multiprocessing.get_context("spawn" if on_cpu else "forkserver")
     context.set_forkserver_preload(["torch"])  # importing Inductor starts CUDA, which no fork keeps
-    threads = min(cores := len(os.sched_getaffinity(0)), max(1, 3 * cores // jobs))
+    cores = len(os.sched_getaffinity(0))
+    threads = min(cores, max(1, (1 if on_cpu else 3) * cores // jobs))
     running: dict[Connection, tuple[Any, Trial]] = {}
     pauses: list[tuple[float, float]] = []
     try:
@@ -176,8 +183,7 @@ def main() -> None:
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=USUAL)
     parser.add_argument("--modes", nargs="+", choices=[*MODES, *RUNTIMES])
     parser.add_argument("--bfloat16", action="store_true", help="on a CPU, in place of float32")
-    tasks = ("inference", "training")
-    parser.add_argument("--tasks", nargs="+", choices=tasks, default=tasks, help="on a GPU")
+    parser.add_argument("--tasks", nargs="+", choices=GPU_MODES, help="a CPU's is inference")
     parser.add_argument("--jobs", type=int, default=1, help="trials that compile at once")
     parser.add_argument("--limit", type=float, default=float("inf"), help="seconds in all")
     parser.add_argument("--results", type=Path, help="a file that gets each record as it comes")
