@@ -1,5 +1,7 @@
 """What a forward graph saves or leaves out, and the gradients that come of it."""
 
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -16,8 +18,11 @@ from tests.torch.support import (
     with_gradients,
     with_statistics,
 )
+from tilewright.graph import legs
 from tilewright.graph.nodes import Attention, Scatter
 from tilewright.problems.scores import Band
+from tilewright.runtime import temporaries
+from tilewright.runtime.linking import Linked
 from tilewright.torch.recomputing import NORMALISED
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
@@ -60,6 +65,35 @@ def test_a_float32_copy_is_not_saved(device):
     fast, x = compiled(model.to(device, torch.bfloat16)), torch.randn(5, 8).to(device).bfloat16()
     check_gradients(fast, model, x, 2e-2)
     assert {each.dtype for each in saved_by(fast, x)} == {torch.bfloat16}
+
+
+def test_a_maximums_indices_are_saved_narrow(device):
+    model = nn.Sequential(nn.Conv2d(2, 3, 1), nn.MaxPool2d(2)).to(device)
+    for side, dtype in ((181, torch.int16), (184, torch.int32)):
+        fast, x = compiled(model, dynamic=False), torch.randn(1, 2, side, side, device=device)
+        check_gradients(fast, model, x)
+        assert {each.dtype for each in saved_by(fast, x)} == {torch.float32, dtype}
+
+
+def test_a_backward_pass_frees_what_was_saved_as_it_goes(device, monkeypatch):
+    monkeypatch.setattr(legs, "_SPARE_BYTES", 1)
+    monkeypatch.setattr(temporaries, "_WORTH_PACKING_BYTES", -(2**20))
+    layers = (x for _ in range(6) for x in (nn.Linear(32, 32), nn.Tanh()))
+    model, x = nn.Sequential(*layers).to(device), torch.randn(64, 32, device=device)
+    fast, weights = compiled(model), [*model.parameters()]
+    check_gradients(fast, model, x)
+    loss = fast(x).sum()
+    first = torch.autograd.grad(loss, weights, retain_graph=True)
+    assert all(map(torch.equal, first, torch.autograd.grad(loss, weights)))
+
+    saved, alive, call = weakref.WeakSet(), [], Linked.__call__
+    note = torch.autograd.graph.saved_tensors_hooks
+    with note(lambda t: saved.add(t.untyped_storage()) or t.detach(), lambda t: t):
+        loss = fast(x).sum()
+    monkeypatch.setattr(Linked, "__call__", lambda *args: alive.append(len(saved)) or call(*args))
+    loss.backward()
+    assert alive == sorted(alive, reverse=True)
+    assert alive[0] - alive[-1] >= 2
 
 
 def test_a_copy_of_an_input_outlasts_changes_to_it():

@@ -43,6 +43,4 @@ def timed_graph(
         schedule = ", ".join(dict.fromkeys(x["name"] for x in step.stage.host["launches"]))
         source = _source_of(step.launch, origins)
         kernels.append(TimedKernel(*source, schedule, seconds, size_bytes, reason))
-    starts = plan.layout(sized.sizes)
-    assert starts
-    return TimedGraph(kernels, starts[-1])
+    return TimedGraph(kernels, plan.temporary_bytes(sized.sizes))

@@ -93,7 +93,7 @@ class Planned:
 
     def entry(self, name: str, file: WeightsFile, code_of: Callable[[Stage], Code]) -> Entry:
         outline, sizes, status = self._outline, self.sizes, "TILEWRIGHT_OK"
-        parts = [_slot(n, terms, sizes) for n, terms in enumerate(outline.slot_sizes)]
+        parts = [_slot(n, slot.sizes, sizes) for n, slot in enumerate(outline.slots)]
         names = {self._buffers.index(buffer): own for own, (buffer, _) in self.arrays.items()}
         names |= enumerate((slot for slot, _ in parts), len(self._buffers))
         if self._check:

@@ -2,17 +2,39 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from tilewright.graph.partition.launches import Buffer
 from tilewright.ir.estimate import typical
 
 _MOST_WASTE = 4  # a buffer takes no slot that is so many times its size, while it is not tiny
 _TINY_BYTES = 2**14
+_BRIEF_STEPS = 8  # a buffer that lives longer would keep a far larger slot from those that need it
+
+
+class Life(NamedTuple):
+    """Some memory, and the first and last steps that need it.
+
+    An argument's first step is -1, and a result's last is beyond all steps.
+    """
+
+    first: int
+    last: int
+    size_bytes: int
+
+
+def lifetimes(uses: Sequence[Iterable[Buffer]]) -> dict[Buffer, tuple[int, int]]:
+    """`uses` has the buffers of each launch in turn. These are each one's first and last."""
+    found: dict[Buffer, tuple[int, int]] = {}
+    for step, buffers in enumerate(uses):
+        found |= {x: (found[x][0] if x in found else step, step) for x in buffers}
+    return found
 
 
 def shared_slots(uses: Sequence[Iterable[Buffer]]) -> list[list[Buffer]]:
-    """`uses` has the buffers of each launch in turn. Those of one slot can have one address.
+    """The buffers of one slot can have one address, whatever their sizes turn out to be.
 
     The slot that was freed last is preferred, since a cache still holds it.
     """
@@ -26,8 +48,9 @@ def shared_slots(uses: Sequence[Iterable[Buffer]]) -> list[list[Buffer]]:
         for buffer in (x for x in buffers if x not in slot_of):
             size = max(typical(buffer.size_bytes), _TINY_BYTES)
             snug = [slot for slot in free if size <= sizes[slot] <= _MOST_WASTE * size]
+            is_guest = size > _TINY_BYTES and last_use[buffer] - step <= _BRIEF_STEPS
             roomy = sorted(
-                (x for x in free if sizes[x] >= size > _TINY_BYTES), key=sizes.__getitem__
+                (x for x in free if is_guest and sizes[x] >= size), key=sizes.__getitem__
             )
             grown = sorted(
                 (x for x in free if size / _MOST_WASTE <= sizes[x] < size), key=sizes.__getitem__
@@ -42,3 +65,22 @@ def shared_slots(uses: Sequence[Iterable[Buffer]]) -> list[list[Buffer]]:
             slot_of[buffer], sizes[slot] = slot, max(sizes[slot], size)
         free += [slot_of[buffer] for buffer in buffers if last_use[buffer] == step]
     return slots
+
+
+def packed(lives: Sequence[Life]) -> tuple[list[int], int]:
+    """An offset for each, with little room between them, and the bytes that they take in all.
+
+    The largest come first, and each takes the lowest gap that is free for all its life.
+    """
+    offsets, total = [0] * len(lives), 0
+    taken = defaultdict[int, list[tuple[int, int]]](list)
+    for number, (first, last, size) in sorted(enumerate(lives), key=lambda x: -x[1].size_bytes):
+        during, offset = [taken[step] for step in range(first, last + 1)], 0
+        for start, end in sorted(set().union(*during)):
+            if offset + size <= start:
+                break
+            offset = max(offset, end)
+        offsets[number], total, own = offset, max(total, offset + size), (offset, offset + size)
+        for ranges in during:
+            ranges.append(own)
+    return offsets, total

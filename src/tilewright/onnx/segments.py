@@ -232,7 +232,7 @@ class Segment:
         if self._setting.place.device == HOST:
             results = (x.node for x in self._runner.results)
             result_bytes = sum(math.prod(self._shape(x, sizes)) * x.type.bytes for x in results)
-            check_host_memory(result_bytes, (self._runner.plan.layout(sizes) or [0])[-1])
+            check_host_memory(result_bytes, self._runner.plan.temporary_bytes(sizes))
         return _Sized(sizes, graph)
 
     def _shape(self, x: Node, sizes: Sequence[int]) -> Shape:

@@ -13,7 +13,7 @@ and is a multiple of `ALIGNMENT_BYTES` unless it was declared not to be.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from tilewright.graph.nodes import Node, Shape
@@ -23,7 +23,7 @@ from tilewright.ir.expr import Index, Var
 from tilewright.runtime.arrays import HOST, Array
 from tilewright.runtime.frameworks.base import Allocator
 from tilewright.runtime.launching import Place
-from tilewright.runtime.plans import Arguments, Plan, compile_launches
+from tilewright.runtime.plans import Arguments, Leg, Plan, compile_launches
 from tilewright.targets.host_program import evaluate
 from tilewright.targets.hosting import index_term
 
@@ -31,13 +31,17 @@ ALIGNMENT_BYTES = 16
 
 
 class Given(NamedTuple):
-    """An input, with strides in elements. What follows from frozen ones alone is computed once."""
+    """An input, with strides in elements. What follows from frozen ones alone is computed once.
+
+    One with a `storage` can be freed during a call, together with all that have the same.
+    """
 
     node: Node
     strides: tuple[Index, ...]
     is_frozen: bool = False
     is_aligned: bool = True
     name: str = ""  # for an export's header
+    storage: Hashable = None
 
 
 class Wanted(NamedTuple):
@@ -90,7 +94,10 @@ class CutGraph:
 
 
 class GraphRunner(CutGraph):
-    """It has a `plan` once `compile_runners` has seen it."""
+    """It has a `plan` once `compile_runners` has seen it.
+
+    If it `may_pause`, a call is several native ones where that lowers its peak of memory.
+    """
 
     plan: Plan
 
@@ -104,9 +111,15 @@ class GraphRunner(CutGraph):
         updates: Sequence[tuple[Node, Node]] = (),
         check: Node | None = None,
         target: str | None = None,
+        may_pause: bool = False,
     ) -> None:
         super().__init__(inputs, results, sizes, place.device != HOST, updates, check)
         self.place, self.target = place, target
+        if may_pause:
+            buffers = self.arguments.buffers
+            storages = [*(x.storage for x in inputs), *buffers[len(inputs) :]]
+            transient = {x: key for x, key in zip(buffers, storages, strict=True) if key}
+            self.arguments = self.arguments._replace(transient=transient)
 
     def numbers(self, shape: Shape, sizes: Sequence[int]) -> tuple[int, ...]:
         """A shape or strides at these values of the size variables."""
@@ -124,18 +137,31 @@ class GraphRunner(CutGraph):
         ]
         return Sized(sizes, allocators)
 
-    def run(self, sized: Sized, addresses: list[int], constants: Sequence[int]) -> list[Array]:
+    def run(
+        self,
+        sized: Sized,
+        addresses: list[int],
+        constants: Sequence[int],
+        inputs: list[Array] | None = None,
+    ) -> list[Array]:
         """Allocates the results and launches. It adds to `addresses`, so give each call its own.
 
-        The results are as the framework's allocator made them, before its `deliverer`.
+        The results are as the framework's allocator made them, before its `deliverer`. Those of the
+        `inputs` that have a `storage` may be replaced by None, once they have been read.
         """
-        results = []
-        for allocate in sized.allocators:
-            result, address = allocate()
-            results.append(result)
-            addresses.append(address)
+        first, allocators = len(addresses), sized.allocators
+        results: list[Array] = [None] * len(allocators)
+        addresses += [0] * len(allocators)
         addresses += constants
-        self.plan(addresses, sized.sizes)
+
+        def prepare(leg: Leg) -> None:
+            if inputs:
+                for position in leg.spent:
+                    inputs[position] = None
+            for position in leg.new:
+                results[position - first], addresses[position] = allocators[position - first]()
+
+        self.plan(addresses, sized.sizes, prepare)
         return results
 
     def seconds(

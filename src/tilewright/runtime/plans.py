@@ -1,33 +1,37 @@
-"""A graph's launches, compiled and linked into one host program."""
+"""A graph's launches, compiled and linked into a host program, or one for each leg."""
 
 from __future__ import annotations
 
 import dataclasses
 import statistics
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
+from itertools import accumulate
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from tilewright.graph.memory import shared_slots
+from tilewright.graph.legs import legs_of
+from tilewright.graph.memory import Life, lifetimes
 from tilewright.graph.partition.launches import Buffer, Launch, Role
+from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Expr, Var
-from tilewright.runtime.arenas import Arena
+from tilewright.runtime.arenas import Arena, allocate
 from tilewright.runtime.arrays import HOST, Array
 from tilewright.runtime.compiling import build
 from tilewright.runtime.folding import Constant, Folding, Step
 from tilewright.runtime.launching import Place
-from tilewright.runtime.linking import Address, Call, link
+from tilewright.runtime.linking import Address, Call, Linked, link
 from tilewright.runtime.machines import machine_for
 from tilewright.runtime.recipes import Recipe
 from tilewright.runtime.side_by_side import compile_side_by_side
 from tilewright.runtime.stages import Build, Stage
+from tilewright.runtime.temporaries import Slot, Uses, blocks_of
 from tilewright.runtime.tuning_file import labels_for
 from tilewright.targets.host_program import Term, evaluate, pointer_names
 from tilewright.targets.hosting import index_term
 
 _REMEMBERED_SIZES = 1024
 _TIMED_CALLS = 5
-_PAGE_BYTES = 4096
 
 
 def _leaves(value: Any) -> Iterator[object]:
@@ -62,30 +66,62 @@ def compile_launches(
     compile_side_by_side((_recipe(x, sizes) for x in launches), place.device, processes)
 
 
-def _centred(slot: Sequence[Buffer], sizes: dict[Buffer, Term]) -> Iterator[tuple[Buffer, int]]:
-    """The bytes before each buffer that put it in the middle of its slot.
-
-    Each half of the slot then stays with one half of the threads, whatever its buffer's size, and
-    a store seldom has to take its line from the cache of a distant core.
-    """
-    known = {x: size for x in slot if isinstance(size := sizes[x], int)}
-    most = max(known.values(), default=0)
-    return ((x, (most - size) // (2 * _PAGE_BYTES) * _PAGE_BYTES) for x, size in known.items())
-
-
 class Arguments(NamedTuple):
-    """The buffers whose addresses a call gives, in order, and the sizes that it gives."""
+    """The buffers whose addresses a call gives, in order, and the sizes that it gives.
+
+    The caller can allocate a `transient` result late, and free such an input early. Each has a key
+    for its memory, which several inputs may share. With none, a plan has one leg.
+    """
 
     buffers: Sequence[Buffer]
     sizes: Sequence[Var]
+    transient: Mapping[Buffer, Hashable] = MappingProxyType({})
+
+
+class Leg(NamedTuple):
+    """Steps that one native call runs. The others are positions among the arguments."""
+
+    steps: slice
+    new: Sequence[int]  # results that no earlier leg uses
+    spent: Sequence[int]  # transient inputs that the leg before was the last to use
+
+
+def _lives(uses: Uses, transient: Mapping[Buffer, Hashable]) -> Iterator[Life]:
+    inputs: dict[Hashable, Life] = {}
+    for buffer, (first, last) in lifetimes(uses).items():
+        size = typical(buffer.size_bytes)
+        if buffer.role is Role.TEMPORARY:
+            yield Life(first, last, size)
+        elif buffer in transient and buffer.role is Role.RESULT:
+            yield Life(first, len(uses), size)
+        elif buffer in transient:
+            other = inputs.get(key := transient[buffer], Life(-1, last, size))
+            inputs[key] = Life(-1, max(last, other.last), max(size, other.size_bytes))
+    yield from inputs.values()
+
+
+def _legs(
+    runs: Sequence[range], uses: Uses, starts: Sequence[int], arguments: Arguments
+) -> list[Leg]:
+    """`starts` has the number of the first step of each of the `uses`, and then of all steps."""
+    new, spent = ([list[int]() for _ in range(len(runs) + 1)] for _ in range(2))
+    lives = lifetimes([[x for n in run for x in uses[n]] for run in runs])
+    for position, buffer in enumerate(arguments.buffers):
+        first, last = lives.get(buffer, (0, -1))
+        if buffer.role is Role.RESULT:
+            new[first].append(position)
+        elif buffer in arguments.transient:
+            spent[last + 1].append(position)
+    return [
+        Leg(slice(starts[x.start], starts[x.stop]), new[n], spent[n]) for n, x in enumerate(runs)
+    ]
 
 
 class Outline:
     """What a plan launches and where its arrays lie, whether it is to be run or exported.
 
     The `calls` of its `steps` take the addresses of the arguments, then of the `constants`, which
-    the steps that run `once` make, and then of the slots that temporaries share. A slot is as large
-    as the largest of its `slot_sizes`.
+    the steps that run `once` make, and then of the temporaries' `slots`, block after block.
     """
 
     def __init__(
@@ -111,14 +147,18 @@ class Outline:
             used += [[]] * (not step.launch.is_beside)
             used[-1] += (buffer for buffer, _ in step.arrays if buffer)
         self.constants = list({x: None for each in used for x in each if x.role is Role.CONSTANT})
-        slots = shared_slots([[x for x in each if x.role is Role.TEMPORARY] for each in used])
-        self.slot_sizes = [
-            [*{repr(self.sizes[x]): self.sizes[x] for x in s}.values()] for s in slots
-        ]
+        runs = [range(len(used))]
+        if arguments.transient:
+            runs = legs_of([*_lives(used, arguments.transient)], len(used))
+        starts = [n for n, step in enumerate(self.steps) if not step.launch.is_beside]
+        self.legs = _legs(runs, used, [*starts, len(self.steps)], arguments)
+        self.blocks = blocks_of(used, runs, self.sizes)
+        self.slots = [slot for block in self.blocks for slot in block.slots]
         self.scalars = [number for step in self.steps for number in step.scalars]
-        owners = [*([x] for x in (*arguments.buffers, *self.constants)), *slots]
+        owners = [*([x] for x in (*arguments.buffers, *self.constants))]
+        owners += ([*slot.offsets] for slot in self.slots)
         bases = {buffer: number for number, buffers in enumerate(owners) for buffer in buffers}
-        margins = {x: n for slot in slots for x, n in _centred(slot, self.sizes)}
+        margins = {x: n for slot in self.slots for x, n in slot.offsets.items()}
         self.calls = [*self._calls(bases, margins)]
 
     def _steps_of(self, launch: Launch, recipe: Recipe, built: Build) -> Iterator[Step]:
@@ -131,8 +171,8 @@ class Outline:
             own = []
             for space in stage.host["workspaces"]:
                 size = space["size_bytes"]
-                typical = evaluate(size, {x.name: x.example or 1 for x in recipe.sizes})
-                own.append(buffer := Buffer(role, typical))
+                example = evaluate(size, {x.name: x.example or 1 for x in recipe.sizes})
+                own.append(buffer := Buffer(role, example))
                 known[space["name"]], self.sizes[buffer] = (buffer, 0), size
             # Weights that have been packed are not read again, and need not even exist.
             kernels = stage.host["launches"]
@@ -175,21 +215,33 @@ class Plan:
         outline = Outline(
             launches, arguments, lambda x, _: build(x, machine, labels_for(x, machine))
         )
-        self.steps, self._scalars = outline.steps, outline.scalars
-        self._constants, self._slot_sizes = outline.constants, outline.slot_sizes
+        self.steps, self._scalars, self.legs = outline.steps, outline.scalars, outline.legs
+        self._constants, self._blocks = outline.constants, outline.blocks
         self._folding = Folding(outline.once, outline.sizes, place)
-        self._linked = link(outline.calls, [x.name for x in arguments.sizes], machine)
+        names = [x.name for x in arguments.sizes]
+        self._linked = [link(outline.calls[leg.steps], names, machine) for leg in self.legs]
+        counts = (len(block.slots) for block in self._blocks)
+        self._bases = [*accumulate(counts, initial=len(arguments.buffers) + len(self._constants))]
         self.layout = lru_cache(_REMEMBERED_SIZES)(self._layout)
 
-    def _layout(self, sizes: tuple[int, ...]) -> list[int] | None:
-        """Where each slot starts in the arena, and where that ends. None if a kernel refuses."""
+    def _layout(self, sizes: tuple[int, ...]) -> list[list[int]] | None:
+        """For each block, where its slots start, and where it ends. None if a kernel refuses."""
         named = {x.name: size for x, size in zip(self._arguments.sizes, sizes, strict=True)}
-        if self._linked.refused(sizes):
+        if any(linked.refused(sizes) for linked in self._linked):
             return None
-        starts = [0]
-        for terms in self._slot_sizes:
-            starts.append(starts[-1] + Arena.padded(max(evaluate(x, named) for x in terms)))
-        return starts
+
+        def size_bytes(slot: Slot) -> int:
+            return Arena.padded(max(evaluate(x, named) for x in slot.sizes))
+
+        return [[*accumulate(map(size_bytes, x.slots), initial=0)] for x in self._blocks]
+
+    def temporary_bytes(self, sizes: tuple[int, ...]) -> int:
+        """The most that a call holds at once."""
+        pairs = [*zip(self._blocks, self.layout(sizes) or (), strict=True)]
+        return max(
+            sum(starts[-1] for x, starts in pairs if x.first_leg <= leg <= x.last_leg)
+            for leg in range(len(self.legs))
+        )
 
     def constants(
         self, addresses: Sequence[int], keys: Sequence[Hashable] | None
@@ -203,25 +255,43 @@ class Plan:
         known = dict(zip(buffers, keys, strict=False)) if keys else None
         return self._folding.made(self._constants, given, known)
 
-    def __call__(self, addresses: list[int], sizes: tuple[int, ...]) -> None:
-        """The arguments' addresses, and then the constants'. It must have a `layout` for the
-        sizes."""
-        memory = self._add_slots(addresses, sizes)
-        self._linked(addresses, sizes, self._scalars, self._arena.stream())
-        del memory
+    def __call__(
+        self,
+        addresses: list[int],
+        sizes: tuple[int, ...],
+        prepare: Callable[[Leg], None] | None = None,
+    ) -> None:
+        """The arguments' addresses, and then the constants'. It must have a `layout` for the sizes.
+
+        `prepare` is called before each leg, and may fill in the addresses that are new to it.
+        """
+        for linked in self._in_turn(addresses, sizes, prepare):
+            linked(addresses, sizes, self._scalars, self._arena.stream())
 
     def seconds(self, addresses: list[int], sizes: tuple[int, ...]) -> list[float]:
         """The time of each of the `steps`. They run many times, so what they write is of no use."""
-        memory = self._add_slots(addresses, sizes)
         count = _TIMED_CALLS if self._place.device == HOST else 1
-        rounds = [self._linked.seconds(addresses, sizes, self._scalars) for _ in range(count)]
-        del memory
-        return [*map(statistics.median, zip(*rounds, strict=True))]
+        times: list[float] = []
+        for linked in self._in_turn(addresses, sizes, None):
+            rounds = [linked.seconds(addresses, sizes, self._scalars) for _ in range(count)]
+            times += map(statistics.median, zip(*rounds, strict=True))
+        return times
 
-    def _add_slots(self, addresses: list[int], sizes: tuple[int, ...]) -> Array:
-        """Returns the memory that has them."""
-        starts = self.layout(sizes)
-        assert starts
-        memory, start = self._arena.of(starts[-1])
-        addresses += [start + offset for offset in starts[:-1]]
-        return memory
+    def _in_turn(
+        self, addresses: list[int], sizes: tuple[int, ...], prepare: Callable[[Leg], None] | None
+    ) -> Iterator[Linked]:
+        """Each leg's host program, while its blocks are held and `addresses` has their slots."""
+        layout, bases, held = self.layout(sizes), self._bases, dict[int, Array]()
+        assert layout is not None
+        addresses += [0] * (bases[-1] - bases[0])
+        for number, leg in enumerate(self.legs):
+            if prepare:
+                prepare(leg)
+            for n, block in enumerate(self._blocks):
+                if block.first_leg == number:
+                    *starts, end = layout[n]
+                    is_own = block.last_leg == number
+                    held[n], start = self._arena.of(end) if is_own else allocate(self._place, end)
+                    addresses[bases[n] : bases[n + 1]] = [start + offset for offset in starts]
+            yield self._linked[number]
+            held = {n: x for n, x in held.items() if self._blocks[n].last_leg > number}

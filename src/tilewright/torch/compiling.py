@@ -38,6 +38,8 @@ def compiled(
     parameters = {p for p in positions if isinstance(example_inputs[p], Parameter)}
 
     def forward(graph: GraphModule, inputs: Sequence[Any]) -> phases.Boxed:
+        # No saved tensor is overwritten, so PyTorch need never refuse `retain_graph`.
+        torch._guards.TracingContext.get().fw_metadata.bw_donated_idxs = []
         if not draws_as_eager:
             draws.add_seeds(graph.graph)
         frozen = _weights_of(graph, positions)

@@ -3,10 +3,12 @@
 Autograd saves the input of a norm and that of the activation after it, and under autocast a float32
 copy too. All follow from the first and the norm's statistics, in a few instructions.
 An upsampling's indices and a causal mask are made again too, so that gradients can see their form.
+A maximum's indices are saved in a narrower type.
 """
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._functorch.partitioners import default_partition
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tilewright.torch import traced
 from tilewright.torch.attention.operators import BACKWARD
@@ -23,6 +26,8 @@ _NORMS = aten.native_group_norm.default, aten._native_batch_norm_legit_functiona
 _DEEPEST = 24
 _SOURCES = aten.arange, aten.scalar_tensor, aten.full, aten.ones
 _READ_POSITIONS = aten._unsafe_index_put.default, BACKWARD
+_CAST, _INDEX_TYPES = aten._to_copy.default, (torch.int16, torch.int32)
+_POOL_GRADIENTS = {getattr(aten, f"max_pool{n}d_with_indices_backward").default: n for n in (2, 3)}
 _ACTIVATIONS = {f"{name}_backward" for name in ("hardtanh", "hardswish", "leaky_relu", "mish")}
 
 
@@ -68,7 +73,7 @@ def _is_private(node: fx.Node) -> bool:
 
 
 def _widens(node: fx.Node) -> bool:
-    if node.target is not aten._to_copy.default:
+    if node.target is not _CAST:
         return False
     old, new = traced.value(source := node.all_input_nodes[0]), traced.value(node)
     is_float = old.is_floating_point() and new.is_floating_point() and old.device == new.device
@@ -154,8 +159,21 @@ class _Recomputing:
                 return self._call(node, node.target, new, *rest, **node.kwargs)
         return node
 
+    def _narrowly_saved(self, indices: fx.Node, pooled: fx.Node, rank: int) -> fx.Node:
+        """They count the positions of one plane, for which 64 bits are far too many."""
+        count = math.prod(traced.value(pooled).shape[-rank:])
+        fitting = (x for x in _INDEX_TYPES if statically_known_true(count <= torch.iinfo(x).max))
+        if not (dtype := next(fitting, None)):
+            return indices
+        with self._graph.inserting_after(indices), (value := traced.value(indices)).fake_mode:
+            narrow = self._graph.call_function(_CAST, (indices,), {"dtype": dtype})
+            narrow.meta = indices.meta | {"val": value.to(dtype)}
+        return self._call(indices, _CAST, narrow, dtype=torch.int64)
+
     def read_by(self, user: fx.Node, node: fx.Node) -> fx.Node:
         """What a node of the backward graph reads in place of a forward one."""
+        if user.target in _POOL_GRADIENTS and node is user.args[7]:
+            return self._narrowly_saved(node, user.args[1], _POOL_GRADIENTS[user.target])
         if user.target in _READ_POSITIONS and not traced.value(node).is_floating_point():
             return self.spelled_out(node)
         return self.again(node, _is_pointwise(user))
@@ -172,6 +190,14 @@ def _recompute(graph: fx.Graph, forward: set[fx.Node], backward: Iterable[fx.Nod
                     user.replace_input_with(x, recomputing.read_by(user, x))
 
 
+def _is_strided(node: fx.Node) -> bool:
+    return traced.is_tensor(node) and traced.value(node).layout is torch.strided
+
+
+def _storage(node: fx.Node) -> int:
+    return id(traced.value(node).untyped_storage())
+
+
 def partition(joint: fx.GraphModule, *args: Any, **keywords: Any) -> Any:
     """As PyTorch's default. A graph with checkpoints has chosen for itself what to save."""
     nodes = [*joint.graph.nodes]
@@ -179,4 +205,9 @@ def partition(joint: fx.GraphModule, *args: Any, **keywords: Any) -> Any:
     if "is_forward" in tags and not any("recompute" in x.meta for x in nodes):
         count = len(tags) - tags[::-1].index("is_forward")
         _recompute(joint.graph, {*nodes[:count]}, nodes[count:])
-    return default_partition(joint, *args, **keywords)
+    held = {_storage(x) for x in joint.graph.find_nodes(op="placeholder") if _is_strided(x)}
+    forward, backward = default_partition(joint, *args, **keywords)
+    for x in filter(_is_strided, backward.graph.find_nodes(op="placeholder")):
+        if _storage(x) not in held:
+            x.meta[traced.STORAGE] = _storage(x)
+    return forward, backward

@@ -14,6 +14,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 
 aten = torch.ops.aten
+# Of a tensor that only a backward graph holds: a key that those which share its memory have too.
+STORAGE = "tilewright_storage"
 
 
 def value(node: Node) -> Any:

@@ -104,6 +104,7 @@ class Compiled:
         module.recompile()
         self._module, self._frozen, self._boxed_call = module, set(frozen), True
         self._inputs = module.graph.find_nodes(op="placeholder")
+        self._frees_arguments = any(traced.STORAGE in x.meta for x in self._inputs)
         symbols = _symbols_of(self._inputs)
         self._symbols, self._getters = [*symbols], [getter for getter, _ in symbols.values()]
         self._device = _device_of(module.graph)
@@ -120,23 +121,26 @@ class Compiled:
     def __call__(self, arguments: list[Any]) -> Any:
         symbols = tuple([get(arguments) for get in self._getters])
         version, state = self._states.get(symbols) or self._state_for(symbols, arguments)
+        own = arguments if self._frees_arguments else [*arguments]
         try:
             if not reporting.RECORDINGS:
-                return version.function(state, *arguments)
-            return self._reported(version, state, arguments)
+                return version.function(state, own)
+            return self._reported(version, state, own)
         except BadIndex:
             pass
-        self._module.forward(*arguments)  # for PyTorch's own error
+        if arguments:
+            self._module.forward(*arguments)  # for PyTorch's own error
         raise IndexError(OUT_OF_RANGE)
 
     def _reported(self, version: _Version, state: State, arguments: list[Any]) -> Any:
         symbols = dict(zip(self._symbols, state.symbols, strict=True))
         reporting.announce(version.entries, symbols)
+        given = [*arguments] if SEEN else []
         with reporting.scope(is_announced=True):
-            outputs = version.function(state, *arguments)
+            outputs = version.function(state, arguments)
         if SEEN:
             graph = self._module, version.imported, version.segments
-            SEEN[-1].add(GraphCall(*graph, symbols, [*arguments], [*outputs]))
+            SEEN[-1].add(GraphCall(*graph, symbols, given, [*outputs]))
         return outputs
 
     def _state_for(self, symbols: tuple[int, ...], arguments: list[Any]) -> tuple[_Version, State]:

@@ -55,8 +55,17 @@ class Runner:
                 return strides_in(imported.orders[x], node.shape)
             return imported.strides_of(traced.value(x))
 
+        updated = {old for _, old in segment.updates}
         inputs = [
-            Given(node, strides_of(node, x), x in frozen, x not in unaligned)
+            Given(
+                node,
+                strides_of(node, x),
+                x in frozen,
+                x not in unaligned,
+                storage=None
+                if node in updated or x.op != "placeholder"
+                else x.meta.get(traced.STORAGE),
+            )
             for node, x in segment.inputs.items()
         ]
         results = [
@@ -64,8 +73,15 @@ class Runner:
             for node, x in segment.results
         ]
         sizes, sources = [*imported.sizes.variables], [*segment.inputs.values()]
+        trains = bool(segment.saved) or any(x.storage for x in inputs)
         self.graph = GraphRunner(
-            inputs, results, sizes, place, updates=segment.updates, check=segment.check
+            inputs,
+            results,
+            sizes,
+            place,
+            updates=segment.updates,
+            check=segment.check,
+            may_pause=trains,
         )
         self._origins = {
             x: Origin(traced.layer_of(imported.origins[x]), traced.name_of(imported.origins[x]))
@@ -90,8 +106,10 @@ class Runner:
         state.strides[self] = [graph.numbers(strides, state.sizes) for strides in unsure]
         return True
 
-    def run(self, state: State, *given: Tensor) -> Sequence[Tensor]:
-        inputs, graph = list(given), self.graph
+    def run(self, state: State, inputs: list[Tensor]) -> Sequence[Tensor]:
+        """It drops from the list what it has done with."""
+        graph = self.graph
+        given = [inputs[number] for number in graph.updated]
         for number, strides in zip(self._unsure, state.strides[self], strict=True):
             if inputs[number].stride() != strides:
                 inputs[number] = with_strides(inputs[number], strides)
@@ -103,10 +121,10 @@ class Runner:
         constants = self._folded(graph.plan, inputs, addresses)
         if SEEN:
             self._profile(state, inputs, constants)
-        results = graph.run(state.sized[self], addresses, constants.addresses)
-        for number in graph.updated:
-            if inputs[number] is not given[number]:
-                given[number].copy_(inputs[number])
+        results = graph.run(state.sized[self], addresses, constants.addresses, inputs)
+        for number, original in zip(graph.updated, given, strict=True):
+            if inputs[number] is not original:
+                original.copy_(inputs[number])
         if graph.has_check and graph.place.device != HOST:
             torch._assert_async(results[-1], OUT_OF_RANGE)
         elif graph.has_check and not results[-1]:

@@ -28,7 +28,7 @@ _SIZE_QUERIES = frozenset(overloads("sym_size.int sym_stride.int sym_numel sym_s
 
 @dataclass(eq=False)
 class Segment:
-    """It is called with a call's state and its `inputs`, and returns its `results`.
+    """It is called with a call's state and a list of its `inputs`, and returns its `results`.
 
     Those that are `saved` go only to a backward graph, and may have any strides. `check` holds
     unless an index is out of range.
@@ -50,9 +50,14 @@ def with_strides(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     return copy
 
 
+def _boxed(*tensors: torch.Tensor) -> list[torch.Tensor]:
+    """In a statement of its own, after which the graph's code drops those that it has done with."""
+    return [*tensors]
+
+
 class Cutting:
-    """`graph` takes a call's state and then the graph's arguments. Each of its `calls` is a node
-    whose target is to be set to what runs the segment."""
+    """`graph` takes a call's state and a list of the graph's arguments, which it empties. Each of
+    its `calls` is a node whose target is to be set to what runs the segment."""
 
     def __init__(
         self, module: fx.GraphModule, imported: Imported, frozen: Collection[fx.Node]
@@ -60,6 +65,11 @@ class Cutting:
         self._imported, self.graph = imported, fx.Graph()
         self._state = self.graph.placeholder("state")
         self._copies: dict[fx.Node, fx.Node] = {}
+        arguments = self.graph.placeholder("arguments")
+        for number, node in enumerate(module.graph.find_nodes(op="placeholder")):
+            self._copies[node] = self.graph.call_function(operator.getitem, (arguments, number))
+            self._copies[node].meta = node.meta.copy()
+        self.graph.call_method("clear", (arguments,))
         self._sources: dict[Node, fx.Node] = {}
         self.calls: dict[Segment, fx.Node] = {}
         self.left: list[fx.Node] = []
@@ -215,8 +225,9 @@ class Cutting:
             return
         reached = in_order(roots, self._sources.__contains__)
         inputs = {node: self._sources[node] for node in reached if node in self._sources}
-        arguments = self._state, *(self._restrided.get(x) or self._real(x) for x in inputs.values())
-        call = self.graph.call_function(print, arguments)
+        tensors = tuple(self._restrided.get(x) or self._real(x) for x in inputs.values())
+        box = self.graph.call_function(_boxed, tensors)
+        call = self.graph.call_function(print, (self._state, box))
         self.calls[
             Segment(inputs, results, {x for _, x in results} - self._as_traced, updates, check)
         ] = call
