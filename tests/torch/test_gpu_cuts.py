@@ -1,5 +1,6 @@
 """What the partitioner does only for a GPU, on a card and through the interpreter."""
 
+import math
 from unittest.mock import Mock
 
 import pytest
@@ -21,15 +22,17 @@ from tests.torch.support import (
 )
 from tilewright.graph.partition import directions, pairs, prologues, windows
 from tilewright.problems import convolution
-from tilewright.problems.chained import chained_matmuls
+from tilewright.problems.chained import chained_convolutions, chained_matmuls
 from tilewright.problems.twins import with_twin
 from tilewright.runtime import graph_runners
 from tilewright.runtime.plans import Plan
 from tilewright.schedules import select
+from tilewright.schedules.assembly import Candidate
 from tilewright.schedules.gpu.chained import candidates
 from tilewright.targets.cuda.table import SM90
 from tilewright.targets.interpreter.target import InterpreterTarget
 from tilewright.tiles.nest import BACKWARDS
+from tilewright.torch.aten import entries
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 HALVES = [torch.bfloat16, torch.float16]
@@ -43,6 +46,7 @@ def gpu(request, monkeypatch):
     monkeypatch.setattr(windows, "_FEWEST_POSITIONS", {True: 1, False: 1})
     monkeypatch.setattr(candidates, "_SLOWDOWN", 0)
     monkeypatch.setattr("tilewright.runtime.plans.compile_side_by_side", lambda *_: None)
+    monkeypatch.setattr(entries, "failed", lambda _, reason: pytest.fail(reason))
     if request.param == "cpu":
         cut = graph_runners.cut
         monkeypatch.setattr(graph_runners, "cut", lambda given, asked, _: cut(given, asked, True))
@@ -91,6 +95,30 @@ def test_pointwise_convolutions_pair_and_keep_what_others_read(gpu, launches):
     check_outputs(frozen(compiled, model), model, x.to(memory_format=torch.channels_last))
     assert sorted(len(x.written) for x in made_by(launches, chained_matmuls)) == [2]
     assert {dict(x.scalars).get(BACKWARDS) for x in launches} >= {0, 1}
+
+
+@pytest.mark.parametrize(
+    ("shape", "hidden", "taps", "stride", "padding", "dtype"),
+    [
+        ((2, 16, 9, 11), 40, 3, 1, 1, HALVES[0]),
+        ((1, 24, 12, 9), 16, 3, 2, 1, HALVES[1]),
+        ((1, 36, 7, 8), 18, (5, 2), (2, 1), (1, 0), HALVES[0]),
+    ],
+)
+def test_a_depthwise_convolution_makes_its_own_input(
+    gpu, launches, monkeypatch, shape, hidden, taps, stride, padding, dtype
+):
+    def forward(m, x, shift):
+        return f.silu(m.depthwise(f.relu6(m.norm(m.widen(x)) + shift)))
+
+    monkeypatch.setattr(select, "_apart", lambda *_: Candidate("", (), math.inf, None))
+    depthwise = nn.Conv2d(hidden, hidden, taps, stride, padding, groups=hidden)
+    parts = {"widen": nn.Conv2d(shape[1], hidden, 1), "norm": nn.BatchNorm2d(hidden)}
+    model = with_statistics(holding(forward, depthwise=depthwise, **parts)).to(gpu, dtype)
+    x = torch.randn(shape[0] * (25 if gpu == "cuda" else 1), *shape[1:]).to(gpu, dtype)
+    x = x.to(memory_format=torch.channels_last)
+    check_outputs(frozen(compiled, model), model, x, x[:, :1, :, :1].clone())
+    assert len(made_by(launches, chained_convolutions)) == 1
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from tilewright.ir.types import Type
 from tilewright.plan.reduce import plan_reduce
 from tilewright.plan.reorder import Move, Route, plan_reorder
 from tilewright.tensor.fragment import COPIES, LANE, FragmentLayout
-from tilewright.tensor.tile import Coord, Region, Tile
+from tilewright.tensor.tile import Coord, Region, Tile, index_of
 
 
 @dataclass(frozen=True)
@@ -110,6 +110,17 @@ def reorder(
         raise KernelError(f"going from {source.layout} to {layout} needs `access.exchange`")
     moved = {slot: _shuffled(k, source, move) for slot, move in plan.moves.items()}
     return holding(k, "shuffled", layout, moved)
+
+
+def gathered(source: Fragment, at: Coord, layout: FragmentLayout) -> Fragment:
+    """The same registers. `at` gives some of the source's dimensions in terms of the layout's."""
+
+    def register(coord: Coord) -> Slot:
+        known = {index_of(dim): coord[dim] for dim in layout.tile}
+        moved = {dim: substitute(x, known) for dim, x in at.items()}
+        return source.at(coord.only(source.layout.tile) | moved)
+
+    return Fragment(layout, {slot: register(coord) for slot, coord in layout.slot_coords.items()})
 
 
 def _pairwise(combine: Callable[[Expr, Expr], Expr], terms: Sequence[Expr]) -> Expr:

@@ -262,11 +262,15 @@ class Grouped:
 
 @dataclass(frozen=True)
 class Chained:
-    """Two matmuls. The first's result is the second's `a`, and a workspace unless it is kept."""
+    """Two products. The first's result is the second's `a`, and a workspace unless it is kept.
+
+    They are matmuls, or if it `has_windows`, a pointwise convolution and a depthwise one.
+    """
 
     first: Contraction
     second: Contraction
     keeps_hidden: bool
+    has_windows: bool = False
 
 
 # These have candidates.

@@ -37,7 +37,7 @@ def _lines(step: Step) -> Iterator[str]:
             what = "attention" if isinstance(step, Attention) else "gradients of attention"
             yield f"{what} of {step.v.type}, with scores of shape {step.scores.shape}"
         case Chained():
-            yield f"two matmuls of {step.first.product_type}, through ({step.first.n})"
+            yield f"two products of {step.first.product_type}, through ({step.first.n})"
         case Grouped():
             yield f"grouped product of {step.a.type}, with {step.b.shape[0]} matrices"
     for view in views_of(step):

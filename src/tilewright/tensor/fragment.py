@@ -141,7 +141,8 @@ class FragmentLayout:
     def slots_first(self, dim: str, most: int) -> tuple[FragmentLayout, Expr]:
         """The same registers, renumbered so that a lane holds up to `most` neighbours along `dim`.
 
-        The expression takes a position along `dim` in this layout to its number in that one.
+        The expression takes a position along `dim` in this layout to its number in that one, and
+        does the same in each further tile.
         """
         own: list[Digit] = []
         run, rest = [], []
@@ -155,7 +156,8 @@ class FragmentLayout:
             own += (part for part in (low, high) if part.size > 1)
         order = run + sorted(rest, key=lambda digit: digit.level is SLOT)
         places = Tile((str(i), digit.size) for i, digit in reversed(list(enumerate(own))))
-        held, position, weight = places.unravel(index_of(dim)), arith.as_index(0), 1
+        x, count = index_of(dim), self.tile[dim]
+        held, position, weight = places.unravel(x % count), x // count * count, 1
         for digit in order:
             position += held[str(own.index(digit))] * weight
             weight *= digit.size

@@ -27,6 +27,11 @@ class Dimensions:
                 self._of[statement.value] = frozenset(statement.dims)
             case ir.Reduce():
                 self._of[statement.value] = self.of(statement.term).difference(statement.dims)
+            case ir.Gathered():
+                new = (self.of(x) for x in statement.at.values() if isinstance(x, Expr))
+                self._of[statement.value] = (
+                    self.of(statement.term).difference(statement.at).union(*new)
+                )
             case ir.Map() | ir.SumOfShares():
                 self._of[statement.value] = self.of(statement.term)
 

@@ -25,7 +25,7 @@ from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 from tilewright.ir import values
 from tilewright.ir.expr import TRUE, UNBOUNDED, Expr, Index, Var
 from tilewright.tensor.mask import Mask
-from tilewright.tensor.tile import Tile, index_of
+from tilewright.tensor.tile import Coord, Tile, index_of
 from tilewright.tensor.view import View
 from tilewright.tiles.combine import Combine
 from tilewright.tiles.lines import Line
@@ -100,6 +100,14 @@ class Computation(Definition):
 @dataclass(frozen=True, eq=False)
 class Map(Computation):
     """`value = term`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Gathered(Computation):
+    """The registers of the value that is its term, seen along other dimensions. `at` gives its
+    positions in the tile along some of the old ones, which must stay within each lane."""
+
+    at: Coord
 
 
 @dataclass(frozen=True, eq=False)

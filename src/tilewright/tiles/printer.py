@@ -33,6 +33,8 @@ def _heading(x: ir.Statement) -> str:
             return f"{x.value} = whether {x.term} has a NaN"
         case ir.Vote():
             return f"{x.value} = whether any {x.term}"
+        case ir.Gathered():
+            return f"{x.value} = {x.term} at {x.at}"
         case ir.Map():
             return f"{x.value} = {x.term}"
         case ir.Update():

@@ -21,7 +21,7 @@ from tilewright.ir.expr import TRUE, UNBOUNDED, Expr, Var, variable
 from tilewright.ir.types import U8, Space, Type, pointer_type
 from tilewright.tensor.layout import Layout
 from tilewright.tensor.mask import Mask
-from tilewright.tensor.tile import Tile
+from tilewright.tensor.tile import Coord, Tile
 from tilewright.tensor.view import View
 from tilewright.tiles import ir
 from tilewright.tiles.combine import Combine
@@ -71,6 +71,11 @@ class Writer:
     def map(self, term: Expr, distribution: Distribution | None = None) -> Var:
         value = self._value("mapped", term.type)
         self.add(ir.Map(value, term, distribution=distribution))
+        return value
+
+    def gathered(self, source: Expr, at: Coord, distribution: Distribution) -> Var:
+        value = self._value("gathered", source.type)
+        self.add(ir.Gathered(value, source, at, distribution=distribution))
         return value
 
     def accumulator(

@@ -1,12 +1,13 @@
-"""Two narrow matmuls as one launch, so that the second need not read what the first has made.
+"""Two products as one launch, so that the second need not read what the first has made.
 
-A convolution of one tap counts as a matmul, if its positions lie one after another.
+They are a narrow pointwise convolution and a depthwise one, or else two narrow matmuls. A pointwise
+convolution counts as a matmul, if its positions lie one after another.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,23 +16,25 @@ from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.types import BF16, F16
 from tilewright.problems import convolution
-from tilewright.problems.chained import chained_matmuls
+from tilewright.problems.chained import chained_convolutions, chained_matmuls
 from tilewright.problems.factors import Factor
 from tilewright.problems.matmul import matmul
+from tilewright.problems.operations import Problem
 from tilewright.problems.result import Result
 from tilewright.problems.stored import Stored, pointer_to
 
 _WIDEST = 256  # of the first's input and the second's result, which a tile holds whole
 _FEWEST_ROWS = 8192  # each tile reads all the weights, and the tiles must fill a GPU
+_MOST_EXPANDED, _MOST_TAPS = 192, 25  # a lane holds its channels' weights of both products
 
 
-class _Matmul(NamedTuple):
+class _Product(NamedTuple):
     """`tensors` are `a`, `b`, the epilogue's operands and the output, as its launch has them."""
 
     tensors: Sequence[Stored]
     result: Result
 
-    def named(self, prefix: str) -> _Matmul:
+    def named(self, prefix: str) -> _Product:
         names = (f"{prefix}_{x.name}" for x in self.tensors)
         pairs = zip(self.tensors, names, strict=True)
         own = [replace(x, name=n, pointer=pointer_to(n, x.pointer.multiple)) for x, n in pairs]
@@ -61,59 +64,104 @@ def _as_rows(x: Stored, like: Stored) -> Stored | None:
     return Stored.strided(x.name, x.pointer, x.type, shape, strides)
 
 
-def _as_matmul(launch: Launch) -> _Matmul | None:
+def _as_product(launch: Launch) -> _Product | None:
+    """If its factors are plain 16-bit tensors."""
     if launch.make not in (matmul, convolution.forward) or launch.is_constant:
         return None
-    a, b, result, *options = launch.arguments
+    a, b, result, *_ = launch.arguments
     if not all(x == Factor(x.values) and x.values.type in (BF16, F16) for x in (a, b)):
         return None
-    x, w, *others = tensors = a.values, b.values, *result.operands, result.output
+    return _Product((a.values, b.values, *result.operands, result.output), result)
+
+
+def _as_matmul(launch: Launch) -> _Product | None:
+    if not (product := _as_product(launch)):
+        return None
+    x, w, *others = product.tensors
     if launch.make is matmul:
-        return _Matmul(tensors, result) if x.rank == w.rank == 2 else None
+        return product if x.rank == w.rank == 2 else None
     matrices = [_as_rows(each, x) for each in (x, *others)]
-    if not (options[0].is_pointwise(w.shape[2:]) and all(matrices)):
+    if not (launch.arguments[3].is_pointwise(w.shape[2:]) and all(matrices)):
         return None
     first, *rest = filter(None, matrices)
-    return _Matmul([first, w.arranged([1, 0]), *rest], result)
+    return product._replace(tensors=[first, w.arranged([1, 0]), *rest])
 
 
-def _joined(first: Launch, second: Launch, is_needed: bool) -> Launch | None:
-    """The first's result is stored too if it `is_needed`."""
-    if not ((before := _as_matmul(first)) and (after := _as_matmul(second))):
-        return None
+def _joined(
+    make: Callable[..., Problem],
+    launches: tuple[Launch, Launch],
+    products: tuple[_Product, _Product],
+    is_needed: bool,
+    option: object,
+) -> Launch | None:
+    """If the second reads the first's result as it was made, and only as its first factor."""
+    (first, second), before, after = launches, products[0].named("first"), products[1]
     made, read = before.tensors[-1], after.tensors[0]
-    widths = before.tensors[0].shape[1], after.tensors[-1].shape[1]
     if not (
         (made.type, made.axes, first.arrays[-1][1:]) == (read.type, read.axes, second.arrays[0][1:])
         and all(x.buffer not in first.written for x in second.arrays[1:])
-        and typical(made.shape[0]) >= _FEWEST_ROWS
-        and all(isinstance(n, int) and n <= _WIDEST for n in widths)
         and isinstance(made.shape[1], int)
     ):
         return None
-    before = before.named("first")
     arrays = *before.arrays(first)[: None if is_needed else -1], *after.arrays(second)[1:]
-    arguments = *before.arguments, *after.arguments[1:], is_needed
+    arguments = *before.arguments, *after.arguments[1:], option
     written = second.written + first.written * is_needed
-    return Launch(chained_matmuls, arguments, arrays, written, first.nodes + second.nodes)
+    return Launch(make, arguments, arrays, written, first.nodes + second.nodes)
 
 
-def paired(launches: Sequence[Launch]) -> list[Launch]:
+def _matmuls(first: Launch, second: Launch, is_needed: bool) -> Launch | None:
+    """The first's result is stored too if it `is_needed`."""
+    if not ((before := _as_matmul(first)) and (after := _as_matmul(second))):
+        return None
+    (rows, terms), columns = before.tensors[0].shape, after.tensors[-1].shape[1]
+    is_narrow = all(isinstance(n, int) and n <= _WIDEST for n in (terms, columns))
+    if not is_narrow or typical(rows) < _FEWEST_ROWS:
+        return None
+    return _joined(chained_matmuls, (first, second), (before, after), is_needed, is_needed)
+
+
+def _convolutions(first: Launch, second: Launch, is_needed: bool) -> Launch | None:
+    if is_needed or not (first.make is second.make is convolution.forward):
+        return None
+    if not ((before := _as_product(first)) and (after := _as_product(second))):
+        return None
+    w, filters, geometry = before.tensors[1], after.tensors[1], second.arguments[3]
+    if not (
+        first.arguments[3].is_pointwise(w.shape[2:])
+        and all(isinstance(n, int) for n in (*w.shape, *filters.shape))
+        and geometry.rank == 2
+        and filters.shape[:2] == (geometry.groups, 1)
+        and geometry.groups != 1
+        and w.shape[1] <= _MOST_EXPANDED
+        and arith.product(filters.shape[2:]) <= _MOST_TAPS
+    ):
+        return None
+    return _joined(chained_convolutions, (first, second), (before, after), False, geometry)
+
+
+def _paired_by(
+    join: Callable[[Launch, Launch, bool], Launch | None], launches: Sequence[Launch]
+) -> list[Launch]:
     """A pair stands where its second did."""
     uses = Counter(x.buffer for launch in launches for x in launch.arrays)
     kept: list[Launch] = []
     for launch in launches:
         hidden = launch.arrays[0].buffer
         places = (n for n in reversed(range(len(kept))) if hidden in kept[n].written)
-        if _as_matmul(launch) and (place := next(places, None)) is not None:
+        if _as_product(launch) and (place := next(places, None)) is not None:
             first, *between = kept[place:]
             changed = {buffer for x in between for buffer in x.written}
             can_wait = changed.isdisjoint(x.buffer for x in first.arrays) and not any(
                 x.buffer is hidden for each in between for x in each.arrays
             )
             is_needed = hidden.role is not Role.TEMPORARY or uses[hidden] > 2
-            if can_wait and (pair := _joined(first, launch, is_needed)):
+            if can_wait and (pair := join(first, launch, is_needed)):
                 kept[place:] = [*between, pair]
                 continue
         kept.append(launch)
     return kept
+
+
+def paired(launches: Sequence[Launch]) -> list[Launch]:
+    """The convolutions come first, since their hidden tensor is the widest."""
+    return _paired_by(_matmuls, _paired_by(_convolutions, launches))

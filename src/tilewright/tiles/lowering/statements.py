@@ -138,6 +138,9 @@ class Lowering:
             crosses_lanes = not isinstance(x, ir.ReduceInLanes)
             made = fragment.reduce(self._k, source, x.dims, x.combine, crosses_lanes)
             distribution = replace(distribution, layout=made.layout)
+        elif isinstance(x, ir.Gathered):
+            assert isinstance(x.term, Var)
+            made = fragment.gathered(self._fragment(x.term), x.at, distribution.layout)
         elif isinstance(x, ir.SumOfShares):
             made = fragment.sum_of_shares(self._k, registers.read(x.term, distribution, place))
         else:

@@ -16,7 +16,7 @@ _SLOWDOWN = 1.1  # measured, over an estimate whose constants are fitted to atte
 
 def chained_candidates(assembly: Assembly, step: Chained, to_beat: float) -> list[Candidate]:
     """Only where the multiplies are asynchronous, as elsewhere no cost has been measured."""
-    if not any(i.asynchronous for i in assembly.caps.multiplies):
+    if step.has_windows or not any(i.asynchronous for i in assembly.caps.multiplies):
         return []
     try:
         found = fused_candidates(assembly, Fused(partial(tile_program, step)))

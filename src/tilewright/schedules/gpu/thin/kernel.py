@@ -90,12 +90,6 @@ class _AsRawRows(Fetching):
         return copy.compose(sizes, **{_ELEMENT: element}).fuse("k", self.terms)
 
 
-def _dealt(position: Expr, dim: str, count: int) -> Expr:
-    """Renumbers each `count` along `dim` as `position` does the first."""
-    x = index_of(dim)
-    return x // count * count + substitute(position, {x: x % count})
-
-
 def tile_program(caps: Capabilities, problem: Contraction, config: Thin) -> ir.TileProgram:
     t, plan, box, tile = Writer(), config.plan, config.box, config.plan.tile
     form = as_matrices(problem, Grouping(Tile(), problem.n, problem.k))
@@ -115,9 +109,6 @@ def tile_program(caps: Capabilities, problem: Contraction, config: Thin) -> ir.T
     most = caps.linear.slot_bytes // problem.c.type.bytes
     layout, row = plan.accumulator.slots_first("m", most)
     layout, column = layout.slots_first("n", most)
-    row, column = (
-        _dealt(x, d, plan.warpgroup_tile.extent(d)) for x, d in ((row, "m"), (column, "n"))
-    )
     product = replace(MatrixProduct.of(plan), renumbered=layout)
     b = form.b.compose(form.b.sizes | {"n": tiles.counts["n"] * tile["n"]}, n=column)
     held = Distribution(operand_layout(plan, "n"), product)
