@@ -1,7 +1,7 @@
 """What the partitioner does only for a GPU, on a card and through the interpreter."""
 
 import math
-from unittest.mock import Mock
+from unittest.mock import Mock, create_autospec
 
 import pytest
 import torch
@@ -15,6 +15,7 @@ from tests.torch.support import (
     check_outputs,
     compiled,
     frozen,
+    gradients,
     holding,
     in_float64,
     with_gradients,
@@ -32,6 +33,7 @@ from tilewright.schedules.gpu.chained import candidates
 from tilewright.targets.cuda.table import SM90
 from tilewright.targets.interpreter.target import InterpreterTarget
 from tilewright.tiles.nest import BACKWARDS
+from tilewright.tiles.tallies import _Tallying
 from tilewright.torch.aten import entries
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
@@ -139,6 +141,40 @@ def test_an_activation_is_stored_beside_its_input(gpu, launches, dtype):
     x = torch.randn(9000 if gpu == "cuda" else 70, 32).to(gpu, dtype)
     check_gradients(compiled(model), model, x, 2e-2 if dtype in HALVES else 1e-5)
     assert len(made_by(launches, with_twin)) == 1
+
+
+@pytest.fixture
+def tallies(monkeypatch):
+    """Every product that can sums its own result. Has those that did."""
+    taken = create_autospec(_Tallying.add, side_effect=_Tallying.add)
+    monkeypatch.setattr(_Tallying, "add", taken)
+    monkeypatch.setattr(select, "pass_clocks", lambda *_: 1e9)
+    return taken
+
+
+@pytest.mark.parametrize(("taps", "size"), [(1, (3, 13, 15)), (3, (1, 25, 23))])
+def test_convolutions_sum_for_a_batch_norm_and_its_gradients(gpu, tallies, taps, size):
+    first, second = (nn.Conv2d(*n, taps, padding="same", bias=False) for n in ((16, 24), (24, 16)))
+    model = nn.Sequential(first, nn.BatchNorm2d(24), nn.SiLU(), second).to(gpu, HALVES[0])
+    x = torch.randn(size[0] * (70 if gpu == "cuda" else 1), 16, *size[1:]).to(gpu, HALVES[0])
+    x, exact = x.to(memory_format=torch.channels_last), in_float64(model)
+    assert_near(gradients(compiled(model), model, x), gradients(exact, exact, x.double()), 2e-2)
+    assert tallies.call_count == 2
+
+
+@pytest.mark.parametrize("taps", [1, 3])
+def test_a_convolution_sums_for_a_group_norm_whatever_the_mean(gpu, tallies, taps):
+    def forward(m, x):
+        return m.norm(wide := m.conv(x)), wide
+
+    conv = nn.Conv2d(16, 72, taps, padding="same")
+    conv.bias.data += 200
+    model = holding(forward, conv=conv, norm=nn.GroupNorm(9, 72)).to(gpu, HALVES[1])
+    x = torch.randn(90 if gpu == "cuda" else 2, 16, 16, 24).to(gpu, HALVES[1])
+    with torch.no_grad():
+        normalised, wide = compiled(model)(x.to(memory_format=torch.channels_last))
+    assert_near(normalised, in_float64(model).norm(wide.double()))
+    assert tallies.call_count == 1
 
 
 @pytest.mark.parametrize(("rows", "tokens"), [(3, 150), (700, 170)])

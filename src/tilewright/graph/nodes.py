@@ -20,7 +20,7 @@ from tilewright.ir.types import F32, INDEX, S32, S64, U32, Kind, Type
 from tilewright.problems.geometry import Geometry
 from tilewright.problems.operations import Problem
 from tilewright.problems.scores import Band
-from tilewright.tiles.combine import Combine
+from tilewright.tiles.combine import Combine, Statistic
 
 Shape: TypeAlias = tuple[Index, ...]
 Bound: TypeAlias = tuple[Expr, Index]  # it holds where `0 <= first < second`
@@ -129,6 +129,10 @@ class View(Node):
         return *self.shape, *self.indices, *(x for bound in self.bounds for x in bound)
 
 
+class Summed(View):
+    """The terms of sums that are taken in chunks, with the summed axes last."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Map(Node):
     """`term` of the inputs' elements, which all have its shape, and of positions and sizes."""
@@ -160,6 +164,13 @@ class Softmax(Map):
 
     scores: Node
     hides_rows: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ChunkStatistic(Map):
+    """Of each chunk of a `Summed` tensor, of which its last input shows the first terms."""
+
+    statistic: Statistic
 
 
 @dataclass(frozen=True, eq=False, repr=False)

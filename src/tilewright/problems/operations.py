@@ -23,6 +23,7 @@ if TYPE_CHECKING:  # a call whose kernel is cached does not load the compiler
     from tilewright.problems.scores import Scores
     from tilewright.problems.stored import Stored
     from tilewright.tiles.ir import TileProgram
+    from tilewright.tiles.tallies import Tally
     from tilewright.tiles.twins import Twin
 
 # Builds the IR of one element from its inputs'. The schedule converts it to the result's type.
@@ -273,8 +274,20 @@ class Chained:
     has_windows: bool = False
 
 
+@dataclass(frozen=True)
+class Tallied:
+    """A product, and a `second` step that sums its result in chunks. One kernel can do both: the
+    `extended` product has operands for all that the `tally` reads and writes."""
+
+    first: Contraction
+    second: Rows
+    extended: Contraction
+    tally: Tally
+
+
 # These have candidates.
-Searched: TypeAlias = Contraction | Fused | Attention | AttentionBackward | Grouped | Chained
+Pair: TypeAlias = Chained | Tallied
+Searched: TypeAlias = Contraction | Fused | Attention | AttentionBackward | Grouped | Pair
 Step: TypeAlias = Searched | Reduction | Map | Rows | Bundle
 
 

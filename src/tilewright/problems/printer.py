@@ -14,6 +14,7 @@ from tilewright.problems.operations import (
     Problem,
     Reduction,
     Step,
+    Tallied,
 )
 from tilewright.problems.steps import views_of
 
@@ -38,6 +39,8 @@ def _lines(step: Step) -> Iterator[str]:
             yield f"{what} of {step.v.type}, with scores of shape {step.scores.shape}"
         case Chained():
             yield f"two products of {step.first.product_type}, through ({step.first.n})"
+        case Tallied():
+            yield f"a product of {step.first.product_type}, and sums of its result"
         case Grouped():
             yield f"grouped product of {step.a.type}, with {step.b.shape[0]} matrices"
     for view in views_of(step):

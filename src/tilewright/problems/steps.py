@@ -20,6 +20,7 @@ from tilewright.problems.operations import (
     Problem,
     Reduction,
     Step,
+    Tallied,
 )
 from tilewright.problems.result import Result
 from tilewright.problems.rows import Bundle, Rows
@@ -40,7 +41,7 @@ def views_of(step: Step) -> tuple[View, ...]:
             return step.source, *step.operands, step.output
         case Map():
             return *step.inputs, step.output
-        case Chained(first, second):
+        case Chained(first, second) | Tallied(first, second):
             return *views_of(first), *views_of(second)
         case Fused():
             return step.draft.views

@@ -17,6 +17,7 @@ from tilewright.tensor.layout import Layout
 from tilewright.tensor.view import View
 from tilewright.tiles.ir import TileProgram
 from tilewright.tiles.lowering.kernel import lower_tiles
+from tilewright.tiles.tallies import Tally, add_tally
 from tilewright.tiles.twins import Twin, add_twin
 
 WORKSPACE_ALIGNMENT = 64
@@ -41,6 +42,7 @@ class Assembly:
     sought: tuple[str, ...] = ()
     reversible: frozenset[Var] = frozenset()  # the kernels that touch these may run backwards
     twin: Twin | None = None
+    tally: Tally | None = None
 
     def fork(self) -> Assembly:
         return replace(self, kernels=list(self.kernels), workspaces=list(self.workspaces))
@@ -54,6 +56,7 @@ class Assembly:
 
     def add(self, program: TileProgram) -> None:
         program = add_twin(program, self.twin) if self.twin else program
+        program = add_tally(program, self.tally) if self.tally else program
         if not program.is_uneven and any(x.pointer.free & self.reversible for x in program.views):
             program = replace(program, is_reversible=True)
         self.kernels.append(lower_tiles(program, self.caps, self.known))

@@ -1,9 +1,10 @@
 """Finding the kernels that a target can run. Each is a folder under `gpu`, `cpu` or `generic`.
 
 A folder takes part if its `candidates.py` has `candidates(assembly, step, to_beat)`, for a
-contraction, or likewise `attention_candidates`, `grouped_candidates` or `chained_candidates`. Those
-with a higher `SEARCH_ORDER` are asked later, so that a slow search can give up on what cannot
-win. `narrow_candidates` are given a contraction's `NarrowWeights` in place of `to_beat`.
+contraction, or likewise `attention_candidates`, `grouped_candidates`, `chained_candidates` or
+`tallied_candidates`. Those with a higher `SEARCH_ORDER` are asked later, so that a slow search can
+give up on what cannot win.
+`narrow_candidates` are given a contraction's `NarrowWeights` in place of `to_beat`.
 """
 
 from __future__ import annotations

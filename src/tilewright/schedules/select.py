@@ -19,12 +19,15 @@ from tilewright.problems.operations import (
     Fused,
     Grouped,
     Map,
+    Pair,
     Problem,
     Searched,
+    Tallied,
 )
 from tilewright.problems.rows import Bundle, Rows
 from tilewright.schedules.analysis.order import significant
 from tilewright.schedules.assembly import Assembly, Candidate, Packing
+from tilewright.schedules.cost.kernels import pass_clocks
 from tilewright.schedules.folders import searches
 from tilewright.schedules.generic.fused.candidates import fused_candidates
 from tilewright.schedules.generic.fused.contraction import as_contraction
@@ -40,7 +43,9 @@ from tilewright.tiles.nest import BACKWARDS
 
 _ATTEMPTS = 4  # a mistake that so many of a program's tilings share is its writer's
 _FEWEST_PACKED_COLUMNS = 16
-_SEARCHES: dict[type, str] = {Grouped: "grouped_candidates", Chained: "chained_candidates"}
+_SEARCHES: dict[type, str] = {
+    x: f"{x.__name__.lower()}_candidates" for x in (Grouped, Chained, Tallied)
+}
 _APART = "apart"
 
 
@@ -95,9 +100,14 @@ def contraction_candidates(assembly: Assembly, step: Contraction) -> list[Candid
     return sorted(found, key=lambda x: (best if x.has_prologues else rank(x), x.clocks))
 
 
-def _apart(assembly: Assembly, step: Chained) -> Candidate:
-    """It leaves each product to be a step of its own."""
-    clocks = sum(contraction_candidates(assembly, x)[0].clocks for x in (step.first, step.second))
+def _apart(assembly: Assembly, step: Pair) -> Candidate:
+    """It leaves each of the two to be a step of its own."""
+    clocks = sum(
+        pass_clocks(assembly.caps, x.views)
+        if isinstance(x, Rows)
+        else contraction_candidates(assembly, x)[0].clocks
+        for x in (step.first, step.second)
+    )
     return Candidate(_APART, (_APART,), clocks, lambda _: None)
 
 
@@ -105,7 +115,7 @@ def _candidates(assembly: Assembly, step: Searched) -> list[Candidate]:
     if isinstance(step, Contraction):
         return contraction_candidates(assembly, step)
     if not isinstance(step, Fused):
-        found = [_apart(assembly, step)] if isinstance(step, Chained) else []
+        found = [_apart(assembly, step)] if isinstance(step, Pair) else []
         name = _SEARCHES.get(type(step), "attention_candidates")
         for search in searches(assembly.caps.stages_in_cache, name):
             found += search(assembly, step, min((x.clocks for x in found), default=math.inf))
@@ -168,7 +178,7 @@ def build_program(
                 assembly, taken = _first_that_builds(
                     assembly, shortlist(_candidates(assembly, step))
                 )
-            if isinstance(step, Chained) and taken.label == _APART:
+            if isinstance(step, Pair) and taken.label == _APART:
                 steps.extendleft([step.second, step.first])
             elif isinstance(step, Chained):
                 hidden = step.first.c.pointer

@@ -22,3 +22,12 @@ class Combine(Enum):
         """The term that changes nothing."""
         low, high = (-math.inf, math.inf) if type_.kind is Kind.FLOAT else type_.limits
         return values.constant({"sum": 0, "max": low, "min": high}[self.value], type_)
+
+
+class Statistic(Enum):
+    """Of some terms."""
+
+    SUM = "sum"
+    COUNT = "count"
+    MEAN = "mean"
+    SQUARES = "squares"  # the sum of the squared deviations from the mean

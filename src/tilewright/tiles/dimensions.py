@@ -29,9 +29,10 @@ class Dimensions:
                 self._of[statement.value] = self.of(statement.term).difference(statement.dims)
             case ir.Gathered():
                 new = (self.of(x) for x in statement.at.values() if isinstance(x, Expr))
-                self._of[statement.value] = (
-                    self.of(statement.term).difference(statement.at).union(*new)
-                )
+                old = self.of(statement.term).difference(statement.at)
+                self._of[statement.value] = old.union(*new)
+            case ir.Store():
+                self._of |= dict.fromkeys(statement.written, self.of(statement.target))
             case ir.Map() | ir.SumOfShares():
                 self._of[statement.value] = self.of(statement.term)
 

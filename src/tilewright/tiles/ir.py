@@ -261,14 +261,20 @@ class InWords:
     word: Tile
 
 
-StoreMethod: TypeAlias = Directly | InPieces | AsCopy | InWords
+@dataclass(frozen=True)
+class AsShares:
+    """From registers. Each warpgroup has its own value, and a target that follows its share."""
+
+
+StoreMethod: TypeAlias = Directly | InPieces | AsCopy | InWords | AsShares
 
 
 @dataclass(frozen=True, eq=False)
 class Store(Statement):
     """Writes the term, rounded once to the target's type, where the `mask` holds.
 
-    `loads` are those of the term's values that are read only as the store goes.
+    `loads` are those of the term's values that are read only as the store goes. It also defines
+    the values that are `kept`, each as a term that is computed as it goes, ahead of its own.
     """
 
     target: Source
@@ -277,10 +283,15 @@ class Store(Statement):
     mask: Mask | None = None
     loads: tuple[Load, ...] = ()
     distribution: Distribution | None = None
+    kept: tuple[tuple[Var, Expr], ...] = ()
 
     @property
     def terms(self) -> tuple[Expr, ...]:
-        return (self.term,)
+        return self.term, *(term for _, term in self.kept)
+
+    @property
+    def written(self) -> tuple[Var, ...]:
+        return tuple(value for value, _ in self.kept)
 
 
 @dataclass(frozen=True, eq=False)

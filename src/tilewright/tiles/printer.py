@@ -49,7 +49,8 @@ def _heading(x: ir.Statement) -> str:
             return f"{_name(x.accumulator)} += {_name(x.a)} @ {_name(x.b)}{by}"
         case ir.Store():
             loads = "".join(f", where {_heading(load)}" for load in x.loads)
-            return f"store {x.term} to {x.target.name}{loads}"
+            kept = "".join(f", keeping {value} = {term}" for value, term in x.kept)
+            return f"store {x.term} to {x.target.name}{loads}{kept}"
         case ir.Loop():
             blocks = (f", {s.accumulator} in blocks of {s.block_additions}" for s in x.long_sums)
             stages = f", {x.depth} stages" * bool(x.feeds)

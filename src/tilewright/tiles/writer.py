@@ -35,9 +35,13 @@ BUFFER_ALIGNMENT_BYTES = 64
 
 
 class Writer:
-    """Collects statements. Each gets the `line` that is current when it is written."""
+    """Collects statements. Each gets the `line` that is current when it is written.
 
-    def __init__(self) -> None:
+    One that adds to another's program needs a `prefix` for its values' names.
+    """
+
+    def __init__(self, prefix: str = "") -> None:
+        self._prefix = prefix
         self.line: Line | None = None
         self._body: list[Statement] = []
         self._feeds: list[ir.Stage] = []
@@ -45,10 +49,14 @@ class Writer:
         self._numbers = itertools.count(1)
 
     def _name(self, stem: str) -> str:
-        return f"{stem}_{next(self._numbers)}"
+        return f"{self._prefix}{stem}_{next(self._numbers)}"
 
     def _value(self, stem: str, type_: Type) -> Var:
         return variable(f"%{self._name(stem)}", type_.scalar)
+
+    @property
+    def statements(self) -> Block:
+        return tuple(self._body)
 
     def add(self, statement: Statement) -> None:
         self._body.append(replace(statement, line=self.line))
@@ -186,4 +194,4 @@ class Writer:
     def program(self, name: str, tiles: Nest, **fields: Any) -> TileProgram:
         """`fields` are those of a `TileProgram`."""
         kept = {"resident": tuple(self._feeds), "buffers": self._buffers, **fields}
-        return TileProgram(name, tiles, tuple(self._body), line=self.line, **kept)
+        return TileProgram(name, tiles, self.statements, line=self.line, **kept)

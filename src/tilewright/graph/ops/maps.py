@@ -36,9 +36,9 @@ def mapped(
     return Map(sizes, type_, tuple(views.broadcast(x, sizes) for x in inputs), term)
 
 
-def together(*nodes: Node, has_chunks: bool = False) -> list[Node]:
+def together(*nodes: Node) -> list[Node]:
     """The same values, which one kernel stores. They are broadcast to one shape."""
-    team, shape = Team(has_chunks), common_shape(nodes)
+    team, shape = Team(), common_shape(nodes)
     return [
         replace(mapped(lambda value: value, x, type=x.type, shape=shape), team=team) for x in nodes
     ]

@@ -23,6 +23,7 @@ from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Function
 
 _FEW_POSITIONS = 16  # for so few, a group's chunks would be mostly padding
+_MOST_POOLED = 2048  # chunks, in one row of a kernel
 
 
 class Normalised(NamedTuple):
@@ -135,6 +136,12 @@ def group_norm(
     grouped = (batch, groups, channels // groups)
     if x.typical_elements > _FEW_POSITIONS * typical(batch * channels):
         parts = chunks_of(x, range(2, x.rank))
+        if typical(grouped[2] * parts.terms.shape[-1]) > _MOST_POOLED:  # more rows then share them
+            terms = arith.product(spatial)
+            centre, variance = pooled(parts, 1, terms)
+            count = mapped(lambda: number(terms, centre.type), shape=centre.shape)
+            own = count, *together(centre, _times(variance, count))
+            parts = Chunks(*(views.reshape(each, (batch, channels, 1)) for each in own))
         by_group = Chunks(*(views.reshape(each, (*grouped, each.shape[-1])) for each in parts))
         found = pooled(by_group, 2, grouped[2] * arith.product(spatial))
     else:

@@ -2,24 +2,42 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewright.graph.nodes import Node, Reduce, Shape, Team, computed, position, positions
+from tilewright.graph.nodes import (
+    ChunkStatistic,
+    Convolution,
+    Map,
+    Matmul,
+    Node,
+    Reduce,
+    Shape,
+    Summed,
+    Team,
+    View,
+    computed,
+    operand,
+    position,
+    positions,
+)
 from tilewright.graph.ops import functions, views
-from tilewright.graph.ops.maps import as_stored, mapped, number, retyped, together
+from tilewright.graph.ops.maps import as_stored, mapped, number, retyped
 from tilewright.ir import arith, values
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Const, Expr, Function, Index
 from tilewright.ir.types import BOOL, S32, S64, Kind
 from tilewright.problems.arithmetic.numbers import convert
-from tilewright.tiles.combine import Combine
+from tilewright.tiles.combine import Combine, Statistic
 
 # With so few results and so many terms, a sum is taken in chunks, for the processors to share.
 _FEW_ROWS, _LONG_ROW, _ROW_CHUNK = 1024, 16384, 2048
 _FEW_COLUMNS, _LONG_COLUMN = 32768, 512
 _SHORTEST_CHUNK, _MOST_CHUNKS, _ALL_CHUNKS = 48, 2048, 2**17  # the last is of all columns
+_TILE_COLUMNS = 192, 256  # a product can sum its result if no chunk is longer than a tile's row
+_NEARBY_NODES = 32
 _MOST_RUNNING_TERMS = 2**24  # in all, as each of a running sum's results is summed on its own
 
 
@@ -46,14 +64,29 @@ def _column_chunk(x: Node, axes: Sequence[int]) -> int:
     least = max(
         _SHORTEST_CHUNK, -(-typical(terms) // _MOST_CHUNKS), x.typical_elements // _ALL_CHUNKS
     )
-    even = (n for n in range(least, 2 * least) if terms % n == 0)
+    most = 2 * least - 1
+    if most > _TILE_COLUMNS[1] and _follows_a_product(x):
+        least, most = min(least, _TILE_COLUMNS[0]), _TILE_COLUMNS[1]
+    even = (n for n in range(least, most + 1) if terms % n == 0)
     return next(even, arith.round_up(least, 16))
+
+
+def _follows_a_product(x: Node) -> bool:
+    found = [x]
+    for node in itertools.islice(found, _NEARBY_NODES):  # which grows
+        if isinstance(node, Map | View):
+            found += (y for y in node.inputs if y.elements == x.elements)
+    return any(
+        isinstance(y, Matmul) or (isinstance(y, Convolution) and y.geometry.groups == 1)
+        for y in found
+    )
 
 
 def _in_chunks(x: Node, axes: Sequence[int], length: int, fill: float) -> Node:
     """The other axes, then the chunks, and then the terms of each."""
     terms, kept = terms_of(x, axes), x.rank - len(axes)
     moved = views.moved_last(x, axes)
+    moved = Summed(moved.shape, x.type, (moved,), positions(x.rank), True, positions(x.rank))
     rows = views.reshape(moved, (*moved.shape[:kept], terms))
     shape = (*rows.shape[:-1], arith.ceil_div(terms, length), length)
     if terms % length == 0:
@@ -137,7 +170,8 @@ def _counts(like: Node, terms: Index, length: int) -> Node:
 def chunks_of(x: Node, axes: Sequence[int], length: int = 0) -> Chunks:
     """With the other axes, and then one of chunks. It reads `x` once.
 
-    Each chunk's sums are taken about its own first term, which cannot be far from its mean.
+    Each chunk's sums are taken about its own first term, which cannot be far from its mean. The
+    counts are stored too, so a product that takes these itself may cut the terms in another way.
     """
     length = length or _column_chunk(x, axes)
     terms, chunks = terms_of(x, axes), _in_chunks(x, axes, length, 0)
@@ -156,7 +190,14 @@ def chunks_of(x: Node, axes: Sequence[int], length: int = 0) -> Chunks:
     count = _counts(sums, terms, length)
     means = mapped(lambda origin, s, n: origin + s / n, first, sums, count)
     squares = mapped(lambda q, s, n: values.maximum(q - s * (s / n), 0), squares, sums, count)
-    return Chunks(count, *together(means, squares, has_chunks=True))
+    found = {Statistic.COUNT: count, Statistic.MEAN: means, Statistic.SQUARES: squares}
+    team, same = Team(has_chunks=True), operand(0, sums.type)
+    return Chunks(
+        *(
+            ChunkStatistic(y.shape, y.type, (y, first), same, statistic, team=team)
+            for statistic, y in found.items()
+        )
+    )
 
 
 def pooled(chunks: Chunks, axes: int, terms: Index) -> Moments:

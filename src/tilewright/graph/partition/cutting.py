@@ -13,6 +13,7 @@ from tilewright.graph.partition.launches import Launch, Placement
 from tilewright.graph.partition.narrowing import narrowed
 from tilewright.graph.partition.pairs import paired
 from tilewright.graph.partition.partitioner import Partitioner, constants_in
+from tilewright.graph.partition.tallies import tallied
 from tilewright.graph.partition.twins import twinned
 from tilewright.graph.partition.windows import with_wider_windows
 from tilewright.graph.quantizing import with_narrow_weights
@@ -39,7 +40,8 @@ def cut(
             origins.append({made: node for node, made in reversed(pairs)})
     partitioner = Partitioner(given, results, is_gpu)
     if is_gpu:
-        launches = [*to_and_fro(gathered(twinned(paired(partitioner.launches)), bundles=True))]
+        launches = tallied(twinned(paired(partitioner.launches)))
+        launches = [*to_and_fro(gathered(launches, bundles=True))]
     else:
         launches = gathered(partitioner.launches, bundles=False)
     for old in reversed(origins):

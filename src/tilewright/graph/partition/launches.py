@@ -15,6 +15,7 @@ from tilewright.ir.expr import Expr, Index, Var
 from tilewright.ir.types import BOOL, U8, Type
 from tilewright.problems.operations import Problem
 from tilewright.problems.stored import Stored, pointer_to
+from tilewright.tiles.combine import Statistic
 
 ALIGNMENT_BYTES = 64
 
@@ -92,6 +93,19 @@ class Arrays:
         return Stored.strided(name, pointer, own, shape, at.strides)
 
 
+class ChunkSums(NamedTuple):
+    """Statistics of terms that are functions of the `loads`, for so many `results` in `chunks`.
+
+    All the placements are in the axes of `shape`. A total's is that of its first chunk.
+    """
+
+    shape: Shape
+    results: int
+    chunks: int
+    loads: tuple[tuple[Var, Placement], ...]
+    totals: tuple[tuple[Statistic, Expr, Placement], ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Launch:
     """`make(*arguments)` is its problem. It computes `nodes`, and writes to `written`.
@@ -106,6 +120,7 @@ class Launch:
     nodes: tuple[Node, ...]
     scalars: tuple[tuple[Var, float], ...] = ()
     is_beside: bool = False
+    chunk_sums: ChunkSums | None = None  # if that is all that it does
 
     @property
     def is_constant(self) -> bool:

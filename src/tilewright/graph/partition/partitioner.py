@@ -37,6 +37,7 @@ from tilewright.graph.partition.products import liked_order, product_launch
 from tilewright.graph.partition.scatters import scatter_launch
 from tilewright.graph.partition.siblings import Sibling, groups_of, merged
 from tilewright.graph.partition.sweeps import Sweeps, rows
+from tilewright.graph.partition.tallies import chunk_sums
 from tilewright.graph.partition.teams import teams_of
 from tilewright.graph.partition.terms import Load, Point, StoreFirst, Walk, is_cheap, to_store
 from tilewright.ir import arith
@@ -423,7 +424,8 @@ class Partitioner:
         steps = {} if largest is None else dims.first_steps(largest)
         if not {*at.scope} <= {*steps}:
             steps = {}
-        if self._is_gpu and roots[0].team and roots[0].team.has_chunks:
+        has_chunks = self._is_gpu and not copy and roots[0].team and roots[0].team.has_chunks
+        if has_chunks:
             order = range(roots[0].rank)  # so that a subgroup loads all of a sum's chunks at once
         stores, homes = [], {}
         for node, (point, term) in (stored | others).items():
@@ -433,8 +435,10 @@ class Partitioner:
             place = Load(home.buffer, stored_type(node.type), offset, ())
             stores.append((place, to_store(term, node.type)))
         step, written = Sweeps(walk, stores).rows(), tuple(x.buffer for x in homes.values())
+        launch = Launch(rows, (step,), (*walk.arrays.given,), written, (*walk.inlined,))
+        is_varying = has_chunks and not launch.is_constant
         self.launches.append(
-            Launch(rows, (step,), (*walk.arrays.given,), written, (*walk.inlined,))
+            replace(launch, chunk_sums=chunk_sums(self, homes) if is_varying else None)
         )
         for node, home in () if copy else homes.items():
             self._note(node, home)

@@ -11,6 +11,7 @@ from tilewright.problems.operations import Contraction
 from tilewright.schedules.analysis.order import contiguous_run, distance, significant
 from tilewright.schedules.assembly import SECTOR_BYTES, Candidate
 from tilewright.schedules.cost import traffic
+from tilewright.tensor.view import View
 
 
 class KernelCosts(NamedTuple):
@@ -46,6 +47,12 @@ def overlapped(caps: Capabilities, work: float, memory: float) -> float:
     """A whole kernel's clocks: arithmetic and memory traffic overlap, but never perfectly."""
     costs = caps.costs[KernelCosts]
     return costs.launch_clocks + max(work, memory) + costs.exposed_share * min(work, memory)
+
+
+def pass_clocks(caps: Capabilities, views: Sequence[View]) -> float:
+    """Of a kernel that only goes through these."""
+    size_bytes = sum(x.touched_bytes for x in views)
+    return overlapped(caps, 0, size_bytes / caps.rates.memory_bytes_per_clock)
 
 
 def call_clocks(caps: Capabilities, taken: Sequence[Candidate]) -> float:

@@ -80,18 +80,20 @@ def _accumulator_slots(k: Builder, program: ir.TileProgram) -> int:
     multiplies = ir.find(program.body, ir.Multiply)
     own = {x.accumulator: x.product for x in multiplies}.values()
     plans = [product.plan for product in own if isinstance(product, MatrixProduct)]
-    loads = max((len(x.loads) for x in ir.find(program.body, ir.Store)), default=0)
+    loads = max((len(x.loads) + len(x.kept) for x in ir.find(program.body, ir.Store)), default=0)
     return plans[0].sum_slots if len(plans) == 1 and loads <= _FEW_LOADS else most_sum_slots(k)
 
 
 def _with_shares(k: Builder, program: ir.TileProgram, place: Place) -> Place:
-    """Warpgroups keep to their own rows of the tile, if every product has those."""
+    """Warpgroups keep to their own rows of the tile, if every product has those, and to their own
+    columns of a lone product."""
     products = matrix_products(program)
-    for dim in place.extents:
-        if products and all([*x.m] == [dim] for x in products):
-            origin, extent = share_of(dim)
-            start = place.origin[dim] + products[0].distribution.start(k.consumer)[dim]
-            return place.binding({origin: start, extent: products[0].plan.warpgroup_tile["m"]})
+    for dim in place.extents if products else ():
+        first = products[0].distribution
+        if all([*x.m] == [dim] for x in products) or (dim in products[0].n and not products[1:]):
+            start = place.origin[dim] + first.start(k.consumer)[dim]
+            shares = zip(share_of(dim), (start, first.layout.tile[dim]), strict=True)
+            place = place.binding(dict(shares))
     return place
 
 

@@ -119,6 +119,12 @@ class Registers:
         elements = self.elements(term, distribution, place)
         return fragment.holding(self.k, name, layout_at(distribution, place), elements)
 
+    def assign(self, value: Var, term: Expr, place: Place) -> None:
+        distribution = self.values[value][0].distribution
+        target = self.fragment(value, distribution, place)
+        for slot, element in self.elements(term, distribution, place).items():
+            self.k.assign(target.slots[slot], element)
+
     def read(self, term: Expr, distribution: Distribution, place: Place) -> Fragment:
         """The term in registers that must not be written: a plain value's are its own."""
         if isinstance(term, Var) and term in self.values:

@@ -90,10 +90,7 @@ class Lowering:
             case ir.Computation():
                 self._compute(x, place)
             case ir.Update():
-                distribution = registers.values[x.accumulator][0].distribution
-                target = registers.fragment(x.accumulator, distribution, place)
-                for slot, element in registers.elements(x.term, distribution, place).items():
-                    k.assign(target.slots[slot], element)
+                registers.assign(x.accumulator, x.term, place)
             case ir.Carry():
                 self._carries[x]()
             case ir.Stage():

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tilewright.builder import access
 from tilewright.builder.block_copy import copy_block
-from tilewright.builder.fragment import Fragment, convert, pieces
+from tilewright.builder.fragment import Fragment, allocate, convert, pieces
 from tilewright.builder.kernel import Builder
 from tilewright.builder.output import OutputStaging, is_large, store_in_pieces
 from tilewright.builder.ring import settle
@@ -89,6 +89,9 @@ class _Storing:
         self._tiles = {load.value: self._tile(load.source) for load in store.loads}
         self._whole = self._tile(store.target)
         self._target = registers.own_part(self._whole, self._distribution, place)
+        for value in store.written:
+            kept = allocate(self._k, "kept", self._distribution.layout, value.type)
+            registers.define(value, self._distribution, kept, place)
 
     def _tile(self, source: ir.Source) -> View:
         view = self._registers.tile(source, self._place)
@@ -106,6 +109,8 @@ class _Storing:
                 view = staged or registers.own_part(tile, distribution, place)
                 loaded = access.load(self._k, view, layout_at(distribution, place), omit)
             registers.define(load.value, distribution, loaded, place)
+        for value, term in self._store.kept:
+            registers.assign(value, term, place)
         return registers.read(self._store.term, distribution, place)
 
     def directly(self, ragged: str) -> None:
@@ -179,10 +184,11 @@ def lower_store(registers: Registers, store: ir.Store, place: Place) -> None:
     is_staged = isinstance(store.target, ir.Staged)  # so other lanes may read it, before or after
     if is_staged:
         k.barrier(1)
-    with k.guarded(is_first_copy(k, store.distribution, ir.dims_of(store.target))):
+    is_first = is_first_copy(k, store.distribution, ir.dims_of(store.target))
+    with k.guarded(TRUE if isinstance(method, ir.AsShares) else is_first):
         if isinstance(method, ir.InWords):
             storing.in_words(method.word)
-        elif product and is_result and not isinstance(method, ir.Directly):
+        elif product and is_result and not isinstance(method, ir.Directly | ir.AsShares):
             storing.in_pieces(method or ir.InPieces(), product)
         else:
             storing.directly(method.ragged if isinstance(method, ir.Directly) else "")

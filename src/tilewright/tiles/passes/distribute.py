@@ -173,7 +173,9 @@ class _Distributing:
                 yield from self._multiply(x, product)
             case ir.Store() if not isinstance(x.method, ir.AsCopy):
                 own = x.distribution or self._home(self._dimensions.of(x.target))
-                yield replace(x, distribution=self._using(x.term, own))
+                for term in x.terms:
+                    self._using(term, own)
+                yield replace(x, distribution=own)
             case _:
                 yield x
 

@@ -65,7 +65,8 @@ def quick_gelu(term: Expr) -> Expr:
 
 def _with_quick_gelu(x: ir.Statement) -> ir.Statement:
     if isinstance(x, ir.Store) and isinstance(x.target, View) and x.target.type in (BF16, F16):
-        return replace(x, term=quick_gelu(x.term))
+        kept = tuple((value, quick_gelu(term)) for value, term in x.kept)
+        return replace(x, term=quick_gelu(x.term), kept=kept)
     return x
 
 

@@ -106,7 +106,7 @@ class _Writing:
         sizes = self._columns | self._sizes | {"ox": self._config.width}
         return view.compose(sizes.only(dim for dim in sizes if index_of(dim) in free), **own)
 
-    def _held(self, view: View, **taps: int) -> Expr | None:
+    def _held(self, view: View, **taps: Index) -> Expr | None:
         """In registers for the whole tile, if it has only channels."""
         if significant(view.sizes.only(self._second.m)):
             return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,7 +19,7 @@ from tilewright.ir.rewrite import nodes_of
 from tilewright.ir.types import Type
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import usable_instructions
-from tilewright.problems.operations import Contraction, Prologue
+from tilewright.problems.operations import Contraction, Prologue, Tallied
 from tilewright.schedules.analysis.order import contiguous_run, distance, significant
 from tilewright.schedules.assembly import Assembly, Candidate, kind_of
 from tilewright.schedules.cost.group_shapes import (
@@ -67,10 +68,11 @@ from tilewright.schedules.rewrites.partial_sums import (
 from tilewright.schedules.rewrites.repack import has_aligned_rows
 from tilewright.schedules.rewrites.skipping import skip_for, without_idle_taps
 from tilewright.schedules.rewrites.split_k import split_k
-from tilewright.tensor.view import SWIZZLE_PIECE_BYTES
+from tilewright.tensor.view import SWIZZLE_PIECE_BYTES, View
 
 _MOST_SUMS_BESIDE_COPIES = 128 * 192
 _WIDEST_TRANSPOSED_STEP = 4
+_MOST_TALLIED = 8  # whether a tile can take a tally shows only when it is built
 _MOST_REGISTERS_WITH_OPERAND = {1: 160, 2: 160, 3: 112}  # of sums and `a`, by the warpgroups
 _ADDRESSES, _SPILLING = 24, 2  # registers beside an epilogue's, and the slowdown with too many
 _WARPGROUP_LANES, _EXPOSED_COMPUTING, _OPERAND_WAIT_CLOCKS = 128, 0.5, 60
@@ -88,6 +90,7 @@ class PipelinedCosts(NamedTuple):
     total_slowdown: float  # of a step, if the accumulator is added to a total in blocks
     ragged_store_slowdown: float  # where the result's rows start anywhere
     transposed_store_slowdown: float  # where the result is contiguous along the instruction's rows
+    tally_clocks: float  # of a processor, for each element of a result that it also sums
 
 
 def _build(
@@ -138,6 +141,24 @@ def _computing_clocks(instructions: int, shape: Shape, tile_k: int) -> float:
     return each * (1 + (shape.warpgroups - 1) * _EXPOSED_COMPUTING) + _OPERAND_WAIT_CLOCKS
 
 
+def _is_tally(assembly: Assembly, operand: View) -> bool:
+    return (
+        any(x.target is operand.pointer for x in assembly.tally.totals) if assembly.tally else False
+    )
+
+
+def _tallying(
+    assembly: Assembly, problem: Contraction, form: Form, shapes: list[Shape]
+) -> list[Shape]:
+    """Those whose columns are summed, and are enough for a chunk."""
+    if not (tally := assembly.tally):
+        return shapes
+    target = next(x for x in problem.operands if _is_tally(assembly, x))
+    columns = innermost(form.grouping.m if form.grouping.swapped else form.grouping.n)
+    least = math.inf if target.sizes.only(columns) else tally.terms / tally.chunks
+    return [x for x in shapes if x.warpgroup_n >= least]
+
+
 def _candidates(
     assembly: Assembly,
     problem: Contraction,
@@ -169,7 +190,8 @@ def _candidates(
     large = [view.type.bytes for view in problem.operands if is_large(view, problem.c)]
     piece_bytes = PIECE_BYTES * max([2, *large]) // 2
     # For a piece of the result, a lane has 32 elements of a large operand, and 16 of a small one.
-    held = sum(large) * 4 + sum(view.type.bytes for view in problem.operands) * 4
+    wide = [x for x in problem.operands if x.sizes.only(columns) and not _is_tally(assembly, x)]
+    held = sum(large) * 4 + sum(view.type.bytes for view in wide) * 4
     instructions = _instructions(prologue) if prologue else 0
     for shape in options:
         i = shape.instruction
@@ -214,7 +236,7 @@ def _candidates(
             step *= 1 if i.asynchronous else 1 + costs.issue_gap / (together * shape.warpgroups)
             clocks = waves * (outer_steps * -(-steps // splits) * step + store / together)
             clocks = overlapped(caps, clocks * costs.slowdown, memory) + form.repack_clocks
-            if i.asynchronous and not finished and len(problem.operands) > 3:
+            if i.asynchronous and not finished and len(wide) > 3:
                 most = most_consumer_registers(
                     caps, shape.warpgroups * i.subgroups, i.subgroups, False
                 )
@@ -305,6 +327,30 @@ def pipelined_candidates(assembly: Assembly, problem: Contraction) -> Iterator[C
     yield from thin_candidates(assembly, with_widest_columns(problem), families[-1])
 
 
+def _build_tallied(step: Tallied, candidate: Candidate, assembly: Assembly) -> None:
+    assembly.tally = step.tally
+    candidate.build(assembly)
+    assembly.tally = None
+
+
+def tallied_candidates(assembly: Assembly, step: Tallied, to_beat: float) -> list[Candidate]:
+    """Only where the multiplies are asynchronous, as elsewhere no cost has been measured."""
+    caps, problem, tally = assembly.caps, without_idle_taps(step.extended), step.tally
+    if not instruction_families(caps, problem)[0][0].asynchronous:
+        return []
+    each = caps.costs[PipelinedCosts].tally_clocks * tally.results * tally.terms
+    found = _all_forms(replace(assembly, tally=tally), with_widest_columns(problem), 1)
+    return [
+        replace(
+            x.with_feature("tally"),
+            clocks=x.clocks + each / caps.rates.processors,
+            build=partial(_build_tallied, step, x),
+        )
+        for x in sorted(found, key=lambda x: x.clocks)
+        if "splits" not in x.kind
+    ][:_MOST_TALLIED]
+
+
 def padded_candidates(assembly: Assembly, problem: Contraction) -> Iterator[Candidate]:
     """For a problem that has `true_terms`, because its weights are masked."""
     if instruction_families(assembly.caps, problem)[0][0].spelling:
@@ -337,6 +383,7 @@ def _all_forms(
         for form, swapped in itertools.product(usable, (False, True)):
             ordered = replace(form, grouping=replace(form.grouping, swapped=swapped))
             options = [s for s in every_shape[swapped] if s.suits(ordered.in_multiply_order)]
+            options = _tallying(assembly, problem, ordered, options)
             only_halo = form.supplies[0].fetch is Fetch.TRANSPOSED or (
                 asynchronous and form.slow[0]
             )
