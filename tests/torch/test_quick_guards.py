@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from tilewright.torch import guards, quick_guards, snapshots
+from tilewright.torch import guards, quick_guards, snapshots, tripwires
 
 
 class Step(nn.Module):
@@ -19,6 +19,7 @@ class Step(nn.Module):
     def forward(self, x):
         y = x @ self.weight.to(x.dtype) * self.gain * self.options["sign"] + self.shift
         facts = self.training, x is self.shift, self.weight.stride(0), self.weight.element_size()
+        y = y + self.weight.requires_grad
         return y + sum((*self.powers, *self.terms, *facts, hasattr(self.weight, "mark")))
 
 
@@ -40,6 +41,7 @@ CHANGES = {
     "order": lambda m: m._modules.update({"0": m._modules.pop("0")}),
     "type": lambda m: setattr(m[1].weight, "data", m[1].weight.data.double()),
     "strides": lambda m: setattr(m[1].weight, "data", m[1].weight.data.t()),
+    "gradient": lambda m: m[1].weight.requires_grad_(False),
     "tensor attribute": lambda m: setattr(m[1].weight, "mark", True),
 }
 
@@ -71,8 +73,13 @@ def skipping(fresh_dynamo, monkeypatch):
         yield make
 
 
-@pytest.mark.parametrize("change", CHANGES)
-def test_a_change_is_seen(skipping, change):
+@pytest.mark.parametrize(
+    ("change", "has_versions"),
+    [*((x, True) for x in CHANGES), *((x, False) for x in ("number", "class", "hook"))],
+)
+def test_a_change_is_seen(skipping, monkeypatch, change, has_versions):
+    if not has_versions:
+        monkeypatch.setattr(tripwires, "_dictionaries_have_versions", lambda: False)
     (model, fast), x = skipping(), torch.ones(2)
     before = fast(model, x)
     CHANGES[change](model)
@@ -86,6 +93,25 @@ def test_other_models_and_a_buffer_as_the_input_are_told_apart(skipping):
     other = nn.Sequential(Step(), Step()).eval()
     other[0].gain = 7
     torch.testing.assert_close(fast(other, torch.ones(2)), other(torch.ones(2)))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x[1:].add_(1),
+        lambda x: setattr(x, "data", torch.zeros(2)),
+        lambda x: setattr(x, "data", x.data[1:]),
+        lambda x: x.untyped_storage().resize_(4096),
+        lambda x: torch.utils.swap_tensors(x, torch.zeros(2)),
+    ],
+)
+def test_a_write_or_a_move_trips_a_wire(change):
+    wires, x = tripwires.Tripwires(), torch.zeros(2)
+    assert wires.add_contents(x)
+    x.sum()
+    assert wires.are_intact()
+    change(x)
+    assert not wires.are_intact()
 
 
 @pytest.mark.parametrize("has_cycle", [False, True])

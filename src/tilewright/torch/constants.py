@@ -22,6 +22,7 @@ from tilewright.runtime.folding import Constant
 from tilewright.runtime.graphs import keep_for_graph
 from tilewright.runtime.launching import Place
 from tilewright.runtime.plans import Plan
+from tilewright.torch.tripwires import Tripwires
 
 # An object that the constants of the current call should not outlive.
 OWNER: ContextVar[object] = ContextVar("owner", default=None)
@@ -37,12 +38,22 @@ class Constants:
 
     def __init__(self, made: list[Constant], weights: Sequence[Tensor], drop: Any) -> None:
         self.made, self.addresses = made, [constant.address for constant in made]
-        self.weight_ids, self.versions = frozenset(map(id, weights)), _versions(weights)
-        self.sources = tuple(map(Tensor.data_ptr, weights))
+        self.weight_ids, self._wires = frozenset(map(id, weights)), Tripwires()
+        self._are_wired = all(map(self._wires.add_contents, weights))
+        self.versions = _versions(weights)
+        self._sources = [*map(Tensor.data_ptr, weights)]
+        self.given: list[int] = []  # the addresses of all the inputs, when they were made
         lifetimes = [OWNER.get(), *(weight.untyped_storage() for weight in weights)]
         self._references = [weakref.ref(each, drop) for each in lifetimes if each is not None]
         _HELD.add(self)
         _follow_fused_optimisers()
+
+    def follow_from(self, weights: Sequence[Tensor]) -> bool:
+        """For tensors with the same ids as before."""
+        if self.versions and self._are_wired and self._wires.are_intact():
+            return True
+        is_same = self.versions == _versions(weights)
+        return is_same and self._sources == [*map(Tensor.data_ptr, weights)]
 
 
 class Folded:
@@ -55,23 +66,20 @@ class Folded:
             operator.itemgetter(*frozen) if frozen[1:] else lambda x: tuple(x[n] for n in frozen)
         )
 
-    def __call__(self, plan: Plan, inputs: list[Tensor], addresses: list[int]) -> Constants:
-        weights = self._pick(inputs)
-        key = (id(OWNER.get()), *map(id, weights)) if weights else ()
-        held = self._held.get(key)
-        if not (
-            held and held.versions == _versions(weights) and held.sources == self._pick(addresses)
-        ):
+    def _key(self, weights: Sequence[Tensor]) -> Hashable:
+        return (id(OWNER.get()), *map(id, weights)) if weights else ()
+
+    def find(self, inputs: Sequence[Tensor]) -> Constants | None:
+        """Those that were made for these weights, if none has changed since."""
+        held = self._held.get(key := self._key(weights := self._pick(inputs)))
+        if not (held and held.follow_from(weights)):
             held = None
             _drop(self._held, key)
-            return self._made(plan, inputs, addresses, key)
-        if self._is_on_gpu:
+        elif self._is_on_gpu:
             keep_for_graph(self._stream(), held.made)
         return held
 
-    def _made(
-        self, plan: Plan, inputs: list[Tensor], addresses: list[int], key: Hashable
-    ) -> Constants:
+    def make(self, plan: Plan, inputs: list[Tensor], addresses: list[int]) -> Constants:
         weights, framework, device = self._pick(inputs), self._place.framework, self._place.device
         # What is launched during a capture has not run, and is good only for that graph.
         is_kept = all(map(_can_watch, weights)) and not framework.is_capturing(device)
@@ -83,7 +91,9 @@ class Folded:
             made = plan.constants(addresses, keys if is_kept else None)
             if is_kept and made:
                 framework.settle(device)  # the next call may be on another stream
+        key = self._key(weights)
         held = Constants(made, weights if is_kept else [], partial(_drop, self._held, key))
+        held.given = [*addresses]
         if is_kept:
             self._held[key] = held
         return held

@@ -2,19 +2,20 @@
 
 A module's state lies in dictionaries, and Python gives a dictionary a new version at each change.
 If no version has changed, each key still has the same object. What can then still differ is a
-module's class, and a tensor's type, sizes and strides.
+module's class, and a tensor's type, sizes and strides. `tripwires` watch all of that.
 """
 
 from __future__ import annotations
 
 import gc
-import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch._C._dynamo.guards import TensorGuards, dict_version
+from torch._C._dynamo.guards import dict_version
+
+from tilewright.torch.tripwires import Tripwires
 
 _OLDEST_GENERATION = 2
 
@@ -32,44 +33,45 @@ class Part(NamedTuple):
 
 
 class _Contents:
-    """It holds no root and no tensor, so those are freed as soon as they would have been."""
+    """It holds no root and no tensor, so those are freed as soon as they would have been.
+
+    Dictionaries and modules that take no tripwire are held, and compared from Python.
+    """
 
     def __init__(self, roots: Sequence[nn.Module], parts: Sequence[Part]) -> None:
+        self._wires, self.apart_ids, self.is_complete = Tripwires(), set[int](), True
+        self._modules, self._dictionaries = list[nn.Module](), list[dict[str, Any]]()
+        self._state = _state_of(roots)
         found: list[Any] = [*roots]
-        tensors: dict[int, tuple[Any, Any]] = {}
-        self._filled, self._empty = list[dict[str, Any]](), list[dict[str, Any]]()
-        for owner, key, _ in parts:
+        for owner, key, is_apart in parts:  # each comes after its owner, as tripwires need
             found.append(part := vars(found[owner]) if key is None else found[owner][key])
             if isinstance(part, Tensor):
-                tensors[id(part)] = found[owner], key
-            elif isinstance(part, dict) and key is not None:
-                (self._filled if part else self._empty).append(part)
-        del found[: len(roots)]
-        self.apart_ids = {id(x) for x, part in zip(found, parts, strict=True) if part.is_apart}
-        self._modules = [x for x in found if isinstance(x, nn.Module)]
-        self._owners, self._keys = ([x[side] for x in tensors.values()] for side in (0, 1))
-        self._metadata = TensorGuards(
-            *self._tensors(), dynamic_dims_sizes=None, dynamic_dims_strides=None
-        )
-        self._state = self._state_of(roots)
-
-    def _tensors(self) -> list[Tensor]:
-        return [*map(operator.getitem, self._owners, self._keys)]
-
-    def _state_of(self, roots: Sequence[nn.Module]) -> list[Any]:
-        modules = [*roots, *self._modules]
-        dictionaries = [*map(vars, modules), *self._filled]
-        return [*map(type, modules), *map(dict_version, dictionaries)]
+                self.is_complete &= self._wires.add_metadata(part)
+                self.apart_ids.update([id(part)] * is_apart)
+            elif isinstance(part, nn.Module) and not self._wires.add_module(part):
+                self._modules.append(part)
+                self._state += _state_of([part])
+            elif isinstance(part, dict) and key and not self._wires.add_dictionary(part):
+                self._dictionaries.append(part)
+        self._versions = [*map(dict_version, self._dictionaries)]
 
     def are_those_of(self, roots: Sequence[nn.Module]) -> bool:
-        is_same = self._state_of(roots) == self._state and not any(self._empty)
-        return is_same and self._metadata.check(*self._tensors())
+        return (
+            _state_of([*roots, *self._modules]) == self._state
+            and [*map(dict_version, self._dictionaries)] == self._versions
+            and self._wires.are_intact()
+        )
+
+
+def _state_of(modules: Sequence[nn.Module]) -> list[tuple[type, int]]:
+    return [*zip(map(type, modules), map(dict_version, map(vars, modules)), strict=True)]
 
 
 class Snapshots:
     """The state of the same `parts` of each set of roots, as it was when it last passed a test."""
 
     def __init__(self, parts: Sequence[Part]) -> None:
+        Tripwires()  # the first takes the build lock, which a guard must not wait for
         self._parts = parts
         self._taken: dict[tuple[int, ...], tuple[_Contents, list[Any]]] = {}
         _ALL.add(self)
@@ -78,7 +80,7 @@ class Snapshots:
         """The test comes second, so that it would see what another thread changed meanwhile."""
         key, taken = tuple(map(id, roots)), self._taken
         contents = _Contents(roots, self._parts)
-        if passes():
+        if contents.is_complete and passes():
             taken[key] = contents, [weakref.ref(x, lambda _: taken.pop(key, None)) for x in roots]
 
     def unchanged(self, roots: Sequence[Any]) -> _Contents | None:

@@ -117,9 +117,11 @@ class Library:
         return address
 
 
-def resident(source: str, imports: Mapping[str, int] | None = None) -> Library:
+def resident(
+    source: str, imports: Mapping[str, int] | None = None, effort: int = RESIDENT_EFFORT
+) -> Library:
     """The runtime's own code, which not even the interpreter's exit frees under a thread."""
     isa = host.best_instruction_set()
-    library = Library(compile_object(source, isa, effort=RESIDENT_EFFORT), isa, imports)
+    library = Library(compile_object(source, isa, effort=effort), isa, imports)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
     return library

@@ -94,6 +94,7 @@ class Runner:
             n for n, x in enumerate(sources) if x.op != "placeholder" or x.meta.get(IS_UNGUARDED)
         ]
         self._aligned = [n for n, x in enumerate(inputs) if x.is_aligned]
+        self._live = [n for n, x in enumerate(inputs) if not x.is_frozen]
         self._folded = Folded([n for n, x in enumerate(inputs) if x.is_frozen], place)
 
     def accepts(self, state: State) -> bool:
@@ -113,12 +114,18 @@ class Runner:
         for number, strides in zip(self._unsure, state.strides[self], strict=True):
             if inputs[number].stride() != strides:
                 inputs[number] = with_strides(inputs[number], strides)
-        addresses = list(map(Tensor.data_ptr, inputs))
+        if (constants := self._folded.find(inputs)) and len(self._live) < len(inputs) / 2:
+            addresses = constants.given.copy()
+            for number in self._live:
+                addresses[number] = inputs[number].data_ptr()
+        else:
+            addresses = list(map(Tensor.data_ptr, inputs))
         if math.gcd(ALIGNMENT_BYTES, *addresses) < ALIGNMENT_BYTES:
             for number in (n for n in self._aligned if addresses[n] % ALIGNMENT_BYTES):
                 inputs[number] = _aligned(inputs[number])
                 addresses[number] = inputs[number].data_ptr()
-        constants = self._folded(graph.plan, inputs, addresses)
+                constants = constants if number in self._live else None
+        constants = constants or self._folded.make(graph.plan, inputs, addresses)
         if SEEN:
             self._profile(state, inputs, constants)
         results = graph.run(state.sized[self], addresses, constants.addresses, inputs)
