@@ -16,6 +16,7 @@ from tilewright.ir.requirements import Requirements
 from tilewright.plan.capabilities import Capabilities
 from tilewright.tiles import ir
 from tilewright.tiles.lines import blaming
+from tilewright.tiles.lookahead import fetch_ahead
 from tilewright.tiles.lowering.statements import Lowering, buffer_name, feeds_of
 from tilewright.tiles.nest import BACKWARDS, LANE_NUMBER, TILE_NUMBER, share_of
 from tilewright.tiles.passes.assign_roles import matrix_products
@@ -118,6 +119,8 @@ def _lower(program: ir.TileProgram, caps: Capabilities, known: Requirements | No
             lowering.moved_to(program.resident, place)
         with k.guarded(guard):
             lowering.block(program.body, place)
+    if program.looks_ahead:
+        fetch_ahead(k)
     if k.roles:
         share_registers(k, _accumulator_slots(k, program))
     return k.finish()
