@@ -23,7 +23,7 @@ from tests.torch.support import (
 )
 from tilewright.graph.partition import caching, pairs, prologues, windows
 from tilewright.problems import convolution
-from tilewright.problems.chained import chained_convolutions, chained_matmuls
+from tilewright.problems.chained import chained_convolutions, chained_matmuls, gated_matmuls
 from tilewright.problems.twins import with_twin
 from tilewright.runtime import graph_runners, plans
 from tilewright.runtime.plans import Plan
@@ -57,6 +57,11 @@ def gpu(request, monkeypatch):
     return request.param
 
 
+@pytest.fixture
+def never_apart(monkeypatch):
+    monkeypatch.setattr(select, "_apart", lambda *_: Candidate("", (), math.inf, None))
+
+
 def made_by(launches, make):
     return [x for x in launches if x.make is make]
 
@@ -71,6 +76,19 @@ def test_a_narrow_perceptron_is_one_kernel(gpu, launches, rows, width, hidden, d
     found = check_outputs(frozen(compiled, model), model, torch.randn(rows, width).to(gpu, dtype))
     assert [x.make for x in launches] == [chained_matmuls]
     assert len(found.entries) == 2
+
+
+@pytest.mark.parametrize(("rows", "is_split"), [(1, False), (150, True)])
+def test_a_gate_is_one_kernel(gpu, launches, never_apart, rows, is_split):
+    def forward(m, x):
+        gate, value = m.both(x).chunk(2, -1) if is_split else (m.gate(x), m.value(x))
+        return f.gelu(gate) * value
+
+    layers = {"both": nn.Linear(136, 144), "gate": nn.Linear(136, 72), "value": nn.Linear(136, 72)}
+    model = holding(forward, **layers).to(gpu, HALVES[0])
+    x = torch.randn(rows ** (2 if gpu == "cuda" else 1), 136).to(gpu, HALVES[0])
+    check_outputs(frozen(compiled, model), model, x)
+    assert [x.make for x in launches] == [gated_matmuls]
 
 
 def test_a_hidden_overhang_does_not_turn_an_infinity_into_a_nan(gpu):
@@ -108,12 +126,11 @@ def test_pointwise_convolutions_pair_and_keep_what_others_read(gpu, launches):
     ],
 )
 def test_a_depthwise_convolution_makes_its_own_input(
-    gpu, launches, monkeypatch, shape, hidden, taps, stride, padding, dtype
+    gpu, launches, never_apart, shape, hidden, taps, stride, padding, dtype
 ):
     def forward(m, x, shift):
         return f.silu(m.depthwise(f.relu6(m.norm(m.widen(x)) + shift)))
 
-    monkeypatch.setattr(select, "_apart", lambda *_: Candidate("", (), math.inf, None))
     depthwise = nn.Conv2d(hidden, hidden, taps, stride, padding, groups=hidden)
     parts = {"widen": nn.Conv2d(shape[1], hidden, 1), "norm": nn.BatchNorm2d(hidden)}
     model = with_statistics(holding(forward, depthwise=depthwise, **parts)).to(gpu, dtype)

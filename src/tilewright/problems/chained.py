@@ -10,7 +10,7 @@ from tilewright.problems import convolution
 from tilewright.problems.factors import Factor
 from tilewright.problems.geometry import Geometry, Slide
 from tilewright.problems.matmul import matmul
-from tilewright.problems.operations import Chained, Contraction, Problem
+from tilewright.problems.operations import Chained, Contraction, Link, Problem
 from tilewright.problems.result import Result
 from tilewright.problems.steps import Steps
 
@@ -30,7 +30,8 @@ def chained_matmuls(
     if not keeps_hidden:
         hidden = steps.dense("hidden", hidden.shape, hidden.type)
     first = _contraction(matmul, a, b, replace(inner, output=hidden))
-    steps.add(Chained(first, _contraction(matmul, Factor(hidden), c, result), keeps_hidden))
+    second = _contraction(matmul, Factor(hidden), c, result)
+    steps.add(Chained(first, second, Link.FACTOR, keeps_hidden))
     return steps.problem()
 
 
@@ -43,5 +44,19 @@ def chained_convolutions(
     hidden = steps.workspace("hidden", inner.output, inner.output.type)
     first = forward(x, w, replace(inner, output=hidden), Geometry((Slide(),) * geometry.rank))
     second = forward(Factor(hidden), filters, result, geometry)
-    steps.add(Chained(first, second, keeps_hidden=False, has_windows=True))
+    steps.add(Chained(first, second, Link.IMAGE))
+    return steps.problem()
+
+
+def gated_matmuls(
+    a: Factor, b: Factor, inner: Result, c: Factor, result: Result, gate: int
+) -> Problem:
+    """`result(a @ c)`, whose operand number `gate` is `inner(a @ b)`. That and `inner`'s output
+    give only a shape and a type."""
+    steps = Steps()
+    hidden = steps.dense("hidden", inner.output.shape, inner.output.type)
+    operands = *result.operands[:gate], hidden, *result.operands[gate + 1 :]
+    first = _contraction(matmul, a, b, replace(inner, output=hidden))
+    second = _contraction(matmul, a, c, replace(result, operands=operands))
+    steps.add(Chained(first, second, Link.OPERAND))
     return steps.problem()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -261,17 +262,22 @@ class Grouped:
         return 2 * typical(self.a.shape[0] * self.b.shape[1] * self.b.shape[2])
 
 
+class Link(Enum):
+    """What one product's result is to the next."""
+
+    FACTOR = auto()  # the `a` of a matmul
+    IMAGE = auto()  # that of a depthwise convolution, after a pointwise one
+    OPERAND = auto()  # of the epilogue of a matmul that has the same `a`
+
+
 @dataclass(frozen=True)
 class Chained:
-    """Two products. The first's result is the second's `a`, and a workspace unless it is kept.
-
-    They are matmuls, or if it `has_windows`, a pointwise convolution and a depthwise one.
-    """
+    """Two products. The second reads the first's result, which is a workspace unless it is kept."""
 
     first: Contraction
     second: Contraction
-    keeps_hidden: bool
-    has_windows: bool = False
+    link: Link
+    keeps_hidden: bool = False
 
 
 @dataclass(frozen=True)

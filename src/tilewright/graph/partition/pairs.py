@@ -1,22 +1,23 @@
 """Two products as one launch, so that the second need not read what the first has made.
 
-They are a narrow pointwise convolution and a depthwise one, or else two narrow matmuls. A pointwise
-convolution counts as a matmul, if its positions lie one after another.
+They are a narrow pointwise convolution and a depthwise one, a matmul and its gate, or two narrow
+matmuls in a row. A pointwise convolution is a matmul if its positions lie one after another.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from tilewright.graph.partition.launches import Array, Launch, Role
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.types import BF16, F16
 from tilewright.problems import convolution
-from tilewright.problems.chained import chained_convolutions, chained_matmuls
+from tilewright.problems.chained import chained_convolutions, chained_matmuls, gated_matmuls
 from tilewright.problems.factors import Factor
 from tilewright.problems.matmul import matmul
 from tilewright.problems.operations import Problem
@@ -26,6 +27,8 @@ from tilewright.problems.stored import Stored, pointer_to
 _WIDEST = 256  # of the first's input and the second's result, which a tile holds whole
 _FEWEST_ROWS = 8192  # each tile reads all the weights, and the tiles must fill a GPU
 _MOST_EXPANDED, _MOST_TAPS = 192, 25  # a lane holds its channels' weights of both products
+
+Join: TypeAlias = Callable[[Launch, Launch, bool], Launch | None]
 
 
 class _Product(NamedTuple):
@@ -87,6 +90,11 @@ def _as_matmul(launch: Launch) -> _Product | None:
     return product._replace(tensors=[first, w.arranged([1, 0]), *rest])
 
 
+def _lie_alike(x: Stored, y: Stored) -> bool:
+    is_alike = (x.type, x.shape) == (y.type, y.shape)
+    return is_alike and all(a == b or a.size == 1 for a, b in zip(x.axes, y.axes, strict=True))
+
+
 def _joined(
     make: Callable[..., Problem],
     launches: tuple[Launch, Launch],
@@ -98,7 +106,8 @@ def _joined(
     (first, second), before, after = launches, products[0].named("first"), products[1]
     made, read = before.tensors[-1], after.tensors[0]
     if not (
-        (made.type, made.axes, first.arrays[-1][1:]) == (read.type, read.axes, second.arrays[0][1:])
+        _lie_alike(made, read)
+        and first.arrays[-1][1:] == second.arrays[0][1:]
         and all(x.buffer not in first.written for x in second.arrays[1:])
         and isinstance(made.shape[1], int)
     ):
@@ -139,16 +148,33 @@ def _convolutions(first: Launch, second: Launch, is_needed: bool) -> Launch | No
     return _joined(chained_convolutions, (first, second), (before, after), False, geometry)
 
 
-def _paired_by(
-    join: Callable[[Launch, Launch, bool], Launch | None], launches: Sequence[Launch]
-) -> list[Launch]:
-    """A pair stands where its second did."""
+def _gated(first: Launch, second: Launch, is_needed: bool) -> Launch | None:
+    if is_needed or first.arrays[0][1:] != second.arrays[0][1:]:
+        return None
+    if not ((before := _as_matmul(first)) and (after := _as_matmul(second))):
+        return None
+    before, (a, b, *_, made) = before.named("first"), before.tensors
+    place = [x.buffer for x in second.arrays].index(first.written[0])
+    pairs = zip((a, b, made), (*after.tensors[:2], after.tensors[place]), strict=True)
+    if place < 2 or first.arrays[-1][1:] != second.arrays[place][1:]:
+        return None
+    if not all(itertools.starmap(_lie_alike, pairs)):
+        return None
+    (shared, c, result), own = after.arguments, after.arrays(second)
+    arrays = *own[:place], *own[place + 1 :], *before.arrays(first)[1:-1]
+    arguments = shared, *before.arguments[1:], c, result, place - 2
+    return Launch(gated_matmuls, arguments, arrays, second.written, first.nodes + second.nodes)
+
+
+def _paired_by(join: Join, launches: Sequence[Launch], reads: slice) -> list[Launch]:
+    """The first makes one of those arrays that the second `reads`. A pair stands where that did."""
     uses = Counter(x.buffer for launch in launches for x in launch.arrays)
     kept: list[Launch] = []
     for launch in launches:
-        hidden = launch.arrays[0].buffer
-        places = (n for n in reversed(range(len(kept))) if hidden in kept[n].written)
-        if _as_product(launch) and (place := next(places, None)) is not None:
+        for hidden in (x.buffer for x in launch.arrays[reads] if _as_product(launch)):
+            places = (n for n in reversed(range(len(kept))) if hidden in kept[n].written)
+            if hidden.role.is_fixed or (place := next(places, None)) is None:
+                continue
             first, *between = kept[place:]
             changed = {buffer for x in between for buffer in x.written}
             can_wait = changed.isdisjoint(x.buffer for x in first.arrays) and not any(
@@ -157,11 +183,14 @@ def _paired_by(
             is_needed = hidden.role is not Role.TEMPORARY or uses[hidden] > 2
             if can_wait and (pair := join(first, launch, is_needed)):
                 kept[place:] = [*between, pair]
-                continue
-        kept.append(launch)
+                break
+        else:
+            kept.append(launch)
     return kept
 
 
 def paired(launches: Sequence[Launch]) -> list[Launch]:
-    """The convolutions come first, since their hidden tensor is the widest."""
-    return _paired_by(_matmuls, _paired_by(_convolutions, launches))
+    """Those that save the widest tensors come first."""
+    factor, operands = slice(1), slice(2, -1)
+    launches = _paired_by(_gated, _paired_by(_convolutions, launches, factor), operands)
+    return _paired_by(_matmuls, launches, factor)

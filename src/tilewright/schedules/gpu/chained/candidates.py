@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from tilewright.errors import KernelError
-from tilewright.problems.operations import Chained, Fused
+from tilewright.problems.operations import Chained, Fused, Link
 from tilewright.schedules.assembly import Assembly, Candidate
 from tilewright.schedules.generic.fused.candidates import fused_candidates
 from tilewright.schedules.gpu.chained.kernel import NAME, tile_program
@@ -16,7 +16,7 @@ _SLOWDOWN = 1.1  # measured, over an estimate whose constants are fitted to atte
 
 def chained_candidates(assembly: Assembly, step: Chained, to_beat: float) -> list[Candidate]:
     """Only where the multiplies are asynchronous, as elsewhere no cost has been measured."""
-    if step.has_windows or not any(i.asynchronous for i in assembly.caps.multiplies):
+    if step.link is not Link.FACTOR or not any(i.asynchronous for i in assembly.caps.multiplies):
         return []
     try:
         found = fused_candidates(assembly, Fused(partial(tile_program, step)))

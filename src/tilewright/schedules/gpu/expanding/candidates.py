@@ -13,7 +13,7 @@ from tilewright.ir.expr import variable
 from tilewright.ir.rewrite import nodes_of
 from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.multiply import usable_instructions
-from tilewright.problems.operations import Chained, Contraction
+from tilewright.problems.operations import Chained, Contraction, Link
 from tilewright.schedules.analysis.order import distance
 from tilewright.schedules.analysis.windows import window_axes
 from tilewright.schedules.assembly import Assembly, Candidate
@@ -79,9 +79,11 @@ def _build(config: Expanding, assembly: Assembly) -> None:
 
 def chained_candidates(assembly: Assembly, step: Chained, to_beat: float) -> Iterator[Candidate]:
     caps, first, second = assembly.caps, step.first, step.second
+    if step.link is not Link.IMAGE:
+        return
     usable = usable_instructions(caps, first.product_type, first.sum_type)
     usable = [i for i in usable if i.spelling and not i.asynchronous]
-    if not (step.has_windows and caps.async_copy_bytes and usable and distance(first.a, "ic") == 1):
+    if not (caps.async_copy_bytes and usable and distance(first.a, "ic") == 1):
         return
     windows = window_axes(second.a, second.m.only(["oh", "ow"]), second.k.only(["kh", "kw"]))
     if not windows or windows["oh"].steps.get("kh", 1) != 1:

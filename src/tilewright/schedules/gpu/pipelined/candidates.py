@@ -159,12 +159,13 @@ def _tallying(
     return [x for x in shapes if x.warpgroup_n >= least]
 
 
-def _candidates(
+def shaped_candidates(
     assembly: Assembly,
     problem: Contraction,
     form: Form,
     options: list[Shape],
     prologue: Prologue | None = None,
+    also_read: View | None = None,
 ) -> Iterator[Candidate]:
     """`problem.a` is the first input of a `prologue`."""
     caps = assembly.caps
@@ -184,7 +185,7 @@ def _candidates(
     steps = -(-length // tile_k)
     columns = problem.m if form.grouping.swapped else problem.n
     per_sum = [operand_clocks(caps, problem, columns, staged) for staged in (False, True)]
-    memory = memory_clocks(caps, problem) + sliver_clocks(caps, problem)
+    memory = memory_clocks(caps, problem, also_read) + sliver_clocks(caps, problem)
     all_terms, has_bytes = typical(problem.k.elements), problem.a.type.bytes == 1
     direct_slowdown = _store_slowdown(costs, problem, form, gap)
     large = [view.type.bytes for view in problem.operands if is_large(view, problem.c)]
@@ -310,7 +311,7 @@ def _with_prologue(assembly: Assembly, problem: Contraction) -> Iterator[Candida
         is_boxed = form.supplies[0] == Supply(Fetch.TILE, False) and not any(form.slow)
         if is_boxed and 0 not in dict(form.repacked):
             usable = [x for x in options if x.suits(form.supplies)]
-            for each in _candidates(assembly, problem, form, usable, prologue):
+            for each in shaped_candidates(assembly, problem, form, usable, prologue):
                 yield replace(each.with_feature("prologue"), has_prologues=True)
 
 
@@ -388,7 +389,7 @@ def _all_forms(
                 asynchronous and form.slow[0]
             )
             if not only_halo:
-                yield from _candidates(assembly, problem, ordered, options)
+                yield from shaped_candidates(assembly, problem, ordered, options)
             if asynchronous:
                 yield from halo_candidates(assembly, problem, ordered, options)
             if asynchronous and not swapped and not only_halo:

@@ -66,7 +66,7 @@ def group_program(
     )
 
 
-def _tiles(form: Matrices, tile: Tile, splits: Index) -> Nest:
+def tiles_of(form: Matrices, tile: Tile, splits: Index) -> Nest:
     """Neighbouring groups take a band of the shorter side, and so share tiles in the cache."""
     tiles = Nest.over(form.batch | {SPLIT: splits} | form.sizes.only("mn"), tile)
     short, long = sorted("nm", key=lambda dim: typical(form.sizes[dim]))
@@ -95,7 +95,7 @@ def _computed(t: Writer, form: Matrices, prologue: Prologue, product: MatrixProd
 def tile_program(form: Matrices, config: Pipelined) -> ir.TileProgram:
     t, plan = Writer(), config.plan
     split = config.split(form.sizes["k"])
-    tiles = _tiles(form, plan.tile, split.count)
+    tiles = tiles_of(form, plan.tile, split.count)
     steps = split.own_steps(Nest.over(form.sum_sizes, plan.tile), "k")
     if config.skip:
         side, tap = config.skip
