@@ -21,6 +21,7 @@ from tests.torch.support import (
     in_float64,
 )
 from tilewright.runtime import folding
+from tilewright.runtime.pages import Pages
 from tilewright.torch import optimize
 
 
@@ -207,6 +208,31 @@ def test_freed_parameters_serve_new_shapes_and_raise_elsewhere(route):
         for use in (model.state_dict, *[partial(model, x)] * (route is optimize)):
             with pytest.raises(ValueError, match="freed by keep_parameters=False"):
                 use()
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_packed_parameter_leaves_the_gpu(route):
+    model = nn.Sequential(nn.Conv2d(512, 512, 3), nn.ReLU()).eval().to("cuda", torch.bfloat16)
+    exact, size_bytes = in_float64(model), model[0].weight.nbytes
+    before, fast = torch.cuda.memory_allocated(), without_parameters(route, model)
+    fast(torch.randn(8, 512, 16, 16).to("cuda", torch.bfloat16))
+    assert torch.cuda.memory_allocated() - before < size_bytes / 4
+    for shape in ((8, 512, 16, 16), (3, 512, 14, 14), (1, 512, 3, 3)):
+        assert_near(fast(x := torch.randn(shape).to("cuda", torch.bfloat16)), exact(x.double()))
+    assert model[0].weight.double().equal(exact[0].weight)
+
+
+@pytest.mark.skipif(not Path("/proc/self/smaps").exists(), reason="needs Linux")
+def test_a_packed_copy_gives_its_pages_back():
+    pages = Pages([2**22] * 2)
+    if not (first := pages.take(2**22)):
+        pytest.skip("the system has no huge pages")
+    second = torch.frombuffer(pages.take(2**22)[0], dtype=torch.uint8).fill_(2)
+    torch.frombuffer(first[0], dtype=torch.uint8).fill_(1)
+    assert (resident_bytes(second), pages.take(2**22)) == (2**23, None)
+    del first
+    assert (resident_bytes(second), second.unique().tolist()) == (2**22, [2])
 
 
 @torch.no_grad()

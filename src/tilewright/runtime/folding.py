@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 from tilewright.graph.partition.launches import Buffer, Launch, Role
 from tilewright.runtime.arenas import allocate
-from tilewright.runtime.arrays import Array
+from tilewright.runtime.arrays import HOST, Array
 from tilewright.runtime.launching import Place
 from tilewright.runtime.mapped_files import drop_pages
+from tilewright.runtime.pages import Pages
 from tilewright.runtime.stages import Stage
 from tilewright.targets.host_program import Term, evaluate, pointer_names
 
@@ -46,6 +47,7 @@ _MADE: weakref.WeakValueDictionary[Hashable, Constant] = weakref.WeakValueDictio
 class Folding:
     def __init__(self, steps: Sequence[Step], sizes: Mapping[Buffer, Term], place: Place) -> None:
         self._sizes, self._place = sizes, place
+        self._pages: dict[Buffer, Pages] = {}  # for those that `made` is to return
         self._writers = defaultdict[Buffer, list[Step]](list)
         for step in steps:
             for buffer in step.written:
@@ -63,7 +65,12 @@ class Folding:
         """
         known = dict(keys) if keys else None
         found: weakref.WeakValueDictionary[Buffer, Constant] = weakref.WeakValueDictionary()
-        return [self._constant(buffer, addresses, known, found) for buffer in wanted]
+        if self._place.device == HOST:
+            self._pages = dict.fromkeys(wanted, Pages(map(self.size_bytes, wanted)))
+        try:
+            return [self._constant(buffer, addresses, known, found) for buffer in wanted]
+        finally:
+            self._pages = {}
 
     def _key(self, buffer: Buffer, known: dict[Buffer, Hashable]) -> Hashable:
         if buffer not in known:
@@ -113,7 +120,8 @@ class Folding:
         return constant
 
     def allocated(self, buffer: Buffer) -> Constant:
-        return Constant(*allocate(self._place, self.size_bytes(buffer)))
+        size_bytes, pages = self.size_bytes(buffer), self._pages.pop(buffer, None)
+        return Constant(*(pages and pages.take(size_bytes)) or allocate(self._place, size_bytes))
 
     def size_bytes(self, buffer: Buffer) -> int:
         return evaluate(self._sizes[buffer], {})

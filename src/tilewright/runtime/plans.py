@@ -219,6 +219,7 @@ class Plan:
         )
         self.steps, self._scalars, self.legs = outline.steps, outline.scalars, outline.legs
         self._constants, self._blocks = outline.constants, outline.blocks
+        self._used = {x for step in self.steps for x, _ in step.arrays}
         self._folding = Folding(outline.once, outline.sizes, place)
         names = [x.name for x in arguments.sizes]
         self._linked = [link(outline.calls[leg.steps], names, machine) for leg in self.legs]
@@ -244,6 +245,10 @@ class Plan:
             sum(starts[-1] for x, starts in pairs if x.first_leg <= leg <= x.last_leg)
             for leg in range(len(self.legs))
         )
+
+    def reads(self, position: int) -> bool:
+        """Whether a call uses that argument itself, and not only constants that follow from it."""
+        return self._arguments.buffers[position] in self._used
 
     def constants(
         self, addresses: Sequence[int], keys: Sequence[Hashable] | None

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
 import operator
-import platform
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
@@ -21,13 +19,14 @@ from tilewright.runtime.arrays import HOST
 from tilewright.runtime.folding import Constant
 from tilewright.runtime.graphs import keep_for_graph
 from tilewright.runtime.launching import Place
+from tilewright.runtime.pages import trim_heap
 from tilewright.runtime.plans import Plan
+from tilewright.torch import releasing
 from tilewright.torch.tripwires import Tripwires
 
 # An object that the constants of the current call should not outlive.
 OWNER: ContextVar[object] = ContextVar("owner", default=None)
 
-_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 _version = operator.attrgetter("_version")
 _HELD: weakref.WeakSet[Constants] = weakref.WeakSet()
 _TOKENS, _WRAPPER_VERSIONS = WeakIdKeyDictionary(), WeakIdKeyDictionary()
@@ -84,6 +83,9 @@ class Folded:
         # What is launched during a capture has not run, and is good only for that graph.
         is_kept = all(map(_can_watch, weights)) and not framework.is_capturing(device)
         with BUILD_LOCK:
+            for n in self._positions if is_kept and self._is_on_gpu else ():
+                releasing.move(inputs[n], plan.reads(n))
+                addresses[n] = inputs[n].data_ptr()
             keys = [
                 _contents(x) if is_kept and n in self._positions else None
                 for n, x in enumerate(inputs)
@@ -91,6 +93,7 @@ class Folded:
             made = plan.constants(addresses, keys if is_kept else None)
             if is_kept and made:
                 framework.settle(device)  # the next call may be on another stream
+                trim_heap()
         key = self._key(weights)
         held = Constants(made, weights if is_kept else [], partial(_drop, self._held, key))
         held.given = [*addresses]
@@ -120,8 +123,8 @@ def _contents(weight: Tensor) -> Hashable:
 
 
 def _drop(held: dict[Hashable, Constants], key: Hashable, *dead: object) -> None:
-    if held.pop(key, None) is not None and _HAS_GLIBC:
-        ctypes.CDLL(None).malloc_trim(0)  # it would keep the holes that large tensors leave
+    if held.pop(key, None) is not None:
+        trim_heap()
 
 
 def _can_watch(weight: Tensor) -> bool:

@@ -50,7 +50,7 @@ def optimize(
         model: Any module. Wrap the result, and not `model`, in DistributedDataParallel or FSDP.
         freeze: Packs the weights once, and again only when they change. It is for inference: the
             model must be in `eval()` mode, and no gradient is recorded.
-        keep_parameters: If false, a frozen model on a CPU holds only the packed copy in memory.
+        keep_parameters: If false, a frozen model frees the weights that it has packed.
             Calling `model` itself is then an error, and so is `state_dict`.
         weights: `"int8"`, `"int4"` or `"float8"` rounds the packed weights of a frozen model's
             linear layers, as `tw.quantize` does. The parameters stay as they are.
