@@ -205,10 +205,10 @@ def test_a_convolution_sums_for_a_group_norm_whatever_the_mean(gpu, tallies, tap
     assert tallies.call_count == 1
 
 
-@pytest.mark.parametrize(("rows", "tokens"), [(3, 150), (700, 170)])
+@pytest.mark.parametrize(("rows", "tokens"), [(3, (1, 150)), (700, (4, 43))])
 def test_the_gradient_of_an_embedding(gpu, rows, tokens):
     table = torch.randn(rows, 8, device=gpu, requires_grad=True)
-    indices = (torch.rand(1, tokens, device=gpu) ** 4 * rows).long()
+    indices = (torch.rand(tokens, device=gpu) ** 4 * rows).long()
     ours = with_gradients(compiled(f.embedding), (indices, table), {"padding_idx": 1})
     exact = in_float64(table.detach()).requires_grad_()
     assert_near(ours, with_gradients(f.embedding, (indices, exact), {"padding_idx": 1}))

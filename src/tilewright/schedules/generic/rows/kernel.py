@@ -93,7 +93,9 @@ class _Writing:
         step, (place, _), turn = self._step, self._step.stores[0], sweep.dims[-1]
         along, extent = next(iter(self._tiling.extents.items()))
         inside = values.all_of(arith.within(*bound) for bound in place.bounds)
-        is_long = step.is_ordered and typical(step.sizes[turn]) > _FEWEST_BLOCKS * self._lanes
+        turns = typical(step.sizes.only(sweep.dims).elements)
+        is_long = step.is_ordered and turns > _FEWEST_BLOCKS * self._lanes
+        is_long &= typical(step.sizes[turn]) >= _FEWEST_BLOCKS
         if not (self._votes and is_long and loaded_indices(inside)):
             return None
         if index_of(along) in inside.free or extent % self._lanes != 0:
