@@ -30,6 +30,7 @@ from tilewright.runtime.plans import Plan
 from tilewright.schedules import select
 from tilewright.schedules.assembly import Candidate
 from tilewright.schedules.gpu.chained import candidates
+from tilewright.schedules.gpu.expanding import candidates as expanding
 from tilewright.targets.cuda.table import SM90
 from tilewright.targets.interpreter.target import InterpreterTarget
 from tilewright.tiles.nest import BACKWARDS
@@ -91,6 +92,16 @@ def test_a_gate_is_one_kernel(gpu, launches, never_apart, rows, is_split):
     assert [x.make for x in launches] == [gated_matmuls]
 
 
+def test_a_norm_adds_up_a_split_matmul(gpu, launches):
+    layers = {"linear": nn.Linear(2048, 40), "norm": nn.LayerNorm(40)}
+    model = holding(lambda m, x: m.norm(m.linear(x) + x[..., :40]), **layers).to(gpu, HALVES[0])
+    x = torch.randn(2, 5, 2048).to(gpu, HALVES[0])
+    assert len(check_outputs(frozen(compiled, model), model, x).entries) == 1
+    product, norm = launches
+    assert not norm.packs
+    assert product.arguments[2].output.shape == (4, 10, 40)
+
+
 def test_a_hidden_overhang_does_not_turn_an_infinity_into_a_nan(gpu):
     model = nn.Sequential(nn.Linear(16, 40), nn.ReLU(), nn.Linear(40, 16)).to(gpu, HALVES[0])
     for parameter in model.parameters():
@@ -126,11 +137,12 @@ def test_pointwise_convolutions_pair_and_keep_what_others_read(gpu, launches):
     ],
 )
 def test_a_depthwise_convolution_makes_its_own_input(
-    gpu, launches, never_apart, shape, hidden, taps, stride, padding, dtype
+    gpu, launches, never_apart, monkeypatch, shape, hidden, taps, stride, padding, dtype
 ):
     def forward(m, x, shift):
         return f.silu(m.depthwise(f.relu6(m.norm(m.widen(x)) + shift)))
 
+    monkeypatch.setattr(expanding, "_SHARERS", [-(-hidden // 16)])
     depthwise = nn.Conv2d(hidden, hidden, taps, stride, padding, groups=hidden)
     parts = {"widen": nn.Conv2d(shape[1], hidden, 1), "norm": nn.BatchNorm2d(hidden)}
     model = with_statistics(holding(forward, depthwise=depthwise, **parts)).to(gpu, dtype)

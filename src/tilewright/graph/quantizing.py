@@ -7,7 +7,6 @@ makes the input a `Weight`, and `with_narrow_weights` rewrites each matmul that 
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
-from dataclasses import replace
 
 from tilewright.errors import ArgumentError
 from tilewright.graph.dequantised import Codes, as_codes
@@ -22,6 +21,7 @@ from tilewright.graph.nodes import (
     position,
 )
 from tilewright.graph.ops import maps, reductions, views
+from tilewright.graph.remaking import remade
 from tilewright.ir import values
 from tilewright.ir.expr import Expr, Function, Index, Op
 from tilewright.ir.types import E4M3, F32, F64, S8, S32, U4, U8, Kind
@@ -141,25 +141,13 @@ def _codes_of(b: Node, made: dict[Node, Codes]) -> Codes | None:
 def with_narrow_weights(
     order: Sequence[Node], roots: Sequence[Node], given: Container[Node], constants: Container[Node]
 ) -> list[tuple[Node, Node]]:
-    """Each node in `order` with those that replace it, the last of which has its value. None if
-    no matmul reads a `Weight`, or a constant that is dequantised."""
+    """Matmuls read the codes of a `Weight`, or of a constant that is dequantised."""
     made: dict[Node, Codes] = {}
-    found = {
-        node: codes
-        for node in order
-        if isinstance(node, Matmul) and node not in given and node not in constants
-        if node.inputs[0].type.kind is Kind.FLOAT
-        if _converted(node.inputs[1]) in constants and (codes := _codes_of(node.inputs[1], made))
-    }
-    new, pairs = dict[Node, Node](), list[tuple[Node, Node]]()
-    for node in order if found else ():
-        if node in found:
-            assert isinstance(node, Matmul)
-            new[node] = narrow_matmul(new[node.inputs[0]], found[node], node.reduced_precision)
-            pairs.append((node, views.behind(new[node])))
-        elif node in given or node in constants:
-            new[node] = node
-        else:
-            new[node] = replace(node, inputs=tuple(new[x] for x in node.inputs))
-        pairs.append((node, new[node]))
-    return pairs
+
+    def rule(node: Node, inputs: tuple[Node, ...]) -> Node | None:
+        if not isinstance(node, Matmul) or inputs[0].type.kind is not Kind.FLOAT:
+            return None
+        codes = _converted(node.inputs[1]) in constants and _codes_of(node.inputs[1], made)
+        return narrow_matmul(inputs[0], codes, node.reduced_precision) if codes else None
+
+    return remade(order, given, constants, rule)

@@ -1,8 +1,7 @@
-"""Fetching into the last cache, as a kernel ends, what a later kernel will read."""
+"""Fetching into the last cache what a later kernel will read."""
 
 from __future__ import annotations
 
-from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from tilewright.ir import arith, values
@@ -20,10 +19,11 @@ _LINE_BYTES, _MOST_SHARE_BYTES = 128, 2**18  # so that a few groups do not take 
 
 
 def fetch_ahead(k: Builder) -> None:
-    """Each group takes a share. Producers are done some steps before the others."""
-    with k.as_producer() if k.producers else nullcontext(), k.when(arith.equal(k.subgroup, 0)):
+    """The first groups share it. A kernel cannot end until that has arrived, so it comes first."""
+    groups = values.minimum(k.groups, k.caps.rates.processors)
+    with k.when(arith.equal(k.consumer, 0) & (k.group < groups)):
         total = values.minimum(values.maximum(values.cast(AHEAD_BYTES, INDEX), 0), 2**30)
-        lines = k.let("lines", total // _LINE_BYTES // k.groups)
+        lines = k.let("lines", total // _LINE_BYTES // groups)
         share = values.minimum(lines * _LINE_BYTES, _MOST_SHARE_BYTES)
         with k.when(lines > 0):
             k.emit(PrefetchRun(AHEAD, k.group * share, share))

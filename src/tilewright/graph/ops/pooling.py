@@ -10,7 +10,8 @@ from tilewright.graph.ops.maps import as_stored, mapped, number, retyped
 from tilewright.graph.ops.reductions import mean, neutral_of, over_last
 from tilewright.ir import arith, values
 from tilewright.ir.expr import Expr, Index
-from tilewright.ir.types import S64
+from tilewright.ir.types import S32, S64, Type
+from tilewright.problems.arithmetic.numbers import convert
 from tilewright.problems.geometry import Slide
 from tilewright.tiles.combine import Combine
 
@@ -22,25 +23,30 @@ def _place(indices: Sequence[Index], sizes: Sequence[Index]) -> Index:
     return place
 
 
+def _place_type(sizes: Sequence[Index]) -> Type:
+    return S32 if arith.as_index(arith.product(sizes)).high < S32.limits[1] else S64
+
+
 def max_pool(x: Node, shape: Shape, taps: Shape, slides: Sequence[Slide]) -> tuple[Node, Node]:
     """The maxima, and where each stands in its image: the first, or else the last NaN."""
     seen = views.windows(x, shape, taps, slides, neutral_of(x, Combine.MAX))
-    best = over_last(seen, len(taps), Combine.MAX)
+    best = retyped(over_last(seen, len(taps), Combine.MAX), x.type)
     sizes, indices = (
         each[-len(taps) :] for each in (x.shape, views.window_indices(x.rank, slides))
     )
     place, inside = _place(indices, sizes), values.all_of(map(arith.within, indices, sizes))
+    type_ = _place_type(sizes)
 
     def rank(value: Expr, most: Expr) -> Expr:
         """A NaN's is negative, and the lower the later."""
-        value, own = as_stored(value, x.type), number(place, S64)
+        value, own = as_stored(value, x.type), number(place, type_)
         is_best = values.equal(value, as_stored(most, x.type)) & inside
-        found = values.select(is_best, own, S64.limits[1])
+        found = values.select(is_best, own, type_.limits[1])
         return values.select(values.equal(value, value), found, -1 - own)
 
     ranks = mapped(rank, seen, views.reshape(best, (*shape, *[1] * len(taps))))
     least = over_last(ranks, len(taps), Combine.MIN)
-    return retyped(best, x.type), mapped(lambda r: values.maximum(r, -1 - r), least)
+    return best, mapped(lambda r: convert(values.maximum(r, -1 - r), S64), least)
 
 
 def _divisor(
@@ -132,9 +138,12 @@ def _covering(x: Node, shape: Shape, taps: Shape, slides: Sequence[Slide]) -> No
 def max_pool_gradient(
     grad: Node, places: Node, shape: Shape, taps: Shape, slides: Sequence[Slide]
 ) -> Node:
-    own = number(_place(positions(len(shape))[-len(taps) :], shape[-len(taps) :]), S64)
+    sizes = shape[-len(taps) :]
+    own = number(_place(positions(len(shape))[-len(taps) :], sizes), _place_type(sizes))
     seen = (_covering(x, shape, taps, slides) for x in (grad, places))
-    terms = mapped(lambda g, place: values.select(values.equal(place, own), g, 0), *seen)
+    terms = mapped(
+        lambda g, place: values.select(values.equal(convert(place, own.type), own), g, 0), *seen
+    )
     return over_last(terms, len(taps), Combine.SUM)
 
 

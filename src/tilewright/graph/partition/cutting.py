@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from tilewright.graph.nodes import Node, in_order
+from tilewright.graph.nodes import Node, Product, in_order
 from tilewright.graph.partition.bundles import gathered
 from tilewright.graph.partition.caching import to_and_fro, with_lookahead
 from tilewright.graph.partition.launches import Launch, Placement
 from tilewright.graph.partition.narrowing import narrowed
 from tilewright.graph.partition.pairs import paired
 from tilewright.graph.partition.partitioner import Partitioner, constants_in
+from tilewright.graph.partition.splitting import with_split_sums
 from tilewright.graph.partition.tallies import tallied
 from tilewright.graph.partition.twins import twinned
 from tilewright.graph.partition.windows import with_wider_windows
@@ -32,12 +33,18 @@ def cut(
     origins: list[dict[Node, Node]] = []
     # A CPU gains more from Winograd's filters than from adding weights.
     widened = partial(with_wider_windows, adds_weights=is_gpu)
-    for rewrite in (with_narrow_weights, narrowed, widened):
+    rewrites: list[Callable[..., list[tuple[Node, Node]]]] = [
+        with_narrow_weights,
+        narrowed,
+        widened,
+    ]
+    for rewrite in rewrites + [with_split_sums] * is_gpu:
         order = in_order(roots := [node for node, _ in results], given.__contains__)
         if pairs := rewrite(order, roots, given, constants_in(order, given)):
             new = dict(pairs)
             results = [(new.get(x, x), at) for x, at in results]
-            origins.append({made: node for node, made in reversed(pairs)})
+            alike = (x for x in pairs if isinstance(x[0], Product) <= isinstance(x[1], Product))
+            origins.append({made: node for node, made in reversed([*alike])})
     partitioner = Partitioner(given, results, is_gpu)
     if is_gpu:
         launches = tallied(twinned(paired(partitioner.launches)))

@@ -168,12 +168,10 @@ class Walk:
         return term
 
     def _holder_of(self, node: Node) -> Node:
-        """A larger map that has to be stored anyway may be able to take the sums in."""
-        maps = (
-            x
-            for x in self._open
-            if isinstance(x, Map) and x.typical_elements > node.typical_elements
-        )
+        """A larger or narrower map that has to be stored anyway may be able to take the sums in."""
+        least = node.typical_elements, -node.type.bits
+        holders = (x for x in self._open if (x.typical_elements, -x.type.bits) > least)
+        maps = (x for x in holders if isinstance(x, Map))
         return next((x for x in maps if self._store.is_shared(x) and not x.only_widens), node)
 
     def computed(self, node: Node, at: Point) -> Expr:

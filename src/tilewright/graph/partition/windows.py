@@ -15,6 +15,7 @@ from typing import NamedTuple
 from tilewright.graph.indices import Dims
 from tilewright.graph.nodes import Convolution, Map, Node, View, position, positions
 from tilewright.graph.ops import maps, reductions, views
+from tilewright.graph.remaking import remade
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.types import BF16, F32, F64
@@ -133,13 +134,5 @@ def with_wider_windows(
     constants: Container[Node],
     adds_weights: bool,
 ) -> list[tuple[Node, Node]]:
-    """Each node in `order` with what replaces it, or none if no convolution takes anything in."""
     uses = Counter([*roots, *(x for node in order if node not in given for x in node.inputs)])
-    widening, new = _Widening(given, constants, uses, adds_weights), dict[Node, Node]()
-    own = [x for x in order if x not in given and x not in constants]
-    if not any(widening.taken_in(x, x.inputs) for x in own):
-        return []
-    for node in own:
-        inputs = tuple(new.get(x, x) for x in node.inputs)
-        new[node] = widening.taken_in(node, inputs) or replace(node, inputs=inputs)
-    return [(x, new.get(x, x)) for x in order]
+    return remade(order, given, constants, _Widening(given, constants, uses, adds_weights).taken_in)

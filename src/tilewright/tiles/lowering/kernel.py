@@ -110,6 +110,8 @@ def _lower(program: ir.TileProgram, caps: Capabilities, known: Requirements | No
         own = _in_turn(k, program, k.group % program.period, program.period)
         first = outside.enter(k, tiles, counts.unravel(own))[0]
         lowering.fetched(program.resident, resident(k, feeds_of(program.resident, first)), first)
+    if program.looks_ahead:
+        fetch_ahead(k)
     with _each_tile(k, program) as (number, within):
         place, guard = outside.binding({TILE_NUMBER: number}).enter(
             k, tiles, counts.unravel(within)
@@ -119,8 +121,6 @@ def _lower(program: ir.TileProgram, caps: Capabilities, known: Requirements | No
             lowering.moved_to(program.resident, place)
         with k.guarded(guard):
             lowering.block(program.body, place)
-    if program.looks_ahead:
-        fetch_ahead(k)
     if k.roles:
         share_registers(k, _accumulator_slots(k, program))
     return k.finish()

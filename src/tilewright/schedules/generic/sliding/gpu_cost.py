@@ -50,6 +50,7 @@ class GpuSlidingCosts(NamedTuple):
     adding_launch_clocks: float  # of the kernel that adds partial sums
     clocks_per_split: float
     partial_passes: float
+    half_word_issues: float  # more, for a load that fills less than a register
     float8_issues: float  # more, to widen a float8
     spill_elements: float  # the most that a step can load and not spill registers
     spill_slowdown: float  # more, for twice as many
@@ -102,6 +103,7 @@ class GpuSearch(Search):
             work.messages += loads
             work.issues += loads * (costs.load_issues + costs.mask_issues * footprint.is_masked)
             work.issues += costs.widening_issues * elements * (size < 4)
+            work.issues += costs.half_word_issues * loads * (width * size < 4)
             if size == 1 and not view.type.is_integer:
                 work.issues += costs.float8_issues * elements
             work.port_clocks += loads * max(

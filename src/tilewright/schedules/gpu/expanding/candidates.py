@@ -26,8 +26,9 @@ from tilewright.schedules.gpu.expanding.kernel import (
     tile_program,
 )
 
-_CHANNELS, _WIDTHS, _HEIGHTS = (16, 32), (4, 6, 7, 8, 14), (4, 7, 8, 14, 16, 28)
-_MOST_RESIDENT, _OTHER_REGISTERS = 5, 30
+_SHARERS, _WIDTHS, _HEIGHTS = (1, 2, 3, 4, 6, 9), (4, 6, 7, 8, 14), (4, 7, 8, 14, 16, 28)
+_MOST_SUBGROUPS, _OTHER_REGISTERS = 20, 30  # on a processor; beside those of tiles
+_LANE_CHANNELS = 2
 
 
 class ExpandingCosts(NamedTuple):
@@ -51,15 +52,15 @@ def _registers(config: Expanding) -> int:
     first, second, tile = config.step.first, config.step.second, config.plan.tile
     each_channel = int(second.k.elements) + len(first.operands) + len(second.operands)
     each_channel += config.span + config.width * config.carried + tile.extent("k") // 8
-    return each_channel * config.channels // 8 + config.span * tile.extent("k") // 16
+    return each_channel * _LANE_CHANNELS + config.span * tile.extent("k") // 16
 
 
 def _work(caps: Capabilities, config: Expanding, before: int, after: int) -> float:
     """The busiest processor's clocks, with so many instructions in the two epilogues."""
     costs, tile, i = caps.costs[ExpandingCosts], config.plan.tile, config.instruction
-    second, stride, channels = config.step.second, config.windows["oh"].stride, config.channels // 8
+    second, stride, channels = config.step.second, config.windows["oh"].stride, _LANE_CHANNELS
     arithmetic = stride * config.span * (before + 1) + config.width * int(second.k.elements)
-    multiplies = stride * int(tile.elements) / (i.m * i.n * i.k)
+    multiplies = stride * tile.extent("n") * tile.extent("k") / (i.n * i.k)
     loads = stride * tile.extent("n") // i.n * -(-tile.extent("k") // 32)
     step = arithmetic * channels * costs.issue_clocks + multiplies * costs.multiply_clocks
     step += loads * costs.access_clocks
@@ -68,9 +69,10 @@ def _work(caps: Capabilities, config: Expanding, before: int, after: int) -> flo
     busy = steps * step + config.height * store
     alone = busy + steps * costs.step_latency_clocks + costs.tile_latency_clocks
     tiles = -(-typical(config.strips.elements) // STRIPS)
-    tiles *= -(-config.step.first.n.extent("oc") // config.channels)
-    groups = -(-tiles // (SUBGROUPS * caps.rates.processors))
-    return max(groups * busy, -(-groups // config.resident_groups) * alone)
+    tiles *= -(-config.step.first.n.extent("oc") // tile.extent("m")) * config.sharers
+    groups = -(-tiles // (config.subgroups * caps.rates.processors))
+    busy *= groups * config.subgroups / SUBGROUPS
+    return max(busy, -(-groups // config.resident_groups) * alone)
 
 
 def _build(config: Expanding, assembly: Assembly) -> None:
@@ -91,12 +93,12 @@ def chained_candidates(assembly: Assembly, step: Chained, to_beat: float) -> Ite
     moved = (first.a, *first.operands, *second.operands, second.c)
     memory = sum(x.touched_bytes for x in moved) / caps.rates.memory_bytes_per_clock
     before, after = _instructions(first), _instructions(second)
-    for channels, height, width in itertools.product(_CHANNELS, _HEIGHTS, _WIDTHS):
-        config = Expanding(step, windows, usable[0], channels, height, width)
+    for sharers, height, width in itertools.product(_SHARERS, _HEIGHTS, _WIDTHS):
+        config = Expanding(step, windows, usable[0], sharers, height, width)
         registers = _registers(config) + _OTHER_REGISTERS
-        resident = min(_MOST_RESIDENT, caps.processor_registers // (SUBGROUPS * registers))
-        if registers <= caps.registers:
+        resident = min(_MOST_SUBGROUPS, caps.processor_registers // registers) // config.subgroups
+        if resident and registers <= caps.registers:
             config = replace(config, resident_groups=resident)
             clocks = overlapped(caps, _work(caps, config, before, after), memory)
-            label = f"{NAME} {channels} channels, strips of {height}x{width}"
+            label = f"{NAME} by {sharers}, strips of {height}x{width}"
             yield Candidate(label, (NAME,), clocks, partial(_build, config))
