@@ -23,7 +23,7 @@ from tests.torch.support import (
 )
 from tilewright.graph.partition import caching, pairs, prologues, windows
 from tilewright.problems import convolution
-from tilewright.problems.chained import chained_convolutions, chained_matmuls, gated_matmuls
+from tilewright.problems.chained import chained_convolutions, chained_matmuls, joint_products
 from tilewright.problems.twins import with_twin
 from tilewright.runtime import graph_runners, plans
 from tilewright.runtime.plans import Plan
@@ -89,7 +89,21 @@ def test_a_gate_is_one_kernel(gpu, launches, never_apart, rows, is_split):
     model = holding(forward, **layers).to(gpu, HALVES[0])
     x = torch.randn(rows ** (2 if gpu == "cuda" else 1), 136).to(gpu, HALVES[0])
     check_outputs(frozen(compiled, model), model, x)
-    assert [x.make for x in launches] == [gated_matmuls]
+    assert [x.make for x in launches] == [joint_products]
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_projected_shortcut_joins_its_branch(gpu, launches, never_apart, stride):
+    def forward(m, x, branch):
+        return f.relu(m.norm(m.widen(branch)) + m.shortcut(x))
+
+    parts = {"widen": nn.Conv2d(64, 72, 1), "shortcut": nn.Conv2d(152, 72, 1, stride)}
+    model = with_statistics(holding(forward, norm=nn.BatchNorm2d(72), **parts)).to(gpu, HALVES[0])
+    shapes = (152, 7 * stride, 6 * stride), (64, 7, 6)
+    inputs = (torch.randn(900 if gpu == "cuda" else 4, *x).to(gpu, HALVES[0]) for x in shapes)
+    inputs = [x.to(memory_format=torch.channels_last) for x in inputs]
+    check_outputs(frozen(compiled, model), model, *inputs)
+    assert len(made_by(launches, joint_products)) == 1
 
 
 def test_a_norm_adds_up_a_split_matmul(gpu, launches):

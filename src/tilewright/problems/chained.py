@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from tilewright.problems import convolution
 from tilewright.problems.factors import Factor
@@ -48,15 +49,15 @@ def chained_convolutions(
     return steps.problem()
 
 
-def gated_matmuls(
-    a: Factor, b: Factor, inner: Result, c: Factor, result: Result, gate: int
+def joint_products(
+    make: Callable[..., Problem], first: tuple[Any, ...], second: tuple[Any, ...], place: int
 ) -> Problem:
-    """`result(a @ c)`, whose operand number `gate` is `inner(a @ b)`. That and `inner`'s output
-    give only a shape and a type."""
-    steps = Steps()
-    hidden = steps.dense("hidden", inner.output.shape, inner.output.type)
-    operands = *result.operands[:gate], hidden, *result.operands[gate + 1 :]
-    first = _contraction(matmul, a, b, replace(inner, output=hidden))
-    second = _contraction(matmul, a, c, replace(result, operands=operands))
-    steps.add(Chained(first, second, Link.OPERAND))
+    """Of two sets of arguments. The first's output is the second's operand at that `place`, and
+    both give only its shape, its type and its order."""
+    steps, (a, b, inner, *before), (c, d, result, *after) = Steps(), first, second
+    hidden = steps.workspace("hidden", inner.output, inner.output.type)
+    operands = *result.operands[:place], hidden, *result.operands[place + 1 :]
+    made = _contraction(make, a, b, replace(inner, output=hidden), *before)
+    reader = _contraction(make, c, d, replace(result, operands=operands), *after)
+    steps.add(Chained(made, reader, Link.OPERAND))
     return steps.problem()

@@ -267,7 +267,7 @@ class Link(Enum):
 
     FACTOR = auto()  # the `a` of a matmul
     IMAGE = auto()  # that of a depthwise convolution, after a pointwise one
-    OPERAND = auto()  # of the epilogue of a matmul that has the same `a`
+    OPERAND = auto()  # of the epilogue of a product of the same shape
 
 
 @dataclass(frozen=True)

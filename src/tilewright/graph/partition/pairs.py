@@ -1,12 +1,12 @@
 """Two products as one launch, so that the second need not read what the first has made.
 
-They are a narrow pointwise convolution and a depthwise one, a matmul and its gate, or two narrow
-matmuls in a row. A pointwise convolution is a matmul if its positions lie one after another.
+They are a narrow pointwise convolution and a depthwise one, a product and the gate or shortcut that
+its epilogue reads, or two narrow matmuls in a row. A pointwise convolution counts as a matmul, if
+its positions lie one after another.
 """
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -17,7 +17,7 @@ from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.types import BF16, F16
 from tilewright.problems import convolution
-from tilewright.problems.chained import chained_convolutions, chained_matmuls, gated_matmuls
+from tilewright.problems.chained import chained_convolutions, chained_matmuls, joint_products
 from tilewright.problems.factors import Factor
 from tilewright.problems.matmul import matmul
 from tilewright.problems.operations import Problem
@@ -148,22 +148,30 @@ def _convolutions(first: Launch, second: Launch, is_needed: bool) -> Launch | No
     return _joined(chained_convolutions, (first, second), (before, after), False, geometry)
 
 
-def _gated(first: Launch, second: Launch, is_needed: bool) -> Launch | None:
-    if is_needed or first.arrays[0][1:] != second.arrays[0][1:]:
+def _joint(first: Launch, second: Launch, is_needed: bool) -> Launch | None:
+    """Two matmuls, or two convolutions of one tap, if the first is an operand of the second."""
+    if is_needed or first.make is not second.make:
         return None
-    if not ((before := _as_matmul(first)) and (after := _as_matmul(second))):
+    if not ((before := _as_product(first)) and (after := _as_product(second))):
         return None
-    before, (a, b, *_, made) = before.named("first"), before.tensors
     place = [x.buffer for x in second.arrays].index(first.written[0])
-    pairs = zip((a, b, made), (*after.tensors[:2], after.tensors[place]), strict=True)
-    if place < 2 or first.arrays[-1][1:] != second.arrays[place][1:]:
+    filters, made = (before.tensors[1], after.tensors[1]), before.tensors[-1]
+    if not (
+        place > 1
+        and first.arrays[-1][1:] == second.arrays[place][1:]
+        and _lie_alike(made, after.tensors[place])
+        and made.shape == after.tensors[-1].shape
+        and all(arith.product(x.shape[2:]) == 1 for x in filters)
+        and (first.make is not matmul or made.rank == 2)
+    ):
         return None
-    if not all(itertools.starmap(_lie_alike, pairs)):
-        return None
-    (shared, c, result), own = after.arguments, after.arrays(second)
-    arrays = *own[:place], *own[place + 1 :], *before.arrays(first)[1:-1]
-    arguments = shared, *before.arguments[1:], c, result, place - 2
-    return Launch(gated_matmuls, arguments, arrays, second.written, first.nodes + second.nodes)
+    shares = first.arrays[0][1:] == second.arrays[0][1:] and first.make is matmul
+    shares &= before.tensors[0] == after.tensors[0]
+    before = before.named("first")
+    arrays = *second.arrays[:place], *second.arrays[place + 1 :], *before.arrays(first)[shares:-1]
+    own = (after if shares else before).arguments[0], *before.arguments[1:], *first.arguments[3:]
+    arguments = first.make, own, second.arguments, place - 2
+    return Launch(joint_products, arguments, arrays, second.written, first.nodes + second.nodes)
 
 
 def _paired_by(join: Join, launches: Sequence[Launch], reads: slice) -> list[Launch]:
@@ -192,5 +200,5 @@ def _paired_by(join: Join, launches: Sequence[Launch], reads: slice) -> list[Lau
 def paired(launches: Sequence[Launch]) -> list[Launch]:
     """Those that save the widest tensors come first."""
     factor, operands = slice(1), slice(2, -1)
-    launches = _paired_by(_gated, _paired_by(_convolutions, launches, factor), operands)
+    launches = _paired_by(_joint, _paired_by(_convolutions, launches, factor), operands)
     return _paired_by(_matmuls, launches, factor)

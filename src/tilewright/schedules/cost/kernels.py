@@ -23,9 +23,9 @@ class KernelCosts(NamedTuple):
     exposed_share: float  # of the shorter of arithmetic and memory traffic
 
 
-def memory_clocks(caps: Capabilities, problem: Contraction, also: View | None = None) -> float:
-    views = problem.a, problem.b, problem.c, *problem.operands, also
-    size_bytes = sum(x.touched_bytes for x in views if x)
+def memory_clocks(caps: Capabilities, problem: Contraction, also: Sequence[View] = ()) -> float:
+    views = problem.a, problem.b, problem.c, *problem.operands, *also
+    size_bytes = sum(x.touched_bytes for x in views)
     return caps.costs[KernelCosts].memory_passes * size_bytes / caps.rates.memory_bytes_per_clock
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -165,7 +165,7 @@ def shaped_candidates(
     form: Form,
     options: list[Shape],
     prologue: Prologue | None = None,
-    also_read: View | None = None,
+    also_read: Sequence[View] = (),
 ) -> Iterator[Candidate]:
     """`problem.a` is the first input of a `prologue`."""
     caps = assembly.caps
