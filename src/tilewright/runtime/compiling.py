@@ -6,16 +6,15 @@ a preparation. Its owner runs that once and passes the result to the rest as one
 
 from __future__ import annotations
 
-import gc
 import hashlib
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from tilewright.ir.kernel import Program, Workspace
 from tilewright.problems.steps import views_of
 from tilewright.runtime import disk, stored_builds
+from tilewright.runtime.collecting import collector_paused
 from tilewright.runtime.machines import Machine
 from tilewright.runtime.recipes import Preferring, Recipe, SteeredMachine
 from tilewright.runtime.stages import Build, NativeStage, ProgramStage
@@ -37,7 +36,7 @@ def build(recipe: Recipe, machine: Machine, labels: tuple[str, ...] = ()) -> Bui
         COUNTS.hits += 1
         return _BUILDS[key]
     if machine.native:
-        with _collector_paused():
+        with collector_paused():
             built = Build.of(_native_stages(recipe, machine, machine.native, labels))
     else:
         if isinstance(machine, SteeredMachine):
@@ -53,18 +52,6 @@ def is_built(recipe: Recipe, machine: Machine, labels: tuple[str, ...]) -> bool:
     if (recipe, machine.key, labels) in _BUILDS or not machine.native:
         return True
     return disk.read(stored_builds.key_of(recipe, labels, machine.native)) is not None
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Compiling makes few cycles, but enough objects to set off a walk over the whole heap."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _native_stages(

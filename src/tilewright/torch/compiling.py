@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -13,7 +14,8 @@ from torch.fx import GraphModule, Node
 from torch.nn import Parameter
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from tilewright.torch import constants, guards, outputs, recomputing
+from tilewright.runtime.collecting import collector_paused
+from tilewright.torch import constants, guards, outputs, recomputing, repeats
 from tilewright.torch.aten import draws, phases
 from tilewright.torch.aten.importing import NARROW_FORMAT
 from tilewright.torch.attention import redirection
@@ -25,6 +27,7 @@ _DRAWS = {
 }
 
 
+@collector_paused()
 def compiled(
     module: GraphModule,
     example_inputs: Sequence[Any],
@@ -37,7 +40,7 @@ def compiled(
     positions = _freezable(example_inputs, freeze)
     parameters = {p for p in positions if isinstance(example_inputs[p], Parameter)}
 
-    def forward(graph: GraphModule, inputs: Sequence[Any]) -> phases.Boxed:
+    def forward(graph: GraphModule) -> phases.Boxed:
         # No saved tensor is overwritten, so PyTorch need never refuse `retain_graph`.
         torch._guards.TracingContext.get().fw_metadata.bw_donated_idxs = []
         if not draws_as_eager:
@@ -47,18 +50,35 @@ def compiled(
             x.meta[NARROW_FORMAT] = weights
         return phases.compiled(graph, frozen)
 
-    backend = aot_autograd(
-        fw_compiler=forward,
-        bw_compiler=lambda graph, inputs: phases.backward(graph),
-        partition_fn=recomputing.partition,
-        keep_inference_input_mutations=True,
-    )
     with torch._inductor.config.patch(_DRAWS):
-        run = backend(module, example_inputs)
+        run = _through_aten(module, example_inputs, forward)
     wrappers = [p for p in sorted(positions) if is_traceable_wrapper_subclass(example_inputs[p])]
     run = constants.following_wrappers(run, wrappers) if wrappers else run
     run = guards.with_numbers_as_traced(run, module)
     return guards.unless_overlapping(run, module, example_inputs)
+
+
+def _through_aten(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    forward: Callable[[GraphModule], phases.Boxed],
+) -> Callable[..., Any]:
+    def traced(
+        source: GraphModule, compiler: Callable[[GraphModule], phases.Boxed]
+    ) -> Callable[..., Any]:
+        run: Callable[..., Any] = aot_autograd(
+            fw_compiler=lambda graph, inputs: compiler(graph),
+            bw_compiler=lambda graph, inputs: phases.backward(graph),
+            partition_fn=recomputing.partition,
+            keep_inference_input_mutations=True,
+        )(source, example_inputs)
+        return run
+
+    run = None
+    if repeats.has_repeats(module):
+        with contextlib.suppress(repeats.Irregular):
+            run = traced(repeats.stand_in(module), lambda x: forward(repeats.expanded(module, x)))
+    return run or traced(module, forward)
 
 
 def _freezable(example_inputs: Sequence[Any], freeze: bool) -> set[int]:

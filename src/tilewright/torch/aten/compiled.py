@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright.build_lock import BUILD_LOCK
 from tilewright.errors import KernelError
+from tilewright.runtime.collecting import collector_paused
 from tilewright.runtime.frameworks.torch import TORCH
 from tilewright.runtime.graph_runners import ALIGNMENT_BYTES, compile_runners
 from tilewright.runtime.launching import Place
@@ -161,6 +162,7 @@ class Compiled:
             if node.meta.get(IS_UNGUARDED) and _is_plain(x) and _is_dense(x)
         }
 
+    @collector_paused()
     def _new_version(
         self, symbols: tuple[int, ...], arguments: list[Any]
     ) -> tuple[_Version, State]:

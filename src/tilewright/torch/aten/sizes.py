@@ -53,6 +53,7 @@ class Sizes:
         self.examples, self._is_fixed = examples, is_fixed
         self.variables: dict[Var, sympy.Expr] = {}
         self._atoms: dict[sympy.Expr, Index] = {}
+        self._indices: dict[sympy.Expr, Index] = {}
 
     def example_of(self, term: sympy.Expr) -> Any:
         if not term.free_symbols <= self.examples.keys():
@@ -65,7 +66,9 @@ class Sizes:
         term = size.node.expr
         if self._is_fixed or term.is_number:
             return int(term if term.is_number else self.example_of(term))
-        return arith.plain(self._converted(term, size.node.shape_env))
+        if term not in self._indices:
+            self._indices[term] = arith.plain(self._converted(term, size.node.shape_env))
+        return self._indices[term]
 
     def number(self, x: torch.SymFloat | torch.SymBool) -> Any:
         """A Python number, or a float64 expression of sizes."""

@@ -22,6 +22,7 @@ from torch._dynamo.eval_frame import TorchPatcher
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 
 from tilewright.build_lock import BUILD_LOCK
+from tilewright.runtime.collecting import collector_paused
 from tilewright.torch import call_stack, constants, reporting, support
 from tilewright.torch.eager import backends, redirection
 
@@ -134,7 +135,7 @@ class _FrameCompiler:
         is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
         if not (is_capturing or code in call_stack.FAILURES or call_stack.limit_reached(code)):
             # In the order that `torch.compile` takes them. The second puts Ctrl-C off.
-            with compile_lock, BUILD_LOCK:
+            with compile_lock, BUILD_LOCK, collector_paused():
                 if code is self._outermost and compiles != self._compiles:
                     raise _Overtaken
                 try:
