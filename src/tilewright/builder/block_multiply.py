@@ -10,6 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from tilewright.builder.access import Loading, adopt, load, request, send, store, store_planned
+from tilewright.builder.block_copy import step_along
 from tilewright.builder.block_staging import LINE_BYTES, laid_at
 from tilewright.builder.fragment import Fragment, map_elements, reorder, zeros
 from tilewright.builder.kernel import Builder
@@ -17,6 +18,7 @@ from tilewright.builder.long_sums import blocked_nest, count_blocks, move_to_tot
 from tilewright.builder.multiply import multiply, new_accumulator
 from tilewright.ir import arith, values
 from tilewright.ir.expr import TRUE, UNBOUNDED, Expr, Index, Slot
+from tilewright.ir.rewrite import loaded_indices
 from tilewright.ir.stmt import Action, Multiply
 from tilewright.ir.types import U8, Type
 from tilewright.plan.access import plan_access
@@ -111,6 +113,15 @@ def fetch_lines(k: Builder, view: View) -> None:
     asked = plan_access(request(k, Action.PREFETCH, view, layout), k.caps)
     for message in asked.messages:
         send(k, asked, message, ())
+
+
+def fetch_row(k: Builder, view: View, at: Coord, width: int) -> None:
+    """Prefetches so many of a flat view's columns from there on, if they are adjacent."""
+    is_run = "n" in view.sizes and step_along(view, "n") == 1
+    if is_run and not loaded_indices(view.indexing.offset):
+        count = -(-width * view.type.bytes // LINE_BYTES)
+        start = view.pointer + view.offset_bytes(at.only(view.sizes))
+        fetch_lines(k, laid_at("row", start, Layout(U8, (Block("line", count, LINE_BYTES),))))
 
 
 class Ahead(NamedTuple):

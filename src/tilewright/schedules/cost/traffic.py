@@ -9,6 +9,9 @@ from tilewright.problems.operations import Contraction
 from tilewright.schedules.analysis.order import distance, significant
 
 USABLE = 0.8  # of a cache
+# Of the time to fetch constant weights that would fit in a core's cache. They stay there when one
+# layer is timed alone, and never in a network.
+COLD_SHARE = 0.5
 _SHARED_CACHES = 12  # times a core's own: what can be counted on, beside other programs
 
 

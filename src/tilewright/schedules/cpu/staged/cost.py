@@ -387,6 +387,7 @@ class Model:
             packing = self._launch + self.batch * panels * work.fill / cores
             packing += moved_bytes / self._fresh_rate
         elif thread_bytes + own_bytes < cache_bytes:
+            more += traffic.COLD_SHARE * far_bytes / rate
             far_bytes = 0
         product, far = waves * each * part * work.product, far_bytes / rate
         if self.is_constant and not self.is_packed:  # in a network, no cache has room for them

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -32,6 +33,7 @@ _MOST_UNROLLED = 4
 _WORTH_FETCHING_BYTES = 2**17
 _FEWEST_FETCHING_TILES = 2
 _MOST_SCATTERED_TERMS = 2048
+_FEWEST_FETCHED_RESULT_BYTES = 2**23
 
 
 class TiledCosts(NamedTuple):
@@ -131,6 +133,16 @@ def _band(
     return -(-rows // bands)
 
 
+def _results_ahead(caps: Capabilities, problem: Contraction, band: int, elements: int) -> int:
+    """Tiles cross a large result in a way that hardware does not foresee. Each fetches its part of
+    the next band if the cache has room for that. A row of tiles has so many `elements`."""
+    size_bytes = sum(x.touched_bytes for x in (problem.c, *problem.operands))
+    if size_bytes < _FEWEST_FETCHED_RESULT_BYTES:
+        return 0
+    band_bytes = band * elements * size_bytes / typical(problem.c.sizes.elements)
+    return band if band_bytes <= caps.rates.far_cache_bytes / 4 else 1
+
+
 def _build(problem: Contraction, form: _Form, config: Tiled, assembly: Assembly) -> None:
     plan, grouping = config.plan, form.grouping
     type_, original = plan.instruction.a_type, problem.a if grouping.swapped else problem.b
@@ -174,6 +186,8 @@ def _far_clocks(
             clocks += (share_bytes + size_bytes) / traffic.fresh_rate(caps)
         elif view is problem.b and size_bytes > traffic.USABLE * caps.rates.far_cache_bytes:
             clocks += size_bytes / traffic.far_rate(caps, view.touched_bytes)
+        elif assembly.is_constant(view):
+            clocks += traffic.COLD_SHARE * size_bytes / traffic.far_rate(caps, view.touched_bytes)
     return clocks
 
 
@@ -205,7 +219,9 @@ def _candidates(
     )
     row_step = 1 if form.transposes else distance(broadcast, last)
     # So do a tile's terms, if each has a line of its own and they are many.
-    crowds_rows = row_step * size >= caps.cache_line_bytes and inner > _MOST_SCATTERED_TERMS
+    terms = min(length, typical(broadcast.indexing.shape.elements) // max(1, row_step))
+    crowds_rows = row_step * size >= caps.cache_line_bytes and terms > _MOST_SCATTERED_TERMS
+    line_clocks = caps.cache_line_bytes / traffic.far_rate(caps, math.inf)
     # Beyond the zero page, a masked row needs a branch for every element.
     branches = broadcast.indexing.masks and (
         is_masked(broadcast, last) or row_step * inner * size > caps.zero_page_bytes
@@ -240,7 +256,7 @@ def _candidates(
             max(work, loads, feeding) + costs.exposed_loads * loads + costs.exposed_feed * feeding
         )
         step += costs.one_vector_share * loads * (vectors == 1)
-        step += (crowds + crowds_rows) * costs.crowded_share * work
+        step += crowds * costs.crowded_share * work + crowds_rows * line_clocks
         step += (
             (row_step > 1) * costs.strided_share + (not form.packs) * costs.unpacked_share
         ) * work
@@ -281,7 +297,10 @@ def _candidates(
                 (f"{rows}x{width}, k{unroll}, band {band}, {splits} splits", *features)
             )
             kind = kind_of("tiled", *features, splits=splits > 1)
-            config = Tiled(plan, band, splits, skips, inner_batch, fetches)
+            # With one panel for each thread, the next is another thread's.
+            has_next = has_tails or panels > 1
+            ahead = _results_ahead(caps, problem, band, rows * n) if splits == 1 else 0
+            config = Tiled(plan, band, splits, skips, inner_batch, fetches and has_next, ahead)
             build = partial(_build, problem, form, config)
             yield Candidate(label, kind, clocks, build, packing=form.packing)
 

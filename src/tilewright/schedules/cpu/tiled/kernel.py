@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from tilewright.builder.block_multiply import Ahead, shorter_tiles
+from tilewright.builder.block_multiply import Ahead, fetch_row, shorter_tiles
 from tilewright.builder.kernel import Builder
 from tilewright.ir import arith, values
 from tilewright.ir.estimate import typical
@@ -36,7 +36,8 @@ _MOST_FETCHING_TILES = 8  # where their number varies
 @dataclass(frozen=True)
 class Tiled:
     """Up to `band` tiles of rows meet each panel of columns before the next rows begin. If it
-    `fetches`, those tiles prefetch the next panel, which must be of packed strips."""
+    `fetches`, those tiles prefetch the next panel, which must be of packed strips. Results and
+    an epilogue's operands are prefetched `results_ahead` tiles of rows before their turn."""
 
     plan: MultiplyPlan
     band: int
@@ -44,6 +45,7 @@ class Tiled:
     skips: bool = False
     inner_batch: tuple[str, ...] = ()
     fetches: bool = False
+    results_ahead: int = 0
 
     def split(self, terms: Index) -> Split:
         return Split.of(terms // self.plan.tile["k"], self.splits)
@@ -67,6 +69,20 @@ class _NextPanel(Copying):
         Ahead(panel, self.plan.instruction.n, self.terms, number, self.tiles).fetch(
             k, self.plan, step
         )
+        return source
+
+
+@dataclass(frozen=True)
+class _LaterTile(Copying):
+    """Copies nothing, but prefetches the tile that lies so many `tiles` of rows further on."""
+
+    tile: Tile
+    tiles: int
+
+    def copy(self, k: Builder, source: View, place: Place) -> View:
+        view, (rows, width) = flattened(place.whole(source)), map(self.tile.extent, "mn")
+        for row in range(rows):
+            fetch_row(k, view, place.origin + Coord(m=self.tiles * rows + row), width)
         return source
 
 
@@ -95,6 +111,9 @@ def _sum_tile(t: Writer, form: Matrices, config: Tiled, tiles: Nest, allowed: Ex
     steps = config.split(terms).own_steps(steps, "k")
     if config.skips:
         steps = skip_masked_steps(steps, form.a, tiles.extents, form.outer_k, allowed)
+    for view in (form.c, *form.operands) if config.results_ahead else ():
+        if "m" in view.sizes:
+            t.stage(view, _LaterTile(plan.tile, config.results_ahead))
     sums = t.accumulator("mn", plan.instruction.sum_type, form.block_terms)
     with t.loop(steps):
         t.multiply(sums, a, b, MatrixProduct.of(plan))
