@@ -31,6 +31,7 @@ class Call(NamedTuple):
     addresses: Sequence[Address]  # in the order of `pointer_names`
     scalars: Sequence[int]  # positions among the scalars that a call gives
     is_beside: bool = False  # as a `Use` is
+    weights: tuple[int, int] | None = None  # as a `Use` has
 
 
 def link(calls: Sequence[Call], size_names: Sequence[str], machine: Machine) -> Linked:
@@ -97,8 +98,8 @@ def _launching(calls: Sequence[Call]) -> list[Call]:
 def uses_of(calls: Sequence[Call], code_of: Callable[[Stage], Code]) -> list[Use]:
     """Those of the calls that launch anything, for a target to link or to export."""
     return [
-        Use(code_of(stage), sizes, [(x.base, x.offset_bytes) for x in addresses], scalars, beside)
-        for stage, sizes, addresses, scalars, beside in _launching(calls)
+        Use(code_of(stage), sizes, [x[:2] for x in addresses], scalars, beside, weights)
+        for stage, sizes, addresses, scalars, beside, weights in _launching(calls)
     ]
 
 
@@ -111,7 +112,7 @@ def _runner(calls: Sequence[Call], signature: Signature, machine: Machine) -> Ru
         sizes: Sequence[int], bases: Sequence[int], scalars: Sequence[float], stream: int
     ) -> None:
         named = dict(zip(signature.size_names, sizes, strict=True))
-        for stage, own, addresses, positions, _ in calls:
+        for stage, own, addresses, positions, *_ in calls:
             pairs = zip(pointer_names(stage.host), addresses, strict=True)
             extents = {name: (0, evaluate(x.size_bytes, named)) for name, x in pairs}
             with BUILD_LOCK:

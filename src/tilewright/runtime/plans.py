@@ -199,7 +199,10 @@ class Outline:
             addresses = [address(x, at) if x else Address(0, 0, 0) for x, at in step.arrays]
             own = range(scalars, scalars := scalars + len(step.scalars))
             sizes = {x: x for x in step.stage.host["sizes"]}
-            yield Call(step.stage, sizes, addresses, own, step.launch.is_beside)
+            packed = (x for x, _ in step.arrays if x and x.role is Role.CONSTANT)
+            found = ((bases[x], evaluate(self.sizes[x], {})) for x in packed if step.launch.packs)
+            weights = max(found, key=lambda x: x[1], default=None)
+            yield Call(step.stage, sizes, addresses, own, step.launch.is_beside, weights)
 
 
 class Plan:

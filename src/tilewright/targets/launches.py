@@ -17,6 +17,7 @@ class Placed(NamedTuple):
     groups: Word
     names: Mapping[str, Word]  # of the pointers, scalars, sizes and derived values
     is_beside: bool = False  # as a `Use` is
+    weights: tuple[int, int] | None = None  # its use's
 
     def parameters(self) -> list[Word]:
         if missing := self.launch["parameters"].keys() - self.names.keys():
@@ -32,9 +33,9 @@ def place(
     code = Assembler(len(signature.size_names), signature.scalars, signature.bases, is_exported)
     given = dict(zip(signature.size_names, code.sizes, strict=True))
     sized: dict[tuple[int, ...], list[Placed]] = {}  # many uses have one stage and the same sizes
-    placed = []
+    placed: list[Placed] = []
     was_single = False  # a use's own launches must stay in order
-    for (host, functions, _), own, addresses, scalars, is_beside in uses:
+    for (host, functions, _), own, addresses, scalars, is_beside, weights in uses:
         sizes = {name: code.term(own[name], given) for name in host["sizes"]}
         if (key := (id(functions), *sizes.values())) not in sized:
             sized[key] = list(_with_sizes(code, host["launches"], functions, sizes))
@@ -44,7 +45,10 @@ def place(
         }
         names.update(zip(host["scalars"], [code.scalars[x] for x in scalars], strict=True))
         is_beside &= was_single & (was_single := len(functions) == 1)
-        placed += [x._replace(names={**names, **x.names}, is_beside=is_beside) for x in sized[key]]
+        placed += (
+            x._replace(names={**names, **x.names}, is_beside=is_beside, weights=weights)
+            for x in sized[key]
+        )
     return code, placed
 
 

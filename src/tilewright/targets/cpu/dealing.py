@@ -8,6 +8,8 @@ Groups are numbered on from one kernel to the next, so nothing is reset between 
 shows a *count* of the groups that it has run. With kernels of 10 and 4 groups, the second may start
 once the counts add up to 10. That barrier waits for work and not for threads, so it holds up nobody
 if a thread comes late or never.
+
+A task may name a later kernel's weights. Each thread then points its `lookahead` at its share.
 """
 
 from __future__ import annotations
@@ -30,6 +32,7 @@ _WORTH_A_HANDFUL = 500
 _PARTS = 2
 # Looks at the counts before a thread helps, which moves data to its cache, and before it yields.
 _PATIENCE, _SPINS = 24, 256
+_MOST_AHEAD_BYTES = 2**19  # a thread's first panel or so; a kernel fetches its own later ones
 
 
 class Team(NamedTuple):
@@ -46,7 +49,8 @@ class Team(NamedTuple):
 
 
 def steps_per_group(launch: Launch) -> int:
-    """The last of a task's four words, after its kernel, its arguments and its groups."""
+    """A task's fourth word, after its kernel, its arguments and its groups. The last two are the
+    address and the size of the weights for its `lookahead`, or zeros."""
     return max(1, min(launch["most_steps"], _WORTH_A_TEAM))
 
 
@@ -71,7 +75,7 @@ def source(architecture: str) -> str:
 
 SEVERAL_STEPS = _WORTH_A_HANDFUL  # for each task, whose code and data are seldom in a cache
 SEVERAL_SOURCE = f"""
-define void @{SEVERAL}(ptr %tasks, ptr %staging, i64 %first, i64 %stop) nounwind {{
+define void @{SEVERAL}(ptr %tasks, ptr %staging, i64 %first, i64 %stop, ptr %ahead) nounwind {{
 entry:
   br label %run
 run:
@@ -88,7 +92,8 @@ done:
 
 _SOURCE = f"""\
 %Team = type {{ i64, ptr, ptr, ptr, ptr, ptr, ptr, i64 }}
-%Task = type {{ ptr, ptr, i64, i64 }}
+%Task = type {{ ptr, ptr, i64, i64, i64, i64 }}
+%Lookahead = type {{ i64, i64, i64 }}
 %Job = type {{ %Team, ptr, ptr }}
 %Progress = type {{ i64, [15 x i64], i64, [15 x i64] }}
 
@@ -158,6 +163,8 @@ define internal i1 @exceeds(ptr %task, i64 %limit) nounwind {{
 
 define internal i64 @run_whole(ptr %task, ptr %staging) nounwind {{
 entry:
+  %ahead = alloca %Lookahead
+  call void @look_at_nothing(ptr %ahead)
   %fields = load %Task, ptr %task
   %kernel = extractvalue %Task %fields, 0
   %arguments = extractvalue %Task %fields, 1
@@ -165,10 +172,44 @@ entry:
   %any = icmp sgt i64 %groups, 0
   br i1 %any, label %run, label %empty
 run:
-  call void %kernel(ptr %arguments, ptr %staging, i64 0, i64 %groups)
+  call void %kernel(ptr %arguments, ptr %staging, i64 0, i64 %groups, ptr %ahead)
   ret i64 %groups
 empty:
   ret i64 0
+}}
+
+define internal void @look_at_nothing(ptr %ahead) nounwind {{
+  %last = getelementptr %Lookahead, ptr %ahead, i64 0, i32 1
+  %source = getelementptr %Lookahead, ptr %ahead, i64 0, i32 2
+  store ptr %ahead, ptr %ahead
+  store ptr %ahead, ptr %last
+  store i64 0, ptr %source
+  ret void
+}}
+
+; At the start of this thread's share of the task's later weights, unless it has begun on those.
+define internal void @look_ahead(ptr %ahead, ptr %task, i64 %me, i64 %threads) nounwind {{
+entry:
+  %fields = load %Task, ptr %task
+  %weights = extractvalue %Task %fields, 4
+  %size = extractvalue %Task %fields, 5
+  %old = load %Lookahead, ptr %ahead
+  %source = extractvalue %Lookahead %old, 2
+  %is_same = icmp eq i64 %source, %weights
+  br i1 %is_same, label %done, label %move
+move:
+  %share = udiv i64 %size, %threads
+  %length = call i64 @llvm.smin.i64(i64 %share, i64 {_MOST_AHEAD_BYTES})
+  %offset = mul i64 %share, %me
+  %first = add i64 %weights, %offset
+  %last = add i64 %first, %length
+  %with_first = insertvalue %Lookahead undef, i64 %first, 0
+  %with_last = insertvalue %Lookahead %with_first, i64 %last, 1
+  %new = insertvalue %Lookahead %with_last, i64 %weights, 2
+  store %Lookahead %new, ptr %ahead
+  br label %done
+done:
+  ret void
 }}
 
 define internal void @work_in_openmp(ptr %job) nounwind {{
@@ -183,6 +224,8 @@ define internal void @work_in_openmp(ptr %job) nounwind {{
 ; %start numbers the task's first group, and this thread has run %count of those before it.
 define internal void @work(ptr %job, i64 %me) nounwind {{
 entry:
+  %ahead = alloca %Lookahead
+  call void @look_at_nothing(ptr %ahead)
   %fields = load %Job, ptr %job
   %threads = extractvalue %Job %fields, 0, 0
   %progress = extractvalue %Job %fields, 0, 5
@@ -222,7 +265,8 @@ await_tiny:
   call void @await(ptr %job, i64 %start)
   br label %own
 own:
-  %owned = call i64 @take(ptr %job, ptr %task, i64 %start, i64 %me, ptr %staging)
+  call void @look_ahead(ptr %ahead, ptr %task, i64 %me, i64 %threads)
+  %owned = call i64 @take(ptr %job, ptr %task, i64 %start, i64 %me, ptr %staging, ptr %ahead)
   %with_own = add i64 %count, %owned
   br i1 %is_last, label %move_on, label %linger
 linger:
@@ -241,7 +285,8 @@ move_on:
   %went_round = icmp eq i64 %next_owner, %me
   br i1 %went_round, label %helped, label %help
 help:
-  %stolen = call i64 @take(ptr %job, ptr %task, i64 %start, i64 %next_owner, ptr %staging)
+  %stolen = call i64 @take(
+      ptr %job, ptr %task, i64 %start, i64 %next_owner, ptr %staging, ptr %ahead)
   %with_stolen = add i64 %so_far, %stolen
   br label %move_on
 helped:
@@ -262,7 +307,8 @@ done:
 }}
 
 ; Runs what is left of one thread's range, and says how many groups that was.
-define internal i64 @take(ptr %job, ptr %task, i64 %start, i64 %owner, ptr %staging) nounwind {{
+define internal i64 @take(ptr %job, ptr %task, i64 %start, i64 %owner, ptr %staging, ptr %ahead)
+    nounwind {{
 entry:
   %team = load %Team, ptr %job
   %threads = extractvalue %Team %team, 0
@@ -300,7 +346,7 @@ claim:
   %is_mine = extractvalue {{ i64, i1 }} %swap, 1
   br i1 %is_mine, label %run, label %look
 run:
-  call void %kernel(ptr %arguments, ptr %staging, i64 %first, i64 %stop)
+  call void %kernel(ptr %arguments, ptr %staging, i64 %first, i64 %stop, ptr %ahead)
   %length = sub i64 %stop, %first
   %more_taken = add i64 %taken, %length
   br label %look

@@ -1,7 +1,7 @@
 """A program as one LLVM module, with a function for each kernel.
 
 A kernel takes its arguments as 8-byte words in the order of its parameters, with floats as float64.
-It also takes its staging memory, and the range of groups that it is to run.
+It also takes its staging memory, the range of groups that it is to run, and its `lookahead`.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from tilewright.ir.types import F64, Kind
 from tilewright.targets.cpu.expressions import ZEROS, Expressions
 from tilewright.targets.cpu.isa import InstructionSet
 from tilewright.targets.cpu.launcher import entry_name
+from tilewright.targets.cpu.lookahead import LOOKAHEAD
 from tilewright.targets.cpu.multiplies import tile_configuration
 from tilewright.targets.cpu.representation import element_of
 from tilewright.targets.cpu.ssa import FunctionWriter, Value, constant, constants
@@ -61,6 +62,7 @@ def emit(program: Program, isa: InstructionSet) -> str:
         written = _write_kernel(kernel, isa)
         name = entry_name(kernel.name, number)
         parameters = f"{_BLOCK}, ptr noalias %staging, {_FIRST_GROUP}, {_END_GROUP}"
+        parameters += f", ptr noalias {LOOKAHEAD.text}"
         functions.append(written.code.text(f"void @{name}({parameters}) #0"))
         declarations |= written.code.declarations
         zero_bytes = max(zero_bytes, written.zero_bytes)

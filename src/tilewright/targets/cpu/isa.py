@@ -24,6 +24,7 @@ class InstructionSet:
     converts_float16: bool = True
     has_mask_registers: bool = False  # masked moves of any element size cost no more than plain
     minimum_keeps_nan: bool = False
+    looks_ahead: bool = False  # see `lookahead`: it gains on Xeons, and costs Zen 3 about 5%
 
     @property
     def name(self) -> str:
@@ -50,7 +51,7 @@ NEON = InstructionSet(table.NEON, ARM, "generic", minimum_keeps_nan=True)
 
 _AVX512_VNNI = AVX512.extended(table.AVX512_VNNI, "avx512vnni")
 _BEST_FIRST = (
-    _AVX512_VNNI.extended(table.AMX, "amx-tile", "amx-bf16", "amx-int8"),
+    replace(_AVX512_VNNI, looks_ahead=True).extended(table.AMX, "amx-tile", "amx-bf16", "amx-int8"),
     _AVX512_VNNI.extended(table.AVX512_BF16, "avx512bf16"),
     _AVX512_VNNI,
     AVX512,

@@ -14,6 +14,8 @@ from tilewright.targets.cpu.threads import packed_team
 from tilewright.targets.launches import Placed, place
 from tilewright.targets.routines import CONTEXT, Assembler, Word
 
+_FEWEST_FETCHED_BYTES = 48 * 1024
+
 
 def entry_name(kernel_name: str, position: int) -> str:
     """What a program's kernel is called in its object file."""
@@ -30,7 +32,9 @@ def _dealing_address(name: str) -> int:
     return _dealing().address(name)
 
 
-def _task(code: Assembler, together: Sequence[Placed]) -> list[Word]:
+def _task(
+    code: Assembler, together: Sequence[Placed], ahead: tuple[int, int] | None = None
+) -> list[Word]:
     """Several small launches become the groups of one, so that each is one thread's."""
     if together[1:]:
         function, steps = code.resolved(dealing.SEVERAL, _dealing_address), dealing.SEVERAL_STEPS
@@ -41,7 +45,17 @@ def _task(code: Assembler, together: Sequence[Placed]) -> list[Word]:
         function, steps = each.function, dealing.steps_per_group(each.launch)
         arguments, groups = each.parameters(), each.groups
     block = code.address_of(code.block(arguments))
-    return [code.constant(function), block, groups, code.constant(steps)]
+    weights = [code.bases[ahead[0]], code.constant(ahead[1])] if ahead else [code.constant(0)] * 2
+    return [code.constant(function), block, groups, code.constant(steps), *weights]
+
+
+def _later_weights(runs: Sequence[Sequence[Placed]]) -> list[tuple[int, int] | None]:
+    """For each run, the next weights after it that are worth prefetching."""
+    found: list[tuple[int, int] | None] = [None]
+    for first, *_ in reversed(runs):
+        is_large = first.weights and first.weights[1] >= _FEWEST_FETCHED_BYTES
+        found.append(first.weights if is_large else found[-1])
+    return found[-2::-1]
 
 
 def assemble(
@@ -53,7 +67,8 @@ def assemble(
     for each in placed:
         runs += [[]] * (not each.is_beside)
         runs[-1].append(each)
-    tasks = code.block([word for together in runs for word in _task(code, together)])
+    pairs = zip(runs, _later_weights(runs), strict=True)
+    tasks = code.block([word for pair in pairs for word in _task(code, *pair)])
     entry = code.resolved(dealing.ENTRY, _dealing_address)
     code.call(entry, CONTEXT, code.address_of(tasks), code.constant(len(runs)))
     return code, placed

@@ -18,10 +18,22 @@ from tilewright.ir.types import Kind
 from tilewright.targets.cpu.expressions import Expressions
 from tilewright.targets.cpu.multiplies import Multiplies
 from tilewright.targets.cpu.representation import element_holding, element_of
-from tilewright.targets.cpu.ssa import Value, bits_of, constant, constants, type_name
+from tilewright.targets.cpu.ssa import (
+    FunctionWriter,
+    Value,
+    bits_of,
+    constant,
+    constants,
+    type_name,
+)
 
 _ALWAYS = constant(True, "i1")
 _PREFETCH_READ_INTO_SECOND_CACHE = [constant(number, "i32") for number in (0, 2, 1)]
+
+
+def prefetch(code: FunctionWriter, pointer: Value) -> None:
+    arguments = [pointer, *_PREFETCH_READ_INTO_SECOND_CACHE]
+    code.write(code.call_text("llvm.prefetch.p0", "void", arguments))
 
 
 class _Places(NamedTuple):
@@ -196,8 +208,7 @@ class Memory:
                 if line not in pointers:
                     pointers[line] = self._pointer(places, lane)
         for pointer in pointers.values():
-            arguments = [pointer, *_PREFETCH_READ_INTO_SECOND_CACHE]
-            self.code.write(self.code.call_text("llvm.prefetch.p0", "void", arguments))
+            prefetch(self.code, pointer)
 
     def _every_lane(self, mask: Value) -> Value:
         return self.code.compare("eq", self.code.as_bits(mask), -1)

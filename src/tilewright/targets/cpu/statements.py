@@ -10,6 +10,7 @@ from tilewright.ir.expr import Expr, Slot, Var
 from tilewright.ir.stmt import Alloc, Barrier, Block, For, If, Let, Multiply, Send, Set, Stmt, While
 from tilewright.ir.types import Kind
 from tilewright.ir.walk import statements_of
+from tilewright.targets.cpu import lookahead
 from tilewright.targets.cpu.expressions import Expressions
 from tilewright.targets.cpu.memory import Memory
 from tilewright.targets.cpu.multiplies import TILE_CONFIGURATION, Multiplies
@@ -110,7 +111,7 @@ class Statements:
     ) -> None:
         """A `For`, with its test at the bottom."""
         code, slots = self.code, self._outliving_slots(body)
-        initial = self._gather(slots)
+        initial, isa = self._gather(slots), self.evaluate.isa
         trips = (index.high - index.low) // (step.known or (1,))[0]
         odds = max(1, min(trips, _LONG_LOOP))
 
@@ -122,6 +123,8 @@ class Statements:
             self.evaluate.variables = outer | {index: position}
             self.block(body)
             self.evaluate.variables = outer
+            if isa.looks_ahead and (ahead_bytes := lookahead.step_bytes(body, isa.table)):
+                lookahead.fetch_ahead(code, ahead_bytes, isa.table.cache_line_bytes)
             final, following = self._gather(slots), code.binary("add", position, step)
             code.carry(phis, [following, *final])
             done = code.fresh("done")

@@ -1,0 +1,45 @@
+"""Prefetches change no result, and a lookahead keeps to the weights that it was given."""
+
+import ctypes
+from dataclasses import replace
+
+import numpy as np
+
+import tilewright as tw
+from tests.schedules.cases import dense_matmul
+from tests.schedules.forcing import cheapest_with, lowered, machine_taking, with_processors
+from tilewright.bench.contract import assert_close
+from tilewright.ir.types import F32
+from tilewright.schedules.cpu.tiled import candidates
+from tilewright.targets.cpu.target import CpuTarget
+from tilewright.targets.host_program import evaluate
+
+
+def test_a_ragged_result_is_right_when_it_is_fetched_ahead(monkeypatch):
+    monkeypatch.setattr(candidates, "_FEWEST_FETCHED_RESULT_BYTES", 0)
+    random = np.random.default_rng(0)
+    a, b, c = (random.standard_normal(x, np.float32) for x in ((61, 20), (20, 53), (61, 53)))
+    target = machine_taking(CpuTarget(), "tiled")
+    found = tw.matmul(a, b, epilogue=lambda y, c: y + c, operands=[c], target=target)
+    assert_close(found, a.astype(float) @ b + c)
+
+
+def test_multiplies_move_a_lookahead_up_to_its_end():
+    target = CpuTarget()
+    target.isa = replace(target.isa, looks_ahead=True)
+    table = with_processors(target.capabilities, 1)
+    program = lowered(dense_matmul(F32, 48, 64, 64), table, cheapest_with("tiled"))
+    code = target.load(program).code
+    ((launch,), (function,)) = code.host["launches"], code.functions
+    arrays = {name: np.ones((64, 64), np.float32) for name in launch["parameters"]}
+    arguments = np.array([x.ctypes.data for x in arrays.values()])
+    run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(function)
+
+    def moved(room_bytes):
+        words = np.array([4096, 4096 + room_bytes])
+        run(arguments.ctypes.data, 0, 0, evaluate(launch["groups"], {}), words.ctypes.data)
+        return words[0] - 4096
+
+    assert moved(100) == 100
+    assert 100 < moved(2**30) < 2**30
+    assert any((x[:48] == 64).all() for x in arrays.values())
