@@ -21,16 +21,15 @@ from tests.torch.support import (
     with_gradients,
     with_statistics,
 )
-from tilewright.graph.partition import caching, pairs, prologues, windows
+from tilewright.graph.partition import directions, pairs, prologues, windows
 from tilewright.problems import convolution
 from tilewright.problems.chained import chained_convolutions, chained_matmuls, joint_products
 from tilewright.problems.twins import with_twin
-from tilewright.runtime import graph_runners, plans
+from tilewright.runtime import graph_runners
 from tilewright.runtime.plans import Plan
 from tilewright.schedules import select
 from tilewright.schedules.assembly import Candidate
 from tilewright.schedules.gpu.chained import candidates
-from tilewright.schedules.gpu.expanding import candidates as expanding
 from tilewright.targets.cuda.table import SM90
 from tilewright.targets.interpreter.target import InterpreterTarget
 from tilewright.tiles.nest import BACKWARDS
@@ -44,7 +43,7 @@ HALVES = [torch.bfloat16, torch.float16]
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def gpu(request, monkeypatch):
     """A device whose graphs are cut as a GPU's, with every size counting as large."""
-    monkeypatch.setattr(caching, "_CACHED_BYTES", 0)
+    monkeypatch.setattr(directions, "_CACHED_BYTES", 0)
     monkeypatch.setattr(pairs, "_FEWEST_ROWS", 1)
     monkeypatch.setattr(windows, "_FEWEST_POSITIONS", {True: 1, False: 1})
     monkeypatch.setattr(candidates, "_SLOWDOWN", 0)
@@ -151,12 +150,11 @@ def test_pointwise_convolutions_pair_and_keep_what_others_read(gpu, launches):
     ],
 )
 def test_a_depthwise_convolution_makes_its_own_input(
-    gpu, launches, never_apart, monkeypatch, shape, hidden, taps, stride, padding, dtype
+    gpu, launches, never_apart, shape, hidden, taps, stride, padding, dtype
 ):
     def forward(m, x, shift):
         return f.silu(m.depthwise(f.relu6(m.norm(m.widen(x)) + shift)))
 
-    monkeypatch.setattr(expanding, "_SHARERS", [-(-hidden // 16)])
     depthwise = nn.Conv2d(hidden, hidden, taps, stride, padding, groups=hidden)
     parts = {"widen": nn.Conv2d(shape[1], hidden, 1), "norm": nn.BatchNorm2d(hidden)}
     model = with_statistics(holding(forward, depthwise=depthwise, **parts)).to(gpu, dtype)
@@ -184,17 +182,6 @@ def test_an_activation_is_stored_beside_its_input(gpu, launches, dtype):
     x = torch.randn(9000 if gpu == "cuda" else 70, 32).to(gpu, dtype)
     check_gradients(compiled(model), model, x, 2e-2 if dtype in HALVES else 1e-5)
     assert len(made_by(launches, with_twin)) == 1
-
-
-def test_a_product_prefetches_the_next_ones_weights(gpu, monkeypatch):
-    steps, looking_ahead = [], plans.looking_ahead
-    monkeypatch.setattr(plans, "looking_ahead", lambda *x: steps.extend(looking_ahead(*x)) or steps)
-    model = nn.Sequential(nn.Conv2d(32, 16, 3), nn.ReLU(), nn.Conv2d(16, 24, 3)).to(gpu, HALVES[0])
-    x = torch.randn(1, 32, 9, 9).to(gpu, HALVES[0], memory_format=torch.channels_last)
-    check_outputs(frozen(compiled, model), model, x)
-    first, second = (x for x in steps if x.launch.packs)
-    assert any(x.role.is_fixed for x, _ in {*first.arrays} & {*second.arrays} if x)
-    assert max(first.scalars) >= model[2].weight.nbytes
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Typical values of symbolic sizes, for cost models. They affect speed, and never a result."""
+"""Typical values of symbolic sizes, and costs of terms. They affect speed, and never a result."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from contextvars import ContextVar
 from functools import lru_cache
 from types import MappingProxyType
 
-from tilewright.ir.expr import Expr, Index, Var
-from tilewright.ir.rewrite import loaded_indices, substituter
+from tilewright.ir.expr import Binary, Expr, Index, Op, Unary, Var
+from tilewright.ir.rewrite import loaded_indices, nodes_of, substituter
+from tilewright.ir.types import BOOL
 
 _TYPICAL_SIZE = 256
 _SUPPOSED: ContextVar[Mapping[Var, int]] = ContextVar("supposed", default=MappingProxyType({}))
@@ -39,3 +40,14 @@ def typical(size: Index) -> int:
 def _value(size: Expr, examples: tuple[tuple[Var, int], ...]) -> int:
     given: dict[Expr, Index] = dict(examples)
     return int(substituter(given | dict.fromkeys(loaded_indices(size), 0))(size))
+
+
+@lru_cache(maxsize=1024)
+def instructions(term: Expr, slow: float = 1) -> float:
+    """Its operations, among which a function or a division counts as so many."""
+
+    def cost(x: Expr) -> float:
+        is_slow = isinstance(x, Unary) or (isinstance(x, Binary) and x.op in (Op.DIV, Op.POW))
+        return slow if is_slow and x.type is not BOOL else bool(x.operands)
+
+    return sum(map(cost, nodes_of([term])))

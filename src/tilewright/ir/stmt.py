@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import ClassVar, TypeAlias
+from typing import TypeAlias
 
 from tilewright.errors import KernelError
 from tilewright.ir.expr import TRUE, Buffer, Expr, Slot, Var
@@ -168,18 +168,6 @@ class Send(Stmt):
     @property
     def written(self) -> tuple[Slot, ...]:
         return self.slots if self.action is Action.LOAD else ()
-
-
-@dataclass(frozen=True)
-class PrefetchRun(Stmt):
-    """Starts moving adjacent bytes of global memory into the last cache. All its fields are uniform
-    multiples of the grain."""
-
-    GRAIN_BYTES: ClassVar[int] = 16
-
-    pointer: Expr
-    offset: Expr
-    size_bytes: Expr
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,6 @@ from tilewright.runtime.compiling import build
 from tilewright.runtime.folding import Constant, Folding, Step
 from tilewright.runtime.launching import Place
 from tilewright.runtime.linking import Address, Call, Linked, link
-from tilewright.runtime.lookahead import looking_ahead
 from tilewright.runtime.machines import machine_for
 from tilewright.runtime.recipes import Recipe
 from tilewright.runtime.side_by_side import compile_side_by_side
@@ -143,7 +142,6 @@ class Outline:
             )
             self.once += preparations
             (self.once if launch.is_constant else self.steps).append(main)
-        self.steps = looking_ahead(self.steps, self.sizes)
         used: list[list[Buffer]] = []  # by the steps that may run at once
         for step in self.steps:
             used += [[]] * (not step.launch.is_beside)

@@ -15,7 +15,7 @@ from tilewright.ir.types import Space, pointer_type
 from tilewright.plan.capabilities import Capabilities
 from tilewright.tensor.layout import Layout
 from tilewright.tensor.view import View
-from tilewright.tiles.ir import Multiply, TileProgram, find
+from tilewright.tiles.ir import TileProgram
 from tilewright.tiles.lowering.kernel import lower_tiles
 from tilewright.tiles.tallies import Tally, add_tally
 from tilewright.tiles.twins import Twin, add_twin
@@ -43,7 +43,6 @@ class Assembly:
     reversible: frozenset[Var] = frozenset()  # the kernels that touch these may run backwards
     twin: Twin | None = None
     tally: Tally | None = None
-    looks_ahead: bool = False  # the next kernel that multiplies is to
 
     def fork(self) -> Assembly:
         return replace(self, kernels=list(self.kernels), workspaces=list(self.workspaces))
@@ -60,8 +59,6 @@ class Assembly:
         program = add_tally(program, self.tally) if self.tally else program
         if not program.is_uneven and any(x.pointer.free & self.reversible for x in program.views):
             program = replace(program, is_reversible=True)
-        if self.looks_ahead and find(program.body, Multiply):
-            program, self.looks_ahead = replace(program, looks_ahead=True), False
         self.kernels.append(lower_tiles(program, self.caps, self.known))
 
     def workspace(self, name: str, layout: Layout) -> Var:

@@ -39,7 +39,6 @@ from tilewright.schedules.rewrites.narrow_weights import NarrowWeights
 from tilewright.schedules.rewrites.repack import repack_clocks
 from tilewright.schedules.rewrites.whole import with_whole
 from tilewright.tiles.lines import Mistake
-from tilewright.tiles.lookahead import AHEAD
 from tilewright.tiles.nest import BACKWARDS
 
 _ATTEMPTS = 4  # a mistake that so many of a program's tilings share is its writer's
@@ -169,7 +168,6 @@ def build_program(
     assembly = Assembly(capabilities, known or Requirements(), constants, sought=sought)
     assembly.workspaces += problem.workspaces
     assembly.twin = problem.twin
-    assembly.looks_ahead = AHEAD in problem.arrays and capabilities.tma is not None
     if BACKWARDS in problem.scalars:
         assembly.reversible = frozenset(problem.arrays) - constants
     steps = deque(problem.steps)

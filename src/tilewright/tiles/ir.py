@@ -388,7 +388,6 @@ class TileProgram:
     resident_groups: int = 1
     is_uneven: bool = False
     is_reversible: bool = False  # by the argument `BACKWARDS`
-    looks_ahead: bool = False  # it prefetches what the argument `AHEAD` points to
     producers: Producers | None = None
     groups: Index | None = None  # if fewer than the tiles, each takes several in turn
     notes: tuple[object, ...] = ()

@@ -7,7 +7,6 @@ Whatever it cannot, or should not, it has the partitioner store first.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 from tilewright.graph.indices import Dims
@@ -24,9 +23,9 @@ from tilewright.graph.nodes import (
 )
 from tilewright.graph.partition.launches import Arrays, Buffer, Placement, stored_type
 from tilewright.ir import arith, values
-from tilewright.ir.estimate import typical
-from tilewright.ir.expr import TRUE, Binary, Cast, Expr, Index, Op, Unary, Var, variable
-from tilewright.ir.rewrite import nodes_of, substituter, without_round_trips
+from tilewright.ir.estimate import instructions, typical
+from tilewright.ir.expr import TRUE, Cast, Expr, Index, Var, variable
+from tilewright.ir.rewrite import substituter, without_round_trips
 from tilewright.ir.types import BOOL, INDEX, S32, Type
 from tilewright.problems.arithmetic.numbers import convert
 from tilewright.tiles.combine import Combine
@@ -79,15 +78,6 @@ class Sum(NamedTuple):
     combine: Combine
 
 
-@lru_cache(maxsize=1024)
-def _operations(term: Expr) -> int:
-    def cost(x: Expr) -> int:
-        is_slow = isinstance(x, Unary) or (isinstance(x, Binary) and x.op in (Op.DIV, Op.POW))
-        return _SLOW_OPERATION if is_slow and x.type is not BOOL else bool(x.operands)
-
-    return sum(map(cost, nodes_of([term])))
-
-
 def cost_of(node: Node, store: Store, room: int = _DEAR, elements: int = 0) -> int:
     """Roughly the instructions for one element, counted until they pass `room`.
 
@@ -97,7 +87,7 @@ def cost_of(node: Node, store: Store, room: int = _DEAR, elements: int = 0) -> i
         return _LOAD * (_FEWEST_USES * node.typical_elements > elements)
     if isinstance(node, Reduce):
         return _DEAR
-    total = _operations(node.term) if isinstance(node, Map) else 0
+    total = int(instructions(node.term, _SLOW_OPERATION)) if isinstance(node, Map) else 0
     for x in node.inputs:
         total += cost_of(x, store, room - total, elements) if total <= room else 0
     return total

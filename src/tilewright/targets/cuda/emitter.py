@@ -121,8 +121,6 @@ class _CudaStatements(StatementPrinter):
                 yield from memory.print_matrices(self._printer, stmt)
             case s.CopyAsync():
                 yield memory.print_async_copy(self._printer, stmt)
-            case s.PrefetchRun():
-                yield memory.print_prefetch(self._printer, stmt)
             case s.TmaCopy():
                 yield memory.print_tma(self._printer, stmt, self._maps)
             case s.Commit(queue):
@@ -166,7 +164,7 @@ class _CudaStatements(StatementPrinter):
         lines = [line for stmt in run for line in self._instruction(stmt)]
         if isinstance(run[0], s.InitMbarrier):
             lines.append(Asm().statement("fence.mbarrier_init.release.cluster;"))
-        if isinstance(run[0], s.InitMbarrier | s.Arrive | s.TmaCopy | s.PrefetchRun):
+        if isinstance(run[0], s.InitMbarrier | s.Arrive | s.TmaCopy):
             lines = ["if (elected()) {", *indented(lines), "}"]
         yield from lines
 

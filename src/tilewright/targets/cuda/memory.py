@@ -82,13 +82,6 @@ def print_send(printer: CudaExpressions, send: s.Send) -> Iterator[str]:
     yield _guard(printer, send.mask) + text
 
 
-def print_prefetch(printer: CudaExpressions, run: s.PrefetchRun) -> str:
-    asm = Asm()
-    start = asm.input("l", _address(printer, run.pointer, run.offset))
-    size = asm.input("r", f"(int){printer.text(run.size_bytes)}")
-    return asm.statement(f"cp.async.bulk.prefetch.L2.global [{start}], {size};")
-
-
 def print_matrices(printer: CudaExpressions, move: s.MoveMatrices) -> Iterator[str]:
     count, asm = len(move.slots) // 2, Asm()
     form = f"sync.aligned.m8n8.x{count}{'.trans' * move.transposed}.shared.b16"

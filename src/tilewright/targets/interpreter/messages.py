@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tilewright.ir.expr import Expr
-from tilewright.ir.stmt import Action, CopyAsync, MoveMatrices, PrefetchRun, Send
+from tilewright.ir.stmt import Action, CopyAsync, MoveMatrices, Send
 from tilewright.ir.types import Kind, Space
 from tilewright.targets.interpreter.clocks import Work
 from tilewright.targets.interpreter.context import Context, require_space
@@ -143,18 +143,6 @@ def compile_send(send: Send, context: Context) -> Step:
         mask(subgroup)
 
     return {Action.LOAD: load, Action.STORE: store, Action.PREFETCH: prefetch}.get(send.action, add)
-
-
-def compile_prefetch_run(run: PrefetchRun, context: Context) -> Step:
-    context.require_supported(context.capabilities.tma is not None, "a prefetch of a run")
-    address, size = _address(context, run.pointer, run.offset), context.vector(run.size_bytes)
-
-    def prefetch(subgroup: Subgroup) -> None:
-        ends = address(subgroup)[0] + np.array([0, size(subgroup)[0]], np.int64)
-        require_aligned(ends, run.GRAIN_BYTES, "each end of a run")
-        subgroup.group.memory.check(ends - [0, 1])
-
-    return prefetch
 
 
 def compile_move_matrices(move: MoveMatrices, context: Context) -> Step:

@@ -111,7 +111,6 @@ _SIMPLE: dict[type[s.Stmt], Callable[[Any, Context], Step]] = {
     s.Set: _compile_set,
     s.Alloc: _compile_alloc,
     s.Send: messages.compile_send,
-    s.PrefetchRun: messages.compile_prefetch_run,
     s.MoveMatrices: messages.compile_move_matrices,
     s.CopyAsync: messages.compile_copy_async,
     s.Send2D: block2d.compile_send_2d,

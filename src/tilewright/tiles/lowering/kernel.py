@@ -16,7 +16,6 @@ from tilewright.ir.requirements import Requirements
 from tilewright.plan.capabilities import Capabilities
 from tilewright.tiles import ir
 from tilewright.tiles.lines import blaming
-from tilewright.tiles.lookahead import fetch_ahead
 from tilewright.tiles.lowering.statements import Lowering, buffer_name, feeds_of
 from tilewright.tiles.nest import BACKWARDS, LANE_NUMBER, TILE_NUMBER, share_of
 from tilewright.tiles.passes.assign_roles import matrix_products
@@ -110,8 +109,6 @@ def _lower(program: ir.TileProgram, caps: Capabilities, known: Requirements | No
         own = _in_turn(k, program, k.group % program.period, program.period)
         first = outside.enter(k, tiles, counts.unravel(own))[0]
         lowering.fetched(program.resident, resident(k, feeds_of(program.resident, first)), first)
-    if program.looks_ahead:
-        fetch_ahead(k)
     with _each_tile(k, program) as (number, within):
         place, guard = outside.binding({TILE_NUMBER: number}).enter(
             k, tiles, counts.unravel(within)

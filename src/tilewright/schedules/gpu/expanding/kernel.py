@@ -27,30 +27,23 @@ from tilewright.tiles import ir
 from tilewright.tiles.nest import Nest, origin_of
 from tilewright.tiles.passes.estimate_exponentials import quick_gelu
 from tilewright.tiles.products import Distribution, MatrixProduct
-from tilewright.tiles.staging import AsOperand
 from tilewright.tiles.writer import Writer
 
 NAME = "expanding"
-STRIPS, SUBGROUPS, DEPTH = 4, 4, 3
+STRIPS, SUBGROUPS = 4, 4
 _PAIR = 2  # of an instruction's columns that one lane has
 
 
 @dataclass(frozen=True)
 class Expanding:
-    """Each strip is `height` by `width` outputs. So many `sharers`, each with channels of its
-    own, stage their strips' input once. A subgroup that is alone reads it where it lies."""
+    """A tile has one instruction's rows of channels, and each strip `height` by `width` outputs."""
 
     step: Chained
     windows: Mapping[str, WindowAxis]
     instruction: MultiplyInstruction
-    sharers: int
     height: int
     width: int
     resident_groups: int = 1
-
-    @property
-    def subgroups(self) -> int:
-        return self.sharers if self.sharers > 1 else SUBGROUPS
 
     @property
     def span(self) -> int:
@@ -75,8 +68,8 @@ class Expanding:
         columns = STRIPS * arith.round_up(self.span, _PAIR)
         # Whole pairs of steps let a lane load 16 bytes at a time.
         terms = k if terms <= k else arith.round_up(terms, 2 * k)
-        tile = Tile(m=self.instruction.m * self.sharers, n=columns, k=terms)
-        return MultiplyPlan(self.instruction, tile, Tile(m=self.sharers, n=1))
+        tile = Tile(m=self.instruction.m, n=columns, k=terms)
+        return MultiplyPlan(self.instruction, tile, Tile(m=1, n=1))
 
 
 class _Writing:
@@ -91,7 +84,7 @@ class _Writing:
         layout, self._column = layout.slots_first("n", self._columns.extent("x"))
         self._product = replace(MatrixProduct.of(plan, n=self._columns), renumbered=layout)
         kept = self._product.distribution.layout.projected(self._sizes)
-        self._outputs = Distribution(kept.repeated("ox", config.width), self._product)
+        self._outputs = Distribution(kept.repeated("ox", config.width))
 
     def _output_at(self, strip: Index, x: Index) -> Coord:
         """The first steps' rows lie above the strip."""
@@ -123,19 +116,15 @@ class _Writing:
         held = [(view, self._held(view)) for view in views]
         return lambda at: [self._t.load(self._seen(x, at)) if y is None else y for x, y in held]
 
-    def _operand(self, view: View, side: str, rows: Index, at: Coord) -> ir.Operand:
-        """Unless one is staged, both take the terms so that a lane's are neighbours."""
+    def _operand(self, view: View, side: str, rows: Index, at: Coord) -> Expr:
+        """Both take the sum's terms in an order in which a lane's are neighbours."""
         t, plan = self._t, self._config.plan
         own = view.compose(Tile({side: rows, "k": plan.tile["k"]}), ic=index_of("k"), **at)
         held = Distribution(operand_layout(plan, side), self._product)
-        if self._config.sharers > 1:
-            return t.load(own, held) if side == "m" else t.stage(own, AsOperand(self._product, "n"))
         in_runs, term = held.layout.slots_first("k", self._run)
         return t.gathered(t.load(own, replace(held, layout=in_runs)), Coord(k=term), held)
 
-    def _hidden_row(
-        self, tap: int, matrix: ir.Operand, operands: Callable[[Coord], list[Expr]]
-    ) -> Expr:
+    def _hidden_row(self, tap: int, matrix: Expr, operands: Callable[[Coord], list[Expr]]) -> Expr:
         """The one that this step's output row reads through a row of taps."""
         t, first, column = self._t, self._first, self._columns.unravel(self._column)
         at = self._hidden_at(origin_of("strip") + column["strip"], tap, column["x"])
@@ -150,13 +139,13 @@ class _Writing:
 
     def program(self) -> ir.TileProgram:
         t, config, first, second = self._t, self._config, self._first, self._second
-        channels = arith.round_up(self._sizes.extent("m"), config.plan.tile.extent("m"))
+        channels = arith.round_up(self._sizes.extent("m"), config.instruction.m)
         matrix = self._operand(first.b, "m", channels, Coord(oc=self._row))
         before, after = self._operands(first.operands), self._operands(second.operands)
         taps, stride, across = second.k.only(["kh", "kw"]), self._down.stride, self._across
         weights = {(at["kh"], at["kw"]): self._held(second.b, **at) for at in taps.origins()}
         carried = [t.accumulator([*self._sizes, "ox"], F32) for _ in range(config.carried)]
-        with t.loop(Nest.over(Tile(step=config.height + config.carried)), DEPTH):
+        with t.loop(Nest.over(Tile(step=config.height + config.carried))):
             sums: list[Expr] = [*carried, values.constant(0, F32)]
             for tap in range(max(0, taps.extent("kh") - stride), taps.extent("kh")):
                 hidden = self._hidden_row(tap, matrix, before)
@@ -177,8 +166,9 @@ class _Writing:
         return t.program(
             NAME,
             replace(tiles, extents=extents),
-            subgroups=config.subgroups,
-            owner=ir.Owner.GROUP if config.sharers > 1 else ir.Owner.SUBGROUP,
+            subgroups=SUBGROUPS,
+            owner=ir.Owner.SUBGROUP,
+            other_homes=(self._outputs,),
             resident_groups=config.resident_groups,
             notes=(f"strips of {config.height} by {config.width}",),
         )

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from tilewright.builder.output import is_large
 from tilewright.plan.capabilities import MultiplyInstruction
 from tilewright.problems.operations import Chained, Contraction, Link
 from tilewright.schedules.assembly import Assembly, Candidate
@@ -59,6 +60,8 @@ def chained_candidates(assembly: Assembly, step: Chained, to_beat: float) -> Ite
         return
     others = (x for x in second.operands if x.pointer is not first.c.pointer)
     problem, tile_k = replace(second, operands=(*first.operands, *others)), after.tile_k
+    if any(is_large(x, second.c) and x.type.bits > 16 for x in problem.operands):
+        return  # measured to be slower than apart
     shares = first.a.pointer is second.a.pointer
     for shape, is_swapped in itertools.product(shapes(family), (False, True)):
         groupings = [replace(x, swapped=is_swapped) for x in (ours, theirs)]

@@ -13,9 +13,9 @@ from typing import NamedTuple
 from tilewright.builder.long_sums import block_terms_of
 from tilewright.builder.output import is_large
 from tilewright.builder.ring import most_consumer_registers
+from tilewright.ir import estimate
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import variable
-from tilewright.ir.rewrite import nodes_of
 from tilewright.ir.types import Type
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import usable_instructions
@@ -131,8 +131,7 @@ def _store_slowdown(costs: PipelinedCosts, problem: Contraction, form: Form, gap
 def _instructions(prologue: Prologue) -> int:
     """For one element, loads included."""
     inputs = (variable(f"input{n}", view.type) for n, view in enumerate(prologue.inputs))
-    operations = sum(bool(x.operands) for x in nodes_of([prologue.function(*inputs)]))
-    return operations + len(prologue.inputs)
+    return int(estimate.instructions(prologue.function(*inputs))) + len(prologue.inputs)
 
 
 def _computing_clocks(instructions: int, shape: Shape, tile_k: int) -> float:
