@@ -115,6 +115,13 @@ def test_a_norm_adds_up_a_split_matmul(gpu, launches):
     assert product.arguments[2].output.shape == (4, 10, 40)
 
 
+@pytest.mark.parametrize(("length", "dtype"), [(1000, torch.float32), (17_001, HALVES[0])])
+def test_subgroups_share_a_few_long_rows(gpu, length, dtype):
+    model = holding(lambda m, x: (m.norm(x), x.amax(-1)), norm=nn.LayerNorm(length))
+    model, x = model.to(gpu, dtype), torch.randn(2, length).to(gpu, dtype)
+    check_outputs(frozen(compiled, model), model, x)
+
+
 def test_a_hidden_overhang_does_not_turn_an_infinity_into_a_nan(gpu):
     model = nn.Sequential(nn.Linear(16, 40), nn.ReLU(), nn.Linear(40, 16)).to(gpu, HALVES[0])
     for parameter in model.parameters():

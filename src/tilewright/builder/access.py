@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
-from tilewright.builder.fragment import Fragment, convert, reorder
+from tilewright.builder.fragment import Fragment, convert, reduce, reorder
 from tilewright.builder.kernel import Builder
 from tilewright.errors import KernelError
 from tilewright.ir import arith
-from tilewright.ir.expr import Slot
+from tilewright.ir.expr import Expr, Slot
 from tilewright.ir.stmt import Action, MoveMatrices, Send, Send2D
 from tilewright.ir.types import Kind
 from tilewright.plan.access import plan_access
@@ -18,6 +18,8 @@ from tilewright.plan.request import AccessPlan, Message, MessageKind, Request
 from tilewright.tensor.fragment import SUBGROUP, FragmentLayout
 from tilewright.tensor.tile import Coord
 from tilewright.tensor.view import View
+
+_PART = "subgroups_part"
 
 
 def request(
@@ -128,3 +130,18 @@ def exchange(k: Builder, fragment: Fragment, layout: FragmentLayout) -> Fragment
     store(k, staged.tile(layout.tile, Coord()), fragment)
     k.barrier(size)
     return load(k, staged, layout)
+
+
+def reduce_in_group(
+    k: Builder, source: Fragment, dims: Collection[str], combine: Callable[[Expr, Expr], Expr]
+) -> Fragment:
+    """Subgroups that share the dimensions each reduce their own part, and then all the parts."""
+    digits = (
+        replace(x, dim=_PART) if x.level is SUBGROUP and x.dim in dims else x
+        for x in source.layout.digits
+    )
+    parts = reduce(k, Fragment(FragmentLayout((*digits,)), source.slots), dims, combine)
+    if _PART not in (tile := parts.layout.tile):
+        return parts
+    layout = parts.layout.projected(tile.without([_PART])).repeated(_PART, tile.extent(_PART))
+    return reduce(k, exchange(k, parts, layout), [_PART], combine)

@@ -132,8 +132,12 @@ class Lowering:
         registers, distribution = self._registers, x.distribution
         if isinstance(x, ir.Reduce):
             source = registers.read(x.term, distribution, place)
-            crosses_lanes = not isinstance(x, ir.ReduceInLanes)
-            made = fragment.reduce(self._k, source, x.dims, x.combine, crosses_lanes)
+            if isinstance(x, ir.ReduceInLanes):
+                made = fragment.reduce(self._k, source, x.dims, x.combine, crosses_lanes=False)
+            elif distribution.product:
+                made = fragment.reduce(self._k, source, x.dims, x.combine)
+            else:
+                made = access.reduce_in_group(self._k, source, x.dims, x.combine)
             distribution = replace(distribution, layout=made.layout)
         elif isinstance(x, ir.Gathered):
             assert isinstance(x.term, Var)

@@ -1,1 +1,1 @@
-"""Maps and reductions with no product, each row by one subgroup."""
+"""Maps and reductions with no product, each row by one subgroup or a few."""

@@ -24,15 +24,18 @@ _MOST_HELD = 64  # elements of a row in each lane's registers
 _ROW_VECTORS = 2  # of short rows, each of which is reduced across lanes
 _FEWEST_LANES, _LINE_LANES = 4, 8
 _SHARED_TERMS = 16
+_SHARERS = range(3, 9)  # of a row; fewer do not repay their barriers
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """A tile that `holds_rows` has no loop along `INNER`, and loads each element once."""
+    """A tile that `holds_rows` has no loop along `INNER`, and loads each element once. Each
+    subgroup has a tile of its own, unless it has several `sharers`."""
 
     extents: Tile
     layout: FragmentLayout
     holds_rows: bool
+    sharers: int = 1
 
 
 def inner_dim(sweep: Sweep) -> str | None:
@@ -47,6 +50,13 @@ def _lane_dim(step: Rows, caps: Capabilities) -> str:
     if caps.linear.block_lane_masks:  # a vector cannot go on to the next dimension
         ranked.sort(key=lambda dim: typical(step.sizes[dim]) < _FEWEST_LANES)
     return ranked[0] if ranked else INNER
+
+
+def _sharers(rows: Index, vectors: int, caps: Capabilities) -> int:
+    """Where long rows are too few to keep a GPU busy, so many subgroups take each one."""
+    spare = caps.rates.processors * _BUSY_SUBGROUPS // arith.as_index(rows).high
+    count = min(_SHARERS[-1], spare, vectors // _ROW_VECTORS)
+    return count if caps.async_copy_bytes and count in _SHARERS else 1
 
 
 def _along_rows(length: Index, vector: int, can_hold: bool, caps: Capabilities) -> tuple[int, bool]:
@@ -76,7 +86,12 @@ def tiling_of(step: Rows, caps: Capabilities) -> Tiling:
     each, holds_rows = typical(step.outer.elements) // busy, False  # of a subgroup, if all are busy
     if along not in step.outer:
         is_one_loop = len(lengths) == 1 and all(len(sweep.dims) < 2 for sweep in step.sweeps)
-        first, holds_rows = _along_rows(length, vector, is_one_loop and type(length) is int, caps)
+        can_hold = is_one_loop and type(length) is int
+        if (sharers := _sharers(step.outer.elements, typical(length) // vector, caps)) > 1:
+            own, holds_rows = _along_rows(arith.ceil_div(length, sharers), vector, can_hold, caps)
+            tile = Tile({INNER: own * sharers} | dict.fromkeys(others, 1))
+            return Tiling(tile, dealt(tile, run, caps.lanes, sharers), holds_rows, sharers)
+        first, holds_rows = _along_rows(length, vector, can_hold, caps)
         extents, room = {INNER: first}, max(vector, min(_ROW_VECTORS * vector, each * first))
     elif is_cpu or step.is_ordered:
         room = vector * max(1, min(_VECTORS, each // vector))

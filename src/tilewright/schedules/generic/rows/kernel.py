@@ -144,8 +144,8 @@ class _Writing:
         return self._t.program(
             NAME,
             Nest.over(sizes, tiling.extents),
-            subgroups=subgroups,
-            owner=ir.Owner.SUBGROUP,
+            subgroups=tiling.sharers if tiling.sharers > 1 else subgroups,
+            owner=ir.Owner.GROUP if tiling.sharers > 1 else ir.Owner.SUBGROUP,
             home=Distribution(tiling.layout),
             notes=(str(tiling.extents),),
         )
