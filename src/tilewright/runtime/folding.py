@@ -16,7 +16,7 @@ from tilewright.runtime.arenas import allocate
 from tilewright.runtime.arrays import HOST, Array
 from tilewright.runtime.launching import Place
 from tilewright.runtime.mapped_files import drop_pages
-from tilewright.runtime.pages import Pages
+from tilewright.runtime.pages import Pages, unmap_compiler
 from tilewright.runtime.stages import Stage
 from tilewright.targets.host_program import Term, evaluate, pointer_names
 
@@ -48,6 +48,7 @@ class Folding:
     def __init__(self, steps: Sequence[Step], sizes: Mapping[Buffer, Term], place: Place) -> None:
         self._sizes, self._place = sizes, place
         self._pages: dict[Buffer, Pages] = {}  # for those that `made` is to return
+        self._loaded: set[Stage] = set()
         self._writers = defaultdict[Buffer, list[Step]](list)
         for step in steps:
             for buffer in step.written:
@@ -111,7 +112,11 @@ class Folding:
             ]
             pairs = zip(pointer_names(step.stage.host), step.arrays, strict=True)
             extents = {name: (0, self.size_bytes(x) if x else 0) for name, (x, _) in pairs}
-            step.stage.bind({}, extents)(starts, step.scalars, self._place.stream())
+            launch = step.stage.bind({}, extents)
+            if self._place.device == HOST and step.stage not in self._loaded:
+                self._loaded.add(step.stage)
+                unmap_compiler()  # memory peaks as the last weights are packed
+            launch(starts, step.scalars, self._place.stream())
             for x in (x for x, _ in step.arrays if x and x in addresses):
                 drop_pages(addresses[x], self.size_bytes(x))
         found[buffer] = constant

@@ -1,4 +1,4 @@
-"""The host's memory by the page: huge pages for packed weights, and giving freed ones back."""
+"""The host's memory by the page: huge pages for packed weights, and giving back idle ones."""
 
 from __future__ import annotations
 
@@ -6,14 +6,17 @@ import contextlib
 import ctypes
 import mmap
 import platform
+import re
 import weakref
 from collections.abc import Iterable
 from functools import cache
+from pathlib import Path
 
 from tilewright.ir.arith import round_up
 
 _HUGE_PAGE_BYTES = 2**21
 _LEAST_BYTES = 2**16  # of a piece that is worth whole pages
+_COMPILERS_CODE = re.compile(rb" r-xp .*/libllvmlite\.so$")
 
 
 class Pages:
@@ -55,3 +58,15 @@ def trim_heap() -> None:
     """`malloc` would keep the holes that large tensors and the compiler leave."""
     if library := _glibc():
         library.malloc_trim(0)
+
+
+def unmap_compiler() -> None:
+    """Takes LLVM's code out of the resident memory. It comes back from its file when it is run."""
+    if not (library := _glibc()):
+        return
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/maps").read_bytes().splitlines():
+            if _COMPILERS_CODE.search(line):
+                start, end = (int(x, 16) for x in line.partition(b" ")[0].split(b"-"))
+                extent = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
+                library.madvise(*extent, mmap.MADV_DONTNEED)
