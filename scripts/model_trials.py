@@ -42,9 +42,10 @@ def channels_last(model: nn.Module, inputs: list[Tensor]) -> tuple[nn.Module, li
     return model.to(memory_format=layout), inputs
 
 
-def compiled(model: nn.Module, **options: Any) -> nn.Module:
+def compiled(model: nn.Module, by: Any = "inductor", mode: str = "default") -> nn.Module:
     """In inference both sides freeze their weights."""
-    return torch.compile(model, options={"freezing": not model.training}, **options)
+    options = {**torch._inductor.list_mode_options(mode), "freezing": not model.training}
+    return torch.compile(model, backend=by, options=options)
 
 
 def as_onnx(model: nn.Module, inputs: list[Tensor], names: list[str], folder: str) -> Path:
@@ -75,10 +76,12 @@ def by_runtime(model: nn.Module, inputs: list[Tensor], mode: str, is_narrow: boo
 
 
 RUNTIMES = ("onnxruntime", "openvino")
+PEERS = ("peer", "autotuned")  # with channels-last tensors and `cudnn.benchmark`
 MODES: dict[str, Callable[[nn.Module], nn.Module]] = {
     "eager": lambda model: model,
-    "peer": compiled,  # with channels-last tensors and `cudnn.benchmark`
-    "compile": lambda model: compiled(model, backend=backend),
+    "peer": compiled,
+    "autotuned": lambda model: compiled(model, mode="max-autotune-no-cudagraphs"),
+    "compile": lambda model: compiled(model, backend),
     "optimize": tilewright.torch.optimize,
     "frozen": lambda model: tilewright.torch.optimize(model, freeze=True),
     "int8": lambda model: tilewright.torch.optimize(model, freeze=True, weights="int8"),
@@ -94,8 +97,8 @@ def make_step(
     model = copy.deepcopy(model).train(trial.task == "training")
     if mode in RUNTIMES:
         return by_runtime(model, inputs, mode, is_narrow)
-    torch.backends.cudnn.benchmark = mode == "peer"
-    if mode == "peer":
+    torch.backends.cudnn.benchmark = mode in PEERS
+    if mode in PEERS:
         model, inputs = channels_last(model, inputs)
     if trial.task == "inference":
         dtype = torch.bfloat16 if is_narrow else torch.float32

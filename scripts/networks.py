@@ -123,18 +123,16 @@ NETWORKS = {
 }
 USUAL = list(NETWORKS)
 NETWORKS |= {
-    "efficientnet-b0": Network(partial(from_timm, "efficientnet_b0")),
-    "regnety-4gf": Network(partial(from_timm, "regnety_040")),
-    "densenet121": Network(partial(from_timm, "densenet121")),
-    "mixer-b": Network(partial(from_timm, "mixer_b16_224")),
-    "maxvit-t": Network(partial(from_timm, "maxvit_tiny_tf_224")),
-    "gpt2": Network(
-        partial(from_transformers, "GPT2Model", use_cache=False), tokens, (8, 1024), (1, 128)
+    "resnext50": Network(partial(from_timm, "resnext50_32x4d")),
+    "mobilenetv3": Network(partial(from_timm, "mobilenetv3_large_100")),
+    "inception-v3": Network(partial(from_timm, "inception_v3"), noise, (64, 3, 299, 299)),
+    "convnextv2-n": Network(partial(from_timm, "convnextv2_nano")),
+    "pvt-v2-b1": Network(partial(from_timm, "pvt_v2_b1")),
+    "deit-s": Network(partial(from_timm, "deit_small_patch16_224")),
+    "distilbert": Network(
+        partial(from_transformers, "DistilBertModel"), tokens, (16, 384), (1, 128)
     ),
-    "t5-small": Network(partial(from_transformers, "T5EncoderModel"), tokens, (16, 512), (1, 128)),
-    "wav2vec2": Network(
-        partial(from_transformers, "Wav2Vec2Model"), noise, (8, 160_000), (1, 48_000)
-    ),
+    "clip-text": Network(partial(from_transformers, "CLIPTextModel"), tokens, (128, 77), (1, 77)),
 }
 NETWORKS |= {
     f"{name}.1": NETWORKS[name]._replace(gpu=NETWORKS[name].cpu, cpu=(), trains=False)

@@ -27,6 +27,8 @@ import numpy as np
 from model_trials import MODES, RUNTIMES, Trial, serve
 from networks import NETWORKS, USUAL
 
+from tilewright.report.roofline import Row, draw_speeds
+
 CPU_MODES = {
     "inference": ("eager", *RUNTIMES, "frozen", "compile"),
     "training": ("eager", "compile"),
@@ -38,7 +40,7 @@ GPU_MODES = {
 COMPARISONS = [
     (ours, peer)
     for ours in ("compile", "frozen", "optimize", "int8", "int4")
-    for peer in ("peer", "runtimes", "eager")
+    for peer in ("peer", "autotuned", "runtimes", "eager")
 ]
 
 Record = dict[str, Any]
@@ -60,7 +62,7 @@ def trials_of(options: argparse.Namespace) -> list[Trial]:
         if task == "inference" or (NETWORKS[name].trains and mode != "frozen")
     ]
     # Inductor's compiles are the slow ones, so they start first.
-    return sorted(trials, key=lambda trial: trial.modes[0] not in ("peer", "compile"))
+    return sorted(trials, key=lambda trial: trial.modes[0] not in ("autotuned", "peer", "compile"))
 
 
 def is_done(trial: Trial, records: list[Record]) -> bool:
@@ -177,6 +179,19 @@ def print_table(table: dict[str, dict[str, float]], comparisons: list[tuple[str,
             print(f"{ours} over {peer}: {mean:.2f}, at least {min(gains):.2f}, of {len(gains)}")
 
 
+def plot(records: list[Record]) -> str:
+    """The GPU's times from CUDA graphs, as speeds over the peer's."""
+    times = {(r["network"], r["task"], r["mode"]): r.get("graph_seconds") for r in records}
+    rows = []
+    for task, ours in (("inference", "frozen"), ("training", "compile")):
+        modes = {"tilewright": ours, "torch.compile": "peer", "eager": "eager"}
+        for name in NETWORKS:
+            own = {key: x for key, mode in modes.items() if (x := times.get((name, task, mode)))}
+            if len(own) == len(modes):
+                rows.append(Row(f"{name}, {task}", own["torch.compile"], own))
+    return draw_speeds(records[0]["machine"], "Speed in bfloat16. Further right is faster.", rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
@@ -187,6 +202,7 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=1, help="trials that compile at once")
     parser.add_argument("--limit", type=float, default=float("inf"), help="seconds in all")
     parser.add_argument("--results", type=Path, help="a file that gets each record as it comes")
+    parser.add_argument("--plot", type=Path, help="an SVG file, for a GPU")
     options = parser.parse_args()
     if options.jobs < 1:
         parser.error("--jobs must be at least 1")
@@ -203,6 +219,8 @@ def main() -> None:
             print(json.dumps(record), file=results, flush=True)
             print(record["network"], record["task"], record["mode"], file=sys.stderr, flush=True)
     is_right = summarise(records)
+    if options.plot and records:
+        options.plot.write_text(plot(records), "utf-8")
     if left := sum(not is_done(trial, records) for trial in trials):
         sys.exit(f"{left} trials did not fit in --limit")
     sys.exit(not is_right)

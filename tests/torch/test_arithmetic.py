@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.torch.support import assert_near, compiled, holding
+from tests.torch.support import assert_near, compiled, holding, in_float64
 from tilewright.torch import optimize, report
 
 NARROW = (torch.bfloat16, torch.float16)
@@ -115,3 +115,12 @@ def test_seeded_random_numbers_are_eagers(route, device, fresh_dynamo):
             torch.manual_seed(1)
             results.append(each(x))
     assert_near(*results)
+
+
+@pytest.mark.usefixtures("fresh_dynamo")
+def test_norms_lose_nothing_to_a_mean_of_a_thousand_spreads(device):
+    kinds = nn.BatchNorm2d(8), nn.GroupNorm(2, 8), nn.InstanceNorm2d(8), nn.LayerNorm(24)
+    model = holding(lambda m, x: [norm(x) for norm in m.norms], norms=nn.ModuleList(kinds))
+    model, x = model.to(device).train(), torch.randn(2, 8, 24, 24, device=device) + 1000
+    with torch.no_grad():
+        assert_near(compiled(model)(x), in_float64(model)(x.double()), 1e-4)

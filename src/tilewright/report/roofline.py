@@ -35,18 +35,21 @@ _MARKS = (
 @dataclass(frozen=True)
 class Row:
     name: str
-    floor_seconds: float
+    floor_seconds: float  # what counts as 100%
     seconds: Mapping[str, float]  # for each contender that was timed
 
 
 def draw_roofline(title: str, roofline: str, rows: Sequence[Row]) -> str:
+    return draw_speeds(title, f"Share of the roofline: {roofline}. Further right is faster.", rows)
+
+
+def draw_speeds(title: str, subtitle: str, rows: Sequence[Row]) -> str:
     """Contenders are marked in the order in which they first appear; three can be told apart."""
     contenders = list(dict.fromkeys(name for row in rows for name in row.seconds))
     shares = [row.floor_seconds / seconds for row in rows for seconds in row.seconds.values()]
     low = math.floor(math.log2(min([*shares, 0.25])))
     high = math.ceil(math.log2(max([*shares, 1.0])))
     left = 2 * _MARGIN + _CHARACTER * max((len(_printable(row.name)) for row in rows), default=0)
-    subtitle = f"Share of the roofline: {roofline}. Further right is faster."
     longest = _CHARACTER * max(len(title), len(subtitle))
     width = max(left + _PLOT_WIDTH + 2 * _MARGIN, longest + 2 * _MARGIN)
     bottom = _TOP + _ROW * len(rows)
