@@ -94,15 +94,18 @@ def test_a_gate_is_one_kernel(gpu, launches, never_apart, rows, is_split):
 @pytest.mark.parametrize("stride", [1, 2])
 def test_a_projected_shortcut_joins_its_branch(gpu, launches, never_apart, stride):
     def forward(m, x, branch):
-        return f.relu(m.norm(m.widen(branch)) + m.shortcut(x))
+        wide = f.relu(m.norm(m.widen(branch)) + m.shortcut(x))
+        return wide, m.narrow(wide)
 
     parts = {"widen": nn.Conv2d(64, 72, 1), "shortcut": nn.Conv2d(152, 72, 1, stride)}
-    model = with_statistics(holding(forward, norm=nn.BatchNorm2d(72), **parts)).to(gpu, HALVES[0])
+    parts |= {"norm": nn.BatchNorm2d(72), "narrow": nn.Conv2d(72, 16, 1)}
+    model = with_statistics(holding(forward, **parts)).to(gpu, HALVES[0])
     shapes = (152, 7 * stride, 6 * stride), (64, 7, 6)
     inputs = (torch.randn(900 if gpu == "cuda" else 4, *x).to(gpu, HALVES[0]) for x in shapes)
     inputs = [x.to(memory_format=torch.channels_last) for x in inputs]
     check_outputs(frozen(compiled, model), model, *inputs)
-    assert len(made_by(launches, joint_products)) == 1
+    kinds = [x.make for x in launches if x.packs]
+    assert kinds == ([chained_matmuls] if stride == 1 else [joint_products, convolution.forward])
 
 
 def test_a_norm_adds_up_a_split_matmul(gpu, launches):

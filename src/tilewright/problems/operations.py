@@ -272,12 +272,22 @@ class Link(Enum):
 
 @dataclass(frozen=True)
 class Chained:
-    """Two products. The second reads the first's result, which is a workspace unless it is kept."""
+    """Two products. The second reads the first's result, which is a workspace unless it is kept.
+
+    The first matmul of two may have a `side` matmul, whose result is an operand of its epilogue.
+    """
 
     first: Contraction
     second: Contraction
     link: Link
     keeps_hidden: bool = False
+    side: Contraction | None = None
+
+    @property
+    def parts(self) -> tuple[Step, Step]:
+        return Chained(
+            self.side, self.first, Link.OPERAND
+        ) if self.side else self.first, self.second
 
 
 @dataclass(frozen=True)
@@ -289,6 +299,10 @@ class Tallied:
     second: Rows
     extended: Contraction
     tally: Tally
+
+    @property
+    def parts(self) -> tuple[Step, Step]:
+        return self.first, self.second
 
 
 # These have candidates.

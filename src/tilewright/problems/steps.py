@@ -41,8 +41,8 @@ def views_of(step: Step) -> tuple[View, ...]:
             return step.source, *step.operands, step.output
         case Map():
             return *step.inputs, step.output
-        case Chained(first, second) | Tallied(first, second):
-            return *views_of(first), *views_of(second)
+        case Chained() | Tallied():
+            return tuple(view for part in step.parts for view in views_of(part))
         case Fused():
             return step.draft.views
         case Rows() | Bundle():

@@ -25,6 +25,7 @@ from tilewright.problems.operations import (
     Tallied,
 )
 from tilewright.problems.rows import Bundle, Rows
+from tilewright.problems.steps import views_of
 from tilewright.schedules.analysis.order import significant
 from tilewright.schedules.assembly import Assembly, Candidate, Packing
 from tilewright.schedules.cost.kernels import pass_clocks
@@ -103,10 +104,10 @@ def contraction_candidates(assembly: Assembly, step: Contraction) -> list[Candid
 def _apart(assembly: Assembly, step: Pair) -> Candidate:
     """It leaves each of the two to be a step of its own."""
     clocks = sum(
-        pass_clocks(assembly.caps, x.views)
-        if isinstance(x, Rows)
-        else contraction_candidates(assembly, x)[0].clocks
-        for x in (step.first, step.second)
+        _candidates(assembly, x)[0].clocks
+        if isinstance(x, Searched)
+        else pass_clocks(assembly.caps, views_of(x))
+        for x in step.parts
     )
     return Candidate(_APART, (_APART,), clocks, lambda _: None)
 
@@ -179,10 +180,10 @@ def build_program(
                     assembly, shortlist(_candidates(assembly, step))
                 )
             if isinstance(step, Pair) and taken.label == _APART:
-                steps.extendleft([step.second, step.first])
+                steps.extendleft(reversed(step.parts))
             elif isinstance(step, Chained):
-                hidden = step.first.c.pointer
-                assembly.workspaces = [x for x in assembly.workspaces if x.pointer is not hidden]
+                hidden = {x.c.pointer for x in (step.first, step.side) if x}
+                assembly.workspaces = [x for x in assembly.workspaces if x.pointer not in hidden]
             if isinstance(step, Contraction) and taken.has_prologues:
                 _drop_unread_operands(assembly, step, before)
             if isinstance(step, Contraction) and step.whole and taken.is_whole:

@@ -100,33 +100,40 @@ def _joined(
     launches: tuple[Launch, Launch],
     products: tuple[_Product, _Product],
     is_needed: bool,
-    option: object,
+    *options: object,
 ) -> Launch | None:
     """If the second reads the first's result as it was made, and only as its first factor."""
-    (first, second), before, after = launches, products[0].named("first"), products[1]
+    (first, second), before, after = launches, products[0], products[1].named("next")
     made, read = before.tensors[-1], after.tensors[0]
+    output = next(x for x in first.arrays if x.pointer is made.pointer)
     if not (
         _lie_alike(made, read)
-        and first.arrays[-1][1:] == second.arrays[0][1:]
+        and output[1:] == second.arrays[0][1:]
         and all(x.buffer not in first.written for x in second.arrays[1:])
         and isinstance(made.shape[1], int)
     ):
         return None
-    arrays = *before.arrays(first)[: None if is_needed else -1], *after.arrays(second)[1:]
-    arguments = *before.arguments, *after.arguments[1:], option
+    arrays = *(x for x in first.arrays if is_needed or x is not output), *after.arrays(second)[1:]
+    arguments = *before.arguments, *after.arguments[1:], *options
     written = second.written + first.written * is_needed
     return Launch(make, arguments, arrays, written, first.nodes + second.nodes)
 
 
 def _matmuls(first: Launch, second: Launch, is_needed: bool) -> Launch | None:
     """The first's result is stored too if it `is_needed`."""
-    if not ((before := _as_matmul(first)) and (after := _as_matmul(second))):
+    launches, place = [first, second], 0
+    if first.make is joint_products:
+        make, *halves, place = first.arguments
+        launches[:1] = (replace(first, make=make, arguments=x) for x in halves)
+    if len(products := [*filter(None, map(_as_matmul, launches))]) < len(launches):
         return None
-    (rows, terms), columns = before.tensors[0].shape, after.tensors[-1].shape[1]
-    is_narrow = all(isinstance(n, int) and n <= _WIDEST for n in (terms, columns))
-    if not is_narrow or typical(rows) < _FEWEST_ROWS:
+    *sides, before, after = products
+    widths = *(x.tensors[0].shape[1] for x in (*sides, before)), after.tensors[-1].shape[1]
+    is_narrow = all(isinstance(n, int) and n <= _WIDEST for n in widths)
+    if not is_narrow or typical(after.tensors[0].shape[0]) < _FEWEST_ROWS:
         return None
-    return _joined(chained_matmuls, (first, second), (before, after), is_needed, is_needed)
+    options = is_needed, *((x.arguments, place) for x in sides)
+    return _joined(chained_matmuls, (first, second), (before, after), is_needed, *options)
 
 
 def _convolutions(first: Launch, second: Launch, is_needed: bool) -> Launch | None:
