@@ -203,10 +203,11 @@ def tallies(monkeypatch):
     return taken
 
 
-@pytest.mark.parametrize(("taps", "size"), [(1, (3, 13, 15)), (3, (1, 25, 23))])
-def test_convolutions_sum_for_a_batch_norm_and_its_gradients(gpu, tallies, taps, size):
+@pytest.mark.parametrize(("taps", "size", "groups"), [(1, (3, 13, 15), 0), (3, (1, 25, 23), 3)])
+def test_convolutions_sum_for_a_norm_and_its_gradients(gpu, tallies, taps, size, groups):
     first, second = (nn.Conv2d(*n, taps, padding="same", bias=False) for n in ((16, 24), (24, 16)))
-    model = nn.Sequential(first, nn.BatchNorm2d(24), nn.SiLU(), second).to(gpu, HALVES[0])
+    norm = nn.GroupNorm(groups, 24) if groups else nn.BatchNorm2d(24)
+    model = nn.Sequential(first, norm, nn.SiLU(), second).to(gpu, HALVES[0])
     x = torch.randn(size[0] * (70 if gpu == "cuda" else 1), 16, *size[1:]).to(gpu, HALVES[0])
     x, exact = x.to(memory_format=torch.channels_last), in_float64(model)
     assert_near(gradients(compiled(model), model, x), gradients(exact, exact, x.double()), 2e-2)

@@ -126,6 +126,11 @@ class Launch:
     def is_constant(self) -> bool:
         return self.written[0].role is Role.CONSTANT
 
+    def commutes_with(self, other: Launch) -> bool:
+        """Whether neither touches what the other writes."""
+        pairs = (self, other), (other, self)
+        return all(x.buffer not in one.written for one, two in pairs for x in two.arrays)
+
     @property
     def packs(self) -> bool:
         """Whether it is worth its while to rewrite arrays that do not change."""

@@ -191,12 +191,8 @@ def _paired_by(join: Join, launches: Sequence[Launch], reads: slice) -> list[Lau
             if hidden.role.is_fixed or (place := next(places, None)) is None:
                 continue
             first, *between = kept[place:]
-            changed = {buffer for x in between for buffer in x.written}
-            can_wait = changed.isdisjoint(x.buffer for x in first.arrays) and not any(
-                x.buffer is hidden for each in between for x in each.arrays
-            )
             is_needed = hidden.role is not Role.TEMPORARY or uses[hidden] > 2
-            if can_wait and (pair := join(first, launch, is_needed)):
+            if (pair := join(first, launch, is_needed)) and all(map(first.commutes_with, between)):
                 kept[place:] = [*between, pair]
                 break
         else:

@@ -12,7 +12,6 @@ from tilewright.graph.partition.launches import (
     ChunkSums,
     Launch,
     Placement,
-    Role,
     strides_in,
 )
 from tilewright.graph.partition.terms import Point, Store, Walk
@@ -162,16 +161,32 @@ def _joined(product: Launch, follower: Launch, sums: ChunkSums) -> Launch | None
     )
 
 
+def _with_sums(earlier: Sequence[Launch], follower: Launch, sums: ChunkSums) -> list[Launch] | None:
+    """The product is the last to write one of the large tensors. Launches after it that make the
+    small ones go ahead of it, if they can."""
+    read = {at.buffer for _, at in sums.loads}
+    large = {at.buffer for _, at in sums.loads if _is_large(sums, at)}
+    places = (n for n in reversed(range(len(earlier))) if not large.isdisjoint(earlier[n].written))
+    if (place := next(places, None)) is None or not (
+        both := _joined(earlier[place], follower, sums)
+    ):
+        return None
+    ahead, behind = list[Launch](), [earlier[place]]
+    for launch in earlier[place + 1 :]:
+        if read.isdisjoint(launch.written):
+            behind.append(launch)
+        elif not all(map(launch.commutes_with, behind)):
+            return None
+        else:
+            ahead.append(launch)
+    return [*earlier[:place], *ahead, both, *behind[1:]]
+
+
 def tallied(launches: Sequence[Launch]) -> list[Launch]:
-    """The product must be the last to write anything that the sums read."""
     kept: list[Launch] = []
-    places: dict[object, int] = {}  # of the launches that last wrote them
     for launch in launches:
-        place = len(kept)
-        if sums := launch.chunk_sums:
-            writer = max((places.get(at.buffer, -1) for _, at in sums.loads), default=-1)
-            if writer >= 0 and (both := _joined(kept[writer], launch, sums)):
-                launch, place = both, writer
-        kept[place : place + 1] = [launch]
-        places |= {x: place for x in launch.written if x.role is not Role.CONSTANT}
+        kept = (launch.chunk_sums and _with_sums(kept, launch, launch.chunk_sums)) or [
+            *kept,
+            launch,
+        ]
     return kept
