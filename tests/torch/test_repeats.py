@@ -1,5 +1,7 @@
 """Graphs of repeated blocks, whose distinct calls are each traced once."""
 
+import operator
+
 import pytest
 import torch
 from torch import nn
@@ -32,7 +34,7 @@ def blocks(step):
 def attend(layer, x):
     q, k, v = layer(x).view(2, x.size(1), 3, 8).transpose(1, 2).split(1, 1)
     y = f.scaled_dot_product_attention(q, k, v).squeeze(1)
-    return x + y * torch.tensor(0.5, device=x.device) + y.max(-1, keepdim=True).values
+    return (x + y * torch.tensor(0.5, device=x.device)).relu_() + y.max(-1, keepdim=True).values
 
 
 @torch.no_grad()
@@ -43,7 +45,7 @@ def test_a_block_is_traced_once_for_each_graph(route, device, templates):
         y, count = fast(x := torch.randn(2, length, 8, device=device))
         assert_near(y, in_float64(model)(x.double())[0])
         assert count == length + 1
-    assert templates.count(f.linear) == 2
+    assert (templates.count(f.linear), templates.count(operator.add)) == (2, 5)
     layers = [each.layer for each in report(fast, x).entries if each.operation == "matmul"]
     assert layers == [f"layers.{n}" for n in range(6)]
 
@@ -66,10 +68,12 @@ def test_calls_that_differ_in_a_number_or_an_alias_are_apart(route, templates):
     "step",
     [
         lambda layer, x: x.add_(layer(x)[..., :8]),
+        lambda layer, x: (y := layer(x))[..., :8].relu_() + y[..., 4:12],
+        lambda layer, x: (y := layer(x))[..., :8] + y.relu_()[..., 4:12],
         lambda layer, x: layer(x)[..., :8] + torch.rand_like(x),
         lambda layer, x: layer(x)[..., :8] + torch.arange(torch.tensor(8)),
     ],
-    ids=["writes", "draws", "reads"],
+    ids=["writes", "writes a view", "writes a base", "draws", "reads"],
 )
 @torch.no_grad()
 def test_a_graph_with_effects_is_traced_whole(route, templates, step):

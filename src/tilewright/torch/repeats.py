@@ -1,8 +1,8 @@
 """Tracing a graph of repeated blocks to ATen one distinct call at a time.
 
 AOTAutograd runs all of Dynamo's graph twice, which is most of a first call when sizes are symbolic.
-If the graph records no gradient and writes to nothing, then what a call becomes follows from its
-arguments' sizes and types alone. So each kind is traced once, and copied for the calls like it.
+If the graph records no gradient and reads nothing that it has overwritten, what a call becomes
+follows from its arguments' sizes and types alone. So each kind is traced once, and then copied.
 AOTAutograd then sees only a stand-in, and still makes the inputs and wraps the result.
 """
 
@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import logging
 import operator
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tilewright.torch import traced
 
 _LOG = logging.getLogger("tilewright")
-_LEAST_CALLS = 200  # fewer are as quick to trace whole
+_LEAST_CALLS = 100  # fewer are as quick to trace whole
 _MOST_DISTINCT = 0.4  # of the calls
 _CHECK = torch.ops.aten._assert_tensor_metadata.default
 _NAMESPACES = ("aten", "prims", "tilewright")
@@ -56,12 +57,15 @@ def _is_plain(x: Any) -> bool:
 
 
 def _is_regular(node: fx.Node) -> bool:
-    """One with no value may set some state, and one with a version has been written to."""
+    """One with no value may set some state."""
     values = [x for x in tree_leaves(_example(node)) if x is not None]
     if not (values and all(map(_is_plain, values))) or node.meta.get("unbacked_bindings"):
         return False
-    is_written = any(isinstance(x, Tensor) and not x.is_inference() and x._version for x in values)
-    return node.op == "placeholder" or (node.op.startswith("call_") and not is_written)
+    return bool(node.op != "get_attr")
+
+
+def _storages(node: fx.Node) -> list[int]:
+    return [id(x.untyped_storage()) for x in tree_leaves(_example(node)) if isinstance(x, Tensor)]
 
 
 def _is_trained(node: fx.Node) -> bool:
@@ -136,18 +140,22 @@ class _Template(NamedTuple):
 
     graph: fx.Graph
     result: Any  # a tree of its nodes, and of numbers
+    is_in_place: bool  # whether the call overwrites its first input, and returns that
 
 
 def _template(node: fx.Node, given: Sequence[Any], root: nn.Module) -> _Template:
     """As `make_fx`, whose set-up takes longer than most calls. Constants are put in `root`."""
+
+    written: list[Tensor] = []
 
     def call(*own: Any) -> Any:
         values = dict(zip(node.all_input_nodes, own, strict=True))
         args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
         function = node.target if node.op == "call_function" else getattr(Tensor, node.target)
         result = function(*args, **kwargs)
-        if any(_has_changed(x.elem) for x in tree_leaves(own) if isinstance(x, Tensor)):
-            raise Irregular(f"{node.target} writes to an argument")
+        written.extend(x for x in tree_leaves(own) if isinstance(x, Tensor) and _is_written(x.elem))
+        if not all(x is result is own[0] for x in written):
+            raise Irregular(f"{node.target} writes to an argument that it does not return")
         return tuple(result) if isinstance(result, torch.Size) else result
 
     tracer = PythonKeyTracer()
@@ -157,25 +165,25 @@ def _template(node: fx.Node, given: Sequence[Any], root: nn.Module) -> _Template
         track_tensor_tree(x, proxy, constant=None, tracer=tracer)
     with fx.traceback.preserve_node_meta(), ProxyTorchDispatchMode(tracer, "real"):
         values = dispatch_functionalize(call, FunctionalTensorMode())(*given)
+    if written and not traced.same_sizes(values.stride(), given[0].stride()):
+        raise Irregular(f"{node.target} has another layout when it is not in place")
     result = tree_map_only((Tensor, SymInt), lambda x: _node_of(tracer.unwrap_proxy(x)), values)
     tracer.graph.output(tree_leaves(result))
     for x in tracer.graph.nodes:
         if x.op == "call_function" and not _is_pure(x):
             raise Irregular(f"{x.target} may have an effect")
     tracer.graph.eliminate_dead_code()
-    return _Template(tracer.graph, result)
+    return _Template(tracer.graph, result, bool(written))
 
 
 def _node_of(proxy: Any) -> Any:
     return proxy.node if isinstance(proxy, fx.Proxy) else int(proxy)
 
 
-def _has_changed(x: Tensor) -> bool:
-    return bool(
-        torch._functionalize_has_data_mutation(x)
-        or torch._functionalize_has_metadata_mutation(x)
-        or torch._functionalize_was_storage_changed(x)
-    )
+def _is_written(x: Tensor) -> bool:
+    if torch._functionalize_has_metadata_mutation(x) or torch._functionalize_was_storage_changed(x):
+        raise Irregular("a tensor's sizes or memory change")
+    return bool(torch._functionalize_has_data_mutation(x))
 
 
 def _is_pure(node: fx.Node) -> bool:
@@ -194,10 +202,14 @@ class _Expansion:
         self._templates: dict[Hashable, _Template] = {}
         self._sizes: dict[Any, fx.Node] = {}  # by their expressions
         self._made: dict[fx.Node, Any] = {}  # for each of Dynamo's, a tree of nodes and numbers
+        self._holders = defaultdict[int, list[fx.Node]](list)  # of each storage, so far
         for old, x in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
             self._made[old] = self._noted(self.graph.node_copy(x))
-        for node in (x for x in _nodes(module) if x.op != "placeholder"):
-            self._made[node] = self._expanded(node)
+        for node in _nodes(module):
+            if node.op != "placeholder":
+                self._made[node] = self._expanded(node)
+            for storage in _storages(node):
+                self._holders[storage].append(node)
         self.graph.output(fx.map_arg(module.graph.output_node().args[0], self._made.__getitem__))
 
     def _noted(self, node: fx.Node) -> fx.Node:
@@ -216,13 +228,23 @@ class _Expansion:
         ) not in self._templates:
             given = [*map(self._value, node.all_input_nodes)]
             self._templates[kind] = _template(node, given, self.root)
-        graph, result = self._templates[kind]
+        graph, result, is_in_place = self._templates[kind]
+        if is_in_place and self._is_read_after(node):
+            raise Irregular(f"{node.target} overwrites what is read later")
         inputs = graph.find_nodes(op="placeholder")
         copies = dict(zip(inputs, tree_leaves(sources), strict=True))
         for x in graph.nodes:
             if x.op not in ("placeholder", "output"):
                 copies[x] = self._copy(x, copies, node)
         return tree_map_only(fx.Node, copies.__getitem__, result)
+
+    def _is_read_after(self, node: fx.Node) -> bool:
+        """Whether anything but its own result could show that the call overwrites an input."""
+        (storage,) = _storages(node.all_input_nodes[0])
+        return any(
+            x.op == "placeholder" or any(y is not node and y not in self._made for y in x.users)
+            for x in self._holders[storage]
+        )
 
     def _copy(self, x: fx.Node, copies: dict[fx.Node, Any], call: fx.Node) -> fx.Node:
         if isinstance(value := traced.value(x), SymInt) and value.node.expr in self._sizes:
