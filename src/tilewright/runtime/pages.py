@@ -16,7 +16,7 @@ from tilewright.ir.arith import round_up
 
 _HUGE_PAGE_BYTES = 2**21
 _LEAST_BYTES = 2**16  # of a piece that is worth whole pages
-_COMPILERS_CODE = re.compile(rb" r-xp .*/libllvmlite\.so$")
+_COMPILERS_CODE = re.compile(rb"(?m)^(\w+)-(\w+) r-xp .*/libllvmlite\.so$")
 
 
 class Pages:
@@ -60,13 +60,18 @@ def trim_heap() -> None:
         library.malloc_trim(0)
 
 
+@cache
+def _compilers_code() -> list[tuple[int, int]]:
+    """Where its mappings start and end. LLVM is loaded by now, and stays."""
+    with contextlib.suppress(OSError):
+        found = _COMPILERS_CODE.findall(Path("/proc/self/maps").read_bytes())
+        return [(int(start, 16), int(end, 16)) for start, end in found]
+    return []
+
+
 def unmap_compiler() -> None:
     """Takes LLVM's code out of the resident memory. It comes back from its file when it is run."""
-    if not (library := _glibc()):
-        return
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/maps").read_bytes().splitlines():
-            if _COMPILERS_CODE.search(line):
-                start, end = (int(x, 16) for x in line.partition(b" ")[0].split(b"-"))
-                extent = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
-                library.madvise(*extent, mmap.MADV_DONTNEED)
+    if library := _glibc():
+        for start, end in _compilers_code():
+            extent = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
+            library.madvise(*extent, mmap.MADV_DONTNEED)

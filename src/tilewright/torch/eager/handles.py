@@ -25,6 +25,7 @@ from torch.utils._pytree import tree_leaves
 from tilewright.api.options import flag
 from tilewright.build_lock import BUILD_LOCK
 from tilewright.errors import ArgumentError, ArgumentTypeError
+from tilewright.runtime.collecting import collector_paused
 from tilewright.torch import releasing, reporting, support
 from tilewright.torch.eager import redirection
 from tilewright.torch.eager.attributes import SharedAttributes
@@ -119,7 +120,7 @@ class Route:
             reason = f"{name} takes no tensor"
         if not reason:
             if name not in self._captures:
-                with BUILD_LOCK:  # Ctrl-C would leave Dynamo half imported
+                with BUILD_LOCK, collector_paused():  # Ctrl-C would leave Dynamo half imported
                     from tilewright.torch.eager.capture import Capture
 
                     capture = Capture(self.model, name, self.is_frozen, self.weights)
