@@ -214,6 +214,13 @@ def test_convolutions_sum_for_a_norm_and_its_gradients(gpu, tallies, taps, size,
     assert tallies.call_count == 2
 
 
+def test_a_matmul_sums_for_the_gradient_of_a_bias(gpu, tallies):
+    model = nn.Sequential(nn.Linear(8, 24), nn.Tanh(), nn.Linear(24, 16)).to(gpu, HALVES[0])
+    x = torch.randn(30 if gpu == "cuda" else 3, 197, 8).to(gpu, HALVES[0])
+    check_gradients(compiled(model), model, x, 2e-2)
+    assert tallies.call_count == 1
+
+
 @pytest.mark.parametrize("taps", [1, 3])
 def test_a_convolution_sums_for_a_group_norm_whatever_the_mean(gpu, tallies, taps):
     def forward(m, x):

@@ -50,6 +50,10 @@ class Tally:
     terms: int
     chunks: int
 
+    @property
+    def targets(self) -> list[Var]:
+        return [total.target for total in self.totals]
+
 
 def _summed_runs(output: View, target: View) -> Tile:
     """Along each dimension, how many neighbours go to one result."""
@@ -152,7 +156,7 @@ def add_tally(program: ir.TileProgram, tally: Tally) -> ir.TileProgram:
     loaded = {x.source.pointer: x.value for x in loads if isinstance(x.source, View)}
     output = store.target
     assert isinstance(output, View)
-    targets = [views[total.target] for total in tally.totals]
+    targets = [views[pointer] for pointer in tally.targets]
     t = Writer("tally_")
     # What is large is read as the store goes, and stays in the registers that the sums leave.
     large = {tally.stored: values.cast(store.term, output.type)}

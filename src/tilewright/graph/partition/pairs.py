@@ -10,84 +10,23 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
-from tilewright.graph.partition.launches import Array, Launch, Role
+from tilewright.graph.partition.launches import Launch, Role
+from tilewright.graph.partition.plain_products import PlainProduct, as_matmul, as_product
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
-from tilewright.ir.types import BF16, F16
 from tilewright.problems import convolution
 from tilewright.problems.chained import chained_convolutions, chained_matmuls, joint_products
-from tilewright.problems.factors import Factor
 from tilewright.problems.matmul import matmul
 from tilewright.problems.operations import Problem
-from tilewright.problems.result import Result
-from tilewright.problems.stored import Stored, pointer_to
+from tilewright.problems.stored import Stored
 
 _WIDEST = 256  # of the first's input and the second's result, which a tile holds whole
 _FEWEST_ROWS = 8192  # each tile reads all the weights, and the tiles must fill a GPU
 _MOST_EXPANDED, _MOST_TAPS = 192, 25  # a lane holds its channels' weights of both products
 
 Join: TypeAlias = Callable[[Launch, Launch, bool], Launch | None]
-
-
-class _Product(NamedTuple):
-    """`tensors` are `a`, `b`, the epilogue's operands and the output, as its launch has them."""
-
-    tensors: Sequence[Stored]
-    result: Result
-
-    def named(self, prefix: str) -> _Product:
-        names = (f"{prefix}_{x.name}" for x in self.tensors)
-        pairs = zip(self.tensors, names, strict=True)
-        own = [replace(x, name=n, pointer=pointer_to(n, x.pointer.multiple)) for x, n in pairs]
-        return self._replace(tensors=own)
-
-    @property
-    def arguments(self) -> tuple[Factor, Factor, Result]:
-        a, b, *operands, output = self.tensors
-        return Factor(a), Factor(b), replace(self.result, output=output, operands=(*operands,))
-
-    def arrays(self, launch: Launch) -> list[Array]:
-        pairs = zip(launch.arrays, self.tensors, strict=True)
-        return [array._replace(pointer=x.pointer) for array, x in pairs]
-
-
-def _as_rows(x: Stored, like: Stored) -> Stored | None:
-    """An image's positions as rows, and its channels as columns. It may broadcast to the other."""
-    batch, channels, *spatial = x.axes
-    rows = [axis.blocks[0] for axis in (batch, *spatial) if axis.size != 1]
-    count, step = arith.product(size for size, _ in rows), rows[-1][1] if rows else 0
-    for number, (_, stride) in enumerate(rows):
-        if stride != arith.plain(step * arith.product(size for size, _ in rows[number + 1 :])):
-            return None
-    if count not in (1, arith.product([like.shape[0], *like.shape[2:]])):
-        return None
-    shape, strides = (count, channels.size), (step, channels.blocks[0][1])
-    return Stored.strided(x.name, x.pointer, x.type, shape, strides)
-
-
-def _as_product(launch: Launch) -> _Product | None:
-    """If its factors are plain 16-bit tensors."""
-    if launch.make not in (matmul, convolution.forward) or launch.is_constant:
-        return None
-    a, b, result, *_ = launch.arguments
-    if not all(x == Factor(x.values) and x.values.type in (BF16, F16) for x in (a, b)):
-        return None
-    return _Product((a.values, b.values, *result.operands, result.output), result)
-
-
-def _as_matmul(launch: Launch) -> _Product | None:
-    if not (product := _as_product(launch)):
-        return None
-    x, w, *others = product.tensors
-    if launch.make is matmul:
-        return product if x.rank == w.rank == 2 else None
-    matrices = [_as_rows(each, x) for each in (x, *others)]
-    if not (launch.arguments[3].is_pointwise(w.shape[2:]) and all(matrices)):
-        return None
-    first, *rest = filter(None, matrices)
-    return product._replace(tensors=[first, w.arranged([1, 0]), *rest])
 
 
 def _lie_alike(x: Stored, y: Stored) -> bool:
@@ -98,7 +37,7 @@ def _lie_alike(x: Stored, y: Stored) -> bool:
 def _joined(
     make: Callable[..., Problem],
     launches: tuple[Launch, Launch],
-    products: tuple[_Product, _Product],
+    products: tuple[PlainProduct, PlainProduct],
     is_needed: bool,
     *options: object,
 ) -> Launch | None:
@@ -125,7 +64,7 @@ def _matmuls(first: Launch, second: Launch, is_needed: bool) -> Launch | None:
     if first.make is joint_products:
         make, *halves, place = first.arguments
         launches[:1] = (replace(first, make=make, arguments=x) for x in halves)
-    if len(products := [*filter(None, map(_as_matmul, launches))]) < len(launches):
+    if len(products := [*filter(None, map(as_matmul, launches))]) < len(launches):
         return None
     *sides, before, after = products
     widths = *(x.tensors[0].shape[1] for x in (*sides, before)), after.tensors[-1].shape[1]
@@ -139,7 +78,7 @@ def _matmuls(first: Launch, second: Launch, is_needed: bool) -> Launch | None:
 def _convolutions(first: Launch, second: Launch, is_needed: bool) -> Launch | None:
     if is_needed or not (first.make is second.make is convolution.forward):
         return None
-    if not ((before := _as_product(first)) and (after := _as_product(second))):
+    if not ((before := as_product(first)) and (after := as_product(second))):
         return None
     w, filters, geometry = before.tensors[1], after.tensors[1], second.arguments[3]
     if not (
@@ -159,7 +98,7 @@ def _joint(first: Launch, second: Launch, is_needed: bool) -> Launch | None:
     """Two matmuls, or two convolutions of one tap, if the first is an operand of the second."""
     if is_needed or first.make is not second.make:
         return None
-    if not ((before := _as_product(first)) and (after := _as_product(second))):
+    if not ((before := as_product(first)) and (after := as_product(second))):
         return None
     place = [x.buffer for x in second.arrays].index(first.written[0])
     filters, made = (before.tensors[1], after.tensors[1]), before.tensors[-1]
@@ -186,7 +125,7 @@ def _paired_by(join: Join, launches: Sequence[Launch], reads: slice) -> list[Lau
     uses = Counter(x.buffer for launch in launches for x in launch.arrays)
     kept: list[Launch] = []
     for launch in launches:
-        for hidden in (x.buffer for x in launch.arrays[reads] if _as_product(launch)):
+        for hidden in (x.buffer for x in launch.arrays[reads] if as_product(launch)):
             places = (n for n in reversed(range(len(kept))) if hidden in kept[n].written)
             if hidden.role.is_fixed or (place := next(places, None)) is None:
                 continue

@@ -53,9 +53,8 @@ def chunk_sums(store: Store, homes: Mapping[Node, Placement]) -> ChunkSums | Non
         return None
     dims, shape, (*kept, chunks) = Dims(), found[0][1].shape, next(iter(homes)).shape
     axes = tuple(map(dims.new, shape))
-    if not all(isinstance(n, int) for n in shape) or any(
-        x.strides[-1] != 1 for x in homes.values()
-    ):
+    is_fixed = all(isinstance(n, int) for n in shape)
+    if not is_fixed or any(x.strides[-1] != 1 for x in homes.values()):
         return None
     walk, totals, loads = Walk(store, found[0][1], dims), [], []
     for (statistic, terms), at in zip(found, homes.values(), strict=True):
@@ -102,10 +101,8 @@ class _Joining:
 
     @property
     def extended(self) -> Result:
-        term = self.result.term
-        term = (
-            values.cast(epilogue_input(0, F32), self.result.output.type) if term is None else term
-        )
+        if (term := self.result.term) is None:
+            term = values.cast(epilogue_input(0, F32), self.result.output.type)
         return replace(self.result, operands=(*self.operands,), term=term)
 
 
@@ -134,8 +131,8 @@ def _joined(product: Launch, follower: Launch, sums: ChunkSums) -> Launch | None
         and output.type.kind is Kind.FLOAT
         and product.arguments[0].values.type.kind is Kind.FLOAT
         and elements == arith.product(output.shape)
-        and _is_dense(sums.shape, whole)
         and elements * output.type.bytes == whole.buffer.size_bytes
+        and _is_dense(sums.shape, whole)
         and len(large) <= _MOST_LARGE
         and all(term.free & large for _, term, _ in sums.totals)
     ):
@@ -167,9 +164,8 @@ def _with_sums(earlier: Sequence[Launch], follower: Launch, sums: ChunkSums) -> 
     read = {at.buffer for _, at in sums.loads}
     large = {at.buffer for _, at in sums.loads if _is_large(sums, at)}
     places = (n for n in reversed(range(len(earlier))) if not large.isdisjoint(earlier[n].written))
-    if (place := next(places, None)) is None or not (
-        both := _joined(earlier[place], follower, sums)
-    ):
+    place = next(places, None)
+    if place is None or not (both := _joined(earlier[place], follower, sums)):
         return None
     ahead, behind = list[Launch](), [earlier[place]]
     for launch in earlier[place + 1 :]:
@@ -183,10 +179,11 @@ def _with_sums(earlier: Sequence[Launch], follower: Launch, sums: ChunkSums) -> 
 
 
 def tallied(launches: Sequence[Launch]) -> list[Launch]:
+    """With each launch of sums in chunks offered to the product that it reads."""
     kept: list[Launch] = []
     for launch in launches:
-        kept = (launch.chunk_sums and _with_sums(kept, launch, launch.chunk_sums)) or [
-            *kept,
-            launch,
-        ]
+        if launch.chunk_sums and (joined := _with_sums(kept, launch, launch.chunk_sums)):
+            kept = joined
+        else:
+            kept.append(launch)
     return kept

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -19,7 +18,7 @@ from tilewright.ir.expr import variable
 from tilewright.ir.types import Type
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import usable_instructions
-from tilewright.problems.operations import Contraction, Prologue, Tallied
+from tilewright.problems.operations import Contraction, Prologue
 from tilewright.schedules.analysis.order import contiguous_run, distance, significant
 from tilewright.schedules.assembly import Assembly, Candidate, kind_of
 from tilewright.schedules.cost.group_shapes import (
@@ -69,10 +68,10 @@ from tilewright.schedules.rewrites.repack import has_aligned_rows
 from tilewright.schedules.rewrites.skipping import skip_for, without_idle_taps
 from tilewright.schedules.rewrites.split_k import split_k
 from tilewright.tensor.view import SWIZZLE_PIECE_BYTES, View
+from tilewright.tiles.tallies import Tally
 
 _MOST_SUMS_BESIDE_COPIES = 128 * 192
 _WIDEST_TRANSPOSED_STEP = 4
-_MOST_TALLIED = 8  # whether a tile can take a tally shows only when it is built
 _MOST_REGISTERS_WITH_OPERAND = {1: 160, 2: 160, 3: 112}  # of sums and `a`, by the warpgroups
 _ADDRESSES, _SPILLING = 24, 2  # registers beside an epilogue's, and the slowdown with too many
 _WARPGROUP_LANES, _EXPOSED_COMPUTING, _OPERAND_WAIT_CLOCKS = 128, 0.5, 60
@@ -140,22 +139,12 @@ def _computing_clocks(instructions: int, shape: Shape, tile_k: int) -> float:
     return each * (1 + (shape.warpgroups - 1) * _EXPOSED_COMPUTING) + _OPERAND_WAIT_CLOCKS
 
 
-def _is_tally(assembly: Assembly, operand: View) -> bool:
-    return (
-        any(x.target is operand.pointer for x in assembly.tally.totals) if assembly.tally else False
-    )
-
-
-def _tallying(
-    assembly: Assembly, problem: Contraction, form: Form, shapes: list[Shape]
-) -> list[Shape]:
+def _tallying(tally: Tally, problem: Contraction, form: Form, options: list[Shape]) -> list[Shape]:
     """Those whose columns are summed, and are enough for a chunk."""
-    if not (tally := assembly.tally):
-        return shapes
-    target = next(x for x in problem.operands if _is_tally(assembly, x))
-    columns = innermost(form.grouping.m if form.grouping.swapped else form.grouping.n)
-    least = math.inf if target.sizes.only(columns) else tally.terms / tally.chunks
-    return [x for x in shapes if x.warpgroup_n >= least]
+    target = next(x for x in problem.operands if x.pointer in tally.targets)
+    if target.sizes.only(innermost(form.grouping.m if form.grouping.swapped else form.grouping.n)):
+        return []
+    return [x for x in options if x.warpgroup_n * tally.chunks >= tally.terms]
 
 
 def shaped_candidates(
@@ -190,7 +179,8 @@ def shaped_candidates(
     large = [view.type.bytes for view in problem.operands if is_large(view, problem.c)]
     piece_bytes = PIECE_BYTES * max([2, *large]) // 2
     # For a piece of the result, a lane has 32 elements of a large operand, and 16 of a small one.
-    wide = [x for x in problem.operands if x.sizes.only(columns) and not _is_tally(assembly, x)]
+    written = assembly.tally.targets if assembly.tally else ()
+    wide = [x for x in problem.operands if x.sizes.only(columns) and x.pointer not in written]
     held = sum(large) * 4 + sum(view.type.bytes for view in wide) * 4
     instructions = _instructions(prologue) if prologue else 0
     for shape in options:
@@ -283,10 +273,10 @@ def instruction_families(
 
 
 def _apart_and_merged(assembly: Assembly, problem: Contraction) -> Iterator[Candidate]:
-    yield from _all_forms(assembly, with_widest_columns(problem))
+    yield from all_forms(assembly, with_widest_columns(problem))
     width = assembly.caps.cache_line_bytes // problem.a.type.bytes
     for members, merged in merged_batches(problem, width):
-        candidates = _all_forms(assembly, merged)
+        candidates = all_forms(assembly, merged)
         yield from (
             candidate.with_feature("merged", f"{members} merged") for candidate in candidates
         )
@@ -321,40 +311,16 @@ def pipelined_candidates(assembly: Assembly, problem: Contraction) -> Iterator[C
     families = instruction_families(assembly.caps, problem)
     if families[0][0].asynchronous:
         yield from structured.structured_candidates(
-            assembly, problem, partial(_all_forms, most_families=1)
+            assembly, problem, partial(all_forms, most_families=1)
         )
         yield from restating.copied_candidates(assembly, problem, _apart_and_merged)
     yield from thin_candidates(assembly, with_widest_columns(problem), families[-1])
 
 
-def _build_tallied(step: Tallied, candidate: Candidate, assembly: Assembly) -> None:
-    assembly.tally = step.tally
-    candidate.build(assembly)
-    assembly.tally = None
-
-
-def tallied_candidates(assembly: Assembly, step: Tallied, to_beat: float) -> list[Candidate]:
-    """Only where the multiplies are asynchronous, as elsewhere no cost has been measured."""
-    caps, problem, tally = assembly.caps, without_idle_taps(step.extended), step.tally
-    if not instruction_families(caps, problem)[0][0].asynchronous:
-        return []
-    each = caps.costs[PipelinedCosts].tally_clocks * tally.results * tally.terms
-    found = _all_forms(replace(assembly, tally=tally), with_widest_columns(problem), 1)
-    return [
-        replace(
-            x.with_feature("tally"),
-            clocks=x.clocks + each / caps.rates.processors,
-            build=partial(_build_tallied, step, x),
-        )
-        for x in sorted(found, key=lambda x: x.clocks)
-        if "splits" not in x.kind
-    ][:_MOST_TALLIED]
-
-
 def padded_candidates(assembly: Assembly, problem: Contraction) -> Iterator[Candidate]:
     """For a problem that has `true_terms`, because its weights are masked."""
     if instruction_families(assembly.caps, problem)[0][0].spelling:
-        yield from restating.dense_candidates(assembly, problem, _all_forms)
+        yield from restating.dense_candidates(assembly, problem, all_forms)
 
 
 def _both_ways(caps: Capabilities, family: list[MultiplyInstruction]) -> list[list[Shape]]:
@@ -366,7 +332,7 @@ def _both_ways(caps: Capabilities, family: list[MultiplyInstruction]) -> list[li
     return [straight, list(shapes([other for other in mirrored if other.family == i.family]))]
 
 
-def _all_forms(
+def all_forms(
     assembly: Assembly, problem: Contraction, most_families: int | None = None
 ) -> Iterator[Candidate]:
     caps = assembly.caps
@@ -383,7 +349,8 @@ def _all_forms(
         for form, swapped in itertools.product(usable, (False, True)):
             ordered = replace(form, grouping=replace(form.grouping, swapped=swapped))
             options = [s for s in every_shape[swapped] if s.suits(ordered.in_multiply_order)]
-            options = _tallying(assembly, problem, ordered, options)
+            if assembly.tally:
+                options = _tallying(assembly.tally, problem, ordered, options)
             only_halo = form.supplies[0].fetch is Fetch.TRANSPOSED or (
                 asynchronous and form.slow[0]
             )

@@ -1,0 +1,1 @@
+"""The `pipelined` and `halo` kernels, as they also sum their own result."""
