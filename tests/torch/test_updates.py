@@ -127,9 +127,9 @@ def test_what_reads_a_checkpoints_draws_is_ours(device, fresh_dynamo):
 def test_small_kernels_that_run_at_once_can_run_in_any_order(monkeypatch):
     counts, task = [], launcher._task
 
-    def backwards(code, together):
+    def backwards(code, together, *ahead):
         counts.append(len(together))
-        return task(code, together[::-1])
+        return task(code, together[::-1], *ahead)
 
     monkeypatch.setattr(launcher, "_task", backwards)
     layers = (x for _ in range(4) for x in (nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.Tanh()))
