@@ -213,7 +213,6 @@ def test_the_same_model_gives_the_same_files_for_any_processor(tmp_path):
         assert first == second
 
 
-@pytest.mark.slow
 def test_the_example_classifies_a_photograph(tmp_path):
     network = nn.Sequential(nn.Conv2d(3, 8, 56, 56), nn.ReLU(), nn.Flatten(), nn.Linear(128, 1000))
     network[3].weight.data *= 30

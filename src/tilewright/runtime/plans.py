@@ -197,8 +197,9 @@ class Outline:
             addresses = [address(x, at) if x else Address(0, 0, 0) for x, at in step.arrays]
             own = range(scalars, scalars := scalars + len(step.scalars))
             sizes = {x: x for x in step.stage.host["sizes"]}
-            packed = (x for x, _ in step.arrays if x and x.role is Role.CONSTANT)
-            found = ((bases[x], evaluate(self.sizes[x], {})) for x in packed if step.launch.packs)
+            arrays = enumerate(step.arrays if step.launch.packs else ())
+            packed = ((n, x) for n, (x, _) in arrays if x and x.role is Role.CONSTANT)
+            found = ((n, evaluate(self.sizes[x], {})) for n, x in packed)
             weights = max(found, key=lambda x: x[1], default=None)
             yield Call(step.stage, sizes, addresses, own, step.launch.is_beside, weights)
 

@@ -38,7 +38,7 @@ class Use(NamedTuple):
     addresses: Sequence[tuple[int, Term]]  # for each pointer, a base's position and an offset
     scalars: Sequence[int]  # positions
     is_beside: bool = False  # it may run at the same time as the use before, and those beside that
-    weights: tuple[int, int] | None = None  # a base that it reads whole, and that one's bytes
+    weights: tuple[int, int] | None = None  # which of `addresses` it reads whole, and the bytes
 
 
 class Signature(NamedTuple):

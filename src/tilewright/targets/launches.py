@@ -17,7 +17,7 @@ class Placed(NamedTuple):
     groups: Word
     names: Mapping[str, Word]  # of the pointers, scalars, sizes and derived values
     is_beside: bool = False  # as a `Use` is
-    weights: tuple[int, int] | None = None  # its use's
+    weights: tuple[Word, int] | None = None  # the address and the bytes of its use's
 
     def parameters(self) -> list[Word]:
         if missing := self.launch["parameters"].keys() - self.names.keys():
@@ -43,6 +43,7 @@ def place(
             name: code.compute("+", code.bases[base], code.term(offset_bytes, given))
             for name, (base, offset_bytes) in zip(pointer_names(host), addresses, strict=True)
         }
+        weights = weights and ([*names.values()][weights[0]], weights[1])
         names.update(zip(host["scalars"], [code.scalars[x] for x in scalars], strict=True))
         is_beside &= was_single & (was_single := len(functions) == 1)
         placed += (

@@ -33,7 +33,7 @@ def _dealing_address(name: str) -> int:
 
 
 def _task(
-    code: Assembler, together: Sequence[Placed], ahead: tuple[int, int] | None = None
+    code: Assembler, together: Sequence[Placed], ahead: tuple[Word, int] | None = None
 ) -> list[Word]:
     """Several small launches become the groups of one, so that each is one thread's."""
     if together[1:]:
@@ -45,13 +45,13 @@ def _task(
         function, steps = each.function, dealing.steps_per_group(each.launch)
         arguments, groups = each.parameters(), each.groups
     block = code.address_of(code.block(arguments))
-    weights = [code.bases[ahead[0]], code.constant(ahead[1])] if ahead else [code.constant(0)] * 2
+    weights = [ahead[0], code.constant(ahead[1])] if ahead else [code.constant(0)] * 2
     return [code.constant(function), block, groups, code.constant(steps), *weights]
 
 
-def _later_weights(runs: Sequence[Sequence[Placed]]) -> list[tuple[int, int] | None]:
+def _later_weights(runs: Sequence[Sequence[Placed]]) -> list[tuple[Word, int] | None]:
     """For each run, the next weights after it that are worth prefetching."""
-    found: list[tuple[int, int] | None] = [None]
+    found: list[tuple[Word, int] | None] = [None]
     for first, *_ in reversed(runs):
         is_large = first.weights and first.weights[1] >= _FEWEST_FETCHED_BYTES
         found.append(first.weights if is_large else found[-1])
