@@ -208,7 +208,8 @@ def test_convolutions_sum_for_a_norm_and_its_gradients(gpu, tallies, taps, size,
     first, second = (nn.Conv2d(*n, taps, padding="same", bias=False) for n in ((16, 24), (24, 16)))
     norm = nn.GroupNorm(groups, 24) if groups else nn.BatchNorm2d(24)
     model = nn.Sequential(first, norm, nn.SiLU(), second).to(gpu, HALVES[0])
-    x = torch.randn(size[0] * (70 if gpu == "cuda" else 1), 16, *size[1:]).to(gpu, HALVES[0])
+    # A card gets taller images and not more, as a tile's share must lie within one group's sum.
+    x = torch.randn(size[0], 16, size[1] * (70 if gpu == "cuda" else 1), size[2]).to(gpu, HALVES[0])
     x, exact = x.to(memory_format=torch.channels_last), in_float64(model)
     assert_near(gradients(compiled(model), model, x), gradients(exact, exact, x.double()), 2e-2)
     assert tallies.call_count == 2
