@@ -1,8 +1,9 @@
 """A GPU that is missing, failing, full, or used from several streams."""
 
+import gc
 import importlib
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
@@ -141,13 +142,21 @@ def test_a_workspace_that_does_not_fit_leaves_out_untouched():
     out = torch.zeros(64, 64, 3, 3, device="cuda")
     arguments, keywords = (x, x, out.shape), {"padding": 1, "out": out}
     assert "workspace" in str(tw.explain(tw.conv_backward_weights, *arguments, **keywords))
+    gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(1e-6)
+    fillers = []
     try:
+        # The limit stops only new segments, so fill the gaps in those that other tests have left.
+        for size_bytes in (2**20 + 512, 2**12):  # the least of the large pool, and a small one
+            with suppress(torch.OutOfMemoryError):
+                while True:
+                    fillers.append(torch.empty(size_bytes, dtype=torch.uint8, device="cuda"))
         with pytest.raises(torch.OutOfMemoryError):
             tw.conv_backward_weights(*arguments, **keywords)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+        fillers.clear()
     assert not out.any()
     assert (tw.conv_backward_weights(*arguments, **keywords)[..., 1, 1] == 64 * 128 * 128).all()
 
