@@ -87,6 +87,12 @@ class Stored:
         keys = [(axis.varies, -distance(axis.blocks[0][1])) for axis in self.axes]
         return sorted(range(self.rank), key=keys.__getitem__)
 
+    def lies_as(self, other: Stored) -> bool:
+        """Whether each element is as far from its pointer as the other's, and has the same type."""
+        pairs = zip(self.axes, other.axes, strict=True)
+        is_alike = (self.type, self.shape) == (other.type, other.shape)
+        return is_alike and all(a == b or a.size == 1 for a, b in pairs)
+
     def arranged(self, order: Iterable[int | None]) -> Stored:
         """With the given axes in the given order, and a new one of size 1 for each None."""
         return replace(self, axes=tuple(_UNIT_AXIS if i is None else self.axes[i] for i in order))

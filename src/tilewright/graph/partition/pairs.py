@@ -20,18 +20,12 @@ from tilewright.problems import convolution
 from tilewright.problems.chained import chained_convolutions, chained_matmuls, joint_products
 from tilewright.problems.matmul import matmul
 from tilewright.problems.operations import Problem
-from tilewright.problems.stored import Stored
 
 _WIDEST = 256  # of the first's input and the second's result, which a tile holds whole
 _FEWEST_ROWS = 8192  # each tile reads all the weights, and the tiles must fill a GPU
 _MOST_EXPANDED, _MOST_TAPS = 192, 25  # a lane holds its channels' weights of both products
 
 Join: TypeAlias = Callable[[Launch, Launch, bool], Launch | None]
-
-
-def _lie_alike(x: Stored, y: Stored) -> bool:
-    is_alike = (x.type, x.shape) == (y.type, y.shape)
-    return is_alike and all(a == b or a.size == 1 for a, b in zip(x.axes, y.axes, strict=True))
 
 
 def _joined(
@@ -46,7 +40,7 @@ def _joined(
     made, read = before.tensors[-1], after.tensors[0]
     output = next(x for x in first.arrays if x.pointer is made.pointer)
     if not (
-        _lie_alike(made, read)
+        made.lies_as(read)
         and output[1:] == second.arrays[0][1:]
         and all(x.buffer not in first.written for x in second.arrays[1:])
         and isinstance(made.shape[1], int)
@@ -105,7 +99,7 @@ def _joint(first: Launch, second: Launch, is_needed: bool) -> Launch | None:
     if not (
         place > 1
         and first.arrays[-1][1:] == second.arrays[place][1:]
-        and _lie_alike(made, after.tensors[place])
+        and made.lies_as(after.tensors[place])
         and made.shape == after.tensors[-1].shape
         and all(arith.product(x.shape[2:]) == 1 for x in filters)
         and (first.make is not matmul or made.rank == 2)
