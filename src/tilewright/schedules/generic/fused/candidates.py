@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable
 from functools import partial
 
 from tilewright.errors import KernelError
@@ -12,6 +13,7 @@ from tilewright.schedules.generic.fused.kernel import Tiling, add_kernels
 from tilewright.schedules.generic.fused.lanes import lane_tilings
 from tilewright.schedules.generic.fused.products import find_products
 from tilewright.schedules.generic.fused.search import Search
+from tilewright.tensor.tile import Tile
 from tilewright.tiles import ir
 from tilewright.tiles.lines import blaming
 from tilewright.tiles.passes.split_reductions import can_finish_later
@@ -32,24 +34,26 @@ def _whole_dims(step: Fused, cut: tuple[str, ...]) -> dict[str, int]:
     return whole
 
 
-def _tilings(step: Fused, assembly: Assembly, cut: tuple[str, ...]) -> list[tuple[Tiling, float]]:
-    caps, whole = assembly.caps, _whole_dims(step, cut)
+def _tilings(
+    step: Fused, assembly: Assembly, held: Tile, cut: tuple[str, ...]
+) -> list[tuple[Tiling, float]]:
+    caps, whole = assembly.caps, _whole_dims(step, cut) | {d: int(n) for d, n in held.items()}
     if products := find_products(step.draft, step.pins, caps):
         return list(Search(step, step.draft, products, caps, whole).tilings(cut, assembly.sought))
     return list(lane_tilings(step, step.draft, caps, whole, cut))
 
 
-def _first_tilings(step: Fused, assembly: Assembly) -> list[tuple[Tiling, float]]:
+def _first_tilings(step: Fused, assembly: Assembly, held: Tile) -> list[tuple[Tiling, float]]:
     """In one kernel if a tile can hold all that is reduced, and else with a second to finish."""
     draft = step.draft
     try:
-        return _tilings(step, assembly, ())
+        return _tilings(step, assembly, held, ())
     except KernelError:
         reduced = draft.tiles.sizes.only(d for x in ir.find(draft.body, ir.Reduce) for d in x.dims)
         for count in range(len(reduced), 0, -1):
             for cut in itertools.combinations(reduced, count):
                 if can_finish_later(draft, cut):
-                    return _tilings(step, assembly, cut)
+                    return _tilings(step, assembly, held, cut)
         raise
 
 
@@ -63,10 +67,10 @@ def add_best(step: Fused, assembly: Assembly) -> None:
     fused_candidates(assembly, step)[0].build(assembly)
 
 
-def fused_candidates(assembly: Assembly, step: Fused) -> list[Candidate]:
-    """Cheapest first."""
+def fused_candidates(assembly: Assembly, step: Fused, whole: Iterable[str] = ()) -> list[Candidate]:
+    """Cheapest first. One tile holds all of the `whole` dimensions, whose sizes must be fixed."""
     with blaming(step.draft.line):
-        tilings = _first_tilings(step, assembly)
+        tilings = _first_tilings(step, assembly, step.draft.tiles.sizes.only(whole))
     return [
         Candidate(str(tiling), tiling.kind, clocks, partial(_build, step, tiling))
         for tiling, clocks in sorted(tilings, key=lambda pair: pair[1])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
+from tilewright.builder.output import is_large
 from tilewright.errors import KernelError
 from tilewright.problems.operations import Chained, Fused, Link
 from tilewright.schedules.assembly import Assembly, Candidate
@@ -18,8 +19,14 @@ def chained_candidates(assembly: Assembly, step: Chained, to_beat: float) -> lis
     """Only where the multiplies are asynchronous, as elsewhere no cost has been measured."""
     if step.link is not Link.FACTOR or not any(i.asynchronous for i in assembly.caps.multiplies):
         return []
+    # The hidden result may be stored over a residual, which no other tile must then have to read.
+    stored = (
+        x for x in step.first.operands if not step.side or x.pointer is not step.side.c.pointer
+    )
+    has_residual = any(is_large(x, step.first.c) for x in stored)
+    whole = ("n",) if step.keeps_hidden and has_residual else ()
     try:
-        found = fused_candidates(assembly, Fused(partial(tile_program, step)))
+        found = fused_candidates(assembly, Fused(partial(tile_program, step)), whole)
     except KernelError:
         return []
     return [
