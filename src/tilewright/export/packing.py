@@ -19,6 +19,7 @@ from tilewright.runtime.folding import Constant, Folding
 from tilewright.runtime.frameworks.numpy import NUMPY
 from tilewright.runtime.launching import Place
 from tilewright.runtime.machines import Machine, machine_for
+from tilewright.runtime.pages import Pages
 from tilewright.runtime.plans import Arguments, Outline
 from tilewright.runtime.recipes import Preferring, Recipe
 from tilewright.runtime.stages import Build, ProgramStage
@@ -60,8 +61,8 @@ def outline_for(launches: Sequence[Launch], arguments: Arguments, machine: Machi
 class _Clearing(Folding):
     """Padding would otherwise carry whatever this process last had there into the file."""
 
-    def allocated(self, buffer: Buffer) -> Constant:
-        constant = super().allocated(buffer)
+    def allocated(self, buffer: Buffer, pages: Pages | None = None) -> Constant:
+        constant = super().allocated(buffer, pages)
         ctypes.memset(constant.address, 0, self.size_bytes(buffer))
         return constant
 

@@ -44,10 +44,18 @@ class Constant:
 _MADE: weakref.WeakValueDictionary[Hashable, Constant] = weakref.WeakValueDictionary()
 
 
+class _Making(NamedTuple):
+    """What one call of `Folding.made` was given, and has done so far."""
+
+    addresses: Mapping[Buffer, int]
+    keys: dict[Buffer, Hashable] | None
+    found: weakref.WeakValueDictionary[Buffer, Constant]
+    pages: dict[Buffer, Pages]  # for those that it is to return
+
+
 class Folding:
     def __init__(self, steps: Sequence[Step], sizes: Mapping[Buffer, Term], place: Place) -> None:
         self._sizes, self._place = sizes, place
-        self._pages: dict[Buffer, Pages] = {}  # for those that `made` is to return
         self._loaded: set[Stage] = set()
         self._writers = defaultdict[Buffer, list[Step]](list)
         for step in steps:
@@ -64,14 +72,11 @@ class Folding:
 
         What was needed only on the way to one of them is freed before the next is begun.
         """
+        paged = wanted if self._place.device == HOST else ()
+        pages = dict.fromkeys(paged, Pages(map(self.size_bytes, paged)))
         known = dict(keys) if keys else None
-        found: weakref.WeakValueDictionary[Buffer, Constant] = weakref.WeakValueDictionary()
-        if self._place.device == HOST:
-            self._pages = dict.fromkeys(wanted, Pages(map(self.size_bytes, wanted)))
-        try:
-            return [self._constant(buffer, addresses, known, found) for buffer in wanted]
-        finally:
-            self._pages = {}
+        making = _Making(addresses, known, weakref.WeakValueDictionary(), pages)
+        return [self._constant(buffer, making) for buffer in wanted]
 
     def _key(self, buffer: Buffer, known: dict[Buffer, Hashable]) -> Hashable:
         if buffer not in known:
@@ -88,24 +93,17 @@ class Folding:
             known[buffer] = tuple(parts)
         return known[buffer]
 
-    def _constant(
-        self,
-        buffer: Buffer,
-        addresses: Mapping[Buffer, int],
-        known: dict[Buffer, Hashable] | None,
-        found: weakref.WeakValueDictionary[Buffer, Constant],
-    ) -> Constant:
+    def _constant(self, buffer: Buffer, making: _Making) -> Constant:
+        addresses, known, found, pages = making
         key = self._key(buffer, known) if known else None
         if constant := found.get(buffer) or _MADE.get(key):
             return constant
-        constant = self.allocated(buffer)
+        constant = self.allocated(buffer, pages.pop(buffer, None))
         for step in self._writers[buffer]:
             held = {buffer: constant}
             for x in (x for x, _ in step.arrays if x and x not in addresses and x not in held):
                 is_read = x.role is Role.CONSTANT and x not in step.written
-                held[x] = (
-                    self._constant(x, addresses, known, found) if is_read else self.allocated(x)
-                )
+                held[x] = self._constant(x, making) if is_read else self.allocated(x)
             starts = [
                 (held[x].address if x in held else addresses[x]) + evaluate(offset, {}) if x else 0
                 for x, offset in step.arrays
@@ -124,8 +122,8 @@ class Folding:
             _MADE[key] = constant
         return constant
 
-    def allocated(self, buffer: Buffer) -> Constant:
-        size_bytes, pages = self.size_bytes(buffer), self._pages.pop(buffer, None)
+    def allocated(self, buffer: Buffer, pages: Pages | None = None) -> Constant:
+        size_bytes = self.size_bytes(buffer)
         return Constant(*(pages and pages.take(size_bytes)) or allocate(self._place, size_bytes))
 
     def size_bytes(self, buffer: Buffer) -> int:
