@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 from tilewright.graph.partition.launches import Buffer
 from tilewright.ir.estimate import typical
@@ -25,45 +25,40 @@ class Life(NamedTuple):
     size_bytes: int
 
 
-def lifetimes(uses: Sequence[Iterable[Buffer]]) -> dict[Buffer, tuple[int, int]]:
-    """`uses` has the buffers of each launch in turn. These are each one's first and last."""
+Lifetimes: TypeAlias = Mapping[Buffer, tuple[int, int]]  # first and last steps, by the first
+
+
+def lifetimes(uses: Sequence[Iterable[Buffer]]) -> Lifetimes:
+    """`uses` has the buffers of each step in turn."""
     found: dict[Buffer, tuple[int, int]] = {}
     for step, buffers in enumerate(uses):
         found |= {x: (found[x][0] if x in found else step, step) for x in buffers}
     return found
 
 
-def shared_slots(uses: Sequence[Iterable[Buffer]]) -> list[list[Buffer]]:
+def shared_slots(lives: Lifetimes) -> list[list[Buffer]]:
     """The buffers of one slot can have one address, whatever their sizes turn out to be.
 
     The slot that was freed last is preferred, since a cache still holds it.
     """
-    steps = [list(dict.fromkeys(buffers)) for buffers in uses]
-    last_use = {buffer: step for step, buffers in enumerate(steps) for buffer in buffers}
     slots: list[list[Buffer]] = []
     sizes: list[int] = []
-    slot_of: dict[Buffer, int] = {}
-    free: list[int] = []
-    for step, buffers in enumerate(steps):
-        for buffer in (x for x in buffers if x not in slot_of):
-            size = max(typical(buffer.size_bytes), _TINY_BYTES)
-            snug = [slot for slot in free if size <= sizes[slot] <= _MOST_WASTE * size]
-            is_guest = size > _TINY_BYTES and last_use[buffer] - step <= _BRIEF_STEPS
-            roomy = sorted(
-                (x for x in free if is_guest and sizes[x] >= size), key=sizes.__getitem__
-            )
-            grown = sorted(
-                (x for x in free if size / _MOST_WASTE <= sizes[x] < size), key=sizes.__getitem__
-            )
-            if choices := [*snug[-1:], *roomy[:1], *grown[-1:]]:
-                free.remove(slot := choices[0])
-            else:
-                slot = len(slots)
-                slots.append([])
-                sizes.append(0)
-            slots[slot].append(buffer)
-            slot_of[buffer], sizes[slot] = slot, max(sizes[slot], size)
-        free += [slot_of[buffer] for buffer in buffers if last_use[buffer] == step]
+    ends: list[int] = []
+    for buffer, (first, last) in lives.items():
+        size = max(typical(buffer.size_bytes), _TINY_BYTES)
+        free = sorted((x for x, end in enumerate(ends) if end < first), key=ends.__getitem__)
+        snug = [slot for slot in free if size <= sizes[slot] <= _MOST_WASTE * size]
+        is_guest = size > _TINY_BYTES and last - first <= _BRIEF_STEPS
+        by_size = sorted(free, key=sizes.__getitem__)
+        roomy = [x for x in by_size if is_guest and sizes[x] >= size]
+        grown = [x for x in by_size if size / _MOST_WASTE <= sizes[x] < size]
+        slot = next(iter([*snug[-1:], *roomy[:1], *grown[-1:]]), len(slots))
+        if slot == len(slots):
+            slots.append([])
+            sizes.append(0)
+            ends.append(0)
+        slots[slot].append(buffer)
+        sizes[slot], ends[slot] = max(sizes[slot], size), last
     return slots
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -66,20 +66,26 @@ class Linked:
         return _Requirements(self._calls, self._signature.size_names)
 
     def seconds(
-        self, bases: Sequence[int], sizes: Sequence[int], scalars: Sequence[float]
+        self,
+        bases: Sequence[int],
+        sizes: Sequence[int],
+        scalars: Sequence[float],
+        in_place: Collection[int] = (),
     ) -> list[float]:
         """The time of each call, as they run in order.
 
         On a CPU each runs once, and a microsecond of its time is Python's. On a CUDA GPU each runs
-        many times, so one that works in place leaves other results than a call of the program.
+        many times, so one that works in place leaves other values, perhaps NaNs that would slow a
+        later call. After each position that is `in_place`, the calls so far therefore run again.
         """
-        bases, scalars, target = (
-            bases[: self._bases],
-            scalars[: self._scalars],
-            self._machine.native,
-        )
-        seconds = target.seconds if target else wall_seconds
-        return [seconds(partial(run, sizes, bases, scalars)) for run in self._singles]
+        given = sizes, bases[: self._bases], scalars[: self._scalars]
+        seconds = self._machine.native.seconds if self._machine.native else wall_seconds
+        times = []
+        for position, run in enumerate(self._singles):
+            times.append(seconds(partial(run, *given)))
+            for earlier in self._singles[: position + 1] if position in in_place else ():
+                earlier(*given, 0)
+        return times
 
     @cached_property
     def _singles(self) -> list[Runner]:

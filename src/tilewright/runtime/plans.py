@@ -10,8 +10,9 @@ from itertools import accumulate
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from tilewright.graph.in_place import taken_places
 from tilewright.graph.legs import legs_of
-from tilewright.graph.memory import Life, lifetimes
+from tilewright.graph.memory import Life, Lifetimes, lifetimes
 from tilewright.graph.partition.launches import Buffer, Launch, Role
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Expr, Var
@@ -25,7 +26,7 @@ from tilewright.runtime.machines import machine_for
 from tilewright.runtime.recipes import Recipe
 from tilewright.runtime.side_by_side import compile_side_by_side
 from tilewright.runtime.stages import Build, Stage
-from tilewright.runtime.temporaries import Slot, Uses, blocks_of
+from tilewright.runtime.temporaries import Slot, blocks_of
 from tilewright.runtime.tuning_file import labels_for
 from tilewright.targets.host_program import Term, evaluate, pointer_names
 from tilewright.targets.hosting import index_term
@@ -86,14 +87,14 @@ class Leg(NamedTuple):
     spent: Sequence[int]  # transient inputs that the leg before was the last to use
 
 
-def _lives(uses: Uses, transient: Mapping[Buffer, Hashable]) -> Iterator[Life]:
+def _lives(lives: Lifetimes, steps: int, transient: Mapping[Buffer, Hashable]) -> Iterator[Life]:
     inputs: dict[Hashable, Life] = {}
-    for buffer, (first, last) in lifetimes(uses).items():
+    for buffer, (first, last) in lives.items():
         size = typical(buffer.size_bytes)
         if buffer.role is Role.TEMPORARY:
             yield Life(first, last, size)
         elif buffer in transient and buffer.role is Role.RESULT:
-            yield Life(first, len(uses), size)
+            yield Life(first, steps, size)
         elif buffer in transient:
             other = inputs.get(key := transient[buffer], Life(-1, last, size))
             inputs[key] = Life(-1, max(last, other.last), max(size, other.size_bytes))
@@ -101,13 +102,12 @@ def _lives(uses: Uses, transient: Mapping[Buffer, Hashable]) -> Iterator[Life]:
 
 
 def _legs(
-    runs: Sequence[range], uses: Uses, starts: Sequence[int], arguments: Arguments
+    runs: Sequence[range], in_legs: Lifetimes, starts: Sequence[int], arguments: Arguments
 ) -> list[Leg]:
-    """`starts` has the number of the first step of each of the `uses`, and then of all steps."""
+    """The `runs` count groups of steps. `starts` has each group's first step, and then the end."""
     new, spent = ([list[int]() for _ in range(len(runs) + 1)] for _ in range(2))
-    lives = lifetimes([[x for n in run for x in uses[n]] for run in runs])
     for position, buffer in enumerate(arguments.buffers):
-        first, last = lives.get(buffer, (0, -1))
+        first, last = in_legs.get(buffer, (0, -1))
         if buffer.role is Role.RESULT:
             new[first].append(position)
         elif buffer in arguments.transient:
@@ -132,6 +132,7 @@ class Outline:
     ) -> None:
         """`build_of` is also told whether the launch is a constant's."""
         build_of = cache(build_of)
+        self.taken = taken_places(launches)
         self.sizes: dict[Buffer, Term] = {}
         self.once: list[Step] = []
         self.steps: list[Step] = []
@@ -146,13 +147,15 @@ class Outline:
         for step in self.steps:
             used += [[]] * (not step.launch.is_beside)
             used[-1] += (buffer for buffer, _ in step.arrays if buffer)
-        self.constants = list({x: None for each in used for x in each if x.role is Role.CONSTANT})
-        runs = [range(len(used))]
+        lives, runs = lifetimes(used), [range(len(used))]
+        self.constants = [x for x in lives if x.role is Role.CONSTANT]
         if arguments.transient:
-            runs = legs_of([*_lives(used, arguments.transient)], len(used))
+            runs = legs_of([*_lives(lives, len(used), arguments.transient)], len(used))
+        leg_of = [number for number, run in enumerate(runs) for _ in run]
+        in_legs = {x: (leg_of[first], leg_of[last]) for x, (first, last) in lives.items()}
         starts = [n for n, step in enumerate(self.steps) if not step.launch.is_beside]
-        self.legs = _legs(runs, used, [*starts, len(self.steps)], arguments)
-        self.blocks = blocks_of(used, runs, self.sizes)
+        self.legs = _legs(runs, in_legs, [*starts, len(self.steps)], arguments)
+        self.blocks = blocks_of(lives, in_legs, self.sizes)
         self.slots = [slot for block in self.blocks for slot in block.slots]
         self.scalars = [number for step in self.steps for number in step.scalars]
         owners = [*([x] for x in (*arguments.buffers, *self.constants))]
@@ -162,9 +165,10 @@ class Outline:
         self.calls = [*self._calls(bases, margins)]
 
     def _steps_of(self, launch: Launch, recipe: Recipe, built: Build) -> Iterator[Step]:
-        known = {x.pointer.name: (x.buffer, index_term(x.offset_bytes)) for x in launch.arrays}
-        for x in launch.arrays:
-            self.sizes.setdefault(x.buffer, index_term(x.buffer.size_bytes))
+        known: dict[str, tuple[Buffer, Term]] = {}
+        for pointer, buffer, offset_bytes in launch.arrays:
+            known[pointer.name] = self.taken.get(buffer, buffer), index_term(offset_bytes)
+            self.sizes.setdefault(buffer, index_term(buffer.size_bytes))
         numbers = {scalar.name: number for scalar, number in launch.scalars}
 
         def step(stage: Stage, role: Role, identity: Hashable) -> Step:
@@ -222,6 +226,7 @@ class Plan:
         self.steps, self._scalars, self.legs = outline.steps, outline.scalars, outline.legs
         self._constants, self._blocks = outline.constants, outline.blocks
         self._used = {x for step in self.steps for x, _ in step.arrays}
+        self._in_place = [any(x in outline.taken for x in y.launch.written) for y in self.steps]
         self._folding = Folding(outline.once, outline.sizes, place)
         names = [x.name for x in arguments.sizes]
         self._linked = [link(outline.calls[leg.steps], names, machine) for leg in self.legs]
@@ -279,10 +284,12 @@ class Plan:
 
     def seconds(self, addresses: list[int], sizes: tuple[int, ...]) -> list[float]:
         """The time of each of the `steps`. They run many times, so what they write is of no use."""
-        count = _TIMED_CALLS if self._place.device == HOST else 1
+        is_host, scalars = self._place.device == HOST, self._scalars
         times: list[float] = []
-        for linked in self._in_turn(addresses, sizes, None):
-            rounds = [linked.seconds(addresses, sizes, self._scalars) for _ in range(count)]
+        for linked, leg in zip(self._in_turn(addresses, sizes, None), self.legs, strict=True):
+            in_place = [n for n, x in enumerate(self._in_place[leg.steps]) if x and not is_host]
+            count = _TIMED_CALLS if is_host else 1
+            rounds = [linked.seconds(addresses, sizes, scalars, in_place) for _ in range(count)]
             times += map(statistics.median, zip(*rounds, strict=True))
         return times
 

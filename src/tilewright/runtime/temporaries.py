@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from tilewright.graph.memory import Life, lifetimes, packed, shared_slots
+from tilewright.graph.memory import Life, Lifetimes, packed, shared_slots
 from tilewright.graph.partition.launches import Buffer, Role
 from tilewright.ir.arith import round_up
 from tilewright.ir.estimate import typical
@@ -15,8 +15,6 @@ from tilewright.targets.host_program import Term
 
 _PAGE_BYTES = 4096
 _WORTH_PACKING_BYTES = 2**23  # for less, slots are better: they reuse what a cache still holds
-
-Uses: TypeAlias = Sequence[Sequence[Buffer]]  # the buffers of each step in turn
 
 
 class Slot(NamedTuple):
@@ -34,40 +32,37 @@ class Block(NamedTuple):
     slots: list[Slot]
 
 
-def blocks_of(uses: Uses, legs: Sequence[range], sizes: Mapping[Buffer, Term]) -> list[Block]:
-    leg_of = [number for number, leg in enumerate(legs) for _ in leg]
-    groups = defaultdict[tuple[int, int], set[Buffer]](set)
-    for buffer, (first, last) in lifetimes(uses).items():
+def blocks_of(lives: Lifetimes, in_legs: Lifetimes, sizes: Mapping[Buffer, Term]) -> list[Block]:
+    """`lives` counts steps, and `in_legs` counts legs."""
+    groups = defaultdict[tuple[int, int], dict[Buffer, tuple[int, int]]](dict)
+    for buffer, life in lives.items():
         if buffer.role is Role.TEMPORARY:
-            groups[leg_of[first], leg_of[last]].add(buffer)
-    return [
-        Block(*held, _slots([[x for x in each if x in group] for each in uses], sizes))
-        for held, group in groups.items()
-    ]
+            groups[in_legs[buffer]][buffer] = life
+    return [Block(*held, _slots(group, sizes)) for held, group in groups.items()]
 
 
-def _slots(uses: Uses, sizes: Mapping[Buffer, Term]) -> list[Slot]:
+def _slots(lives: Lifetimes, sizes: Mapping[Buffer, Term]) -> list[Slot]:
     """Those of fixed sizes are packed into one, where that saves much."""
-    loose = shared_slots(uses)
+    loose = shared_slots(lives)
     if _typical_bytes(loose) > _WORTH_PACKING_BYTES:
-        tight, end = _tight(uses, sizes)
-        rest = shared_slots([[x for x in each if x not in tight] for each in uses])
+        tight, end = _tight(lives, sizes)
+        rest = shared_slots({x: life for x, life in lives.items() if x not in tight})
         if _typical_bytes(loose) - _typical_bytes(rest) - end > _WORTH_PACKING_BYTES:
             return [Slot(tight, [end]), *(_centred(x, sizes) for x in rest)]
     return [_centred(x, sizes) for x in loose]
 
 
-def _tight(uses: Uses, sizes: Mapping[Buffer, Term]) -> tuple[dict[Buffer, int], int]:
+def _tight(lives: Lifetimes, sizes: Mapping[Buffer, Term]) -> tuple[dict[Buffer, int], int]:
     """The offsets of the buffers of fixed sizes, and their end."""
-    lives = {
+    fixed = {
         x: Life(first, last, round_up(size, ALIGNMENT_BYTES))
-        for x, (first, last) in lifetimes(uses).items()
+        for x, (first, last) in lives.items()
         if isinstance(size := sizes[x], int)
     }
-    offsets, end = packed([*lives.values()])
+    offsets, end = packed([*fixed.values()])
     # They are staggered afterwards, or two halves would not fit where a whole has been.
     shifted = {x: x + n * STAGGER_BYTES for n, x in enumerate(sorted({*offsets, end}))}
-    return dict(zip(lives, map(shifted.__getitem__, offsets), strict=True)), shifted[end]
+    return dict(zip(fixed, map(shifted.__getitem__, offsets), strict=True)), shifted[end]
 
 
 def _typical_bytes(slots: Sequence[Sequence[Buffer]]) -> int:
