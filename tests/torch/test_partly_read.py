@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 from tests.torch.support import check_outputs, compiled, frozen, holding
-from tilewright.graph.nodes import Product
+from tilewright.graph.nodes import Attention, Product
 from tilewright.ir.estimate import typical
 
 
@@ -28,6 +28,22 @@ def test_a_classifier_computes_the_token_that_it_reads(device, launches, token, 
     assert check_outputs(fast, model, torch.randn(3, 10, 16, device=device)).share == 1
     assert written_by_products(launches) == [3 * 48, 3 * 16]
     check_outputs(fast, model, torch.randn(5, 7, 16, device=device))
+
+
+@pytest.mark.parametrize(("mask", "queries"), [(None, 1), ("bias", 1), ("keys", 1), ("causal", 10)])
+def test_attention_computes_the_query_that_is_read(device, launches, mask, queries):
+    def forward(self, x, bias):
+        q, k, v = self.qkv(x).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+        given = {"bias": bias, "keys": bias[:1] > -1}.get(mask)
+        y = functional.scaled_dot_product_attention(q, k, v, given, is_causal=mask == "causal")
+        return y.transpose(1, 2).flatten(2)[:, 4].tanh()
+
+    model = holding(forward, qkv=nn.Linear(16, 48)).to(device)
+    x, bias = torch.randn(3, 10, 16, device=device), torch.randn(10, 10, device=device)
+    check_outputs(compiled(model), model, x, bias)
+    (attention,) = (x for x in launches if isinstance(x.nodes[0], Attention))
+    assert attention.arguments[0].q.shape[-2] == queries
+    assert sum(written_by_products(launches)) == 3 * (2 * queries + 20) * 16
 
 
 def test_a_gate_is_an_epilogue(route, device, launches):

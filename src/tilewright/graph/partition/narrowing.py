@@ -1,9 +1,9 @@
 """Computing only the parts of a matmul that are read.
 
-A classifier reads one token of its last layer, so that layer's matmuls need only those rows. A gate
+A classifier reads one token of its last layer, so that layer needs only that query. A gate
 multiplies the two halves of a matmul's columns, and as two matmuls one can be the other's epilogue.
 
-What each reader needs is passed back through views, maps, sums and matmuls, as a range along each
+What each reader needs is passed back through views, maps, sums and products, as a range along each
 axis. The graph is then made again, with a node for each part.
 """
 
@@ -16,10 +16,12 @@ from typing import NamedTuple, TypeAlias
 
 from tilewright.graph.indices import Dims, recombined
 from tilewright.graph.nodes import (
+    Attention,
     Map,
     Matmul,
     NarrowMatmul,
     Node,
+    Product,
     Reduce,
     Shape,
     View,
@@ -27,12 +29,15 @@ from tilewright.graph.nodes import (
     positions,
 )
 from tilewright.graph.ops import views
+from tilewright.graph.partition.launches import span
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Expr, Index, Var
 from tilewright.ir.rewrite import substituter
+from tilewright.problems.scores import Band
 
 _MATMULS = Matmul, NarrowMatmul
+_MOST_PARTS = 3  # as Q, K and V are
 _MOST_READ = 0.75  # of a node, for its parts to be worth nodes of their own
 
 
@@ -68,8 +73,13 @@ def _through(view: View, box: Box) -> tuple[Box, tuple[Expr, ...]]:
     for index, size in zip(view.indices, view.inputs[0].shape, strict=True):
         at = recombined(dims.tightened(inner(index)))
         used = dims.used_by([at])
-        linear = None if used[1:] else dims.strides_of(at, used)
-        if linear and used:
+        linear = dims.strides_of(at, used)
+        if linear and used[1:]:
+            reach = span(tuple(dims[x] for x in used), linear[0])
+            is_less = isinstance(reach, int) and isinstance(size, int) and reach < size
+            ranges.append(Range(linear[1], reach) if is_less else Range(0, size))
+            indices.append(outer(at - ranges[-1].start))
+        elif linear and used:
             ranges.append(Range(linear[1], dims[used[0]], arith.plain(linear[0][0])))
             indices.append(outer(used[0]))
         else:
@@ -88,6 +98,10 @@ def _needs(node: Node, box: Box) -> list[Box]:
         a, *others = node.inputs
         columns = ((*box[:-2], Range(0, x.shape[-2]), box[-1]) for x in others)
         return [(*box[:-1], Range(0, a.shape[-1])), *columns]
+    if isinstance(node, Attention):
+        q, k, v, *masks = (_whole(x.shape) for x in node.inputs)
+        q, *masks = ((*x[:-2], box[-2], x[-1]) if x[-2].size != 1 else x for x in (q, *masks))
+        return [q, k, v, *masks]
     return [box] * len(node.inputs)
 
 
@@ -100,6 +114,11 @@ def _can_narrow(node: Node, boxes: Iterable[Box]) -> bool:
             and not node.zero_points
             and all(isinstance(n, int) for each in columns for n in each)
         )
+    if type(node) is Attention:  # where no query's result depends on its position
+        whole = _whole(node.shape)
+        are_queries = all((x[:-2], x[-1]) == (whole[:-2], whole[-1]) for x in boxes)
+        is_even = node.band == Band() and not node.dropout
+        return are_queries and is_even and all(x.rank > 1 for x in node.inputs)
     return node.is_plain if isinstance(node, View) else isinstance(node, Map | Reduce)
 
 
@@ -130,11 +149,11 @@ class _Demand:
                 wholes.update(node.inputs)
 
     def _pays(self, node: Node, boxes: Sequence[Box]) -> bool:
-        if len(boxes) > 2 or _whole(node.shape) in boxes or not _can_narrow(node, boxes):
+        if len(boxes) > _MOST_PARTS or _whole(node.shape) in boxes or not _can_narrow(node, boxes):
             return False
         read = sum(typical(arith.product(_sizes(x))) for x in boxes) / node.typical_elements
-        is_gate = read <= 1 and len({x[:-1] for x in boxes}) < len(boxes) and self._is_gate(node)
-        return read <= _MOST_READ or is_gate
+        are_halves = read <= 1 and len(boxes) == 2 and boxes[0][:-1] == boxes[1][:-1]
+        return read <= _MOST_READ or (are_halves and self._is_gate(node))
 
     def _is_gate(self, node: Node) -> bool:
         """Whether it is on the way to slices that only maps read."""
@@ -143,12 +162,12 @@ class _Demand:
             for reader in self._readers[node]
         )
 
-    def slices_of_matmuls(self, order: Sequence[Node]) -> set[Node]:
-        """The views at which those parts begin that reach a matmul."""
+    def slices_of_products(self, order: Sequence[Node]) -> set[Node]:
+        """The views at which those parts begin that reach a product."""
         found = set[Node]()
         for node in order:
             if any(x in found and x in self.parts for x in node.inputs) or (
-                isinstance(node, _MATMULS) and node in self.parts
+                isinstance(node, Product) and node in self.parts
             ):
                 found.add(node)
         return found - self.parts.keys()
@@ -184,7 +203,7 @@ def narrowed(
     """
     kept = {*given, *constants}
     slices = {x for x in order if _is_slice(x) and x not in given}
-    if not (slices and (slices := _Demand(order, roots, kept, slices).slices_of_matmuls(order))):
+    if not (slices and (slices := _Demand(order, roots, kept, slices).slices_of_products(order))):
         return []
     parts, made = _Demand(order, roots, kept, slices).parts, dict[tuple[Node, Box], Node]()
 
