@@ -6,15 +6,16 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tilewright.errors import KernelError
 from tilewright.ir import stmt as s
-from tilewright.ir.expr import Cast, Const, Expr, Slot
+from tilewright.ir.expr import Const, Expr, Slot
 from tilewright.ir.kernel import Kernel, Program
 from tilewright.ir.stmt import FenceKind, Queue
-from tilewright.ir.types import BF16, F16, F32, S32
+from tilewright.ir.types import F32, S32
 from tilewright.ir.walk import statements_of
 from tilewright.plan.capabilities import Capabilities
 from tilewright.targets.cfamily.statements import StatementPrinter, indented
 from tilewright.targets.cuda import memory
 from tilewright.targets.cuda.driver import entry_name
+from tilewright.targets.cuda.narrowing import are_a_pair, narrowed_pair, with_pairs_together
 from tilewright.targets.cuda.registers import Asm, braced, pack, unpack
 from tilewright.targets.cuda.scalars import HELPERS, CudaExpressions
 
@@ -34,15 +35,6 @@ _FENCES = {
 }
 
 
-def _narrowed_pair(run: Sequence[s.Set]) -> tuple[Cast, Cast] | None:
-    """Two floats that one instruction can narrow."""
-    match [stmt.value for stmt in run[:2]]:
-        case [Cast(a, target) as low, Cast(b) as high] if target in (F16, BF16):
-            alike = high.target is target and a.type.scalar is b.type.scalar is F32
-            return (low, high) if alike and run[0].slot.buffer not in b.free else None
-    return None
-
-
 class _CudaStatements(StatementPrinter):
     def __init__(self, kernel: Kernel, caps: Capabilities) -> None:
         self._printer = CudaExpressions(kernel.staging_offsets)
@@ -56,11 +48,13 @@ class _CudaStatements(StatementPrinter):
             if stmt.accumulator[0].type.scalar is S32
         }
 
+    def lines(self, block: s.Block) -> Iterator[str]:
+        return super().lines(tuple(with_pairs_together(block)))
+
     def assignments(self, run: list[s.Set]) -> Iterator[str]:
         while run:
-            if pair := _narrowed_pair(run):
-                low, high = pair
-                both = f"to_{low.target}x2({self.text(low.operand)}, {self.text(high.operand)})"
+            if len(run) > 1 and are_a_pair(run[0], run[1]):
+                both = narrowed_pair(self._printer, run[0], run[1])
                 halves = unpack(self._printer, ["w"], [run[0].slot, run[1].slot])
                 yield f"{{ unsigned w = {both}; {' '.join(halves)} }}"
                 run = run[2:]

@@ -62,13 +62,25 @@ HELPERS = {
     " return from_f16((x & 127) == 127 ? 0x7e00 : (x & 128) << 8 | (x & 127) << 7) * 256.0f;"
     "\n#endif\n}",
     **{
-        f"to_{t}x2": _one_instruction(
+        f"{prefix}to_{t}x2": _one_instruction(
             "unsigned",
-            f"to_{t}x2",
+            f"{prefix}to_{t}x2",
             "float low, float high",
-            f"cvt.rn.{t}x2.f32 %0, %1, %2",
+            f"cvt.rn{option}.{t}x2.f32 %0, %1, %2",
             '"f"(high), "f"(low)',
         )
+        for t in ("f16", "bf16")
+        for prefix, option in (("", ""), ("relu_", ".relu"))
+    },
+    **{
+        f"{op}_{t}x2": _one_instruction(
+            "unsigned",
+            f"{op}_{t}x2",
+            "unsigned a, unsigned b",
+            f"{op}.NaN.{t}x2 %0, %1, %2",
+            '"r"(a), "r"(b)',
+        )
+        for op in ("min", "max")
         for t in ("f16", "bf16")
     },
     # The instruction for a lone one has a quarter of a pair's rate.
