@@ -44,6 +44,10 @@ class Sweep(NamedTuple):
     sums: tuple[tuple[Var, Expr, Combine], ...] = ()
     stores: tuple[tuple[Elements, Expr], ...] = ()
 
+    @property
+    def terms(self) -> tuple[Expr, ...]:
+        return *(x[1] for x in self.sums), *(x[1] for x in self.stores)
+
 
 @dataclass(frozen=True)
 class Rows:

@@ -30,12 +30,16 @@ _SHARERS = range(3, 9)  # of a row; fewer do not repay their barriers
 @dataclass(frozen=True)
 class Tiling:
     """A tile that `holds_rows` has no loop along `INNER`, and loads each element once. Each
-    subgroup has a tile of its own, unless it has several `sharers`."""
+    subgroup has a tile of its own, unless it has several `sharers`.
+
+    Where rows are too few to hide each other's waits, it `loads_first` what any sweep reads.
+    """
 
     extents: Tile
     layout: FragmentLayout
     holds_rows: bool
     sharers: int = 1
+    loads_first: bool = False
 
 
 def inner_dim(sweep: Sweep) -> str | None:
@@ -90,7 +94,9 @@ def tiling_of(step: Rows, caps: Capabilities) -> Tiling:
         if (sharers := _sharers(step.outer.elements, typical(length) // vector, caps)) > 1:
             own, holds_rows = _along_rows(arith.ceil_div(length, sharers), vector, can_hold, caps)
             tile = Tile({INNER: own * sharers} | dict.fromkeys(others, 1))
-            return Tiling(tile, dealt(tile, run, caps.lanes, sharers), holds_rows, sharers)
+            return Tiling(
+                tile, dealt(tile, run, caps.lanes, sharers), holds_rows, sharers, holds_rows
+            )
         first, holds_rows = _along_rows(length, vector, can_hold, caps)
         extents, room = {INNER: first}, max(vector, min(_ROW_VECTORS * vector, each * first))
     elif is_cpu or step.is_ordered:
@@ -111,4 +117,5 @@ def tiling_of(step: Rows, caps: Capabilities) -> Tiling:
         extents[dim] = _across_rows(typical(step.sizes[dim]), 1 << room.bit_length() - 1, 1)
         room //= extents[dim]
     tile = Tile(extents)
-    return Tiling(tile, dealt(tile, run, caps.lanes), holds_rows)
+    loads_first = holds_rows and not (each or is_cpu)
+    return Tiling(tile, dealt(tile, run, caps.lanes), holds_rows, loads_first=loads_first)

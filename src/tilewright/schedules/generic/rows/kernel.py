@@ -108,7 +108,7 @@ class _Writing:
 
     def _sweep(self, sweep: Sweep) -> None:
         t, extent, dim = self._t, self._tiling.extents.extent(INNER), inner_dim(sweep)
-        for term in (*(x[1] for x in sweep.sums), *(x[1] for x in sweep.stores)) if dim else ():
+        for term in sweep.terms if dim else ():
             self._hoist(term)
         totals = {}
         for value, _, combine in () if self._tiling.holds_rows else sweep.sums:
@@ -136,6 +136,10 @@ class _Writing:
 
     def program(self, subgroups: int) -> ir.TileProgram:
         step, tiling = self._step, self._tiling
+        for sweep in step.sweeps if tiling.loads_first else ():
+            read = {leaf for term in sweep.terms for leaf in term.free}
+            for value in filter(read.__contains__, self._loads):
+                self._term(value, sweep, self._made)
         for sweep in step.sweeps:
             self._sweep(sweep)
         sizes = step.outer
