@@ -21,6 +21,7 @@ from tests.torch.support import (
     with_gradients,
     with_statistics,
 )
+from tilewright.builder import ring
 from tilewright.graph.partition import directions, pairs, prologues, windows
 from tilewright.problems import convolution
 from tilewright.problems.chained import chained_convolutions, chained_matmuls, joint_products
@@ -30,6 +31,7 @@ from tilewright.runtime.plans import Plan
 from tilewright.schedules import select
 from tilewright.schedules.assembly import Candidate
 from tilewright.schedules.gpu.chained import candidates
+from tilewright.schedules.rewrites import repack
 from tilewright.targets.cuda.table import SM90
 from tilewright.targets.interpreter.target import InterpreterTarget
 from tilewright.tiles.nest import BACKWARDS
@@ -261,6 +263,29 @@ def test_a_pointwise_convolution_computes_its_input(gpu, monkeypatch, channels):
     model = model.to(gpu, HALVES[0])
     check_outputs(frozen(compiled, model), model, x.to(memory_format=torch.channels_last))
     assert select._drop_unread_operands.call_count == 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "columns", "taps", "dtype"),
+    [((2, 72, 16, 16), 56, 3, HALVES[0]), ((1, 32, 9, 11), 200, (2, 5), HALVES[1])],
+)
+def test_a_halo_is_normalised_where_it_is_staged(
+    gpu, monkeypatch, tallies, shape, columns, taps, dtype
+):
+    monkeypatch.setattr(prologues, "_FEWEST_ROWS", 1)
+    monkeypatch.setattr(prologues, "_FEWEST_POSITIONS", 1)
+    monkeypatch.setattr(repack, "repack_clocks", lambda *_: 1e9)
+    monkeypatch.setattr(ring, "start_rewriting", Mock(wraps=ring.start_rewriting))
+    first, second = nn.GroupNorm(4, shape[1]), nn.GroupNorm(2, columns)
+    first.bias.data += 1  # so that padding would not stay zero
+    conv = nn.Conv2d(shape[1], columns, taps, padding=1)
+    model = nn.Sequential(first, nn.SiLU(), conv, second).to(gpu, dtype).eval()
+    x = torch.randn(shape[0] * (150 if gpu == "cuda" else 1), *shape[1:]).to(gpu, dtype) + 3
+    x = x.to(memory_format=torch.channels_last)
+    with torch.no_grad():
+        assert_near(compiled(model)(x), in_float64(model)(x.double()))
+    assert ring.start_rewriting.call_count == 1
+    assert tallies.call_count == (taps == 3)
 
 
 def test_autocasts_weights_are_cast_together(gpu, launches):

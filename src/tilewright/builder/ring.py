@@ -12,6 +12,7 @@ from typing import NamedTuple
 from tilewright.builder import copy
 from tilewright.builder.feed import Slots, offsets_in_slot, plan_copies
 from tilewright.builder.kernel import Builder
+from tilewright.builder.rewriting import start_rewriting
 from tilewright.ir import arith, values
 from tilewright.ir.expr import TRUE, Expr
 from tilewright.ir.stmt import (
@@ -26,13 +27,13 @@ from tilewright.ir.stmt import (
     Queue,
     Send,
     Stmt,
-    TmaCopy,
     Wait,
 )
 from tilewright.ir.types import Space
 from tilewright.ir.walk import statements_of
 from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.copy import SWIZZLE_ROWS, Feed, LinearCopy
+from tilewright.plan.request import Refused
 from tilewright.plan.tma import TmaPlan
 from tilewright.tensor.grid import Grid
 from tilewright.tensor.view import SWIZZLE_LINE_BYTES, View
@@ -47,6 +48,7 @@ class _Filled(NamedTuple):
     arrivals: int  # on the slot's `full` mbarrier
     needs_fence: bool  # between the copies and the multiply that reads them
     unrounded: list[View]  # TF32 operands whose copies could not convert them
+    has_boxes: bool  # whose next copy could overtake the consumers' own loads
 
 
 def _through_registers(
@@ -64,6 +66,20 @@ def _through_registers(
         finish()
 
 
+def _copiers(k: Builder) -> tuple[Expr, Grid]:
+    """This producer's number, and the grid of those that do more than issue boxes."""
+    producer = k.subgroup % k.producers
+    copier = values.maximum(producer - k.tma_producers, 0)
+    return producer, Grid.of([k.producers - k.tma_producers], [copier])
+
+
+def _hand_over(k: Builder, full: Expr) -> None:
+    """What a producer's lanes have stored."""
+    k.emit(Fence(FenceKind.PROXY))
+    k.barrier(1)
+    k.emit(Arrive(full))
+
+
 def _fill(
     k: Builder,
     feeds: Sequence[Feed],
@@ -73,10 +89,9 @@ def _fill(
 ) -> _Filled:
     """The producers' copies."""
     assert k.roles is not None
-    copiers = k.producers - k.tma_producers
-    producer = k.subgroup % k.producers
-    copier = values.maximum(producer - k.tma_producers, 0)
-    plans = plan_copies(k, feeds, staged, Grid.of([copiers], [copier]))
+    producer, grid = _copiers(k)
+    ((copiers, copier),) = ((x.extent, x.index) for x in grid.axes)
+    plans = plan_copies(k, feeds, staged, grid)
     boxes = [(plan, to) for plan, to in plans if isinstance(plan, TmaPlan)]
     linear = [plan for plan, _ in plans if isinstance(plan, LinearCopy)]
     asynchronous = [plan for plan in linear if plan.asynchronous]
@@ -100,9 +115,7 @@ def _fill(
             k.emit(ArriveWhenCopied(full))
             arrivals += copiers * k.caps.lanes
         if len(asynchronous) < len(linear):
-            k.emit(Fence(FenceKind.PROXY))
-            k.barrier(1)
-            k.emit(Arrive(full))
+            _hand_over(k, full)
             arrivals += copiers
     unrounded = [
         to
@@ -110,7 +123,34 @@ def _fill(
         if isinstance(plan, LinearCopy)
         if plan.asynchronous and plan.in_global.request.rounds_to_tf32
     ]
-    return _Filled(arrivals, bool(asynchronous), unrounded)
+    return _Filled(arrivals, bool(asynchronous), unrounded, bool(boxes))
+
+
+def _fill_and_rewrite(
+    k: Builder,
+    feed: Feed,
+    staged: View,
+    landed: tuple[Expr, Expr],
+    full: Expr,
+    await_room: Callable[[], None],
+) -> _Filled:
+    """A box completes on the mbarrier `landed`, which is given with its parity. Its producer goes
+    on to the next, while the others apply the feed's function. Only then is the slot `full`."""
+    assert k.roles is not None
+    k.roles, (producer, grid) = replace(k.roles, active_producers=k.producers), _copiers(k)
+    ((plan, _),) = plan_copies(k, [feed], [staged], grid)
+    if not isinstance(plan, TmaPlan):
+        raise Refused("rewriting", f"a box of {feed.view.name}")
+    with k.when(arith.equal(producer, k.tma_producers - 1)):
+        await_room()
+        k.emit(Arrive(landed[0], plan.total_bytes))
+        copy.copy_by_tma(k, plan, staged, landed[0])
+    with k.guarded(producer >= k.tma_producers):
+        rewrite = start_rewriting(k, feed, staged, grid)
+        k.emit(AwaitMbarrier(*landed))
+        rewrite()
+        _hand_over(k, full)
+    return _Filled(grid.size, False, [], True)
 
 
 def _mbarriers(k: Builder, count: int) -> Expr:
@@ -136,11 +176,10 @@ def _await_filled(k: Builder, full: Expr, parity: Expr, filled: _Filled) -> None
         k.barrier()
 
 
-def _lanes_read_boxes(step: Sequence[Stmt]) -> bool:
-    inside = statements_of(tuple(step))
-    return any(isinstance(s, TmaCopy) for s in inside) and any(
+def _lanes_read_staging(step: Sequence[Stmt]) -> bool:
+    return any(
         s.action is Action.LOAD and s.pointer.type.space is Space.STAGING
-        for s in inside
+        for s in statements_of(tuple(step))
         if isinstance(s, Send | MoveMatrices)
     )
 
@@ -181,11 +220,11 @@ class Ring:
             )
             self._held = k.mutable("held", -1, -1, depth - 1)
         self._slots: Slots | None = None
-        self._arrivals = self._step_start = 0
+        self._filled, self._step_start = _Filled(0, False, [], False), 0
 
     def can_also_take(self, feeds: Sequence[Feed]) -> bool:
         """An mbarrier counts the same arrivals every time, so only boxes can share a ring."""
-        if self._slots is None or self._arrivals != 1:
+        if self._slots is None or self._filled.arrivals != 1:
             return False
         pairs = zip(feeds, self._slots.views(feeds, 0), strict=True)
         return offsets_in_slot(feeds)[-1] <= self._slots.slot_bytes and all(
@@ -197,25 +236,28 @@ class Ring:
         follow."""
         k, is_first = self._k, self._slots is None
         self._slots = self._slots or Slots(k, feeds, self._depth, SLOT_ALIGNMENT)
-        staged, self._step_start = self._slots.views(feeds, self._slot), len(k.body)
-        full, empty = (
-            mbarriers + self._slot * _MBARRIER_BYTES for mbarriers in (self._full, self._empty)
-        )
+        staged, own = self._slots.views(feeds, self._slot), self._slot * _MBARRIER_BYTES
+        full = self._full + own
+        await_room = partial(k.emit, AwaitMbarrier(self._empty + own, 1 - self._parity))
         with k.as_producer():
-            filled = _fill(
-                k, feeds, staged, full, lambda: k.emit(AwaitMbarrier(empty, 1 - self._parity))
-            )
-        self._arrivals = filled.arrivals
+            if feeds[0].rewrite:
+                (feed,), landed = feeds, _mbarriers(k, self._depth)
+                _initialise(k, landed, self._depth, 1)
+                at = landed + own, self._parity
+                self._filled = _fill_and_rewrite(k, feed, staged[0], at, full, await_room)
+            else:
+                self._filled = _fill(k, feeds, staged, full, await_room)
         if is_first:
-            _initialise(k, self._full, self._depth, self._arrivals)
+            _initialise(k, self._full, self._depth, self._filled.arrivals)
             _initialise(k, self._empty, self._depth, k.consumers)
-        _await_filled(k, full, self._parity, filled)
+        self._step_start = len(k.body)
+        _await_filled(k, full, self._parity, self._filled)
         return staged
 
     def advance(self) -> None:
         """A slot that multiplies are still reading is held until `release`."""
         k, slot = self._k, self._slot
-        if _lanes_read_boxes(k.body[self._step_start :]):
+        if self._filled.has_boxes and _lanes_read_staging(k.body[self._step_start :]):
             k.emit(Fence(FenceKind.PROXY))  # or the slot's next box could overtake those reads
         if k.in_flight:
             k.assign(self._held, slot)
@@ -253,9 +295,10 @@ def most_consumer_registers(
     return _most_beside(caps, consumers, producers, resident, kept)
 
 
-def most_sum_slots(k: Builder) -> int:
-    copy = k.roles is not None and k.roles.active_producers > 1
-    most = most_consumer_registers(k.caps, k.consumers, k.producers, copy, k.resident_groups)
+def most_sum_slots(
+    caps: Capabilities, consumers: int, producers: int, producers_copy: bool, resident: int
+) -> int:
+    most = most_consumer_registers(caps, consumers, producers, producers_copy, resident)
     return most - _REGISTERS_BESIDE_SUMS
 
 

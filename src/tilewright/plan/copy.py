@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tilewright.ir.expr import Expr
 from tilewright.ir.requirements import Requirements
@@ -128,6 +130,16 @@ def plan_copy(
     return _plan_linear_copy(request, staged, grid, caps, refusals)
 
 
+class Rewrite(NamedTuple):
+    """A staged tile becomes `function(tile, *operands)`, except where its view is masked.
+
+    The operands are whole views over that view's dimensions, and are the same for all its rows.
+    """
+
+    function: Callable[..., Expr]
+    operands: tuple[View, ...]
+
+
 @dataclass(frozen=True)
 class Feed:
     """A tile to fetch, and how to stage it; by default, as it is. See `Request` for `loose`.
@@ -140,6 +152,7 @@ class Feed:
     loose: frozenset[str] = frozenset()
     lanes_along: str | None = None
     rounds_to_tf32: bool = False
+    rewrite: Rewrite | None = None  # by the producers of a ring that has only this feed
 
     @property
     def staging(self) -> StagedTile:

@@ -8,8 +8,8 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeAlias
 
-from tilewright.ir.estimate import typical
-from tilewright.ir.expr import Expr, Var
+from tilewright.ir.estimate import instructions, typical
+from tilewright.ir.expr import Expr, Var, variable
 from tilewright.ir.kernel import Kernel, Workspace
 from tilewright.ir.rounding import FLOAT32_BLOCK
 from tilewright.ir.types import Type
@@ -72,6 +72,12 @@ class Prologue:
     inputs: tuple[View, ...]
     function: Elementwise
     is_in_kind: bool = False
+
+    @cached_property
+    def instructions(self) -> int:
+        """For one element, loads included."""
+        inputs = (variable(f"input{n}", view.type) for n, view in enumerate(self.inputs))
+        return int(instructions(self.function(*inputs))) + len(self.inputs)
 
 
 @dataclass(frozen=True)

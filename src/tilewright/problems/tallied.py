@@ -13,7 +13,8 @@ def with_tally(a: Any, b: Any, result: Any, *others: Any) -> Problem:
     further operands that the `Tally` needs, that, and the `Rows` of the pass."""
     *options, make, extended, tally, sums = others
     problem: Problem = make(a, b, result, *options)
-    if problem.steps[1:] or not isinstance(step := problem.steps[0], Contraction):
+    *prologues, step = problem.steps
+    if not isinstance(step, Contraction) or len(prologues) != len(step.computed):
         return replace(problem, steps=(*problem.steps, sums))
-    (wider,) = make(a, b, extended, *options).steps
-    return replace(problem, steps=(Tallied(step, sums, wider, tally),))
+    wider = make(a, b, extended, *options).steps[-1]
+    return replace(problem, steps=(*prologues, Tallied(step, sums, wider, tally)))

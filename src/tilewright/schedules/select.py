@@ -37,7 +37,7 @@ from tilewright.schedules.generic.rows.bundle import add_bundle
 from tilewright.schedules.generic.rows.kernel import add_rows
 from tilewright.schedules.regimes import planned_sizes
 from tilewright.schedules.rewrites.narrow_weights import NarrowWeights
-from tilewright.schedules.rewrites.repack import repack_clocks
+from tilewright.schedules.rewrites.repack import repack_clocks, with_copies
 from tilewright.schedules.rewrites.whole import with_whole
 from tilewright.tiles.lines import Mistake
 from tilewright.tiles.nest import BACKWARDS
@@ -93,9 +93,8 @@ def contraction_candidates(assembly: Assembly, step: Contraction) -> list[Candid
         others = ((rank(each), each.clocks) for each in found if not each.has_prologues)
         found += search(assembly, step, min(others, default=(0, math.inf))[1])
     best = min(rank(each) for each in found if not each.has_prologues)
-    if any(each.has_prologues for each in found):
-        copies = sum(repack_clocks(assembly, view) for view in step.computed)
-        found = [x if x.has_prologues else replace(x, clocks=x.clocks + copies) for x in found]
+    if step.computed:
+        found = with_copies(assembly, step, found)
     if step.whole and caps.async_copy_bytes:
         found = with_whole(assembly, step, found)
     return sorted(found, key=lambda x: (best if x.has_prologues else rank(x), x.clocks))
@@ -184,8 +183,9 @@ def build_program(
             elif isinstance(step, Chained):
                 hidden = {x.c.pointer for x in (step.first, step.side) if x}
                 assembly.workspaces = [x for x in assembly.workspaces if x.pointer not in hidden]
-            if isinstance(step, Contraction) and taken.has_prologues:
-                _drop_unread_operands(assembly, step, before)
+            product = step.first if isinstance(step, Tallied) else step
+            if isinstance(product, Contraction) and taken.has_prologues:
+                _drop_unread_operands(assembly, product, before)
             if isinstance(step, Contraction) and step.whole and taken.is_whole:
                 del assembly.kernels[before - step.whole.fills : before]
                 for _ in step.whole.later:

@@ -361,6 +361,7 @@ class Producers:
     for_tma: int = 0  # subgroups that take no part in other copies
     copies_in_flight: int = 2  # through each one's registers
     use_tma: bool = True
+    compute: bool = False  # they work on what they fetch, with all the registers that are left
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """The maps before a narrow product that it applies itself, as it reads its first operand.
 
 That suits a function of one stored tensor and of a few small ones, such as an activation after a
-batch norm, or the gate of a squeeze-and-excitation block.
+norm, or the gate of a squeeze-and-excitation block. The product must meet each element only a few
+times: it is pointwise, or it stages its windows as a halo.
 """
 
 from __future__ import annotations
@@ -10,25 +11,35 @@ from tilewright.graph.indices import Dims
 from tilewright.graph.nodes import Convolution, Map, Matmul, Node, Product, View
 from tilewright.graph.partition.launches import Arrays, Placement
 from tilewright.graph.partition.terms import Point, Store, Walk, has_sum, to_store
+from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Index
 from tilewright.ir.rewrite import substitute
 from tilewright.ir.types import BF16, F16
 from tilewright.problems import convolution
 from tilewright.problems.factors import Factor, Function
+from tilewright.problems.geometry import PaddingMode
 from tilewright.problems.result import epilogue_input
 
 _FEWEST_ROWS, _MOST_COLUMNS = 1024, 1024  # each tile of columns computes the operand again
+_FEWEST_POSITIONS = 8192  # so that a halo's tiles fill a GPU
 _FEWEST_USES = 16  # of each element of a small tensor
 _MOST_OPERANDS = 3
+
+
+def _has_halo(product: Convolution) -> bool:
+    """Whether it is dense, and its windows overlap as those of a box that is staged once do."""
+    geometry, positions = product.geometry, product.typical_elements // typical(product.shape[1])
+    is_plain = all(x.stride == 1 and x.mode is PaddingMode.ZEROS for x in geometry.slides)
+    has_taps = arith.product(product.inputs[1].shape[2:]) != 1
+    return is_plain and has_taps and geometry.groups == 1 and positions >= _FEWEST_POSITIONS
 
 
 def _is_narrow(product: Product) -> bool:
     a, b = product.inputs[:2]
     if isinstance(product, Convolution):
-        if not (
-            product.problem is convolution.forward and product.geometry.is_pointwise(b.shape[2:])
-        ):
+        is_usual = product.geometry.is_pointwise(b.shape[2:]) or _has_halo(product)
+        if not (product.problem is convolution.forward and is_usual):
             return False
     elif not (isinstance(product, Matmul) and product.rank == 2):
         return False

@@ -10,7 +10,7 @@ from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.types import Type
 from tilewright.problems.operations import Contraction, Map
-from tilewright.schedules.assembly import Assembly
+from tilewright.schedules.assembly import Assembly, Candidate
 from tilewright.schedules.generic.plain import kernel as plain
 from tilewright.tensor.algebra import divisors
 from tilewright.tensor.layout import Block, Layout
@@ -53,6 +53,14 @@ def repack_clocks(assembly: Assembly, view: View) -> float:
     passes = costs.passes + costs.sparse_passes * is_sparse(view)
     passes *= costs.byte_slowdown if view.type.bytes == 1 else 1
     return costs.launch_clocks + passes * view.touched_bytes / rates.memory_bytes_per_clock
+
+
+def with_copies(
+    assembly: Assembly, step: Contraction, found: Iterable[Candidate]
+) -> list[Candidate]:
+    """Those that leave the step's prologues to maps of their own are charged for them."""
+    copies = sum(repack_clocks(assembly, view) for view in step.computed)
+    return [x if x.has_prologues else replace(x, clocks=x.clocks + copies) for x in found]
 
 
 def has_aligned_rows(view: View, axis: str) -> bool:

@@ -19,6 +19,7 @@ from tilewright.tiles.lines import blaming
 from tilewright.tiles.lowering.statements import Lowering, buffer_name, feeds_of
 from tilewright.tiles.nest import BACKWARDS, LANE_NUMBER, TILE_NUMBER, share_of
 from tilewright.tiles.passes.assign_roles import matrix_products
+from tilewright.tiles.passes.hoist_loads import hoisted_registers
 from tilewright.tiles.passes.pipeline import run_passes
 from tilewright.tiles.place import Place
 from tilewright.tiles.printer import format_program
@@ -79,9 +80,12 @@ def _accumulator_slots(k: Builder, program: ir.TileProgram) -> int:
     """For each lane. Several products, or many operands, get all that the producers can spare."""
     multiplies = ir.find(program.body, ir.Multiply)
     own = {x.accumulator: x.product for x in multiplies}.values()
-    plans = [product.plan for product in own if isinstance(product, MatrixProduct)]
+    products = [product for product in own if isinstance(product, MatrixProduct)]
     loads = max((len(x.loads) + len(x.kept) for x in ir.find(program.body, ir.Store)), default=0)
-    return plans[0].sum_slots if len(plans) == 1 and loads <= _FEW_LOADS else most_sum_slots(k)
+    if len(products) == 1 and loads <= _FEW_LOADS:
+        return products[0].plan.sum_slots + hoisted_registers(program, products[0])
+    copy = k.roles is not None and k.roles.active_producers > 1
+    return most_sum_slots(k.caps, k.consumers, k.producers, copy, k.resident_groups)
 
 
 def _with_shares(k: Builder, program: ir.TileProgram, place: Place) -> Place:

@@ -11,6 +11,7 @@ from tilewright.tiles.passes.block_long_sums import block_long_sums
 from tilewright.tiles.passes.distribute import distribute
 from tilewright.tiles.passes.estimate_exponentials import estimate_exponentials
 from tilewright.tiles.passes.fuse_loads import fuse_loads
+from tilewright.tiles.passes.hoist_loads import hoist_loads
 from tilewright.tiles.passes.inline_loops import inline_loops
 from tilewright.tiles.passes.redo_nans import redo_nans
 from tilewright.tiles.passes.stage_operands import stage_operands
@@ -30,6 +31,8 @@ def run_passes(program: TileProgram, caps: Capabilities) -> dict[str, TileProgra
     # Before the redo, whose term-by-term sum is short.
     run(block_long_sums)
     run(redo_nans)
+    # Before the others are fused into their stores.
+    run(hoist_loads, caps)
     run(fuse_loads)
     # After every pass that adds values.
     run(distribute, caps)

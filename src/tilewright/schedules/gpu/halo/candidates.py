@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from tilewright.ir.estimate import typical
 from tilewright.ir.requirements import Requirements
 from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.transposing import ROUND_LOADS, WORD_BYTES
-from tilewright.problems.operations import Contraction
+from tilewright.problems.operations import Contraction, Prologue
 from tilewright.schedules.analysis.order import distance, significant
 from tilewright.schedules.analysis.windows import WindowAxis, window_axes
 from tilewright.schedules.assembly import Assembly, Candidate, kind_of
@@ -52,6 +52,8 @@ _MOST_WASTE = 1.6
 _MOST_BEHIND = 1.1  # multiplies alone that take this much of the best time so far are left out
 _MOST_IDLE = 8  # one processor in so many may be left without columns of its own
 _TRANSPOSING_REGISTERS = 30  # beside those that the loads fill
+_REWRITES_IN_FLIGHT = 2
+_MOST_BESIDE_REWRITING = 2  # warpgroups, which leave the producers enough registers
 
 Axes = Mapping[str, WindowAxis]
 
@@ -72,6 +74,8 @@ class HaloCosts(NamedTuple):
     partial_registers: float  # likewise, for each register of a short sum
     transposing_registers: float  # likewise, what the producers take away
     spill_slowdown: float  # more, if twice the registers that there are would be needed
+    rewrite_clocks: float  # for a producer to issue one instruction of a prologue
+    rewrite_share: float  # of a prologue's issue slots, which the multiplies do not hide
 
 
 @dataclass(frozen=True)
@@ -127,24 +131,25 @@ def _patches(
 
 def _build(problem: Contraction, form: Form, config: Halo, assembly: Assembly) -> None:
     problem = add_repacks(assembly, problem, form, config.base.plan.instruction)
-    matrices = as_matrices(problem, replace(form.grouping, m=Tile()))
+    matrices = as_matrices(problem, replace(form.grouping, m=Tile()), problem.prologues[0])
     assembly.add(tile_program(assembly.caps, matrices, config))
 
 
 @dataclass(frozen=True)
-class _Transposing:
-    """What the producers take to transpose one chunk of a patch, and what they use of staging's
-    ports."""
+class _Producing:
+    """What the producers take to transpose or rewrite one chunk of a halo, what they use of
+    staging's ports, and what of their work is `exposed`."""
 
     warpgroups: int = 1
     in_flight: int = 0
     clocks: float = 0
     port_bytes: float = 0
+    exposed: float = 0
 
 
 def _transposings(
     caps: Capabilities, patch: Patch, shape: Shape, tile_k: int, streams: bool
-) -> Iterator[_Transposing]:
+) -> Iterator[_Producing]:
     warpgroup, *_, window = shape.instruction.subgroups, *patch.tracks.values()
     along = patch.unit if window.stride == 1 else 1
     word = patch.unit if window.stride == 1 or window.phases % patch.unit == 0 else 1
@@ -166,7 +171,18 @@ def _transposings(
                 + -(-rounds // in_flight) * costs.transpose_latency_clocks
             )
             port_bytes = blocks * loads * costs.transpose_port_bytes * word
-            yield _Transposing(warpgroups, in_flight, clocks, port_bytes)
+            yield _Producing(warpgroups, in_flight, clocks, port_bytes)
+
+
+def _rewriting(
+    caps: Capabilities, prologue: Prologue, shape: Shape, elements: int, streams: bool
+) -> _Producing:
+    """One producer issues the boxes, and another the weights if those are streamed."""
+    costs, i = caps.costs[HaloCosts], shape.instruction
+    issues = elements * prologue.instructions / caps.lanes
+    clocks = issues * costs.rewrite_clocks / (i.subgroups - 1 - streams)
+    exposed = issues * costs.rewrite_share / i.subgroups
+    return _Producing(1, _REWRITES_IN_FLIGHT, clocks, 3 * elements * i.a_type.bytes, exposed)
 
 
 class _Model:
@@ -239,7 +255,7 @@ class _Model:
         )
 
     def _clocks(
-        self, shape: Shape, tiling: _Tiling, config: Halo, columns: int, transposing: _Transposing
+        self, shape: Shape, tiling: _Tiling, config: Halo, columns: int, producing: _Producing
     ) -> float:
         caps, form, i, streams = self._caps, self._form, shape.instruction, config.tap_depth > 0
         width, side = (shape.m, i.m) if form.grouping.swapped else (shape.n, i.n)
@@ -251,24 +267,37 @@ class _Model:
         boxes = fetch_clocks(
             caps, Supply(Fetch.TILE, False), tiling.rows * tile_k, 1, tile_k, type_
         )
-        fetched = (transposing.port_bytes or box_bytes) + streams * weight_bytes
-        latency = max(caps.costs[StepCosts].memory_latency_clocks * exposed, transposing.clocks)
-        chunk = step_clocks(
+        fetched = (producing.port_bytes or box_bytes) + streams * weight_bytes
+        latency = max(caps.costs[StepCosts].memory_latency_clocks * exposed, producing.clocks)
+        chunk = producing.exposed + step_clocks(
             caps, shape, taps * tile_k, fetched, boxes + weights * streams, latency, steps
         )
         if i.longest_sum:
             chunk *= self._spilling(shape, config)
-        store = self._store_clocks(shape, tiling, streams or not tiling.patch)
+        store = self._store_clocks(shape, tiling, streams or not producing.clocks)
         resident_blocks = (
             caps.rates.processors // (1 if streams else columns) * (1 if streams else columns)
         )
         first_bytes = box_bytes + (not streams) * self._chunks * weight_bytes
         start = first_bytes / caps.rates.cache_bytes_per_clock * self._costs.start_passes
-        start += transposing.clocks * self._costs.transpose_start_share
+        start += producing.clocks * self._costs.transpose_start_share
         work = (
             -(-tiling.tiles * columns // resident_blocks) * (self._chunks * chunk + store) + start
         )
         return overlapped(caps, work * self._costs.slowdown, self._memory) + form.repack_clocks
+
+    def _producings(self, shape: Shape, tiling: _Tiling, streams: bool) -> Iterable[_Producing]:
+        caps, tile_k, prologue = self._caps, self._form.tile_k, self._problem.prologues[0]
+        if tiling.patch:
+            return _transposings(caps, tiling.patch, shape, tile_k, streams)
+        if not prologue:
+            return [_Producing()]
+        rows = tiling.box | self._taps
+        if shape.warpgroups > _MOST_BESIDE_REWRITING or any(
+            x.sizes.only(rows) for x in prologue.inputs[1:]
+        ):
+            return []
+        return [_rewriting(caps, prologue, shape, tiling.rows * tile_k, streams)]
 
     def candidates(
         self, shape: Shape, tilings: Callable[[int, int], list[_Tiling]]
@@ -297,16 +326,12 @@ class _Model:
                 "transposed": patch,
             }
             kind = kind_of(NAME, i.family, *form.features, **features)
-            for transposing in (
-                _transposings(self._caps, patch, shape, form.tile_k, streams)
-                if patch
-                else [_Transposing()]
-            ):
-                base = replace(config.base, producer_warpgroups=transposing.warpgroups)
-                own = replace(config, base=base, copies_in_flight=transposing.in_flight)
-                clocks = self._clocks(shape, tiling, own, columns, transposing)
+            for producing in self._producings(shape, tiling, streams):
+                base = replace(config.base, producer_warpgroups=producing.warpgroups)
+                own = replace(config, base=base, copies_in_flight=producing.in_flight)
+                clocks = self._clocks(shape, tiling, own, columns, producing)
                 self._least = min(self._least, clocks - form.repack_clocks - self._launch)
-                by = f", transposed by {transposing.warpgroups}" * bool(patch)
+                by = f", transposed by {producing.warpgroups}" * bool(patch)
                 yield Candidate(label + by, kind, clocks, partial(_build, self._problem, form, own))
 
 
@@ -327,6 +352,7 @@ def _ends_with_its_axis(view: View, dim: str) -> bool:
 def halo_candidates(
     assembly: Assembly, problem: Contraction, form: Form, options: list[Shape]
 ) -> Iterator[Candidate]:
+    """If the problem has a prologue, `a` is its first input."""
     length, inner = problem.k.elements, list(significant(form.grouping.k))
     taps = problem.k.without(form.grouping.k)
     if not isinstance(length, int) or length > 4 * LONGEST_SUM or len(inner) != 1:

@@ -4,6 +4,7 @@ The pipelined schedule fetches a tile of positions again for every tap. Here the
 positions, its bounding box is fetched once for each chunk of the inner sum, and a tap only moves
 the multiply's descriptor. The other operand stays in staging memory if it fits. Where the terms of
 the sum are not contiguous, as in a channels-first image, the halo is a patch: see `patches`.
+The producers apply a prologue to the halo where it lies.
 """
 
 from __future__ import annotations
@@ -14,7 +15,8 @@ from functools import partial
 from tilewright.builder.lane_multiply import window_of
 from tilewright.builder.multiply import as_operand
 from tilewright.plan.capabilities import Capabilities
-from tilewright.plan.copy import Feed
+from tilewright.plan.copy import Feed, Rewrite
+from tilewright.problems.operations import Prologue
 from tilewright.schedules.gpu.halo.patches import FLAT, Patch
 from tilewright.schedules.gpu.pipelined.kernel import Pipelined, group_program
 from tilewright.schedules.rewrites.matrices import Matrices
@@ -24,6 +26,7 @@ from tilewright.tiles import ir
 from tilewright.tiles.nest import (
     Nest,
 )
+from tilewright.tiles.passes.estimate_exponentials import quick_gelu
 from tilewright.tiles.place import Place
 from tilewright.tiles.products import MatrixProduct
 from tilewright.tiles.staging import AsOperand, Fetching
@@ -62,17 +65,27 @@ class _AsHalo(Fetching):
 
     config: Halo
     taps: Tile
+    rewrite: Rewrite | None
 
     def feed(self, source: View, place: Place) -> Feed:
         plan, patch = self.config.base.plan, self.config.patch
         if patch:
             return as_operand(plan, patch.feed(source, place.origin, plan.tile.extent("k")))
-        return as_operand(plan, Feed(window_of(place.tile(source)).box))
+        return as_operand(plan, Feed(window_of(place.tile(source)).box, rewrite=self.rewrite))
 
     def read(self, copy: View, source: View, place: Place) -> View:
         if self.config.patch:
             return self.config.patch.windows(copy, self.taps)
         return window_of(place.tile(source)).read_from(copy)
+
+
+def _rewrite_of(prologue: Prologue | None) -> Rewrite | None:
+    """A halo's dimensions are its tensor's axes, which the other inputs have too."""
+    if not prologue:
+        return None
+    others = prologue.inputs[1:]
+    views = (View.of(x.name, x.pointer, x.indexing.layout, x.indexing.shape) for x in others)
+    return Rewrite(lambda *x: quick_gelu(prologue.function(*x)), tuple(views))
 
 
 def tile_program(caps: Capabilities, form: Matrices, config: Halo) -> ir.TileProgram:
@@ -96,7 +109,8 @@ def tile_program(caps: Capabilities, form: Matrices, config: Halo) -> ir.TilePro
 
     sums = t.accumulator([*config.box, columns], base.plan.instruction.sum_type, form.block_terms)
     with t.loop(chunks, base.depth):
-        halo = t.stage(source, _AsHalo(config, form.outer_k), [*config.box, *form.outer_k, "k"])
+        method = _AsHalo(config, form.outer_k, _rewrite_of(form.prologue))
+        halo = t.stage(source, method, [*config.box, *form.outer_k, "k"])
         with t.loop(Nest.over(form.outer_k, config.taps), config.tap_depth):
             taps = stage_weights() if config.tap_depth else kept
             a, b = (halo, taps) if config.rows == "m" else (taps, halo)
@@ -105,8 +119,10 @@ def tile_program(caps: Capabilities, form: Matrices, config: Halo) -> ir.TilePro
 
     note = f"a box of {config.box}, {'streamed' if config.tap_depth else 'resident'} weights"
     program = replace(group_program(t, NAME, tiles, base, note), period=period)
-    if patch:  # waiting for a halo's loads must not hold up the weights
-        for_tma = int(config.tap_depth > 0)
-        producers = ir.Producers(base.producer_warpgroups, for_tma, config.copies_in_flight)
+    if patch or form.prologue:  # waiting for a halo's loads must not hold up the weights
+        for_tma = (config.tap_depth > 0) + bool(form.prologue)
+        producers = ir.Producers(
+            base.producer_warpgroups, for_tma, config.copies_in_flight, compute=True
+        )
         return replace(program, producers=producers)
     return program

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -12,9 +12,7 @@ from typing import NamedTuple
 from tilewright.builder.long_sums import block_terms_of
 from tilewright.builder.output import is_large
 from tilewright.builder.ring import most_consumer_registers
-from tilewright.ir import estimate
 from tilewright.ir.estimate import typical
-from tilewright.ir.expr import variable
 from tilewright.ir.types import Type
 from tilewright.plan.capabilities import Capabilities, MultiplyInstruction
 from tilewright.plan.multiply import usable_instructions
@@ -127,12 +125,6 @@ def _store_slowdown(costs: PipelinedCosts, problem: Contraction, form: Form, gap
     return slowdown * (1 if is_along else costs.transposed_store_slowdown)
 
 
-def _instructions(prologue: Prologue) -> int:
-    """For one element, loads included."""
-    inputs = (variable(f"input{n}", view.type) for n, view in enumerate(prologue.inputs))
-    return int(estimate.instructions(prologue.function(*inputs))) + len(prologue.inputs)
-
-
 def _computing_clocks(instructions: int, shape: Shape, tile_k: int) -> float:
     """What a step gains. Each warpgroup computes its own rows, and then waits for its multiply."""
     each = shape.warpgroup_m * tile_k * instructions / _WARPGROUP_LANES
@@ -182,7 +174,7 @@ def shaped_candidates(
     written = assembly.tally.targets if assembly.tally else ()
     wide = [x for x in problem.operands if x.sizes.only(columns) and x.pointer not in written]
     held = sum(large) * 4 + sum(view.type.bytes for view in wide) * 4
-    instructions = _instructions(prologue) if prologue else 0
+    instructions = prologue.instructions if prologue else 0
     for shape in options:
         i = shape.instruction
         slow_elements = (slow_m * shape.m + slow_n * shape.n) * tile_k
@@ -304,9 +296,25 @@ def _with_prologue(assembly: Assembly, problem: Contraction) -> Iterator[Candida
                 yield replace(each.with_feature("prologue"), has_prologues=True)
 
 
+def rewriting_candidates(assembly: Assembly, problem: Contraction) -> Iterator[Candidate]:
+    """Those that apply the prologue to a halo in staging memory."""
+    prologue, family = problem.prologues[0], instruction_families(assembly.caps, problem)[0]
+    if not (prologue and prologue.is_in_kind and family[0].asynchronous):
+        return
+    problem = replace(problem, a=prologue.inputs[0])
+    forms = operand_forms(assembly, problem, family[-1])
+    boxed = (
+        x for x in forms if not (x.slow[1] or x.supplies[0].transposed or 0 in dict(x.repacked))
+    )
+    for form, options in _in_both_orders(assembly, problem, boxed, family):
+        for each in halo_candidates(assembly, problem, form, options):
+            yield replace(each.with_feature("prologue"), has_prologues=True)
+
+
 def pipelined_candidates(assembly: Assembly, problem: Contraction) -> Iterator[Candidate]:
     yield from _with_prologue(assembly, problem)
-    problem = without_idle_taps(problem)
+    yield from rewriting_candidates(assembly, problem)
+    problem = without_idle_taps(replace(problem, prologues=(None, None)))
     yield from _apart_and_merged(assembly, problem)
     families = instruction_families(assembly.caps, problem)
     if families[0][0].asynchronous:
@@ -332,12 +340,28 @@ def _both_ways(caps: Capabilities, family: list[MultiplyInstruction]) -> list[li
     return [straight, list(shapes([other for other in mirrored if other.family == i.family]))]
 
 
+def _in_both_orders(
+    assembly: Assembly,
+    problem: Contraction,
+    forms: Iterable[Form],
+    family: list[MultiplyInstruction],
+) -> Iterator[tuple[Form, list[Shape]]]:
+    """Each form, straight and swapped, with the shapes that suit it."""
+    every_shape = _both_ways(assembly.caps, family)
+    for form, swapped in itertools.product(forms, (False, True)):
+        ordered = replace(form, grouping=replace(form.grouping, swapped=swapped))
+        options = [s for s in every_shape[swapped] if s.suits(ordered.in_multiply_order)]
+        if assembly.tally:
+            options = _tallying(assembly.tally, problem, ordered, options)
+        yield ordered, options
+
+
 def all_forms(
     assembly: Assembly, problem: Contraction, most_families: int | None = None
 ) -> Iterator[Candidate]:
     caps = assembly.caps
     for family in instruction_families(caps, problem)[:most_families]:
-        every_shape, asynchronous = _both_ways(caps, family), family[0].asynchronous
+        asynchronous = family[0].asynchronous
         forms = operand_forms(assembly, problem, family[-1])
         # A few producers cannot keep up element by element; there every subgroup must help.
         usable = [form for form in forms if not (asynchronous and any(form.slow))]
@@ -346,20 +370,16 @@ def all_forms(
             usable.append(forms[0])  # a halo is one TMA tile, even where a tile of windows is none
         if asynchronous and _may_transpose(problem, forms[0], family[0]):
             usable += filter(None, [transposing_form(assembly, problem, family[-1])])
-        for form, swapped in itertools.product(usable, (False, True)):
-            ordered = replace(form, grouping=replace(form.grouping, swapped=swapped))
-            options = [s for s in every_shape[swapped] if s.suits(ordered.in_multiply_order)]
-            if assembly.tally:
-                options = _tallying(assembly.tally, problem, ordered, options)
+        for form, options in _in_both_orders(assembly, problem, usable, family):
             only_halo = form.supplies[0].fetch is Fetch.TRANSPOSED or (
                 asynchronous and form.slow[0]
             )
             if not only_halo:
-                yield from shaped_candidates(assembly, problem, ordered, options)
+                yield from shaped_candidates(assembly, problem, form, options)
             if asynchronous:
-                yield from halo_candidates(assembly, problem, ordered, options)
-            if asynchronous and not swapped and not only_halo:
-                yield from halo_sum_candidates(assembly, problem, ordered, family)
+                yield from halo_candidates(assembly, problem, form, options)
+            if asynchronous and not form.grouping.swapped and not only_halo:
+                yield from halo_sum_candidates(assembly, problem, form, family)
         if as_it_is and asynchronous:
             return
 

@@ -11,8 +11,10 @@ from tilewright.schedules.gpu.pipelined.candidates import (
     PipelinedCosts,
     all_forms,
     instruction_families,
+    rewriting_candidates,
 )
 from tilewright.schedules.rewrites.matrices import with_widest_columns
+from tilewright.schedules.rewrites.repack import with_copies
 from tilewright.schedules.rewrites.skipping import without_idle_taps
 
 _MOST_TRIED = 8  # whether a tile can take it shows only when that is built
@@ -26,11 +28,13 @@ def _build(step: Tallied, candidate: Candidate, assembly: Assembly) -> None:
 
 def tallied_candidates(assembly: Assembly, step: Tallied, to_beat: float) -> list[Candidate]:
     """Only where the multiplies are asynchronous, as elsewhere no cost has been measured."""
-    caps, problem, tally = assembly.caps, without_idle_taps(step.extended), step.tally
+    caps, problem, tally = assembly.caps, step.extended, step.tally
     if not instruction_families(caps, problem)[0][0].asynchronous:
         return []
     each = caps.costs[PipelinedCosts].tally_clocks * tally.results * tally.terms
-    found = all_forms(replace(assembly, tally=tally), with_widest_columns(problem), 1)
+    trial, plain = replace(assembly, tally=tally), replace(problem, prologues=(None, None))
+    found = [*all_forms(trial, with_widest_columns(without_idle_taps(plain)), 1)]
+    found = with_copies(assembly, problem, [*found, *rewriting_candidates(trial, problem)])
     return [
         replace(
             x.with_feature("tally"),
