@@ -88,8 +88,7 @@ def _rows_may_overwrite(step: Rows, old: Var, new: Var) -> bool:
 
 def _readers(sweeps: Sequence[Sweep], value: Var) -> Iterator[int]:
     for number, sweep in enumerate(sweeps):
-        terms = *(x[1] for x in sweep.sums), *(x[1] for x in sweep.stores)
-        if any(value in term.free for term in terms):
+        if any(value in term.free for term in sweep.terms):
             yield number
 
 
