@@ -19,7 +19,7 @@ from tilewright.tensor.tile import index_of
 
 _MOST_BYTES = 2**17
 _MOST_SAVED_BYTES = 2**23  # of one that takes memory anyway, as a weight's cast does in training
-_MOST_POINTERS = 192  # a kernel's parameters have 4 KB, and its compiler's time grows
+_MOST_POINTERS = 480  # a kernel's parameters have 4 KB
 
 
 def _is_small(launch: Launch, most_bytes: int = _MOST_BYTES) -> bool:
