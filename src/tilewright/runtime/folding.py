@@ -16,8 +16,9 @@ from tilewright.runtime.arenas import allocate
 from tilewright.runtime.arrays import HOST, Array
 from tilewright.runtime.launching import Place
 from tilewright.runtime.mapped_files import drop_pages
-from tilewright.runtime.pages import Pages, unmap_compiler
+from tilewright.runtime.pages import Pages
 from tilewright.runtime.stages import Stage
+from tilewright.targets.cpu.compiler_pages import unmap_compiler
 from tilewright.targets.host_program import Term, evaluate, pointer_names
 
 

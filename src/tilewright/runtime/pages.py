@@ -5,18 +5,14 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import mmap
-import platform
-import re
 import weakref
 from collections.abc import Iterable
-from functools import cache
-from pathlib import Path
 
 from tilewright.ir.arith import round_up
+from tilewright.targets.cpu.compiler_pages import glibc
 
 _HUGE_PAGE_BYTES = 2**21
 _LEAST_BYTES = 2**16  # of a piece that is worth whole pages
-_COMPILERS_CODE = re.compile(rb"(?m)^(\w+)-(\w+) r-xp .*/libllvmlite\.so$")
 
 
 class Pages:
@@ -49,29 +45,7 @@ class Pages:
         return piece, self._start + offset
 
 
-@cache
-def _glibc() -> ctypes.CDLL | None:
-    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-
-
 def trim_heap() -> None:
     """`malloc` would keep the holes that large tensors and the compiler leave."""
-    if library := _glibc():
+    if library := glibc():
         library.malloc_trim(0)
-
-
-@cache
-def _compilers_code() -> list[tuple[int, int]]:
-    """Where its mappings start and end. LLVM is loaded by now, and stays."""
-    with contextlib.suppress(OSError):
-        found = _COMPILERS_CODE.findall(Path("/proc/self/maps").read_bytes())
-        return [(int(start, 16), int(end, 16)) for start, end in found]
-    return []
-
-
-def unmap_compiler() -> None:
-    """Takes LLVM's code out of the resident memory. It comes back from its file when it is run."""
-    if library := _glibc():
-        for start, end in _compilers_code():
-            extent = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
-            library.madvise(*extent, mmap.MADV_DONTNEED)

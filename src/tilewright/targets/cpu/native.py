@@ -13,6 +13,7 @@ from typing import Any
 
 from tilewright.errors import DeviceError, TargetUnavailable
 from tilewright.targets.cpu import host
+from tilewright.targets.cpu.compiler_pages import unmap_compiler
 from tilewright.targets.cpu.isa import InstructionSet
 
 # Every process compiles the resident code. Level 2 takes five times as long, and gains it little.
@@ -25,6 +26,7 @@ def _llvm() -> Any:
 
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
+    unmap_compiler()  # little of what has run so far will run again
     return binding
 
 
@@ -122,6 +124,8 @@ def resident(
 ) -> Library:
     """The runtime's own code, which not even the interpreter's exit frees under a thread."""
     isa = host.best_instruction_set()
+    _llvm()
+    unmap_compiler()  # a process that finds its kernels in the cache has its peak here
     library = Library(compile_object(source, isa, effort=effort), isa, imports)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
     return library
