@@ -60,10 +60,14 @@ def from_terms(terms: Terms, constant: int = 0) -> Expr:
 def weighted_sum(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Expr:
     total: Terms = {}
     for part, weight in parts:
-        terms, offset = terms_of(part)
-        constant += weight * offset
-        for atom, factor in terms.items():
-            total[atom] = total.get(atom, 0) + weight * factor
+        if isinstance(part, Sum):
+            constant += weight * part.constant
+            for atom, factor in part.terms:
+                total[atom] = total.get(atom, 0) + weight * factor
+        elif isinstance(part, Expr) and not isinstance(part, Const):
+            total[part] = total.get(as_index(part), 0) + weight
+        else:
+            constant += weight * int(part)
     return from_terms(total, constant)
 
 

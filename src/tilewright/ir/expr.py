@@ -55,6 +55,8 @@ class Op(Enum):
     WITHIN = "within"  # 0 <= left < right
     DIV_MAGIC = "div_magic"  # left divided by the size whose `magic.encode` is right
 
+    __hash__ = object.__hash__  # an `Enum`'s own is slow, and this is in the key of most nodes
+
 
 class Function(Enum):
     NOT = "not"
@@ -144,11 +146,13 @@ class Expr(metaclass=_Interned):
         if multiple > 1:
             low, high = -(-low // multiple) * multiple, high // multiple * multiple
         free: frozenset[Var | Buffer] = frozenset(() if leaf is None else (leaf,))
-        name = "~" if leaf is None else leaf.name
+        name, digests = "~" if leaf is None else leaf.name, [zlib.crc32(str(salt).encode())]
         for operand in operands:
-            free = free | operand.free if free else operand.free
-            name = min(name, operand.order[0])
-        digest = hash((zlib.crc32(str(salt).encode()), *[o.order[1] for o in operands]))
+            if not operand.free <= free:
+                free = free | operand.free if free else operand.free
+            own, digest = operand.order
+            name = min(name, own)
+            digests.append(digest)
         self.__dict__.update(
             type=type_,
             low=low,
@@ -156,7 +160,7 @@ class Expr(metaclass=_Interned):
             multiple=multiple,
             free=free,
             operands=operands,
-            order=(name, digest),
+            order=(name, hash((*digests,))),
         )
 
     if TYPE_CHECKING:  # a constant equals its number, so comparing with one is not a mistake
@@ -259,18 +263,16 @@ class Sum(Expr):
 
     def __post_init__(self) -> None:
         low = high = multiple = self.constant
-        lanes = 1
+        type_ = INDEX
         for atom, factor in self.terms:
             low += factor * (atom.low if factor > 0 else atom.high)
             high += factor * (atom.high if factor > 0 else atom.low)
             multiple = math.gcd(multiple, factor * atom.multiple)
-            lanes = max(lanes, atom.type.lanes)
+            type_ = atom.type if atom.type.lanes > type_.lanes else type_
         atoms, factors = zip(*self.terms, strict=True)
         if min(factors) < 0 and any(isinstance(atom, Product) for atom in atoms):
             low = max(low, self._least_from_lows())
-        self._describe(
-            INDEX.with_lanes(lanes), atoms, (factors, self.constant), (low, high, multiple)
-        )
+        self._describe(type_, atoms, (factors, self.constant), (low, high, multiple))
 
     def _least_from_lows(self) -> int:
         """A bound from writing each factor as its low plus a rest, so that `(h - 2) * (w - 2)` is
@@ -472,7 +474,7 @@ class LoadedIndex(Expr):
 
 
 def _widest(scalar: Type, operands: tuple[Expr, ...]) -> Type:
-    return scalar.with_lanes(max(operand.type.lanes for operand in operands))
+    return scalar.with_lanes(max([operand.type.lanes for operand in operands]))
 
 
 def _index_bounds(op: Op, a: Expr, b: Expr) -> tuple[int, int, int]:

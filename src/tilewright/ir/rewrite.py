@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 
 from tilewright.ir import arith, values
 from tilewright.ir.expr import (
@@ -27,7 +29,7 @@ from tilewright.ir.expr import (
 
 def rebuild(node: Expr, operands: Sequence[Expr]) -> Expr:
     """`node` with other operands."""
-    if all(new is old for new, old in zip(operands, node.operands, strict=True)):
+    if all(map(operator.is_, operands, node.operands)):
         return node
     match node:
         case Sum(terms, constant):
@@ -60,14 +62,30 @@ def rebuild(node: Expr, operands: Sequence[Expr]) -> Expr:
 
 def rewriter(rule: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
     """A function that applies `rule` to every node, operands first, and remembers its answers."""
-    done: dict[Expr, Expr] = {}
+    return partial(_rewritten, rule, {})
 
-    def visit(node: Expr) -> Expr:
-        if node not in done:
-            done[node] = rule(rebuild(node, [visit(operand) for operand in node.operands]))
-        return done[node]
 
-    return visit
+# These are no closures: one that calls itself is a cycle, which only the collector frees.
+def _rewritten(rule: Callable[[Expr], Expr], done: dict[Expr, Expr], node: Expr) -> Expr:
+    if node not in done:
+        done[node] = rule(rebuild(node, [_rewritten(rule, done, x) for x in node.operands]))
+    return done[node]
+
+
+def _substituted(leaves: set[Var | Buffer], done: dict[Expr, Expr], node: Expr) -> Expr:
+    if leaves.isdisjoint(node.free):
+        return node
+    if node not in done:
+        done[node] = rebuild(node, [_substituted(leaves, done, x) for x in node.operands])
+    return done[node]
+
+
+def _unseen(node: Expr, seen: set[Expr]) -> Iterator[Expr]:
+    seen.add(node)
+    for operand in node.operands:
+        if operand not in seen:
+            yield from _unseen(operand, seen)
+    yield node
 
 
 def substituter(bindings: Mapping[Var, Index] | Mapping[Expr, Index]) -> Callable[[Expr], Expr]:
@@ -76,16 +94,7 @@ def substituter(bindings: Mapping[Var, Index] | Mapping[Expr, Index]) -> Callabl
         leaf: value if isinstance(value, Expr) else values.constant(value, leaf.type)
         for leaf, value in bindings.items()
     }
-    leaves: set[Var | Buffer] = {leaf for node in bindings for leaf in node.free}
-
-    def visit(node: Expr) -> Expr:
-        if leaves.isdisjoint(node.free):
-            return node
-        if node not in done:
-            done[node] = rebuild(node, [visit(operand) for operand in node.operands])
-        return done[node]
-
-    return visit
+    return partial(_substituted, {leaf for node in bindings for leaf in node.free}, done)
 
 
 def substitute(value: Index, bindings: Mapping[Var, Index] | Mapping[Expr, Index]) -> Expr:
@@ -95,16 +104,9 @@ def substitute(value: Index, bindings: Mapping[Var, Index] | Mapping[Expr, Index
 def nodes_of(roots: Iterable[Expr]) -> Iterator[Expr]:
     """Every distinct node under the roots, operands before their users."""
     seen: set[Expr] = set()
-
-    def visit(node: Expr) -> Iterator[Expr]:
-        if node not in seen:
-            seen.add(node)
-            for operand in node.operands:
-                yield from visit(operand)
-            yield node
-
     for root in roots:
-        yield from visit(root)
+        if root not in seen:
+            yield from _unseen(root, seen)
 
 
 def loaded_indices(value: Index) -> list[LoadedIndex]:

@@ -57,6 +57,8 @@ def constant(value: float, type_: Type) -> Const:
 def _alike(what: str, *operands: Operand) -> list[Expr]:
     """The operands as expressions of one type; Python numbers take the type of the others."""
     types = [x.type for x in operands if isinstance(x, Expr)]
+    if types and types.count(types[0]) == len(operands):
+        return [*operands]  # type: ignore[list-item]
     if len({t.name for t in types}) > 1 or len({t.lanes for t in types} - {1}) > 1:
         raise KernelError(f"{what} cannot mix {' and '.join(map(str, types))}")
     untyped = F32 if any(isinstance(x, float) for x in operands) else INDEX
@@ -94,15 +96,18 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
     return arith.connect(Op.AND, conditions)
 
 
-def _is_index(x: Operand) -> bool:
-    return x.type is INDEX if isinstance(x, Expr) else type(x) is int
+def _as_index(x: Operand) -> Expr | None:
+    if type(x) is int:
+        return arith.number(x)
+    return x if isinstance(x, Expr) and x.type.kind is Kind.INDEX else None
 
 
 def binary(op: Op, left: Operand, right: Operand) -> Expr:
-    if isinstance(left, Expr) and left.type.kind is Kind.POINTER and op is Op.ADD:
+    if (a := _as_index(left)) is not None and (b := _as_index(right)) is not None:
+        if a.type is b.type or INDEX in (a.type, b.type):
+            return _index_binary(op, a, b)
+    elif isinstance(left, Expr) and left.type.kind is Kind.POINTER and op is Op.ADD:
         return advance(left, _alike(op.value, right)[0])
-    if _is_index(left) and _is_index(right):
-        return _index_binary(op, arith.as_index(left), arith.as_index(right))  # type: ignore[arg-type]
     a, b = _alike(op.value, left, right)
     kind = a.type.kind
     if kind is Kind.INDEX:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from tilewright.ir.expr import Expr
@@ -39,11 +40,8 @@ def statements_of(block: Block) -> list[Stmt]:
 
 def transform(block: Block, rule: Callable[[Stmt], Iterable[Stmt]]) -> Block:
     """Replaces each statement by what `rule` returns for it, inner statements first."""
-
-    def visit(inner: Block) -> Block:
-        return tuple([new for stmt in inner for new in rule(map_blocks(stmt, visit))])
-
-    return visit(block)
+    inside = partial(transform, rule=rule)
+    return tuple([new for stmt in block for new in rule(map_blocks(stmt, inside))])
 
 
 def expressions_of(stmt: Stmt) -> list[Expr]:

@@ -43,21 +43,21 @@ def plan_access(request: Request, caps: Capabilities, downgrade: bool = False) -
     view, layout = request.view, request.layout
     if layout is not None and layout.tile != view.extents:
         raise KernelError(f"the fragment holds {layout.tile}, but {view.name} has {view.extents}")
-    refusals = []
+    refusals = []  # with no tracebacks, whose frames would hold the whole kernel in a cycle
     if request.kind is not MessageKind.OPEN:
         try:
             return _PLANNERS[request.kind](request, caps)
         except Refused as refusal:
             if not downgrade:
                 raise
-            refusals.append(refusal)
+            refusals.append(refusal.with_traceback(None))
         request = replace(request, kind=MessageKind.OPEN)
     *faster, last = _available(request, caps)
     for kind in faster:
         try:
             return replace(_PLANNERS[kind](request, caps), refusals=tuple(refusals))
         except Refused as refusal:
-            refusals.append(refusal)
+            refusals.append(refusal.with_traceback(None))
     return replace(_PLANNERS[last](request, caps), refusals=tuple(refusals))
 
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import ItemsView, Iterable, Iterator, Mapping
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from dataclasses import dataclass
 from functools import cache
 from typing import ClassVar, Self
 
 from tilewright.ir import arith
-from tilewright.ir.expr import Index, Var, variable
+from tilewright.ir.expr import Const, Index, Var, variable
 
 _INDEX_RANGE = 2**48
 
@@ -28,7 +28,17 @@ class _Named(Mapping[str, Index]):
     def __init__(
         self, items: Mapping[str, Index] | Iterable[tuple[str, Index]] = (), /, **named: Index
     ) -> None:
-        self._items = {dim: arith.plain(x) for dim, x in dict(items, **named).items()}
+        self._items = own = dict(items, **named)
+        for dim, x in own.items():
+            if type(x) is Const:
+                own[dim] = int(x)
+
+    @classmethod
+    def _of(cls, items: dict[str, Index]) -> Self:
+        """Takes over a dictionary that has no `Const`, as the planner makes very many of these."""
+        new = object.__new__(cls)
+        new._items = items
+        return new
 
     def __getitem__(self, dim: str) -> Index:
         return self._items.get(dim, self.absent)
@@ -45,6 +55,12 @@ class _Named(Mapping[str, Index]):
     def items(self) -> ItemsView[str, Index]:
         return self._items.items()
 
+    def keys(self) -> KeysView[str]:
+        return self._items.keys()
+
+    def values(self) -> ValuesView[Index]:
+        return self._items.values()
+
     def _significant(self) -> frozenset[tuple[str, Index]]:
         return frozenset(item for item in self._items.items() if item[1] != self.absent)
 
@@ -55,14 +71,16 @@ class _Named(Mapping[str, Index]):
         return hash(self._significant())
 
     def __or__(self, other: Mapping[str, Index]) -> Self:
-        return type(self)(self._items | dict(other.items()))
+        more = other if isinstance(other, _Named) else _Named(other)
+        return self._of(self._items | more._items)
 
     def only(self, dims: Iterable[str]) -> Self:
-        return type(self)((dim, self._items[dim]) for dim in dims if dim in self._items)
+        items = self._items
+        return self._of({dim: items[dim] for dim in dims if dim in items})
 
     def without(self, dims: Iterable[str]) -> Self:
         dropped = set(dims)
-        return self.only(dim for dim in self if dim not in dropped)
+        return self._of({dim: x for dim, x in self._items.items() if dim not in dropped})
 
 
 class Coord(_Named):
@@ -71,7 +89,11 @@ class Coord(_Named):
     absent = 0
 
     def __add__(self, other: Coord) -> Coord:
-        return Coord((dim, self[dim] + other[dim]) for dim in {**self._items, **other._items})
+        total = self._items | other._items
+        for dim, x in self._items.items():
+            if x != 0 and dim in other._items:
+                total[dim] = x if (y := other._items[dim]) == 0 else arith.plain(x + y)
+        return Coord._of(total)
 
     @property
     def is_zero(self) -> bool:
@@ -92,7 +114,7 @@ class Tile(_Named):
 
     def extent(self, dim: str) -> int:
         """An extent that must be constant."""
-        return int(self[dim])
+        return int(self._items.get(dim, 1))
 
     def origins(self, sub_tile: Tile | None = None) -> Iterator[Coord]:
         """The origin of each sub-tile, or each point, with the last dimension fastest."""
