@@ -194,10 +194,6 @@ def _is_strided(node: fx.Node) -> bool:
     return traced.is_tensor(node) and traced.value(node).layout is torch.strided
 
 
-def _storage(node: fx.Node) -> int:
-    return id(traced.value(node).untyped_storage())
-
-
 def partition(joint: fx.GraphModule, *args: Any, **keywords: Any) -> Any:
     """As PyTorch's default. A graph with checkpoints has chosen for itself what to save."""
     nodes = [*joint.graph.nodes]
@@ -205,9 +201,10 @@ def partition(joint: fx.GraphModule, *args: Any, **keywords: Any) -> Any:
     if "is_forward" in tags and not any("recompute" in x.meta for x in nodes):
         count = len(tags) - tags[::-1].index("is_forward")
         _recompute(joint.graph, {*nodes[:count]}, nodes[count:])
-    held = {_storage(x) for x in joint.graph.find_nodes(op="placeholder") if _is_strided(x)}
+    given = filter(_is_strided, joint.graph.find_nodes(op="placeholder"))
+    held = {traced.storage_key(traced.value(x)) for x in given}
     forward, backward = default_partition(joint, *args, **keywords)
     for x in filter(_is_strided, backward.graph.find_nodes(op="placeholder")):
-        if _storage(x) not in held:
-            x.meta[traced.STORAGE] = _storage(x)
+        if (key := traced.storage_key(traced.value(x))) not in held:
+            x.meta[traced.STORAGE] = key
     return forward, backward

@@ -65,7 +65,7 @@ def _is_regular(node: fx.Node) -> bool:
 
 
 def _storages(node: fx.Node) -> list[int]:
-    return [id(x.untyped_storage()) for x in tree_leaves(_example(node)) if isinstance(x, Tensor)]
+    return [traced.storage_key(x) for x in tree_leaves(_example(node)) if isinstance(x, Tensor)]
 
 
 def _is_trained(node: fx.Node) -> bool:

@@ -42,6 +42,11 @@ def fills_its_memory(x: Tensor) -> bool:
     return same_sizes(held, [0, x.numel() * x.element_size()])
 
 
+def storage_key(x: Tensor) -> int:
+    """Tensors that share memory have the same."""
+    return id(x.untyped_storage())
+
+
 def is_operator(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload)
 
