@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tilewright.ir.estimate import supposing, typical
 from tilewright.ir.expr import Var
@@ -22,6 +23,7 @@ from tilewright.problems.operations import (
     Pair,
     Problem,
     Searched,
+    Step,
     Tallied,
 )
 from tilewright.problems.rows import Bundle, Rows
@@ -100,15 +102,28 @@ def contraction_candidates(assembly: Assembly, step: Contraction) -> list[Candid
     return sorted(found, key=lambda x: (best if x.has_prologues else rank(x), x.clocks))
 
 
+class _Pending(NamedTuple):
+    """A step, with any candidates that were `found` while there were so many `workspaces`."""
+
+    step: Step
+    found: Sequence[Candidate] = ()
+    workspaces: int = 0  # a candidate's own are numbered from there
+
+
+@dataclass(frozen=True)
+class _Apart(Candidate):
+    """It leaves each of a pair's `parts` to be a step of its own."""
+
+    parts: Sequence[_Pending] = ()
+
+
 def _apart(assembly: Assembly, step: Pair) -> Candidate:
-    """It leaves each of the two to be a step of its own."""
+    parts = [(x, _candidates(assembly, x) if isinstance(x, Searched) else []) for x in step.parts]
     clocks = sum(
-        _candidates(assembly, x)[0].clocks
-        if isinstance(x, Searched)
-        else pass_clocks(assembly.caps, views_of(x))
-        for x in step.parts
+        found[0].clocks if found else pass_clocks(assembly.caps, views_of(x)) for x, found in parts
     )
-    return Candidate(_APART, (_APART,), clocks, lambda _: None)
+    pending = [_Pending(*x, len(assembly.workspaces)) for x in parts]
+    return _Apart(_APART, (_APART,), clocks, lambda _: None, parts=pending)
 
 
 def _candidates(assembly: Assembly, step: Searched) -> list[Candidate]:
@@ -170,16 +185,16 @@ def build_program(
     assembly.twin = problem.twin
     if BACKWARDS in problem.scalars:
         assembly.reversible = frozenset(problem.arrays) - constants
-    steps = deque(problem.steps)
+    steps = deque(map(_Pending, problem.steps))
     while steps:
-        step, before = steps.popleft(), len(assembly.kernels)
+        (step, found, workspaces), before = steps.popleft(), len(assembly.kernels)
         if isinstance(step, Searched):
-            with supposing(planned_sizes(step) if isinstance(step, Contraction) else {}):
-                assembly, taken = _first_that_builds(
-                    assembly, shortlist(_candidates(assembly, step))
-                )
-            if isinstance(step, Pair) and taken.label == _APART:
-                steps.extendleft(reversed(step.parts))
+            with supposing(sizes := planned_sizes(step) if isinstance(step, Contraction) else {}):
+                if sizes or not found or workspaces != len(assembly.workspaces):
+                    found = _candidates(assembly, step)
+                assembly, taken = _first_that_builds(assembly, shortlist([*found]))
+            if isinstance(taken, _Apart):
+                steps.extendleft(reversed(taken.parts))
             elif isinstance(step, Chained):
                 hidden = {x.c.pointer for x in (step.first, step.side) if x}
                 assembly.workspaces = [x for x in assembly.workspaces if x.pointer not in hidden]
@@ -201,5 +216,5 @@ def build_program(
             add_bundle(assembly, step)
         else:
             plain.add_sum(assembly, step)
-    kernels, workspaces = tuple(assembly.kernels), tuple(assembly.workspaces)
-    return Program(problem.arrays, kernels, problem.sizes, problem.scalars, workspaces)
+    kernels, spaces = tuple(assembly.kernels), tuple(assembly.workspaces)
+    return Program(problem.arrays, kernels, problem.sizes, problem.scalars, spaces)
