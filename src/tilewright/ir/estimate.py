@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
 from types import MappingProxyType
 
-from tilewright.ir.expr import Binary, Expr, Index, Op, Unary, Var
+from tilewright.ir.expr import Binary, Expr, Index, Op, Unary, Var, variable
 from tilewright.ir.rewrite import loaded_indices, nodes_of, substituter
-from tilewright.ir.types import BOOL
+from tilewright.ir.types import BOOL, Type
 
 _TYPICAL_SIZE = 256
 _SUPPOSED: ContextVar[Mapping[Var, int]] = ContextVar("supposed", default=MappingProxyType({}))
@@ -51,3 +51,8 @@ def instructions(term: Expr, slow: float = 1) -> float:
         return slow if is_slow and x.type is not BOOL else bool(x.operands)
 
     return sum(map(cost, nodes_of([term])))
+
+
+def instructions_in(function: Callable[..., Expr], types: Iterable[Type], slow: float = 1) -> float:
+    """Those of a function of elements of these types."""
+    return instructions(function(*(variable(f"input{n}", x) for n, x in enumerate(types))), slow)

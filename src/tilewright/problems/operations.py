@@ -8,8 +8,8 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeAlias
 
-from tilewright.ir.estimate import instructions, typical
-from tilewright.ir.expr import Expr, Var, variable
+from tilewright.ir.estimate import instructions_in, typical
+from tilewright.ir.expr import Expr, Var
 from tilewright.ir.kernel import Kernel, Workspace
 from tilewright.ir.rounding import FLOAT32_BLOCK
 from tilewright.ir.types import Type
@@ -76,8 +76,7 @@ class Prologue:
     @cached_property
     def instructions(self) -> int:
         """For one element, loads included."""
-        inputs = (variable(f"input{n}", view.type) for n, view in enumerate(self.inputs))
-        return int(instructions(self.function(*inputs))) + len(self.inputs)
+        return int(instructions_in(self.function, (x.type for x in self.inputs))) + len(self.inputs)
 
 
 @dataclass(frozen=True)

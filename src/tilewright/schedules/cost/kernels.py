@@ -23,10 +23,14 @@ class KernelCosts(NamedTuple):
     exposed_share: float  # of the shorter of arithmetic and memory traffic
 
 
+def bytes_clocks(caps: Capabilities, views: Sequence[View]) -> float:
+    """Of what the views touch, at the full rate of memory."""
+    return sum(x.touched_bytes for x in views) / caps.rates.memory_bytes_per_clock
+
+
 def memory_clocks(caps: Capabilities, problem: Contraction, also: Sequence[View] = ()) -> float:
     views = problem.a, problem.b, problem.c, *problem.operands, *also
-    size_bytes = sum(x.touched_bytes for x in views)
-    return caps.costs[KernelCosts].memory_passes * size_bytes / caps.rates.memory_bytes_per_clock
+    return caps.costs[KernelCosts].memory_passes * bytes_clocks(caps, views)
 
 
 def sliver_clocks(caps: Capabilities, problem: Contraction) -> float:
@@ -52,8 +56,7 @@ def overlapped(caps: Capabilities, work: float, memory: float) -> float:
 
 def pass_clocks(caps: Capabilities, views: Sequence[View]) -> float:
     """Of a kernel that only goes through these."""
-    size_bytes = sum(x.touched_bytes for x in views)
-    return overlapped(caps, 0, size_bytes / caps.rates.memory_bytes_per_clock)
+    return overlapped(caps, 0, bytes_clocks(caps, views))
 
 
 def call_clocks(caps: Capabilities, taken: Sequence[Candidate]) -> float:

@@ -8,15 +8,14 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from tilewright.ir.estimate import instructions, typical
-from tilewright.ir.expr import variable
+from tilewright.ir.estimate import instructions_in, typical
 from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.multiply import usable_instructions
-from tilewright.problems.operations import Chained, Contraction, Link
+from tilewright.problems.operations import Chained, Link
 from tilewright.schedules.analysis.order import distance
 from tilewright.schedules.analysis.windows import window_axes
 from tilewright.schedules.assembly import Assembly, Candidate
-from tilewright.schedules.cost.kernels import beside, overlapped
+from tilewright.schedules.cost.kernels import beside, bytes_clocks, overlapped
 from tilewright.schedules.gpu.expanding.kernel import (
     NAME,
     STRIPS,
@@ -40,13 +39,6 @@ class ExpandingCosts(NamedTuple):
     step_latency_clocks: float
     tile_latency_clocks: float
     exposed_waits: float
-
-
-def _instructions(caps: Capabilities, x: Contraction) -> float:
-    """Of its epilogue, for one element."""
-    loaded = (variable(f"input{n}", view.type) for n, view in enumerate(x.operands))
-    term = x.epilogue(variable("sum", x.sum_type), *loaded)
-    return instructions(term, caps.costs[ExpandingCosts].slow_issues)
 
 
 def _registers(config: Expanding) -> int:
@@ -93,9 +85,12 @@ def chained_candidates(assembly: Assembly, step: Chained, to_beat: float) -> Ite
     windows = window_axes(second.a, second.m.only(["oh", "ow"]), second.k.only(["kh", "kw"]))
     if not windows or windows["oh"].steps.get("kh", 1) != 1:
         return
-    moved = (first.a, *first.operands, *second.operands, second.c)
-    memory = sum(x.touched_bytes for x in moved) / caps.rates.memory_bytes_per_clock
-    before, after = _instructions(caps, first), _instructions(caps, second)
+    memory = bytes_clocks(caps, (first.a, *first.operands, *second.operands, second.c))
+    slow = caps.costs[ExpandingCosts].slow_issues
+    before, after = (
+        instructions_in(x.epilogue, (x.sum_type, *(y.type for y in x.operands)), slow)
+        for x in (first, second)
+    )
     for height, width in itertools.product(_HEIGHTS, _WIDTHS):
         config = Expanding(step, windows, usable[0], height, width)
         registers = _registers(config) + _OTHER_REGISTERS
