@@ -16,6 +16,7 @@ from tilewright.ir import arith, values
 from tilewright.ir.expr import TRUE, Expr, Var
 from tilewright.ir.rewrite import substitute
 from tilewright.ir.stmt import Action
+from tilewright.ir.types import F32
 from tilewright.plan.copy import Feed, contiguous_dim, stage_tile
 from tilewright.plan.rows import plan_rows
 from tilewright.tensor.flat import block_of, moved
@@ -47,6 +48,7 @@ class _RingOperands:
         usable = tiles if k.rings and not k.releases else ()
         self._taken = [x for x in usable if self._fits([(regions[0], x)])]
         self._coming = [(region, value) for region in regions for value in self._taken]
+        self.count = len(self._taken)
 
     def _fits(self, pieces: Sequence[tuple[Region, Var]]) -> bool:
         return self._k.rings[-1].can_also_take(self._feeds(pieces))
@@ -130,13 +132,17 @@ class _Storing:
         access.store_planned(k, plan_rows(asked, word), made)
 
     def in_pieces(self, method: ir.InPieces, product: MatrixProduct) -> None:
-        layout, piece = self._distribution.layout, product.piece(self._target.type)
+        layout = self._distribution.layout
         large = {
             value: view
             for value, view in self._tiles.items()
             if is_large(view, self._whole) and all(dim in view.sizes for dim in layout.tile)
         }
-        operands = _RingOperands(self._k, product, large, pieces(layout.tile, piece))
+        # Smaller pieces if only those fit the ring: lanes' loads of lines that a box has just
+        # stored to are very slow, and a result may lie over its residual.
+        sizes = product.piece(self._target.type), product.piece(F32)
+        ways = ((x, _RingOperands(self._k, product, large, pieces(layout.tile, x))) for x in sizes)
+        piece, operands = max(ways, key=lambda way: way[1].count)
 
         def produce(region: Region) -> Fragment:
             return self._produce(replace(self._place, piece=region), (), operands)

@@ -52,7 +52,7 @@ _MOST_WASTE = 1.6
 _MOST_BEHIND = 1.1  # multiplies alone that take this much of the best time so far are left out
 _MOST_IDLE = 8  # one processor in so many may be left without columns of its own
 _TRANSPOSING_REGISTERS = 30  # beside those that the loads fill
-_REWRITES_IN_FLIGHT = 2
+_REWRITES_IN_FLIGHT = 4
 _MOST_BESIDE_REWRITING = 2  # warpgroups, which leave the producers enough registers
 
 Axes = Mapping[str, WindowAxis]
@@ -147,6 +147,17 @@ class _Producing:
     exposed: float = 0
 
 
+def _producer_registers(caps: Capabilities, shape: Shape) -> Iterator[tuple[int, int]]:
+    """How many warpgroups of producers there can be, with the registers of each one's lanes."""
+    i = shape.instruction
+    for warpgroups in (1, 2)[: 4 - shape.warpgroups]:
+        subgroups = shape.warpgroups * i.subgroups, warpgroups * i.subgroups
+        # The assembler wants one instruction to fit the registers that the kernel starts with.
+        even = register_budgets(caps, 0, *subgroups, True)[0]
+        if i.accumulator.slots + _TRANSPOSING_REGISTERS <= even:
+            yield warpgroups, register_budgets(caps, shape.sum_registers, *subgroups, True)[0]
+
+
 def _transposings(
     caps: Capabilities, patch: Patch, shape: Shape, tile_k: int, streams: bool
 ) -> Iterator[_Producing]:
@@ -156,16 +167,11 @@ def _transposings(
     loads, costs = min(tile_k, ROUND_LOADS), caps.costs[HaloCosts]
     blocks = -(-patch.rows // (caps.lanes * along)) * int(patch.phases.elements) * along // word
     blocks *= tile_k // loads
-    for warpgroups in (1, 2)[: 4 - shape.warpgroups]:
-        subgroups = shape.warpgroups * warpgroup, warpgroups * warpgroup
-        registers = register_budgets(caps, shape.sum_registers, *subgroups, True)[0]
-        # The assembler wants one instruction to fit the registers that the kernel starts with.
-        even = register_budgets(caps, 0, *subgroups, True)[0]
-        fits = shape.instruction.accumulator.slots + _TRANSPOSING_REGISTERS <= even
+    for warpgroups, registers in _producer_registers(caps, shape):
         rounds = -(-blocks // (warpgroups * warpgroup - streams))
         # Each round also keeps its addresses and its mask.
         in_flight = (registers - _TRANSPOSING_REGISTERS - 2 * rounds) // loads
-        if fits and in_flight > 0:
+        if in_flight > 0:
             clocks = (
                 rounds * loads * costs.transpose_clocks * window.stride / word**0.5
                 + -(-rounds // in_flight) * costs.transpose_latency_clocks
@@ -174,15 +180,16 @@ def _transposings(
             yield _Producing(warpgroups, in_flight, clocks, port_bytes)
 
 
-def _rewriting(
+def _rewritings(
     caps: Capabilities, prologue: Prologue, shape: Shape, elements: int, streams: bool
-) -> _Producing:
+) -> Iterator[_Producing]:
     """One producer issues the boxes, and another the weights if those are streamed."""
     costs, i = caps.costs[HaloCosts], shape.instruction
     issues = elements * prologue.instructions / caps.lanes
-    clocks = issues * costs.rewrite_clocks / (i.subgroups - 1 - streams)
-    exposed = issues * costs.rewrite_share / i.subgroups
-    return _Producing(1, _REWRITES_IN_FLIGHT, clocks, 3 * elements * i.a_type.bytes, exposed)
+    exposed, port_bytes = issues * costs.rewrite_share / i.subgroups, 3 * elements * i.a_type.bytes
+    for warpgroups, _ in _producer_registers(caps, shape):
+        clocks = issues * costs.rewrite_clocks / (warpgroups * i.subgroups - 1 - streams)
+        yield _Producing(warpgroups, _REWRITES_IN_FLIGHT, clocks, port_bytes, exposed)
 
 
 class _Model:
@@ -297,7 +304,7 @@ class _Model:
             x.sizes.only(rows) for x in prologue.inputs[1:]
         ):
             return []
-        return [_rewriting(caps, prologue, shape, tiling.rows * tile_k, streams)]
+        return _rewritings(caps, prologue, shape, tiling.rows * tile_k, streams)
 
     def candidates(
         self, shape: Shape, tilings: Callable[[int, int], list[_Tiling]]
@@ -331,7 +338,8 @@ class _Model:
                 own = replace(config, base=base, copies_in_flight=producing.in_flight)
                 clocks = self._clocks(shape, tiling, own, columns, producing)
                 self._least = min(self._least, clocks - form.repack_clocks - self._launch)
-                by = f", transposed by {producing.warpgroups}" * bool(patch)
+                work = "transposed" if patch else "rewritten"
+                by = f", {work} by {producing.warpgroups}" * bool(producing.clocks)
                 yield Candidate(label + by, kind, clocks, partial(_build, self._problem, form, own))
 
 
