@@ -22,7 +22,7 @@ from tests.torch.support import (
     with_statistics,
 )
 from tilewright.builder import ring
-from tilewright.graph.partition import directions, pairs, prologues, windows
+from tilewright.graph.partition import neighbours, pairs, prologues, windows
 from tilewright.problems import convolution
 from tilewright.problems.chained import chained_convolutions, chained_matmuls, joint_products
 from tilewright.problems.twins import with_twin
@@ -45,7 +45,7 @@ HALVES = [torch.bfloat16, torch.float16]
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def gpu(request, monkeypatch):
     """A device whose graphs are cut as a GPU's, with every size counting as large."""
-    monkeypatch.setattr(directions, "_CACHED_BYTES", 0)
+    monkeypatch.setattr(neighbours, "_CACHED_BYTES", 0)
     monkeypatch.setattr(pairs, "_FEWEST_ROWS", 1)
     monkeypatch.setattr(windows, "_FEWEST_POSITIONS", {True: 1, False: 1})
     monkeypatch.setattr(candidates, "_SLOWDOWN", 0)

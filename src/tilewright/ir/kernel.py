@@ -57,6 +57,8 @@ class Kernel:
     derived: tuple[Derived, ...] = ()
     roles: Roles | None = None
     resident_groups: int = 1  # how many should fit on one processor together
+    # Unless None, it overlaps its neighbours, and may read these arrays before the last has ended.
+    settled: frozenset[Var] | None = None
     staging_offsets: Mapping[Buffer, int] = field(default_factory=dict)  # set by a pass
     requirements: Requirements = field(default_factory=Requirements)
     notes: tuple[str, ...] = ()  # the schedule and its plans, for people

@@ -431,6 +431,16 @@ class AwaitMbarrier(Stmt):
 
 
 @dataclass(frozen=True)
+class AwaitLastLaunch(Stmt):
+    """Waits until the launch before has ended. A kernel that has none waits before it begins."""
+
+
+@dataclass(frozen=True)
+class StartNextLaunch(Stmt):
+    """The next launch may begin once a subgroup of each group has come here, or has ended."""
+
+
+@dataclass(frozen=True)
 class SetRegisterBudget(Stmt):
     """Gives registers back to the group, or takes them: the new count for each lane."""
 

@@ -15,6 +15,7 @@ from tilewright.passes.expand_functions import expand_functions
 from tilewright.passes.fold_pointer_offsets import fold_pointer_offsets
 from tilewright.passes.hoist_header_fields import hoist_header_fields
 from tilewright.passes.materialise_headers import materialise_headers
+from tilewright.passes.overlap_launches import overlap_launches
 from tilewright.passes.place_buffers import place_buffers
 from tilewright.passes.place_values import place_values
 from tilewright.passes.redirect_masked_loads import redirect_masked_loads
@@ -48,6 +49,7 @@ def lower(
 
     # First, so that every other pass sees each role's own loops.
     run(split_roles)
+    run(overlap_launches, capabilities)
     # The passes below look for address arithmetic in offsets only.
     run(fold_pointer_offsets)
     # Both uncover perfect nests, and spare the later passes work.

@@ -91,7 +91,12 @@ def digest_of(program: Program) -> str:
 def lowered_parts(program: Program, recipe: Recipe, machine: Machine) -> list[Program]:
     from tilewright.passes.pipeline import lower_program
 
-    return split_preparations(lower_program(program, machine.target.capabilities), recipe)
+    *preparations, main = split_preparations(program, recipe)
+    if (settled := recipe.settled) is not None:
+        if recipe.constants and recipe.constants <= settled:  # and so is what is packed from them
+            settled |= {*main.arrays} - {*program.arrays}
+        main = replace(main, kernels=tuple(replace(x, settled=settled) for x in main.kernels))
+    return [lower_program(part, machine.target.capabilities) for part in (*preparations, main)]
 
 
 def split_preparations(program: Program, recipe: Recipe) -> list[Program]:

@@ -57,6 +57,7 @@ def _recipe(launch: Launch, sizes: Sequence[Var]) -> Recipe:
         tuple(scalar for scalar, _ in launch.scalars),
         frozenset(fixed if launch.packs else ()),
         sizes=tuple(size for size in sizes if size in used),
+        settled=launch.settled,
     )
 
 

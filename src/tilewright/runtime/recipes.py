@@ -74,6 +74,7 @@ class Recipe:
     sizes: tuple[Var, ...] = ()  # the symbols in the arguments
     facts: tuple[Expr, ...] = ()  # about those, which plans may rely on
     varying: tuple[Varying, ...] = field(default=(), compare=False)
+    settled: frozenset[Var] | None = None  # as a kernel's
 
     @cached_property
     def problem(self) -> Problem:

@@ -8,9 +8,9 @@ from functools import partial
 
 from tilewright.graph.nodes import Node, Product, in_order
 from tilewright.graph.partition.bundles import gathered
-from tilewright.graph.partition.directions import to_and_fro
 from tilewright.graph.partition.launches import Launch, Placement
 from tilewright.graph.partition.narrowing import narrowed
+from tilewright.graph.partition.neighbours import overlapping, to_and_fro
 from tilewright.graph.partition.pairs import paired
 from tilewright.graph.partition.partitioner import Partitioner, constants_in
 from tilewright.graph.partition.splitting import with_split_sums
@@ -48,7 +48,7 @@ def cut(
     partitioner = Partitioner(given, results, is_gpu)
     if is_gpu:
         launches = tallied(twinned(paired(partitioner.launches)))
-        launches = [*to_and_fro(gathered(launches, bundles=True))]
+        launches = [*overlapping([*to_and_fro(gathered(launches, bundles=True))])]
     else:
         launches = gathered(partitioner.launches, bundles=False)
     for old in reversed(origins):

@@ -121,6 +121,7 @@ class Launch:
     scalars: tuple[tuple[Var, float], ...] = ()
     is_beside: bool = False
     chunk_sums: ChunkSums | None = None  # if that is all that it does
+    settled: frozenset[Var] | None = None  # as a kernel's
 
     @property
     def is_constant(self) -> bool:

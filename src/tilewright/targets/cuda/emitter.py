@@ -141,6 +141,10 @@ class _CudaStatements(StatementPrinter):
                 yield asm.statement(f"cp.async.mbarrier.arrive.noinc.shared::cta.b64 [{where}];")
             case s.AwaitMbarrier(mbarrier, parity):
                 yield f"await_mbarrier({self.text(mbarrier)}, {self.text(parity)});"
+            case s.AwaitLastLaunch():
+                yield Asm().statement("griddepcontrol.wait;")
+            case s.StartNextLaunch():
+                yield Asm().statement("griddepcontrol.launch_dependents;")
             case s.SetRegisterBudget(count, grows):
                 way = "inc" if grows else "dec"
                 yield Asm().statement(f"setmaxnreg.{way}.sync.aligned.u32 {count};")
@@ -180,9 +184,10 @@ def _kernel_lines(kernel: Kernel, name: str, caps: Capabilities) -> Iterator[str
         asm = Asm()
         fetch = asm.statement(f"prefetch.tensormap [{asm.input('l', f'&{tensor_map.name}')}];")
         yield f"  if (threadIdx.x == {32 * (kernel.subgroups - 1)}) {fetch}"
-    if caps.overlaps_launches:  # only parameters, as the maps are, may be read before this
-        yield f"  {Asm().statement('griddepcontrol.wait;')}"
-    yield from indented(printer.lines(kernel.body))
+    body = kernel.body
+    if caps.overlaps_launches and kernel.settled is None:
+        body = s.AwaitLastLaunch(), *body  # only parameters, as the maps are, are read before it
+    yield from indented(printer.lines(body))
     yield "}"
 
 

@@ -124,6 +124,8 @@ _SIMPLE: dict[type[s.Stmt], Callable[[Any, Context], Step]] = {
     s.Arrive: synchronisation.compile_arrive,
     s.ArriveWhenCopied: synchronisation.compile_arrive_when_copied,
     s.AwaitMbarrier: synchronisation.compile_await_mbarrier,
+    s.AwaitLastLaunch: synchronisation.compile_overlap,
+    s.StartNextLaunch: synchronisation.compile_overlap,
     s.SetRegisterBudget: synchronisation.compile_register_budget,
 }
 

@@ -144,6 +144,12 @@ def compile_await_mbarrier(wait: s.AwaitMbarrier, context: Context) -> Step:
     return run
 
 
+def compile_overlap(_: s.AwaitLastLaunch | s.StartNextLaunch, context: Context) -> Step:
+    """The interpreter runs one launch at a time."""
+    context.require_supported(context.capabilities.overlaps_launches, "launches that overlap")
+    return lambda subgroup: None
+
+
 def compile_register_budget(budget: s.SetRegisterBudget, context: Context) -> Step:
     capabilities = context.capabilities
     supported = capabilities.register_budgets and 0 < budget.count <= capabilities.registers
