@@ -167,7 +167,10 @@ def _groupings(problem: Contraction, instruction: MultiplyInstruction) -> list[G
     narrower = inner != terms and distance(a, next(iter(inner))) == 1
     narrower &= typical(inner.elements) >= 2 * _SHORTEST_RUN
     # Padded windows keep their taps apart, for the halo schedule's sake.
-    others = [inner] * narrower + [problem.k] * (terms != problem.k and not a.indexing.masks)
+    others = [inner] * narrower
+    if terms != problem.k and not a.indexing.masks:
+        as_read = problem.k.without(order := in_memory_order(a, problem.k)) | order
+        others += [problem.k, *[as_read] * ([*as_read] != [*problem.k])]
     return [natural, *(replace(natural, k=other) for other in others)]
 
 
