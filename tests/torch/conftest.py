@@ -1,6 +1,13 @@
 import pytest
 
 import tilewright as tw
+from tests.schedules.forcing import with_processors
+from tilewright.graph.partition import neighbours, pairs, windows
+from tilewright.runtime import graph_runners
+from tilewright.runtime.plans import Plan
+from tilewright.schedules.gpu.chained import candidates
+from tilewright.targets.cuda.table import SM90
+from tilewright.targets.interpreter.target import InterpreterTarget
 
 torch = pytest.importorskip("torch")
 
@@ -44,11 +51,28 @@ def route(request, fresh_dynamo):
     return optimize if request.param == "optimize" else compiled
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def gpu(request, monkeypatch):
+    """A device whose graphs are cut as a GPU's, with every size counting as large."""
+    from tilewright.torch.aten import entries
+
+    monkeypatch.setattr(neighbours, "_CACHED_BYTES", 0)
+    monkeypatch.setattr(pairs, "_FEWEST_ROWS", 1)
+    monkeypatch.setattr(windows, "_FEWEST_POSITIONS", {True: 1, False: 1})
+    monkeypatch.setattr(candidates, "_SLOWDOWN", 0)
+    monkeypatch.setattr("tilewright.runtime.plans.compile_side_by_side", lambda *_: None)
+    monkeypatch.setattr(entries, "failed", lambda _, reason: pytest.fail(reason))
+    if request.param == "cpu":
+        cut = graph_runners.cut
+        monkeypatch.setattr(graph_runners, "cut", lambda given, asked, _: cut(given, asked, True))
+        small = InterpreterTarget(with_processors(SM90, 1))  # so that its rings go round
+        monkeypatch.setattr(graph_runners, "Plan", lambda *args: Plan(*args[:3], small))
+    return request.param
+
+
 @pytest.fixture
 def launches(monkeypatch):
     """Those of every graph that is compiled."""
-    from tilewright.runtime import graph_runners
-
     seen, compile_launches = [], graph_runners.compile_launches
 
     def noting(own, *rest):

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from torch.nn import functional as f
 
-from tests.schedules.forcing import with_processors
 from tests.torch.support import (
     assert_near,
     check_gradients,
@@ -22,41 +21,18 @@ from tests.torch.support import (
     with_statistics,
 )
 from tilewright.builder import ring
-from tilewright.graph.partition import neighbours, pairs, prologues, windows
+from tilewright.graph.partition import prologues
 from tilewright.problems import convolution
 from tilewright.problems.chained import chained_convolutions, chained_matmuls, joint_products
 from tilewright.problems.twins import with_twin
-from tilewright.runtime import graph_runners
-from tilewright.runtime.plans import Plan
 from tilewright.schedules import select
 from tilewright.schedules.assembly import Candidate
-from tilewright.schedules.gpu.chained import candidates
 from tilewright.schedules.rewrites import repack
-from tilewright.targets.cuda.table import SM90
-from tilewright.targets.interpreter.target import InterpreterTarget
 from tilewright.tiles.nest import BACKWARDS
 from tilewright.tiles.tallies import _Tallying
-from tilewright.torch.aten import entries
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 HALVES = [torch.bfloat16, torch.float16]
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def gpu(request, monkeypatch):
-    """A device whose graphs are cut as a GPU's, with every size counting as large."""
-    monkeypatch.setattr(neighbours, "_CACHED_BYTES", 0)
-    monkeypatch.setattr(pairs, "_FEWEST_ROWS", 1)
-    monkeypatch.setattr(windows, "_FEWEST_POSITIONS", {True: 1, False: 1})
-    monkeypatch.setattr(candidates, "_SLOWDOWN", 0)
-    monkeypatch.setattr("tilewright.runtime.plans.compile_side_by_side", lambda *_: None)
-    monkeypatch.setattr(entries, "failed", lambda _, reason: pytest.fail(reason))
-    if request.param == "cpu":
-        cut = graph_runners.cut
-        monkeypatch.setattr(graph_runners, "cut", lambda given, asked, _: cut(given, asked, True))
-        small = InterpreterTarget(with_processors(SM90, 1))  # so that its rings go round
-        monkeypatch.setattr(graph_runners, "Plan", lambda *args: Plan(*args[:3], small))
-    return request.param
 
 
 @pytest.fixture

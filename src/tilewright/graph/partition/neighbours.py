@@ -43,11 +43,14 @@ def _always_runs(launch: Launch) -> bool:
 
 
 def overlapping(launches: Sequence[Launch]) -> Iterator[Launch]:
-    """What no launch writes is settled once one has waited for the work before the graph."""
+    """What no launch writes is settled once one has waited for the work before the graph.
+
+    The last launch is left as it is, so that no other library's kernel starts early.
+    """
     written = {buffer for x in launches if not x.is_constant for buffer in x.written}
-    has_waited = False
+    last, has_waited = next((x for x in reversed(launches) if not x.is_constant), None), False
     for launch in launches:
-        if launch.is_constant or _is_large(launch):
+        if launch.is_constant or _is_large(launch) or launch is last:
             yield launch
         else:
             settled = (x.pointer for x in launch.arrays if x.buffer not in written)
