@@ -12,6 +12,7 @@ from tilewright.targets.interpreter.target import InterpreterTarget
 
 CAUSAL = Case(330, 330, 40, (1,), 2, options={"causal": True})
 SHARED_BIAS = Case(49, 49, 32, (8,), 2, options={"mask": drawn(2, 49, 49, dtype=BF16)})
+WINDOWS = Case(49, 49, 32, (4, 2), 2, options={"mask": drawn(2, 2, 49, 49, dtype=BF16)})
 LENGTHS = Case(130, 300, 72, heads=1, options={"key_lengths": np.array([0, 200])})
 
 
@@ -28,6 +29,7 @@ def taking(*words, processors=2):
         (CAUSAL, ["m3"]),
         (CAUSAL, ["2 resident"]),
         (SHARED_BIAS, ["2 resident"]),
+        (WINDOWS, ["2 resident"]),  # only two groups to a processor can each keep a bias
         (LENGTHS, ["m2"]),
         (LENGTHS, ["m3", "copied"]),
         (Case(330, 400, 32, (1,), 1, options={"window": (70, 20)}), ["i192 j64", "4 stages"]),

@@ -26,19 +26,19 @@ from tilewright.tiles.products import MatrixProduct
 from tilewright.tiles.staging import AsItIs, AsOperand, Fetching, Renamed, is_same_tile, whole_row
 
 _FEWEST_USES = 4
-_MOST_IDLE = 0.05  # of the processors
+_MOST_IDLE = 0.05  # of the groups
 
 
-def resident_period(view: View, tiles: Nest, caps: Capabilities) -> int:
+def resident_period(view: View, tiles: Nest, caps: Capabilities, resident_groups: int = 1) -> int:
     """After how many tiles the view's comes round again, if that is so soon that a persistent group
     could keep it; and else 0. A bias that a batch shares is such a view."""
     counts = list(itertools.dropwhile(lambda x: x[0] not in view.sizes, tiles.counts.items()))
-    period, processors = Tile(counts).elements, caps.rates.processors
+    period, groups = Tile(counts).elements, caps.rates.processors * resident_groups
     is_plain = all(x is step_of(dim) for dim, x in tiles.positions.items())
     if not (is_plain and isinstance(period, int) and view.indexing.masks_only_axes):
         return 0
-    is_reused = typical(tiles.counts.elements) >= _FEWEST_USES * max(period, processors)
-    return period if is_reused and processors % period <= processors * _MOST_IDLE else 0
+    is_reused = typical(tiles.counts.elements) >= _FEWEST_USES * max(period, caps.rates.processors)
+    return period if is_reused and groups % period <= groups * _MOST_IDLE else 0
 
 
 def can_be_held(view: View, loops: Sequence[ir.Loop], extents: Tile) -> bool:
@@ -58,6 +58,7 @@ class _Staging:
             isinstance(x, MatrixProduct) and x.plan.instruction.asynchronous for x in products
         )
         self.resident: list[ir.Stage] = []
+        self._resident_groups = program.resident_groups
         self.period, self._holds = program.period, program.holds_operands
         self._is_chain = not caps.prefetches and len(ir.find(program.body, ir.Multiply)) > 1
         self._aliases: list[ir.Stage] = []  # for the multiply in hand
@@ -89,7 +90,7 @@ class _Staging:
             loop = None
         feeds = self._feeds.setdefault(loop, [])
         if loop is None and self._is_chain and self._has_producers:
-            period = resident_period(view, self._tiles, self._caps)
+            period = resident_period(view, self._tiles, self._caps, self._resident_groups)
             if period and max(period, self.period) % min(period, self.period) == 0:
                 feeds, self.period = self.resident, max(period, self.period)
         if known := [feed for feed in feeds if feed.source is view and feed.method == method]:

@@ -95,7 +95,11 @@ class Chain:
         plans: tuple[MultiplyPlan, ...],
         caps: Capabilities,
         fetching: Fetch = Fetch.USUAL,
+        resident: int = 1,
     ) -> None:
+        """What a group can keep for all its tiles depends on how many are `resident` together."""
+        self._kept: dict[View, bool] = {}  # of the views that move only with the tile
+        self._resident = resident
         self._fetching, self.variants = fetching, set[Fetch]()  # those that would differ
         stepping = [x for each in counts.products for x in counts.stepping(each.loops, extents)]
         tiles = Nest.over(counts.draft.tiles.sizes, extents)
@@ -159,7 +163,7 @@ class Chain:
         ):
             fed.append((view, level))
             size = int(staged_extents(view, extents).elements) * view.type.bytes
-            if level is None and resident_period(view, self._tiles, self._caps):
+            if level is None and self._kept.setdefault(view, self._keeps(view, self._resident)):
                 self._own_bytes += size
                 return
             work = self._work_in(loops[: loops.index(level) + 1] if level else ())
@@ -172,6 +176,14 @@ class Chain:
             else:
                 kind = "split_request_clocks" if splits_sectors(view) else "request_clocks"
                 work.fetching[kind] += requests(view, staged_extents(view, extents))
+
+    def _keeps(self, view: View, resident: int) -> bool:
+        return bool(resident_period(view, self._tiles, self._caps, resident))
+
+    def _among(self, resident: int) -> Chain:
+        if all(self._keeps(view, resident) == is_kept for view, is_kept in self._kept.items()):
+            return self
+        return Chain(self._counts, self._extents, self._plans, self._caps, self._fetching, resident)
 
     def _depths(self, resident: int) -> tuple[int, int, int] | None:
         """Of the innermost pipelines, of the tiles' own, and of the output; None if too much."""
@@ -279,7 +291,8 @@ class Chain:
         needed = slots + _OTHER_REGISTERS + max(working, self._early_slots() * _EARLY_SHARE)
         for resident in range(1, max(1, _MOST_WARPGROUPS // self._warpgroups) + 1):
             spare = most_consumer_registers(caps, subgroups, producers, copies, resident) - needed
-            depths = self._depths(resident)
+            own = self._among(resident)
+            depths = own._depths(resident)
             if widest > even_registers(caps, (subgroups + producers) * resident):
                 return
             if resident > 1 and (spare < 0 or not depths):
@@ -298,4 +311,4 @@ class Chain:
                 overlaps=self._overlaps(stages, resident),
             )
             slowdown = (1 + max(0, -spare) / 32) * (1 if depths else _UNFIT)
-            yield tiling, self.clocks(tiling, caps.costs[ChainCosts]) * slowdown
+            yield tiling, own.clocks(tiling, caps.costs[ChainCosts]) * slowdown
