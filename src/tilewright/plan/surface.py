@@ -102,7 +102,8 @@ def _dimension_axes(view: View, dim: str, offset: Expr, can_fail: bool, plan: st
             raise Refused(plan, f"one stride along {part}")
         start = view.origin[dim] if parts.elements == 1 else starts[part]
         axes.append(Axis(start, parts[part], linear[0], can_fail and not axes))
-    if view.extents[dim] == 1 or all(axis.stride == 0 for axis in axes):
+    is_broadcast = view.sizes[dim] != 1 and all(axis.stride == 0 for axis in axes)
+    if view.extents[dim] == 1 or is_broadcast:
         return [axis for axis in axes if axis.stride != 0]
     inner, *outer = reversed(axes)
     for axis in outer:
