@@ -27,7 +27,7 @@ from tilewright.schedules.assembly import Assembly, Candidate, Kind
 from tilewright.targets.base import Executable, Target
 from tilewright.targets.interpreter.target import InterpreterTarget
 
-PASSES = 15  # the number that `lower` runs
+PASSES = 16  # the number that `lower` runs
 
 _MOST_ATTEMPTS = 6
 # These are candidates for nearly every problem, and would crowd out the kinds that seldom are.
