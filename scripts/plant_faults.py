@@ -72,14 +72,14 @@ FAULTS = [
     Fault(
         "a missing proxy fence",
         "builder/ring.py",
-        "            k.emit(Fence(FenceKind.PROXY))\n            k.barrier(1)",
-        "            k.barrier(1)",
+        "    k.emit(Fence(FenceKind.PROXY))\n    k.barrier(1)",
+        "    k.barrier(1)",
         FORMS,
     ),
     Fault(
         "a slot refilled a phase early",
         "builder/ring.py",
-        "lambda: k.emit(AwaitMbarrier(empty, 1 - self._parity))",
+        "partial(k.emit, AwaitMbarrier(self._empty + own, 1 - self._parity))",
         "lambda: None",
         FORMS,
     ),
