@@ -131,7 +131,10 @@ def captured(step: Step) -> tuple[Callable[[], None], Tensor | list[Tensor]]:
 
 
 def seconds_each(
-    calls: dict[Any, Callable[[], Any]], wait: Callable[[], None], pause: float
+    calls: dict[Any, Callable[[], Any]],
+    wait: Callable[[], None],
+    pause: float,
+    round_seconds: float = ROUND_SECONDS,
 ) -> dict[Any, float]:
     """The calls take turns, and each keeps the median of its rounds."""
 
@@ -145,7 +148,7 @@ def seconds_each(
         wait()
         return (time.perf_counter() - start) / count
 
-    counts = {key: max(1, round(ROUND_SECONDS / timed(call, 1))) for key, call in calls.items()}
+    counts = {key: max(1, round(round_seconds / timed(call, 1))) for key, call in calls.items()}
     rounds = [{key: timed(calls[key], counts[key]) for key in calls} for _ in range(ROUNDS)]
     return {key: statistics.median(each[key] for each in rounds) for key in calls}
 
