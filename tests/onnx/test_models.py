@@ -303,15 +303,25 @@ def test_an_export_keeps_the_dynamic_axes(layer, tmp_path):
             "inputs are 'x', 'b', but it was given 1 by position",
         ),
         (lambda m: m(X, B, x=X), tw.ArgumentTypeError, "given 2 by position, 'x'"),
-        (lambda m: m(X, B.tolist()), tw.ArgumentTypeError, "'b' must be an array, not a list"),
+        (lambda m: m(X, B.tolist()), tw.ArgumentTypeError, "'b' must be a NumPy.*, not list"),
         (lambda m: m(X, B.astype("d")), tw.ArgumentTypeError, "'b' must be float32, not float64"),
         (lambda m: m(X, B[0]), tw.ArgumentError, r"'b' must have shape \('n', 6\), not \(6,\)"),
         (lambda m: m(X, B[:3]), tw.ArgumentError, "Sub node 'z'"),
     ],
 )
 def test_a_wrong_call_is_refused(double, call, error, words):
+    double(X, B), double(X, B)  # which are then remembered
     with pytest.raises(error, match=words):
         call(double)
+
+
+def test_a_repeated_call_reads_its_own_arrays(double):
+    for turn in range(3):
+        wide, b = normal(4, 12, seed=turn), normal(4, 6, seed=turn + 5)
+        for x in (wide[:, :6].copy(), wide[:, ::2], np.asfortranarray(wide[:, 6:])):
+            y, z = double(x, b=b)
+            assert (y == 2 * x).all()
+            assert (z == x - b).all()
 
 
 @pytest.mark.parametrize(

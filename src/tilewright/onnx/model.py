@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,16 +27,18 @@ from tilewright.onnx.segments import Choice, Frame, Numbers, Setting, Start
 from tilewright.onnx.sizes import Sizes
 from tilewright.onnx.source import Source, TensorInfo, quoted
 from tilewright.report.cuts import ModelExplanation, TimedGraph
+from tilewright.runtime.arguments import READERS, framework_for
 from tilewright.runtime.arrays import HOST, Array, ArrayFacts, Device, dense_strides, name_of_dtype
-from tilewright.runtime.frameworks import framework_of
 from tilewright.runtime.frameworks.base import Framework
 from tilewright.runtime.frameworks.numpy import NUMPY
 from tilewright.runtime.graph_runners import ALIGNMENT_BYTES, Given
 from tilewright.runtime.launching import Place
 from tilewright.runtime.machines import Machine, check_target, machine_for
+from tilewright.runtime.tables import remember
 from tilewright.targets.cpu.threads import get_num_threads
 
 _NARROW_TYPES = {"bfloat16": BF16, "float16": F16, "float32": None}
+_REMEMBERED_SIGNATURES = 1024
 
 
 def load(
@@ -106,6 +108,20 @@ class _Form(NamedTuple):
     is_aligned: bool
 
 
+class _Entry(NamedTuple):
+    """What the calls with one signature share. Each result takes the `steps` to its caller."""
+
+    choice: Choice
+    sizes: Numbers
+    steps: Sequence[Callable[[Array], Array]]
+
+    def run(self, frame: Frame) -> list[Array]:
+        results = self.choice.run(frame)
+        for step in self.steps:
+            results = [*map(step, results)]
+        return results
+
+
 class Model:
     """A network from `load`. Call it with its inputs, by position or by name.
 
@@ -119,6 +135,8 @@ class Model:
         self._types = [ELEMENT_TYPES[x.dtype.name] for x in source.inputs]
         self._settings: dict[Place, Setting] = {}
         self._choices: dict[Hashable, Choice] = {}
+        self._entries: dict[Hashable, _Entry] = {}  # for inputs that are read where they lie
+        self._names = [x.name for x in source.inputs]
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -137,7 +155,22 @@ class Model:
         return f"<Model {self._source.title}: {listed(self.inputs)} -> {listed(self.outputs)}>"
 
     def __call__(self, /, *arrays: Array, **named: Array) -> Any:
-        results, _ = self._run(self._in_order(arrays, named), None)
+        given = self._in_order(arrays, named)
+        addresses: list[int] = []
+        try:
+            signatures = [READERS[type(x)](x, addresses, []) for x in given]
+            key: Hashable = get_num_threads(), *signatures
+            entry = self._entries.get(key)
+        except Exception:  # a new kind of array, or a wrong argument, which the checks will name
+            key = entry = None
+        if entry:
+            held = [*map(Held, given, addresses)]
+        else:
+            entry, held = self._entry(given)
+            if key and all(x.array is y for x, y in zip(held, given, strict=True)):
+                with BUILD_LOCK:
+                    remember(self._entries, key, entry, _REMEMBERED_SIGNATURES)
+        results = entry.run(Frame(entry.sizes, held))
         return results[0] if len(results) == 1 else tuple(results)
 
     def _explain(self, /, *arrays: Array, **named: Array) -> ModelExplanation:
@@ -167,12 +200,12 @@ class Model:
         return models.export(seen.inputs, seen.graphs, path, title, seen.target)
 
     def _in_order(self, arrays: Sequence[Array], named: Mapping[str, Array]) -> list[Array]:
-        rest = [x.name for x in self.inputs[len(arrays) :]]
-        if len(arrays) > len(self.inputs) or named.keys() != {*rest}:
+        rest = self._names[len(arrays) :]
+        if len(arrays) > len(self._names) or named.keys() != {*rest}:
             given = ", ".join([f"{len(arrays)} by position", *map(quoted, named)])
-            names = ", ".join(quoted(x.name) for x in self.inputs) or "none"
+            names = ", ".join(map(quoted, self._names)) or "none"
             raise ArgumentTypeError(f"the model's inputs are {names}, but it was given {given}")
-        return [*arrays, *(named[name] for name in rest)]
+        return [*arrays, *map(named.get, rest)]
 
     def _run(
         self,
@@ -181,6 +214,14 @@ class Model:
         pins_first: bool = True,
         recording: Recording | None = None,
     ) -> tuple[list[Array], Frame]:
+        entry, held = self._entry(arrays, pins_first, recording)
+        frame = Frame(entry.sizes, held, graphs=graphs, recording=recording)
+        return entry.run(frame), frame
+
+    def _entry(
+        self, arrays: Sequence[Array], pins_first: bool = True, recording: Recording | None = None
+    ) -> tuple[_Entry, list[Held]]:
+        """Makes every check. Also gives the inputs, or the copies of them that kernels read."""
         framework = self._framework_of(arrays)
         given = [
             self._dense(framework, *each)
@@ -194,34 +235,24 @@ class Model:
         place = Place(NUMPY if device == HOST else framework, device)
         held = [Held(array, facts.address) for array, facts in given]
         forms = [_form_of(facts) for _, facts in given]
-        is_copied = framework is NUMPY and str(self._target).startswith("cuda")
-        if is_copied:
+        steps: list[Callable[[Array], Array]] = []
+        if framework is NUMPY and str(self._target).startswith("cuda"):
             place = Place(memory.OWN_DEVICE_MEMORY, Device("cuda"))
             held = [memory.placed(array, place) for array, _ in given]
             forms = [_Form(x.type, (*range(len(x.order)),), True) for x in forms]
-        frame = Frame(
-            tuple(n for _, facts in given for n in facts.shape),
-            held,
-            graphs=graphs,
-            recording=recording,
-        )
-        results = self._choice(place, tuple(forms), pins_first, recording).run(frame)
-        if is_copied:
-            results = [x.on_host(place) for x in results]
+            steps.append(lambda x: x.on_host(place))
         elif place.framework is not framework:
-            results = [memory.given_to(framework, x) for x in results]
-        deliver = framework.deliverer(device)
-        return [*map(deliver, results)] if deliver else results, frame
+            steps.append(partial(memory.given_to, framework))
+        steps += filter(None, [framework.deliverer(device)])
+        sizes = tuple(n for _, facts in given for n in facts.shape)
+        return _Entry(self._choice(place, tuple(forms), pins_first, recording), sizes, steps), held
 
     def _framework_of(self, arrays: Sequence[Array]) -> Framework:
-        found = [*map(framework_of, arrays)]
-        for array, info, framework in zip(arrays, self.inputs, found, strict=True):
-            if framework is None:
-                kind = type(array).__name__
-                raise ArgumentTypeError(f"input {quoted(info.name)} must be an array, not a {kind}")
-        if len(names := {x.name for x in found if x}) > 1:
+        named = zip(arrays, self._names, strict=True)
+        found = [framework_for(array, f"input {quoted(name)}") for array, name in named]
+        if len(names := {x.name for x in found}) > 1:
             raise ArgumentTypeError(f"the inputs mix {' and '.join(sorted(names))} arrays")
-        return next(filter(None, found), NUMPY)
+        return next(iter(found), NUMPY)
 
     @staticmethod
     def _dense(

@@ -156,6 +156,7 @@ class Segment:
         if self._stop is None:
             pairs = zip(self._importer.outputs(), setting.outputs, strict=True)
             self._ends = [in_type(x, ELEMENT_TYPES[info.dtype.name]) for x, info in pairs]
+            self._empty_ends = [(n, x) for n, x in enumerate(self._ends) if is_empty(x)]
             named = zip(self._ends, setting.outputs, strict=True)
             self._compile([Wanted(x, row_major(x).strides, y.name) for x, y in named])
         else:
@@ -249,8 +250,10 @@ class Segment:
             frame.held.update(zip(self._made, results, strict=True))
             self._read(frame, self._stop, sized.sizes)
             return []
-        made = (held.array for held in results)
-        return [self._empty(x, sized.sizes) if is_empty(x) else next(made) for x in self._ends]
+        outputs = [held.array for held in results]
+        for number, x in self._empty_ends:
+            outputs.insert(number, self._empty(x, sized.sizes))
+        return outputs
 
     def _record(self, recording: Recording, observed: int, sizes: Sequence[int]) -> None:
         """The call has `observed` so many numbers."""
