@@ -24,6 +24,7 @@ from tilewright.builder import ring
 from tilewright.graph.partition import prologues
 from tilewright.problems import convolution
 from tilewright.problems.chained import chained_convolutions, chained_matmuls, joint_products
+from tilewright.problems.rows import Bundle
 from tilewright.problems.twins import with_twin
 from tilewright.schedules import select
 from tilewright.schedules.assembly import Candidate
@@ -94,6 +95,23 @@ def test_a_norm_adds_up_a_split_matmul(gpu, launches):
     product, norm = launches
     assert not norm.packs
     assert product.arguments[2].output.shape == (4, 10, 40)
+
+
+def test_a_decoding_steps_rotations_and_updates_are_one_launch(gpu, launches):
+    def step(x, turn, place, keys, values):
+        q, k, v = x.view(2, 3, 5, 1, 24).unbind(1)
+        q, k = (y + torch.cat([-y[..., 12:], y[..., :12]], -1) * turn for y in (q, k))
+        keys.index_copy_(2, place, k), values.index_copy_(2, place, v)
+        return f.scaled_dot_product_attention(q, keys, values)
+
+    given = [torch.randn(shape, device=gpu) for shape in ((2, 360), 24, *[(2, 5, 9, 24)] * 2)]
+    given.insert(2, torch.tensor([6], device=gpu))
+    exact = [x.double() if x.is_floating_point() else x for x in given]
+    with torch.no_grad():
+        found = compiled(step)(*given), *given[3:]
+    for ours, truth in zip(found, (step(*exact), *exact[3:]), strict=True):
+        torch.testing.assert_close(ours, truth.float())
+    assert sum(isinstance(x.arguments[0], Bundle) and len(x.written) >= 3 for x in launches) == 1
 
 
 @pytest.mark.parametrize(("length", "dtype"), [(1000, torch.float32), (17_001, HALVES[0])])

@@ -1,7 +1,8 @@
 """Moving a graph's small maps to its ends, where many can run at once.
 
 Those of its arguments alone, such as batch norms' factors, go to its start. Those that only its
-results and its updates of arguments need, such as running statistics, go to its end.
+results and its updates of arguments need, such as running statistics, go to its end. On a GPU,
+neighbours elsewhere share a launch too.
 """
 
 from __future__ import annotations
@@ -9,17 +10,21 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from typing import cast
 
 from tilewright.graph.nodes import Scatter
 from tilewright.graph.partition.launches import Arrays, Buffer, Launch, Role
 from tilewright.graph.partition.sweeps import rows
-from tilewright.ir.rewrite import loaded_indices
-from tilewright.problems.rows import Bundle, Rows
+from tilewright.ir.expr import Expr, Index, Var
+from tilewright.ir.rewrite import loaded_indices, substituter
+from tilewright.problems.rows import Bundle, Elements, Rows, Sweep
 from tilewright.tensor.tile import index_of
 
 _MOST_BYTES = 2**17
 _MOST_SAVED_BYTES = 2**23  # of one that takes memory anyway, as a weight's cast does in training
 _MOST_POINTERS = 480  # a kernel's parameters have 4 KB
+_MOST_BRIEF_ELEMENTS = 2**16
+_DIM = "d0"
 
 
 def _is_small(launch: Launch, most_bytes: int = _MOST_BYTES) -> bool:
@@ -64,14 +69,27 @@ def _rounds_left(launches: Sequence[Launch], can_move: Collection[Launch]) -> di
     return rounds
 
 
+def _as_part(launch: Launch, arrays: Arrays) -> Rows:
+    """With one dimension, and with pointers of the bundle's."""
+    step: Rows = launch.arguments[0]
+    new: dict[Expr, Index] = {
+        x.pointer: arrays.pointer(f"t{len(arrays.given)}", x.buffer) for x in launch.arrays
+    }
+    digits = step.sizes.unravel(index_of(_DIM))
+    moved = substituter(new | {index_of(dim): digit for dim, digit in digits.items()})
+
+    def elements(x: Elements) -> Elements:
+        bounds = tuple((moved(value), bound) for value, bound in x.bounds)
+        return Elements(cast(Var, new[x.pointer]), x.type, moved(x.offset), bounds)
+
+    stores = tuple((elements(x), moved(term)) for x, term in step.stores)
+    loads = tuple((value, elements(x)) for value, x in step.loads)
+    return Rows(((_DIM, step.sizes.elements),), loads, (Sweep((), (), stores),))
+
+
 def _bundle(launches: Sequence[Launch]) -> Launch:
-    arrays, parts = Arrays(), []
-    for launch in launches:
-        step: Rows = launch.arguments[0]
-        new = {x.pointer: arrays.pointer(f"t{len(arrays.given)}", x.buffer) for x in launch.arrays}
-        stores = tuple((x._replace(pointer=new[x.pointer]), term) for x, term in step.stores)
-        loads = tuple((value, x._replace(pointer=new[x.pointer])) for value, x in step.loads)
-        parts.append(replace(step, loads=loads, sweeps=(step.sweeps[0]._replace(stores=stores),)))
+    arrays = Arrays()
+    parts = [_as_part(launch, arrays) for launch in launches]
     written = tuple(x for launch in launches for x in launch.written)
     nodes = tuple(x for launch in launches for x in launch.nodes)
     return Launch(rows, (Bundle(tuple(parts)),), (*arrays.given,), written, nodes)
@@ -117,3 +135,33 @@ def gathered(launches: Sequence[Launch], bundles: bool) -> list[Launch]:
         *(x for x in updates if not _is_small(x)),
         *merged([*filter(_is_small, updates)]),
     ]
+
+
+def _is_brief(launch: Launch) -> bool:
+    """Whether it is a map that takes little longer than its launch, and updates nothing that it
+    reads."""
+    step = launch.arguments[0]
+    if not isinstance(step, Rows) or step.outer != step.sizes or launch.scalars:
+        return False
+    size, stored = step.sizes.elements, {x.pointer for x, _ in step.stores}
+    is_even = all(x.view(step.sizes).sizes.elements == size for x, _ in step.stores)
+    is_few = isinstance(size, int) and 0 < size <= _MOST_BRIEF_ELEMENTS
+    return is_few and is_even and stored.isdisjoint(x.pointer for _, x in step.loads)
+
+
+def with_brief_ones_merged(launches: Sequence[Launch]) -> Iterator[Launch]:
+    """Those that follow each other, as the rotations and cache updates of a decoding step do."""
+    run: list[Launch] = []
+    for launch in launches:
+        if launch.is_constant:
+            yield launch
+            continue
+        is_brief = _is_brief(launch)
+        if run and not (is_brief and all(map(launch.commutes_with, run))):
+            yield from _bundled(run)
+            run = []
+        if is_brief:
+            run.append(launch)
+        else:
+            yield launch
+    yield from _bundled(run) if run else ()

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from tilewright.graph.nodes import Node, Product, in_order
-from tilewright.graph.partition.bundles import gathered
+from tilewright.graph.partition.bundles import gathered, with_brief_ones_merged
 from tilewright.graph.partition.launches import Launch, Placement
 from tilewright.graph.partition.narrowing import narrowed
 from tilewright.graph.partition.neighbours import overlapping, to_and_fro
@@ -48,7 +48,8 @@ def cut(
     partitioner = Partitioner(given, results, is_gpu)
     if is_gpu:
         launches = tallied(twinned(paired(partitioner.launches)))
-        launches = [*overlapping([*to_and_fro(gathered(launches, bundles=True))])]
+        launches = [*with_brief_ones_merged(gathered(launches, bundles=True))]
+        launches = [*overlapping([*to_and_fro(launches)])]
     else:
         launches = gathered(partitioner.launches, bundles=False)
     for old in reversed(origins):
