@@ -79,7 +79,7 @@ class Emulated(CpuTarget):
                     entry_name(launch["name"], position),
                     evaluate(launch["groups"], values),
                 )
-                tasks.append(f".quad {kernel}, {_BASE + 8 * len(words)}, {groups}, 1, 0, 0\n")
+                tasks.append(f".quad {kernel}, {_BASE + 8 * len(words)}, {groups}, 1, 0, 0, 1, 1\n")
                 words += [values[name] for name in launch["parameters"]]
             struct.pack_into(f"{len(words)}q", image, 0, *words)
             image = self._run(code, image, tasks)

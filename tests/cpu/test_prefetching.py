@@ -9,19 +9,33 @@ import tilewright as tw
 from tests.schedules.cases import dense_matmul
 from tests.schedules.forcing import cheapest_with, lowered, machine_taking, with_processors
 from tilewright.bench.contract import assert_close
+from tilewright.builder.block_multiply import RowsAhead
 from tilewright.ir.types import F32
+from tilewright.schedules.cpu.staged import direct
 from tilewright.schedules.cpu.tiled import candidates
 from tilewright.targets.cpu.target import CpuTarget
 from tilewright.targets.host_program import evaluate
 
 
 def test_a_ragged_result_is_right_when_it_is_fetched_ahead(monkeypatch):
-    monkeypatch.setattr(candidates, "_FEWEST_FETCHED_RESULT_BYTES", 0)
+    monkeypatch.setattr(candidates, "_FAR_RESULT_BYTES", 0)
     random = np.random.default_rng(0)
     a, b, c = (random.standard_normal(x, np.float32) for x in ((61, 20), (20, 53), (61, 53)))
     target = machine_taking(CpuTarget(), "tiled")
     found = tw.matmul(a, b, epilogue=lambda y, c: y + c, operands=[c], target=target)
     assert_close(found, a.astype(float) @ b + c)
+
+
+def test_a_long_sum_is_right_when_its_next_blocks_are_fetched(monkeypatch):
+    monkeypatch.setattr(direct, "_FAR_OPERAND_BYTES", 0)
+    fetches, fetch = [], RowsAhead.fetch
+    monkeypatch.setattr(RowsAhead, "fetch", lambda *given: fetches.append(fetch(*given)))
+    random = np.random.default_rng(0)
+    a, b = (random.standard_normal((9001, n), np.float32) for n in (101, 53))
+    assert_close(
+        tw.matmul(a.T, b, target=machine_taking(CpuTarget(), "staged")), a.T.astype(float) @ b
+    )
+    assert fetches
 
 
 def test_multiplies_move_a_lookahead_up_to_its_end():

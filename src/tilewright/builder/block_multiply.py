@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -150,6 +150,25 @@ class Ahead(NamedTuple):
             fetch_lines(k, laid_at("ahead", start, lines))
 
 
+class RowsAhead(NamedTuple):
+    """The block that will be staged next, of an operand whose terms are rows in memory. It has
+    `rows` of them from `at` on, each of `width` adjacent elements. A tile's `steps` fetch them."""
+
+    view: View
+    at: Coord
+    rows: int
+    width: int
+    steps: int
+
+    def fetch(self, k: Builder, plan: MultiplyPlan, step: Coord) -> None:
+        turns = 1 << max(1, self.steps // self.rows).bit_length() - 1  # of a row; cheap to divide
+        lines = -(-self.width * self.view.type.bytes // LINE_BYTES)
+        start = self.view.pointer + self.view.offset_bytes(self.at + Coord(k=step["k"] // turns))
+        start += step["k"] % turns * lines // turns * LINE_BYTES
+        own = Layout(U8, (Block("line", -(-lines // turns), LINE_BYTES),))
+        fetch_lines(k, laid_at("ahead", start, own))
+
+
 class _StagedSums:
     """A tile of staged sums, as the running total of an accumulator: see `builder.long_sums`.
 
@@ -204,7 +223,7 @@ def multiply_tile(
     terms: Tile,
     is_first: Expr,
     summing: Summing,
-    ahead: Ahead | None = None,
+    fetched: Sequence[Ahead | RowsAhead] = (),
     starts: Coord | None = None,
     has_term: Callable[[Coord], Expr] = lambda _: TRUE,
 ) -> None:
@@ -233,7 +252,7 @@ def multiply_tile(
         operands = a.sub(Region(tile.only("mk"), at)), b.sub(Region(tile.only("kn"), at))
         with k.guarded(has_term(at)):
             (_multiply_packed if instruction.spelling else multiply)(k, plan, sums, *operands)
-        if ahead:
+        for ahead in fetched:
             ahead.fetch(k, plan, step)
     if in_tiles:
         store_planned(k, _rows_plan(k, Action.STORE, resumed, instruction.accumulator), sums)

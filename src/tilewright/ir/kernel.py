@@ -59,6 +59,8 @@ class Kernel:
     resident_groups: int = 1  # how many should fit on one processor together
     # Unless None, it overlaps its neighbours, and may read these arrays before the last has ended.
     settled: frozenset[Var] | None = None
+    # The groups, in order, go so many times through a layer's weights, in so many equal panels.
+    weight_sweeps: tuple[int, int] = (1, 256)
     staging_offsets: Mapping[Buffer, int] = field(default_factory=dict)  # set by a pass
     requirements: Requirements = field(default_factory=Requirements)
     notes: tuple[str, ...] = ()  # the schedule and its plans, for people

@@ -54,12 +54,13 @@ class Assembly:
         """The sought labels that contain the text."""
         return [label for label in self.sought if text in label]
 
-    def add(self, program: TileProgram) -> None:
+    def add(self, program: TileProgram, weight_sweeps: tuple[int, int] | None = None) -> None:
         program = add_twin(program, self.twin) if self.twin else program
         program = add_tally(program, self.tally) if self.tally else program
         if not program.is_uneven and any(x.pointer.free & self.reversible for x in program.views):
             program = replace(program, is_reversible=True)
-        self.kernels.append(lower_tiles(program, self.caps, self.known))
+        kernel = lower_tiles(program, self.caps, self.known)
+        self.kernels.append(replace(kernel, weight_sweeps=weight_sweeps or kernel.weight_sweeps))
 
     def workspace(self, name: str, layout: Layout) -> Var:
         # The builder's own names end in a number, so this one must not.

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias, TypedDict
 
 from tilewright.ir import magic
 
-VERSION = 2  # of the types below
+VERSION = 3  # of the types below
 
 Term: TypeAlias = int | str | list[Any]
 
@@ -65,6 +65,7 @@ class Launch(TypedDict):
     groups: Term
     threads: int  # in a group
     most_steps: int  # statements that a subgroup runs, which is a rough measure of its time
+    weight_sweeps: list[int]  # as a kernel's
     staging_bytes: int
     parameters: dict[str, str]  # the name of each one's type, in order
     derived: dict[str, Term]

@@ -70,6 +70,7 @@ def _launch(kernel: Kernel) -> Launch:
         groups=term_of(kernel.groups),
         threads=kernel.subgroups * kernel.lanes,
         most_steps=_most_steps(kernel.body),
+        weight_sweeps=[*kernel.weight_sweeps],
         staging_bytes=kernel.staging_bytes,
         parameters={parameter.name: parameter.type.name for parameter in kernel.parameters},
         derived={

@@ -49,8 +49,9 @@ class Team(NamedTuple):
 
 
 def steps_per_group(launch: Launch) -> int:
-    """A task's fourth word, after its kernel, its arguments and its groups. The last two are the
-    address and the size of the weights for its `lookahead`, or zeros."""
+    """A task's fourth word, after its kernel, its arguments and its groups. The last four are for
+    its `lookahead`: the address of some weights, the bytes of a panel, and their kernel's
+    `weight_sweeps`."""
     return max(1, min(launch["most_steps"], _WORTH_A_TEAM))
 
 
@@ -92,7 +93,7 @@ done:
 
 _SOURCE = f"""\
 %Team = type {{ i64, ptr, ptr, ptr, ptr, ptr, ptr, i64 }}
-%Task = type {{ ptr, ptr, i64, i64, i64, i64 }}
+%Task = type {{ ptr, ptr, i64, i64, i64, i64, i64, i64 }}
 %Lookahead = type {{ i64, i64, i64 }}
 %Job = type {{ %Team, ptr, ptr }}
 %Progress = type {{ i64, [15 x i64], i64, [15 x i64] }}
@@ -187,20 +188,35 @@ define internal void @look_at_nothing(ptr %ahead) nounwind {{
   ret void
 }}
 
-; At the start of this thread's share of the task's later weights, unless it has begun on those.
+; At the panels of the task's later weights that this thread will meet, unless it has begun on them.
 define internal void @look_ahead(ptr %ahead, ptr %task, i64 %me, i64 %threads) nounwind {{
 entry:
   %fields = load %Task, ptr %task
   %weights = extractvalue %Task %fields, 4
-  %size = extractvalue %Task %fields, 5
+  %panel_bytes = extractvalue %Task %fields, 5
+  %sweeps = extractvalue %Task %fields, 6
+  %panels = extractvalue %Task %fields, 7
   %old = load %Lookahead, ptr %ahead
   %source = extractvalue %Lookahead %old, 2
   %is_same = icmp eq i64 %source, %weights
   br i1 %is_same, label %done, label %move
 move:
-  %share = udiv i64 %size, %threads
+  %turns = mul i64 %sweeps, %panels
+  %scaled_low = mul i64 %turns, %me
+  %scaled_high = add i64 %scaled_low, %turns
+  %scaled_last = sub i64 %scaled_high, 1
+  %low = udiv i64 %scaled_low, %threads
+  %high = udiv i64 %scaled_last, %threads
+  %further = sub i64 %high, %low
+  %met = add i64 %further, 1
+  %meets_all = icmp uge i64 %met, %panels
+  %own = urem i64 %low, %panels
+  %panel = select i1 %meets_all, i64 0, i64 %own
+  %left = sub i64 %panels, %panel
+  %count = call i64 @llvm.smin.i64(i64 %met, i64 %left)
+  %share = mul i64 %count, %panel_bytes
   %length = call i64 @llvm.smin.i64(i64 %share, i64 {_MOST_AHEAD_BYTES})
-  %offset = mul i64 %share, %me
+  %offset = mul i64 %panel, %panel_bytes
   %first = add i64 %weights, %offset
   %last = add i64 %first, %length
   %with_first = insertvalue %Lookahead undef, i64 %first, 0

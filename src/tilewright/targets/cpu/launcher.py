@@ -32,9 +32,7 @@ def _dealing_address(name: str) -> int:
     return _dealing().address(name)
 
 
-def _task(
-    code: Assembler, together: Sequence[Placed], ahead: tuple[Word, int] | None = None
-) -> list[Word]:
+def _task(code: Assembler, together: Sequence[Placed], later: Placed | None = None) -> list[Word]:
     """Several small launches become the groups of one, so that each is one thread's."""
     if together[1:]:
         function, steps = code.resolved(dealing.SEVERAL, _dealing_address), dealing.SEVERAL_STEPS
@@ -45,16 +43,22 @@ def _task(
         function, steps = each.function, dealing.steps_per_group(each.launch)
         arguments, groups = each.parameters(), each.groups
     block = code.address_of(code.block(arguments))
-    weights = [ahead[0], code.constant(ahead[1])] if ahead else [code.constant(0)] * 2
-    return [code.constant(function), block, groups, code.constant(steps), *weights]
+    return [code.constant(function), block, groups, code.constant(steps), *_ahead(code, later)]
 
 
-def _later_weights(runs: Sequence[Sequence[Placed]]) -> list[tuple[Word, int] | None]:
-    """For each run, the next weights after it that are worth prefetching."""
-    found: list[tuple[Word, int] | None] = [None]
+def _ahead(code: Assembler, later: Placed | None) -> list[Word]:
+    if not (later and later.weights):
+        return [*map(code.constant, (0, 0, 1, 1))]
+    (address, size_bytes), (sweeps, panels) = later.weights, later.launch["weight_sweeps"]
+    return [address, *map(code.constant, (size_bytes // panels, sweeps, panels))]
+
+
+def _later_weights(runs: Sequence[Sequence[Placed]]) -> list[Placed | None]:
+    """For each run, the next launch after it whose weights are worth prefetching."""
+    found: list[Placed | None] = [None]
     for first, *_ in reversed(runs):
         is_large = first.weights and first.weights[1] >= _FEWEST_FETCHED_BYTES
-        found.append(first.weights if is_large else found[-1])
+        found.append(first if is_large else found[-1])
     return found[-2::-1]
 
 

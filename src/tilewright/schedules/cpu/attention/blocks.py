@@ -234,7 +234,7 @@ class RegisterTiles(CacheProduct):
                 for view, own in zip(views, ("mk", "kn", "mn"), strict=True)
             )
             is_first = FALSE if self.adds else TRUE
-            multiply_tile(k, plan, (a, b, sums), terms, is_first, self.summing, None, starts)
+            multiply_tile(k, plan, (a, b, sums), terms, is_first, self.summing, (), starts)
 
     def __str__(self) -> str:
         return f"{self.plan.instruction.name} in tiles of {self.plan.tile}"

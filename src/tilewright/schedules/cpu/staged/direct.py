@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from tilewright.builder.block_copy import copy_block
-from tilewright.builder.block_multiply import Ahead, multiply_tile, word_of
+from tilewright.builder.block_copy import copy_block, step_along
+from tilewright.builder.block_multiply import Ahead, RowsAhead, multiply_tile, word_of
 from tilewright.builder.block_staging import (
     LINE_BYTES,
     laid_at,
@@ -18,6 +18,7 @@ from tilewright.builder.block_staging import (
 from tilewright.builder.kernel import Builder
 from tilewright.builder.nest import nest
 from tilewright.ir import arith, values
+from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Expr, Index
 from tilewright.ir.types import U8
 from tilewright.plan.capabilities import MultiplyInstruction
@@ -34,6 +35,8 @@ from tilewright.tensor.view import View
 from tilewright.tensor.window import Slide
 from tilewright.tiles.masked_steps import unmasked_range
 from tilewright.tiles.place import Place
+
+_FAR_OPERAND_BYTES = 2**22
 
 
 def shared_windows(
@@ -110,6 +113,22 @@ class Direct(Method):
             tile, rows = self.plan.tile.only("m"), rows | {self._outer: 1, "m": whole}
         return Tile((dim, arith.ceil_div(n, tile[dim])) for dim, n in rows.items())
 
+    def _next_blocks(self, at: Coord, tile: Index, tiles: int) -> Iterator[RowsAhead]:
+        """A tile's share of them, where a long sum runs down large operands, as a weight
+        gradient's does. Their copies would otherwise wait for memory."""
+        problem, length = self.problem, self.terms.extent("k")
+        if list(problem.k) != ["k"] or typical(problem.k["k"]) <= length or self._windows:
+            return
+        if problem.a.touched_bytes + problem.b.touched_bytes < _FAR_OPERAND_BYTES:
+            return
+        rows, steps = -(-length // tiles), length // self.plan.tile.extent("k")
+        sides = [(problem.a, "m", self.rows.extent("m"))]
+        sides += [(problem.b, "n", self.width)] * (not self.blocking.packs)
+        for view, dim, width in sides:
+            if step_along(view, dim) == 1 and rows <= steps:
+                first = at + Coord(k=length + tile * rows)
+                yield RowsAhead(view, first.only(view.sizes), rows, width, steps)
+
     def multiply(self, k: Builder, step: Place, rows: View, panel: Expr, sums: Expr) -> None:
         at, is_first = step.origin, step.bind(IS_FIRST)
         height = self.plan.tile["m"]
@@ -135,10 +154,11 @@ class Direct(Method):
                     end = values.minimum(end - at[tap], terms[tap])
                     starts |= {tap: k.named("start", values.select(may_skip, start, 0))}
                     terms |= {tap: k.named("end", values.select(may_skip, end, terms[tap]))}
-            fetched = ahead if self.blocking.fetches else None
+            fetched: list[Ahead | RowsAhead] = [ahead] if self.blocking.fetches else []
+            fetched += self._next_blocks(at, number, int(counts.elements))
 
             def multiply(plan: MultiplyPlan) -> None:
-                own = fetched if plan.tile == self.plan.tile else None
+                own = fetched if plan.tile == self.plan.tile else []
                 multiply_tile(k, plan, (a, b, c), terms, is_first, self.summing, own, starts)
 
             if list(self._tile) == ["m"] and not self._windows:

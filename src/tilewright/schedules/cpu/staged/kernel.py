@@ -133,6 +133,12 @@ class Method(BlockProduct):
         return _numbered(Nest.over(self.problem.n, Tile(n=self.width)), _PANEL)
 
     @property
+    def panels_to_next(self) -> Index:
+        """Among packed ones, to the one that the group multiplies after the current one."""
+        is_last = arith.less(self.share - 2, step_of(_PANEL))
+        return values.select(is_last, self.panels.counts[_PANEL] - self.share + 1, 1)
+
+    @property
     def steps_per_split(self) -> Index:
         return self.split.length
 
@@ -216,6 +222,13 @@ def _tiles(caps: Capabilities, method: Method) -> Nest:
     return replace(tiles.ordered(inner), names_positions=True)
 
 
+def _sweeps(method: Method) -> tuple[int, int]:
+    """The kernel's `weight_sweeps`. All the panels of a group count as one."""
+    blocks = typical(tile_counts(method.problem.m, method.rows).elements)
+    shares = -(-typical(method.panels.counts[_PANEL]) // max(1, typical(method.share)))
+    return 1 if method.blocking.keeps_panels else blocks, shares
+
+
 def add_kernels(assembly: Assembly, method: Method) -> None:
     t, problem, blocking = Writer(), method.problem, method.blocking
     packed = method.packed_panel(assembly)
@@ -238,4 +251,5 @@ def add_kernels(assembly: Assembly, method: Method) -> None:
                 term = problem.epilogue(results, *map(t.load, problem.operands))
                 t.store(problem.c, term, ir.AsCopy(method.rows | {"n": method.width}))
     note = f"blocks of {blocking.block}, {blocking.panels} panels to a group"
-    assembly.add(t.program(method.name, _tiles(assembly.caps, method), notes=(method.plan, note)))
+    program = t.program(method.name, _tiles(assembly.caps, method), notes=(method.plan, note))
+    assembly.add(program, _sweeps(method))

@@ -33,7 +33,7 @@ _MOST_UNROLLED = 4
 _WORTH_FETCHING_BYTES = 2**17
 _FEWEST_FETCHING_TILES = 2
 _MOST_SCATTERED_TERMS = 2048
-_FEWEST_FETCHED_RESULT_BYTES = 2**23
+_FAR_RESULT_BYTES = 2**23
 
 
 class TiledCosts(NamedTuple):
@@ -133,16 +133,6 @@ def _band(
     return -(-rows // bands)
 
 
-def _results_ahead(caps: Capabilities, problem: Contraction, band: int, elements: int) -> int:
-    """Tiles cross a large result in a way that hardware does not foresee. Each fetches its part of
-    the next band if the cache has room for that. A row of tiles has so many `elements`."""
-    size_bytes = sum(x.touched_bytes for x in (problem.c, *problem.operands))
-    if size_bytes < _FEWEST_FETCHED_RESULT_BYTES:
-        return 0
-    band_bytes = band * elements * size_bytes / typical(problem.c.sizes.elements)
-    return band if band_bytes <= caps.rates.far_cache_bytes / 4 else 1
-
-
 def _build(problem: Contraction, form: _Form, config: Tiled, assembly: Assembly) -> None:
     plan, grouping = config.plan, form.grouping
     type_, original = plan.instruction.a_type, problem.a if grouping.swapped else problem.b
@@ -166,7 +156,8 @@ def _build(problem: Contraction, form: _Form, config: Tiled, assembly: Assembly)
     with split_k(
         assembly, replace(problem, a=a, b=b), config.split(grouping.k.elements).count
     ) as part:
-        assembly.add(tile_program(as_matrices(part, grouping), config, total))
+        matrices = as_matrices(part, grouping)
+        assembly.add(tile_program(matrices, config, total), config.sweeps(matrices))
 
 
 def _far_clocks(
@@ -239,6 +230,8 @@ def _candidates(
     unskipped = padded_taps.unskipped_share(broadcast, problem.m, problem.k.without(grouping.k))
     activations = traffic.activation_clocks(caps, problem)
     inner_batch = tuple(traffic.inner_batch(caps, problem, problem.b.touched_bytes))
+    # Tiles cross a large result in a way that hardware does not foresee.
+    is_far = sum(x.touched_bytes for x in (problem.c, *problem.operands)) >= _FAR_RESULT_BYTES
     for rows, vectors in itertools.product(range(1, _MOST_ROWS + 1), range(1, 9)):
         if (rows + 1) * vectors + 1 > registers or rows > m or (vectors - 1) * fma.n >= n:
             continue
@@ -268,9 +261,7 @@ def _candidates(
         skips = kept < padded_taps.WORTH_SKIPPING
         band = _band(caps, None if has_tails else counts[0], counts[1], row_bytes, panel_bytes)
         plan = MultiplyPlan(fma, Tile(m=rows, n=width, k=unroll), Tile())
-        fetches = (
-            form.reads_strips and counts[1] > 1 and vector.touched_bytes > _WORTH_FETCHING_BYTES
-        )
+        fetches = form.packs and counts[1] > 1 and vector.touched_bytes > _WORTH_FETCHING_BYTES
         fetches &= has_tails or band >= _FEWEST_FETCHING_TILES
         for splits in split_counts(max(1, inner // unroll), length, tiles, rates.processors):
             each = (
@@ -299,8 +290,8 @@ def _candidates(
             kind = kind_of("tiled", *features, splits=splits > 1)
             # With one panel for each thread, the next is another thread's.
             has_next = has_tails or panels > 1
-            ahead = _results_ahead(caps, problem, band, rows * n) if splits == 1 else 0
-            config = Tiled(plan, band, splits, skips, inner_batch, fetches and has_next, ahead)
+            strip = (fma.n if form.reads_strips else width) if fetches and has_next else 0
+            config = Tiled(plan, band, splits, skips, inner_batch, strip, is_far and splits == 1)
             build = partial(_build, problem, form, config)
             yield Candidate(label, kind, clocks, build, packing=form.packing)
 

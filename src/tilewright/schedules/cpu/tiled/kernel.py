@@ -35,20 +35,25 @@ _MOST_FETCHING_TILES = 8  # where their number varies
 
 @dataclass(frozen=True)
 class Tiled:
-    """Up to `band` tiles of rows meet each panel of columns before the next rows begin. If it
-    `fetches`, those tiles prefetch the next panel, which must be of packed strips. Results and
-    an epilogue's operands are prefetched `results_ahead` tiles of rows before their turn."""
+    """Up to `band` tiles of rows meet each panel of columns before the next rows begin. Unless
+    `fetched_strip` is 0, they prefetch the next panel, which is packed in strips of that width.
+    If it `fetches_results`, each tile prefetches the next one's, and its epilogue's operands."""
 
     plan: MultiplyPlan
     band: int
     splits: int = 1
     skips: bool = False
     inner_batch: tuple[str, ...] = ()
-    fetches: bool = False
-    results_ahead: int = 0
+    fetched_strip: int = 0
+    fetches_results: bool = False
 
     def split(self, terms: Index) -> Split:
         return Split.of(terms // self.plan.tile["k"], self.splits)
+
+    def sweeps(self, form: Matrices) -> tuple[int, int]:
+        """The kernel's `weight_sweeps`."""
+        rows, panels = (-(-typical(form.sizes[x]) // self.plan.tile.extent(x)) for x in "mn")
+        return -(-rows // self.band), panels
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,7 @@ class _NextPanel(Copying):
     """Copies nothing, but prefetches one step's share of the panel."""
 
     plan: MultiplyPlan
+    strip: int
     terms: Tile
     tiles: int
 
@@ -66,23 +72,23 @@ class _NextPanel(Copying):
         )
         panel, number = moved(flattened(source), dims, moves), place.bind(step_of("m"))
         step = at.only(self.terms) | {"k": at["k"] // tile["k"]}
-        Ahead(panel, self.plan.instruction.n, self.terms, number, self.tiles).fetch(
-            k, self.plan, step
-        )
+        Ahead(panel, self.strip, self.terms, number, self.tiles).fetch(k, self.plan, step)
         return source
 
 
 @dataclass(frozen=True)
-class _LaterTile(Copying):
-    """Copies nothing, but prefetches the tile that lies so many `tiles` of rows further on."""
+class _NextTile(Copying):
+    """Copies nothing, but prefetches one of the `steps`' share of the next tile of rows. All at
+    once, the prefetches would stall as loads do."""
 
     tile: Tile
-    tiles: int
+    steps: int
 
     def copy(self, k: Builder, source: View, place: Place) -> View:
         view, (rows, width) = flattened(place.whole(source)), map(self.tile.extent, "mn")
-        for row in range(rows):
-            fetch_row(k, view, place.origin + Coord(m=self.tiles * rows + row), width)
+        first = rows + place.origin["k"] // self.tile["k"] * rows // self.steps
+        for row in range(-(-rows // self.steps)):
+            fetch_row(k, view, place.origin + Coord(m=first + row), width)
         return source
 
 
@@ -111,16 +117,17 @@ def _sum_tile(t: Writer, form: Matrices, config: Tiled, tiles: Nest, allowed: Ex
     steps = config.split(terms).own_steps(steps, "k")
     if config.skips:
         steps = skip_masked_steps(steps, form.a, tiles.extents, form.outer_k, allowed)
-    for view in (form.c, *form.operands) if config.results_ahead else ():
-        if "m" in view.sizes:
-            t.stage(view, _LaterTile(plan.tile, config.results_ahead))
     sums = t.accumulator("mn", plan.instruction.sum_type, form.block_terms)
     with t.loop(steps):
         t.multiply(sums, a, b, MatrixProduct.of(plan))
-        if config.fetches:
+        for view in (form.c, *form.operands) if config.fetches_results else ():
+            if "m" in view.sizes:
+                count = max(1, typical(terms) // plan.tile.extent("k"))
+                t.stage(view, _NextTile(plan.tile, count))
+        if config.fetched_strip:
             band = tiles.counts["m"]
             count = band if isinstance(band, int) else min(typical(band), _MOST_FETCHING_TILES)
-            t.stage(b, _NextPanel(plan, form.sum_sizes, count))
+            t.stage(b, _NextPanel(plan, config.fetched_strip, form.sum_sizes, count))
     if whole != terms:
         left = values.select(arith.less(origin_of(SPLIT), 1), terms % plan.tile["k"], 0)
         left = left if config.splits > 1 else arith.as_index(terms % plan.tile["k"])
@@ -145,7 +152,7 @@ def tile_program(form: Matrices, config: Tiled, total_of_b: View | None = None) 
         for own, fits in shorter_tiles(plan, form.sizes["m"] - origin_of("m")):
             rows = Nest(form.sizes.only("m"), own.tile.only("m"), Tile(), Coord())
             with t.when(fits), t.loop(rows):
-                fetches = config.fetches and own.tile == plan.tile
-                _sum_tile(t, form, replace(config, plan=own, fetches=fetches), tiles, allowed)
+                strip = config.fetched_strip * (own.tile == plan.tile)
+                _sum_tile(t, form, replace(config, plan=own, fetched_strip=strip), tiles, allowed)
     note = f"bands of {config.band} tiles, split-K in {config.splits}"
     return t.program(f"tiled/{plan.instruction.family}", tiles, notes=(note,))

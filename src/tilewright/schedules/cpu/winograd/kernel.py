@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tilewright.builder.access import load, store
-from tilewright.builder.block_multiply import Ahead, multiply_tile
+from tilewright.builder.block_multiply import Ahead, fetch_lines, multiply_tile
 from tilewright.builder.block_staging import (
     LINE_BYTES,
     laid_at,
@@ -30,7 +30,7 @@ from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.expr import Expr, Index
 from tilewright.ir.rounding import FLOAT32_BLOCK
-from tilewright.ir.types import F32
+from tilewright.ir.types import F32, U8
 from tilewright.plan.multiply import MultiplyPlan
 from tilewright.schedules.assembly import Assembly
 from tilewright.schedules.cpu.staged.form import Form, with_rows
@@ -287,6 +287,15 @@ class Winograd(Method):
             self._accuracy.store_filter_floor(k, source, floor)
         k.barrier(1)
 
+    def _fetch_taps(self, k: Builder, step: Place, number: Index, tiles: int) -> None:
+        """One register tile's share of the filters that will be transformed next."""
+        assert self._packed_taps
+        size_bytes = self._packed_taps.layout.size_bytes(LINE_BYTES)
+        count = -(-size_bytes // (LINE_BYTES * tiles * int(self._products.elements)))
+        start = self._packed_taps.pointer + self.panels_to_next * size_bytes
+        lines = Layout(U8, (Block("line", count, LINE_BYTES),))
+        fetch_lines(k, laid_at("ahead", step.bind(start) + number * count * LINE_BYTES, lines))
+
     def multiply(self, k: Builder, step: Place, rows: View, panel: Expr, sums: Expr) -> None:
         at, is_first = step.origin, step.bind(IS_FIRST)
         tile, terms = self.plan.tile, self.live(self._channels, at)
@@ -301,7 +310,9 @@ class Winograd(Method):
             if TILES in self.rows:
                 tiles = min(tiles, -(-typical(self.problem.m[TILES]) // tile.extent("m")))
             ahead = Ahead(following, self.width, self._channels, place["m"], tiles)
-            fetched = ahead if self.blocking.fetches else None
+            fetched = [ahead] * self.blocking.fetches
+            if self._packed_taps:
+                self._fetch_taps(k, step, place[_POINT] * tiles + place["m"], tiles)
 
             def multiply(plan: MultiplyPlan) -> None:
                 multiply_tile(k, plan, (a, b, c), terms, is_first, self.summing, fetched)

@@ -29,6 +29,7 @@ Matrix: TypeAlias = tuple[tuple[float, ...], ...]
 Terms: TypeAlias = list[tuple[float, Expr]]
 
 VECTOR = "vector"
+_MOST_UNROLLED = 16  # inputs of a transform that stays in registers; more would only spill
 # With infinity. Nearly reciprocal pairs round about half as badly as the usual 1 and 2.
 _POINTS = {
     3: (0, 1),
@@ -100,23 +101,39 @@ def _applied(matrix: Matrix, inputs: Sequence[Expr]) -> list[Expr]:
     return results
 
 
-def _along(k: Builder, source: View, target: View, dim: str, matrix: Matrix, at: Coord) -> None:
+def _line(k: Builder, dim: str, count: int) -> FragmentLayout:
     lanes = FragmentLayout.of((VECTOR, k.caps.lanes, LANE))
-    tiles = [Tile({dim: count}) | lanes.tile for count in (len(matrix[0]), len(matrix))]
-    loaded = load(k, source.sub(Region(tiles[0], at)), lanes.covering(tiles[0]))
-    result = allocate(k, "transformed", lanes.covering(tiles[1]), target.type)
-    for slot, x in enumerate(_applied(matrix, [loaded.slots[i] for i in range(len(matrix[0]))])):
+    return lanes.covering(Tile({dim: count}) | lanes.tile)
+
+
+def _read(k: Builder, source: View, dim: str, matrix: Matrix, at: Coord) -> list[Expr]:
+    """A line of vectors along `dim`, times the matrix."""
+    count = len(matrix[0])
+    line = source.sub(Region(Tile({dim: count, VECTOR: k.caps.lanes}), at))
+    loaded = load(k, line, _line(k, dim, count))
+    return _applied(matrix, [loaded.slots[i] for i in range(count)])
+
+
+def _write(k: Builder, target: View, dim: str, vectors: Sequence[Expr], at: Coord) -> None:
+    result = allocate(k, "transformed", _line(k, dim, len(vectors)), target.type)
+    for slot, x in enumerate(vectors):
         k.assign(result.slots[slot], x)
-    store(k, target.sub(Region(tiles[1], at)), result)
+    store(k, target.sub(Region(Tile({dim: len(vectors), VECTOR: k.caps.lanes}), at)), result)
 
 
 def transform(k: Builder, source: View, target: View, axes: dict[str, Matrix]) -> None:
     """Applies a matrix along each axis in turn. The views have those and one `VECTOR`."""
     sizes = source.sizes.only(axes)
+    if len(axes) == 2 and int(sizes.elements) <= _MOST_UNROLLED:
+        (outer, first), (inner, second) = axes.items()
+        columns = [_read(k, source, outer, first, Coord({inner: n})) for n in range(len(second[0]))]
+        for n, row in enumerate(zip(*columns, strict=True)):
+            _write(k, target, inner, _applied(second, row), Coord({outer: n}))
+        return
     for number, (dim, matrix) in enumerate(axes.items(), 1):
         sizes |= {dim: len(matrix)}
         is_last, layout = number == len(axes), sizes | {VECTOR: k.caps.lanes}
         result = target if is_last else scratch(k, "halfway", Layout.dense(target.type, layout))
         with nest(k, sizes.without([dim])) as at:
-            _along(k, source, result, dim, matrix, at)
+            _write(k, result, dim, _read(k, source, dim, matrix, at), at)
         source = result
