@@ -53,6 +53,10 @@ def shorten_activations(kernel: Kernel, capabilities: Capabilities) -> Kernel:
                 return _one_plus_erf(x)
             case Unary(Function.TANH, x):
                 return logistic(2, x, -2)
+        match node:  # the density in a GELU's slope
+            case Unary(Function.EXP, Binary(Op.MUL, Binary(Op.MUL, x, y) as square, Const(-0.5))):
+                if x is y and x.type.scalar is F32 and capabilities.stages_in_cache:
+                    return unary(Function.EXP2, square * (-0.5 / math.log(2)))
         if isinstance(node, Binary) and node.op is Op.DIV:
             match _added_to_one(node.right):
                 case Unary(Function.EXP, x):

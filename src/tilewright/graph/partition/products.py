@@ -12,12 +12,15 @@ from tilewright.graph.nodes import (
     AttentionGradient,
     Convolution,
     GroupedMatmul,
+    Matmul,
     NarrowMatmul,
     Node,
     Part,
     Product,
+    View,
     computed,
     operand,
+    positions,
 )
 from tilewright.graph.partition.chains import Chain
 from tilewright.graph.partition.launches import Arrays, Launch, Placement, strides_in
@@ -53,8 +56,13 @@ def liked_order(product: Node, rank: int) -> list[int]:
     return [0, *range(2, rank), 1] if isinstance(product, Convolution) else [*range(rank)]
 
 
+def _is_transpose(x: Node) -> bool:
+    """Whether it is a view that swaps its input's last two axes."""
+    return isinstance(x, View) and x.rank > 1 and x.indices[-2:] == positions(x.rank)[:-3:-1]
+
+
 def product_launch(
-    places: Places, chain: Chain, computes_operands: bool
+    places: Places, chain: Chain, is_gpu: bool
 ) -> tuple[Launch, dict[Node, Placement]]:
     """With the longest part of the chain whose tensors all have strides in the product's axes.
 
@@ -65,10 +73,12 @@ def product_launch(
     orders = [liked_order(product, x.rank) for x in product.inputs]
     if isinstance(product, NarrowMatmul):  # so that packing copies whole words
         orders[1].reverse()
+    if isinstance(product, Matmul) and _is_transpose(product.inputs[0]) and not is_gpu:
+        orders[0][-2:] = orders[0][:-3:-1]  # a gradient lies as its other readers want it
     if isinstance(product, Attention):
         return _attention(places, product, [*map(places.strided, product.inputs, orders)])
     own, factors = Arrays(), list[Factor | Stored]()
-    if computes_operands and (a := computed_factor(places, product, own)):
+    if is_gpu and (a := computed_factor(places, product, own)):
         b = product.inputs[1]
         factors += a, Factor(own.tensor("b", b.type, b.shape, places.strided(b, orders[1])))
     else:
