@@ -5,6 +5,7 @@ import os
 import statistics
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -142,6 +143,8 @@ def seconds_each(
         time.sleep(pause)  # until the last one's threads have stopped spinning
         call()
         wait()
+        if pause:  # on a CPU, where a few calls can each lose a whole time slice
+            return statistics.median(timeit.repeat(call, number=1, repeat=count))
         start = time.perf_counter()
         for _ in range(count):
             call()
