@@ -41,9 +41,9 @@ class Model(nn.Module):
         return self.plain(x, *self.weights)
 
 
-def interfaces(call: Call, device: str) -> list[str]:
-    is_layer = not (call.text.startswith("conv_backward") or call.text.startswith("reorder"))
-    routes = [x for x in ROUTES if is_layer and (x != "load" or device == "cpu")]
+def interfaces(call: Call, has_onnx: bool) -> list[str]:
+    is_layer = not call.text.startswith(("conv_backward", "reorder"))
+    routes = [x for x in ROUTES if is_layer and (x != "load" or has_onnx)]
     return [*call.ours, *["layer"] * bool(call.layer), *routes]
 
 
@@ -105,10 +105,11 @@ def main() -> None:
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
+    has_onnx = (options.device, options.dtype) == ("cpu", "float32")
     speedups, behind, faults = defaultdict[str, list[float]](list), [], 0
     for number in options.only or range(options.first, options.first + options.count):
         call = drawn(draw := Drawing(number), options.scale)
-        interface = draw.choice(interfaces(call, options.device))
+        interface = draw.choice(interfaces(call, has_onnx))
         text = f"{number} {interface}: {call.text}, {', '.join(map(described, call.arrays))}"
         try:
             ours, peer = timed(call, interface, options.device, getattr(torch, options.dtype))
