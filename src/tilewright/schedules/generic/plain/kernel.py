@@ -40,6 +40,7 @@ from tilewright.tiles.nest import (
     SPLIT,
     Nest,
 )
+from tilewright.tiles.passes.coarsen import coarsened
 from tilewright.tiles.products import Distribution
 from tilewright.tiles.writer import Writer
 
@@ -105,7 +106,8 @@ def _tiling(caps: Capabilities, sizes: Tile, output: View, sources: Sequence[Vie
 
 def _add(assembly: Assembly, t: Writer, tiles: Nest, layout: FragmentLayout | None = None) -> None:
     subgroups, home = min(assembly.caps.subgroups, _SUBGROUPS), layout and Distribution(layout)
-    assembly.add(t.program(NAME, tiles, subgroups=subgroups, owner=ir.Owner.SUBGROUP, home=home))
+    program = t.program(NAME, tiles, subgroups=subgroups, owner=ir.Owner.SUBGROUP, home=home)
+    assembly.add(coarsened(program, assembly.caps))
 
 
 def _natural_layout(assembly: Assembly, tiling: _Tiling, view: View) -> FragmentLayout:

@@ -24,6 +24,7 @@ from tilewright.tensor.view import View
 from tilewright.tiles import ir
 from tilewright.tiles.combine import Combine
 from tilewright.tiles.nest import Nest, origin_of
+from tilewright.tiles.passes.coarsen import coarsened
 from tilewright.tiles.products import Distribution
 from tilewright.tiles.writer import Writer
 
@@ -178,4 +179,5 @@ def add_rows(assembly: Assembly, step: Rows) -> None:
         add_map(assembly, plain)
     else:
         writing = _Writing(step, tiling_of(step, assembly.caps), assembly.caps)
-        assembly.add(writing.program(min(assembly.caps.subgroups, _SUBGROUPS)))
+        program = writing.program(min(assembly.caps.subgroups, _SUBGROUPS))
+        assembly.add(coarsened(program, assembly.caps))
