@@ -222,6 +222,10 @@ def sum_tiling(caps: Capabilities, step: Contraction | Reduction) -> _Tiling:
     per_lane = max(1, caps.linear.slot_bytes // sources[0].type.bytes)
     width = caps.lanes * _snug(-(-run // caps.lanes), per_lane)
     groups = {"m": sizes, "n": Tile(), "k": step.k.without(terms) | terms}
+    if caps.linear.block_lane_masks:  # a block cannot go on from one run to the next
+        runs = (contiguous_run(view, step.k) for view in sources)
+        long = (x for x in runs if typical(x.elements) >= caps.lanes)
+        groups["k"] = min(long, key=lambda x: typical(x.elements))
     return _Tiling(groups, Tile(m=_snug(typical(sizes.elements), _ROWS), k=width))
 
 
@@ -257,7 +261,10 @@ def add_sum(assembly: Assembly, step: Contraction | Reduction) -> None:
     t, tile, (_, output, sources, combine) = Writer(), tiling.tile, _sum_parts(step)
     steps = Nest.over(Tile((part_name(dim), size) for dim, size in step.k.items()))
     if "k" in tiling.groups:
-        steps = Nest.over(Tile(k=step.k.elements), tile).split("k", splits)
+        inner = tiling.groups["k"]
+        outer = Tile((part_name(dim), size) for dim, size in step.k.without(inner).items())
+        steps = Nest.over(outer | {"k": inner.elements}, tile)
+        steps = (steps.flattened("k") if outer and splits > 1 else steps).split("k", splits)
     block_terms = step.block_terms if combine is Combine.SUM else UNBOUNDED
     total = t.accumulator("mnk", combine.neutral(step.sum_type), block_terms)
     with t.loop(steps):
