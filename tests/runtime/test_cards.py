@@ -9,11 +9,13 @@ import pytest
 import tilewright as tw
 from tests.runtime.cards import CARDS
 from tests.schedules.cases import dense_convolution, dense_matmul
-from tests.schedules.forcing import lowered
+from tests.schedules.forcing import cheapest_with, lowered
 from tests.schedules.running import assert_right, on_gpu
-from tilewright.ir.types import BF16, F32, F64
+from tests.schedules.test_hopper_forms import product
+from tilewright.ir.types import BF16, E4M3, E5M2, F32, F64
 from tilewright.runtime import stored_builds
 from tilewright.runtime.arrays import Placeholder
+from tilewright.runtime.machines import Machine
 from tilewright.targets.cuda.driver import open_device
 from tilewright.targets.cuda.target import CudaTarget
 from tilewright.targets.interpreter.target import InterpreterTarget
@@ -41,6 +43,49 @@ def test_a_kernel_fits_the_card_that_it_is_compiled_for(capability, case):
         0 < int(threads) * int(blocks) <= card.processor_threads for threads, blocks in bounds
     )
     assert f".target sm_{capability}" in target.compile(program).ptx
+
+
+@pytest.mark.parametrize("name", ["cuda-sm86", "cuda-sm89", "cuda-sm100", "cuda-sm120"])
+def test_each_generations_table_is_right_and_compiles(name):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    target = CudaTarget(name)
+    for case in (dense_matmul(BF16, 70, 48, 96), product(E4M3, E5M2, F32)):
+        program = lowered(case, target.capabilities, cheapest_with("mma"))
+        assert_right(case, program, InterpreterTarget(target.capabilities))
+        ptx = target.compile(program).ptx
+    assert f".target sm_{name.removeprefix('cuda-sm')}" in ptx
+    assert ("f32.e4m3.e5m2.f32" in ptx) == (name in ("cuda-sm89", "cuda-sm120"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("terms", [40, 8192])
+def test_float8_on_the_synchronous_instructions(terms):
+    if open_device(0).compute_capability < 89:
+        pytest.skip("this GPU has no float8")
+    case, target = product(E4M3, E5M2, F32, terms), CudaTarget("cuda-sm89", 0)
+    assert_right(case, lowered(case, target.capabilities, cheapest_with("mma")), target, on_gpu)
+
+
+def test_a_card_takes_its_generations_table_and_its_old_tuning():
+    def clocks(card):
+        return CudaTarget(device=card).capabilities.instructions["mma.m16n8k16.bf16"].clocks
+
+    assert [clocks(CARDS[n]) for n in (80, 86, 89)] == [2, 8, 4]
+    later = CudaTarget(device=replace(CARDS[120], compute_capability=121))
+    assert later.capabilities.name == "cuda-sm120"
+    assert Machine(later, None).kind == "cuda-sm80 x 170"
+    with pytest.raises(tw.DeviceError, match="cuda-sm89 cannot run on this GPU, which is sm86"):
+        target_of(86, "cuda-sm89")
+
+
+def test_bytes_are_repacked_for_lanes_to_read_them_in_words():
+    square = Placeholder((2048, 2048), "int8")
+    assert (
+        "(1 bytes a lane)"
+        not in str(tw.explain(tw.matmul, square, square, target="cuda-sm80")).partition(
+            "kernel pipelined_mma"
+        )[2]
+    )
 
 
 def test_a_card_with_less_shared_memory_gets_a_kernel_with_less():

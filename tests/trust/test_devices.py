@@ -87,7 +87,7 @@ def test_an_old_driver_is_named_as_the_cause(bindings, supported, bindings_versi
     ("version", "supported", "capability", "message"),
     [
         ((13, 1), 12_080, 86, r"driver, which supports CUDA 12\.8, is too old for NVRTC 13\.1"),
-        ((12, 6), 13_000, 120, r"NVRTC 12\.6 does not know the RTX 5090, which is sm120"),
+        ((12, 6), 13_000, 120, r"NVRTC 12\.6 does not know the .*RTX 5090, which is sm120"),
         ((11, 8), 13_000, 86, r"NVRTC 11\.8 is too old"),
         (RuntimeError("Failure finding libnvrtc.so"), 13_000, 86, "NVRTC was not found"),
         ((12, 9), 12_020, 86, None),

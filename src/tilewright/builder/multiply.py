@@ -55,8 +55,7 @@ def operand_feed(plan: MultiplyPlan, view: View, dim: str, has_whole_rows: bool 
     A tile that `has_whole_rows` lies alike for any product, so several can read it.
     """
     instruction = plan.instruction
-    turns = instruction.transposes or not instruction.asynchronous
-    row_dim = dim if turns and contiguous_dim(view) == dim else "k"
+    row_dim = dim if instruction.transposes and contiguous_dim(view) == dim else "k"
     grain = instruction.accumulator.tile.extent(dim) * instruction.asynchronous
     type_ = instruction.a_type if dim == "m" else instruction.b_type
     extents = view.extents.without([dim, "k"]) | view.extents.only([dim, "k"])
@@ -165,15 +164,19 @@ def _add_short_sums(k: Builder, plan: MultiplyPlan, sums: Fragment, pairs: Pairs
     ]
     short = allocate(k, "short_sums", instruction.accumulator, instruction.sum_type)
     slots = tuple(short.slots[slot] for slot in instruction.accumulator.slot_coords)
-    together = instruction.longest_sum // instruction.k
+    together, waits = instruction.longest_sum // instruction.k, instruction.asynchronous
     for start in range(0, len(terms), together):
         for at in plan.warpgroup_tile.origins(instruction.accumulator.tile):
-            k.emit(Fence(FenceKind.MULTIPLY))
+            if waits:
+                k.emit(Fence(FenceKind.MULTIPLY))
+            for slot in () if waits else slots:
+                k.assign(slot, 0)
             for number, (a_at, b_at, term) in enumerate(terms[start : start + together]):
                 left, right = a_at(at.only("m") | term), b_at(at.only("n") | term)
-                k.emit(Multiply(instruction.name, slots, left, right, fresh=not number))
-            k.emit(Commit(Queue.MULTIPLY))
-            k.emit(Wait(Queue.MULTIPLY, 0, slots))
+                k.emit(Multiply(instruction.name, slots, left, right, fresh=waits and not number))
+            if waits:
+                k.emit(Commit(Queue.MULTIPLY))
+                k.emit(Wait(Queue.MULTIPLY, 0, slots))
             total = sums.part(Region(instruction.accumulator.tile, at))
             map_elements(k, operator.add, total, short, into=total)
 

@@ -74,13 +74,14 @@ def _constant(name: str, bits: int, words: Sequence[Resolved]) -> str:
     return f"static const int{bits}_t {name}[] = {{\n{listed}}};"
 
 
-def _machine_check(shared_bytes: int, is_hopper: bool) -> Iterator[str]:
-    yield "int tw_device, tw_major, tw_shared_bytes;"
+def _machine_check(shared_bytes: int, generation: int, is_hopper: bool) -> Iterator[str]:
+    yield "int tw_device, tw_major, tw_minor, tw_shared_bytes;"
     yield "if (cudaGetDevice(&tw_device) ||"
     yield "    cudaDeviceGetAttribute(&tw_major, cudaDevAttrComputeCapabilityMajor, tw_device) ||"
+    yield "    cudaDeviceGetAttribute(&tw_minor, cudaDevAttrComputeCapabilityMinor, tw_device) ||"
     yield "    cudaDeviceGetAttribute(&tw_shared_bytes,"
     yield "        cudaDevAttrMaxSharedMemoryPerBlockOptin, tw_device) ||"
-    yield f"    tw_major {'!= 9' if is_hopper else '< 8'} ||"
+    yield f"    10 * tw_major + tw_minor {'!=' if is_hopper else '<'} {generation} ||"
     yield f"    tw_shared_bytes < {shared_bytes}) return TILEWRIGHT_WRONG_MACHINE;"
 
 
@@ -129,7 +130,10 @@ def files(interface: Interface, target: CudaTarget) -> dict[str, bytes]:
     kernels = tuple(replace(k, name=f"{interface.name}_{k.name}") for k in interface.kernels)
     symbols = {entry_name(k.name, n): k.staging_bytes for n, k in enumerate(kernels)}
     is_hopper, is_early = target.capabilities.tma is not None, target.capabilities.overlaps_launches
-    architecture = "-gencode arch=compute_90a,code=sm_90a" if is_hopper else "-arch=sm_80"
+    generation = target.generation
+    architecture = (
+        "-gencode arch=compute_90a,code=sm_90a" if is_hopper else f"-arch=sm_{generation}"
+    )
     header = interface.header(
         [
             f"For {target.capabilities.name}. Build with nvcc {architecture} --fmad=false -w.",
@@ -149,7 +153,7 @@ def files(interface: Interface, target: CudaTarget) -> dict[str, bytes]:
         _LOOK_UPS,
         executor(),
     ]
-    checks = [*_machine_check(interface.staging_bytes, is_hopper)]
+    checks = [*_machine_check(interface.staging_bytes, generation, is_hopper)]
     for entry in interface.entries:
         code, *_ = launcher.assemble(
             entry.uses_calling([*symbols]), entry.signature, None, is_early

@@ -21,6 +21,7 @@ from tilewright.fuzz.steering import PASSES
 from tilewright.fuzz.trial import LAYERED, PRODUCTS, Axis, Stored, Trial
 from tilewright.targets.cpu import host
 from tilewright.targets.cpu.isa import INSTRUCTION_SETS
+from tilewright.targets.cuda.table import TABLES
 
 # On both sides of what TMA im2col takes as its stride, and as its padding in 3-D and 2-D.
 _EDGE_STRIDES, _EDGE_PADDINGS = (7, 8, 9), (15, 16, 17, 127, 128, 129)
@@ -66,12 +67,12 @@ def _cost(trial: Trial) -> int:
 
 
 def _tables(target: str) -> Sequence[str]:
-    gpus = ("cuda-sm90",) * 5 + ("cuda-sm80",)
     if target == "cpu":
         runnable = [name for name, isa in INSTRUCTION_SETS.items() if not host.why_cannot_run(isa)]
         return runnable[:1] * 2 + runnable
     if target == "interpreter":
-        return gpus * 5 + tuple(INSTRUCTION_SETS)
+        others = (table.name for table in TABLES.values() if not table.tma)
+        return (*["cuda-sm90"] * 25, *others, *INSTRUCTION_SETS)
     if target == "xe-sim":
         return "xe-pvc", "xe-pvc", "xe-bmg", "xe-dg2"
     return ("cuda",) * 5 + ("cuda-sm80",) if target == "cuda" else (target,)

@@ -84,7 +84,7 @@ class MultiplyInstruction:
     clocks: float
     spelling: str = ""
     reduced_precision: bool = False  # takes TF32: it ignores the 13 low bits of a float32
-    transposes: bool = False  # a descriptor may have m or n, and not k, contiguous
+    transposes: bool = True  # a staged operand may have m or n, and not k, contiguous
     longest_sum: int = 0  # not 0: its accumulator is narrow, and takes only so many terms
     largest_b: int | None = None
 
@@ -148,6 +148,7 @@ class Capabilities:
     matrix_moves: frozenset[Action] = frozenset()
     mbarriers: bool = False  # barriers with phases and byte counts, and with them roles
     register_budgets: bool = False  # a role can give its registers to another
+    tuned_as: str = ""  # another table's name, under which the tuning file has this one's records
     overlaps_launches: bool = False  # a kernel starts early, and itself waits for the one before
     stages_in_cache: bool = False  # staging memory is a lone thread's cache, and needs no barrier
     prefetches: bool = False  # a pipeline prefetches into the cache instead of staging

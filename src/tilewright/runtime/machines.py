@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 TARGET_NAMES = (
     *("cpu", "cpu-avx2", "cpu-avx512", "cpu-amx", "cpu-neon", "cpu-neon-dot"),
-    *("cuda", "cuda-sm80", "cuda-sm90"),
+    *("cuda", "cuda-sm80", "cuda-sm86", "cuda-sm89", "cuda-sm90", "cuda-sm100", "cuda-sm120"),
     *("interpreter", "xe-sim", "xe", "xe-pvc", "xe-bmg", "xe-dg2"),
 )
 _PACKAGES = ("tilewright", "numpy", "ml_dtypes", "llvmlite", "torch")
@@ -44,7 +44,7 @@ class Machine:
     def kind(self) -> str:
         """Machines of one kind share their tuning."""
         table = self.target.capabilities
-        return f"{table.name} x {table.rates.processors}"
+        return f"{table.tuned_as or table.name} x {table.rates.processors}"
 
     @property
     def useful_alignment_bytes(self) -> int:

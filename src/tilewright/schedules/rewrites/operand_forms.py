@@ -247,7 +247,7 @@ def operand_forms(
 ) -> list[Form]:
     """The operands as they are; then with the slow ones repacked, weights first, if that helps."""
     forms = [_best_form(assembly, problem, instruction)]
-    must_be_k = instruction.asynchronous and not instruction.transposes
+    must_be_k = not instruction.transposes
     for _ in range(2):
         last = forms[-1]
         sides = [s for s in (1, 0) if last.slow[s] and s not in dict(last.repacked)]

@@ -1,4 +1,8 @@
-"""What sm80 and sm90 can do. The layouts are those of the PTX ISA's fragment figures."""
+"""What each generation of NVIDIA GPUs can do.
+
+The layouts are those of the PTX ISA's fragment figures. Rates that were not measured are from the
+architectures' white papers and the CUDA programming guide's table of throughputs.
+"""
 
 from __future__ import annotations
 
@@ -36,6 +40,10 @@ def _spelled(a: Type, b: Type) -> tuple[Type, str, str]:
     return S32 if a.is_integer else F32, first if a is b else both, both
 
 
+def _longest_sum(type_: Type) -> int:
+    return _FLOAT8_TERMS * (type_.kind is Kind.FLOAT and type_.bits == 8)
+
+
 def _mma(a: Type, b: Type, clocks: float) -> MultiplyInstruction:
     sum_type, name, both = _spelled(a, b)
     k, word = _REDUCTION_BYTES // a.bytes, 4 // a.bytes
@@ -53,6 +61,8 @@ def _mma(a: Type, b: Type, clocks: float) -> MultiplyInstruction:
         f"mma.sync.aligned.m16n8k{k}.row.col.{sum_type}.{both}.{sum_type}"
         " {accumulator}, {a}, {b}, {accumulator};",
         reduced_precision=a is F32,
+        transposes=a.bits > 8,  # or lanes would have to read byte by byte
+        longest_sum=_longest_sum(a),
     )
 
 
@@ -76,7 +86,7 @@ def _wgmmas(n: int) -> Iterator[MultiplyInstruction]:
             f" {{accumulator}}, {{a}}, {{b}}, {{adds}}{options};",
             reduced_precision=a is F32,
             transposes=transposes,
-            longest_sum=_FLOAT8_TERMS * (a.kind is Kind.FLOAT and a.bits == 8),
+            longest_sum=_longest_sum(a),
         )
 
 
@@ -117,6 +127,14 @@ def _fmas(type_: Type, per_clock: int) -> Iterator[MultiplyInstruction]:
         )
 
 
+def _synchronous(
+    clocks: float, fmas: tuple[int, int], has_float8: bool = False
+) -> tuple[MultiplyInstruction, ...]:
+    """`fmas` are a processor's in each clock, for float32 and float64."""
+    mmas = (_mma(a, b, clocks) for a, b in (*_PAIRS, *_FLOAT8_PAIRS * has_float8))
+    return *mmas, *_fmas(F32, fmas[0]), *_fmas(F64, fmas[1]), *_fmas(S32, 64)
+
+
 SM80 = Capabilities(
     "cuda-sm80",
     lanes=32,
@@ -127,12 +145,7 @@ SM80 = Capabilities(
     staging_bytes=99 * 1024,  # what every later chip has too
     cache_line_bytes=128,
     linear=LinearRules(slot_bytes=16, slots=32),
-    multiplies=(
-        *(_mma(a, b, 2) for a, b in _PAIRS),
-        *_fmas(F32, 64),
-        *_fmas(F64, 32),
-        *_fmas(S32, 64),
-    ),
+    multiplies=_synchronous(2, (64, 32)),
     rates=Rates(108, 1.41, 1100, 40, 192 * 1024, 40 * 2**20),
     costs=costs_of("sm80"),
     async_copy_bytes=(4, 8, 16),
@@ -144,13 +157,7 @@ SM90 = replace(
     SM80,
     name="cuda-sm90",
     staging_bytes=227 * 1024,
-    multiplies=(
-        *_WGMMAS,
-        *(_mma(a, b, 1.6) for a, b in _PAIRS),
-        *_fmas(F32, 128),
-        *_fmas(F64, 64),
-        *_fmas(S32, 64),
-    ),
+    multiplies=(*_WGMMAS, *_synchronous(1.6, (128, 64))),
     rates=Rates(132, 1.7, 1750, 72, 256 * 1024, 50 * 2**20),
     costs=costs_of("sm90"),
     chained={i.name: _from_registers(i) for i in _WGMMAS if i.a_type.bits == 16},
@@ -160,3 +167,39 @@ SM90 = replace(
     register_budgets=True,
     overlaps_launches=True,
 )
+
+# These run sm80's schedules. Their rates are those of an A40, an L40S, a B200 and an RTX PRO 6000.
+SM86 = replace(
+    SM80,
+    name="cuda-sm86",
+    tuned_as=SM80.name,
+    processor_subgroups=48,
+    multiplies=_synchronous(4, (128, 2)),
+    rates=Rates(84, 1.74, 400, 32, 128 * 1024, 6 * 2**20),
+)
+SM89 = replace(
+    SM86,
+    name="cuda-sm89",
+    multiplies=_synchronous(4, (128, 2), has_float8=True),
+    rates=Rates(142, 2.52, 343, 32, 128 * 1024, 96 * 2**20),
+)
+SM100 = replace(
+    SM80,
+    name="cuda-sm100",
+    tuned_as=SM80.name,
+    staging_bytes=SM90.staging_bytes,
+    multiplies=_synchronous(1.6, (128, 64)),  # no rate is published for `mma`, so it is sm90's
+    rates=Rates(148, 1.97, 3900, 72, 256 * 1024, 126 * 2**20),
+)
+SM120 = replace(SM89, name="cuda-sm120", rates=Rates(188, 2.62, 684, 32, 128 * 1024, 128 * 2**20))
+
+TABLES = {80: SM80, 86: SM86, 89: SM89, 90: SM90, 100: SM100, 120: SM120}  # by compute capability
+
+
+def for_geforce(table: Capabilities) -> Capabilities:
+    """Its tensor cores take twice as long where they sum in float32."""
+    multiplies = (
+        replace(i, clocks=2 * i.clocks) if i.spelling and i.sum_type is F32 else i
+        for i in table.multiplies
+    )
+    return replace(table, multiplies=tuple(multiplies))

@@ -21,7 +21,7 @@ from tilewright.targets.cuda.driver import (
     require_compiler_for,
 )
 from tilewright.targets.cuda.measuring import Gpu
-from tilewright.targets.cuda.table import SM80, SM90
+from tilewright.targets.cuda.table import SM90, TABLES, for_geforce
 from tilewright.targets.host_program import HostProgram
 from tilewright.targets.hosting import host_program_of
 from tilewright.targets.routines import Assembler
@@ -35,6 +35,8 @@ def _fitted(table: Capabilities, device: Device, is_portable: bool) -> Capabilit
     if device.compute_capability == _HOPPER:  # whose rates were measured, for sm80's code too
         multiplies = tuple(SM90.instructions.get(i.name, i) for i in table.multiplies)
         table = replace(table, multiplies=multiplies, rates=SM90.rates)
+    if "GeForce" in device.name:
+        table = for_geforce(table)
     rates = replace(table.rates, processors=device.processors, far_cache_bytes=device.l2_bytes)
     if device.compute_capability != _HOPPER:
         clock_ghz = device.clock_ghz or rates.clock_ghz
@@ -59,7 +61,8 @@ def _fitted(table: Capabilities, device: Device, is_portable: bool) -> Capabilit
 class CudaTarget(NativeTarget):
     """Without a device it can emit and compile, but not load. `table` replaces the usual one.
 
-    `cuda` takes all that the device has. The code of `cuda-sm80` fits every GPU from sm80 on.
+    `cuda` takes all that the device has. The code of `cuda-sm80` fits every GPU from sm80 on, and
+    so with the other names but `cuda-sm90`.
     """
 
     def __init__(
@@ -69,17 +72,18 @@ class CudaTarget(NativeTarget):
         table: Capabilities | None = None,
     ) -> None:
         self._device = gpu = open_device(device) if isinstance(device, int) else device
-        named = _OLDEST if name == SM80.name else _HOPPER
-        found = gpu.compute_capability if gpu else named
+        named = next((n for n, x in TABLES.items() if x.name == name), None)
+        found = gpu.compute_capability if gpu else named or _HOPPER
         if gpu and found < _OLDEST:
             raise TargetUnavailable(
                 f"the {gpu.name} is sm{found}, and tilewright needs sm{_OLDEST} (Ampere) or later"
             )
         # Hopper's own instructions exist on no other generation.
-        if name == SM90.name and found != _HOPPER:
+        if named and (found < named or named == _HOPPER != found):
             raise TargetUnavailable(f"target {name} cannot run on this GPU, which is sm{found}")
         self._architecture = f"sm_{found}{'a' * (found == _HOPPER)}"
-        self._table = table or (SM90 if found == named == _HOPPER else SM80)
+        self.generation = named or max(n for n in TABLES if n <= found)
+        self._table = table or TABLES[self.generation]
         if gpu:
             self._table = _fitted(self._table, gpu, is_portable=name != "cuda")
         if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":  # as NVIDIA's libraries read it
