@@ -1,6 +1,7 @@
 """Calls of every kind with drawn sizes and layouts, each as PyTorch and as tilewright write it."""
 
 import math
+import operator
 from collections.abc import Callable
 from functools import partial
 from random import Random
@@ -13,6 +14,7 @@ from torch.nn import grad
 
 import tilewright as tw
 import tilewright.torch
+from tilewright import lang
 
 MOST_MULTIPLIES, MOST_ELEMENTS = 2e9, 8e6  # at a scale of 1
 
@@ -31,6 +33,7 @@ class Call(NamedTuple):
     ours: dict[str, Function]
     layer: Callable[..., Function] | None = None
     multiplies: float = 0
+    in_xla: Function | None = None  # of JAX's arrays, where `tilewright.jax` has the function too
 
 
 class Drawing(Random):
@@ -48,6 +51,28 @@ class Drawing(Random):
     def image(self, channels: int, rank: int = 2) -> Tensor:
         sides = [self.size(4, (4096, 256, 32)[rank - 1]) for _ in range(rank)]
         return self.array(self.size(1, 32), channels, *sides, is_last=self.random() < 0.5)
+
+
+def xla_convolution(x: Any, w: Any, stride: int, padding: int, dilation: int, groups: int) -> Any:
+    from jax import lax
+
+    steps, ends, gaps = ([each] * (x.ndim - 2) for each in (stride, (padding, padding), dilation))
+    return lax.conv_general_dilated(x, w, steps, ends, None, gaps, feature_group_count=groups)
+
+
+@lang.kernel
+def written_product(a: Any, b: Any, c: Any) -> None:
+    m, n, k = lang.dims(m=c.shape[0], n=c.shape[1], k=a.shape[1])
+    for tile in lang.tiles(m, n):
+        sums = lang.Accumulator(tile)
+        for parts in lang.pipeline(a[m, k][tile], b[k, n][tile]):
+            lang.multiply(sums, *parts)
+        lang.store(c[m, n][tile], sums)
+
+
+def by_lang(a: Tensor, b: Tensor) -> Tensor:
+    written_product(a, b, c := a.new_empty(len(a), b.shape[1]))
+    return c
 
 
 def convolution(draw: Drawing) -> Call:
@@ -70,7 +95,8 @@ def convolution(draw: Drawing) -> Call:
     match draw.choice(["forward"] * 3 + ["transposed", "data", "weights"]):
         case "forward":
             ours = {"function": of(tw, "conv"), "torch": of(tilewright.torch, name)}
-            return made(f"conv {options}", [x, w], of(f, name), ours, of(tw, "Conv"))
+            in_xla = partial(xla_convolution, **options)
+            return made(f"conv {options}", [x, w], of(f, name), ours, of(tw, "Conv"), in_xla=in_xla)
         case "transposed":
             name, text = f"conv_transpose{rank}d", f"conv_transpose {options}"
             ours = {"function": of(tw, "conv_transpose"), "torch": of(tilewright.torch, name)}
@@ -94,8 +120,10 @@ def matmul(draw: Drawing) -> Call:
         draw.array(*batch, *sides[::-1]).mT if draw.random() < odds else draw.array(*batch, *sides)
         for sides, odds in (((m, k), 0.2), ((k, n), 0.5))
     )
-    ours = {"function": tw.matmul, "torch": tilewright.torch.matmul}
-    return Call("matmul", [a, b], torch.matmul, ours, None if batch else tw.Matmul, a.numel() * n)
+    ours = {"function": partial(tw.matmul), "torch": tilewright.torch.matmul}
+    ours |= {} if batch else {"lang": by_lang}
+    layer = None if batch else tw.Matmul
+    return Call("matmul", [a, b], torch.matmul, ours, layer, a.numel() * n, operator.matmul)
 
 
 def attention(draw: Drawing) -> Call:
@@ -117,7 +145,7 @@ def reduction(draw: Drawing) -> Call:
     x = draw.array(*(draw.size(1, 4096) for _ in range(draw.randint(1, 4))))
     axes = tuple(sorted(draw.sample(range(x.ndim), draw.randint(1, x.ndim))))
     op, plain = draw.choice([("sum", torch.sum), ("mean", torch.mean), ("max", torch.amax)])
-    ours = {"function": lambda x: tw.reduce(x, axes, op)}
+    ours = {"function": partial(tw.reduce, axis=axes, op=op)}
     return Call(f"{op} over {axes}", [x], lambda x: plain(x, axes), ours)
 
 
@@ -129,7 +157,9 @@ def reorder(draw: Drawing) -> Call:
     def plain(x: Tensor) -> Tensor:
         return x.permute(order).clone(memory_format=torch.contiguous_format).permute(back)
 
-    return Call(f"reorder to {layout}", [x], plain, {"function": lambda x: tw.reorder(x, layout)})
+    return Call(
+        f"reorder to {layout}", [x], plain, {"function": partial(tw.reorder, layout=layout)}
+    )
 
 
 def between_products(draw: Drawing) -> Call:

@@ -3,17 +3,21 @@
     python scripts/time_drawn.py --count 500
 
 The peer of a function or a layer is eager PyTorch, and that of a PyTorch route is the same
-behind Dynamo's guards. For `tw.load` it is ONNX Runtime. Each result is checked against float64.
+behind Dynamo's guards. For `tw.load` it is ONNX Runtime, and for JAX it is XLA.
+Each result is checked against float64.
 """
 
 import argparse
+import ctypes
 import statistics
+import subprocess
 import sys
 import tempfile
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,6 +32,7 @@ from tilewright.bench.engines import in_onnx_runtime
 LEAST_SPEEDUP, SLACK_SECONDS = 0.8, 3e-6
 ROUND_SECONDS, PAUSE_SECONDS = 0.01, 0.002
 ROUTES = ("compile", "optimize", "load")
+ENTRIES = '#include "call.h"\nvoid *entry = tw_call, *size_of = tw_call_workspace_bytes;\n'
 
 Step = Callable[[], Any]
 
@@ -41,10 +46,49 @@ class Model(nn.Module):
         return self.plain(x, *self.weights)
 
 
-def interfaces(call: Call, has_onnx: bool) -> list[str]:
+def interfaces(call: Call, is_usual: bool) -> list[str]:
+    """ONNX files, JAX and C are timed only in the usual case, which is float32 on a CPU."""
     is_layer = not call.text.startswith(("conv_backward", "reorder"))
-    routes = [x for x in ROUTES if is_layer and (x != "load" or has_onnx)]
-    return [*call.ours, *["layer"] * bool(call.layer), *routes]
+    routes = [x for x in ROUTES if is_layer and (x != "load" or is_usual)]
+    others = {"layer": call.layer, "jax": is_usual and call.in_xla, "C": is_usual and call.ours}
+    return [*call.ours, *routes, *(name for name, has in others.items() if has)]
+
+
+def exported(function: Any, arrays: list[Tensor]) -> Step:
+    with tempfile.TemporaryDirectory() as folder:
+        tw.explain(function.func, *arrays, **function.keywords).export(f"{folder}/call")
+        Path(folder, "entries.c").write_text(ENTRIES, "utf-8")
+        command = "cc", "-O2", "-shared", "-fPIC", "-fopenmp", "entries.c", "call.o", "-ocall.so"
+        subprocess.run(command, cwd=folder, check=True)
+        library = ctypes.CDLL(f"{folder}/call.so")
+    result, threads = function(*arrays).zero_(), tw.get_num_threads()
+    size_of = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_int).in_dll(library, "size_of")
+    held = (
+        *arrays,
+        result,
+        torch.empty(size_of(threads), dtype=torch.uint8),
+    )
+    pointers, types = [x.data_ptr() for x in held], [ctypes.c_void_p] * len(held)
+    entry = ctypes.CFUNCTYPE(ctypes.c_int, *types, ctypes.c_int).in_dll(library, "entry")
+
+    def call() -> Tensor:
+        if status := entry(*pointers, threads):
+            raise ArithmeticError(f"the export's status is {status}")
+        return held[-2]
+
+    return call
+
+
+def under_jit(call: Call, arrays: list[Tensor]) -> tuple[Step, Step]:
+    import jax
+
+    import tilewright.jax
+
+    function: Any = call.ours["function"]
+    own = partial(getattr(tilewright.jax, function.func.__name__), **function.keywords)
+    given = [jax.numpy.asarray(x.numpy()) for x in arrays]
+    ours, theirs = jax.jit(own), jax.jit(call.in_xla)
+    return lambda: ours(*given).block_until_ready(), lambda: theirs(*given).block_until_ready()
 
 
 def sides(call: Call, interface: str, arrays: list[Tensor]) -> tuple[Step, Step]:
@@ -52,6 +96,10 @@ def sides(call: Call, interface: str, arrays: list[Tensor]) -> tuple[Step, Step]
     x, *weights = arrays
     if interface == "layer" and call.layer:
         return partial(call.layer(*weights), x), partial(call.plain, *arrays)
+    if interface == "C":
+        return exported(call.ours["function"], arrays), partial(call.plain, *arrays)
+    if interface == "jax":
+        return under_jit(call, arrays)
     if interface not in ROUTES:
         return partial(call.ours[interface], *arrays), partial(call.plain, *arrays)
     torch._dynamo.reset()
@@ -105,11 +153,11 @@ def main() -> None:
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
-    has_onnx = (options.device, options.dtype) == ("cpu", "float32")
+    is_usual = (options.device, options.dtype) == ("cpu", "float32")
     speedups, behind, faults = defaultdict[str, list[float]](list), [], 0
     for number in options.only or range(options.first, options.first + options.count):
         call = drawn(draw := Drawing(number), options.scale)
-        interface = draw.choice(interfaces(call, has_onnx))
+        interface = draw.choice(interfaces(call, is_usual))
         text = f"{number} {interface}: {call.text}, {', '.join(map(described, call.arrays))}"
         try:
             ours, peer = timed(call, interface, options.device, getattr(torch, options.dtype))
