@@ -215,3 +215,14 @@ def test_a_batch_whose_size_depends_on_data(place):
             torch.testing.assert_close(fast(x + shift), expected)
             found = [each[1:] for each in outcomes(report(fast, x + shift))]
             assert ("fused", "tanh") in found or not len(expected)
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+def test_a_norm_whose_result_lies_across_its_input(axis):
+    def turned(x):
+        return x.softmax(axis).mT.contiguous()
+
+    fast = compiled(turned)
+    for shape in ((2, 37, 50), (3, 41, 19)):  # the second has symbolic sizes
+        x = torch.randn(shape)
+        torch.testing.assert_close(fast(x), turned(x.double()).float())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from tilewright.ir import arith, values
 from tilewright.ir.estimate import typical
@@ -13,13 +14,14 @@ from tilewright.ir.rounding import block_terms
 from tilewright.ir.types import Kind
 from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.copy import contiguous_dim
-from tilewright.problems.operations import Map
+from tilewright.problems.operations import Map, unchanged
 from tilewright.problems.rows import Elements, Rows, Sweep
 from tilewright.schedules.assembly import Assembly
 from tilewright.schedules.generic.plain.kernel import add_map
 from tilewright.schedules.generic.rows.candidates import INNER, Tiling, inner_dim, tiling_of
 from tilewright.tensor.fragment import SLOT
-from tilewright.tensor.tile import Tile, index_of
+from tilewright.tensor.layout import Layout
+from tilewright.tensor.tile import Coord, Tile, index_of
 from tilewright.tensor.view import View
 from tilewright.tiles import ir
 from tilewright.tiles.combine import Combine
@@ -174,9 +176,33 @@ def _as_transposing_map(step: Rows) -> Map | None:
     return Map(Tile(step.sizes), tuple(inputs), output, function)
 
 
+def _turned_later(assembly: Assembly, step: Rows) -> tuple[Rows, Map] | None:
+    """A CPU's gathers and scatters are slow. So a norm whose result lies across its input stores
+    that as it reads, and a map then turns it in registers."""
+    caps, (*earlier, last) = assembly.caps, step.sweeps
+    is_norm = earlier and last.dims and len(last.stores) == len(step.stores) == 1
+    if not (caps.stages_in_cache and is_norm) or step.is_ordered:
+        return None
+    ((target, term),), (*sources, output) = step.stores, step.views
+    read = contiguous_dim(max(sources, key=lambda x: typical(x.sizes.elements), default=output))
+    read = read if read in step.outer or not read else last.dims[-1]
+    long = [dim for dim, size in output.sizes.items() if typical(size) >= caps.lanes]
+    is_across = read in long and contiguous_dim(output) in {*long} - {read}
+    if not (read and is_across) or target.bounds or loaded_indices(target.offset):
+        return None
+    layout = Layout.dense(target.type, output.sizes.without([read]) | output.sizes.only([read]))
+    offset = layout.offset(Coord((dim, index_of(dim)) for dim in output.sizes))
+    own = Elements(assembly.workspace("unturned", layout), target.type, arith.as_index(offset))
+    rows = replace(step, sweeps=(*earlier, last._replace(stores=((own, term),))))
+    return rows, Map(Tile(output.sizes), (own.view(step.sizes),), output, unchanged)
+
+
 def add_rows(assembly: Assembly, step: Rows) -> None:
     if plain := _as_transposing_map(step):
         add_map(assembly, plain)
+    elif both := _turned_later(assembly, step):
+        add_rows(assembly, both[0])
+        add_map(assembly, both[1])
     else:
         writing = _Writing(step, tiling_of(step, assembly.caps), assembly.caps)
         program = writing.program(min(assembly.caps.subgroups, _SUBGROUPS))
