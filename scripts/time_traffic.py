@@ -1,14 +1,15 @@
 """Gives real models inputs whose shapes vary, and shows what each call waits for and holds.
 
-    python scripts/time_traffic.py detr minilm lora smollm
+    python scripts/time_traffic.py detr minilm lora smollm freed
 
 A model is called on each input beside eager PyTorch, with an empty cache. Calls count as settled
 from the fourth shape on, but for the first batch of one. It needs transformers, timm and peft,
-and downloads the models.
+and downloads the models. `freed` shows only the memory of two models with `keep_parameters=False`.
 """
 
 import argparse
 import ctypes
+import gc
 import os
 import random
 import statistics
@@ -91,9 +92,24 @@ def lora(chance: random.Random) -> Traffic:
     return gradient(fast), gradient(model), [next(drawn) for _ in range(12)], model
 
 
-def resident_megabytes() -> float:
+def resident_megabytes(kind: str = "VmRSS") -> float:
+    gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+    return int(Path("/proc/self/status").read_text().split(f"{kind}:")[1].split()[0]) * 1024 / 1e6
+
+
+@torch.no_grad()
+def print_freed() -> None:
+    """The first model's growth includes all that a process loads once."""
+    models, kinds = [], ("RssAnon", "RssFile")
+    _ = transformers.LlamaForCausalLM  # its imports are not the model's
+    for name in ("first", "second"):
+        before = [*map(resident_megabytes, kinds)]
+        models.append(tilewright.torch.optimize(smol().eval(), freeze=True, keep_parameters=False))
+        for length in (17, 64, 200, 33, 128):
+            models[-1](input_ids=torch.randint(5, 30_000, (1, length)))
+        own, files = (resident_megabytes(x) - old for x, old in zip(kinds, before, strict=True))
+        print(f"the {name} SmolLM2: {own:.0f} MB more, and {files:.0f} MB of files' pages")
 
 
 def timed(run: Callable[..., Tensor], inputs: Inputs) -> tuple[float, Tensor]:
@@ -105,9 +121,12 @@ def timed(run: Callable[..., Tensor], inputs: Inputs) -> tuple[float, Tensor]:
 def main() -> None:
     makers = {maker.__name__: maker for maker in (detr, minilm, lora, smollm)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("models", nargs="+", choices=makers)
+    parser.add_argument("models", nargs="+", choices=[*makers, "freed"])
     for name in parser.parse_args().models:
         torch.manual_seed(0)
+        if name == "freed":
+            print_freed()
+            continue
         fast, eager, calls, model = makers[name](random.Random(0))
         eager(**calls[0])
         before, settled, kinds, stalls = resident_megabytes(), [], set(), 0

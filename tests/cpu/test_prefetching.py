@@ -1,9 +1,11 @@
 """Prefetches change no result, and a lookahead keeps to the weights that it was given."""
 
 import ctypes
+import threading
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 import tilewright as tw
 from tests.schedules.cases import dense_matmul
@@ -13,6 +15,7 @@ from tilewright.builder.block_multiply import RowsAhead
 from tilewright.ir.types import F32
 from tilewright.schedules.cpu.staged import direct
 from tilewright.schedules.cpu.tiled import candidates
+from tilewright.targets.cpu import dealing, launcher, threads
 from tilewright.targets.cpu.target import CpuTarget
 from tilewright.targets.host_program import evaluate
 
@@ -57,3 +60,20 @@ def test_multiplies_move_a_lookahead_up_to_its_end():
     assert moved(100) == 100
     assert 100 < moved(2**30) < 2**30
     assert any((x[:48] == 64).all() for x in arrays.values())
+
+
+@pytest.mark.parametrize(("sweeps", "expected"), [(1, [(0, 3), (3, 6)]), (2, [(0, 6), (0, 6)])])
+def test_each_thread_looks_ahead_at_the_panels_that_it_will_meet(sweeps, expected, monkeypatch):
+    weights, panel_bytes, seen, both = 2**20, 4096, [], threading.Barrier(2, timeout=30)
+
+    @ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4, ctypes.POINTER(ctypes.c_int64))
+    def kernel(arguments, staging, first, stop, ahead):
+        seen.append(tuple((x - weights) // panel_bytes for x in ahead[:2]))
+        both.wait()  # so that neither takes the other's group
+
+    monkeypatch.setattr(threads._process, "threads", 2)
+    address = ctypes.cast(kernel, ctypes.c_void_p).value
+    task = np.array([address, 0, 2, 20_000, weights, panel_bytes, sweeps, 6])
+    run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(launcher._dealing_address(dealing.ENTRY))
+    run(threads.packed_team(True, 0).address, task.ctypes.data, 1)
+    assert sorted(seen) == expected
