@@ -13,10 +13,14 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from tilewright.runtime import disk
 
 LEAST_BYTES = 2**14  # of an array that is worth pages of its own
 _AROUND_BYTES = 2**21  # the most that the system maps beside a page that is read
+# Linux caches a long write in large pages, and an embedding's row would bring in a whole one.
+_RUN_BYTES = 2**16
 
 _STARTS: weakref.WeakKeyDictionary[mmap.mmap, int] = weakref.WeakKeyDictionary()
 
@@ -28,7 +32,8 @@ def written(arrays: Iterable[Iterable[Any]]) -> tuple[mmap.mmap, list[int]]:
         starts = []
         for pieces in arrays:
             starts.append(file.seek(-file.tell() % mmap.PAGESIZE, 1))
-            file.writelines(pieces)
+            for flat in (np.frombuffer(x, np.uint8).data for x in pieces):
+                file.writelines(flat[n : n + _RUN_BYTES] for n in range(0, len(flat), _RUN_BYTES))
         file.flush()
         memory = mmap.mmap(file.fileno(), 0)
     _STARTS[memory] = ctypes.addressof(ctypes.c_char.from_buffer(memory))
