@@ -38,7 +38,8 @@ def to_and_fro(launches: Sequence[Launch]) -> Iterator[Launch]:
 
 
 def _always_runs(launch: Launch) -> bool:
-    sizes = [arith.as_index(size) for node in launch.nodes for size in node.shape]
+    nodes = (x for node in launch.nodes for x in (node, *node.inputs))  # a scatter's source too
+    sizes = [arith.as_index(size) for node in nodes for size in node.shape]
     return bool(launch.nodes) and not launch.is_constant and all(x.low > 0 for x in sizes)
 
 
