@@ -50,7 +50,8 @@ def interfaces(call: Call, is_usual: bool) -> list[str]:
     """ONNX files, JAX and C are timed only in the usual case, which is float32 on a CPU."""
     is_layer = not call.text.startswith(("conv_backward", "reorder"))
     routes = [x for x in ROUTES if is_layer and (x != "load" or is_usual)]
-    others = {"layer": call.layer, "jax": is_usual and call.in_xla, "C": is_usual and call.ours}
+    in_c = is_usual and call.ours and "attention" not in call.text  # whose entry may take sizes
+    others = {"layer": call.layer, "jax": is_usual and call.in_xla, "C": in_c}
     return [*call.ours, *routes, *(name for name, has in others.items() if has)]
 
 
