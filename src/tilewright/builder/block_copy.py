@@ -22,7 +22,7 @@ from tilewright.ir.types import U16, U32, Space, Type
 from tilewright.plan.access import plan_access
 from tilewright.plan.request import AccessPlan, Refused
 from tilewright.plan.rows import plan_rows
-from tilewright.tensor.flat import flattened, moved
+from tilewright.tensor.flat import flattened, moved, row_bounds, without_masks
 from tilewright.tensor.fragment import LANE, SLOT, FragmentLayout
 from tilewright.tensor.tile import Coord, Tile, index_of
 from tilewright.tensor.view import View
@@ -170,13 +170,21 @@ def copy_block(
         if is_dense and 2 * min(int(across.elements), int(along.elements)) >= lanes:
             runs[_ACROSS] = across
     source, target = (_fused(view, runs, runs) for view in (source, target))
-    operands = [_fused(view, runs, ()) for view in others]
+    # A loop that stops at the target's edge spares each vector a test.
+    edges = row_bounds(target, target.sizes.without([*runs, WORD]))
+    source, target, *operands = (
+        without_masks(view, edges.values())
+        for view in (source, target, *(_fused(view, runs, ()) for view in others))
+    )
 
     if not (word or function or _ACROSS in runs):
         word = _word_along(k, source, target)
     width, length = lanes * word.extent(_ALONG), int(along.elements)
     vectors = -(-length // width)
-    if _ACROSS in runs or function:
+    rows = [] if _ACROSS in runs else [*extents.without(along)]
+    # These stay in registers, as a bias does. LLVM cannot know that no store reaches them.
+    steady = [x for x in operands if rows and not x.sizes.only(rows)]
+    if _ACROSS in runs or (function and not (steady and vectors <= _MOST_UNROLLED)):
         vectors = 1  # these have code enough
     elif vectors > _MOST_UNROLLED:
         vectors = min((4, 3, 2, 1), key=lambda n: arith.round_up(vectors, n) * (1 + 0.5 / n))
@@ -185,26 +193,31 @@ def copy_block(
     far = target if source.space is Space.STAGING else source
     order = reversed(_nearest_first(far, sizes))
     ends = sizes | needed.only(sizes)
+    ends |= {dim: x.bound - (x.value - index_of(dim)) for dim, x in edges.items()}
     for name, run in runs.items():
         if (outer := next(iter(run))) in needed:
             ends |= {name: needed[outer] * run.without([outer]).elements}
     ends = Tile((dim, values.minimum(end, sizes[dim])) for dim, end in ends.items())
-    with nest(k, Tile((dim, arith.ceil_div(ends[dim], tile[dim])) for dim in order)) as place:
-        at = {dim: place[dim] * tile[dim] for dim in sizes}
+    counts = Tile((dim, arith.ceil_div(ends[dim], tile[dim])) for dim in order)
+    inside = counts.only(dim for dim in counts if steady and dim in rows)
+    layout = _layout(lanes, _ALONG, word, tile)
+    read = _layout(lanes, _ACROSS, word, tile) if _ACROSS in runs else layout
+    with nest(k, counts.without(inside)) as place:
+        at = Coord((dim, place[dim] * tile[dim]) for dim in sizes)
         # The last tile overlaps the one before it, unless an operand may be the target itself.
         for dim in () if operands else runs:
-            at[dim] = values.minimum(at[dim], max(0, sizes.extent(dim) - tile.extent(dim)))
-        source, target, *operands = (v.tile(tile, at) for v in (source, target, *operands))
-        layout = _layout(lanes, _ALONG, word, tile)
-        read = _layout(lanes, _ACROSS, word, tile) if _ACROSS in runs else layout
-        fragment = Loading(k, _plan(k, Action.LOAD, source, read, word)).whole()
-        if _ACROSS in runs:
-            fragment = _turned(k, fragment, layout, word)
-        if function:
-            loaded = (load(k, view, layout) for view in operands)
-            fragment = map_elements(k, function, fragment, *loaded)
-        plan = _plan(k, Action.STORE, target, layout, word)
-        store_planned(k, plan, reorder(k, convert(k, fragment, target.type), plan.layout))
+            at |= {dim: values.minimum(at[dim], max(0, sizes.extent(dim) - tile.extent(dim)))}
+        held = {x: load(k, x.tile(tile, at), layout) for x in steady}
+        with nest(k, inside) as row:
+            at |= row
+            fragment = Loading(k, _plan(k, Action.LOAD, source.tile(tile, at), read, word)).whole()
+            if _ACROSS in runs:
+                fragment = _turned(k, fragment, layout, word)
+            if function:
+                loaded = (held.get(x) or load(k, x.tile(tile, at), layout) for x in operands)
+                fragment = map_elements(k, function, fragment, *loaded)
+            plan = _plan(k, Action.STORE, target.tile(tile, at), layout, word)
+            store_planned(k, plan, reorder(k, convert(k, fragment, target.type), plan.layout))
 
 
 def in_words(view: View, dim: str, count: int) -> View:

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from tilewright.ir import arith
 from tilewright.ir.expr import TRUE, Expr, Index, variable
-from tilewright.ir.rewrite import substituter
+from tilewright.ir.rewrite import split_linear, substituter
 from tilewright.ir.types import Type
 from tilewright.tensor.indexing import Indexing
 from tilewright.tensor.layout import Layout
@@ -61,6 +61,25 @@ def pruned(view: View) -> View:
     inside = substituter({index_of(dim): x for dim, x in ranges.items()})
     masks = tuple(mask for mask in view.indexing.masks if inside(mask.test) is not TRUE)
     return replace(view, indexing=replace(view.indexing, masks=masks))
+
+
+def row_bounds(view: View, dims: Collection[str]) -> dict[str, Mask]:
+    """The masks that only end one of `dims` early, as at the edge of a tensor."""
+    own, found = set(map(index_of, view.sizes)), {}
+    for mask in view.indexing.masks:
+        for dim in dims:
+            step, start = split_linear(mask.value, index_of(dim)) or (0, 0)
+            start = arith.as_index(start)
+            if step == 1 and start.low >= 0 and own.isdisjoint(start.free):
+                found[dim] = mask
+    return found
+
+
+def without_masks(view: View, masks: Iterable[Mask]) -> View:
+    """The caller answers for them."""
+    tests = {mask.test for mask in masks}
+    kept = tuple(mask for mask in view.indexing.masks if mask.test not in tests)
+    return replace(view, indexing=replace(view.indexing, masks=kept))
 
 
 def shifted(view: View, extents: Tile, origin: Coord, unbounded: Collection[str] = ()) -> View:

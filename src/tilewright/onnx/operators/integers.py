@@ -8,7 +8,7 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from tilewright.graph.nodes import Input, Map, Node
+from tilewright.graph.nodes import Input, Map, Node, Product
 from tilewright.graph.ops import maps, views
 from tilewright.ir.types import F32, Type
 from tilewright.onnx.operators.contractions import convolved, multiplied, with_bias
@@ -32,6 +32,16 @@ def is_fixed(x: Node) -> bool:
             return False
         pending = {source for each in pending for source in each.inputs}
     return not pending
+
+
+def is_rescaled(x: Node) -> bool:
+    """Whether it is a few maps after a product of bytes, and so has been rounded by its scales."""
+    pending = {x}
+    for _ in range(2 * _MOST_STEPS):
+        pending = {source for each in pending if isinstance(each, Map) for source in each.inputs}
+        if any(isinstance(each, Product) and each.inputs[0].type.is_integer for each in pending):
+            return True
+    return False
 
 
 def folded(call: Call, x: Node) -> Node:

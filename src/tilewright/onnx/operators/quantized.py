@@ -19,6 +19,8 @@ from tilewright.onnx.source import TYPES, Initializer
 from tilewright.problems.arithmetic.numbers import convert
 from tilewright.tiles.combine import Combine
 
+_LEAST_SCALE = 2.0**-100
+
 
 def _spread(call: Call, parameter: Node, x: Node, axis: int, block_size: int = 0) -> Node:
     """A scale or a zero point, shaped to broadcast against its tensor."""
@@ -62,13 +64,23 @@ def _centred(x: Node, zero: Node | None) -> Node:
     return maps.mapped(lambda value, origin: convert(value - origin, F32), x, zero)
 
 
-def _rounded(call: Call, x: Node, scale: Node, zero: Node | None, type_: Type) -> Node:
+def _reciprocal(scale: Node) -> Node | None:
+    """Of fixed float32 scales, if it is a normal number."""
+    if not (isinstance(scale, Initializer) and scale.type is F32):
+        return None
+    is_moderate = (scale.array > _LEAST_SCALE) & (scale.array < 1 / _LEAST_SCALE)
+    return Initializer.of(np.asarray(1 / scale.array)) if is_moderate.all() else None
+
+
+def _rounded(
+    call: Call, x: Node, scale: Node, zero: Node | None, type_: Type, is_reciprocal: bool = False
+) -> Node:
     """The parameters broadcast against `x`."""
     require(type_.is_integer and type_.bits <= 16, f"it cannot quantise to {type_.numpy_name}")
 
     def term(value: Expr, step: Expr, origin: Expr | None = None) -> Expr:
         exact = convert(maps.as_stored(value, x.type), step.type)
-        steps = maps.as_stored(exact / step, scale.type)
+        steps = maps.as_stored(exact * step if is_reciprocal else exact / step, scale.type)
         whole = functions.rounded(steps)
         whole = whole if origin is None else whole + convert(origin, step.type)
         if call.options.trims_epilogues:  # the cast itself rounds and saturates
@@ -100,7 +112,10 @@ def quantize(
         return signed
     is_needless = call.options.trims_epilogues and _is_zero(zero)
     zero = None if not zero or is_needless else _spread(call, zero, x, axis, block_size)
-    return _rounded(call, x, _spread(call, scale, x, axis, block_size), zero, type_)
+    may_multiply = call.options.trims_epilogues and integers.is_rescaled(x)
+    reciprocal = call.once(_reciprocal, scale) if may_multiply else None
+    scale = _spread(call, reciprocal or scale, x, axis, block_size)
+    return _rounded(call, x, scale, zero, type_, is_reciprocal=bool(reciprocal))
 
 
 @rule("DequantizeLinear com.microsoft.DequantizeLinear")
