@@ -41,6 +41,7 @@ from tilewright.problems.scores import Dropout, Scores
 from tilewright.problems.stored import Stored
 
 _MOST_OPERANDS = 8
+_FEWEST_LAST_CHANNELS = 5
 _ZERO_UNLESS_KEPT = Trace(
     (("input", 0), ("input", FIRST_OPERAND), ("lookup", 1), ("integer", 0), ("where", 2, 0, 3)), 4
 )
@@ -75,6 +76,10 @@ def product_launch(
         orders[1].reverse()
     if isinstance(product, Matmul) and _is_transpose(product.inputs[0]) and not is_gpu:
         orders[0][-2:] = orders[0][:-3:-1]  # a gradient lies as its other readers want it
+    if isinstance(product, Convolution) and not is_gpu:
+        # An image's colours would leave most lanes idle in the kernel that stores them.
+        is_thin = typical(product.inputs[0].shape[1]) < _FEWEST_LAST_CHANNELS
+        orders[0] = sorted(orders[0]) if is_thin else orders[0]
     if isinstance(product, Attention):
         return _attention(places, product, [*map(places.strided, product.inputs, orders)])
     own, factors = Arrays(), list[Factor | Stored]()
