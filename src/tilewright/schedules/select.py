@@ -39,7 +39,7 @@ from tilewright.schedules.generic.rows.bundle import add_bundle
 from tilewright.schedules.generic.rows.kernel import add_rows
 from tilewright.schedules.regimes import planned_sizes
 from tilewright.schedules.rewrites.narrow_weights import NarrowWeights
-from tilewright.schedules.rewrites.repack import repack_clocks, with_copies
+from tilewright.schedules.rewrites.repack import repack_clocks, with_copies, with_source_in_rows
 from tilewright.schedules.rewrites.whole import with_whole
 from tilewright.tiles.lines import Mistake
 from tilewright.tiles.nest import BACKWARDS
@@ -215,6 +215,6 @@ def build_program(
         elif isinstance(step, Bundle):
             add_bundle(assembly, step)
         else:
-            plain.add_sum(assembly, step)
+            plain.add_sum(assembly, with_source_in_rows(assembly, step))
     kernels, spaces = tuple(assembly.kernels), tuple(assembly.workspaces)
     return Program(problem.arrays, kernels, problem.sizes, problem.scalars, spaces)

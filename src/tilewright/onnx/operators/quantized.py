@@ -113,7 +113,7 @@ def quantize(
     is_needless = call.options.trims_epilogues and _is_zero(zero)
     zero = None if not zero or is_needless else _spread(call, zero, x, axis, block_size)
     may_multiply = call.options.trims_epilogues and integers.is_rescaled(x)
-    reciprocal = call.once(_reciprocal, scale) if may_multiply else None
+    reciprocal = _reciprocal(scale) if may_multiply else None
     scale = _spread(call, reciprocal or scale, x, axis, block_size)
     return _rounded(call, x, scale, zero, type_, is_reciprocal=bool(reciprocal))
 

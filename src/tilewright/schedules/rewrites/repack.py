@@ -9,7 +9,8 @@ from typing import NamedTuple
 from tilewright.ir import arith
 from tilewright.ir.estimate import typical
 from tilewright.ir.types import Type
-from tilewright.problems.operations import Contraction, Map
+from tilewright.plan.copy import contiguous_dim
+from tilewright.problems.operations import Contraction, Map, Reduction
 from tilewright.schedules.assembly import Assembly, Candidate
 from tilewright.schedules.generic.plain import kernel as plain
 from tilewright.tensor.algebra import divisors
@@ -18,6 +19,7 @@ from tilewright.tensor.tile import Tile
 from tilewright.tensor.view import View
 
 _PITCH_BYTES = 16
+_FEWEST_READS = 2
 
 
 class RepackCosts(NamedTuple):
@@ -101,6 +103,19 @@ def with_contiguous_axis(
     source = View.of(view.name, view.pointer, indexing.layout, shape)
     copy = Map(shape, (source,), View.of(name, pointer, layout, shape))
     return Repack(view.stored_as(name, pointer, layout), copy)
+
+
+def with_source_in_rows(assembly: Assembly, step: Reduction) -> Reduction:
+    """A CPU gathers slowly, so a source that is read many times is first laid as the result is."""
+    source, dim = step.source, contiguous_dim(step.output)
+    is_reread = _FEWEST_READS * source.touched_bytes <= step.output.touched_bytes
+    if not (assembly.caps.stages_in_cache and is_reread and dim and dim in source.sizes):
+        return step
+    if contiguous_dim(source) == dim or not (axis := source.indexing.direct_axis(dim)):
+        return step
+    repack = with_contiguous_axis(assembly, source, axis, source.type)
+    repack.add_to(assembly)
+    return replace(step, source=repack.view)
 
 
 def _copied(assembly: Assembly, view: View, layout: Layout) -> Repack:
