@@ -47,7 +47,8 @@ def _clocks(caps: Capabilities, step: Contraction) -> float:
     rounds = typical((step.batch | step.m | step.n).elements) * length / busy
     each = costs.round_clocks + gathers * costs.gather_clocks * (caps.lanes if on_cpu else 1)
     clocks = rounds * each / caps.rates.processors
-    clocks *= costs.masked_slowdown if step.a.indexing.masks else 1
+    is_ragged = on_cpu and along == "k" and typical(tiling.groups["k"].elements) % caps.lanes
+    clocks *= costs.masked_slowdown if step.a.indexing.masks or is_ragged else 1
     clocks *= costs.narrow_slowdown if step.a.type.bytes < 4 else 1
     if on_cpu:
         far = traffic.activation_clocks(caps, step) + traffic.weight_clocks(caps, step)

@@ -12,6 +12,7 @@ from tilewright.plan.capabilities import Capabilities
 from tilewright.plan.copy import contiguous_dim
 from tilewright.problems.rows import Rows, Sweep
 from tilewright.schedules.generic.fused.lanes import covering
+from tilewright.tensor.algebra import divisors
 from tilewright.tensor.fragment import FragmentLayout
 from tilewright.tensor.tile import Tile
 from tilewright.tiles.passes.distribute import dealt, run_length
@@ -79,6 +80,16 @@ def _across_rows(length: int, most: int, least: int) -> int:
     return min(widths, key=lambda n: arith.round_up(length, n) * (1 + least / n / 4))
 
 
+def _is_thin_sum(step: Rows, along: str, lanes: int) -> bool:
+    """Whether several turns of a long sum lie side by side, and fill a vector."""
+    length, (first, *_) = step.sizes[along], step.sweeps
+    if not (first.sums and (dim := inner_dim(first))) or length not in divisors(lanes)[:-1]:
+        return False
+    views = (x for x in step.views if dim in x.sizes)
+    is_dense = all(along in x.sizes and x.indexing.stride_of(dim) == length for x in views)
+    return is_dense and typical(step.sizes[dim]) >= _SHARED_TERMS and not step.is_ordered
+
+
 def tiling_of(step: Rows, caps: Capabilities) -> Tiling:
     along, is_cpu = _lane_dim(step, caps), caps.linear.block_lane_masks
     lengths = {step.sizes[dim] for dim in map(inner_dim, step.sweeps) if dim}
@@ -99,6 +110,8 @@ def tiling_of(step: Rows, caps: Capabilities) -> Tiling:
             )
         first, holds_rows = _along_rows(length, vector, can_hold, caps)
         extents, room = {INNER: first}, max(vector, min(_ROW_VECTORS * vector, each * first))
+    elif is_cpu and _is_thin_sum(step, along, caps.lanes):
+        extents, room = {along: typical(length), INNER: vector // typical(length) * _VECTORS}, 1
     elif is_cpu or step.is_ordered:
         room = vector * max(1, min(_VECTORS, each // vector))
         extents = {along: min(arith.round_up(typical(length), vector), room)}
