@@ -72,7 +72,7 @@ def _through_aten(
             partition_fn=recomputing.partition,
             keep_inference_input_mutations=True,
         )(source, example_inputs)
-        return run
+        return getattr(run, "__wrapped__", run)  # Dynamo disables itself around a graph anyway
 
     run = None
     if repeats.has_repeats(module):

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
@@ -22,13 +21,17 @@ class NeedsGradients(Exception):
     """Raised in place of running a graph, whose gradients would have no gradients of their own."""
 
 
-@contextlib.contextmanager
-def without_gradients_for(model: nn.Module | None) -> Iterator[None]:
-    """Turns gradients off, but a graph that reads anyone else's trainable tensor does not run."""
+def without_gradients_for(
+    model: nn.Module | None, function: Callable[..., Any], arguments: Sequence[Any]
+) -> Any:
+    """Calls it with gradients off if there is a model, but a graph that reads anyone else's
+    trainable tensor does not run."""
     token = _FIXED.set(model)
     try:
-        with contextlib.nullcontext() if model is None else torch.no_grad():
-            yield
+        if model is None:
+            return function(*arguments)
+        with torch.no_grad():
+            return function(*arguments)
     finally:
         _FIXED.reset(token)
 

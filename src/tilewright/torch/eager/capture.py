@@ -28,6 +28,7 @@ from tilewright.torch.eager import backends, redirection
 
 _FAILED: ContextVar[list[types.CodeType]] = ContextVar("failed")  # during the current call
 _LOG = logging.getLogger("tilewright")
+_SETTINGS = {"record_runtime_overhead": False}  # its profiler marks cost each call eight frames
 
 _numbers = itertools.count()
 
@@ -85,8 +86,7 @@ class Capture:
     def _attempt(self, redirected: Callable[[], Any], call: tuple[Any, ...]) -> tuple[Any, str]:
         fixed = self._model if self._is_frozen and torch.is_grad_enabled() else None
         try:
-            with backends.without_gradients_for(fixed):
-                return self._whole(*call), ""
+            return backends.without_gradients_for(fixed, self._whole, call), ""
         except backends.NeedsGradients:
             return None, support.RECORDS_GRADIENTS
         except _NotWhole:
@@ -119,8 +119,10 @@ class _Dynamo:
 
     def __call__(self, *call: Any) -> Any:
         while True:
-            with contextlib.suppress(_Overtaken):
+            try:
                 return self._run(*call)
+            except _Overtaken:
+                continue
 
 
 class _FrameCompiler:
@@ -140,7 +142,11 @@ class _FrameCompiler:
                     raise _Overtaken
                 try:
                     # The flag is the process's, so it is set only under Dynamo's lock.
-                    with torch._dynamo.error_on_graph_break(self._is_whole), _unguarded_pooling():
+                    with (
+                        torch._dynamo.error_on_graph_break(self._is_whole),
+                        torch._dynamo.config.patch(_SETTINGS),
+                        _unguarded_pooling(),
+                    ):
                         return self._torchdynamo_orig_backend(frame, *rest)
                 except Exception as error:  # if the model is at fault, its own code raises again
                     cause = getattr(error, "inner_exception", error)

@@ -218,16 +218,16 @@ class _Method:
                 return getattr(route.model, name)(*args, **kwargs)
             return getattr(type(route.handle()), name)(route.handle(), *args, **kwargs)
         handle = route.live_handle()
-        route.merge()
+        (attributes := handle.__dict__).merge()
         try:
-            # On the handle, `generate` and the like reach our `forward` when they call `self`.
-            own_code = partial(getattr(type(handle), name), handle)
             if not self._computes:
-                return own_code(*args, **kwargs)
-            own_code = route.model.forward if name == "forward" else own_code
-            return route.compute(name, own_code, args, kwargs)
+                return getattr(type(handle), name)(handle, *args, **kwargs)
+            if name == "forward":
+                return route.compute(name, route.model.forward, args, kwargs)
+            # On the handle, `generate` and the like reach our `forward` when they call `self`.
+            return route.compute(name, partial(getattr(type(handle), name), handle), args, kwargs)
         finally:
-            route.merge()
+            attributes.merge()
 
     def __reduce__(self) -> tuple[Any, ...]:
         route = self.route

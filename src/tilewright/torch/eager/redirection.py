@@ -7,7 +7,7 @@ missed; nor is anything fused.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import (
     TorchFunctionMode,
     _get_current_function_mode_stack,
+    _len_torch_function_stack,
     _pop_mode_temporarily,
 )
 from torch.utils._device import DeviceContext
@@ -88,17 +89,20 @@ class _Unpacking:
             return self._unpack(packed)
 
 
+def _modes() -> Sequence[object]:
+    return _get_current_function_mode_stack() if _len_torch_function_stack() else ()
+
+
 def lifted() -> contextlib.AbstractContextManager[Any]:
     """Within it there is no redirection, where one of the model's methods had entered one."""
-    modes = _get_current_function_mode_stack()
+    modes = _modes()
     is_inside = modes and type(modes[-1]) is Redirection
     return _pop_mode_temporarily() if is_inside else contextlib.nullcontext()
 
 
 def has_foreign_mode() -> bool:
     """Whether someone else's function mode expects to see PyTorch's functions being called."""
-    modes = _get_current_function_mode_stack()
-    return any(type(mode) not in (DeviceContext, Redirection) for mode in modes)
+    return not {DeviceContext, Redirection}.issuperset(map(type, _modes()))
 
 
 def can_enter(encoders: Iterable[nn.Module]) -> bool:
@@ -110,5 +114,4 @@ def can_enter(encoders: Iterable[nn.Module]) -> bool:
         is_learning = encoder.training or support.needs_gradient(*encoder.layers[0].parameters())
         if encoder.use_nested_tensor and not is_learning:
             return False
-    modes = _get_current_function_mode_stack()
-    return all(type(mode) is DeviceContext for mode in modes) and not patches.replaced_names()
+    return all(type(mode) is DeviceContext for mode in _modes()) and not patches.replaced_names()
