@@ -108,3 +108,20 @@ def test_pairs_of_products_are_added_in_16_bits_only_where_they_fit(largest, fil
     b = np.concatenate([b[:60], np.full((4, 32), fill)]) if fill else b
     assert (model(a) == a.astype(float) @ b).all()
     assert products_of(model)[0].arguments[1].largest_value == (64 if largest == 64 else None)
+
+
+@pytest.mark.parametrize("scale", [0.37, 2.0**-140])
+def test_only_a_product_is_requantised_by_a_reciprocal_that_exists(scale, tmp_path):
+    graph = """net (uint8[9, 32] a, float[255] x) => (int8[9, 16] y, int8[255] z) {
+        sums = MatMulInteger(a, b)  real = Cast<to = 1>(sums)  scaled = Mul(real, small)
+        y = QuantizeLinear(scaled, scale, zero)
+        z = QuantizeLinear(x, scale, zero)
+    }"""
+    a, b = bytes_of(np.uint8, 9, 32), bytes_of(np.int8, 32, 16)
+    scale, small = np.float32(scale), np.float32(scale / 512)
+    ties = np.arange(-127.5, 127, dtype=np.float32) * scale
+    weights = {"b": b, "scale": scale, "small": small, "zero": np.int8(0)}
+    y, z = tw.load(saved(tmp_path, graph, weights))(a, ties)
+    exact = (a.astype(float) @ b * float(small) / float(scale)).clip(-128, 127)
+    assert abs(y - exact).max() < 0.501
+    assert (z == np.rint(ties / scale)).all()

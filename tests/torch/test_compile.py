@@ -226,3 +226,13 @@ def test_a_norm_whose_result_lies_across_its_input(axis):
     for shape in ((2, 37, 50), (3, 41, 19)):  # the second has symbolic sizes
         x = torch.randn(shape)
         torch.testing.assert_close(fast(x), turned(x.double()).float())
+
+
+@pytest.mark.parametrize(("channels", "side"), [(2, 9), (4, 37), (8, 45)])
+def test_sums_down_a_few_channels_that_lie_last(channels, side):
+    def statistics(x):
+        return x.mean((1, 2)), x.amax((1, 2)), x.var((0, 1, 2)), x.softmax(2)
+
+    x = torch.randn(3, side, side + 14, channels) - 5  # so a zero past the end would be the largest
+    for found, exact in zip(compiled(statistics)(x), statistics(x.double()), strict=True):
+        torch.testing.assert_close(found, exact.float())

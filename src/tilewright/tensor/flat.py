@@ -69,8 +69,8 @@ def row_bounds(view: View, dims: Collection[str]) -> dict[str, Mask]:
     for mask in view.indexing.masks:
         for dim in dims:
             step, start = split_linear(mask.value, index_of(dim)) or (0, 0)
-            start = arith.as_index(start)
-            if step == 1 and start.low >= 0 and own.isdisjoint(start.free):
+            start, bound = arith.as_index(start), arith.as_index(mask.bound)
+            if step == 1 and start.low >= 0 and own.isdisjoint(start.free | bound.free):
                 found[dim] = mask
     return found
 
