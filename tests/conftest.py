@@ -46,18 +46,20 @@ def _thin_out(items: list[pytest.Item]) -> None:
             item.add_marker(pytest.mark.slow)
 
 
-def pytest_collection_finish() -> None:
-    gc.collect()
-    gc.freeze()  # or each full collection walks over all of PyTorch
-    gc.set_threshold(20_000)
-
-
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     _thin_out(items)
     needing_gpu = [item for item in items if item.get_closest_marker("gpu")]
     if needing_gpu and not _has_gpu():
         for item in needing_gpu:
             item.add_marker(pytest.mark.skip(reason="needs PyTorch with a CUDA device"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_collections() -> None:
+    """Or each full collection walks over all of PyTorch, and all that earlier tests left cached."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session", autouse=True)
