@@ -59,8 +59,7 @@ def pruned(view: View) -> View:
     """Without the masks that hold everywhere within its sizes."""
     ranges = {d: variable(d, low=0, high=arith.as_index(n).high - 1) for d, n in view.sizes.items()}
     inside = substituter({index_of(dim): x for dim, x in ranges.items()})
-    masks = tuple(mask for mask in view.indexing.masks if inside(mask.test) is not TRUE)
-    return replace(view, indexing=replace(view.indexing, masks=masks))
+    return without_masks(view, (mask for mask in view.indexing.masks if inside(mask.test) is TRUE))
 
 
 def row_bounds(view: View, dims: Collection[str]) -> dict[str, Mask]:

@@ -62,6 +62,12 @@ def _is_transpose(x: Node) -> bool:
     return isinstance(x, View) and x.rank > 1 and x.indices[-2:] == positions(x.rank)[:-3:-1]
 
 
+def _has_few_channels(product: Product) -> bool:
+    """Whether it is a convolution of no more channels than an image has colours."""
+    shape = product.inputs[0].shape
+    return isinstance(product, Convolution) and typical(shape[1]) < _FEWEST_LAST_CHANNELS
+
+
 def product_launch(
     places: Places, chain: Chain, is_gpu: bool
 ) -> tuple[Launch, dict[Node, Placement]]:
@@ -76,10 +82,8 @@ def product_launch(
         orders[1].reverse()
     if isinstance(product, Matmul) and _is_transpose(product.inputs[0]) and not is_gpu:
         orders[0][-2:] = orders[0][:-3:-1]  # a gradient lies as its other readers want it
-    if isinstance(product, Convolution) and not is_gpu:
-        # An image's colours would leave most lanes idle in the kernel that stores them.
-        is_thin = typical(product.inputs[0].shape[1]) < _FEWEST_LAST_CHANNELS
-        orders[0] = sorted(orders[0]) if is_thin else orders[0]
+    if _has_few_channels(product) and not is_gpu:
+        orders[0].sort()  # last, they would leave most lanes idle in the kernel that stores them
     if isinstance(product, Attention):
         return _attention(places, product, [*map(places.strided, product.inputs, orders)])
     own, factors = Arrays(), list[Factor | Stored]()

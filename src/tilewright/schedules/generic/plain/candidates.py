@@ -43,11 +43,12 @@ def _clocks(caps: Capabilities, step: Contraction) -> float:
         more_rows = max(0, caps.lanes // typical(results[last]) - 1)
         pitches = (distance(view, outer) * view.type.bytes for view in (step.a, step.b))
         gathers += more_rows * sum(min(1, pitch / caps.cache_line_bytes) for pitch in pitches)
-    busy = min(caps.lanes, typical(tiling.groups[along].elements)) if on_cpu else caps.lanes
+    run = typical(tiling.groups[along].elements)
+    busy = min(caps.lanes, run) if on_cpu else caps.lanes
     rounds = typical((step.batch | step.m | step.n).elements) * length / busy
     each = costs.round_clocks + gathers * costs.gather_clocks * (caps.lanes if on_cpu else 1)
     clocks = rounds * each / caps.rates.processors
-    is_ragged = on_cpu and along == "k" and typical(tiling.groups["k"].elements) % caps.lanes
+    is_ragged = on_cpu and along == "k" and run % caps.lanes
     clocks *= costs.masked_slowdown if step.a.indexing.masks or is_ragged else 1
     clocks *= costs.narrow_slowdown if step.a.type.bytes < 4 else 1
     if on_cpu:
